@@ -1,0 +1,62 @@
+"""Print a spec's activation as a Triton function of fp32 values."""
+
+from __future__ import annotations
+
+import math
+
+import sympy
+
+from moe_compiler.lowering.spec import BlockSpec
+
+from .source import Source
+
+# Printed in place.
+_BUILTINS = {
+    **{name: f"tl.{name}({{}})" for name in ("abs", "cos", "erf", "exp", "log", "sin", "sqrt")},
+    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "less": "({} < {}).to(tl.float32)",
+    "less_equal": "({} <= {}).to(tl.float32)",
+    "where": "tl.where({} != 0, {}, {})",
+}
+
+# Emitted as functions of `x` where they are used. Near zero, a series keeps the digits that a subtraction loses.
+_HELPERS = {
+    "sigmoid": "tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))",
+    "silu": "tl.fdiv(x, 1.0 + tl.exp2(x * -1.4426950408889634))",
+    "relu": "tl.where(x < 0.0, 0.0, x)",
+    "gelu": "0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))",
+    "gelu_tanh": "tl.fdiv(x, 1.0 + tl.exp2(x * (1.0 + 0.044715 * x * x) * -2.302208198144325))",
+    "tanh": "tl.where(tl.abs(x) < 0.1, x * (1.0 + x * x * (x * x * 2 / 15 - 1 / 3)), 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))",
+    "expm1": "tl.where(tl.abs(x) < 0.05, x * (1.0 + x * (0.5 + x * (1 / 6 + x / 24))), tl.exp(x) - 1.0)",
+    "log1p": "tl.where(tl.abs(x) < 0.03, x * (1.0 + x * (x * (1 / 3 - x / 4) - 0.5)), tl.log(1.0 + x))",
+}
+
+
+def emit_activation(source: Source, spec: BlockSpec) -> None:
+    used = {call.func.__name__ for call in spec.activation.atoms(sympy.Function)}
+    for name in sorted(used & _HELPERS.keys()):
+        with source.kernel(name, ["x"], f"{name} in fp32."):
+            source.add(f"return {_HELPERS[name]}")
+    with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
+        source.add(f"return {_print(spec.activation)}")
+
+
+def literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def _print(expression: sympy.Expr) -> str:
+    if expression.is_Symbol:
+        return expression.name
+    if expression.is_number:
+        return literal(float(expression))
+    if expression.is_Add:
+        return " + ".join(map(_print, expression.args))
+    if expression.is_Mul:
+        return " * ".join(f"({_print(arg)})" if arg.is_Add else _print(arg) for arg in expression.args)
+    if expression.is_Pow:  # always to an integer
+        product = " * ".join([f"({_print(expression.base)})"] * abs(int(expression.exp)))
+        return product if expression.exp > 0 else f"(1.0 / ({product}))"
+    name, args = expression.func.__name__, map(_print, expression.args)
+    return _BUILTINS.get(name, name + "({})").format(*args)

@@ -1,0 +1,125 @@
+"""The form for a few tokens: two matrix-vector kernels, with no sort, and the combine inside the second."""
+
+from __future__ import annotations
+
+from moe_compiler.lowering.panels import Matmul, down_matmul, needs_int64, overhangs, single_panels, up_matmul
+from moe_compiler.lowering.schedule import Decode, Strip, ceil_div, power_of_two
+from moe_compiler.lowering.spec import BlockSpec
+
+from .epilogue import emit_epilogue, scaled, weighs_rows
+from .source import Source, load, mask, plus, times, triton_type, wide
+from .weights import bias_operands, depth_step, expert_start, matrix_offsets, weight_operands, weight_parameters
+
+
+def emit_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
+    _emit_up(source, spec, schedule)
+    _emit_down(source, spec, schedule)
+
+
+def launch_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
+    source.add(f"h = x.new_empty((pairs, {spec.inner}))")
+    for matmul, strip, rows in [(up_matmul(spec), schedule.up, "pairs"), (down_matmul(spec), schedule.down, "tokens")]:
+        grid = f"({ceil_div(matmul.width, strip.columns)}, {rows})"
+        arguments = _arguments(spec, matmul)
+        source.launch(f"{matmul.name}_matvec", grid, arguments, schedule.dependent_launch, num_warps=strip.warps)
+
+
+def _arguments(spec: BlockSpec, matmul: Matmul) -> list[str]:
+    tensors = ["x", "h"] if matmul.name == "up" else ["h", "out"]
+    weighs = weighs_rows(spec, matmul) if matmul.name == "up" else spec.weight_at == "output"
+    parameters = weight_parameters(spec, weight_operands(matmul) + bias_operands(matmul))
+    return [*tensors, *parameters, "ids", *["weights"] * weighs]
+
+
+def _emit_indices(source: Source, matmul: Matmul, strip: Strip) -> str | bool:
+    """Define `column`, `read_column` and `k`; return the condition for storing a column."""
+    ragged = overhangs(matmul.width, strip.columns)
+    source.add(f"""
+        column = tl.program_id(0) * {strip.columns} + tl.arange(0, {strip.columns})
+        read_column = column{f" % {matmul.width}" if ragged else ""}
+        k = tl.arange(0, {strip.depth})
+    """)
+    return ragged and f"column < {matmul.width}"
+
+
+def _row_index(spec: BlockSpec, schedule: Decode) -> str:
+    widest = max(spec.hidden, spec.inner, spec.out_features)
+    return wide("tl.program_id(1)", needs_int64((schedule.max_tokens * spec.top_k + 1) * widest))
+
+
+def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
+    matmul, strip = up_matmul(spec), schedule.up
+    panels = matmul.panels if matmul.panels[0].pairing == "interleaved" else single_panels(matmul.projections)
+    with source.kernel("up_matvec", _arguments(spec, matmul), f"{strip.columns} columns of `h` for one pair."):
+        source.follow_previous_kernel(schedule.dependent_launch)
+        source.add(f"""
+            pair = {_row_index(spec, schedule)}
+            expert = tl.load(ids + pair).to(tl.int64)
+            if (expert < 0) | (expert >= {spec.experts}):
+                return
+        """)
+        in_width = _emit_indices(source, matmul, strip)
+        source.add(f"x_at = x + {times(f'pair // {spec.top_k}', spec.hidden)} + k[None, :]")
+        for panel in panels:
+            columns, column = strip.columns * len(panel.names), "read_column"
+            if panel.pairing == "interleaved":
+                column = f"((tl.program_id(0) * {columns} + tl.arange(0, {columns})) % {2 * matmul.width})"
+            offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")
+            source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, schedule.aligned), offsets)}")
+            source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.depth}), tl.float32)")
+        with source.block(f"for start in range(0, {matmul.depth}, {strip.depth}):"):
+            in_depth = overhangs(matmul.depth, strip.depth) and f"start + k[None, :] < {matmul.depth}"
+            source.add(f"values = {load('x_at + start', in_depth)}.to(tl.float32)")
+            for panel in panels:
+                block = load(plus(f"{panel.name}_at", depth_step(panel.view, matmul)), in_depth)
+                source.add(f"{panel.name}_terms += values * {block}.to(tl.float32)")
+        for panel in panels:
+            split = f".reshape({strip.columns}, 2).split()" if panel.pairing == "interleaved" else ""
+            source.add(f"{', '.join(panel.names)} = tl.sum({panel.name}_terms, 1){split}")
+        if weighs_rows(spec, matmul):
+            source.add("weight = tl.load(weights + pair).to(tl.float32)")
+        result = emit_epilogue(source, spec, matmul, schedule.aligned, "read_column")
+        address = f"h + {times('pair', spec.inner)} + column"
+        source.add(f"tl.store({address}, {result}.to({triton_type(spec.dtype)}){mask(in_width)})")
+
+
+def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
+    matmul, strip, view = down_matmul(spec), schedule.down, spec.down.weight
+    slots = power_of_two(spec.top_k)
+    in_slots = overhangs(spec.top_k, slots) and f"(slot < {spec.top_k})"
+    doc = f"{strip.columns} columns of `out` for one token. Blocks are [slot, column, k]."
+    with source.kernel("down_matvec", _arguments(spec, matmul), doc):
+        source.add(f"""
+            token = {_row_index(spec, schedule)}
+            slot = tl.arange(0, {slots})[:, None]
+            pair = {times("token", spec.top_k)} + {f"slot % {spec.top_k}" if in_slots else "slot"}
+            chosen = tl.load(ids + pair).to(tl.int64)
+            routed = (chosen >= 0) & (chosen < {spec.experts}){f" & {in_slots}" if in_slots else ""}
+            expert = tl.where(routed, chosen, 0)
+        """)
+        in_width = _emit_indices(source, matmul, strip)
+        offsets = matrix_offsets(view, matmul, "read_column[None, :, None]", "k[None, None, :]")
+        source.add(f"""
+            h_at = h + {times("pair[:, :, None]", spec.inner)} + k[None, None, :]
+            down_at = {plus(f"({expert_start(spec, view, schedule.aligned)})[:, :, None]", offsets)}
+        """)
+
+        def conditions(start: str) -> tuple[str, str | bool]:
+            ragged = overhangs(matmul.depth, strip.depth)
+            return "routed[:, :, None]", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.depth})"
+
+        source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
+        source.add(f"block = {load('down_at', *conditions(''))}")
+        source.follow_previous_kernel(schedule.dependent_launch)
+        source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
+        if matmul.depth > strip.depth:
+            with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
+                source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
+                source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
+        source.add("down = tl.sum(terms, 2)")
+        result = emit_epilogue(source, spec, matmul, schedule.aligned, "read_column[None, :]")
+        if spec.weight_at == "output":
+            result += " * tl.load(weights + pair).to(tl.float32)"
+        source.add(f"total = tl.sum(tl.where(routed, {result}, 0.0), 0)")
+        address = f"out + {times('token', spec.out_features)} + column"
+        source.add(f"tl.store({address}, {scaled(spec, 'total')}{mask(in_width)})")

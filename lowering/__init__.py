@@ -1,0 +1,1 @@
+"""FX in, decisions out: capture, detect, lift, verify, replace and schedule."""

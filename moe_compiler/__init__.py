@@ -1,0 +1,3 @@
+from .functional import fused_experts
+
+__all__ = ["fused_experts"]

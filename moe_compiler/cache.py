@@ -1,0 +1,59 @@
+"""Keep generated source as ordinary files, named by their content, and import them."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("MOE_COMPILER_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moe-compiler"
+
+
+def load(source: str, stem: str) -> ModuleType:
+    name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    try:
+        path = _store(cache_directory(), name, source)
+    except OSError as error:
+        path = _store(_temporary_directory(str(cache_directory()), error.strerror), name, source)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)  # Triton reads a kernel's source from its file
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _store(directory: Path, name: str, source: str) -> Path:
+    """Write aside and rename: racing processes write the same bytes, and no reader sees a part."""
+    path, content = directory / f"{name}.py", source.encode()
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return path
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as aside:
+        draft = Path(aside, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+    return path
+
+
+@functools.cache
+def _temporary_directory(unusable: str, cause: str | None) -> Path:
+    warnings.warn(
+        f"moe-compiler cannot write to its cache {unusable} ({cause}), and uses a temporary folder. "
+        "Set MOE_COMPILER_CACHE to a writable one.",
+        stacklevel=2,
+    )
+    directory = tempfile.mkdtemp(prefix="moe-compiler-")
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    return Path(directory)

@@ -1,0 +1,49 @@
+"""Tables that lead a kernel from expert 0's tensor to every other expert's, so that no weight is copied."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+
+MAX_TABLES = 4096  # a model needs about three for each layer
+
+
+@dataclass
+class _Table:
+    offsets: torch.Tensor
+    stream: torch.cuda.Stream
+    uploaded: torch.cuda.Event
+
+
+_tables: OrderedDict[tuple[tuple[int, ...], int, torch.device], _Table] = OrderedDict()
+_read_by_graphs: dict[int, torch.Tensor] = {}  # never freed: nothing tells us when a CUDA graph dies
+
+
+def offset_table(addresses: tuple[int, ...], unit_bytes: int, device: torch.device) -> torch.Tensor:
+    """Each address less the first, in units, on the device. Never waits for the device."""
+    if device.type != "cuda":
+        return _on_host(addresses, unit_bytes)
+    capturing, key = torch.cuda.is_current_stream_capturing(), (addresses, unit_bytes, device)
+    if (table := _tables.pop(key, None)) is None:
+        host = _on_host(addresses, unit_bytes).pin_memory()
+        offsets = host.to(device, non_blocking=True)
+        if capturing:  # the upload happens at each replay, and not before
+            _read_by_graphs[id(host)] = host
+            return offsets
+        stream = torch.cuda.current_stream(device)
+        table = _Table(offsets, stream, stream.record_event())
+    _tables[key] = table
+    if len(_tables) > MAX_TABLES:
+        _tables.popitem(last=False)
+    if capturing:
+        _read_by_graphs[id(table.offsets)] = table.offsets
+    elif (stream := torch.cuda.current_stream(device)) != table.stream:
+        stream.wait_event(table.uploaded)
+        table.offsets.record_stream(stream)
+    return table.offsets
+
+
+def _on_host(addresses: tuple[int, ...], unit_bytes: int) -> torch.Tensor:
+    return torch.tensor([(address - addresses[0]) // unit_bytes for address in addresses], device="cpu")

@@ -1,0 +1,149 @@
+"""Specs in every layout, with random weights and an fp64 reference that shares no code with the product."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from moe_compiler.lowering.pointwise import GATE, UP, call
+from moe_compiler.lowering.spec import BlockSpec, Operand, Projection, View
+
+LAYOUTS = ["stacked", "transposed", "interleaved", "interleaved_transposed", "up_first", "separate", "modules", "offset"]
+
+ACTIVATIONS = {
+    "swiglu": (call("silu", GATE) * UP, lambda g, u: F.silu(g) * u),
+    "clamped": (
+        (call("maximum", call("minimum", UP, 1.0), -1.0) + 1)
+        * call("minimum", GATE, 1.0)
+        * call("sigmoid", 1.702 * call("minimum", GATE, 1.0)),
+        lambda g, u: (u.clamp(-1, 1) + 1) * g.clamp(max=1) * torch.sigmoid(1.702 * g.clamp(max=1)),
+    ),
+    "relu2": (call("relu", UP) ** 2, lambda g, u: u.relu() ** 2),
+}
+
+# Relative error of each output row: a few roundings to the dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, torch.float64: 1e-12}
+
+
+@dataclass(frozen=True)
+class Case:
+    layout: str = "stacked"
+    experts: int = 8
+    top_k: int = 2
+    hidden: int = 64
+    inner: int = 96
+    dtype: torch.dtype = torch.float16
+    stored: torch.dtype | None = None
+    activation: str = "swiglu"
+    bias: bool = False
+    weight_at: str = "output"
+    scale: float = 1.0
+
+    def __str__(self):
+        changed = [f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k)]
+        return ",".join(changed).replace("torch.", "") or "default"
+
+
+class Layer:
+    """`matrices[name]` is a list of each expert's matrix or bias: views of the tensors in `tensors`."""
+
+    def __init__(self, case, device="cpu"):
+        self.case, self.device = case, device
+        self.tensors, self.operands, self.views, self.matrices = [], [], {}, {}
+        gated = ACTIVATIONS[case.activation][0].has(GATE)
+        self._allocate(["gate", "up"] if gated else ["up"], case.inner, case.hidden)
+        self._allocate(["down"], case.hidden, case.inner)
+        self.spec = BlockSpec(
+            case.experts, case.top_k, case.hidden, case.inner, case.hidden, case.dtype, case.dtype,
+            tuple(self.operands), self._projection("gate") if gated else None, self._projection("up"),
+            self._projection("down"), ACTIVATIONS[case.activation][0], case.weight_at, case.scale,
+        )  # fmt: skip
+
+    def _projection(self, name):
+        return Projection(self.views[name], self.views.get(f"{name}_bias"))
+
+    def _allocate(self, names, rows, depth):
+        layout = self.case.layout
+        for group in [[name] for name in names] if layout in ("separate", "modules") else [names]:
+            group = group[::-1] if layout == "up_first" else group
+            self._add(group, (len(group) * rows, depth), depth**-0.5)
+            if self.case.bias:
+                self._add([f"{name}_bias" for name in group], (len(group) * rows,), 0.5)
+
+    def _add(self, names, shape, deviation):
+        case = self.case
+
+        def random(*size):
+            spare = int(case.layout == "offset")  # start one element into the storage
+            flat = torch.empty(torch.Size(size).numel() + spare, device=self.device, dtype=case.stored or case.dtype)
+            return flat.normal_(std=deviation)[spare:].view(size)
+
+        if case.layout == "modules":
+            tensors = whole = [random(*shape) for _ in range(case.experts)]
+        elif "transposed" in case.layout and len(shape) == 2:
+            tensors = [random(case.experts, *shape[::-1])]
+            whole = tensors[0].mT.unbind()
+        else:
+            tensors = [random(case.experts, *shape)]
+            whole = tensors[0].unbind()
+        for index, name in enumerate(names):
+            interleaved = "interleaved" in case.layout
+            parts = [w[index :: len(names)] if interleaved else w.chunk(len(names))[index] for w in whole]
+            offset = parts[0].storage_offset() - tensors[0].storage_offset()
+            expert_stride = 0 if case.layout == "modules" else tensors[0].stride(0)
+            self.views[name] = View(len(self.operands), offset, expert_stride, *parts[0].stride())
+            self.matrices[name] = parts
+        self.operands.append(Operand.of(tensors[0], case.layout == "modules"))
+        self.tensors += tensors
+
+    def inputs(self, tokens):
+        case = self.case
+        x = torch.randn(tokens, case.hidden, device=self.device, dtype=case.dtype)
+        weights, ids = torch.rand(tokens, case.experts, device=self.device).topk(case.top_k)
+        return x, ids, weights
+
+    def __call__(self, x, ids, weights):
+        return torch.ops.moe_compiler.experts(x, ids, weights, self.tensors, self.spec.text)
+
+    def reference(self, x, ids, weights):
+        case, out = self.case, torch.zeros_like(x, dtype=torch.float64)
+
+        def project(name, expert, rows):
+            if name not in self.matrices:
+                return None
+            bias = self.matrices[f"{name}_bias"][expert].double() if case.bias else 0
+            return rows @ self.matrices[name][expert].double().T + bias
+
+        for expert in range(case.experts):
+            token, slot = torch.where(ids.long() == expert)
+            factor = {at: 1 for at in ("input", "inner", "output")} | {case.weight_at: weights[token, slot, None].double()}
+            rows = x[token].double() * factor["input"]
+            inner = ACTIVATIONS[case.activation][1](project("gate", expert, rows), project("up", expert, rows))
+            out.index_add_(0, token, project("down", expert, inner * factor["inner"]) * factor["output"])
+        return out * case.scale
+
+    def check(self, x, ids, weights, got=None):
+        got = self(x, ids, weights) if got is None else got
+        assert_rows_close(got, self.reference(x, ids, weights), TOLERANCE[self.case.dtype])
+
+
+def assert_rows_close(got, want, tolerance):
+    """Each row on its own, so that one wrong row cannot hide. A row of zeros must be exact."""
+    assert got.shape == want.shape
+    error, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
+    wrong = ~(error <= tolerance * size)
+    assert not wrong.any(), f"{int(wrong.sum())} wrong rows; worst relative error {(error / size)[wrong].max():.2e}"
+
+
+CASES = [
+    *(Case(layout, bias=index % 2 == 0) for index, layout in enumerate(LAYOUTS)),
+    *(Case(layout, experts=5, top_k=3, hidden=67, inner=37, bias=True) for layout in LAYOUTS),
+    Case("interleaved_transposed", hidden=200, inner=136, activation="clamped", bias=True),
+    Case(hidden=328, inner=264, weight_at="input", bias=True),
+    Case("modules", activation="relu2", weight_at="inner", bias=True, scale=2.5),
+    Case("transposed", activation="relu2", top_k=1),
+    Case(dtype=torch.float32, hidden=72, inner=40),
+    Case("modules", dtype=torch.float32, bias=True),
+    Case(stored=torch.float32, bias=True),
+    Case(experts=1, top_k=1),
+]

@@ -1,0 +1,80 @@
+"""Checks of the generated kernels, run both in Triton's interpreter and on the GPU."""
+
+import pytest
+import torch
+
+from moe_compiler.lowering.schedule import token_buckets
+from tests.cases import CASES, Case, Layer
+
+
+@pytest.fixture(autouse=True)
+def poisoned_scratch(monkeypatch):
+    """Fill every buffer that a launch allocates, so that reading what nobody wrote shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(tensor, *args, **kwargs):
+        buffer = new_empty(tensor, *args, **kwargs)
+        return buffer.fill_(float("nan") if buffer.is_floating_point() else 2**30)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_each_row_matches_fp64(case, device):
+    layer = Layer(case, device)
+    buckets = token_buckets(layer.spec)
+    for tokens in (1, buckets[1] - 1, buckets[3] + 1):
+        layer.check(*layer.inputs(tokens))
+
+
+def test_both_ends_of_every_bucket(device):
+    layer = Layer(Case(experts=4, hidden=32, inner=16), device)
+    for limit in token_buckets(layer.spec)[:-1]:
+        for tokens in (limit, limit + 1):
+            layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("counts", [[0, 1, 0, 127, 0, 0, 129, 0], [0, 0, 0, 0, 0, 0, 0, 2500], [64, 65, 128, 192, 193, 1, 0, 0]])
+def test_idle_and_overloaded_experts(counts, device):
+    layer = Layer(Case(top_k=1, hidden=32, inner=16), device)
+    x, _, weights = layer.inputs(sum(counts))
+    ids = torch.arange(8).repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts)), None]
+    layer.check(x, ids.to(device), weights)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 33, 1100])
+@pytest.mark.parametrize("weight_at", ["input", "output"])
+def test_ids_with_no_expert_add_exactly_zero(tokens, weight_at, device):
+    layer = Layer(Case(experts=32, hidden=32, inner=16, bias=True, weight_at=weight_at), device)
+    x, ids, weights = layer.inputs(tokens)
+    strays = torch.tensor([-1, 32, 33, -7, 2**32, 2**32 + 1, -(2**40)], device=device)
+    dropped = torch.rand(ids.shape, device=device) < 0.5
+    dropped[0] = torch.tensor([False, True])
+    dropped[1:2] = True
+    ids = torch.where(dropped, strays[torch.randint(len(strays), ids.shape)], ids)
+    layer.check(x, ids, weights.masked_fill(dropped, float("nan")))
+    assert not layer(x, torch.full_like(ids, -1), weights).any()
+
+
+@pytest.mark.parametrize("tokens", [1, 33])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])
+def test_narrow_ids_repeated_ids_and_strided_rows(tokens, dtype, device):
+    layer = Layer(Case(), device)
+    x, ids, weights = layer.inputs(2 * tokens)
+    ids[::4, 1] = ids[::4, 0]
+    layer.check(x[::2], ids.to(dtype)[::2], weights.half()[::2])
+
+
+def test_no_tokens(device):
+    layer = Layer(Case(), device)
+    assert layer(*layer.inputs(0)).shape == (0, 64)
+
+
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_nan_stays_in_its_row_and_passes_a_clamp(tokens, device):
+    layer = Layer(Case(activation="clamped"), device)
+    x, ids, weights = layer.inputs(tokens)
+    x[0, 0] = float("nan")
+    out = layer(x, ids, weights)
+    assert out[0].isnan().all()
+    layer.check(x[1:], ids[1:], weights[1:], out[1:])

@@ -1,0 +1,127 @@
+"""The generated kernels on a real card."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.cases import CASES, Case, Layer
+from tests.kernel_checks import *  # noqa: F403
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+def needs_gib(amount):
+    if torch.cuda.mem_get_info()[0] < amount * 2**30:
+        pytest.skip(f"needs {amount} GiB of free GPU memory")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(experts=128, top_k=8, hidden=2048, inner=768),
+        Case("interleaved_transposed", 32, 4, 2880, 2880, activation="clamped", bias=True),
+        Case("modules", 64, 6, 2048, 1408),
+        Case("transposed", 16, 1, 1024, 2048, weight_at="input"),
+        Case("transposed", hidden=1025, inner=37),
+        replace(CASES[0], stored=torch.float32, hidden=512, inner=512),
+    ],
+    ids=str,
+)
+def test_real_sizes_in_bf16(case):
+    layer = Layer(replace(case, dtype=torch.bfloat16), "cuda")
+    for tokens in (1, 16, 256, 4099):
+        layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("layout", ["stacked", "modules"])
+@pytest.mark.parametrize("tokens", [1, 4, 1500])
+def test_graph_replay_follows_new_routing(layout, tokens):
+    layer = Layer(Case(layout), "cuda")
+    static = layer.inputs(tokens)
+    layer(*static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(*static)
+    for _ in range(3):
+        for buffer, fresh in zip(static, layer.inputs(tokens), strict=True):
+            buffer.copy_(fresh)
+        graph.replay()
+        layer.check(*static, out)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 512])
+def test_repeats_are_bit_identical(tokens):
+    layer = Layer(Case(experts=64, top_k=8, hidden=512, inner=256, dtype=torch.bfloat16), "cuda")
+    inputs = layer.inputs(tokens)
+    first = layer(*inputs)
+    assert all(torch.equal(layer(*inputs), first) for _ in range(40))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 1500])
+def test_chained_calls_wait_for_each_other(tokens, monkeypatch):
+    """Kernels start before the previous ones end, and the allocator reuses scratch at once."""
+    monkeypatch.undo()  # filling scratch would put other kernels in between
+    layer = Layer(Case(experts=64, top_k=8, hidden=512, inner=256, dtype=torch.bfloat16, activation="clamped"), "cuda")
+    x, ids, weights = layer.inputs(tokens)
+
+    def chain(between):
+        value = x
+        for _ in range(8):
+            value = layer(value, ids, weights)
+            between()
+        return value
+
+    want, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    for _ in range(10):
+        graph.replay()
+        assert torch.equal(got, want)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("case", [Case(experts=64), Case("modules", experts=64, dtype=torch.float32)], ids=str)
+def test_never_waits_for_the_device(case):
+    layer = Layer(case, "cuda")
+    calls = [layer.inputs(tokens) for tokens in (1, 33, 1500)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outs = [layer(*inputs) for inputs in calls]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for inputs, out in zip(calls, outs, strict=True):
+        layer.check(*inputs, out)
+
+
+def test_fp32_follows_the_tf32_setting():
+    layer = Layer(Case(hidden=256, inner=256, dtype=torch.float32), "cuda")
+    inputs, errors = layer.inputs(200), {}
+    want = layer.reference(*inputs)
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors[precision] = (layer(*inputs) - want).norm() / want.norm()
+    assert errors["highest"] < 1e-6
+    assert 1e-5 < errors["high"] < 5e-3
+
+
+@pytest.mark.parametrize(("hidden", "inner", "tokens"), [(64, 1024, 135000), (64, 4160, 65536), (4160, 64, 65536)])
+def test_row_offsets_past_int32(hidden, inner, tokens):
+    needs_gib(8)
+    layer = Layer(Case(experts=16, top_k=8, hidden=hidden, inner=inner, dtype=torch.bfloat16), "cuda")
+    inputs = layer.inputs(tokens)
+    out = layer(*inputs)
+    layer.check(*(tensor[-64:] for tensor in inputs), out[-64:])
+
+
+def test_weight_offsets_past_int32():
+    needs_gib(10)
+    layer = Layer(Case(experts=72, hidden=4096, inner=4096, dtype=torch.bfloat16), "cuda")
+    for tokens in (1, 16, 2000):
+        x, ids, weights = layer.inputs(tokens)
+        layer.check(x, 71 - ids % 4, weights)

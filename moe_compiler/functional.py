@@ -9,6 +9,7 @@ import torch
 from .lowering import pointwise
 from .lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K, BlockSpec, Operand, Projection, View
 from .ops import run_experts
+from .torch_state import constant_when_compiling
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
@@ -87,11 +88,9 @@ def _check_parameters(x: torch.Tensor, parameters: dict[str, torch.Tensor]) -> N
 Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]  # name, shape and strides of each parameter
 
 
+@constant_when_compiling
 def _spec_text(layouts: Layouts, top_k: int, dtype: torch.dtype, activation: str) -> str:
     return _spec(layouts, top_k, dtype, activation).text
-
-
-_spec_text._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=256)

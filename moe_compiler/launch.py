@@ -7,7 +7,9 @@ import functools
 import importlib.util
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -81,10 +83,10 @@ class Launcher:
         aligned = math.gcd(*addresses) % schedule.TMA_ALIGNMENT == 0
         operands = self._operands(tensors, addresses, aligned)
         if 0 < tokens <= chunk:
-            self._kernels_for(tokens, aligned)(*rows, *operands)
+            self._launch(tokens, aligned, *rows, *operands)
         else:
             for start in range(0, tokens, chunk):
-                self._kernels_for(chunk, aligned)(*(tensor[start : start + chunk] for tensor in rows), *operands)
+                self._launch(chunk, aligned, *(tensor[start : start + chunk] for tensor in rows), *operands)
         return out
 
     def _operands(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], aligned: bool) -> Sequence[torch.Tensor]:
@@ -99,10 +101,19 @@ class Launcher:
                 arguments.append(offset_table(tuple(starts), unit_bytes, self.device))
         return arguments
 
-    def _kernels_for(self, tokens: int, aligned: bool) -> Callable[..., None]:
+    def _launch(self, tokens: int, aligned: bool, *arguments: torch.Tensor) -> None:
         tf32 = self.spec.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         key = (bisect.bisect_left(self._buckets, tokens), aligned, tf32)
-        if key not in self._kernels:
-            plan = schedule.choose(self.spec, target_of(self.device), tokens, aligned=aligned, tf32=tf32)
-            self._kernels[key] = load_kernels(self.spec, plan)
-        return self._kernels[key]
+        if key in self._kernels:
+            return self._kernels[key](*arguments)
+        from triton import OutOfResources
+
+        target = target_of(self.device)
+        while key not in self._kernels:
+            run = load_kernels(self.spec, schedule.choose(self.spec, target, tokens, aligned=aligned, tf32=tf32))
+            try:
+                run(*arguments)
+                self._kernels[key] = run
+            except OutOfResources as error:  # a release of Triton may lay out shared memory unlike those tested
+                warnings.warn(f"moe-compiler falls back on smaller tiles: {error}", stacklevel=2)
+                target = replace(target, shared_memory=target.shared_memory * 2 // 3)

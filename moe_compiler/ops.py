@@ -11,6 +11,7 @@ import torch
 from .launch import Launcher, interpreting, why_no_kernels
 from .lowering.spec import FLOAT_DTYPES, BlockSpec, Operand
 from .portable import Portable
+from .torch_state import is_observed
 
 ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -24,15 +25,12 @@ def run_experts(
 
     Skips the dispatcher unless something is watching: it costs more than the kernels of a decode step.
     """
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or _is_observed():
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or is_observed():
+        return experts(x, ids, weights, tensors, spec)
+    if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):  # so that backward raises
         return experts(x, ids, weights, tensors, spec)
     _check_rows(x, ids, weights, BlockSpec.parse(spec))
     return _runner(spec, x.device, interpreting())(x, ids, weights, tensors)
-
-
-def _is_observed() -> bool:
-    """Is a tracer, a dispatch mode or a functorch transform active?"""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
 
 
 @torch.library.custom_op("moe_compiler::experts", mutates_args=())

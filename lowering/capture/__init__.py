@@ -1,0 +1,97 @@
+"""Record one run of a module as an FX graph. Needs no weights, fires no hook and changes nothing."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..decline import CannotRun, Decline, SourceLine
+from ..example import Example
+from ..paths import Item, Path
+from .forwards import traced_forward
+from .ghost import Ghost, GhostMode, stand_in
+from .recorder import Override, Recorder, bookkeeping, is_user_file
+from .shadow import Shadows
+from .surroundings import Surroundings
+from .trace import Place, Trace
+
+Observer = Callable[[Path, tuple[Any, ...], dict[str, Any]], None]
+
+_one_at_a_time = threading.RLock()  # a trace borrows the global random state, and `len` in the user's modules
+
+
+def capture(
+    module: nn.Module, example: Example, overrides: Mapping[Place, Override] | None = None, observer: Observer | None = None
+) -> Trace:
+    """`overrides` force the values at given places. `observer` sees the arguments of every module call."""
+    device = example.device
+    ghosts = GhostMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
+    recorder = Recorder(ghosts, device, overrides or {})
+
+    def ghost_of_stored(tensor: torch.Tensor, path: Path) -> Ghost:
+        with bookkeeping():
+            ghost = Ghost(stand_in(tensor), device if tensor.is_meta else tensor.device)
+        recorder.add_stored(ghost, path)
+        return ghost
+
+    def call(child: nn.Module, path: Path, args: Any, kwargs: Any) -> Any:
+        if observer:
+            with bookkeeping():
+                observer(path, args, kwargs)
+        return recorder.call_module(path, traced_forward(type(child)).__get__(child), args, kwargs)
+
+    surroundings = Surroundings(module)
+    shadows = Shadows(ghost_of_stored, call, recorder.add_assignment, lambda: recorder.call)
+    with isolated(example), surroundings.unchanged(), surroundings.with_len(recorder.length), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they would be about our made-up inputs
+        recorder.outermost_frame = sys._getframe()
+        given = example.map_tensors(lambda tensor: Ghost(stand_in(tensor, keep_values=True), device))
+        inputs = [recorder.add_input(f"input{index}", ghost) for index, ghost in enumerate(given.tensors)]  # type: ignore[arg-type]
+        values = [v if isinstance(v, Ghost) else shadows.of(v, ("arguments", Item(i))) for i, v in enumerate(given.values)]
+        args, kwargs = replace(given, values=tuple(values)).call_arguments()
+        root = shadows.of(module)
+        try:
+            with ghosts, recorder:
+                recorder.add_output(traced_forward(type(module))(root, *args, **kwargs))
+        except Decline as decline:
+            raise Decline(decline.reason, decline.source or _last_user_line(decline)) from None
+        except Exception as error:
+            summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+            raise CannotRun(f"it raised {summary}", _last_user_line(error)) from error
+        finally:
+            recorder.outermost_frame = None
+    return Trace(
+        recorder.graph, recorder.call, recorder.calls, inputs, shadows.reads, shadows.changes(), shadows.aliases, recorder.creators
+    )
+
+
+@contextmanager
+def isolated(example: Example) -> Iterator[None]:
+    """Run under the example's grad mode and autocast, on a fixed random state that is then put back."""
+    device = example.device
+    stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with (
+        _one_at_a_time,
+        stance,
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(example.grad),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, example.autocast, enabled=example.autocast is not None, cache_enabled=False),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _last_user_line(error: BaseException) -> SourceLine | None:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+    return SourceLine(frames[-1].filename, frames[-1].lineno or 0) if frames else None

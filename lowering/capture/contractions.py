@@ -1,0 +1,94 @@
+"""Log every spelling of a matmul as one einsum, before ATen folds its axes together."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .ghost import Ghost, GhostMode, Op, leaves
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The target of a logged op, whose arguments are the factors, with the keywords `bias` and `ends`.
+
+    With `ends`, it is a grouped matmul: rows up to `ends[e]` use matrix `e`.
+    """
+
+    inputs: tuple[str, ...]
+    output: str
+
+
+def run(ghosts: GhostMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    parse = _PARSERS.get(name)
+    try:
+        parsed = parse(*args, **kwargs) if parse else None
+    except TypeError:  # a form that we do not model: its ATen calls are logged, and declined if they matter
+        parsed = None
+    if parsed is None:
+        return function(*args, **kwargs)
+    contraction, factors, extras = parsed
+    if len({factor.dtype for factor in factors}) > 1 and not torch.is_autocast_enabled(factors[0].device.type):
+        raise TypeError(f"{name} of {' and '.join(str(factor.dtype) for factor in factors)}")  # meta kernels allow it
+    if "ends" in extras:  # the real op wants a GPU, and bf16
+        result = factors[0].new_empty(factors[0].shape[0], factors[1].shape[2]) + factors[0].sum()
+    else:
+        result = function(*args, **kwargs)
+    if all(isinstance(tensor, Ghost) for tensor in leaves((factors, extras), torch.Tensor)):
+        operands = {key: ghosts.operand(tensor) for key, tensor in extras.items() if tensor is not None}
+        ghosts.log = [Op(contraction, tuple(map(ghosts.operand, factors)), operands, ghosts.operand(result))]
+    return result
+
+
+Parsed = tuple[Contraction, tuple[torch.Tensor, ...], dict[str, Any]]
+
+
+def _batch(count: int) -> str:
+    """Letters for broadcast axes, aligned to the right."""
+    return string.ascii_uppercase[: max(count, 0)][::-1]
+
+
+def _matmul(input: torch.Tensor, other: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
+    rows, columns = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
+    inputs = (_batch(input.dim() - 2) + rows + "k", _batch(other.dim() - 2) + "k" + columns)
+    return Contraction(inputs, _batch(max(input.dim(), other.dim()) - 2) + rows + columns), (input, other), {"bias": bias}
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
+    batch, columns = _batch(input.dim() - 1), "n" * (weight.dim() > 1)
+    return Contraction((batch + "k", columns + "k"), batch + columns), (input, weight), {"bias": bias}
+
+
+def _grouped(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -> Parsed | None:
+    is_modelled = (rows.dim(), matrices.dim()) == (2, 3)
+    return (Contraction(("mk", "mkn"), "mn"), (rows, matrices), {"ends": offs}) if is_modelled else None
+
+
+def _einsum(equation: Any, *factors: Any) -> Parsed | None:
+    if not isinstance(equation, str):
+        return None
+    factors = tuple(factors[0]) if isinstance(factors[0], (list, tuple)) else factors
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        output = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    spare = [letter for letter in string.ascii_letters if letter not in equation]
+    widths = [factor.dim() - len(term) + 3 if "..." in term else 0 for term, factor in zip(terms, factors, strict=False)]
+
+    def spell(term: str, width: int) -> str:
+        return term.replace("...", "".join(spare[:width][::-1]))
+
+    return Contraction(tuple(map(spell, terms, widths)), spell(output, max(widths))), factors, {}
+
+
+_PARSERS: dict[str, Callable[..., Parsed | None]] = {
+    **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm", "mv"), lambda input, other: _matmul(input, other)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), lambda bias, left, right: _matmul(left, right, bias)),
+    **dict.fromkeys(("_grouped_mm", "grouped_mm"), _grouped),
+    "linear": _linear,
+    "einsum": _einsum,
+}

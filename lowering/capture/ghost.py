@@ -1,0 +1,256 @@
+"""Run PyTorch code without weights: activations have only shapes, while the routing has real values.
+
+A `Ghost` looks like a tensor on the model's device. Behind it is a CPU tensor if its values are known, and a
+meta tensor if not. So no probe, however wild its expert ids, touches a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+
+from ..decline import Decline
+
+aten = torch.ops.aten
+
+MAX_KNOWN_FLOATS = 2**22
+
+FACTORIES = {
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
+    *(aten.full, aten.full_like, aten.new_full, aten.rand_like, aten.randn_like),
+    *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided),
+}
+VALUE_SHAPED = {aten.nonzero, aten.masked_select, aten.bincount, aten._unique2, aten.unique_dim, aten.unique_consecutive}
+_NEED_VALUES = {*VALUE_SHAPED, aten._local_scalar_dense, aten.equal, aten.allclose}
+_MATMULS = {aten.mm, aten.addmm, aten.bmm}
+_MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+
+
+class Ghost(torch.Tensor):
+    inner: torch.Tensor
+
+    def __new__(cls, inner: torch.Tensor, device: torch.device) -> Ghost:
+        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
+        ghost = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=device, **layout)  # type: ignore[arg-type]
+        ghost.inner = inner
+        return ghost
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError("this tensor is a stand-in from moe-compiler's analysis, and has no values")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Ghost({list(self.inner.shape)}, {self.inner.dtype})"
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor as one op saw it."""
+
+    tensor: torch.Tensor
+    version: int | None  # None if its values are unknown
+
+    @property
+    def values(self) -> torch.Tensor:
+        if self.version is None:
+            raise Decline("it routes by the values of its activations")
+        if self.version != self.tensor._version:
+            raise Decline("it changes an index tensor in place after using it")
+        return self.tensor
+
+
+@dataclass
+class Op:
+    """An ATen call that is not a view. Tensors are `Operand`s."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def inputs(self) -> list[Operand]:
+        """The operands whose values matter."""
+        is_factory = getattr(self.target, "overloadpacket", None) in FACTORIES
+        return [] if is_factory else list(leaves((self.args, self.kwargs), Operand))
+
+    @property
+    def written(self) -> list[Operand]:
+        if not getattr(self.target, "_schema", None) or not self.target._schema.is_mutable:
+            return []
+        formals = self.target._schema.arguments
+        given = dict(zip((formal.name for formal in formals), self.args, strict=False)) | self.kwargs
+        changed = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+        return list(leaves(changed, Operand))
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+
+    @property
+    def is_value_shaped(self) -> bool:
+        """Does the shape of the result depend on values?"""
+        packet = getattr(self.target, "overloadpacket", None)
+        if packet is aten.index:
+            return any(index is not None and index.tensor.dtype == torch.bool for index in self.args[1])
+        return (packet in VALUE_SHAPED and packet is not aten.bincount) or self.target is aten.repeat_interleave.Tensor
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
+    """Like pytree's map, but it enters slices too, and is several times faster."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, (tuple, list)):
+        items = [map_leaves(item, kind, function) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items) if isinstance(value, torch.Size) else type(value)(items)
+    if type(value) is dict:
+        return {key: map_leaves(item, kind, function) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_leaves((value.start, value.stop, value.step), kind, function))
+    return value
+
+
+def leaves(value: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, (tuple, list, dict, slice)):
+        items = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+        for item in items.values() if isinstance(items, dict) else items:
+            yield from leaves(item, kind)
+
+
+def to_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+class GhostMode(TorchDispatchMode):
+    """Executes ATen calls on ghosts, and logs them."""
+
+    def __init__(self, expects_router: bool) -> None:
+        super().__init__()
+        self.log: list[Op] = []
+        self._overwritten: dict[int, torch.Tensor] = {}  # CPU storages that unknown values were written to
+        self._layouts: dict[Any, Any] = {}
+        # Until something is chosen, a matmul may be a router's: invent its logits, so that routing weights are real.
+        self._awaits_routing = expects_router
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled during a trace, and the wrapper would import Dynamo
+
+    def operand(self, tensor: torch.Tensor) -> Operand:
+        inner = tensor.inner if isinstance(tensor, Ghost) else stand_in(tensor, keep_values=True)
+        is_known = not inner.is_meta and storage_of(inner) not in self._overwritten
+        return Operand(inner, inner._version if is_known else None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        tensors = list(leaves((args, kwargs), torch.Tensor))
+        devices = [kwargs.get("device"), *(tensor.device for tensor in tensors if tensor.dim())]
+        device = next(filter(None, [*devices, *(tensor.device for tensor in tensors)]), torch.device("cpu"))
+        call = Op(op, *map_leaves((args, kwargs), torch.Tensor, self.operand), None)
+        if torch.Tag.inplace_view in op.tags:
+            args[0].inner = op(aten.alias(args[0].inner), *args[1:], **kwargs)
+            return return_and_correct_aliasing(op, args, kwargs, args[0])
+        if op.is_view or op is aten._unsafe_view.default:
+            result = _run(call, lambda operand: operand.tensor, None)
+        else:
+            result = self._execute(call)
+            call.result = map_leaves(result, torch.Tensor, lambda tensor: Operand(tensor, None))
+            self.log.append(call)
+        given = {id(tensor.inner): tensor for tensor in tensors if isinstance(tensor, Ghost)} if call.written else {}
+        return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Ghost(t, device))
+
+    def _execute(self, call: Op) -> Any:
+        packet, inputs = call.target.overloadpacket, call.inputs
+        if packet in FACTORIES:
+            blank = self._infer(call)
+            if blank.is_floating_point() and blank.numel() > MAX_KNOWN_FLOATS:
+                return blank
+            made = _run(call, lambda operand: to_meta(operand.tensor), "cpu")
+            return made.zero_() if "empty" in packet.__name__ else made
+        unknown = [operand.tensor for operand in inputs if operand.version is None]
+        if unknown:
+            inferred = None if packet in _NEED_VALUES else self._infer(call)
+            is_small = all(tensor.numel() <= MAX_KNOWN_FLOATS for tensor in unknown)
+            if inferred is None and not is_small:
+                raise Decline("it routes by the values of its activations")
+            if inferred is not None and not (is_small and _has_indices(inferred) and not call.written):
+                return self._without_values(call, inferred)
+        result = _run(call, lambda operand: _invent(operand.tensor) if operand.version is None else operand.tensor, "cpu")
+        for operand in call.written:  # below autograd, nothing counts versions
+            torch.autograd.graph.increment_version(operand.tensor)
+        if _has_indices(result) and any(operand.tensor.is_floating_point() for operand in inputs):
+            self._awaits_routing = False
+        return result
+
+    def _without_values(self, call: Op, inferred: Any) -> Any:
+        if written := [operand.tensor for operand in call.written]:
+            self._overwritten.update((storage_of(tensor), tensor) for tensor in written)
+            return written[0] if len(written) == 1 else tuple(written)
+        is_logits = self._awaits_routing and call.target.overloadpacket in _MATMULS
+        return _invent(inferred) if is_logits and inferred.numel() <= MAX_KNOWN_FLOATS else inferred
+
+    def _infer(self, call: Op) -> Any:
+        """The result on the meta device. Meta kernels are slow, and experts repeat the same calls."""
+        if call.target.overloadpacket in _MASK_INDEXED:
+            call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs, None)
+        layouts = map_leaves((call.args, call.kwargs), Operand, lambda o: (o.tensor.shape, o.tensor.stride(), o.tensor.dtype))
+        key = (call.target, repr(layouts))
+        if key not in self._layouts:
+            self._layouts[key] = _run(call, lambda operand: to_meta(operand.tensor), "meta")
+        return map_leaves(self._layouts[key], torch.Tensor, to_meta)
+
+
+def stand_in(tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
+    """What goes behind the ghost of a real tensor. Integers keep their values, and vectors get some."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    if not tensor.is_floating_point():
+        if tensor.numel() > 4 * MAX_KNOWN_FLOATS:
+            return to_meta(tensor)
+        return tensor.detach().to("cpu", copy=True) if is_plain else torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if keep_values and is_plain and tensor.numel() <= MAX_KNOWN_FLOATS:
+        return tensor.detach().to("cpu", copy=True)
+    if tensor.dim() <= 1 and tensor.is_contiguous():
+        return _invent(tensor).abs_()
+    return to_meta(tensor)
+
+
+def _run(call: Op, unwrap: Callable[[Operand], torch.Tensor], device: str | None) -> Any:
+    args, kwargs = map_leaves((call.args, call.kwargs), Operand, unwrap)
+    if device and (kwargs.get("device") or call.target.overloadpacket in FACTORIES):
+        kwargs["device"] = device
+    if "generator" in kwargs:  # the user's own must not advance
+        kwargs["generator"] = None
+    return call.target(*args, **kwargs)
+
+
+def _invent(like: torch.Tensor) -> torch.Tensor:
+    values = torch.empty_like(like, device="cpu") if type(like) is torch.Tensor else torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    return values.copy_(torch.randn(like.shape, device="cpu")) if like.is_floating_point() else values.zero_()
+
+
+def _has_indices(result: Any) -> bool:
+    return any(not tensor.is_floating_point() for tensor in leaves(result, torch.Tensor))
+
+
+def _without_masks(indices: list[Operand | None]) -> list[Operand | None]:
+    expanded: list[Operand | None] = []
+    for index in indices:
+        if index is not None and index.tensor.dtype == torch.bool:
+            expanded += [Operand(part, 0) for part in index.values.nonzero(as_tuple=True)]
+        else:
+            expanded.append(index)
+    return expanded

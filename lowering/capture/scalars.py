@@ -1,0 +1,81 @@
+"""Numbers that remember where they came from: sizes, and values read out of tensors.
+
+Arithmetic on them goes into the graph, so the code around a block stays right at other sizes, and each
+comparison is noted. They derive from `SymInt` and `SymFloat` only so that torch's argument parser takes them.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+
+class Listener(Protocol):
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
+    def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
+    def escape(self, scalar: Scalar) -> Any: ...
+
+
+class Scalar:
+    def __init__(self, value: float, origin: torch.fx.Node, listener: Listener) -> None:
+        self.value, self.origin, self.listener = value, origin, listener
+
+    def __bool__(self) -> bool:
+        return self.listener.compare(operator.ne, self, 0)
+
+    def __int__(self) -> int:
+        return int(self.listener.escape(self))
+
+    def __float__(self) -> float:
+        return float(self.listener.escape(self))
+
+    def __hash__(self) -> int:
+        return hash(self.listener.escape(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.listener.escape(self), specification)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.listener.compute(round, self, digits)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+
+class Integer(Scalar, torch.SymInt):  # type: ignore[misc]
+    def __index__(self) -> int:
+        return int(self)
+
+
+class Real(Scalar, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+def _binary(function: Callable[..., Any], reflected: bool = False, compares: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if isinstance(other, torch.Tensor) or not (isinstance(other, Scalar) or hasattr(other, "__float__")):
+            return NotImplemented
+        record = self.listener.compare if compares else self.listener.compute
+        return record(function, other, self) if reflected else record(function, self, other)
+
+    return method
+
+
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self: self.listener.compute(function, self)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, f"__{_name}__")))
+    setattr(Scalar, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name), compares=True))
+for _function in (operator.neg, operator.pos, operator.abs, math.ceil, math.floor, math.trunc):
+    setattr(Scalar, f"__{_function.__name__}__", _unary(_function))

@@ -1,0 +1,93 @@
+"""Sums, concatenations and einsums of symbolic tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import sympy
+import torch
+
+from ..capture.contractions import Contraction
+from ..decline import Decline
+from .field import Field
+from .terms import STORED, Projected, Stored, Terms, feature_axis, is_stored
+
+
+def summed(terms: Terms, field: Field, axes: Iterable[int]) -> Field:
+    """The sum over axes, which keep size 1."""
+    for axis in (axis for axis in axes if field.shape[axis] > 1):
+        if axis == feature_axis(field):
+            raise Decline("it sums over features outside a matmul, as a norm does")
+        field = field.tabulate([axis])
+        parts = [field.narrow(axis, index) for index in range(field.shape[axis])]
+        while len(parts) > 1:  # a few at a time: a token's slots are nearly all distinct, and sympy is slow
+            groups = [parts[start : start + 16] for start in range(0, len(parts), 16)]
+            parts = [terms.map(sympy.Add, group, group[0].shape) for group in groups]
+        field = parts[0]
+    return field
+
+
+def concatenated(terms: Terms, fields: Sequence[Field], axis: int) -> Field:
+    if not is_stored(fields[0]):
+        fields = [terms.map(lambda row: row, [field], field.shape) for field in fields]
+    fields = [field.tabulate([axis]) for field in fields]
+    moving = {field.steps for field in fields if field.moving_axes}
+    if len(moving) > 1 or len(set(map(is_stored, fields))) > 1:
+        raise Decline("it joins tensors of different layouts")
+    rank = len(fields[0].shape)
+    common = [max(field.table.shape[other] for field in fields) for other in range(rank)]
+    tables = [field.table.expand([*common[:axis], -1, *common[axis + 1 :]]) for field in fields]
+    table, steps = torch.cat(tables, axis), moving.pop() if moving else (0,) * rank
+    if any(step and table.shape[other] > 1 for other, step in enumerate(steps)):
+        raise Decline("it treats single features separately")
+    return Field((*fields[0].shape[:axis], table.shape[axis], *fields[0].shape[axis + 1 :]), table, steps)
+
+
+def contracted(terms: Terms, contraction: Contraction, factors: Sequence[Field], dtype: torch.dtype) -> Field:
+    """An einsum, from left to right, with all factors laid out on the same axes."""
+    if any(len(set(term)) < len(term) for term in contraction.inputs):
+        raise Decline("it takes a diagonal")
+    letters = list(dict.fromkeys(contraction.output + "".join(contraction.inputs)))
+    result, *rest = [
+        factor.arrange([term.index(letter) if letter in term else None for letter in letters])
+        for term, factor in zip(contraction.inputs, factors, strict=True)
+    ]
+    for done, factor in enumerate(rest, start=2):
+        needed = contraction.output + "".join(contraction.inputs[done:])
+        finished = [axis for axis, letter in enumerate(letters) if letter not in needed]
+        if is_stored(result) or is_stored(factor):
+            rows, matrices = (factor, result) if is_stored(result) else (result, factor)
+            result = _projected(terms, rows, matrices, finished, dtype)
+        else:
+            result = terms.map(operator.mul, [result, factor], torch.broadcast_shapes(result.shape, factor.shape))
+        result = summed(terms, result, finished)
+    kept = len(contraction.output)
+    return summed(terms, result, range(kept, len(letters))).arrange(range(kept))
+
+
+def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], dtype: torch.dtype) -> Field:
+    if is_stored(rows):
+        raise Decline("it computes its weights on each call")
+    # Rows of zeros have no feature axis of their own.
+    depths = [axis for axis in matrices.moving_axes if axis in finished and rows.shape[axis] > 1]
+    depth = feature_axis(rows) if rows.moving_axes else max(depths, key=rows.shape.__getitem__, default=None)
+    widths = [axis for axis in matrices.moving_axes if rows.shape[axis] == 1 and axis not in finished]
+    if depth is None or depth not in depths or not widths or not rows.is_long(depth):
+        raise Decline("a matmul does not take whole rows of features through a stored matrix")
+    width = min(widths, key=matrices.steps.__getitem__)
+    rows, matrices = rows.keep_moving(depth), matrices.keep_moving(depth, width)
+    layout = (matrices.steps[width], matrices.shape[depth], matrices.steps[depth])
+
+    def project(row: int, matrix: int) -> sympy.Expr:
+        source = terms.expression(row, rows.steps[depth], rows.shape[depth])
+        if source == 0:
+            return source
+        if matrix < STORED:
+            raise Decline("it computes its weights on each call")
+        path, address = terms.stored_at(matrix)
+        return terms.symbol(Projected(source, Stored(path, matrices.shape[width], address, *layout), dtype))
+
+    shape = [1 if axis == depth else size for axis, size in enumerate(torch.broadcast_shapes(rows.shape, matrices.shape))]
+    table = terms.combine([rows.table, matrices.table], project)
+    return Field(tuple(shape), table, tuple(int(axis == width) for axis in range(len(shape))))

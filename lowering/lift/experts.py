@@ -1,0 +1,158 @@
+"""Read experts out of the terms that a region computed, and fold all experts into one spec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import sympy
+import torch
+
+from .. import pointwise
+from ..decline import Decline
+from ..paths import Path, dotted
+from ..spec import BlockSpec, Operand, Projection, View, WeightAt
+from .terms import Projected, RoutingWeight, Stored, Terms, Unset
+
+_NOT_TWO_LAYERS = "an expert is not two matmuls with a pointwise activation between them"
+
+
+@dataclass(frozen=True)
+class Expert:
+    """What one expert does to a token. `layers` are (matrix, bias): the gate if there is one, up, and down."""
+
+    layers: tuple[tuple[Stored, Stored | None], ...]
+    activation: sympy.Expr
+    weight_at: WeightAt | None
+    scale: float
+    dtype: torch.dtype
+
+
+class ExpertReader:
+    def __init__(self, terms: Terms, tokens: sympy.Symbol) -> None:
+        self.terms, self.tokens = terms, tokens
+        self._read: dict[sympy.Symbol, tuple[Expert, int | None]] = {}
+
+    def summands(self, row: sympy.Expr) -> Iterator[tuple[Expert, int | None]]:
+        """Each expert in a token's result, with the column of its routing weight."""
+        for coefficient, factors in _monomials(row):
+            if any(isinstance(self.terms.atoms[s], Unset) for factor in factors for s in factor.free_symbols):
+                raise Decline("some of its result is left uninitialised")
+            weights = [atom for atom in map(self.terms.atoms.get, factors) if isinstance(atom, RoutingWeight)]
+            projections = [factor for factor in factors if isinstance(self.terms.atoms.get(factor), Projected)]
+            if len(projections) != 1 or len(weights) > 1 or len(factors) != 1 + len(weights):
+                raise Decline("its result is not a weighted sum of experts' outputs")
+            if projections[0] not in self._read:
+                self._read[projections[0]] = self._expert(self.terms.atoms[projections[0]])  # type: ignore[arg-type]
+            expert, column = self._read[projections[0]]
+            if weights and column is not None:
+                raise Decline("it applies a routing weight twice")
+            if weights:
+                expert, column = replace(expert, weight_at="output"), weights[0].column
+            repeats = int(coefficient) if column is None and coefficient.is_Integer and coefficient > 1 else 1
+            yield from [(replace(expert, scale=float(coefficient) / repeats), column)] * repeats
+
+    def _expert(self, down: Projected) -> tuple[Expert, int | None]:
+        activation, column = self._without_weight(down.input)
+        weight_at: WeightAt | None = None if column is None else "inner"
+        branches = sorted(activation.free_symbols, key=str)
+        for atom in map(self.terms.atoms.get, branches):
+            if isinstance(atom, Stored):
+                raise Decline(f"an activation uses the parameter `{dotted(atom.path)}`")
+        ups = [atom for atom in map(self.terms.atoms.get, branches) if isinstance(atom, Projected)]
+        if len(ups) != len(branches) or len(ups) not in (1, 2) or len({up.input for up in ups}) != 1:
+            raise Decline(_NOT_TWO_LAYERS)
+        source, input_column = self._without_weight(ups[0].input)
+        if source != self.tokens:
+            deep = any(isinstance(self.terms.atoms[symbol], Projected) for symbol in source.free_symbols)
+            raise Decline(_NOT_TWO_LAYERS if deep else "an expert changes its tokens before its first matmul")
+        if input_column is not None and column is not None:
+            raise Decline("it applies a routing weight twice")
+        if input_column is not None:
+            weight_at, column = "input", input_column
+        if any(up.dtype != down.dtype for up in ups):
+            raise Decline("an expert's matmuls use different dtypes")
+
+        inside_functions = {symbol for call in activation.atoms(sympy.Function) for symbol in call.free_symbols}
+        if branches[0] not in inside_functions and branches[-1] in inside_functions:  # the gate is the non-linear one
+            branches, ups = branches[::-1], ups[::-1]
+        names = (pointwise.GATE, pointwise.UP)[-len(branches) :]
+        activation = activation.xreplace(dict(zip(branches, names, strict=True)))
+        layers = tuple((layer.matrix, layer.bias) for layer in [*ups, down])
+        return Expert(layers, activation, weight_at, 1.0, down.dtype), column
+
+    def _without_weight(self, expression: sympy.Expr) -> tuple[sympy.Expr, int | None]:
+        for symbol in expression.free_symbols:
+            if isinstance(atom := self.terms.atoms[symbol], RoutingWeight):
+                rest = expression / symbol
+                if any(isinstance(self.terms.atoms[other], RoutingWeight) for other in rest.free_symbols):
+                    raise Decline("a routing weight is more than a plain factor inside an expert")
+                return rest, atom.column
+        return expression, None
+
+
+def _monomials(expression: sympy.Expr) -> list[tuple[sympy.Expr, tuple[sympy.Expr, ...]]]:
+    """Multiply out sums, as (coefficient, other factors). Much faster than `sympy.expand`."""
+    if expression.is_number:
+        return [(expression, ())] if expression else []
+    if expression.is_Add:
+        return [monomial for term in expression.args for monomial in _monomials(term)]
+    if not expression.is_Mul:
+        return [(sympy.S.One, (expression,))]
+    products: list[tuple[sympy.Expr, tuple[sympy.Expr, ...]]] = [(sympy.S.One, ())]
+    for factor in expression.args:
+        products = [(a * b, left + right) for a, left in products for b, right in _monomials(factor)]
+    return products
+
+
+def assemble(
+    experts: Sequence[Expert], top_k: int, out_dtype: torch.dtype, tensor_at: Callable[[Path], torch.Tensor]
+) -> tuple[BlockSpec, tuple[Path, ...]]:
+    """The spec, and the way to each tensor that the op takes."""
+    first = experts[0]
+    for index, expert in enumerate(experts):
+        if expert.activation != first.activation:
+            ours, theirs = pointwise.describe(expert.activation), pointwise.describe(first.activation)
+            raise Decline(f"expert {index} computes {ours}, and expert 0 {theirs}")
+        if replace(expert, layers=first.layers) != first:
+            raise Decline(f"expert {index} is weighted or scaled differently from expert 0")
+    operands: dict[tuple[Path, ...], Operand] = {}
+
+    def view(parts: Sequence[Stored | None]) -> View | None:
+        if not any(parts):
+            return None
+        stored = [part for part in parts if part]
+        if len(stored) != len(parts) or len({replace(part, path=(), start=0) for part in stored}) != 1:
+            raise Decline("the experts differ in size, layout or bias")
+        paths = tuple(part.path for part in stored)
+        per_expert = len(set(paths)) > 1
+        stride = 0 if per_expert or len(stored) == 1 else stored[1].start - stored[0].start
+        layouts = {Operand.of(tensor_at(path), per_expert) for path in set(paths)}
+        if len(layouts) > 1 or stride < 0 or any(part.start != stored[0].start + e * stride for e, part in enumerate(stored)):
+            raise Decline("the experts' weights are not laid out alike, and in the order of their ids")
+        key = paths if per_expert else paths[:1]
+        operands.setdefault(key, layouts.pop())
+        return View(list(operands).index(key), stored[0].start, stride, stored[0].step, stored[0].depth_step)
+
+    projections = []
+    for layer in range(len(first.layers)):
+        weight, bias = (view([expert.layers[layer][part] for expert in experts]) for part in (0, 1))
+        assert weight
+        projections.append(Projection(weight, bias))
+    spec = BlockSpec(
+        experts=len(experts),
+        top_k=top_k,
+        hidden=first.layers[0][0].depth,
+        inner=first.layers[-1][0].depth,
+        out_features=first.layers[-1][0].size,
+        dtype=first.dtype,
+        out_dtype=out_dtype,
+        operands=tuple(operands.values()),
+        gate=projections[0] if len(projections) == 3 else None,
+        up=projections[-2],
+        down=projections[-1],
+        activation=first.activation,
+        weight_at=first.weight_at or "output",
+        scale=first.scale,
+    )
+    return spec, tuple(path for paths in operands for path in paths)

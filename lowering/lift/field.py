@@ -1,0 +1,159 @@
+"""Symbolic tensors: an integer code for every element, stored compactly, and the storages that hold them.
+
+Memory is modelled by storage, so a view costs nothing and a write through one alias shows in all others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..capture.ghost import storage_of
+from ..decline import Decline
+
+MAX_TABLE = 2**24
+
+
+@dataclass(frozen=True)
+class Field:
+    """Element `i` has the code `table[i] + sum(i[a] * steps[a])`. On a *long* axis, `table` has size 1.
+
+    Axes of tokens or experts are tabulated; axes of features stay long, however wide the model is.
+    """
+
+    shape: tuple[int, ...]
+    table: torch.Tensor
+    steps: tuple[int, ...]
+
+    @staticmethod
+    def affine(shape: Sequence[int], start: int, steps: Sequence[int] | None = None) -> Field:
+        steps = [step * (size > 1) for step, size in zip(steps or [0] * len(shape), shape, strict=True)]
+        return Field(tuple(shape), torch.full([1] * len(shape), start), tuple(steps))
+
+    @staticmethod
+    def positions(view: torch.Tensor) -> Field:
+        """Where in its storage each element lies."""
+        return Field.affine(view.shape, int(view.storage_offset()), view.stride())
+
+    @property
+    def moving_axes(self) -> list[int]:
+        return [axis for axis, step in enumerate(self.steps) if step]
+
+    def is_long(self, axis: int) -> bool:
+        return self.table.shape[axis] == 1
+
+    def tabulate(self, axes: Iterable[int]) -> Field:
+        axes = [axis for axis in axes if self.is_long(axis) and self.shape[axis] > 1]
+        if self.table.numel() * math.prod(self.shape[axis] for axis in axes) > MAX_TABLE:
+            raise Decline("it treats single features separately")
+        table = self.table
+        for axis in axes:
+            table = table + along(axis, self.shape) * self.steps[axis]
+        return Field(self.shape, table, tuple(0 if axis in axes else step for axis, step in enumerate(self.steps)))
+
+    def keep_moving(self, *axes: int | None) -> Field:
+        return self.tabulate(axis for axis in self.moving_axes if axis not in axes)
+
+    def broadcast(self, shape: Sequence[int]) -> Field:
+        added = len(shape) - len(self.shape)
+        if added < 0:  # an assigned value may have more axes, of size 1
+            return Field(tuple(shape), self.table.reshape(self.table.shape[-added:]), self.steps[-added:])
+        return Field(tuple(shape), self.table[(None,) * added], (0,) * added + self.steps)
+
+    def arrange(self, axes: Sequence[int | None]) -> Field:
+        """Permute; None is a new axis of size 1. Axes that are left out must have size 1 in the table."""
+        kept = [axis for axis in axes if axis is not None]
+        table = self.table.permute(*kept, *(axis for axis in range(len(self.shape)) if axis not in kept)) if self.shape else self.table
+        table = table.reshape([1 if axis is None else self.table.shape[axis] for axis in axes])
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        return Field(shape, table, tuple(0 if axis is None else self.steps[axis] for axis in axes))
+
+    def narrow(self, axis: int, index: int) -> Field:
+        field = self.tabulate([axis])
+        shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+        return Field(shape, field.table.narrow(axis, index, 1), field.steps)
+
+
+def along(axis: int, shape: Sequence[int]) -> torch.Tensor:
+    """0, 1, 2, ... along one axis."""
+    return torch.arange(shape[axis]).view([-1 if other == axis else 1 for other in range(len(shape))])
+
+
+class Buffer:
+    """The contents of a storage, on the axes of the tensor that defined it."""
+
+    def __init__(self, layout: torch.Tensor, content: Field) -> None:
+        self.layout, self.content = layout, content
+        axes = [axis for axis, size in enumerate(layout.shape) if size > 1 and layout.stride(axis)]
+        self._axes = sorted(axes, key=layout.stride, reverse=True)
+        self._owns_table = False
+
+    def load(self, positions: Field) -> Field:
+        positions, index, moves = self._locate(positions)
+        content = self.content
+        table = content.table.flatten()[self._table_index(index, positions)]
+        for axis in content.moving_axes:
+            table = table + index.get(axis, 0) * content.steps[axis]
+        steps = [content.steps[moves[axis][0]] * moves[axis][1] if axis in moves else 0 for axis in range(len(positions.shape))]
+        return Field(positions.shape, table, tuple(steps))
+
+    def open_rows(self, positions: Field, axis: int | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """For writing whole rows along `axis` of `positions`, or single elements: the flat table, and their indices.
+
+        What is written must be whole terms, which start at column 0.
+        """
+        positions = positions.tabulate(other for other in range(len(positions.shape)) if other != axis)
+        kept = None
+        if axis is not None:
+            kept, multiple = self._locate(positions)[2].get(axis, (None, 0))
+            if kept is None or multiple != 1 or self.content.shape[kept] != positions.shape[axis] or self.content.steps[kept] > 1:
+                raise Decline("it writes parts of rows")
+        content = self.content.tabulate(other for other in range(len(self.content.shape)) if other != kept)
+        table = content.table if self._owns_table else content.table.clone(memory_format=torch.contiguous_format)
+        steps = tuple(int(other == kept) for other in range(len(content.shape)))
+        self.content, self._owns_table = Field(content.shape, table.contiguous(), steps), True
+        return self.content.table.view(-1), self._table_index(self._unravel(positions.table), positions)
+
+    def _locate(self, positions: Field) -> tuple[Field, dict[int, torch.Tensor], dict[int, tuple[int, int]]]:
+        """Positions as indices of the layout. An axis stays long if it moves within one long axis of the content.
+
+        Returns also, for each such axis, that axis of the content and the size of a step along it.
+        """
+        moves, strides = {}, self.layout.stride()
+        for axis in positions.moving_axes:
+            step = positions.steps[axis]
+            inner = next((inner for inner in self._axes if strides[inner] <= step), None)
+            if inner is not None and step % strides[inner] == 0 and self.content.is_long(inner):
+                moves[axis] = inner, step // strides[inner]
+        positions = positions.keep_moving(*moves)
+        index = self._unravel(positions.table)
+        for inner in {inner for inner, _ in moves.values()}:
+            axes = [axis for axis in moves if moves[axis][0] == inner]
+            reach = sum((positions.shape[axis] - 1) * moves[axis][1] for axis in axes)
+            if int(index[inner].max()) + reach >= self.layout.shape[inner]:
+                return self._locate(positions.tabulate([max(axes, key=positions.steps.__getitem__)]))
+        return positions, index, moves
+
+    def _unravel(self, positions: torch.Tensor) -> dict[int, torch.Tensor]:
+        rest, index = positions - self.layout.storage_offset(), {}
+        for axis in self._axes:
+            index[axis] = (rest // self.layout.stride(axis)).clamp_(0, self.layout.shape[axis] - 1)
+            rest = rest - index[axis] * self.layout.stride(axis)
+        if rest.any():
+            raise Decline("it reads more of a tensor than the experts' inputs")
+        return index
+
+    def _table_index(self, index: dict[int, torch.Tensor], positions: Field) -> torch.Tensor:
+        flat = torch.zeros_like(positions.table)
+        for axis, size in enumerate(self.content.table.shape):
+            if size > 1:
+                flat = flat * size + index.get(axis, 0)
+        return flat
+
+
+class Memory(dict[int, Buffer]):
+    def define(self, tensor: torch.Tensor, content: Field) -> None:
+        self[storage_of(tensor)] = Buffer(tensor, content.broadcast(tensor.shape))

@@ -1,0 +1,72 @@
+"""Every gather and scatter op as one thing: the storage positions of the elements that it addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..decline import CannotRun
+from .field import Field
+
+Coordinate = torch.Tensor | int  # indices that broadcast to the result, or the result's axis that it follows
+
+
+def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Field:
+    """`view[indices]`."""
+    given: list[torch.Tensor | None] = []
+    for index in indices:
+        given += index.nonzero(as_tuple=True) if index is not None and index.dtype == torch.bool else [index]
+    indexed = {axis: index for axis, index in enumerate(given) if index is not None}
+    block = torch.broadcast_shapes(*(index.shape for index in indexed.values()))
+    adjacent = max(indexed) - min(indexed) == len(indexed) - 1
+    others = [axis for axis in range(view.dim()) if axis not in indexed]
+    before = [axis for axis in others if adjacent and axis < min(indexed)]
+    after = others[len(before) :]
+    shape = [*(view.shape[axis] for axis in before), *block, *(view.shape[axis] for axis in after)]
+    coordinates: dict[int, Coordinate] = {axis: place for place, axis in enumerate(before)}
+    coordinates |= {axis: len(before) + len(block) + place for place, axis in enumerate(after)}
+    for axis, index in indexed.items():
+        wrapped = torch.where(index < 0, index.long() + view.shape[axis], index.long())
+        coordinates[axis] = wrapped.reshape([*[1] * (len(before) + len(block) - index.dim()), *index.shape, *[1] * len(after)])
+    return _positions(view, coordinates, shape)
+
+
+def selected(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
+    """`view.index_select(axis, index)`."""
+    axis %= view.dim()
+    shape = [index.numel() if other == axis else size for other, size in enumerate(view.shape)]
+    spread = index.long().reshape([index.numel() if other == axis else 1 for other in range(view.dim())])
+    return _positions(view, {other: spread if other == axis else other for other in range(view.dim())}, shape)
+
+
+def gathered(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
+    """`view.gather(axis, index)`."""
+    axis %= view.dim()
+    return _positions(view, {other: compressed(index) if other == axis else other for other in range(view.dim())}, index.shape)
+
+
+def compressed(values: torch.Tensor) -> torch.Tensor:
+    """Size 1 on each axis along which nothing changes, as in an index that was expanded over the features."""
+    for axis in sorted(range(values.dim()), key=lambda axis: (values.stride(axis) != 0, -axis)):
+        first = values.narrow(axis, 0, min(values.shape[axis], 1))
+        if values.stride(axis) == 0 or bool((values == first).all()):
+            values = first
+    return values
+
+
+def _positions(view: torch.Tensor, coordinates: dict[int, Coordinate], shape: Sequence[int]) -> Field:
+    table, steps = torch.full([1] * len(shape), int(view.storage_offset())), [0] * len(shape)
+    for axis, coordinate in coordinates.items():
+        if isinstance(coordinate, int):
+            steps[coordinate] = view.stride(axis) * (shape[coordinate] > 1)
+        elif ((coordinate < 0) | (coordinate >= view.shape[axis])).any():
+            raise CannotRun("it indexes out of range")
+        else:
+            table = table + coordinate * view.stride(axis)
+    # An axis that the table covers cannot also be long.
+    for axis, step in enumerate(steps):
+        if step and table.shape[axis] > 1:
+            table = table + torch.arange(shape[axis]).view([-1 if other == axis else 1 for other in range(len(shape))]) * step
+            steps[axis] = 0
+    return Field(tuple(shape), table, tuple(steps))

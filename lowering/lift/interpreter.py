@@ -1,0 +1,253 @@
+"""Replay a region's ATen calls on symbolic tensors. Integer routing code is not modelled: its values were recorded."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import sympy
+import torch
+
+from .. import pointwise
+from ..capture.contractions import Contraction
+from ..capture.ghost import FACTORIES, Op, Operand, leaves, storage_of
+from ..decline import Decline
+from . import algebra, indexing
+from .field import Buffer, Field, Memory
+from .formulas import FORMULAS
+from .terms import TERM_SHIFT, RoutingWeight, Terms, Unset, feature_axis, is_stored
+
+WeightTest = Literal["gt", "ne"]  # how a weight compares with zero, if the block skips the other pairs
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self.terms, self.memory = Terms(), Memory()
+        self.casts: set[torch.dtype] = set()
+        self.weight_tests: set[WeightTest] = set()
+        self._fills: Memory = Memory()  # constant tensors; their recorded values may have been overwritten since
+
+    def run(self, op: Op) -> None:
+        results = [operand.tensor for operand in leaves(op.result, Operand)]
+        if results and not any(tensor.numel() for tensor in results):
+            return
+        if op.is_random:
+            raise Decline("it draws random numbers, as active dropout does")
+        if isinstance(op.target, Contraction):
+            return self.memory.define(results[0], self._contraction(op.target, op.args, results[0], **op.kwargs))
+        name = op.target.overloadpacket.__name__
+        if op.target.overloadpacket in FACTORIES:
+            return self._fills.define(results[0], self._filling(name, op))
+        if not any(map(self._is_symbolic, op.inputs)):
+            return self._follow_fills(name, op, results)
+        if not self._tests_weights(name, op, results):
+            self._compute(name.removesuffix("_"), op, results[0] if results else None)
+
+    def load(self, operand: Operand, positions: Field | None = None) -> Field:
+        tensor = operand.tensor
+        if positions is None and not self._is_symbolic(operand) and storage_of(tensor) not in self._fills:
+            table = self.terms.constants(indexing.compressed(operand.values))
+            return Field(tuple(tensor.shape), table, (0,) * tensor.dim())
+        return self._buffer(operand).load(positions or Field.positions(tensor))
+
+    def _is_symbolic(self, operand: Operand) -> bool:
+        return operand.version is None or storage_of(operand.tensor) in self.memory
+
+    def _buffer(self, operand: Operand) -> Buffer:
+        storage = storage_of(operand.tensor)
+        if storage in self.memory or storage in self._fills:
+            return self.memory.get(storage) or self._fills[storage]
+        values = operand.values
+        whole = values.as_strided([values.untyped_storage().nbytes() // values.itemsize], [1], 0)
+        return Buffer(whole, Field(tuple(whole.shape), self.terms.constants(whole), (0,)))
+
+    def _filling(self, name: str, op: Op) -> Field:
+        if "empty" in name:
+            return Field.affine((), self.terms.code(self.terms.symbol(Unset())))
+        return self.terms.constant(op.args[-1] if "full" in name else float("ones" in name))
+
+    def _follow_fills(self, name: str, op: Op, results: list[torch.Tensor]) -> None:
+        """Keep track of which tensors hold one constant, through an op on known values."""
+        for operand in op.written:
+            self._fills.pop(storage_of(operand.tensor), None)
+        if name in ("index", "index_select", "gather", "clone", "repeat", "_to_copy") and results[0].is_floating_point():
+            source = self._fills.get(storage_of(op.args[0].tensor))
+            if source and op.args[0].tensor.is_floating_point():
+                self._fills.define(results[0], Field.affine((), int(source.content.table)))
+
+    def _indices(self, operand: Operand) -> torch.Tensor:
+        if self._is_symbolic(operand):
+            raise Decline("which rows it takes depends on values other than the experts' ids, as with a threshold")
+        return operand.values
+
+    def _tests_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
+        """Is it `gates > 0` or `gates != 0`? Then its recorded result stands, and the fused form repeats the test."""
+        is_truth = name == "nonzero" or (name in ("_to_copy", "any") and results[0].dtype == torch.bool)
+        if not (is_truth or (name in ("gt", "ne") and op.args[1] == 0)) or op.args[0].version is None:
+            return False
+        field = self.load(op.args[0])
+        if field.moving_axes or is_stored(field):
+            return False
+        for number in (field.table >> TERM_SHIFT).unique().tolist():
+            expression = self.terms.expressions[number]
+            if not expression.is_number and not isinstance(self.terms.atoms.get(expression), RoutingWeight):
+                return False
+        self.weight_tests.add("gt" if name == "gt" else "ne")
+        return True
+
+    def _compute(self, name: str, op: Op, result: torch.Tensor | None) -> None:
+        handler = getattr(self, f"_aten_{name.lstrip('_')}", None)
+        if result is None or not (result.is_floating_point() or result.dtype == torch.bool):
+            raise Decline("it routes or branches on values other than the experts' ids")
+        if (handler is None and name not in FORMULAS) or "out" in op.kwargs:
+            raise Decline(f"it applies `{name.lstrip('_')}`, which a fused block cannot express")
+        field = handler(op, *op.args, **op.kwargs) if handler else self._pointwise(name, op, result.shape)
+        if field is not None and op.written:
+            self._store(op, Field.positions(result), field)
+        elif field is not None:
+            self.memory.define(result, field)
+
+    def _pointwise(self, name: str, op: Op, shape: Sequence[int]) -> Field:
+        formula: Callable[..., sympy.Expr] = FORMULAS[name]
+        if name == "add" and op.kwargs.get("alpha", 1) == 1 and len(op.args) == 2:
+            formula = lambda left, right, alpha=1: self.terms.add(left, right)  # noqa: E731
+        given = [*op.args, *op.kwargs.values()]
+        given = [pointwise.number(value) if isinstance(value, (int, float)) else value for value in given]
+        places = [place for place, value in enumerate(given) if isinstance(value, Operand)]
+
+        def apply(*rows: sympy.Expr) -> sympy.Expr:
+            filled = dict(enumerate(given)) | dict(zip(places, rows, strict=True))
+            values = list(filled.values())
+            return formula(*values[: len(op.args)], **dict(zip(op.kwargs, values[len(op.args) :], strict=True)))
+
+        return self.terms.map(apply, [self.load(given[place]) for place in places], shape)
+
+    def _contraction(
+        self, contraction: Contraction, factors: Sequence[Operand], result: torch.Tensor, bias: Operand | None = None, ends: Operand | None = None
+    ) -> Field:
+        fields = [self.load(factor) for factor in factors[: 1 if ends else None]]
+        if ends:
+            expert = torch.bucketize(torch.arange(len(result)), self._indices(ends), right=True)
+            fields.append(self.load(factors[1], indexing.selected(factors[1].tensor, 0, expert)))
+        self.casts.add(result.dtype)
+        field = algebra.contracted(self.terms, contraction, fields, result.dtype)
+        return self.terms.map(self.terms.add, [field, self.load(bias)], result.shape) if bias else field
+
+    def _store(self, op: Op, positions: Field, values: Field | None, accumulate: bool = False) -> None:
+        """Write to the op's first argument, or to a copy of it if the op is not in place."""
+        destination, source = op.result.tensor, op.args[0]
+        if not op.written:
+            self.memory.define(destination, self.load(source))
+        buffer = self.memory[storage_of(destination)] = self._buffer(source) if op.written else self.memory[storage_of(destination)]
+        if values is None or not math.prod(positions.shape):
+            return
+        if is_stored(buffer.content) or is_stored(values):
+            raise Decline("it writes to its weights, or copies them about")
+        values = self.terms.map(lambda row: row, [values], positions.shape)
+        axis = feature_axis(values, buffer.load(positions))
+        table, index = buffer.open_rows(positions, axis)
+        index, new = index.flatten(), values.table.expand(index.shape).flatten()
+        steps = (0, int(axis is not None))
+        width = 1 if axis is None else positions.shape[axis]
+        is_first = True
+        while len(index):  # rows that share a destination take turns
+            turn = torch.full_like(table, -1).scatter_(0, index, torch.arange(len(index)))[index] == torch.arange(len(index))
+            here, rows = index[turn], new[turn]
+            if accumulate:
+                parts = [Field((len(here), width), codes[:, None], steps) for codes in (table[here], rows)]
+                rows = self.terms.map(operator.add, parts, parts[0].shape).table.flatten()
+            elif not is_first and not torch.equal(table[here], rows):
+                raise Decline("several results are written to one row, and only one survives")
+            table[here] = rows
+            index, new, is_first = index[~turn], new[~turn], False
+
+    def _scatter(self, op: Op, positions: Field, source: Operand | float, accumulate: bool, factor: float = 1) -> None:
+        if factor != 1:
+            raise Decline("it scales a scattered sum with `alpha`")
+        values = None
+        if math.prod(positions.shape):
+            if not isinstance(source, Operand):
+                values = self.terms.constant(source)
+            else:  # `scatter` may use only a corner of its source
+                corner = [slice(size) for size in positions.shape] if source.tensor.dim() == len(positions.shape) else []
+                values = self.load(Operand(source.tensor[tuple(corner)], source.version))
+        self._store(op, positions, values, accumulate)
+
+    # One method for each ATen op that is not pointwise, with its signature. It returns the result, or stores it.
+
+    def _aten_clone(self, op: Op, source: Operand, **_: Any) -> Field:
+        if op.result.tensor.dtype != source.tensor.dtype:
+            self.casts.add(op.result.tensor.dtype)
+        return self.load(source)
+
+    _aten_to_copy = _aten_clone
+
+    def _aten_copy(self, op: Op, destination: Operand, source: Operand, *_: Any) -> Field:
+        return self._aten_clone(op, source)
+
+    def _aten_index(self, op: Op, source: Operand, indices: list[Operand | None]) -> Field:
+        return self.load(source, indexing.advanced(source.tensor, [index and self._indices(index) for index in indices]))
+
+    def _aten_index_select(self, op: Op, source: Operand, dim: int, index: Operand) -> Field:
+        return self.load(source, indexing.selected(source.tensor, dim, self._indices(index)))
+
+    def _aten_embedding(self, op: Op, source: Operand, index: Operand, *_: Any) -> Field:
+        return self._aten_index(op, source, [index])
+
+    def _aten_gather(self, op: Op, source: Operand, dim: int, index: Operand, **_: Any) -> Field:
+        return self.load(source, indexing.gathered(source.tensor, dim, self._indices(index)))
+
+    def _aten_index_put(self, op: Op, _: Operand, indices: list[Operand | None], values: Operand, accumulate: bool = False) -> None:
+        positions = indexing.advanced(op.result.tensor, [index and self._indices(index) for index in indices])
+        self._scatter(op, positions, values, accumulate)
+
+    def _aten_index_add(self, op: Op, _: Operand, dim: int, index: Operand, source: Operand, alpha: float = 1) -> None:
+        self._scatter(op, indexing.selected(op.result.tensor, dim, self._indices(index)), source, True, alpha)
+
+    def _aten_index_copy(self, op: Op, _: Operand, dim: int, index: Operand, source: Operand) -> None:
+        self._scatter(op, indexing.selected(op.result.tensor, dim, self._indices(index)), source, False)
+
+    def _aten_scatter(
+        self, op: Op, _: Operand, dim: int, index: Operand, source: Operand | float, reduce: str | None = None, include_self: bool = True
+    ) -> None:
+        if reduce not in (None, "add", "sum") or not include_self:
+            raise Decline(f"it combines results by `{reduce}`" + ("" if include_self else " without `include_self`"))
+        self._scatter(op, indexing.gathered(op.result.tensor, dim, self._indices(index)), source, reduce is not None)
+
+    _aten_scatter_reduce = _aten_scatter
+
+    def _aten_scatter_add(self, op: Op, destination: Operand, dim: int, index: Operand, source: Operand) -> None:
+        self._aten_scatter(op, destination, dim, index, source, "add")
+
+    def _aten_cat(self, op: Op, parts: list[Operand], dim: int = 0) -> Field:
+        fields = [self.load(part) for part in parts if part.tensor.numel()]
+        return algebra.concatenated(self.terms, fields, dim % op.result.tensor.dim())
+
+    def _aten_stack(self, op: Op, parts: list[Operand], dim: int = 0) -> Field:
+        axes: list[int | None] = list(range(parts[0].tensor.dim()))
+        axes.insert(dim := dim % op.result.tensor.dim(), None)
+        return algebra.concatenated(self.terms, [self.load(part).arrange(axes) for part in parts], dim)
+
+    def _aten_repeat(self, op: Op, source: Operand, repeats: list[int]) -> Field:
+        field = self.load(source).broadcast([*[1] * (len(repeats) - source.tensor.dim()), *source.tensor.shape])
+        field = field.tabulate(axis for axis, count in enumerate(repeats) if count > 1)
+        table = field.table.repeat([count if size > 1 else 1 for count, size in zip(repeats, field.shape, strict=True)])
+        return Field(tuple(op.result.tensor.shape), table, field.steps)
+
+    def _aten_sum(self, op: Op, source: Operand, dim: list[int] | None = None, keepdim: bool = False, **_: Any) -> Field:
+        if not source.tensor.numel():
+            return self.terms.constant(0)
+        rank = source.tensor.dim()
+        axes = [axis % rank for axis in dim or range(rank)]
+        total = algebra.summed(self.terms, self._aten_clone(op, source), axes)
+        return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])
+
+    def _aten_mean(self, op: Op, source: Operand, *args: Any, **kwargs: Any) -> Field:
+        total, share = self._aten_sum(op, source, *args, **kwargs), op.result.tensor.numel() / max(source.tensor.numel(), 1)
+        return self.terms.map(lambda row: row * pointwise.number(share), [total], total.shape)
+
+    def _aten_glu(self, op: Op, source: Operand, dim: int = -1) -> Field:
+        halves = [self.load(Operand(half, source.version)) for half in source.tensor.chunk(2, dim)]
+        return self.terms.map(lambda value, gate: value * pointwise.call("sigmoid", gate), halves, halves[0].shape)

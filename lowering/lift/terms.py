@@ -1,0 +1,186 @@
+"""What each row of an activation is: a sympy expression for one token, over a few kinds of atom.
+
+A code packs (term, token, column) for an activation, or (tensor, address) for a stored tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import sympy
+import torch
+
+from .. import pointwise
+from ..decline import Decline
+from ..paths import Path, dotted
+from .field import Field
+
+COLUMN_BITS, TOKEN_BITS = 20, 21  # token 0 is "any token", for constants
+TERM_SHIFT = COLUMN_BITS + TOKEN_BITS
+STORED = 1 << 62
+MAX_FEATURES, MAX_TOKENS = 1 << COLUMN_BITS, (1 << TOKEN_BITS) - 2
+
+
+@dataclass(frozen=True)
+class Input:
+    """Features of the tokens, or of the tensor that the sum starts from."""
+
+    name: str
+    size: int
+    start: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class RoutingWeight:
+    column: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`size` elements of a stored tensor; with `depth`, so many rows of a matrix."""
+
+    path: Path
+    size: int
+    start: int
+    step: int
+    depth: int = 0
+    depth_step: int = 0
+
+
+@dataclass(frozen=True)
+class Projected:
+    input: sympy.Expr
+    matrix: Stored
+    dtype: torch.dtype
+    bias: Stored | None = None
+
+
+@dataclass(frozen=True)
+class Unset:
+    pass
+
+
+Atom = Input | RoutingWeight | Stored | Projected | Unset
+
+
+class Terms:
+    def __init__(self) -> None:
+        self.atoms: dict[sympy.Symbol, Atom] = {}
+        self.expressions: list[sympy.Expr] = []
+        self._symbols: dict[Atom, sympy.Symbol] = {}
+        self._numbers: dict[sympy.Expr, int] = {}
+        self._paths: list[Path] = []
+
+    def symbol(self, atom: Atom) -> sympy.Symbol:
+        if atom not in self._symbols:
+            self._symbols[atom] = sympy.Symbol(f"a{len(self.atoms):07}")  # sorts in order of creation
+            self.atoms[self._symbols[atom]] = atom
+        return self._symbols[atom]
+
+    def code(self, expression: sympy.Expr) -> int:
+        if expression not in self._numbers:
+            self._numbers[expression] = len(self.expressions)
+            self.expressions.append(expression)
+        return self._numbers[expression] << TERM_SHIFT
+
+    def constant(self, value: float, shape: Sequence[int] = ()) -> Field:
+        return Field.affine(shape, self.code(pointwise.number(value)))
+
+    def constants(self, values: torch.Tensor) -> torch.Tensor:
+        distinct, inverse = values.double().unique(return_inverse=True)
+        return torch.tensor([self.code(pointwise.number(value)) for value in distinct.tolist()])[inverse]
+
+    def stored(self, path: Path, span: int) -> Field:
+        self._paths.append(path)
+        return Field.affine([span], STORED | (len(self._paths) - 1) << TERM_SHIFT, [1])
+
+    def stored_at(self, code: int) -> tuple[Path, int]:
+        return self._paths[(code - STORED) >> TERM_SHIFT], code % (1 << TERM_SHIFT)
+
+    def expression(self, code: int, step: int = 0, size: int = 1) -> sympy.Expr:
+        """The term for `size` elements that start at `code`, `step` apart."""
+        if code >= STORED:
+            path, address = self.stored_at(code)
+            if not step:
+                raise Decline(f"it computes with `{dotted(path)}` other than as a matrix or a bias")
+            return self.symbol(Stored(path, size, address, step))
+        expression, start = self.expressions[code >> TERM_SHIFT], code % MAX_FEATURES
+        sliced = {symbol: self._slice(self.atoms[symbol], start, step, size) for symbol in expression.free_symbols}
+        return expression.xreplace({s: self.symbol(atom) for s, atom in sliced.items() if atom is not self.atoms[s]})
+
+    def _slice(self, atom: Atom, start: int, step: int, size: int) -> Atom:
+        if isinstance(atom, (RoutingWeight, Unset)):
+            return atom
+        if not step:
+            raise Decline("it treats single features separately")
+        if (start, step, size) == (0, 1, (atom.matrix if isinstance(atom, Projected) else atom).size):
+            return atom
+        if isinstance(atom, Projected):
+            matrix, bias = (part and self._slice(part, start, step, size) for part in (atom.matrix, atom.bias))
+            return replace(atom, matrix=matrix, bias=bias)  # type: ignore[arg-type]
+        return replace(atom, size=size, start=atom.start + start * atom.step, step=step * atom.step)
+
+    def add(self, left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
+        """A sum, in which a stored vector becomes the bias of a projection."""
+        for projected, vector in ((left, right), (right, left)):
+            atom, bias = self.atoms.get(projected), self.atoms.get(vector)
+            if isinstance(atom, Projected) and atom.bias is None and isinstance(bias, Stored):
+                return self.symbol(replace(atom, bias=bias))
+        return left + right
+
+    def combine(self, tables: Sequence[torch.Tensor], build: Callable[..., sympy.Expr]) -> torch.Tensor:
+        """Call `build` once for each distinct combination of codes, whichever token they belong to."""
+        tables = torch.broadcast_tensors(*tables)
+        tokens = [torch.where(table < STORED, (table >> COLUMN_BITS) & ((1 << TOKEN_BITS) - 1), 0) for table in tables]
+        token = torch.stack(tokens).amax(0)
+        if any(((own != token) & (own != 0)).any() for own in tokens[: len(tokens) * (len(tokens) > 1)]):
+            raise Decline("it mixes values of different tokens")
+        keys, inverse = distinct_rows([table - (own << COLUMN_BITS) for table, own in zip(tables, tokens, strict=True)])
+        built = [build(*key) for key in keys]
+        codes = torch.tensor([self.code(expression) for expression in built])[inverse]
+        has_token = torch.tensor([not expression.is_number for expression in built])[inverse]
+        return codes + (token * has_token << COLUMN_BITS)
+
+    def map(self, function: Callable[..., sympy.Expr], fields: Sequence[Field], shape: Sequence[int]) -> Field:
+        """Apply a pointwise function. The result's rows are whole terms."""
+        fields = [field.broadcast(shape) for field in fields]
+        axis = feature_axis(*fields)
+        fields = [field.keep_moving(axis) for field in fields]
+        if axis is not None and not all(field.is_long(axis) for field in fields):
+            raise Decline("it treats single features separately")
+        slices = [(0, 1) if axis is None else (field.steps[axis], shape[axis]) for field in fields]
+
+        def build(*codes: int) -> sympy.Expr:
+            return function(*(self.expression(code, *where) for code, where in zip(codes, slices, strict=True)))
+
+        table = self.combine([field.table for field in fields], build)
+        return Field(tuple(shape), table, tuple(int(other == axis) for other in range(len(shape))))
+
+
+def is_stored(field: Field) -> bool:
+    return bool(field.table.flatten()[0] >= STORED)
+
+
+def feature_axis(*fields: Field) -> int | None:
+    axes = [(field.shape[axis], axis) for field in fields if not is_stored(field) for axis in field.moving_axes]
+    return max(axes)[1] if axes else None
+
+
+def for_tokens(code: int | torch.Tensor, leading_shape: Sequence[int]) -> torch.Tensor:
+    """`code` for each token, as a table with one more axis."""
+    tokens = 1 + torch.arange(torch.Size(leading_shape).numel()).view(*leading_shape, 1)
+    return code + (tokens << COLUMN_BITS)
+
+
+def distinct_rows(columns: Sequence[torch.Tensor]) -> tuple[list[tuple[int, ...]], torch.Tensor]:
+    """Like `unique(dim=0)` of the stacked columns, which is too slow."""
+    inverse, count = torch.zeros_like(columns[0]), 1
+    for column in columns:
+        if (column != column.flatten()[0]).any():
+            values, rank = column.unique(return_inverse=True)
+            groups, inverse = (inverse * len(values) + rank).unique(return_inverse=True) if count > 1 else (values, rank)
+            count = len(groups)
+    samples = torch.zeros(count, dtype=torch.long).scatter_(0, inverse.flatten(), torch.arange(inverse.numel()))
+    return list(zip(*(column.flatten()[samples].tolist() for column in columns), strict=True)), inverse

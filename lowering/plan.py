@@ -1,0 +1,82 @@
+"""The pipeline for one block: capture, detect, verify, replace, and guard."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph
+
+from .capture import capture
+from .decline import Decline
+from .detect import candidates
+from .example import CONSTANTS, Example
+from .guards import Guard, guard_source
+from .paths import Path
+from .spec import BlockSpec
+from .verify import verify
+
+MAX_CANDIDATES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A fused forward for any module, and any call, that passes the guard. It holds no tensor and no module."""
+
+    spec: BlockSpec
+    tensors: tuple[Path, ...]
+    graph: Graph
+    guard: Guard
+    forward: Callable[..., Any]  # (module, the guard's result, *tensor arguments)
+    tensor_arguments: tuple[int, ...]
+
+    def run(self, module: nn.Module, tensors: list[torch.Tensor], values: tuple[Any, ...]) -> Any:
+        return self.forward(module, tensors, *[values[index] for index in self.tensor_arguments])
+
+
+def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Tensor]) -> Plan:
+    """`op` is what the fused node calls. Raises `Decline`."""
+    for value in example.values:
+        if not isinstance(value, (torch.Tensor, *CONSTANTS)):
+            raise Decline(f"it takes a {type(value).__name__}; only tensors and constants can be arguments")
+    with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        sample = _distinctive(module, example)
+        found = candidates(module, capture(module, sample), sample.tokens)
+        failures = []
+        for candidate in found[:MAX_CANDIDATES]:
+            try:
+                verified = verify(module, example, candidate, op)
+                break
+            except Decline as decline:
+                failures.append(decline)
+        else:
+            raise failures[0]
+    code = verified.graph.python_code("module")
+    return Plan(
+        verified.fusion.spec,
+        verified.fusion.tensors,
+        verified.graph,
+        _define("guard", *guard_source(module, example, verified)),
+        _define("forward", code.src.replace("(self, ", "(", 1), code.globals),
+        tuple(index for index, value in enumerate(example.values) if isinstance(value, torch.Tensor)),
+    )
+
+
+def _distinctive(module: nn.Module, example: Example) -> Example:
+    """The example with a token count that no other size is likely to equal, or to divide."""
+    tensors = [*module.parameters(), *(tensor for tensor in example.tensors if tensor.dim())]
+    sizes = {tensor.shape[-1] for tensor in tensors if tensor.dim()} | {size for p in module.parameters() for size in p.shape}
+    return example.resized(3, next((n for n in (7, 11, 13, 17, 19) if all(size % n for size in sizes)), 23))
+
+
+def _define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    file = f"<moe-compiler {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
+    scope = {"__name__": "moe_compiler.generated", **namespace}
+    exec(compile(source, file, "exec", dont_inherit=True), scope)
+    return scope[name]

@@ -1,0 +1,159 @@
+"""The part of a trace that the fused op replaces: all that lies between (x, ids, weights) and the combined result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from .capture import trace as targets
+from .capture.ghost import leaves, storage_of
+from .capture.trace import Call, Place, Trace, facts, tensor_of
+from .decline import Decline
+from .paths import dotted
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A region's edges, in terms that hold in every run."""
+
+    x: Place
+    ids: Place
+    weights: Place | None
+    base: Place | None
+    out: Hashable  # a site: loops run it a varying number of times, and the last one counts
+    dense: bool
+
+
+@dataclass
+class Region:
+    trace: Trace
+    x: Node
+    ids: Node
+    weights: Node | None
+    dense: bool  # the weights are [tokens, experts], not [tokens, top_k]
+    base: Node | None  # what the sum starts from, if not zeros
+    out: Node  # completes the sum
+    nodes: list[Node]
+    inlined: set[Call]  # the other calls stay calls
+
+    @property
+    def tokens(self) -> int:
+        return tensor(self.x).shape[:-1].numel()
+
+    @property
+    def result(self) -> Node:
+        return holder(self.trace, self.out)
+
+    @property
+    def boundary(self) -> Boundary:
+        weights, base = (facts(node).place if node else None for node in (self.weights, self.base))
+        return Boundary(facts(self.x).place, facts(self.ids).place, weights, base, facts(self.out).place.site, self.dense)
+
+
+def tensor(node: Node) -> torch.Tensor:
+    value = tensor_of(node)
+    assert value is not None
+    return value
+
+
+def holder(trace: Trace, node: Node) -> Node:
+    """The node whose value is all that `node` computed or wrote to."""
+    return trace.creators[facts(node).writes[-1]] if facts(node).writes else node
+
+
+def is_alias(node: Node, other: Node) -> bool:
+    ours, theirs = tensor_of(node), tensor(other)
+    return ours is not None and storage_of(ours) == storage_of(theirs) and ours.numel() == theirs.numel()
+
+
+def locate(trace: Trace, boundary: Boundary) -> Region:
+    """The same region in another run."""
+    nodes = {facts(node).place: node for node in trace.graph.nodes if tensor_of(node) is not None}
+    outs = [node for node in trace.graph.nodes if facts(node).place.site == boundary.out and facts(node).ops]
+    places = (boundary.x, boundary.ids, boundary.weights, boundary.base)
+    if not outs or any(place and place not in nodes for place in places):
+        branches = [facts(node).source for node in trace.graph.nodes if facts(node).escapes]
+        raise Decline("it takes another path at other sizes or routings", branches[0] if branches else None)
+    x, ids, weights, base = (place and nodes[place] for place in places)
+    assert x and ids
+    return close(trace, x, ids, weights or None, boundary.dense, base or None, outs[-1])
+
+
+def close(trace: Trace, x: Node, ids: Node, weights: Node | None, dense: bool, base: Node | None, out: Node) -> Region:
+    """Collect the region. Whatever steers Python in the modules that hold it belongs to it too."""
+    edges = [node for node in (x, ids, weights, base) if node]
+    unfoldable = _unfoldable(trace, edges)
+    escapes = [node for node in trace.graph.nodes if facts(node).escapes]
+    inlined = {trace.root}
+    while True:
+        nodes = _collect(trace, [out, *(node for node in escapes if facts(node).call in inlined)], edges, out)
+        calls = {facts(node).call for node in nodes if node.target is not targets.stored_tensor}
+        wanted = {outer for call in calls for outer in call.chain} | {call for call in unfoldable if call.parent in inlined}
+        if wanted <= inlined:
+            break
+        inlined |= wanted
+
+    for edge in edges:
+        storage = storage_of(tensor(edge))
+        for node in trace.graph.nodes:
+            is_meanwhile = facts(edge).index < facts(node).index <= facts(out).index
+            if is_meanwhile and storage in facts(node).writes and not (edge is base is not x and node in nodes):
+                raise Decline("it changes the experts' inputs in place", facts(node).source)
+    return Region(trace, x, ids, weights, dense, base, out, sorted(nodes, key=lambda node: facts(node).index), inlined)
+
+
+def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> set[Node]:
+    later = [node for node in trace.graph.nodes if facts(node).index > facts(out).index]
+    shapes_settle = not any(op.is_value_shaped for node in later for op in facts(node).ops)
+    nodes: set[Node] = set()
+    pending = [(root, root) for root in reversed(roots)]
+    while pending:
+        node, root = pending.pop()
+        about = facts(node)
+        if node in nodes or any(_is_edge(node, edge) for edge in edges):
+            continue
+        is_table = about.path is not None and not tensor(node).is_floating_point()
+        if node.op == "placeholder" or node.target is targets.outside_tensor or is_table:
+            if root is not out:
+                raise Decline("it branches on the values in a tensor", facts(root).source)
+            what = f"`{dotted(about.path)}`" if about.path else "an input" if node.op == "placeholder" else "a global tensor"
+            user = min((user for user in nodes if node in facts(user).reads), key=lambda n: facts(n).index)
+            raise Decline(f"the experts depend on {what} other than through tokens, ids and weights", facts(user).source)
+        nodes.add(node)
+        is_size = node.op == "call_method" and node.target in ("size", "numel")
+        if not (is_size and shapes_settle and about.index > facts(out).index):
+            pending += [(read, root) for read in about.reads]
+    return nodes
+
+
+def _is_edge(node: Node, edge: Node) -> bool:
+    about = facts(node)
+    if about.writes:  # a write before the edge is part of its value; one after it is not
+        return storage_of(tensor(edge)) in about.writes and about.index <= facts(edge).index
+    return is_alias(node, edge)
+
+
+def _unfoldable(trace: Trace, edges: Iterable[Node]) -> set[Call]:
+    """The calls that cannot stay calls, since more leaves them than the tensors and numbers that they return."""
+    returned = {call: set(leaves(call.result, Node)) for call in trace.calls}
+    uses = [(source, facts(node).call) for node in trace.graph.nodes for source in node.all_input_nodes]
+    unfoldable = set()
+    for source, user in [*uses, *((edge, trace.root) for edge in edges)]:
+        if facts(source).call is not user and source.target not in (targets.stored_tensor, targets.outside_tensor):
+            left = set(facts(source).call.chain) - set(user.chain)
+            unfoldable |= {call for call in left if source not in returned[call]}
+    deciding = {outer for node in trace.graph.nodes if facts(node).escapes for outer in facts(node).call.chain}
+    unfoldable |= {call for call in trace.calls if call in deciding and not _is_traceable(call.result)}
+    for read in trace.reads:
+        if read.written_by:
+            unfoldable |= set(read.written_by.chain) - set(read.by.chain)
+    return unfoldable
+
+
+def _is_traceable(result: object) -> bool:
+    if isinstance(result, (tuple, list, dict)):
+        return all(map(_is_traceable, result.values() if isinstance(result, dict) else result))
+    return result is None or isinstance(result, Node)

@@ -1,0 +1,172 @@
+"""One trace proves nothing. A candidate stands if every probe gives the same spec, pairs and surrounding code."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.fx import Graph
+
+from . import probes
+from .capture.ghost import MAX_KNOWN_FLOATS, Operand, leaves
+from .capture.trace import facts
+from .decisions import Decisions
+from .decline import CannotRun, Decline
+from .detect import Candidate
+from .example import Example
+from .lift import Lifted, Mixture, lift
+from .lift.experts import Expert, assemble
+from .lift.terms import MAX_TOKENS
+from .paths import resolve
+from .probes import Probe, Routings
+from .region import Region, tensor
+from .replace import Fusion, replace
+from .spec import FLOAT_DTYPES, MAX_EXPERTS, dtype_name
+
+LARGE_PROBE_TOKENS = 16384
+LARGE_PROBE_NODES = 8000  # a loop over tokens gets a smaller probe
+LARGE_PROBE_ROWS = 2**19
+
+
+@dataclass
+class Verified:
+    fusion: Fusion
+    graph: Graph
+    regions: list[Region]
+    max_tokens: int | None  # set if Python could branch, unseen, beyond the largest probe
+
+
+def verify(module: nn.Module, example: Example, candidate: Candidate, op: Callable[..., torch.Tensor]) -> Verified:
+    return _Verifier(module, example, candidate).run(op)
+
+
+class _Verifier:
+    def __init__(self, module: nn.Module, example: Example, candidate: Candidate) -> None:
+        self.module, self.example, self.candidate = module, example, candidate
+        self.boundary, self.count = candidate.region.boundary, candidate.experts
+        self.top_k = tensor(candidate.region.ids).numel() // candidate.region.tokens
+        self.routings, self.decisions = Routings(self.count, self.top_k), Decisions(self.count)
+        self.regions: list[Region] = []
+
+    def run(self, op: Callable[..., torch.Tensor]) -> Verified:
+        if not self.top_k <= self.count <= MAX_EXPERTS:
+            raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
+        first = self.routings.every_expert()
+        region = probes.run(self.module, self.example, self.boundary, first)
+        lifted = lift(region)
+        with self._blaming(region):
+            self.experts = self._identify(lifted.mixtures)
+            spec, paths = assemble(self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p))
+            if len(lifted.weight_tests) > 1:
+                raise Decline("it tests its routing weights in two different ways")
+            in_range = self.candidate.choices == self.count
+            self.fusion = Fusion(op, spec, paths, next(iter(lifted.weight_tests), None), in_range)
+        self.graph = replace(region, self.fusion, self.example)
+        self._check(region, lifted, first)
+
+        for probe in self.routings.small():
+            self._probe(probe)
+        for probe in self._unusual_probes():
+            try:
+                self._probe(probe)
+            except CannotRun:
+                continue  # the original has no result here to preserve
+        tokens = self._large_probe_size(region, lifted)
+        self._probe(self.routings.alike(tokens))
+        sizes = {size for path in paths for size in resolve(self.module, path).shape}
+        self.decisions.check(tokens, sizes | {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features})
+        return Verified(self.fusion, self.graph, self.regions, tokens if self.decisions.leaks_counts else None)
+
+    def _unusual_probes(self) -> Iterator[Probe]:
+        choices, count = self.candidate.choices, self.count
+        if choices is None and self.top_k > 1:
+            yield self.routings.repeated()
+        for value in (-1, count, count + 1) if choices is None else sorted({count, choices - 1} & set(range(count, choices))):
+            if value >= torch.iinfo(tensor(self.candidate.region.ids).dtype).min:
+                yield self.routings.stray(value)
+        if self.fusion.weight_test:
+            yield from map(self.routings.weighted, (0.0, -1.0))
+
+    def _large_probe_size(self, region: Region, lifted: Lifted) -> int:
+        """As many tokens as is quick, and at least as many as the example has, if that matters."""
+        made = [result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Operand)]
+        integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
+        limits = [
+            LARGE_PROBE_TOKENS,
+            region.tokens * LARGE_PROBE_ROWS // lifted.table_size,
+            region.tokens * 4 * MAX_KNOWN_FLOATS // integers,
+            MAX_KNOWN_FLOATS // self.count,
+        ]
+        few, more = (probes.run(self.module, self.example, self.boundary, self.routings.alike(n)) for n in (4, 8))
+        if (growth := len(more.trace.graph.nodes) - len(few.trace.graph.nodes)) > 0:
+            limits.append(4 * LARGE_PROBE_NODES // growth)
+        tokens = max(min(limits), 16, self.example.tokens if self.decisions.leaks_counts else 0)
+        if tokens > MAX_TOKENS // 2:
+            raise Decline(f"it hands counts to Python, so it must be probed at each size, and {tokens:,} tokens are too many")
+        return 1 << (tokens - 1).bit_length()
+
+    def _probe(self, probe: Probe) -> None:
+        try:
+            region = probes.run(self.module, self.example, self.boundary, probe)
+            self._check(region, lift(region), probe)
+        except Decline as decline:
+            raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
+
+    def _check(self, region: Region, lifted: Lifted, probe: Probe) -> None:
+        spec = self.fusion.spec
+        with self._blaming(region):
+            exact = {spec.dtype, spec.out_dtype, torch.float64, *[torch.float32] * (spec.dtype != torch.float64)}
+            if spec.dtype not in FLOAT_DTYPES or (lossy := lifted.casts - exact):
+                lossy = lifted.casts - exact or {spec.dtype}
+                raise Decline(f"it rounds values to {dtype_name(lossy.pop())}")
+            if not lifted.weight_tests <= {self.fusion.weight_test} or tensor(region.result).dtype != spec.out_dtype:
+                raise Decline("it takes another path")
+            for mixture in lifted.mixtures:
+                self._check_pairs(mixture, probe)
+            ours, theirs = (_code(graph) for graph in (self.graph, replace(region, self.fusion, self.example)))
+            if ours != theirs:
+                changed = next(line for line in difflib.ndiff(ours, theirs) if line[0] in "+-")[2:].split(";")[0].strip()
+                raise Decline(f"the code around the experts changes with sizes or routing, at `{changed[:100]}`")
+        self.decisions.note(region)
+        self.regions.append(region)
+
+    def _column(self, slot: int, expert: int) -> int | None:
+        return None if self.boundary.weights is None else expert if self.boundary.dense else slot
+
+    def _identify(self, mixtures: list[Mixture]) -> list[Expert]:
+        """Expert `e` is what all tokens that chose `e` have in common, under the right weight."""
+        options: dict[int, set[Expert]] = {}
+        for mixture in mixtures:
+            for slot, chosen in enumerate(mixture.ids):
+                seen = {expert for expert, column in mixture.summands if column == self._column(slot, chosen)}
+                options[chosen] = options.get(chosen, seen) & seen
+        for chosen in range(self.count):
+            if len(options[chosen]) != 1:
+                raise Decline(f"the tokens that choose expert {chosen} do not all get its result, times their own weight")
+        return [options[chosen].pop() for chosen in range(self.count)]
+
+    def _check_pairs(self, mixture: Mixture, probe: Probe) -> None:
+        wanted = Counter((self.experts[e], self._column(slot, e)) for slot, e in enumerate(mixture.ids) if 0 <= e < self.count)
+        if probe.weight is not None and mixture.ids == tuple(probe.ids[0].tolist()):
+            passes = probe.weight > 0 if self.fusion.weight_test == "gt" else probe.weight != 0
+            wanted = wanted if passes else Counter()
+        if (found := Counter(mixture.summands)) != wanted:
+            raise Decline("a token gets more than its experts' results" if found - wanted else "a token loses an expert's result")
+
+    @contextmanager
+    def _blaming(self, region: Region) -> Iterator[None]:
+        """Point at the line that completes the sum, where no better one is known."""
+        try:
+            yield
+        except Decline as decline:
+            decline.source = decline.source or facts(region.out).source
+            raise
+
+
+def _code(graph: Graph) -> list[str]:
+    return graph.python_code("module").src.splitlines()

@@ -1,0 +1,116 @@
+"""`rewrite`, `explain` and `restore`."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .examples import example_for, observe
+from .install import install, uninstall
+from .lowering import pointwise
+from .lowering.capture.ghost import leaves
+from .lowering.decline import CannotRun
+from .lowering.example import Example
+from .lowering.plan import Plan
+from .lowering.spec import dtype_name
+from .report import DeclinedBlock, FusedBlock, Report
+from .search import Finding, Search
+
+ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
+
+
+class NotFusedError(RuntimeError):
+    """Raised by `rewrite(strict=True)`. `report` says which blocks were declined, and why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: bool = False) -> Report:
+    """Fuse the model's MoE blocks in place. Its parameters, state dict and hooks stay as they are.
+
+    Args:
+        model: any module, on any device.
+        example_inputs: a tuple of arguments or a dict of keyword arguments for `model`. Needed only if the
+            report asks for them.
+        strict: raise `NotFusedError`, and change nothing, if a block is declined or none is found.
+    """
+    findings = _find(model, example_inputs)
+    report = _report(findings)
+    if strict and (report.declined or not report.fused):
+        causes = (finding.outcome for finding in findings if not isinstance(finding.outcome, Plan))
+        raise NotFusedError(report) from next(causes, None)
+    warned: set[str] = set()
+    for finding in findings:
+        if isinstance(finding.outcome, Plan):
+            install(finding.module, finding.outcome, warned)
+    return report
+
+
+def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
+    """The report that `rewrite` would give. Changes nothing, and needs no weights: the model may be on the meta device."""
+    return _report(_find(model, example_inputs))
+
+
+def restore(model: nn.Module) -> None:
+    """Undo `rewrite`."""
+    _check_model(model)
+    for module in model.modules():
+        uninstall(module)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _find(model: nn.Module, example_inputs: ExampleInputs) -> list[Finding]:
+    _check_model(model)
+    model = vars(model)["_modules"].get("_orig_mod", model)  # what torch.compile wraps
+    return Search({} if example_inputs is None else _examples(model, example_inputs)).find(model)
+
+
+def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Example]:
+    if not isinstance(example_inputs, (tuple, list, Mapping)):
+        raise TypeError(f"example_inputs: expected a tuple of arguments or a dict, got {type(example_inputs).__name__}")
+    args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (tuple(example_inputs), {})
+    try:
+        inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"example_inputs: expected the arguments of {type(model).__name__}.forward: {error}") from None
+    devices = {parameter.device.type for parameter in model.parameters()} or {"meta"}
+    for tensor in leaves((args, kwargs), torch.Tensor):
+        if tensor.dim() and not {"meta", tensor.device.type} & devices and not tensor.is_meta:
+            raise ValueError(f"example_inputs: expected tensors on {' or '.join(sorted(devices))}, got one on {tensor.device}")
+        if not tensor.numel():
+            raise ValueError(f"example_inputs: expected at least one token, got a tensor of shape {list(tensor.shape)}")
+
+    example = example_for(model, args, kwargs)
+    seen, failure = observe(model, example)
+    if isinstance(failure, CannotRun):
+        message = f"example_inputs: {type(model).__name__} does not run on them: {failure.reason} ({failure.source})"
+        if not seen:
+            raise ValueError(message) from failure.__cause__
+        warnings.warn(f"{message}. Inputs are made up for the modules after that point.", stacklevel=4)
+    return seen | {id(model): example}
+
+
+def _report(findings: list[Finding]) -> Report:
+    report = Report([], [])
+    for finding in findings:
+        outcome = finding.outcome
+        if isinstance(outcome, Plan):
+            spec = outcome.spec
+            sizes = (spec.experts, spec.top_k, spec.hidden, spec.inner)
+            activation = pointwise.describe(spec.activation)
+            report.fused.append(FusedBlock(finding.path, *sizes, dtype_name(spec.dtype), activation, finding.eval_only))
+        else:
+            hint = "; if the inputs were made up, pass example_inputs" * (isinstance(outcome, CannotRun))
+            report.declined.append(DeclinedBlock(finding.path, outcome.reason + hint, outcome.source and str(outcome.source)))
+    return report

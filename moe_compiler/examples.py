@@ -1,0 +1,119 @@
+"""Find out how each module is called: from the user's example inputs, or by trying made-up ones."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from .lowering.capture import capture
+from .lowering.capture.forwards import original_forward
+from .lowering.capture.ghost import Ghost, leaves
+from .lowering.capture.trace import tensor_of
+from .lowering.decline import CannotRun, Decline
+from .lowering.example import Example, bind, parameter_names
+from .lowering.paths import Path, resolve
+
+BATCH, LENGTH = 3, 7
+MAX_WIDTHS = 4
+
+
+def example_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
+    values, keywords = bind(parameter_names(original_forward(type(module))), args, kwargs)
+    return Example.of(values, keywords, _largest_parameter(module).device)
+
+
+def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], Decline | None]:
+    """The first call of each module in a weightless run, by `id`, and what ended the run early."""
+    seen: dict[int, Example] = {}
+
+    def observer(path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        child = resolve(module, path)
+        if id(child) not in seen and could_hold_experts(child):
+            given = [value.inner if isinstance(value, Ghost) else value for value in (*args, *kwargs.values())]
+            if all(tensor.numel() for tensor in leaves(given, torch.Tensor)):
+                seen[id(child)] = example_for(child, tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :], strict=True)))
+
+    try:
+        capture(module, example, observer=observer)
+    except Decline as decline:
+        return seen, decline
+    return seen, None
+
+
+def could_hold_experts(module: nn.Module) -> bool:
+    if original_forward(type(module)) is nn.Module.forward:
+        return False
+    matrices = (1 if parameter.dim() == 2 else 2 for parameter in module.parameters() if parameter.dim() >= 2)
+    return sum(itertools.islice(matrices, 2)) >= 2
+
+
+def invent(module: nn.Module, parent: nn.Module | None) -> Example:
+    """A call that the module accepts. Raises `CannotRun` if none is found."""
+    if parent and len(parameter_names(original_forward(type(module)))) > 1:
+        for guess in _guesses(parent, None):  # only its caller knows how many experts a token gets
+            if example := observe(parent, guess)[0].get(id(module)):
+                return example
+    failure = CannotRun("no call could be made up for its arguments")
+    for guess in _guesses(module, parent):
+        try:
+            capture(module, guess)
+        except CannotRun as error:
+            failure = error if failure.source is None else failure
+            continue
+        return guess
+    raise failure
+
+
+def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
+    signature = inspect.signature(original_forward(type(module)))
+    dtype = next((p.dtype for p in sorted(module.parameters(), key=torch.numel, reverse=True) if p.is_floating_point()), None)
+    sizes = Counter(size for parameter in module.parameters() if parameter.dim() >= 2 for size in parameter.shape[-2:])
+    widths = [width for width, _ in sizes.most_common(MAX_WIDTHS)]
+
+    def accepts(count: int) -> bool:
+        try:
+            signature.bind(module, *[None] * count)
+        except TypeError:
+            return False
+        return True
+
+    def guess(*values: Any) -> Example:
+        return example_for(module, values, {})
+
+    shapes = [(BATCH, LENGTH), (BATCH * LENGTH,)]
+    for shape, width in itertools.product(shapes, widths if accepts(1) else ()):
+        yield guess(torch.empty(*shape, width, dtype=dtype, device="meta"))
+    for shape, width in itertools.product(shapes[::-1], widths if accepts(3) else ()):
+        x = torch.empty(*shape, width, dtype=dtype, device="meta")
+        top_k, weight_dtype = _routing_of_sibling(module, parent, x) or (2, x.dtype)
+        ids, weights = torch.arange(top_k, device="cpu").repeat(*shape, 1), x.new_empty(*shape, top_k, dtype=weight_dtype)
+        yield from (guess(x, ids, weights), guess(x, weights, ids))
+    for shape, width in itertools.product(shapes, widths if accepts(2) else ()):
+        x = torch.empty(*shape, width, dtype=dtype, device="meta")
+        yield from (guess(x, torch.zeros(shape, dtype=torch.long, device="cpu")), guess(x, None))
+
+
+def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Tensor) -> tuple[int, torch.dtype] | None:
+    """The width and dtype of the routing weights, if a module beside this one is a router."""
+    for sibling in parent.children() if parent else ():
+        with suppress(Decline):
+            if sibling is not module and any(parameter.dim() == 2 for parameter in sibling.parameters()):
+                output = list(capture(sibling, replace(example_for(module, (), {}), values=(x,))).graph.nodes)[-1]
+                results = [tensor for tensor in map(tensor_of, leaves(output.args, Node)) if tensor is not None]
+                for ids, weights in itertools.permutations(results, 2):
+                    if not ids.is_floating_point() and weights.is_floating_point() and ids.shape == weights.shape:
+                        return ids.shape[-1], weights.dtype
+    return None
+
+
+def _largest_parameter(module: nn.Module) -> torch.Tensor:
+    return max(module.parameters(), key=torch.numel, default=torch.empty(0, device="cpu"))

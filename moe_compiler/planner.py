@@ -1,0 +1,77 @@
+"""Get a plan for a call of a module: one that a like module has already, or a new one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from .crosscheck import crosscheck
+from .lowering.capture.forwards import original_forward, picks_implementation
+from .lowering.decline import Decline
+from .lowering.example import CONSTANTS, Example
+from .lowering.plan import Plan, lower_block
+from .ops import run_experts
+
+MAX_PLANS_PER_FORWARD = 64
+
+_plans: WeakKeyDictionary[Any, dict[type, list[Plan]]] = WeakKeyDictionary()
+
+
+def known_plan(module: nn.Module, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Plan | None:
+    return next((plan for plan in _plans_of(module) if plan.guard(module, values, keywords) is not None), None)
+
+
+def new_plan(module: nn.Module, example: Example) -> Plan:
+    """Raises `Decline`, whatever went wrong."""
+    try:
+        plan = lower_block(module, example, run_experts)
+        crosscheck(module, example, plan)
+    except Decline:
+        raise
+    except Exception as error:
+        raise Decline(f"the analysis failed with {type(error).__name__}: {str(error)[:200]}") from error
+    plans = _plans_of(module)
+    plans[:] = [plan, *plans[: MAX_PLANS_PER_FORWARD - 1]]
+    return plan
+
+
+def _plans_of(module: nn.Module) -> list[Plan]:
+    cls = getattr(type(module), "_moe_compiler_original", type(module))
+    return _plans.setdefault(original_forward(cls), {}).setdefault(cls, [])
+
+
+class Fingerprints(dict[int, Hashable]):
+    """Modules with equal fingerprints are taken to decline alike. Never used to decide that one fuses."""
+
+    def of(self, module: nn.Module) -> Hashable:
+        if id(module) not in self:
+            tensors = [*module._parameters.items(), *module._buffers.items()]
+            settings = [(k, v) for k, v in vars(module).items() if isinstance(v, CONSTANTS) and not _LAYER_NUMBER.search(k)]
+            self[id(module)] = hash((
+                (type(module).__module__, type(module).__qualname__, id(getattr(type(module), "forward", None))),
+                tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if t is not None),
+                tuple((name, self.of(child)) for name, child in module._modules.items() if child is not None),
+                tuple(settings),
+                (bool(module._forward_hooks or module._forward_pre_hooks), "forward" in vars(module)),
+                picks_implementation(type(module)) and module.config._experts_implementation,
+            ))  # fmt: skip
+        return self[id(module)]
+
+
+_LAYER_NUMBER = re.compile("layer_?(id|num|ind)")
+
+
+def call_fingerprint(module: nn.Module, example: Example) -> Hashable:
+    def describe(value: Any) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.dim(), value.shape[example.token_axes(value) :]
+        return value if isinstance(value, CONSTANTS) else type(value)
+
+    hooks = bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+    modes = (example.keywords, example.device, example.grad, example.autocast, hooks)
+    return Fingerprints().of(module), tuple(map(describe, example.values)), modes

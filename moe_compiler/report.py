@@ -1,0 +1,71 @@
+"""What `rewrite` and `explain` return."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class FusedBlock:
+    path: str  # as in `model.get_submodule`; empty for the model itself
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    dtype: str
+    activation: str
+    eval_only: bool = False  # in training mode it runs the original forward, as with dropout in the experts
+
+
+@dataclass(frozen=True)
+class DeclinedBlock:
+    path: str
+    reason: str
+    source: str | None  # "file:line: code"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    fused: list[FusedBlock]
+    declined: list[DeclinedBlock]
+
+    def __repr__(self) -> str:
+        total = len(self.fused) + len(self.declined)
+        if not total:
+            return "No MoE block found. If the model has one, pass example_inputs."
+        lines = [f"{len(self.fused)} of {total} MoE block{'s' * (total > 1)} fused"]
+        rows = [
+            (paths, *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)), b.activation + " (eval only)" * b.eval_only)
+            for paths, b in _folded(self.fused)
+            if isinstance(b, FusedBlock)
+        ]
+        if rows:
+            rows.insert(0, ("block", "experts", "top-k", "hidden", "inner", "dtype", "activation"))
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        for paths, block in _folded(self.declined):
+            assert isinstance(block, DeclinedBlock)
+            lines += [f"{paths} declined: {block.reason}", *[f"    {block.source}"] * bool(block.source)]
+        return "\n".join(lines)
+
+
+def _folded(blocks: list[FusedBlock] | list[DeclinedBlock]) -> list[tuple[str, FusedBlock | DeclinedBlock]]:
+    """One entry for the blocks that differ only in a layer's number: `layers.{0-23}.mlp`."""
+    groups: dict[tuple[str, str, FusedBlock | DeclinedBlock], list[int]] = defaultdict(list)
+    for block in blocks:
+        match = re.fullmatch(r"((?:.*?\.)??)(0|[1-9][0-9]*)(\..*|)", block.path)
+        before, number, after = match.groups() if match else (block.path or "(model)", None, "")
+        groups[before, after, replace(block, path="")] += [int(number)] if number else []
+    return [(_printable(before + _ranges(numbers) + after), block) for (before, after, block), numbers in groups.items()]
+
+
+def _ranges(numbers: list[int]) -> str:
+    starts, ends = ([n for n in sorted(numbers) if n + step not in numbers] for step in (-1, 1))
+    text = ",".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

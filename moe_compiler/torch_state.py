@@ -1,0 +1,27 @@
+"""What the run time needs from torch's private API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_observed() -> bool:
+    """Is a tracer, a dispatch mode or a transform active, which must see a real op?"""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing() or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Is forward-mode differentiation or a `torch.func` transform active?"""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def constant_when_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -77,6 +77,6 @@ def _distinctive(module: nn.Module, example: Example) -> Example:
 def _define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     file = f"<moe-compiler {name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
-    scope = {"__name__": "moe_compiler.generated", **namespace}
+    scope = dict(namespace)
     exec(compile(source, file, "exec", dont_inherit=True), scope)
     return scope[name]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .dispatch import State
 from .examples import example_for, observe
 from .install import install, uninstall
 from .lowering import pointwise
@@ -46,10 +47,10 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
     if strict and (report.declined or not report.fused):
         causes = (finding.outcome for finding in findings if not isinstance(finding.outcome, Plan))
         raise NotFusedError(report) from next(causes, None)
-    warned: set[str] = set()
+    states: dict[type, State] = {}
     for finding in findings:
         if isinstance(finding.outcome, Plan):
-            install(finding.module, finding.outcome, warned)
+            install(finding.module, finding.outcome, states)
     return report
 
 

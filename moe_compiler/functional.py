@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 
 import torch
 
@@ -45,12 +46,12 @@ def fused_experts(
         raise ValueError(f"topk_ids: expected 1 to {MAX_TOP_K} experts for each token, got {topk_ids.shape[1]}")
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation: expected one of {', '.join(ACTIVATIONS)}, got {activation!r}")
-    # `__index__` makes torch.compile specialise on sizes that are compiled into the kernels.
+    # `operator.index` makes torch.compile specialise on sizes that are compiled into the kernels.
     layouts = tuple(
-        (name, tuple(n.__index__() for n in tensor.shape), tuple(n.__index__() for n in tensor.stride()))
+        (name, tuple(map(operator.index, tensor.shape)), tuple(map(operator.index, tensor.stride())))
         for name, tensor in parameters.items()
     )
-    spec = _spec_text(layouts, topk_ids.shape[1].__index__(), x.dtype, activation)
+    spec = _spec_text(layouts, operator.index(topk_ids.shape[1]), x.dtype, activation)
     return run_experts(x, topk_ids, topk_weights, list(parameters.values()), spec)
 
 

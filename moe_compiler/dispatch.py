@@ -1,0 +1,173 @@
+"""On each call of a rewritten module: pick the plan whose assumptions hold, make a new one, or run the original."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from .lowering.decline import Decline
+from .lowering.example import CONSTANTS, Example
+from .lowering.plan import Plan
+from .planner import call_fingerprint, known_plan, new_plan
+from .torch_state import constant_when_compiling, is_transformed
+
+STATE = "_moe_compiler_state"
+PICKLE_VERSION = 1
+MAX_LOWERINGS = 32  # a model that changes on every call must not be analysed on every call
+_NO_BACKWARD = "there is no fused backward, and this call needs gradients; for inference, use torch.no_grad()"
+
+Values = tuple[Any, ...]
+Keywords = tuple[str, ...]
+Choice = tuple[Plan, list[torch.Tensor]]  # with the weights that the plan reads
+
+
+@dataclass(eq=False)
+class State:
+    """Shared by a model's blocks of one class, so that they share plans and graphs, and each warning comes once."""
+
+    plans: list[Plan] = field(default_factory=list)  # only ever appended to: Dynamo may be part-way through reading it
+    warned: set[str] = field(default_factory=set)
+    refusals: set[Hashable] = field(default_factory=set)
+    lowerings: int = 0
+    members: WeakValueDictionary[int, nn.Module] = field(default_factory=WeakValueDictionary)
+
+    def __post_init__(self) -> None:
+        self.key = str(id(self))
+        _states[self.key] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> State:
+        return State(list(self.plans))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_state, (PICKLE_VERSION,)  # plans are made again, for the code that is loaded then
+
+    def adopt(self, module: nn.Module) -> None:
+        vars(module)[STATE] = self
+        self.members[id(module)] = module
+
+
+_states: WeakValueDictionary[str, State] = WeakValueDictionary()  # Dynamo can hand a function only constants
+
+
+def load_state(version: int) -> State:
+    """Pickles name this function, so it keeps its name and arguments."""
+    check_pickle_version(version)
+    return State()
+
+
+def check_pickle_version(version: int) -> None:
+    if version != PICKLE_VERSION:
+        raise ValueError(f"this model was pickled in format {version}; this moe-compiler reads format {PICKLE_VERSION}")
+
+
+def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
+    """None means the original forward."""
+    state: State | None = getattr(module, STATE, None)
+    if state is None:
+        return None
+    if _need_gradients(values) or _need_gradients(module.parameters()) or is_transformed():
+        chosen, reason = None, _NO_BACKWARD
+    elif torch.compiler.is_dynamo_compiling():
+        reason = _prepare_to_compile(state.key, _sketch(values), keywords)
+        chosen = _first_match(state.plans, module, values, keywords)
+    elif chosen := _first_match(state.plans, module, values, keywords):
+        reason = ""
+    else:
+        reason = _adapt(module, state, values, keywords)
+        chosen = _first_match(state.plans, module, values, keywords)
+    if chosen and _need_gradients(chosen[1]):  # DataParallel's replicas have no `parameters()`
+        chosen, reason = None, _NO_BACKWARD
+    if chosen is None and reason:
+        _warn(state.key, f"moe-compiler runs the original {type(module).__name__}.forward: {reason}")
+    return chosen
+
+
+def _need_gradients(values: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _first_match(plans: list[Plan], module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
+    for plan in plans:
+        tensors = plan.guard(module, values, keywords)
+        if tensors is not None:
+            return plan, tensors
+    return None
+
+
+def _adapt(module: nn.Module, state: State, values: Values, keywords: Keywords) -> str:
+    """Add a plan for a call that no plan fits. Returns why there is none, unless that needs no saying."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(tensor.numel() == 0 for tensor in tensors):
+        return ""  # nothing to learn from, and nothing to gain
+    try:
+        if plan := known_plan(module, values, keywords) or _lower(module, state, values, keywords):
+            state.plans.append(plan)
+    except Decline as decline:
+        return decline.reason + (f" ({decline.source})" if decline.source else "")
+    return ""
+
+
+def _lower(module: nn.Module, state: State, values: Values, keywords: Keywords) -> Plan | None:
+    """None if a call like this one was declined before."""
+    first = next((value for value in values if isinstance(value, torch.Tensor)), None)
+    if state.lowerings >= MAX_LOWERINGS:
+        raise Decline(f"it or its inputs have changed more than {MAX_LOWERINGS} times")
+    if first is None or type(first) not in (torch.Tensor, nn.Parameter):
+        raise Decline("it has no plan for these arguments, and can make one only from plain tensors")
+    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Decline("it has no plan for these arguments, and cannot make one while a CUDA graph is captured")
+    example = Example.of(values, keywords, first.device, torch.is_grad_enabled())
+    fingerprint = call_fingerprint(module, example)
+    if fingerprint in state.refusals:
+        return None
+    state.lowerings += 1
+    try:
+        plan = new_plan(module, example)
+        if plan.guard(module, values, keywords) is None:
+            raise Decline("its arguments and its experts' weights are not plain tensors on one device")
+    except Decline:
+        state.refusals.add(fingerprint)
+        raise
+    return plan
+
+
+def _sketch(values: Values) -> tuple[tuple[Any, ...], ...]:
+    """The arguments as constants, without fixing the sizes that count tokens."""
+    sketches: list[tuple[Any, ...]] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            counts_tokens = value.dim() < 2 or (not value.is_floating_point() and value.dim() < values[0].dim())
+            tail = () if counts_tokens else (operator.index(value.shape[-1]),)
+            sketches.append((value.dtype, value.device, value.dim() - len(tail), tail))
+        else:
+            sketches.append((value if isinstance(value, CONSTANTS) else Ellipsis,))
+    return tuple(sketches)
+
+
+@constant_when_compiling
+def _prepare_to_compile(key: str, sketches: tuple[tuple[Any, ...], ...], keywords: Keywords) -> str:
+    """Runs for real while Dynamo traces, so that plans can be made even under `fullgraph=True`."""
+
+    def blank(dtype: torch.dtype, device: torch.device, token_axes: int, tail: tuple[int, ...]) -> torch.Tensor:
+        row = torch.arange(tail[0], device=device).to(dtype) if tail else torch.zeros((), dtype=dtype, device=device)
+        return row.repeat(*[1] * (token_axes + len(tail))) if token_axes else row
+
+    state, values = _states[key], tuple(blank(*sketch) if len(sketch) > 1 else sketch[0] for sketch in sketches)
+    members = list(state.members.values())
+    if members and not any(_first_match(state.plans, member, values, keywords) for member in members):
+        return _adapt(members[0], state, values, keywords)
+    return "no plan fits this block and these inputs, and none can be made for it during compilation"
+
+
+@constant_when_compiling
+def _warn(key: str, message: str) -> None:
+    if message not in _states[key].warned:
+        _states[key].warned.add(message)
+        warnings.warn(message, stacklevel=4)

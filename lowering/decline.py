@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -23,9 +25,26 @@ class Decline(Exception):
         self.reason, self.source = reason, source
 
 
-class CannotRun(Decline):
+class Unexamined(Decline):
+    """No expert loop was found, so the module may be no MoE block at all."""
+
+
+class CannotRun(Unexamined):
     """The module's own code raised an error on the inputs that it was given."""
 
 
-class NoExperts(Decline):
+class NoExperts(Unexamined):
     """The module ran, and is no mixture of experts."""
+
+
+@contextmanager
+def declining(kind: type[Decline]) -> Iterator[None]:
+    """Whatever goes wrong inside, even a fault of ours, leaves as a `kind`."""
+    try:
+        yield
+    except Decline as decline:
+        if isinstance(decline, Unexamined) == (kind is Unexamined):
+            raise
+        raise kind(decline.reason, decline.source) from decline.__cause__
+    except Exception as error:
+        raise kind(f"the analysis failed with {type(error).__name__}: {str(error)[:200]}") from error

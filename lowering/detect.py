@@ -18,7 +18,7 @@ from .capture.trace import Trace, facts, tensor_of
 from .decline import Decline, NoExperts
 from .paths import Item, Path
 from .region import Region, close, holder, is_alias, tensor
-from .spec import MAX_TOP_K
+from .spec import MAX_EXPERTS, MAX_TOP_K
 
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}  # the place of `dim`
 
@@ -28,6 +28,12 @@ class Candidate:
     region: Region
     experts: int
     choices: int | None  # if the ids are known to be distinct and in range(choices)
+
+
+@dataclass
+class Proposals:
+    candidates: list[Candidate]  # the likeliest first
+    failures: list[Decline]  # why other regions did not close
 
 
 class Dataflow:
@@ -57,13 +63,13 @@ class Dataflow:
         return self.any_of(node, 1 << facts(source).index)
 
 
-def candidates(module: nn.Module, trace: Trace, tokens: int) -> list[Candidate]:
-    """The likeliest first. Raises if there is none."""
+def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
+    """Raises `NoExperts` if nothing in the trace looks like routing to experts."""
     flow = Dataflow(trace)
     projections = _expert_projections(module, trace, flow)
     if not projections:
         raise NoExperts("it does not run a set of experts")
-    found, failure = [], None
+    found, failures = [], []
     for ids in flow.nodes:
         top_k = _columns(ids, tokens)
         if not top_k or top_k > MAX_TOP_K or not _is_integer(ids) or facts(ids).ragged or not flow.any_of(ids, flow.dynamic):
@@ -71,19 +77,21 @@ def candidates(module: nn.Module, trace: Trace, tokens: int) -> list[Candidate]:
         later = {node: count for node, count in projections.items() if not flow.feeds(node, ids)}
         routed = {node: count for node, count in later.items() if flow.feeds(ids, node)}
         experts = routed or {node: count for node, count in later.items() if 2 * count > max(later.values())}
+        if not experts:
+            continue
         choices = _choices(trace, ids)
+        count = min(*experts.values(), choices or MAX_EXPERTS + 1)
         try:
-            for rank, region in enumerate(_regions(trace, flow, tokens, ids, list(experts)) if experts else ()):
-                count = min(*experts.values(), choices or 2**31)
+            for rank, region in enumerate(_regions(trace, flow, tokens, ids, list(experts), count)):
                 found.append(((-len(experts), len(region.inlined), top_k, facts(ids).index, rank), Candidate(region, count, choices)))
         except Decline as decline:
-            failure = failure or decline
-    if not found:
-        raise failure or NoExperts("no choice of experts for each token was found", facts(next(iter(projections))).source)
-    return [candidate for _, candidate in sorted(found, key=lambda entry: entry[0])]
+            failures.append(decline)
+    if not found and not failures:
+        raise NoExperts("no choice of experts for each token was found", facts(next(iter(projections))).source)
+    return Proposals([candidate for _, candidate in sorted(found, key=lambda entry: entry[0])], failures)
 
 
-def _regions(trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list[Node]) -> Iterator[Region]:
+def _regions(trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list[Node], count: int) -> Iterator[Region]:
     expert_bits = flow.bits(experts)
     floats = [node for node in flow.nodes if _is_float(node) and _columns(node, tokens)]
     before = [node for node in floats if not flow.any_of(node, expert_bits) and not facts(node).ragged][::-1]
@@ -98,15 +106,15 @@ def _regions(trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list
         raise Decline("no tensor gathers all experts' results for each token", facts(experts[-1]).source)
     x = next((x for x in xs if not _feeds_only_routing(x, first_layer, ids)), xs[0])
 
-    failure, count = None, 0
+    failure, is_closed = None, False
     for out in outs[:3]:
         used = [node for node in before if flow.feeds(node, out) and flow.any_of(node, flow.dynamic)]
         narrow = [node for node in used if _columns(node, tokens) == _columns(ids, tokens) and not is_alias(node, x)]
-        dense = [node for node in used if node not in narrow and not is_alias(node, x) and tensor(node).dim() > 1]
+        dense = [node for node in used if tensor(node).shape[-1] == count and tensor(node).dim() > 1 and not is_alias(node, x)]
         width = tensor(holder(trace, out)).shape[-1]
         bases = [node for node in unrouted if flow.feeds(node, out) and tensor(node).shape[-1] == width and not _is_fill(node)]
         bases = [node for node in bases if node is x or not any(flow.feeds(node, first) for first in first_layer)]
-        kinds = [(narrow[:4], False), ([node for node in dense if node not in bases][:4], True), ([None], False)]
+        kinds = [(narrow[:4], False), (dense[:4], True), ([None], False)]
         for options, is_dense in kinds:
             for base, weights in itertools.product([None, *bases[:2]], options):
                 try:
@@ -114,11 +122,11 @@ def _regions(trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list
                 except Decline as decline:
                     failure = failure or decline
                     continue
-                count += 1
+                is_closed = True
                 if base is None and x in bases and _adds_tokens(out, x, flow, expert_bits):
                     yield close(trace, x, ids, weights, is_dense, x, out)  # type: ignore[arg-type]
                 break
-    if failure and not count:
+    if failure and not is_closed:
         raise failure
 
 

@@ -13,13 +13,13 @@ from torch import nn
 from torch.fx import Graph
 
 from .capture import capture
-from .decline import Decline
-from .detect import candidates
+from .decline import Decline, Unexamined, declining
+from .detect import Proposals, propose
 from .example import CONSTANTS, Example
 from .guards import Guard, guard_source
 from .paths import Path
 from .spec import BlockSpec
-from .verify import verify
+from .verify import Verified, verify
 
 MAX_CANDIDATES = 8
 
@@ -41,21 +41,25 @@ class Plan:
 
 def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Tensor]) -> Plan:
     """`op` is what the fused node calls. Raises `Decline`."""
-    for value in example.values:
-        if not isinstance(value, (torch.Tensor, *CONSTANTS)):
-            raise Decline(f"it takes a {type(value).__name__}; only tensors and constants can be arguments")
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
-        sample = _distinctive(module, example)
-        found = candidates(module, capture(module, sample), sample.tokens)
-        failures = []
-        for candidate in found[:MAX_CANDIDATES]:
-            try:
-                verified = verify(module, example, candidate, op)
-                break
-            except Decline as decline:
-                failures.append(decline)
-        else:
-            raise failures[0]
+        with declining(Unexamined):
+            sample = _distinctive(module, example)
+            proposals = propose(module, capture(module, sample), sample.tokens)
+        with declining(Decline):
+            return _finish(module, example, _first_verified(module, example, proposals, op))
+
+
+def _first_verified(module: nn.Module, example: Example, proposals: Proposals, op: Callable[..., torch.Tensor]) -> Verified:
+    failures = []
+    for candidate in proposals.candidates[:MAX_CANDIDATES]:
+        try:
+            return verify(module, example, candidate, op)
+        except Decline as decline:
+            failures.append(decline)
+    raise [*failures, *proposals.failures][0]
+
+
+def _finish(module: nn.Module, example: Example, verified: Verified) -> Plan:
     code = verified.graph.python_code("module")
     return Plan(
         verified.fusion.spec,
@@ -69,6 +73,9 @@ def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Ten
 
 def _distinctive(module: nn.Module, example: Example) -> Example:
     """The example with a token count that no other size is likely to equal, or to divide."""
+    for value in example.values:
+        if not isinstance(value, (torch.Tensor, *CONSTANTS)):
+            raise Decline(f"it takes a {type(value).__name__}; only tensors and constants can be arguments")
     tensors = [*module.parameters(), *(tensor for tensor in example.tensors if tensor.dim())]
     sizes = {tensor.shape[-1] for tensor in tensors if tensor.dim()} | {size for p in module.parameters() for size in p.shape}
     return example.resized(3, next((n for n in (7, 11, 13, 17, 19) if all(size % n for size in sizes)), 23))

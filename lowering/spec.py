@@ -112,13 +112,32 @@ class BlockSpec:
             fields = json.loads(text)
             if (version := fields.pop("version")) != FORMAT_VERSION:
                 raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
-            return _from_json(fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return _checked(_from_json(fields))
+        except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             raise ValueError(f"spec: not a block spec: {error}") from None
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a strided tensor stretches over."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _checked(spec: BlockSpec) -> BlockSpec:
+    """Kernels trust the spec, so no view may reach outside its tensor."""
+    if not (1 <= spec.experts <= MAX_EXPERTS and 1 <= spec.top_k <= MAX_TOP_K):
+        raise ValueError(f"the limits are {MAX_EXPERTS} experts and {MAX_TOP_K} for each token")
+    layers = [(up, spec.inner, spec.hidden) for up in spec.branches.values()] + [(spec.down, spec.out_features, spec.inner)]
+    for projection, width, depth in layers:
+        for view in filter(None, (projection.weight, projection.bias)):
+            operand = spec.operands[view.operand]
+            last = view.offset + span((spec.experts, width, depth), (view.expert_stride, view.out_stride, view.in_stride))
+            if min(dataclasses.astuple(view)) < 0 or min(width, depth) < 1 or last > span(operand.shape, operand.strides):
+                raise ValueError(f"{view} lies outside {operand}")
+    return spec
 
 
 def _from_json(fields: dict[str, Any]) -> BlockSpec:

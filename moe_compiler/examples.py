@@ -50,10 +50,10 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 
 def could_hold_experts(module: nn.Module) -> bool:
-    if original_forward(type(module)) is nn.Module.forward:
+    if original_forward(type(module)) is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
         return False
-    matrices = (1 if parameter.dim() == 2 else 2 for parameter in module.parameters() if parameter.dim() >= 2)
-    return sum(itertools.islice(matrices, 2)) >= 2
+    ranks = (parameter.dim() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+    return sum(itertools.islice((rank - 1 for rank in ranks if rank > 1), 2)) >= 2
 
 
 def invent(module: nn.Module, parent: nn.Module | None) -> Example:

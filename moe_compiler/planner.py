@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .crosscheck import crosscheck
 from .lowering.capture.forwards import original_forward, picks_implementation
-from .lowering.decline import Decline
+from .lowering.decline import Decline, declining
 from .lowering.example import CONSTANTS, Example
 from .lowering.plan import Plan, lower_block
 from .ops import run_experts
@@ -28,13 +29,9 @@ def known_plan(module: nn.Module, values: tuple[Any, ...], keywords: tuple[str, 
 
 def new_plan(module: nn.Module, example: Example) -> Plan:
     """Raises `Decline`, whatever went wrong."""
-    try:
-        plan = lower_block(module, example, run_experts)
+    plan = lower_block(module, example, run_experts)
+    with declining(Decline):
         crosscheck(module, example, plan)
-    except Decline:
-        raise
-    except Exception as error:
-        raise Decline(f"the analysis failed with {type(error).__name__}: {str(error)[:200]}") from error
     plans = _plans_of(module)
     plans[:] = [plan, *plans[: MAX_PLANS_PER_FORWARD - 1]]
     return plan
@@ -54,7 +51,7 @@ class Fingerprints(dict[int, Hashable]):
             settings = [(k, v) for k, v in vars(module).items() if isinstance(v, CONSTANTS) and not _LAYER_NUMBER.search(k)]
             self[id(module)] = hash((
                 (type(module).__module__, type(module).__qualname__, id(getattr(type(module), "forward", None))),
-                tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if t is not None),
+                tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if t is not None and not is_lazy(t)),
                 tuple((name, self.of(child)) for name, child in module._modules.items() if child is not None),
                 tuple(settings),
                 (bool(module._forward_hooks or module._forward_pre_hooks), "forward" in vars(module)),

@@ -12,7 +12,7 @@ from torch import nn
 from .examples import could_hold_experts, invent
 from .install import check_installable
 from .lowering.capture.forwards import original_forward
-from .lowering.decline import CannotRun, Decline, NoExperts
+from .lowering.decline import Decline, NoExperts, Unexamined, declining
 from .lowering.example import Example, parameter_names
 from .lowering.plan import Plan
 from .planner import Fingerprints, known_plan, new_plan
@@ -31,13 +31,14 @@ class Finding:
     @property
     def is_understood(self) -> bool:
         """Was an expert loop found, whether it fused or not?"""
-        return not isinstance(self.outcome, (CannotRun, NoExperts))
+        return not isinstance(self.outcome, Unexamined)
 
     @property
     def is_final(self) -> bool:
         """A module that is handed its routing may yet fuse together with its router."""
-        routes_itself = len(parameter_names(original_forward(type(self.module)))) == 1
-        return isinstance(self.outcome, Plan) or self.climbed >= MAX_CLIMB or (self.is_understood and routes_itself)
+        if isinstance(self.outcome, Plan) or self.climbed >= MAX_CLIMB:
+            return True
+        return self.is_understood and len(parameter_names(original_forward(type(self.module)))) == 1
 
 
 class Search:
@@ -86,10 +87,12 @@ class Search:
         if kind in self._declined:
             raise self._declined[kind]
         try:
-            if id(module) not in self._given and kind not in self._invented:
-                self._invented[kind] = invent(module, parent)
-            example = self._given.get(id(module)) or self._invented[kind]
-            plan = _known_plan(module, example) or new_plan(module, example)
+            with declining(Unexamined):
+                if id(module) not in self._given and kind not in self._invented:
+                    self._invented[kind] = invent(module, parent)
+                example = self._given.get(id(module)) or self._invented[kind]
+                plan = _known_plan(module, example)
+            plan = plan or new_plan(module, example)
             check_installable(module)
         except Decline as decline:
             self._declined[kind] = decline

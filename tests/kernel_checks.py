@@ -1,8 +1,12 @@
 """Checks of the generated kernels, run both in Triton's interpreter and on the GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from moe_compiler.lowering import pointwise
+from moe_compiler.lowering.pointwise import UP
 from moe_compiler.lowering.schedule import token_buckets
 from tests.cases import CASES, Case, Layer
 
@@ -78,3 +82,20 @@ def test_nan_stays_in_its_row_and_passes_a_clamp(tokens, device):
     out = layer(x, ids, weights)
     assert out[0].isnan().all()
     layer.check(x[1:], ids[1:], weights[1:], out[1:])
+
+
+@pytest.mark.parametrize("name", pointwise.TORCH_FUNCTIONS)
+def test_each_pointwise_function_matches_torch(name, device):
+    """Identity matrices lay the activation bare, at values where a careless formula loses digits or overflows."""
+    arity = {"maximum": 2, "minimum": 2, "less": 2, "less_equal": 2, "where": 3}.get(name, 1)
+    arguments = [pointwise.call("less", UP, 0.5), UP, 2.0] if arity == 3 else [UP, 0.5][:arity]
+    layer = Layer(Case(experts=1, top_k=1, hidden=16, inner=16, dtype=torch.float32, activation="relu2"), device)
+    layer.spec = replace(layer.spec, activation=pointwise.call(name, *arguments))
+    for tensor in layer.tensors:
+        tensor.copy_(torch.eye(16))
+    x = torch.tensor([[1e-6, 1e-3, 0.02, 0.04, 0.09, 0.5, 3.0, 60.0]], device=device)
+    x = torch.cat([x, x / 2 if name in ("log", "log1p", "sqrt") else -x], 1)
+    got = layer(x, torch.zeros(1, 1, dtype=torch.long, device=device), x.new_ones(1, 1))
+    want = pointwise.evaluate(layer.spec.activation, {UP: x.double()})
+    cancellation = torch.finfo(torch.float32).eps * x.abs() * name.startswith("gelu")  # torch's own fp32 has it too
+    assert ((got - want).abs() <= 1e-5 * want.abs() + cancellation + 1e-30).all(), got - want

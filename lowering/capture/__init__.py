@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ..decline import CannotRun, Decline, SourceLine
 from ..example import Example
@@ -82,6 +84,7 @@ def isolated(example: Example) -> Iterator[None]:
     with (
         _one_at_a_time,
         stance,
+        mock.patch.object(parametrize, "_cache_enabled", 0),  # its cache is global, and would keep ghosts
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.set_grad_enabled(example.grad),

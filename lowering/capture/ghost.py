@@ -32,6 +32,7 @@ _MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_im
 
 class Ghost(torch.Tensor):
     inner: torch.Tensor
+    is_genuine = False  # computed from constants alone, so its values are the real ones
 
     def __new__(cls, inner: torch.Tensor, device: torch.device) -> Ghost:
         layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
@@ -43,7 +44,15 @@ class Ghost(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise RuntimeError("this tensor is a stand-in from moe-compiler's analysis, and has no values")
+        """Outside a trace: the user's code has kept this tensor, as a helper under `functools.cache` does."""
+
+        def real(ghost: Ghost) -> torch.Tensor:
+            if not ghost.is_genuine:
+                raise RuntimeError("this tensor is a stand-in from moe-compiler's analysis, and has no values")
+            return ghost.inner.to(ghost.device)
+
+        args, kwargs = map_leaves((args, kwargs or {}), Ghost, real)
+        return op(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Ghost({list(self.inner.shape)}, {self.inner.dtype})"
@@ -171,7 +180,11 @@ class GhostMode(TorchDispatchMode):
             call.result = map_leaves(result, torch.Tensor, lambda tensor: Operand(tensor, None))
             self.log.append(call)
         given = {id(tensor.inner): tensor for tensor in tensors if isinstance(tensor, Ghost)} if call.written else {}
-        return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Ghost(t, device))
+        ghosts = map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Ghost(t, device))
+        is_genuine = not call.is_random and all(getattr(tensor, "is_genuine", True) for tensor in tensors)
+        for ghost in leaves(ghosts, Ghost):
+            ghost.is_genuine = is_genuine and not ghost.inner.is_meta
+        return ghosts
 
     def _execute(self, call: Op) -> Any:
         packet, inputs = call.target.overloadpacket, call.inputs

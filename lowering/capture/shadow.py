@@ -117,9 +117,9 @@ def same_items(left: list[Any], right: list[Any]) -> bool:
 
 class _Shadow:
     def __getattribute__(self, name: str) -> Any:
-        if name.startswith("__"):
-            return super().__getattribute__(name)
         attributes = object.__getattribute__(self, "__dict__")
+        if name.startswith("__") or _STATE not in attributes:  # slicing a ModuleList makes a new one of its class
+            return super().__getattribute__(name)
         state: _State = attributes[_STATE]
         if name in attributes and name not in state.resolved:
             state.resolved.add(name)
@@ -131,6 +131,8 @@ class _Shadow:
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if _STATE not in vars(self):
+            return super().__setattr__(name, value)
         state: _State = vars(self)[_STATE]
         state.writers[name] = state.shadows.current_call()
         state.resolved.add(name)
@@ -143,8 +145,8 @@ class _Shadow:
 
 
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    state: _State = vars(module)[_STATE]
-    return state.shadows.call(module, state.path, args, kwargs)
+    state: _State | None = vars(module).get(_STATE)
+    return state.shadows.call(module, state.path, args, kwargs) if state else module.forward(*args, **kwargs)
 
 
 @functools.lru_cache(maxsize=1024)

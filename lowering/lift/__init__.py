@@ -11,6 +11,7 @@ from ..capture.ghost import Operand, storage_of
 from ..capture.trace import facts
 from ..decline import Decline
 from ..region import Region, tensor
+from ..spec import span
 from .experts import Expert, ExpertReader
 from .field import Buffer, Field
 from .interpreter import Interpreter, WeightTest
@@ -48,9 +49,8 @@ def lift(region: Region) -> Lifted:
         about = facts(node)
         try:
             if about.path and about.value is not None:
-                span = 1 + sum((size - 1) * stride for size, stride in zip(about.value.shape, about.value.stride(), strict=True))
-                flat = torch.empty(span, device="meta")
-                interpreter.memory[storage_of(about.value)] = Buffer(flat, terms.stored(about.path, span))
+                flat = torch.empty(span(about.value.shape, about.value.stride()), device="meta")
+                interpreter.memory[storage_of(about.value)] = Buffer(flat, terms.stored(about.path, len(flat)))
             for op in about.ops:
                 interpreter.run(op)
         except Decline as decline:

@@ -1,0 +1,54 @@
+"""Time a function on the GPU."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Calls = Sequence[tuple[Any, ...]]
+
+
+def median_us(sample: Callable[[], float], seconds: float) -> float:
+    """Median of at least three samples taken over `seconds`, after one that is dropped."""
+    sample()
+    samples, deadline = [], time.perf_counter() + seconds
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        samples.append(sample())
+    return statistics.median(samples)
+
+
+def wall_us(fn: Callable[..., Any], calls: Calls, seconds: float = 0.15) -> float:
+    def sample() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for args in calls:
+            fn(*args)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6 / len(calls)
+
+    return median_us(sample, seconds)
+
+
+def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> tuple[float, Tensor]:
+    """Time per call in one graph of all `calls`, and what the replay wrote for the last of them."""
+    fn(*calls[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for args in calls:
+            out = fn(*args)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def sample() -> float:
+        graph.replay()  # keeps the device busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(calls)
+
+    return median_us(sample, seconds), out.clone()

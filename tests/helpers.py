@@ -1,0 +1,58 @@
+import copy
+import warnings
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_compiler
+
+
+class FusedCalls(TorchDispatchMode):
+    """Counts the calls of our op, so that a test cannot pass on the original forward."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.moe_compiler.experts.default
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def no_fallback():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "moe-compiler")
+        yield
+
+
+def rewritten(module, example_inputs=None):
+    """The module, with every block fused, and an untouched copy."""
+    original = copy.deepcopy(module)
+    moe_compiler.rewrite(module, example_inputs, strict=True)
+    return module, original
+
+
+@torch.no_grad()
+def assert_same(module, original, *args, tolerance=2e-5, **kwargs):
+    torch.manual_seed(1)
+    got = module(*copy.deepcopy(args), **kwargs)
+    torch.manual_seed(1)
+    want = original(*copy.deepcopy(args), **kwargs)
+    got, want = (getattr(out, "logits", out) for out in (got, want))
+    first = want if torch.is_tensor(want) else want[0]
+    size = first.abs().max().item() if first.numel() else 0
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * size)
+
+
+@torch.no_grad()
+def fused_calls(module, *args, **kwargs):
+    with FusedCalls() as calls:
+        module(*copy.deepcopy(args), **kwargs)
+    return calls.count
+
+
+def assert_fused_and_same(module, original, *args, **kwargs):
+    with no_fallback():
+        assert_same(module, original, *args, **kwargs)
+        kwargs.pop("tolerance", None)
+        assert fused_calls(module, *args, **kwargs) > 0

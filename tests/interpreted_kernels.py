@@ -1,0 +1,37 @@
+"""The generated kernels in Triton's interpreter. Needs TRITON_INTERPRET=1; test_interpreter.py sets it."""
+
+import sys
+
+import pytest
+import torch
+
+from moe_compiler.lowering import schedule
+from tests.cases import Case, Layer
+from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
+from tests.helpers import assert_fused_and_same, rewritten
+from tests.kernel_checks import *  # noqa: F403
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+def test_generated_code_is_what_runs():
+    layer = Layer(Case(experts=3, hidden=24))
+    layer.check(*layer.inputs(1))
+    assert any(name.startswith("moe_e3_k2_h24_") for name in sys.modules)
+
+
+def test_many_tokens_go_in_chunks(monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_PAIRS", 256)
+    layer = Layer(Case(experts=6, hidden=32, inner=16))
+    assert schedule.token_buckets(layer.spec)[-1] == 128
+    layer.check(*layer.inputs(2 * 128 + 1))
+
+
+@pytest.mark.parametrize("block", [InterleavedClamped, PlainMlpWithBias])
+def test_rewritten_block(block):
+    module, original = rewritten(block().eval())
+    for tokens in (1, 40):
+        assert_fused_and_same(module, original, 8 * torch.randn(1, tokens, 32))

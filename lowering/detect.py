@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.fx import Node
 
-from .capture.contractions import Contraction
 from .capture.ghost import Op, Operand, aten, leaves, storage_of
 from .capture.trace import Trace, facts, tensor_of
+from .dataflow import Dataflow, is_float
 from .decline import Decline, NoExperts
-from .paths import Item, Path
+from .families import expert_projections
 from .region import Region, close, holder, is_alias, tensor
 from .spec import MAX_EXPERTS, MAX_TOP_K
 
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}  # the place of `dim`
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What the op that made the ids guarantees. Whatever it does not, the probes try."""
+
+    choices: int | None = None  # the ids are in range(choices)
+    distinct: bool = False
+
+
 @dataclass
 class Candidate:
     region: Region
     experts: int
-    choices: int | None  # if the ids are known to be distinct and in range(choices)
+    ids: Provenance
 
 
 @dataclass
@@ -36,37 +42,10 @@ class Proposals:
     failures: list[Decline]  # why other regions did not close
 
 
-class Dataflow:
-    """Ancestry in a trace, as bit sets."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.nodes: list[Node] = list(trace.graph.nodes)
-        self._ancestors: dict[Node, int] = {}
-        for node in self.nodes:
-            self._ancestors[node] = self.bits([node])
-            for read in facts(node).reads:
-                self._ancestors[node] |= self._ancestors[read]
-        sources = (node for node in self.nodes if node.op == "placeholder" or any(op.is_random for op in facts(node).ops))
-        self.dynamic = self.bits(list(sources))
-
-    @staticmethod
-    def bits(nodes: list[Node]) -> int:
-        return sum(1 << facts(node).index for node in set(nodes))
-
-    def any_of(self, node: Node, bits: int) -> bool:
-        return bool(self._ancestors[node] & bits)
-
-    def all_of(self, node: Node, bits: int) -> bool:
-        return self._ancestors[node] & bits == bits
-
-    def feeds(self, source: Node, node: Node) -> bool:
-        return self.any_of(node, 1 << facts(source).index)
-
-
 def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
     """Raises `NoExperts` if nothing in the trace looks like routing to experts."""
     flow = Dataflow(trace)
-    projections = _expert_projections(module, trace, flow)
+    projections = expert_projections(module, flow)
     if not projections:
         raise NoExperts("it does not run a set of experts")
     found, failures = [], []
@@ -75,59 +54,100 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
         if not top_k or top_k > MAX_TOP_K or not _is_integer(ids) or facts(ids).ragged or not flow.any_of(ids, flow.dynamic):
             continue
         later = {node: count for node, count in projections.items() if not flow.feeds(node, ids)}
-        routed = {node: count for node, count in later.items() if flow.feeds(ids, node)}
-        experts = routed or {node: count for node, count in later.items() if 2 * count > max(later.values())}
+        routed = [node for node in later if flow.feeds(ids, node)]
+        if routed:
+            feeding = flow.ancestors(routed)
+            experts = [node for node in later if flow.bits([node]) & feeding]
+        else:  # every expert runs on every token; a smaller family beside them is shared experts
+            experts = [node for node in later if 2 * later[node] > max(later.values())]
         if not experts:
             continue
-        choices = _choices(trace, ids)
-        count = min(*experts.values(), choices or MAX_EXPERTS + 1)
+        provenance = _provenance(trace, ids)
+        count = min(*(later[node] for node in experts), provenance.choices or MAX_EXPERTS + 1)
         try:
-            for rank, region in enumerate(_regions(trace, flow, tokens, ids, list(experts), count)):
-                found.append(((-len(experts), len(region.inlined), top_k, facts(ids).index, rank), Candidate(region, count, choices)))
+            for rank, region in enumerate(_Cuts(trace, flow, tokens, ids, experts, count).regions()):
+                # Ids are best cut where they are chosen; computed ones, where the arithmetic ends.
+                place = (not provenance.distinct, facts(ids).index * (1 if provenance.distinct else -1))
+                order = (-len(experts), len(region.inlined), top_k, rank, place)
+                found.append((order, Candidate(region, count, provenance)))
         except Decline as decline:
             failures.append(decline)
     if not found and not failures:
         raise NoExperts("no choice of experts for each token was found", facts(next(iter(projections))).source)
-    return Proposals([candidate for _, candidate in sorted(found, key=lambda entry: entry[0])], failures)
+    distinct: dict[Hashable, Candidate] = {}  # a view of the same ids is the same guess
+    for _, candidate in sorted(found, key=lambda entry: entry[0]):
+        region = candidate.region
+        key = (storage_of(tensor(region.ids)), tensor(region.ids).numel(), region.weights, region.dense, region.out)
+        distinct.setdefault(key, candidate)
+    return Proposals(list(distinct.values()), failures)
 
 
-def _regions(trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list[Node], count: int) -> Iterator[Region]:
-    expert_bits = flow.bits(experts)
-    floats = [node for node in flow.nodes if _is_float(node) and _columns(node, tokens)]
-    before = [node for node in floats if not flow.any_of(node, expert_bits) and not facts(node).ragged][::-1]
-    unrouted = [node for node in before if not flow.feeds(ids, node) and tensor(node).dim() > 1]
-    first_layer = [node for node in experts if not flow.any_of(node, expert_bits - flow.bits([node]))]
-    depths = {size for node in first_layer for op in facts(node).ops for size in _contracted_sizes(op)}
-    xs = [x for x in unrouted if tensor(x).shape[-1] in depths and flow.any_of(x, flow.dynamic)]
-    xs = [x for x in xs if all(flow.feeds(x, node) for node in first_layer)]
-    outs = [node for node in flow.nodes if facts(node).ops and flow.all_of(node, expert_bits)]
-    outs = [node for node in outs if _is_float(result := holder(trace, node)) and tensor(result).shape[:-1].numel() == tokens]
-    if not xs or not outs:
-        raise Decline("no tensor gathers all experts' results for each token", facts(experts[-1]).source)
-    x = next((x for x in xs if not _feeds_only_routing(x, first_layer, ids)), xs[0])
+class _Cuts:
+    """Given the ids and the experts' matmuls, where the tokens, the weights and the result may be."""
 
-    failure, is_closed = None, False
-    for out in outs[:3]:
-        used = [node for node in before if flow.feeds(node, out) and flow.any_of(node, flow.dynamic)]
-        narrow = [node for node in used if _columns(node, tokens) == _columns(ids, tokens) and not is_alias(node, x)]
-        dense = [node for node in used if tensor(node).shape[-1] == count and tensor(node).dim() > 1 and not is_alias(node, x)]
-        width = tensor(holder(trace, out)).shape[-1]
-        bases = [node for node in unrouted if flow.feeds(node, out) and tensor(node).shape[-1] == width and not _is_fill(node)]
-        bases = [node for node in bases if node is x or not any(flow.feeds(node, first) for first in first_layer)]
-        kinds = [(narrow[:4], False), (dense[:4], True), ([None], False)]
-        for options, is_dense in kinds:
-            for base, weights in itertools.product([None, *bases[:2]], options):
+    def __init__(self, trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list[Node], count: int) -> None:
+        self.trace, self.flow, self.tokens, self.ids, self.experts, self.count = trace, flow, tokens, ids, experts, count
+        self.expert_bits = flow.bits(experts)
+        rows = [node for node in reversed(flow.nodes) if is_float(node) and _columns(node, tokens) and not facts(node).ragged]
+        self.before = [node for node in rows if flow.any_of(node, flow.dynamic) and not flow.any_of(node, self.expert_bits)]
+        self.unrouted = [node for node in self.before if not flow.feeds(ids, node) and tensor(node).dim() > 1]
+
+    def regions(self) -> Iterator[Region]:
+        x, outs = self._tokens(), self._results()
+        if x is None or not outs:
+            raise Decline("no tensor gathers all experts' results for each token", facts(self.experts[-1]).source)
+        failures, is_closed = [], False
+        for out, (width, dense) in itertools.product(outs, [(_columns(self.ids, self.tokens), False), (self.count, True), (0, False)]):
+            for weights in self._weights(x, out, width, dense) if width else [None]:
                 try:
-                    yield _without_router(close(trace, x, ids, weights, is_dense, base, out))  # type: ignore[arg-type]
+                    base = self._base(out, weights)
+                    yield _without_router(close(self.trace, x, self.ids, weights, dense, base, out))
                 except Decline as decline:
-                    failure = failure or decline
+                    failures.append(decline)
                     continue
                 is_closed = True
-                if base is None and x in bases and _adds_tokens(out, x, flow, expert_bits):
-                    yield close(trace, x, ids, weights, is_dense, x, out)  # type: ignore[arg-type]
                 break
-    if failure and not is_closed:
-        raise failure
+        if not is_closed:
+            raise failures[0]
+
+    def _tokens(self) -> Node | None:
+        flow = self.flow
+        first_layer = [node for node in self.experts if not flow.any_of(node, self.expert_bits - flow.bits([node]))]
+        depths = {size for node in first_layer for op in facts(node).ops for size in _contracted_sizes(op)}
+        options = [x for x in self.unrouted if tensor(x).shape[-1] in depths and all(flow.feeds(x, n) for n in first_layer)]
+        return next((x for x in options if not _feeds_only_routing(x, first_layer, self.ids)), next(iter(options), None))
+
+    def _results(self) -> list[Node]:
+        complete = [node for node in self.flow.nodes if facts(node).ops and self.flow.all_of(node, self.expert_bits)]
+        results = ((node, holder(self.trace, node)) for node in complete)
+        return [node for node, result in results if is_float(result) and tensor(result).shape[:-1].numel() == self.tokens][:3]
+
+    def _weights(self, x: Node, out: Node, width: int, dense: bool) -> list[Node]:
+        """The latest first, so that renormalising stays outside. Only a source of all later ones can close a region."""
+        options = [node for node in self.before if _columns(node, self.tokens) == width and self.flow.feeds(node, out)]
+        options = [node for node in options if node in self.flow.from_floats and not is_alias(node, x)]
+        options = [node for node in options if (tensor(node).dim() > 1 or not dense) and not self._is_view_in_loop(node)]
+        sources = [node for index, node in enumerate(options) if all(self.flow.feeds(node, later) for later in options[:index])]
+        return list(dict.fromkeys([*sources[:3], *options[:3]]))
+
+    def _is_view_in_loop(self, node: Node) -> bool:
+        twins = (other for other in self.before if other is not node and facts(other).place.site == facts(node).place.site)
+        return any(is_alias(other, node) for other in twins)
+
+    def _base(self, out: Node, weights: Node | None) -> Node | None:
+        """A tensor that reaches the result by a way that passes no expert and no routing."""
+        width = tensor(holder(self.trace, out)).shape[-1]
+        options = {node for node in self.unrouted if tensor(node).shape[-1] == width}
+        pending, seen = [out], set()
+        while pending:
+            node = pending.pop()
+            if node in seen or node in self.experts or is_alias(node, self.ids) or (weights and is_alias(node, weights)):
+                continue
+            if node in options:
+                return node
+            seen.add(node)
+            pending += [read for read in facts(node).reads if is_float(read) or facts(read).writes]
+        return None
 
 
 def _contracted_sizes(op: Op) -> set[int]:
@@ -162,81 +182,23 @@ def _without_router(region: Region) -> Region:
     return region
 
 
-def _adds_tokens(out: Node, x: Node, flow: Dataflow, expert_bits: int) -> bool:
-    """Do the tokens reach the result by a way that passes no expert?"""
-    pending, seen = [out], set()
-    while pending:
-        node = pending.pop()
-        if is_alias(node, x):
-            return True
-        if node not in seen and _is_float(node) | bool(facts(node).writes) and not flow.bits([node]) & expert_bits:
-            seen.add(node)
-            pending += facts(node).reads
-    return False
-
-
-def _expert_projections(module: nn.Module, trace: Trace, flow: Dataflow) -> dict[Node, int]:
-    """The matmuls by one of several matrices that are stored alike, each with the number of those."""
-    twins = _twins(module)
-    sources: dict[Node, set[Node]] = {}  # for a node that is just weights, where they are stored
-    projections = {}
-    for node in flow.nodes:
-        about = facts(node)
-        weights = [read for read in about.reads if read in sources]
-        stored = set().union(*(sources[read] for read in weights))
-        if about.path and about.value is not None and about.value.dim() >= 2:
-            sources[node] = {node}
-        elif stored and any(isinstance(op.target, Contraction) for op in about.ops):
-            matrix = min(tensor(read).shape[-2:].numel() for read in weights if tensor_of(read) is not None)
-            counts = [_count(tensor(source), matrix, twins.get(facts(source).path or (), 1)) for source in stored]
-            if max(counts) > 1 and flow.feeds(node, flow.nodes[-1]):
-                projections[node] = max(counts)
-        elif stored and not any(_is_float(read) and read not in sources and tensor(read).dim() for read in about.reads):
-            sources[node] = stored
-    return projections
-
-
-def _count(stored: torch.Tensor, matrix: int, twins: int) -> int:
-    return stored.shape[0] if stored.dim() > 2 else max(twins, stored.numel() // max(matrix, 1))
-
-
-def _twins(module: nn.Module) -> dict[Path, int]:
-    """For each matrix, how many have its shape and its name but for a number, or a key of a dict."""
-    families: dict[object, list[Path]] = defaultdict(list)
-
-    def visit(owner: nn.Module, path: Path, patterns: list[tuple[str, ...]], name: tuple[str, ...]) -> None:
-        for registry in ("_parameters", "_buffers", "_modules"):
-            for key, value in getattr(owner, registry).items():
-                is_key = isinstance(owner, (nn.ModuleDict, nn.ParameterDict))
-                blank = "#" if is_key else re.sub(r"\d+", "#", key)
-                grown = [(*pattern, key) for pattern in patterns] + [(*name, blank)] * (blank != key)
-                if isinstance(value, nn.Module):
-                    visit(value, (*path, registry, Item(key)), grown, (*name, key))
-                elif value is not None and value.dim() == 2:
-                    for pattern in grown:
-                        families[pattern, value.shape].append((*path, registry, Item(key)))
-
-    visit(module, (), [], ())
-    return {path: len(family) for family in sorted(families.values(), key=len) for path in family}
-
-
-def _choices(trace: Trace, ids: Node) -> int | None:
-    """How many things the ids were chosen from, if they come straight from a top-k, a sort or an argmax."""
+def _provenance(trace: Trace, ids: Node) -> Provenance:
     storage = storage_of(tensor(ids))
     if any(storage in facts(node).writes for node in trace.graph.nodes):
-        return None
+        return Provenance()
     for op in reversed([op for node in trace.graph.nodes for op in facts(node).ops]):
-        if storage not in (storage_of(result.tensor) for result in leaves(op.result, Operand)):
+        if storage not in (storage_of(result.tensor) for result in leaves(op.result, Operand)) or not op.inputs:
             continue
-        packet, source = getattr(op.target, "overloadpacket", None), next(leaves(op.args, Operand), None)
-        if source and packet in (aten._to_copy, aten.clone):
-            storage = storage_of(source.tensor)
-        elif source and packet in _CHOOSERS and source.tensor.dim() > 1:
-            place = _CHOOSERS[packet]
-            dim = op.args[place] if len(op.args) > place else op.kwargs.get("dim", -1)
-            is_last = isinstance(dim, int) and dim % source.tensor.dim() == source.tensor.dim() - 1
-            return source.tensor.shape[-1] if is_last else None
-    return None
+        packet, source = getattr(op.target, "overloadpacket", None), op.inputs[0].tensor
+        if packet in (aten._to_copy, aten.clone):
+            storage = storage_of(source)
+        elif packet is aten.remainder and isinstance(op.args[1], int) and op.args[1] > 0:
+            return Provenance(op.args[1])
+        elif packet in _CHOOSERS and source.dim() > 1 and len(op.inputs) == 1:
+            dim = op.args[_CHOOSERS[packet]] if len(op.args) > _CHOOSERS[packet] else op.kwargs.get("dim", -1)
+            if isinstance(dim, int) and dim % source.dim() == source.dim() - 1:
+                return Provenance(source.shape[-1], distinct=True)
+    return Provenance()
 
 
 def _columns(node: Node, tokens: int) -> int | None:
@@ -247,13 +209,5 @@ def _columns(node: Node, tokens: int) -> int | None:
     return 1 if value.numel() == tokens else value.shape[-1] if value.shape[:-1].numel() == tokens else None
 
 
-def _is_float(node: Node) -> bool:
-    return (value := tensor_of(node)) is not None and value.is_floating_point()
-
-
 def _is_integer(node: Node) -> bool:
     return not tensor(node).is_floating_point() and tensor(node).dtype != torch.bool
-
-
-def _is_fill(node: Node) -> bool:
-    return not any(map(_is_float, facts(node).reads))

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .capture import trace as targets
-from .capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, original_forward, picks_implementation
+from .capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, picks_implementation
 from .capture.recorder import is_user_file
 from .capture.shadow import has_state
 from .capture.surroundings import Surroundings
@@ -54,7 +54,7 @@ def guard_source(module: nn.Module, example: Example, verified: Verified) -> tup
 
 class _Writer:
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module, self._surroundings = module, Surroundings(module)
         self.lines: dict[str, None] = {}
         self.namespace: dict[str, Any] = {"torch": torch, "PLAIN_TENSORS": PLAIN_TENSORS, "hooks": nn.modules.module}
         self._variables: dict[Path, str] = {(): "module"}
@@ -139,7 +139,7 @@ class _Writer:
         watched = {read.path for read in trace.reads if read.by in region.inlined}
         for path in trace.changes:
             if path in watched or not any(path[: len(prefix)] == prefix for prefix in folded):
-                raise Decline(f"each call changes `{dotted(path)}`", _forward_line(type(self.module)))
+                raise Decline(f"each call changes `{dotted(path)}`", self._line_of(path))
         for read in sorted(trace.reads, key=lambda read: repr(read.path)):
             strict = read.by in region.inlined
             if read.written_by or (read.path, strict) in self._guarded:
@@ -153,6 +153,9 @@ class _Writer:
         for path, first in trace.aliases.items():
             if path in self._variables:
                 self.require(f"{self.variable(path)} is {self.variable(first)}")
+
+    def _line_of(self, path: Path) -> SourceLine | None:
+        return self._surroundings.line_of(next(step for step in reversed(path) if isinstance(step, str)))
 
     def attribute(self, path: Path, strict: bool) -> None:
         """A module that stays a call is free to change, except in ways that could alter the form of its result."""
@@ -192,10 +195,9 @@ class _Writer:
             self.equals(self.variable(path), value)
 
     def surroundings(self, example: Example) -> None:
-        surroundings = Surroundings(self.module)
-        if surroundings.mentions("is_grad_enabled"):
+        if self._surroundings.mentions("is_grad_enabled"):
             self.require(f"torch.is_grad_enabled() is {example.grad}")
-        for namespace, name in surroundings.globals.values():
+        for namespace, name in self._surroundings.globals.values():
             if isinstance(namespace[name], CONSTANTS) and not name.startswith("__"):
                 self.equals(f"{self.constant(namespace)}[{name!r}]", namespace[name])
 
@@ -206,8 +208,3 @@ class _Writer:
         self.value(path, tensor, strict=True)
         self.require(f"type({name}) in PLAIN_TENSORS and {name}.stride() == {tensor.stride()} and {name}.device == device")
         return name
-
-
-def _forward_line(cls: type) -> SourceLine | None:
-    code = getattr(inspect.unwrap(original_forward(cls)), "__code__", None)
-    return code and SourceLine(code.co_filename, code.co_firstlineno)

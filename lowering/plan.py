@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from .capture import capture
+from .capture import capture, isolated
 from .decline import Decline, Unexamined, declining
 from .detect import Proposals, propose
 from .example import CONSTANTS, Example
@@ -41,7 +42,9 @@ class Plan:
 
 def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Tensor]) -> Plan:
     """`op` is what the fused node calls. Raises `Decline`."""
-    with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+    # The device context slows every torch call, so it is entered only if needed.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with isolated(example), on_cpu, torch.no_grad():
         with declining(Unexamined):
             sample = _distinctive(module, example)
             proposals = propose(module, capture(module, sample), sample.tokens)

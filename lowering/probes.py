@@ -57,7 +57,7 @@ class Routings:
     def stray(self, value: int) -> Probe:
         ids = self._among(self.top_k + 2, 6)
         ids[1, 0], ids[4] = value, value
-        return Probe(f"the id {value}, which should mean no expert", 2, ids)
+        return Probe(f"the id {value}", 2, ids)
 
     def weighted(self, weight: float) -> Probe:
         """The first token shares its experts with the second, in another order, so that a test of the weights runs."""

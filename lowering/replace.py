@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class Fusion:
     tensors: tuple[Path, ...]
     weight_test: str | None  # pairs whose weight fails this comparison with zero are skipped
     ids_in_range: bool
+    ids_wrap: bool  # negative ids count from the end
+    # For each view of the result, which tensor's token axes it has. The first probe decides: at one token, all fit.
+    token_axes: dict[Hashable, int | None] = field(default_factory=dict)
 
 
 def replace(region: Region, fusion: Fusion, example: Example) -> Graph:
@@ -60,6 +63,7 @@ class _Builder:
                 self._call(call)
             elif node not in self.copies:
                 self._copy(node)
+            next(iter(reversed(self.graph.nodes))).meta.setdefault("source", facts(node).source)
         return self.graph
 
     def _folded(self, node: Node) -> Call | None:
@@ -188,6 +192,9 @@ class _Builder:
         x, ids = rows(region.x, spec.hidden), rows(region.ids, spec.top_k)
         if tensor(region.x).dtype != spec.dtype:
             x = graph.call_method("to", (x, spec.dtype))
+        if fusion.ids_wrap:
+            wrapped = graph.call_method("add", (ids, spec.experts))
+            ids = graph.call_function(torch.where, (graph.call_method("lt", (ids, 0)), wrapped, ids))
         if region.weights is None:
             weights = graph.call_function(torch.ones_like, (ids,), {"dtype": torch.float32})
         elif region.dense:
@@ -217,11 +224,15 @@ class _Builder:
             raise Decline("it keeps a view of a part of its result", facts(alias).source)
         if value.dim() == 2 and value.shape[-1] == width:
             return self.fused
-        for model in (self.region.x, *self.trace.inputs):
-            if tensor(model).shape[:-1] == value.shape[:-1]:
-                sizes = [self.graph.call_method("size", (self.copies[model], axis)) for axis in range(value.dim() - 1)]
-                return self.graph.call_method("view", (self.fused, *sizes, value.shape[-1]))
-        return self.graph.call_method("view", (self.fused, -1, *value.shape[1:]))
+        models = [self.region.x, *self.trace.inputs]
+        matches = (index for index, model in enumerate(models) if tensor(model).shape[:-1] == value.shape[:-1])
+        match = self.fusion.token_axes.setdefault(facts(alias).place.site, next(matches, None))
+        if match is None:
+            return self.graph.call_method("view", (self.fused, -1, *value.shape[1:]))
+        if tensor(models[match]).shape[:-1] != value.shape[:-1]:
+            raise Decline("the shape of its result does not follow its input's", facts(alias).source)
+        sizes = [self.graph.call_method("size", (self.copies[models[match]], axis)) for axis in range(value.dim() - 1)]
+        return self.graph.call_method("view", (self.fused, *sizes, value.shape[-1]))
 
 
 def _constants(value: Any) -> Sequence[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from torch.fx import Graph
 
 from . import probes
 from .capture.ghost import MAX_KNOWN_FLOATS, Operand, leaves
+from .capture.recorder import MAX_NODES
 from .capture.trace import facts
 from .decisions import Decisions
 from .decline import CannotRun, Decline
@@ -26,10 +26,11 @@ from .paths import resolve
 from .probes import Probe, Routings
 from .region import Region, tensor
 from .replace import Fusion, replace
+from .schedule import power_of_two
 from .spec import FLOAT_DTYPES, MAX_EXPERTS, dtype_name
 
 LARGE_PROBE_TOKENS = 16384
-LARGE_PROBE_NODES = 8000  # a loop over tokens gets a smaller probe
+LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
 LARGE_PROBE_ROWS = 2**19
 
 
@@ -64,8 +65,8 @@ class _Verifier:
             spec, paths = assemble(self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p))
             if len(lifted.weight_tests) > 1:
                 raise Decline("it tests its routing weights in two different ways")
-            in_range = self.candidate.choices == self.count
-            self.fusion = Fusion(op, spec, paths, next(iter(lifted.weight_tests), None), in_range)
+            in_range = self.candidate.ids.choices == self.count
+            self.fusion = Fusion(op, spec, paths, next(iter(lifted.weight_tests), None), in_range, self._wraps())
         self.graph = replace(region, self.fusion, self.example)
         self._check(region, lifted, first)
 
@@ -76,24 +77,33 @@ class _Verifier:
                 self._probe(probe)
             except CannotRun:
                 continue  # the original has no result here to preserve
-        tokens = self._large_probe_size(region, lifted)
-        self._probe(self.routings.alike(tokens))
+        tokens = self._probe_large(region, lifted)
         sizes = {size for path in paths for size in resolve(self.module, path).shape}
         self.decisions.check(tokens, sizes | {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features})
         return Verified(self.fusion, self.graph, self.regions, tokens if self.decisions.leaks_counts else None)
 
+    def _wraps(self) -> bool:
+        """Does the id -1 mean the last expert, as it does when it is used as an index?"""
+        if self.candidate.ids.choices or not tensor(self.candidate.region.ids).dtype.is_signed:
+            return False
+        try:
+            lifted = lift(probes.run(self.module, self.example, self.boundary, self.routings.stray(-1)))
+        except Decline:
+            return False
+        return any(mixture.summands for mixture in lifted.mixtures if set(mixture.ids) == {-1})
+
     def _unusual_probes(self) -> Iterator[Probe]:
-        choices, count = self.candidate.choices, self.count
-        if choices is None and self.top_k > 1:
+        choices, count = self.candidate.ids.choices, self.count
+        if not self.candidate.ids.distinct and self.top_k > 1:
             yield self.routings.repeated()
-        for value in (-1, count, count + 1) if choices is None else sorted({count, choices - 1} & set(range(count, choices))):
+        for value in (-1, -2, count, count + 1) if choices is None else sorted({count, choices - 1} & set(range(count, choices))):
             if value >= torch.iinfo(tensor(self.candidate.region.ids).dtype).min:
                 yield self.routings.stray(value)
         if self.fusion.weight_test:
             yield from map(self.routings.weighted, (0.0, -1.0))
 
-    def _large_probe_size(self, region: Region, lifted: Lifted) -> int:
-        """As many tokens as is quick, and at least as many as the example has, if that matters."""
+    def _probe_large(self, region: Region, lifted: Lifted) -> int:
+        """Overload a few experts with as many tokens as is quick; if counts leak, with as many as the example has."""
         made = [result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Operand)]
         integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
         limits = [
@@ -103,12 +113,15 @@ class _Verifier:
             MAX_KNOWN_FLOATS // self.count,
         ]
         few, more = (probes.run(self.module, self.example, self.boundary, self.routings.alike(n)) for n in (4, 8))
-        if (growth := len(more.trace.graph.nodes) - len(few.trace.graph.nodes)) > 0:
-            limits.append(4 * LARGE_PROBE_NODES // growth)
-        tokens = max(min(limits), 16, self.example.tokens if self.decisions.leaks_counts else 0)
-        if tokens > MAX_TOKENS // 2:
-            raise Decline(f"it hands counts to Python, so it must be probed at each size, and {tokens:,} tokens are too many")
-        return 1 << (tokens - 1).bit_length()
+        nodes_per_token = max(len(more.trace.graph.nodes) - len(few.trace.graph.nodes), 0) / 4
+        tokens = power_of_two(max(min(*limits, int(LARGE_PROBE_NODES / (nodes_per_token or 1e-3))), 16))
+        self._probe(self.routings.alike(tokens))
+        if self.decisions.leaks_counts and self.example.tokens > tokens:
+            tokens = power_of_two(self.example.tokens)
+            if tokens > MAX_TOKENS or tokens * nodes_per_token > MAX_NODES:
+                raise Decline(f"it hands counts to Python, so each size needs a probe, and {tokens:,} tokens are too many for one")
+            self._probe(self.routings.alike(tokens))
+        return tokens
 
     def _probe(self, probe: Probe) -> None:
         try:
@@ -128,10 +141,10 @@ class _Verifier:
                 raise Decline("it takes another path")
             for mixture in lifted.mixtures:
                 self._check_pairs(mixture, probe)
-            ours, theirs = (_code(graph) for graph in (self.graph, replace(region, self.fusion, self.example)))
-            if ours != theirs:
-                changed = next(line for line in difflib.ndiff(ours, theirs) if line[0] in "+-")[2:].split(";")[0].strip()
-                raise Decline(f"the code around the experts changes with sizes or routing, at `{changed[:100]}`")
+            for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
+                if first.format_node() != other.format_node() or first.target != other.target:
+                    source = other.meta.get("source") or first.meta.get("source")
+                    raise Decline("the code around the experts depends on sizes or routing in a way that a graph cannot hold", source)
         self.decisions.note(region)
         self.regions.append(region)
 
@@ -151,7 +164,8 @@ class _Verifier:
         return [options[chosen].pop() for chosen in range(self.count)]
 
     def _check_pairs(self, mixture: Mixture, probe: Probe) -> None:
-        wanted = Counter((self.experts[e], self._column(slot, e)) for slot, e in enumerate(mixture.ids) if 0 <= e < self.count)
+        ids = [e + self.count if e < 0 and self.fusion.ids_wrap else e for e in mixture.ids]
+        wanted = Counter((self.experts[e], self._column(slot, e)) for slot, e in enumerate(ids) if 0 <= e < self.count)
         if probe.weight is not None and mixture.ids == tuple(probe.ids[0].tolist()):
             passes = probe.weight > 0 if self.fusion.weight_test == "gt" else probe.weight != 0
             wanted = wanted if passes else Counter()
@@ -166,7 +180,3 @@ class _Verifier:
         except Decline as decline:
             decline.source = decline.source or facts(region.out).source
             raise
-
-
-def _code(graph: Graph) -> list[str]:
-    return graph.python_code("module").src.splitlines()

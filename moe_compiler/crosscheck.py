@@ -32,7 +32,8 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
         values = torch.randn(tensor.shape, generator=generator, device="cpu") if tensor.is_meta else tensor
         return values.to(example.device, tensor.dtype)
 
-    example = example.map_tensors(real)
+    with isolated(example):
+        example = example.map_tensors(real)
 
     def run(function: Callable[[nn.Module, Example], Any]) -> list[torch.Tensor]:
         cards = [example.device] if example.device.type == "cuda" else []

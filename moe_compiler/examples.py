@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -50,7 +51,7 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 
 def could_hold_experts(module: nn.Module) -> bool:
-    if original_forward(type(module)) is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+    if type(module) is nn.Linear or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
         return False
     ranks = (parameter.dim() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
     return sum(itertools.islice((rank - 1 for rank in ranks if rank > 1), 2)) >= 2
@@ -58,6 +59,8 @@ def could_hold_experts(module: nn.Module) -> bool:
 
 def invent(module: nn.Module, parent: nn.Module | None) -> Example:
     """A call that the module accepts. Raises `CannotRun` if none is found."""
+    if parent and _size(parent) > 100 + 3 * _size(module):  # a whole model, and not the block around these experts
+        parent = None
     if parent and len(parameter_names(original_forward(type(module)))) > 1:
         for guess in _guesses(parent, None):  # only its caller knows how many experts a token gets
             if example := observe(parent, guess)[0].get(id(module)):
@@ -96,7 +99,9 @@ def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
         x = torch.empty(*shape, width, dtype=dtype, device="meta")
         top_k, weight_dtype = _routing_of_sibling(module, parent, x) or (2, x.dtype)
         ids, weights = torch.arange(top_k, device="cpu").repeat(*shape, 1), x.new_empty(*shape, top_k, dtype=weight_dtype)
-        yield from (guess(x, ids, weights), guess(x, weights, ids))
+        orders = [guess(x, ids, weights), guess(x, weights, ids)]
+        second = parameter_names(original_forward(type(module)))[1:2]  # both may run, so the name breaks the tie
+        yield from orders[:: -1 if second and re.search("weight|score|prob|gate", second[0]) else 1]
     for shape, width in itertools.product(shapes, widths if accepts(2) else ()):
         x = torch.empty(*shape, width, dtype=dtype, device="meta")
         yield from (guess(x, torch.zeros(shape, dtype=torch.long, device="cpu")), guess(x, None))
@@ -113,6 +118,10 @@ def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Te
                     if not ids.is_floating_point() and weights.is_floating_point() and ids.shape == weights.shape:
                         return ids.shape[-1], weights.dtype
     return None
+
+
+def _size(module: nn.Module) -> int:
+    return sum(1 for _ in module.modules())
 
 
 def _largest_parameter(module: nn.Module) -> torch.Tensor:

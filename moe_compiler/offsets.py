@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -28,12 +29,12 @@ def offset_table(addresses: tuple[int, ...], unit_bytes: int, device: torch.devi
     capturing, key = torch.cuda.is_current_stream_capturing(), (addresses, unit_bytes, device)
     if (table := _tables.pop(key, None)) is None:
         host = _on_host(addresses, unit_bytes).pin_memory()
-        offsets = host.to(device, non_blocking=True)
         if capturing:  # the upload happens at each replay, and not before
             _read_by_graphs[id(host)] = host
-            return offsets
-        stream = torch.cuda.current_stream(device)
-        table = _Table(offsets, stream, stream.record_event())
+            return host.to(device, non_blocking=True)
+        # Inductor's CUDA graphs send this thread's allocations to a pool in which nothing may outlive the call.
+        with ThreadPoolExecutor(1) as other_thread:
+            table = other_thread.submit(_upload, host, device).result()
     _tables[key] = table
     if len(_tables) > MAX_TABLES:
         _tables.popitem(last=False)
@@ -43,6 +44,12 @@ def offset_table(addresses: tuple[int, ...], unit_bytes: int, device: torch.devi
         stream.wait_event(table.uploaded)
         table.offsets.record_stream(stream)
     return table.offsets
+
+
+def _upload(host: torch.Tensor, device: torch.device) -> _Table:
+    with torch.cuda.device(device):
+        offsets, stream = host.to(device, non_blocking=True), torch.cuda.current_stream()
+        return _Table(offsets, stream, stream.record_event())
 
 
 def _on_host(addresses: tuple[int, ...], unit_bytes: int) -> torch.Tensor:

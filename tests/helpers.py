@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch.utils._pytree import tree_leaves
+
 import moe_compiler
 
 
@@ -39,7 +41,7 @@ def assert_same(module, original, *args, tolerance=2e-5, **kwargs):
     torch.manual_seed(1)
     want = original(*copy.deepcopy(args), **kwargs)
     got, want = (getattr(out, "logits", out) for out in (got, want))
-    first = want if torch.is_tensor(want) else want[0]
+    first = tree_leaves(want)[0]
     size = first.abs().max().item() if first.numel() else 0
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * size)
 

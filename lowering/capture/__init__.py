@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..decline import CannotRun, Decline, SourceLine
 from ..example import Example
@@ -84,6 +85,7 @@ def isolated(example: Example) -> Iterator[None]:
     with (
         _one_at_a_time,
         stance,
+        _disable_current_modes(),
         mock.patch.object(parametrize, "_cache_enabled", 0),  # its cache is global, and would keep ghosts
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.immutable_collections import immutable_dict
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 from ..decline import Decline
@@ -124,7 +125,7 @@ def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[An
         if hasattr(value, "_fields"):
             return type(value)(*items)
         return items if isinstance(value, list) else tuple(items) if isinstance(value, torch.Size) else type(value)(items)
-    if type(value) is dict:
+    if type(value) in (dict, immutable_dict):
         return {key: map_leaves(item, kind, function) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_leaves((value.start, value.stop, value.step), kind, function))
@@ -237,7 +238,7 @@ def stand_in(tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
     if keep_values and is_plain and tensor.numel() <= MAX_KNOWN_FLOATS:
         return tensor.detach().to("cpu", copy=True)
     if tensor.dim() <= 1 and tensor.is_contiguous():
-        return _invent(tensor).abs_()
+        return _invent(tensor).mul_(0.02).add_(1)  # positive for a scale, and even enough for a router's bias
     return to_meta(tensor)
 
 

@@ -58,6 +58,8 @@ class Recorder(TorchFunctionMode):
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.ghosts.log = []
+        if name == "one_hot" and args:
+            self._check_classes(args[0], *map_leaves((*args[1:], *kwargs.values()), Scalar, lambda scalar: scalar.value))
         plain_args, plain_kwargs = map_leaves((args, kwargs), Scalar, lambda scalar: scalar.value)
         result = contractions.run(self.ghosts, name, function, plain_args, plain_kwargs)
         if name in _SIZES and id(args[0]) not in self._stored:
@@ -122,6 +124,13 @@ class Recorder(TorchFunctionMode):
             node = self._add("call_function", trace.escape, scalar)
         facts(node).value, facts(node).escapes = scalar.value, True
         return scalar.value
+
+    def _check_classes(self, ids: torch.Tensor, classes: int = -1) -> None:
+        """Under a dispatch mode, `one_hot` skips this check of its own."""
+        with bookkeeping():
+            values = self.ghosts.operand(ids).tensor
+            if not values.is_meta and ((values < 0) | ((values >= classes) & (classes >= 0))).any():
+                raise RuntimeError("one_hot: a class is out of range")
 
     def _track(self, node: Node, value: Any) -> Any:
         facts(node).value = value = value.item() if isinstance(value, numpy.generic) else value

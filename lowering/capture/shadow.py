@@ -77,6 +77,9 @@ class Shadows:
             if isinstance(shadow, _Shadow):
                 now, before = vars(shadow), vars(shadow)[_STATE].baseline
                 names = (now.keys() | before.keys()) - {_STATE, *now[_STATE].writers}
+                for name in [name for name in vars(type(shadow)) if not name.startswith(("__", "_abc"))]:
+                    delattr(type(shadow), name)  # set through `type(self)`
+                    changed.append((*path, name))
                 changed += [(*path, name) for name in names if now.get(name, _STATE) is not before.get(name, _STATE)]
         return changed + [path for shadow, before, path in self._snapshots if not same_items(contents(shadow), before)]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import copy
+import dis
+import functools
 import inspect
 import sys
 import types
@@ -47,6 +49,15 @@ class Surroundings:
     def mentions(self, name: str) -> bool:
         return any(name in _names(function.__code__) for function in self.functions)
 
+    def line_of(self, name: str) -> SourceLine | None:
+        """The first line that mentions a variable or an attribute."""
+        for code in (function.__code__ for function in self.functions):
+            starts = dict(dis.findlinestarts(code))
+            for instruction in dis.get_instructions(code):
+                if instruction.argval == name:
+                    return SourceLine(code.co_filename, starts[max(start for start in starts if start <= instruction.offset)])
+        return None
+
     @contextmanager
     def with_len(self, length: Callable[[Any], Any]) -> Iterator[None]:
         namespaces = {id(f.__globals__): f.__globals__ for f in self.functions if "len" in _names(f.__code__)}
@@ -66,6 +77,7 @@ class Surroundings:
         for namespace, name in self.globals.values():
             checks += _watch(name, lambda n=namespace, k=name: n.get(k), lambda v, n=namespace, k=name: n.update({k: v}))  # type: ignore[misc]
         for cls in self.classes:
+            checks.append((cls.__name__, functools.partial(_drop_new_attributes, cls, set(vars(cls)))))
             for name in [name for name in vars(cls) if not name.startswith(("__", "_abc"))]:
                 label = f"{cls.__name__}.{name}"
                 checks += _watch(label, lambda c=cls, k=name: vars(c).get(k), lambda v, c=cls, k=name: setattr(c, k, v))  # type: ignore[misc]
@@ -77,9 +89,14 @@ class Surroundings:
         finally:
             changed = [name for name, undo in checks if undo()]
         if changed:
-            code = next((f.__code__ for f in self.functions if changed[0].split(".")[-1] in _names(f.__code__)), None)
-            source = SourceLine(code.co_filename, code.co_firstlineno) if code else None
-            raise Decline(f"each call changes `{changed[0]}`, outside the module", source)
+            raise Decline(f"each call changes `{changed[0]}`, outside the module", self.line_of(changed[0].split(".")[-1]))
+
+
+def _drop_new_attributes(cls: type, before: set[str]) -> bool:
+    added = [name for name in vars(cls) if name not in before and not name.startswith("__")]
+    for name in added:
+        delattr(cls, name)
+    return bool(added)
 
 
 def _watch(name: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> list[tuple[str, Callable[[], bool]]]:

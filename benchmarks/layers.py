@@ -43,7 +43,9 @@ def make_weights(shape: str) -> list[torch.nn.Parameter]:
     hidden, inner, experts, _ = SHAPES[shape]
     torch.manual_seed(0)
     sizes = [(experts, 2 * inner, hidden), (experts, hidden, inner)]
-    return [torch.nn.Parameter(torch.empty(s, device="cuda", dtype=torch.bfloat16).normal_(std=s[2] ** -0.5)) for s in sizes]
+    return [
+        torch.nn.Parameter(torch.empty(s, device="cuda", dtype=torch.bfloat16).normal_(std=s[2] ** -0.5)) for s in sizes
+    ]
 
 
 def make_calls(shape: str, tokens: int, peer: Peer) -> list[Inputs]:
@@ -103,7 +105,9 @@ def work(args: argparse.Namespace) -> None:
 def spawn(args: argparse.Namespace, job: str, peer: str, shapes: list[str]) -> list[dict[str, Any]]:
     command = [sys.executable, "-m", "benchmarks.layers", "--worker", job, "--peers", peer, "--shapes", *shapes]
     environment = os.environ | {"PEERS_SITE": str(args.site.resolve())}
-    done = subprocess.run([*command, "--tokens", *map(str, args.tokens)], env=environment, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [*command, "--tokens", *map(str, args.tokens)], env=environment, stdout=subprocess.PIPE, text=True
+    )
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 

@@ -106,7 +106,7 @@ def vllm_tiles(rows_per_expert: float) -> list[dict[str, int]]:
         tiles += [(64, 128, 128, 1, 4, 3), (128, 128, 64, 1, 8, 4), (128, 256, 64, 1, 8, 4)]
     else:
         tiles = [(128, n, 64, g, 8, s) for n, s in [(256, 4), (128, 3)] for g in (1, 16)] + [(64, 256, 64, 1, 4, 3)]
-    keys = "BLOCK_SIZE_M BLOCK_SIZE_N BLOCK_SIZE_K GROUP_SIZE_M num_warps num_stages".split()
+    keys = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"]
     return [dict(zip(keys, tile, strict=True)) for tile in tiles]
 
 

@@ -1,5 +1,5 @@
 """A spec and a schedule in, Triton source out. Decides nothing, and needs neither a GPU nor Triton."""
 
-from .module import generate
+from moe_compiler.codegen.module import generate
 
 __all__ = ["generate"]

@@ -6,9 +6,8 @@ import math
 
 import sympy
 
+from moe_compiler.codegen.source import Source
 from moe_compiler.lowering.spec import BlockSpec
-
-from .source import Source
 
 # Printed in place.
 _BUILTINS = {
@@ -27,7 +26,7 @@ _HELPERS = {
     "relu": "tl.where(x < 0.0, 0.0, x)",
     "gelu": "0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))",
     "gelu_tanh": "tl.fdiv(x, 1.0 + tl.exp2(x * (1.0 + 0.044715 * x * x) * -2.302208198144325))",
-    "tanh": "tl.where(tl.abs(x) < 0.1, x * (1.0 + x * x * (x * x * 2 / 15 - 1 / 3)), 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))",
+    "tanh": "tl.where(tl.abs(x) < 0.1, x * (1 + x * x * (x * x * 2 / 15 - 1 / 3)), 1 - 2 / (1 + tl.exp(2 * x)))",
     "expm1": "tl.where(tl.abs(x) < 0.05, x * (1.0 + x * (0.5 + x * (1 / 6 + x / 24))), tl.exp(x) - 1.0)",
     "log1p": "tl.where(tl.abs(x) < 0.03, x * (1.0 + x * (x * (1 / 3 - x / 4) - 0.5)), tl.log(1.0 + x))",
 }

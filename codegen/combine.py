@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from moe_compiler.codegen.epilogue import scaled
+from moe_compiler.codegen.source import Source, load, mask, times, wide
 from moe_compiler.lowering.panels import needs_int64, overhangs
 from moe_compiler.lowering.schedule import Grouped, ceil_div
 from moe_compiler.lowering.spec import BlockSpec
-
-from .epilogue import scaled
-from .source import Source, load, mask, times, wide
 
 
 def _arguments(spec: BlockSpec) -> list[str]:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from moe_compiler.codegen.epilogue import emit_epilogue, scaled, weighs_rows
+from moe_compiler.codegen.source import Source, load, mask, plus, times, triton_type, wide
+from moe_compiler.codegen.weights import (
+    bias_operands,
+    depth_step,
+    expert_start,
+    matrix_offsets,
+    weight_operands,
+    weight_parameters,
+)
 from moe_compiler.lowering.panels import Matmul, down_matmul, needs_int64, overhangs, single_panels, up_matmul
 from moe_compiler.lowering.schedule import Decode, Strip, ceil_div, power_of_two
 from moe_compiler.lowering.spec import BlockSpec
-
-from .epilogue import emit_epilogue, scaled, weighs_rows
-from .source import Source, load, mask, plus, times, triton_type, wide
-from .weights import bias_operands, depth_step, expert_start, matrix_offsets, weight_operands, weight_parameters
 
 
 def emit_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
@@ -115,7 +121,9 @@ def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
         if matmul.depth > strip.depth:
             with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
                 source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
-                source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
+                source.add(
+                    f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)"
+                )
         source.add("down = tl.sum(terms, 2)")
         result = emit_epilogue(source, spec, matmul, schedule.aligned, "read_column[None, :]")
         if spec.weight_at == "output":

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from moe_compiler.lowering.panels import Matmul, Panel, needs_int64, overhangs
-from moe_compiler.lowering.schedule import Grouped, Tile, ceil_div
-from moe_compiler.lowering.spec import BlockSpec
-
-from .epilogue import emit_epilogue, weighs_rows
-from .source import Source, load, mask, plus, times, triton_type, wide
-from .weights import (
+from moe_compiler.codegen.epilogue import emit_epilogue, weighs_rows
+from moe_compiler.codegen.source import Source, load, mask, plus, times, triton_type, wide
+from moe_compiler.codegen.weights import (
     bias_operands,
     depth_step,
     expert_start,
@@ -17,6 +13,9 @@ from .weights import (
     weight_operands,
     weight_parameters,
 )
+from moe_compiler.lowering.panels import Matmul, Panel, needs_int64, overhangs
+from moe_compiler.lowering.schedule import Grouped, Tile, ceil_div
+from moe_compiler.lowering.spec import BlockSpec
 
 
 class GroupedMatmul:
@@ -97,7 +96,9 @@ class GroupedMatmul:
 
         def run(suffix: str) -> None:
             arguments = ", ".join([*self._row_arguments(suffix), *self._shared_arguments()])
-            source.add(f"{self.matmul.name}_tile({arguments}, expert, first, end, first_column, {self.heights[suffix]})")
+            source.add(
+                f"{self.matmul.name}_tile({arguments}, expert, first, end, first_column, {self.heights[suffix]})"
+            )
 
         if not tile.tail_rows:
             return run("")
@@ -208,7 +209,8 @@ class GroupedMatmul:
             source.add(f"""
                 # These coordinates make the copy engine drop the rows past `end`.
                 outer, middle, inner = to_ragged_indices(first, end - first, 0)
-                {self.output}_writer.store([outer, middle, inner, first_column], result.reshape(1, 1, ROWS, {tile.columns}))
+                result = result.reshape(1, 1, ROWS, {tile.columns})
+                {self.output}_writer.store([outer, middle, inner, first_column], result)
             """)
             return
         start = times(wide("row", needs_int64((self.max_rows + 1) * matmul.width)) + "[:, None]", matmul.width)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from moe_compiler.codegen.activation import emit_activation
+from moe_compiler.codegen.combine import emit_combine, launch_combine
+from moe_compiler.codegen.decode import emit_decode, launch_decode
+from moe_compiler.codegen.matmul import GroupedMatmul
+from moe_compiler.codegen.routing import emit_plan, launch_plan
+from moe_compiler.codegen.source import Source, times
+from moe_compiler.codegen.weights import weight_parameters
 from moe_compiler.lowering import pointwise
 from moe_compiler.lowering.panels import down_matmul, up_matmul
 from moe_compiler.lowering.schedule import Decode, Schedule
 from moe_compiler.lowering.spec import BlockSpec, dtype_name
-
-from .activation import emit_activation
-from .combine import emit_combine, launch_combine
-from .decode import emit_decode, launch_decode
-from .matmul import GroupedMatmul
-from .routing import emit_plan, launch_plan
-from .source import Source, times
-from .weights import weight_parameters
 
 # Each import, and a piece of text that shows it to be needed.
 _IMPORTS = {
@@ -57,7 +56,11 @@ def generate(spec: BlockSpec, schedule: Schedule) -> str:
 def _header(spec: BlockSpec) -> str:
     operands = "".join(
         f"w{index}: {dtype_name(operand.dtype)} {list(operand.shape)}, strides {list(operand.strides)}"
-        + (f", for each expert; w{index} is expert 0's, and w{index}_offsets leads to all\n" if operand.per_expert else "\n")
+        + (
+            f", for each expert; w{index} is expert 0's, and w{index}_offsets leads to all\n"
+            if operand.per_expert
+            else "\n"
+        )
         for index, operand in enumerate(spec.operands)
     )
     return (

@@ -8,17 +8,17 @@ Pair `p` is slot `p % top_k` of token `p // top_k`. The plan is
 
 from __future__ import annotations
 
+from moe_compiler.codegen.source import Source
 from moe_compiler.lowering.schedule import Grouped, power_of_two
 from moe_compiler.lowering.spec import BlockSpec
-
-from .source import Source
 
 
 def emit_plan(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
     with source.kernel("load_experts", ["ids", "pair", "pairs"], f"Ids as int32, with {spec.experts} for no expert."):
         source.add(f"""
             chosen = tl.load(ids + pair, mask=pair < pairs, other=0).to(tl.int64)
-            return tl.where((pair < pairs) & (chosen >= 0) & (chosen < {spec.experts}), chosen, {spec.experts}).to(tl.int32)
+            routed = (pair < pairs) & (chosen >= 0) & (chosen < {spec.experts})
+            return tl.where(routed, chosen, {spec.experts}).to(tl.int32)
         """)
     _emit_tile_list(source, spec, schedule)
     (_emit_counting_sort if schedule.sort_chunk else _emit_scan)(source, spec, schedule)

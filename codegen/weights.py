@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from moe_compiler.codegen.source import plus, times, wide
 from moe_compiler.lowering.panels import Matmul, needs_int64
 from moe_compiler.lowering.spec import BlockSpec, View
-
-from .source import plus, times, wide
 
 
 def weight_parameters(spec: BlockSpec, operands: Iterable[int]) -> list[str]:

@@ -12,7 +12,9 @@ import moe_compiler
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="an id or a folder")
+    parser.add_argument(
+        "model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="an id or a folder"
+    )
     parser.add_argument("--prompt", default="A mixture-of-experts layer is")
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
@@ -35,7 +37,9 @@ def main() -> int:
     print(f"{report}\nrewritten in {time.perf_counter() - start:.1f} s\n")
     tokens = generate()
     print(tokenizer.decode(tokens))
-    print("\nsame tokens as the original" if tokens == expected else f"\nthe original gave:\n{tokenizer.decode(expected)}")
+    print(
+        "\nsame tokens as the original" if tokens == expected else f"\nthe original gave:\n{tokenizer.decode(expected)}"
+    )
     return int(tokens != expected or not report.fused)
 
 

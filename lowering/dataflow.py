@@ -7,7 +7,7 @@ import operator
 
 from torch.fx import Node
 
-from .capture.trace import Trace, facts, tensor_of
+from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 
 
 class Dataflow:
@@ -20,12 +20,16 @@ class Dataflow:
             self._ancestors[node] = self.bits([node])
             for read in facts(node).reads:
                 self._ancestors[node] |= self._ancestors[read]
-        sources = (node for node in self.nodes if node.op == "placeholder" or any(op.is_random for op in facts(node).ops))
+        sources = (
+            node for node in self.nodes if node.op == "placeholder" or any(op.is_random for op in facts(node).ops)
+        )
         self.dynamic = self.bits(list(sources))
         self.from_floats: set[Node] = set()  # reached from an input or a parameter by floating values alone
         for node in self.nodes:
             is_source = node.op == "placeholder" or facts(node).path
-            if (is_float(node) or facts(node).value is None) and (is_source or self.from_floats.intersection(facts(node).reads)):
+            if (is_float(node) or facts(node).value is None) and (
+                is_source or self.from_floats.intersection(facts(node).reads)
+            ):
                 self.from_floats.add(node)
 
     @staticmethod

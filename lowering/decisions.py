@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .capture import trace as targets
-from .capture.ghost import Op, Operand, aten, leaves
-from .capture.trace import facts
-from .decline import Decline, SourceLine
-from .region import Region
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.ghost import Argument, Op, aten, leaves
+from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.decline import Decline, SourceLine
+from moe_compiler.lowering.region import Region
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ATEN_COMPARISONS = {getattr(aten, name): function for name, function in _COMPARISONS.items()}
@@ -65,11 +65,20 @@ class Decisions:
 
     def check(self, largest_probe: int, dimensions: set[int]) -> None:
         for site in self._comparisons.values():
-            if site.grows(self._experts) and len(site.outcomes) < 2 and not site.asks_if_empty and not site.always_equal:
+            if (
+                site.grows(self._experts)
+                and len(site.outcomes) < 2
+                and not site.asks_if_empty
+                and not site.always_equal
+            ):
                 raise Decline("it branches on a size or a count, in a way that no probe reaches", site.source)
         for constant, source in self._constants[-1].items():
             is_literal = all(constant in run for run in self._constants)  # and not a count that came through NumPy
-            if is_literal and max(largest_probe, self._experts + 2) <= constant < _TO_THE_END and constant not in dimensions:
+            if (
+                is_literal
+                and max(largest_probe, self._experts + 2) <= constant < _TO_THE_END
+                and constant not in dimensions
+            ):
                 raise Decline(f"it has a limit of {constant:,}, which no probe reaches", source)
 
     @property
@@ -91,13 +100,17 @@ class Decisions:
         site.largest = max([site.largest, *(abs(about.value) for about in tracked if about.from_values)])
 
     def _note_tensor_comparison(self, node: Node, op: Op) -> None:
-        operands = [arg for arg in op.args[:2] if isinstance(arg, Operand)]
-        if op.result.tensor.is_meta or not op.result.tensor.numel() or any(o.tensor.is_floating_point() for o in operands):
+        operands = [arg for arg in op.args[:2] if isinstance(arg, Argument)]
+        if (
+            op.result.tensor.is_meta
+            or not op.result.tensor.numel()
+            or any(o.tensor.is_floating_point() for o in operands)
+        ):
             return
         site = self._site(self._comparisons, node)
         site.outcomes.update({bool(op.result.tensor.any()), bool(op.result.tensor.all())})
         site.always_equal = False
-        constants = [None if isinstance(arg, Operand) or node.all_input_nodes[1:] else arg for arg in op.args[:2]]
+        constants = [None if isinstance(arg, Argument) or node.all_input_nodes[1:] else arg for arg in op.args[:2]]
         site.asks_if_empty &= _asks_if_empty(_ATEN_COMPARISONS[op.target.overloadpacket], constants)
         site.largest = max(site.largest, min(int(operand.tensor.max()) for operand in operands))
 

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from .capture.ghost import Op, Operand, aten, leaves, storage_of
-from .capture.trace import Trace, facts, tensor_of
-from .dataflow import Dataflow, is_float
-from .decline import Decline, NoExperts
-from .families import expert_projections
-from .region import Region, close, holder, is_alias, tensor
-from .spec import MAX_EXPERTS, MAX_TOP_K
+from moe_compiler.lowering.capture.ghost import Argument, Op, aten, leaves, storage_of
+from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
+from moe_compiler.lowering.dataflow import Dataflow, is_float
+from moe_compiler.lowering.decline import Decline, NoExperts
+from moe_compiler.lowering.families import expert_projections
+from moe_compiler.lowering.region import Region, close, holder, is_alias, tensor
+from moe_compiler.lowering.spec import MAX_EXPERTS, MAX_TOP_K
 
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}  # the place of `dim`
 
@@ -51,7 +51,13 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
     found, failures = [], []
     for ids in flow.nodes:
         top_k = _columns(ids, tokens)
-        if not top_k or top_k > MAX_TOP_K or not _is_integer(ids) or facts(ids).ragged or not flow.any_of(ids, flow.dynamic):
+        if (
+            not top_k
+            or top_k > MAX_TOP_K
+            or not _is_integer(ids)
+            or facts(ids).ragged
+            or not flow.any_of(ids, flow.dynamic)
+        ):
             continue
         later = {node: count for node, count in projections.items() if not flow.feeds(node, ids)}
         routed = [node for node in later if flow.feeds(ids, node)]
@@ -86,10 +92,23 @@ class _Cuts:
     """Given the ids and the experts' matmuls, where the tokens, the weights and the result may be."""
 
     def __init__(self, trace: Trace, flow: Dataflow, tokens: int, ids: Node, experts: list[Node], count: int) -> None:
-        self.trace, self.flow, self.tokens, self.ids, self.experts, self.count = trace, flow, tokens, ids, experts, count
+        self.trace, self.flow, self.tokens, self.ids, self.experts, self.count = (
+            trace,
+            flow,
+            tokens,
+            ids,
+            experts,
+            count,
+        )
         self.expert_bits = flow.bits(experts)
-        rows = [node for node in reversed(flow.nodes) if is_float(node) and _columns(node, tokens) and not facts(node).ragged]
-        self.before = [node for node in rows if flow.any_of(node, flow.dynamic) and not flow.any_of(node, self.expert_bits)]
+        rows = [
+            node
+            for node in reversed(flow.nodes)
+            if is_float(node) and _columns(node, tokens) and not facts(node).ragged
+        ]
+        self.before = [
+            node for node in rows if flow.any_of(node, flow.dynamic) and not flow.any_of(node, self.expert_bits)
+        ]
         self.unrouted = [node for node in self.before if not flow.feeds(ids, node) and tensor(node).dim() > 1]
 
     def regions(self) -> Iterator[Region]:
@@ -97,7 +116,9 @@ class _Cuts:
         if x is None or not outs:
             raise Decline("no tensor gathers all experts' results for each token", facts(self.experts[-1]).source)
         failures, is_closed = [], False
-        for out, (width, dense) in itertools.product(outs, [(_columns(self.ids, self.tokens), False), (self.count, True), (0, False)]):
+        for out, (width, dense) in itertools.product(
+            outs, [(_columns(self.ids, self.tokens), False), (self.count, True), (0, False)]
+        ):
             for weights in self._weights(x, out, width, dense) if width else [None]:
                 try:
                     base = self._base(out, weights)
@@ -114,24 +135,36 @@ class _Cuts:
         flow = self.flow
         first_layer = [node for node in self.experts if not flow.any_of(node, self.expert_bits - flow.bits([node]))]
         depths = {size for node in first_layer for op in facts(node).ops for size in _contracted_sizes(op)}
-        options = [x for x in self.unrouted if tensor(x).shape[-1] in depths and all(flow.feeds(x, n) for n in first_layer)]
-        return next((x for x in options if not _feeds_only_routing(x, first_layer, self.ids)), next(iter(options), None))
+        options = [
+            x for x in self.unrouted if tensor(x).shape[-1] in depths and all(flow.feeds(x, n) for n in first_layer)
+        ]
+        return next(
+            (x for x in options if not _feeds_only_routing(x, first_layer, self.ids)), next(iter(options), None)
+        )
 
     def _results(self) -> list[Node]:
         complete = [node for node in self.flow.nodes if facts(node).ops and self.flow.all_of(node, self.expert_bits)]
         results = ((node, holder(self.trace, node)) for node in complete)
-        return [node for node, result in results if is_float(result) and tensor(result).shape[:-1].numel() == self.tokens][:3]
+        return [
+            node for node, result in results if is_float(result) and tensor(result).shape[:-1].numel() == self.tokens
+        ][:3]
 
     def _weights(self, x: Node, out: Node, width: int, dense: bool) -> list[Node]:
         """The latest first, so that renormalising stays outside. Only a source of all later ones can close a region."""
         options = [node for node in self.before if _columns(node, self.tokens) == width and self.flow.feeds(node, out)]
         options = [node for node in options if node in self.flow.from_floats and not is_alias(node, x)]
-        options = [node for node in options if (tensor(node).dim() > 1 or not dense) and not self._is_view_in_loop(node)]
-        sources = [node for index, node in enumerate(options) if all(self.flow.feeds(node, later) for later in options[:index])]
+        options = [
+            node for node in options if (tensor(node).dim() > 1 or not dense) and not self._is_view_in_loop(node)
+        ]
+        sources = [
+            node for index, node in enumerate(options) if all(self.flow.feeds(node, later) for later in options[:index])
+        ]
         return list(dict.fromkeys([*sources[:3], *options[:3]]))
 
     def _is_view_in_loop(self, node: Node) -> bool:
-        twins = (other for other in self.before if other is not node and facts(other).place.site == facts(node).place.site)
+        twins = (
+            other for other in self.before if other is not node and facts(other).place.site == facts(node).place.site
+        )
         return any(is_alias(other, node) for other in twins)
 
     def _base(self, out: Node, weights: Node | None) -> Node | None:
@@ -141,7 +174,12 @@ class _Cuts:
         pending, seen = [out], set()
         while pending:
             node = pending.pop()
-            if node in seen or node in self.experts or is_alias(node, self.ids) or (weights and is_alias(node, weights)):
+            if (
+                node in seen
+                or node in self.experts
+                or is_alias(node, self.ids)
+                or (weights and is_alias(node, weights))
+            ):
                 continue
             if node in options:
                 return node
@@ -152,7 +190,9 @@ class _Cuts:
 
 def _contracted_sizes(op: Op) -> set[int]:
     contraction = op.target
-    axes = (zip(term, factor.tensor.shape, strict=True) for term, factor in zip(contraction.inputs, op.args, strict=True))
+    axes = (
+        zip(term, factor.tensor.shape, strict=True) for term, factor in zip(contraction.inputs, op.args, strict=True)
+    )
     return {size for letter, size in itertools.chain(*axes) if letter not in contraction.output}
 
 
@@ -187,7 +227,7 @@ def _provenance(trace: Trace, ids: Node) -> Provenance:
     if any(storage in facts(node).writes for node in trace.graph.nodes):
         return Provenance()
     for op in reversed([op for node in trace.graph.nodes for op in facts(node).ops]):
-        if storage not in (storage_of(result.tensor) for result in leaves(op.result, Operand)) or not op.inputs:
+        if storage not in (storage_of(result.tensor) for result in leaves(op.result, Argument)) or not op.inputs:
             continue
         packet, source = getattr(op.target, "overloadpacket", None), op.inputs[0].tensor
         if packet in (aten._to_copy, aten.clone):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .decline import Decline
+from moe_compiler.lowering.decline import Decline
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 SMALL_WIDTH = 128  # a floating argument no wider than this may hold routing weights, so it gets values
@@ -22,7 +22,9 @@ def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-def bind(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+def bind(
+    names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], tuple[str, ...]]:
     """All values, and the keywords of the last ones. Calls that mean the same give the same."""
     if not kwargs:
         return args, ()

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from .capture.contractions import Contraction
-from .capture.trace import facts, tensor_of
-from .dataflow import Dataflow, is_float
-from .paths import REGISTRIES, Item, Path
-from .region import tensor
+from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.dataflow import Dataflow, is_float
+from moe_compiler.lowering.paths import REGISTRIES, Item, Path
+from moe_compiler.lowering.region import tensor
 
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:

@@ -16,17 +16,17 @@ from torch import nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .capture import trace as targets
-from .capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, picks_implementation
-from .capture.recorder import is_user_file
-from .capture.shadow import has_state
-from .capture.surroundings import Surroundings
-from .capture.trace import facts
-from .decline import Decline, SourceLine
-from .example import CONSTANTS, Example
-from .paths import REGISTRIES, Item, Path, dotted, resolve
-from .region import Region
-from .verify import Verified
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, picks_implementation
+from moe_compiler.lowering.capture.recorder import is_user_file
+from moe_compiler.lowering.capture.shadow import has_state
+from moe_compiler.lowering.capture.surroundings import Surroundings
+from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.decline import Decline, SourceLine
+from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.paths import REGISTRIES, Item, Path, dotted, resolve
+from moe_compiler.lowering.region import Region
+from moe_compiler.lowering.verify import Verified
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
 _ABSENT = object()
@@ -114,7 +114,8 @@ class _Writer:
         """The modules whose forward is inlined must be as they were, with nothing that a call would trigger."""
         for call in sorted(region.inlined, key=lambda call: facts(call.marker).index if call.marker else 0):
             module, name = resolve(self.module, call.path), self.variable(call.path)
-            label, source = f"`{dotted(call.path)}`" if call.path else "it", call.marker and facts(call.marker).source
+            label = f"`{dotted(call.path)}`" if call.path else "it"
+            source = facts(call.marker).source if call.marker else None
             if picks_implementation(type(module)):
                 if (chosen := module.config._experts_implementation) not in TRANSFORMERS_IMPLEMENTATIONS:
                     raise Decline(f"{label} runs its experts with the implementation {chosen!r}", source)
@@ -145,7 +146,9 @@ class _Writer:
             if read.written_by or (read.path, strict) in self._guarded:
                 continue
             if assignment := assignments.get(read.path):
-                if strict and not isinstance(getattr(resolve(self.module, read.path[:-1]), str(read.path[-1]), None), torch.Tensor):
+                if strict and not isinstance(
+                    getattr(resolve(self.module, read.path[:-1]), str(read.path[-1]), None), torch.Tensor
+                ):
                     raise Decline(f"each call changes `{dotted(read.path)}`", facts(assignment).source)
             elif read.path not in trace.changes:
                 self._guarded.add((read.path, strict))
@@ -165,7 +168,12 @@ class _Writer:
         member = inspect.getattr_static(type(owner), name, _ABSENT)
         if name not in vars(owner) and hasattr(member, "__get__"):  # a method or a property, whose own reads are logged
             function = getattr(member, "fget", member)
-            if strict and isinstance(member, types.FunctionType) and is_user_file(function.__code__.co_filename) and name != "forward":
+            if (
+                strict
+                and isinstance(member, types.FunctionType)
+                and is_user_file(function.__code__.co_filename)
+                and name != "forward"
+            ):
                 self.require(f"{name!r} not in {self.variable(path[:-1])}.__dict__")
                 self.require(f"getattr(type({self.variable(path[:-1])}), {name!r}) is {self.constant(member)}")
         elif hasattr(owner, name):
@@ -177,7 +185,8 @@ class _Writer:
     def value(self, path: Path, value: Any, strict: bool) -> None:
         if isinstance(value, torch.Tensor):
             name = self.variable(path)
-            self.require(f"{name}.dtype == {value.dtype}" + (f" and {name}.shape == {tuple(value.shape)}" if strict else ""))
+            shape = f" and {name}.shape == {tuple(value.shape)}" if strict else ""
+            self.require(f"{name}.dtype == {value.dtype}{shape}")
         elif not strict:
             if isinstance(value, (int, str)):
                 self.equals(self.variable(path), value)
@@ -206,5 +215,7 @@ class _Writer:
         if type(tensor) not in PLAIN_TENSORS:
             raise Decline(f"`{dotted(path)}` is a {type(tensor).__name__}, and not a plain tensor")
         self.value(path, tensor, strict=True)
-        self.require(f"type({name}) in PLAIN_TENSORS and {name}.stride() == {tensor.stride()} and {name}.device == device")
+        self.require(
+            f"type({name}) in PLAIN_TENSORS and {name}.stride() == {tensor.stride()} and {name}.device == device"
+        )
         return name

@@ -7,7 +7,7 @@ from typing import Literal
 
 import sympy
 
-from .spec import BlockSpec, Projection, View
+from moe_compiler.lowering.spec import BlockSpec, Projection, View
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from .capture import capture, isolated
-from .decline import Decline, Unexamined, declining
-from .detect import Proposals, propose
-from .example import CONSTANTS, Example
-from .guards import Guard, guard_source
-from .paths import Path
-from .spec import BlockSpec
-from .verify import Verified, verify
+from moe_compiler.lowering.capture import capture, isolated
+from moe_compiler.lowering.decline import Decline, Unexamined, declining
+from moe_compiler.lowering.detect import Proposals, propose
+from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.guards import Guard, guard_source
+from moe_compiler.lowering.paths import Path
+from moe_compiler.lowering.spec import BlockSpec
+from moe_compiler.lowering.verify import Verified, verify
 
 MAX_CANDIDATES = 8
 
@@ -52,7 +52,9 @@ def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Ten
             return _finish(module, example, _first_verified(module, example, proposals, op))
 
 
-def _first_verified(module: nn.Module, example: Example, proposals: Proposals, op: Callable[..., torch.Tensor]) -> Verified:
+def _first_verified(
+    module: nn.Module, example: Example, proposals: Proposals, op: Callable[..., torch.Tensor]
+) -> Verified:
     failures = []
     for candidate in proposals.candidates[:MAX_CANDIDATES]:
         try:
@@ -80,7 +82,9 @@ def _distinctive(module: nn.Module, example: Example) -> Example:
         if not isinstance(value, (torch.Tensor, *CONSTANTS)):
             raise Decline(f"it takes a {type(value).__name__}; only tensors and constants can be arguments")
     tensors = [*module.parameters(), *(tensor for tensor in example.tensors if tensor.dim())]
-    sizes = {tensor.shape[-1] for tensor in tensors if tensor.dim()} | {size for p in module.parameters() for size in p.shape}
+    sizes = {tensor.shape[-1] for tensor in tensors if tensor.dim()} | {
+        size for p in module.parameters() for size in p.shape
+    }
     return example.resized(3, next((n for n in (7, 11, 13, 17, 19) if all(size % n for size in sizes)), 23))
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from .capture import capture
-from .capture.recorder import Override
-from .capture.trace import Place
-from .decline import Decline
-from .example import Example
-from .region import Boundary, Region, locate
+from moe_compiler.lowering.capture import capture
+from moe_compiler.lowering.capture.recorder import Override
+from moe_compiler.lowering.capture.trace import Place
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.region import Boundary, Region, locate
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ class Routings:
         return [Probe(name, batch, self._among(self.top_k + 2, tokens)) for name, batch, tokens in shapes]
 
     def alike(self, tokens: int) -> Probe:
-        return Probe(f"{tokens:,} tokens that all choose the same experts", 2, self._among(self.top_k, 1).repeat(tokens, 1))
+        return Probe(
+            f"{tokens:,} tokens that all choose the same experts", 2, self._among(self.top_k, 1).repeat(tokens, 1)
+        )
 
     def repeated(self) -> Probe:
         ids = self._among(self.top_k + 2, 6)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from .capture import trace as targets
-from .capture.ghost import leaves, storage_of
-from .capture.trace import Call, Place, Trace, facts, tensor_of
-from .decline import Decline
-from .paths import dotted
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.ghost import leaves, storage_of
+from moe_compiler.lowering.capture.trace import Call, Place, Trace, facts, tensor_of
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.paths import dotted
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Region:
     @property
     def boundary(self) -> Boundary:
         weights, base = (facts(node).place if node else None for node in (self.weights, self.base))
-        return Boundary(facts(self.x).place, facts(self.ids).place, weights, base, facts(self.out).place.site, self.dense)
+        return Boundary(
+            facts(self.x).place, facts(self.ids).place, weights, base, facts(self.out).place.site, self.dense
+        )
 
 
 def tensor(node: Node) -> torch.Tensor:
@@ -91,7 +93,9 @@ def close(trace: Trace, x: Node, ids: Node, weights: Node | None, dense: bool, b
     while True:
         nodes = _collect(trace, [out, *(node for node in escapes if facts(node).call in inlined)], edges, out)
         calls = {facts(node).call for node in nodes if node.target is not targets.stored_tensor}
-        wanted = {outer for call in calls for outer in call.chain} | {call for call in unfoldable if call.parent in inlined}
+        wanted = {outer for call in calls for outer in call.chain} | {
+            call for call in unfoldable if call.parent in inlined
+        }
         if wanted <= inlined:
             break
         inlined |= wanted
@@ -119,9 +123,16 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
         if node.op == "placeholder" or node.target is targets.outside_tensor or is_table:
             if root is not out:
                 raise Decline("it branches on the values in a tensor", facts(root).source)
-            what = f"`{dotted(about.path)}`" if about.path else "an input" if node.op == "placeholder" else "a global tensor"
             user = min((user for user in nodes if node in facts(user).reads), key=lambda n: facts(n).index)
-            raise Decline(f"the experts depend on {what} other than through tokens, ids and weights", facts(user).source)
+            if about.path:
+                reason = (
+                    f"the experts read the integers in `{dotted(about.path)}`, such as quantised weights or a table"
+                )
+                raise Decline(reason, facts(user).source)
+            what = "an input" if node.op == "placeholder" else "a global tensor"
+            raise Decline(
+                f"the experts depend on {what} other than through tokens, ids and weights", facts(user).source
+            )
         nodes.add(node)
         is_size = node.op == "call_method" and node.target in ("size", "numel")
         if not (is_size and shapes_settle and about.index > facts(out).index):

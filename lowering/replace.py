@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .capture import trace as targets
-from .capture.ghost import leaves, map_leaves, storage_of
-from .capture.trace import Autocast, Call, facts, tensor_of
-from .decline import Decline
-from .example import CONSTANTS, Example
-from .paths import Item, Path
-from .region import Region, is_alias, tensor
-from .spec import BlockSpec
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.ghost import leaves, map_leaves, storage_of
+from moe_compiler.lowering.capture.trace import Autocast, Call, facts, tensor_of
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.paths import Item, Path
+from moe_compiler.lowering.region import Region, is_alias, tensor
+from moe_compiler.lowering.spec import BlockSpec
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,11 @@ class _Builder:
 
     def _live(self) -> list[Node]:
         region, nodes = self.region, list(self.trace.graph.nodes)
-        outer = {storage_of(tensor(node)) for node in nodes if node in self.copies or node.target in (targets.stored_tensor, targets.outside_tensor)}
+        outer = {
+            storage_of(tensor(node))
+            for node in nodes
+            if node in self.copies or node.target in (targets.stored_tensor, targets.outside_tensor)
+        }
         pending = [
             node
             for node in nodes
@@ -101,23 +105,34 @@ class _Builder:
         live: set[Node] = set()
         while pending:
             node = pending.pop()
-            node = call.marker if (call := self._folded(node)) else node  # type: ignore[assignment]
-            if node in live or (self.in_place and node in self.inside and facts(node).writes and node is not region.out):
+            if (call := self._folded(node)) and call.marker:
+                node = call.marker
+            if node in live or (
+                self.in_place and node in self.inside and facts(node).writes and node is not region.out
+            ):
                 continue
             live.add(node)
             if node is region.out:
                 edges = [edge for edge in (region.x, region.ids, region.weights, region.base) if edge]
                 storages = {storage_of(tensor(edge)) for edge in edges}
                 earlier = nodes[: facts(node).index - 1]
-                pending += edges + [n for n in earlier if n not in self.inside and storages.intersection(facts(n).writes)]
+                pending += edges + [
+                    n for n in earlier if n not in self.inside and storages.intersection(facts(n).writes)
+                ]
             elif self._feature_count(node) is None:
                 sources = [*node.all_input_nodes, *facts(node).reads]
                 pending += [region.out if self._is_replaced(source, node) else source for source in sources]
         paths = set(self.fusion.tensors)
         for node in live & self.inside - {region.out}:
             if facts(node).ops and any(facts(source).path in paths for source in self._stored_behind(node)):
-                outside = (n for n in nodes if n in live and n not in self.inside and self.inside.intersection(facts(n).reads) - {region.out})
-                raise Decline("an expert's own result is used outside the weighted sum", facts(next(outside, node)).source)
+                outside = (
+                    n
+                    for n in nodes
+                    if n in live and n not in self.inside and self.inside.intersection(facts(n).reads) - {region.out}
+                )
+                raise Decline(
+                    "an expert's own result is used outside the weighted sum", facts(next(outside, node)).source
+                )
         return [node for node in nodes if node in live]
 
     def _stored_behind(self, node: Node) -> list[Node]:
@@ -170,7 +185,9 @@ class _Builder:
     def _call(self, call: Call) -> None:
         assert call.marker
         args, kwargs = self._arguments(call.marker)
-        node = self._add("call_method", "__call__", (self._attribute(call.path), *args), kwargs, facts(call.marker).autocast)
+        node = self._add(
+            "call_method", "__call__", (self._attribute(call.path), *args), kwargs, facts(call.marker).autocast
+        )
         self._unpack(call, call.result, node)
 
     def _unpack(self, call: Call, result: Any, node: Node) -> None:
@@ -205,21 +222,30 @@ class _Builder:
         else:
             weights = rows(region.weights, spec.top_k)
         if fusion.weight_test:
-            ids = graph.call_function(torch.where, (graph.call_method(fusion.weight_test, (weights, 0)), ids, spec.experts))
+            ids = graph.call_function(
+                torch.where, (graph.call_method(fusion.weight_test, (weights, 0)), ids, spec.experts)
+            )
         self.fused = graph.call_function(fusion.op, (x, ids, weights, self.tensors, spec.text))
 
         if region.base:
             base = self.copies[region.base]
-            total = graph.call_method("add_" if self.in_place else "add", (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1])
+            total = graph.call_method(
+                "add_" if self.in_place else "add",
+                (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1],
+            )
             if self.in_place:
                 self.copies[region.out] = total
             else:
-                self.fused = graph.call_method("reshape", (graph.call_method("to", (total, spec.out_dtype)), -1, spec.out_features))
+                self.fused = graph.call_method(
+                    "reshape", (graph.call_method("to", (total, spec.out_dtype)), -1, spec.out_features)
+                )
 
     def _result_like(self, alias: Node) -> Node:
         """The fused result, in the shape of one of the accumulator's views."""
         value, result, width = tensor(alias), tensor(self.region.result), self.fusion.spec.out_features
-        is_whole = alias is self.region.result or (value.is_contiguous() and result.is_contiguous() and value.numel() == result.numel())
+        is_whole = alias is self.region.result or (
+            value.is_contiguous() and result.is_contiguous() and value.numel() == result.numel()
+        )
         if not is_whole:
             raise Decline("it keeps a view of a part of its result", facts(alias).source)
         if value.dim() == 2 and value.shape[-1] == width:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .panels import Matmul, down_matmul, up_matmul
-from .spec import BlockSpec
-from .target import Target
+from moe_compiler.lowering.panels import Matmul, down_matmul, up_matmul
+from moe_compiler.lowering.spec import BlockSpec
+from moe_compiler.lowering.target import Target
 
 MAX_PAIRS = 2**19  # (token, expert) pairs in one pass; more tokens are taken in chunks, which bounds scratch memory
 SCAN_PAIRS = 2048  # up to here one launch plans the routing; above, a counting sort in two launches does
@@ -177,7 +177,9 @@ def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:
 def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
     """An upper bound in bytes; the tests compare it with what Triton allocates."""
     stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
-    pipeline = tile.stages * tile.depth * (tile.rows * spec.dtype.itemsize + tile.columns * sum(d.itemsize for d in stored))
+    pipeline = (
+        tile.stages * tile.depth * (tile.rows * spec.dtype.itemsize + tile.columns * sum(d.itemsize for d in stored))
+    )
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
     result = tile.rows * tile.columns * spec.dtype.itemsize
     barriers = 1024

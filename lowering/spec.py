@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeVar
 import sympy
 import torch
 
-from . import pointwise
+from moe_compiler.lowering import pointwise
 
 FORMAT_VERSION = 1
 MAX_EXPERTS = 4096
@@ -130,12 +130,20 @@ def _checked(spec: BlockSpec) -> BlockSpec:
     """Kernels trust the spec, so no view may reach outside its tensor."""
     if not (1 <= spec.experts <= MAX_EXPERTS and 1 <= spec.top_k <= MAX_TOP_K):
         raise ValueError(f"the limits are {MAX_EXPERTS} experts and {MAX_TOP_K} for each token")
-    layers = [(up, spec.inner, spec.hidden) for up in spec.branches.values()] + [(spec.down, spec.out_features, spec.inner)]
+    layers = [(up, spec.inner, spec.hidden) for up in spec.branches.values()] + [
+        (spec.down, spec.out_features, spec.inner)
+    ]
     for projection, width, depth in layers:
         for view in filter(None, (projection.weight, projection.bias)):
             operand = spec.operands[view.operand]
-            last = view.offset + span((spec.experts, width, depth), (view.expert_stride, view.out_stride, view.in_stride))
-            if min(dataclasses.astuple(view)) < 0 or min(width, depth) < 1 or last > span(operand.shape, operand.strides):
+            last = view.offset + span(
+                (spec.experts, width, depth), (view.expert_stride, view.out_stride, view.in_stride)
+            )
+            if (
+                min(dataclasses.astuple(view)) < 0
+                or min(width, depth) < 1
+                or last > span(operand.shape, operand.strides)
+            ):
                 raise ValueError(f"{view} lies outside {operand}")
     return spec
 

@@ -11,23 +11,23 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from . import probes
-from .capture.ghost import MAX_KNOWN_FLOATS, Operand, leaves
-from .capture.recorder import MAX_NODES
-from .capture.trace import facts
-from .decisions import Decisions
-from .decline import CannotRun, Decline
-from .detect import Candidate
-from .example import Example
-from .lift import Lifted, Mixture, lift
-from .lift.experts import Expert, assemble
-from .lift.terms import MAX_TOKENS
-from .paths import resolve
-from .probes import Probe, Routings
-from .region import Region, tensor
-from .replace import Fusion, replace
-from .schedule import power_of_two
-from .spec import FLOAT_DTYPES, MAX_EXPERTS, dtype_name
+from moe_compiler.lowering import probes
+from moe_compiler.lowering.capture.ghost import MAX_KNOWN_FLOATS, Argument, leaves
+from moe_compiler.lowering.capture.recorder import MAX_NODES
+from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.decisions import Decisions
+from moe_compiler.lowering.decline import CannotRun, Decline
+from moe_compiler.lowering.detect import Candidate
+from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.lift import Lifted, Mixture, lift
+from moe_compiler.lowering.lift.experts import Expert, assemble
+from moe_compiler.lowering.lift.terms import MAX_TOKENS
+from moe_compiler.lowering.paths import resolve
+from moe_compiler.lowering.probes import Probe, Routings
+from moe_compiler.lowering.region import Region, tensor
+from moe_compiler.lowering.replace import Fusion, replace
+from moe_compiler.lowering.schedule import power_of_two
+from moe_compiler.lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, dtype_name
 
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
@@ -62,7 +62,9 @@ class _Verifier:
         lifted = lift(region)
         with self._blaming(region):
             self.experts = self._identify(lifted.mixtures)
-            spec, paths = assemble(self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p))
+            spec, paths = assemble(
+                self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p)
+            )
             if len(lifted.weight_tests) > 1:
                 raise Decline("it tests its routing weights in two different ways")
             in_range = self.candidate.ids.choices == self.count
@@ -96,7 +98,9 @@ class _Verifier:
         choices, count = self.candidate.ids.choices, self.count
         if not self.candidate.ids.distinct and self.top_k > 1:
             yield self.routings.repeated()
-        for value in (-1, -2, count, count + 1) if choices is None else sorted({count, choices - 1} & set(range(count, choices))):
+        for value in (
+            (-1, -2, count, count + 1) if choices is None else sorted({count, choices - 1} & set(range(count, choices)))
+        ):
             if value >= torch.iinfo(tensor(self.candidate.region.ids).dtype).min:
                 yield self.routings.stray(value)
         if self.fusion.weight_test:
@@ -104,7 +108,9 @@ class _Verifier:
 
     def _probe_large(self, region: Region, lifted: Lifted) -> int:
         """Overload a few experts with as many tokens as is quick; if counts leak, with as many as the example has."""
-        made = [result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Operand)]
+        made = [
+            result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
+        ]
         integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
         limits = [
             LARGE_PROBE_TOKENS,
@@ -119,7 +125,9 @@ class _Verifier:
         if self.decisions.leaks_counts and self.example.tokens > tokens:
             tokens = power_of_two(self.example.tokens)
             if tokens > MAX_TOKENS or tokens * nodes_per_token > MAX_NODES:
-                raise Decline(f"it hands counts to Python, so each size needs a probe, and {tokens:,} tokens are too many for one")
+                raise Decline(
+                    f"it hands counts to Python, so each size needs a probe, and {tokens:,} tokens are too many for one"
+                )
             self._probe(self.routings.alike(tokens))
         return tokens
 
@@ -144,7 +152,10 @@ class _Verifier:
             for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
                 if first.format_node() != other.format_node() or first.target != other.target:
                     source = other.meta.get("source") or first.meta.get("source")
-                    raise Decline("the code around the experts depends on sizes or routing in a way that a graph cannot hold", source)
+                    raise Decline(
+                        "the code around the experts depends on sizes or routing in a way that a graph cannot hold",
+                        source,
+                    )
         self.decisions.note(region)
         self.regions.append(region)
 
@@ -160,7 +171,9 @@ class _Verifier:
                 options[chosen] = options.get(chosen, seen) & seen
         for chosen in range(self.count):
             if len(options[chosen]) != 1:
-                raise Decline(f"the tokens that choose expert {chosen} do not all get its result, times their own weight")
+                raise Decline(
+                    f"the tokens that choose expert {chosen} do not all get its result, times their own weight"
+                )
         return [options[chosen].pop() for chosen in range(self.count)]
 
     def _check_pairs(self, mixture: Mixture, probe: Probe) -> None:
@@ -170,7 +183,9 @@ class _Verifier:
             passes = probe.weight > 0 if self.fusion.weight_test == "gt" else probe.weight != 0
             wanted = wanted if passes else Counter()
         if (found := Counter(mixture.summands)) != wanted:
-            raise Decline("a token gets more than its experts' results" if found - wanted else "a token loses an expert's result")
+            raise Decline(
+                "a token gets more than its experts' results" if found - wanted else "a token loses an expert's result"
+            )
 
     @contextmanager
     def _blaming(self, region: Region) -> Iterator[None]:

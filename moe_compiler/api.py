@@ -55,7 +55,7 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
 
 
 def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
-    """The report that `rewrite` would give. Changes nothing, and needs no weights: the model may be on the meta device."""
+    """The report that `rewrite` would give. Changes nothing; the model may be on the meta device."""
     return _report(_find(model, example_inputs))
 
 
@@ -88,7 +88,9 @@ def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Exam
     devices = {parameter.device.type for parameter in model.parameters()} or {"meta"}
     for tensor in leaves((args, kwargs), torch.Tensor):
         if tensor.dim() and not {"meta", tensor.device.type} & devices and not tensor.is_meta:
-            raise ValueError(f"example_inputs: expected tensors on {' or '.join(sorted(devices))}, got one on {tensor.device}")
+            raise ValueError(
+                f"example_inputs: expected tensors on {' or '.join(sorted(devices))}, got one on {tensor.device}"
+            )
         if not tensor.numel():
             raise ValueError(f"example_inputs: expected at least one token, got a tensor of shape {list(tensor.shape)}")
 
@@ -113,5 +115,7 @@ def _report(findings: list[Finding]) -> Report:
             report.fused.append(FusedBlock(finding.path, *sizes, dtype_name(spec.dtype), activation, finding.eval_only))
         else:
             hint = "; if the inputs were made up, pass example_inputs" * (isinstance(outcome, CannotRun))
-            report.declined.append(DeclinedBlock(finding.path, outcome.reason + hint, outcome.source and str(outcome.source)))
+            report.declined.append(
+                DeclinedBlock(finding.path, outcome.reason + hint, outcome.source and str(outcome.source))
+            )
     return report

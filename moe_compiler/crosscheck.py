@@ -50,7 +50,9 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
         want = run(with_forward(traced_forward(type(module))))
     for ours, theirs in zip(got, want, strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise Decline(f"its result is {theirs.dtype} {list(theirs.shape)}, and the fused one {ours.dtype} {list(ours.shape)}")
+            raise Decline(
+                f"its result is {theirs.dtype} {list(theirs.shape)}, and the fused one {ours.dtype} {list(ours.shape)}"
+            )
         error, size = (ours.double() - theirs.double()).norm(), theirs.double().norm()
         if size.isfinite() and not error <= _tolerance(plan, theirs.dtype) * size:
             raise Decline(f"on random tokens the fused result differs from its own by {error / size:.1e}")

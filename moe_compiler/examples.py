@@ -29,7 +29,7 @@ MAX_WIDTHS = 4
 
 def example_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
     values, keywords = bind(parameter_names(original_forward(type(module))), args, kwargs)
-    return Example.of(values, keywords, _largest_parameter(module).device)
+    return Example.of(values, keywords, largest_weight(module).device)
 
 
 def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], Decline | None]:
@@ -39,9 +39,11 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
     def observer(path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         child = resolve(module, path)
         if id(child) not in seen and could_hold_experts(child):
-            given = [value.inner if isinstance(value, Ghost) else value for value in (*args, *kwargs.values())]
+            given = [value.backing if isinstance(value, Ghost) else value for value in (*args, *kwargs.values())]
             if all(tensor.numel() for tensor in leaves(given, torch.Tensor)):
-                seen[id(child)] = example_for(child, tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :], strict=True)))
+                seen[id(child)] = example_for(
+                    child, tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :], strict=True))
+                )
 
     try:
         capture(module, example, observer=observer)
@@ -50,11 +52,25 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
     return seen, None
 
 
+def has_forward(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
+
+
 def could_hold_experts(module: nn.Module) -> bool:
-    if type(module) is nn.Linear or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+    if type(module) is nn.Linear or not has_forward(module):  # there are thousands of linear layers
         return False
-    ranks = (parameter.dim() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
-    return sum(itertools.islice((rank - 1 for rank in ranks if rank > 1), 2)) >= 2
+    return sum(itertools.islice((matrix.dim() - 1 for matrix in _matrices(module)), 2)) >= 2
+
+
+def _matrices(module: nn.Module) -> Iterator[torch.Tensor]:
+    stored = itertools.chain(module.parameters(), module.buffers())
+    return (tensor for tensor in stored if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2)
+
+
+def largest_weight(module: nn.Module) -> torch.Tensor:
+    """Its dtype and device stand for the module's."""
+    floating = (matrix for matrix in _matrices(module) if matrix.is_floating_point())
+    return max(floating, key=torch.numel, default=torch.empty(0, device="cpu"))
 
 
 def invent(module: nn.Module, parent: nn.Module | None) -> Example:
@@ -78,8 +94,8 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
 
 def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
     signature = inspect.signature(original_forward(type(module)))
-    dtype = next((p.dtype for p in sorted(module.parameters(), key=torch.numel, reverse=True) if p.is_floating_point()), None)
-    sizes = Counter(size for parameter in module.parameters() if parameter.dim() >= 2 for size in parameter.shape[-2:])
+    dtype = largest_weight(module).dtype
+    sizes = Counter(size for matrix in _matrices(module) for size in matrix.shape[-2:])
     widths = [width for width, _ in sizes.most_common(MAX_WIDTHS)]
 
     def accepts(count: int) -> bool:
@@ -98,7 +114,10 @@ def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
     for shape, width in itertools.product(shapes[::-1], widths if accepts(3) else ()):
         x = torch.empty(*shape, width, dtype=dtype, device="meta")
         top_k, weight_dtype = _routing_of_sibling(module, parent, x) or (2, x.dtype)
-        ids, weights = torch.arange(top_k, device="cpu").repeat(*shape, 1), x.new_empty(*shape, top_k, dtype=weight_dtype)
+        ids, weights = (
+            torch.arange(top_k, device="cpu").repeat(*shape, 1),
+            x.new_empty(*shape, top_k, dtype=weight_dtype),
+        )
         orders = [guess(x, ids, weights), guess(x, weights, ids)]
         second = parameter_names(original_forward(type(module)))[1:2]  # both may run, so the name breaks the tie
         yield from orders[:: -1 if second and re.search("weight|score|prob|gate", second[0]) else 1]
@@ -122,7 +141,3 @@ def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Te
 
 def _size(module: nn.Module) -> int:
     return sum(1 for _ in module.modules())
-
-
-def _largest_parameter(module: nn.Module) -> torch.Tensor:
-    return max(module.parameters(), key=torch.numel, default=torch.empty(0, device="cpu"))

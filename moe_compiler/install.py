@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -24,7 +24,7 @@ _WRAPPED_FORWARDS = ("forward", "_old_forward")  # where accelerate keeps the bo
 def install(module: nn.Module, plan: Plan, states: dict[type, State]) -> None:
     """`states` is shared by the calls for one model."""
     if not hasattr(type(module), "_moe_compiler_original"):
-        _swap_class(module, _fused_class(type(module)))
+        _swap_class(module, _fused_class(cast(type, type(module))))
     state = states.setdefault(type(module), State())
     state.adopt(module)
     if plan not in state.plans:
@@ -46,7 +46,9 @@ def check_installable(module: nn.Module) -> None:
 
 
 def _is_own_forward(module: nn.Module, method: Any) -> bool:
-    return isinstance(method, types.MethodType) and method.__self__ is module and method.__func__ is type(module).forward
+    return (
+        isinstance(method, types.MethodType) and method.__self__ is module and method.__func__ is type(module).forward
+    )
 
 
 def _swap_class(module: nn.Module, cls: type[nn.Module]) -> None:
@@ -77,12 +79,17 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
     setattr(forward, FUSED_MARK, True)
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"forward": forward, "__reduce_ex__": reduce, "__setstate__": set_state, "_moe_compiler_original": original}
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__setstate__": set_state,
+        "_moe_compiler_original": original,
+    }
     fused: type[nn.Module] = type(original)(original.__name__, (original,), identity | members)  # type: ignore[misc]
     return fused
 
 
-def load_module(version: int, original: type[nn.Module]) -> nn.Module:
+def load_module(version: int, original: type) -> nn.Module:
     """Pickles name this function, so it keeps its name and arguments."""
     check_pickle_version(version)
     return object.__new__(_fused_class(original))

@@ -10,6 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -49,9 +50,11 @@ def _has_triton() -> bool:
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Target(card.gcnArchName.split(":")[0], card.shared_memory_per_block, card.multi_processor_count, tf32=False)
+        return Target(
+            card.gcnArchName.split(":")[0], card.shared_memory_per_block, card.multi_processor_count, tf32=False
+        )
     hopper = card.major == 9
     name, shared_memory = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
     return Target(name, shared_memory, card.multi_processor_count, tma=hopper, dependent_launch=hopper)
@@ -89,7 +92,9 @@ class Launcher:
                 self._launch(chunk, aligned, *(tensor[start : start + chunk] for tensor in rows), *operands)
         return out
 
-    def _operands(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], aligned: bool) -> Sequence[torch.Tensor]:
+    def _operands(
+        self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], aligned: bool
+    ) -> Sequence[torch.Tensor]:
         spec = self.spec
         if len(tensors) == len(spec.operands) and spec.experts > 1:
             return tensors

@@ -47,16 +47,18 @@ class Fingerprints(dict[int, Hashable]):
 
     def of(self, module: nn.Module) -> Hashable:
         if id(module) not in self:
-            tensors = [*module._parameters.items(), *module._buffers.items()]
-            settings = [(k, v) for k, v in vars(module).items() if isinstance(v, CONSTANTS) and not _LAYER_NUMBER.search(k)]
-            self[id(module)] = hash((
-                (type(module).__module__, type(module).__qualname__, id(getattr(type(module), "forward", None))),
-                tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if t is not None and not is_lazy(t)),
+            cls: Any = type(module)
+            tensors = [(name, t) for name, t in (module._parameters | module._buffers).items() if t is not None]
+            settings = {name: value for name, value in vars(module).items() if isinstance(value, CONSTANTS)}
+            parts = (
+                (cls.__module__, cls.__qualname__, id(cls.forward)),
+                tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if not is_lazy(t)),
                 tuple((name, self.of(child)) for name, child in module._modules.items() if child is not None),
-                tuple(settings),
+                tuple(setting for setting in settings.items() if not _LAYER_NUMBER.search(setting[0])),
                 (bool(module._forward_hooks or module._forward_pre_hooks), "forward" in vars(module)),
-                picks_implementation(type(module)) and module.config._experts_implementation,
-            ))  # fmt: skip
+                picks_implementation(cls) and vars(module)["config"]._experts_implementation,
+            )
+            self[id(module)] = hash(parts)
         return self[id(module)]
 
 
@@ -64,7 +66,7 @@ _LAYER_NUMBER = re.compile("layer_?(id|num|ind)")
 
 
 def call_fingerprint(module: nn.Module, example: Example) -> Hashable:
-    def describe(value: Any) -> Hashable:
+    def describe(value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.dim(), value.shape[example.token_axes(value) :]
         return value if isinstance(value, CONSTANTS) else type(value)

@@ -50,7 +50,8 @@ class Portable:
         batches: list[tuple[slice, dict[int, int]]] = []
         end = 0
         for expert, count in zip(experts.tolist(), counts.tolist(), strict=True):
-            start, end, sizes = end, end + count, {}
+            sizes: dict[int, int] = {}
+            start, end = end, end + count
             if not 0 <= expert < self.spec.experts:
                 continue
             if batches and end - batches[-1][0].start <= self._batch_rows:
@@ -73,7 +74,8 @@ class Portable:
         def each_expert(parts: list[torch.Tensor]) -> torch.Tensor:
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-        width, results = matmul.width, {}
+        width = matmul.width
+        results: dict[str, torch.Tensor] = {}
         inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
         for panel in matmul.panels:
             adjacent = panel.pairing == "interleaved" or panel.gap == width * panel.view.out_stride

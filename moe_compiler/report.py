@@ -37,7 +37,11 @@ class Report:
             return "No MoE block found. If the model has one, pass example_inputs."
         lines = [f"{len(self.fused)} of {total} MoE block{'s' * (total > 1)} fused"]
         rows = [
-            (paths, *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)), b.activation + " (eval only)" * b.eval_only)
+            (
+                paths,
+                *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)),
+                b.activation + " (eval only)" * b.eval_only,
+            )
             for paths, b in _folded(self.fused)
             if isinstance(b, FusedBlock)
         ]
@@ -58,7 +62,9 @@ def _folded(blocks: list[FusedBlock] | list[DeclinedBlock]) -> list[tuple[str, F
         match = re.fullmatch(r"((?:.*?\.)??)(0|[1-9][0-9]*)(\..*|)", block.path)
         before, number, after = match.groups() if match else (block.path or "(model)", None, "")
         groups[before, after, replace(block, path="")] += [int(number)] if number else []
-    return [(_printable(before + _ranges(numbers) + after), block) for (before, after, block), numbers in groups.items()]
+    return [
+        (_printable(before + _ranges(numbers) + after), block) for (before, after, block), numbers in groups.items()
+    ]
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from .examples import could_hold_experts, invent
+from .examples import could_hold_experts, has_forward, invent, largest_weight
 from .install import check_installable
 from .lowering.capture.forwards import original_forward
 from .lowering.decline import Decline, NoExperts, Unexamined, declining
@@ -54,7 +55,7 @@ class Search:
         if id(module) in self._visited:
             return []
         self._visited.add(id(module))
-        is_candidate = could_hold_experts(module)
+        is_candidate = could_hold_experts(module) or (has_forward(module) and _looks_like_experts(module))
         below = [
             finding
             for name, child in module.named_children()
@@ -62,7 +63,9 @@ class Search:
         ]
         if any(isinstance(finding.outcome, Plan) and finding.module in module._modules.values() for finding in below):
             # What ran beside the experts and chose none is shared experts.
-            below = [f for f in below if not (isinstance(f.outcome, NoExperts) and f.module in module._modules.values())]
+            below = [
+                f for f in below if not (isinstance(f.outcome, NoExperts) and f.module in module._modules.values())
+            ]
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         own = self._examine(module, path, parent)
@@ -101,7 +104,7 @@ class Search:
 
 
 def _known_plan(module: nn.Module, example: Example) -> Plan | None:
-    device = max(module.parameters(), key=torch.numel).device
+    device = largest_weight(module).device
     with suppress(Decline), torch.no_grad():
         blank = example.resized(1, 1).map_tensors(lambda tensor: torch.empty_like(tensor, device=device))
         return known_plan(module, blank.values, blank.keywords)
@@ -122,16 +125,29 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 def _looks_like_experts(module: nn.Module) -> bool:
-    """Is it worth a line in the report, though no expert loop was seen in it?"""
-    is_convolution = isinstance(module, nn.modules.conv._ConvNd)
-    if any(p.dim() == 3 and min(p.shape) > 1 for p in module.parameters(recurse=False)) and not is_convolution:
+    """Is it worth a line in the report, even if no expert loop is seen in it? Packed weights hide one, for example."""
+    own = [parameter for parameter in module._parameters.values() if parameter is not None and not is_lazy(parameter)]
+    if any(p.dim() == 3 and min(p.shape) > 1 for p in own) and not isinstance(module, nn.modules.conv._ConvNd):
         return True
-    for child in module.children():
-        if isinstance(child, (nn.ModuleList, nn.ModuleDict)) and len(child) > 1:
-            shapes = {tuple(p.shape for p in member.parameters() if p.dim() == 2) for member in child.children()}
-            matrices = shapes.pop()
-            routers = (p for other in module.children() if other is not child for p in other.parameters())
-            is_routed = any(p.dim() == 2 and len(child) in p.shape for p in [*routers, *module.parameters(recurse=False)])
-            if not shapes and 1 <= len(matrices) <= 3 and (is_routed or "expert" in type(module).__name__.lower()):
+    for child in module._modules.values():
+        if (
+            isinstance(child, (nn.ModuleList, nn.ModuleDict))
+            and len(child) > 1
+            and len(set(map(type, child.children()))) == 1
+        ):
+            others = [layer for other in module.children() if other is not child for layer in other.modules()]
+            widths = {getattr(layer, "out_features", None) for layer in others}
+            widths |= {
+                size
+                for layer in [module, *others]
+                for p in layer.parameters(recurse=False)
+                if not is_lazy(p) and p.dim() == 2
+                for size in p.shape
+            }
+            is_small = (
+                sum(parameter.dim() >= 2 for parameter in next(child.children()).parameters() if not is_lazy(parameter))
+                <= 3
+            )
+            if is_small and (len(child) in widths or "expert" in type(module).__name__.lower()):
                 return True
     return False

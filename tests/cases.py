@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from moe_compiler.lowering.pointwise import GATE, UP, call
 from moe_compiler.lowering.spec import BlockSpec, Operand, Projection, View
 
-LAYOUTS = ["stacked", "transposed", "interleaved", "interleaved_transposed", "up_first", "separate", "modules", "offset"]
+LAYOUTS = [
+    "stacked",
+    "transposed",
+    "interleaved",
+    "interleaved_transposed",
+    "up_first",
+    "separate",
+    "modules",
+    "offset",
+]
 
 ACTIVATIONS = {
     "swiglu": (call("silu", GATE) * UP, lambda g, u: F.silu(g) * u),
@@ -116,7 +125,9 @@ class Layer:
 
         for expert in range(case.experts):
             token, slot = torch.where(ids.long() == expert)
-            factor = {at: 1 for at in ("input", "inner", "output")} | {case.weight_at: weights[token, slot, None].double()}
+            factor = {at: 1 for at in ("input", "inner", "output")} | {
+                case.weight_at: weights[token, slot, None].double()
+            }
             rows = x[token].double() * factor["input"]
             inner = ACTIVATIONS[case.activation][1](project("gate", expert, rows), project("up", expert, rows))
             out.index_add_(0, token, project("down", expert, inner * factor["inner"]) * factor["output"])

@@ -4,7 +4,6 @@ from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from torch.utils._pytree import tree_leaves
 
 import moe_compiler

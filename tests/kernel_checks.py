@@ -38,7 +38,9 @@ def test_both_ends_of_every_bucket(device):
             layer.check(*layer.inputs(tokens))
 
 
-@pytest.mark.parametrize("counts", [[0, 1, 0, 127, 0, 0, 129, 0], [0, 0, 0, 0, 0, 0, 0, 2500], [64, 65, 128, 192, 193, 1, 0, 0]])
+@pytest.mark.parametrize(
+    "counts", [[0, 1, 0, 127, 0, 0, 129, 0], [0, 0, 0, 0, 0, 0, 0, 2500], [64, 65, 128, 192, 193, 1, 0, 0]]
+)
 def test_idle_and_overloaded_experts(counts, device):
     layer = Layer(Case(top_k=1, hidden=32, inner=16), device)
     x, _, weights = layer.inputs(sum(counts))

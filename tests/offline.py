@@ -15,7 +15,9 @@ from moe_compiler.launch import load_kernels
 def _compiling_for(name):
     """Turn every launch into a compilation, and collect the results."""
     gpu = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
-    driver = SimpleNamespace(get_current_target=lambda: gpu, get_current_device=lambda: name, get_current_stream=lambda _: 0)
+    driver = SimpleNamespace(
+        get_current_target=lambda: gpu, get_current_device=lambda: name, get_current_stream=lambda _: 0
+    )
     compiled = {}
 
     def launcher(kernel, grid):

@@ -9,7 +9,9 @@ from tests.helpers import assert_fused_and_same, rewritten
 
 
 def test_report_folds_layers_and_gives_reasons():
-    model = nn.ModuleDict({"layers": nn.ModuleList([*(LoopOverHit() for _ in range(3)), CapacityBySlice(), LoopOverHit()])})
+    model = nn.ModuleDict(
+        {"layers": nn.ModuleList([*(LoopOverHit() for _ in range(3)), CapacityBySlice(), LoopOverHit()])}
+    )
     lines = str(moe_compiler.explain(model)).splitlines()
     assert lines[0] == "4 of 5 MoE blocks fused"
     assert lines[2].split() == ["layers.{0-2,4}", "8", "2", "32", "48", "float32", "up*silu(gate)"]

@@ -25,7 +25,9 @@ def recording(graphs):
 
 
 def test_one_graph_for_all_sizes_and_routings(graphs):
-    model, original = rewritten(nn.Sequential(LoopOverHit(), SortNumpyOffsets(), InterleavedClamped()).to(DEVICE).eval())
+    model, original = rewritten(
+        nn.Sequential(LoopOverHit(), SortNumpyOffsets(), InterleavedClamped()).to(DEVICE).eval()
+    )
     compiled = torch.compile(model, backend=recording(graphs), fullgraph=True, dynamic=True)
     with no_fallback():
         for batch, length in [(2, 5), (3, 40), (7, 9)]:

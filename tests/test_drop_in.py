@@ -215,6 +215,53 @@ def test_an_expert_that_is_changed_is_never_fused_wrongly(reason):
     assert reason in moe_compiler.explain(original).declined[0].reason
 
 
+class Int8Linear(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.register_buffer("scale", linear.weight.detach().abs().amax(1, keepdim=True) / 127)
+        self.register_buffer("packed", (linear.weight.detach() / self.scale).round().to(torch.int8))
+
+    def forward(self, x):
+        return x @ (self.packed * self.scale).T
+
+
+class Rounded(torch.Tensor):
+    """A weight whose bytes are not what a matmul uses, as torchao's are."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is nn.functional.linear:
+            return function(args[0], args[1].as_subclass(torch.Tensor).round(decimals=1))
+        return super().__torch_function__(function, types, args, kwargs or {})
+
+
+def quantise(module, kind):
+    for expert in module.experts:
+        for name, linear in list(expert.named_children()):
+            if kind == "module":
+                setattr(expert, name, Int8Linear(linear))
+            else:
+                linear.weight = nn.Parameter(linear.weight.detach().as_subclass(Rounded))
+
+
+@pytest.mark.parametrize("kind", ["module", "tensor subclass"])
+def test_another_librarys_quantisation_is_kept_and_reported(kind):
+    module, original = pair()
+    for block in (module, original):
+        quantise(block, kind)
+    assert_falls_back_with_one_warning(module, original, "runs the original")
+    report = moe_compiler.rewrite(original)
+    assert not report.fused and len(report.declined) == 1 and "analysis failed" not in report.declined[0].reason
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(DEVICE != "cpu", reason="dynamic quantisation is for CPUs")
+def test_experts_with_no_visible_weights_are_reported():
+    module = torch.ao.quantization.quantize_dynamic(LoopOverHit().eval(), {"experts"})
+    report = moe_compiler.rewrite(module)
+    assert not report.fused and len(report.declined) == 1
+
+
 def test_removing_a_hook_fuses_again():
     module, original = pair()
     with module.experts[0].register_forward_pre_hook(lambda *_: None), pytest.warns(UserWarning, match="has hooks"):

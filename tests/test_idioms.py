@@ -39,7 +39,9 @@ def test_look_alike_is_declined_with_its_reason_and_line(block):
 
 
 @pytest.mark.parametrize("block", [idioms.LoopOverHit, idioms.GatherWeights, idioms.DenseMasked, idioms.WeightOnInput])
-@pytest.mark.parametrize(("hidden", "inner", "experts", "top_k"), [(8, 8, 8, 8), (16, 16, 16, 1), (21, 42, 2, 2), (7, 3, 3, 2)])
+@pytest.mark.parametrize(
+    ("hidden", "inner", "experts", "top_k"), [(8, 8, 8, 8), (16, 16, 16, 1), (21, 42, 2, 2), (7, 3, 3, 2)]
+)
 def test_sizes_that_coincide(block, hidden, inner, experts, top_k):
     module, original = rewritten(block(hidden, inner, experts, top_k).eval())
     for batch, length in [(1, 1), (1, hidden), (experts, 5)]:

@@ -123,7 +123,9 @@ class RepeatedIndex(Block):
         out = torch.zeros_like(x)
         for e, expert in enumerate(self.experts):
             token, slot = torch.where(ids == e)
-            out.scatter_add_(0, token.view(-1, 1).repeat(1, x.shape[-1]), expert(x[token]).mul_(weights[token, slot, None]))
+            out.scatter_add_(
+                0, token.view(-1, 1).repeat(1, x.shape[-1]), expert(x[token]).mul_(weights[token, slot, None])
+            )
         return out
 
 

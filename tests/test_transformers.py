@@ -76,7 +76,9 @@ def test_router_logits_and_auxiliary_loss_are_unchanged():
     with torch.no_grad(), no_fallback():
         got, want = model(input_ids, **options), original(input_ids, **options)
     assert fired == [1] and got.aux_loss > 0
-    torch.testing.assert_close(*((out.loss, out.aux_loss, out.router_logits) for out in (got, want)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *((out.loss, out.aux_loss, out.router_logits) for out in (got, want)), atol=1e-4, rtol=1e-4
+    )
 
     with pytest.warns(UserWarning, match="needs gradients") as caught:
         for each in (model, original):
@@ -145,7 +147,11 @@ def test_lora_is_never_lost(first, layout):
     if layout == "stacked":
         (model, x), targets = tiny("gpt_oss"), {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
     else:
-        model, x, targets = LoopOverHit().to(DEVICE), torch.randn(3, 11, 32, device=DEVICE), {"target_modules": ["a", "c"]}
+        model, x, targets = (
+            LoopOverHit().to(DEVICE),
+            torch.randn(3, 11, 32, device=DEVICE),
+            {"target_modules": ["a", "c"]},
+        )
     original = copy.deepcopy(model)
     if first == "rewrite":
         moe_compiler.rewrite(model)
@@ -159,3 +165,14 @@ def test_lora_is_never_lost(first, layout):
         moe_compiler.rewrite(model)
     assert_same(model, original, x, tolerance=1e-4)
     assert_same(model.merge_and_unload(), original, x, tolerance=1e-4)
+
+
+def test_the_example_takes_a_folder(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    tiny("granitemoe")[0].save_pretrained(tmp_path)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(hf_zoo.VOCAB)}, "w5"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    command = [sys.executable, "-m", "examples.rewrite_transformers", tmp_path, "--tokens", "4"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "2 of 2 MoE blocks fused" in output and "same tokens as the original" in output

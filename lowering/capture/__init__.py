@@ -17,15 +17,15 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..decline import CannotRun, Decline, SourceLine
-from ..example import Example
-from ..paths import Item, Path
-from .forwards import traced_forward
-from .ghost import Ghost, GhostMode, stand_in
-from .recorder import Override, Recorder, bookkeeping, is_user_file
-from .shadow import Shadows
-from .surroundings import Surroundings
-from .trace import Place, Trace
+from moe_compiler.lowering.capture.forwards import traced_forward
+from moe_compiler.lowering.capture.ghost import Ghost, GhostMode, stand_in
+from moe_compiler.lowering.capture.recorder import Override, Recorder, bookkeeping, is_user_file
+from moe_compiler.lowering.capture.shadow import Shadows
+from moe_compiler.lowering.capture.surroundings import Surroundings
+from moe_compiler.lowering.capture.trace import Place, Trace
+from moe_compiler.lowering.decline import CannotRun, Decline, SourceLine
+from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.paths import Item, Path
 
 Observer = Callable[[Path, tuple[Any, ...], dict[str, Any]], None]
 
@@ -33,7 +33,10 @@ _one_at_a_time = threading.RLock()  # a trace borrows the global random state, a
 
 
 def capture(
-    module: nn.Module, example: Example, overrides: Mapping[Place, Override] | None = None, observer: Observer | None = None
+    module: nn.Module,
+    example: Example,
+    overrides: Mapping[Place, Override] | None = None,
+    observer: Observer | None = None,
 ) -> Trace:
     """`overrides` force the values at given places. `observer` sees the arguments of every module call."""
     device = example.device
@@ -59,7 +62,9 @@ def capture(
         recorder.outermost_frame = sys._getframe()
         given = example.map_tensors(lambda tensor: Ghost(stand_in(tensor, keep_values=True), device))
         inputs = [recorder.add_input(f"input{index}", ghost) for index, ghost in enumerate(given.tensors)]  # type: ignore[arg-type]
-        values = [v if isinstance(v, Ghost) else shadows.of(v, ("arguments", Item(i))) for i, v in enumerate(given.values)]
+        values = [
+            v if isinstance(v, Ghost) else shadows.of(v, ("arguments", Item(i))) for i, v in enumerate(given.values)
+        ]
         args, kwargs = replace(given, values=tuple(values)).call_arguments()
         root = shadows.of(module)
         try:
@@ -73,7 +78,14 @@ def capture(
         finally:
             recorder.outermost_frame = None
     return Trace(
-        recorder.graph, recorder.call, recorder.calls, inputs, shadows.reads, shadows.changes(), shadows.aliases, recorder.creators
+        recorder.graph,
+        recorder.call,
+        recorder.calls,
+        inputs,
+        shadows.reads,
+        shadows.changes(),
+        shadows.aliases,
+        recorder.creators,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .ghost import Ghost, GhostMode, Op, leaves
+from moe_compiler.lowering.capture.ghost import Ghost, GhostMode, Op, leaves
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,11 @@ def _batch(count: int) -> str:
 def _matmul(input: torch.Tensor, other: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
     rows, columns = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
     inputs = (_batch(input.dim() - 2) + rows + "k", _batch(other.dim() - 2) + "k" + columns)
-    return Contraction(inputs, _batch(max(input.dim(), other.dim()) - 2) + rows + columns), (input, other), {"bias": bias}
+    return (
+        Contraction(inputs, _batch(max(input.dim(), other.dim()) - 2) + rows + columns),
+        (input, other),
+        {"bias": bias},
+    )
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
@@ -77,7 +81,9 @@ def _einsum(equation: Any, *factors: Any) -> Parsed | None:
     if not arrow:
         output = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     spare = [letter for letter in string.ascii_letters if letter not in equation]
-    widths = [factor.dim() - len(term) + 3 if "..." in term else 0 for term, factor in zip(terms, factors, strict=False)]
+    widths = [
+        factor.dim() - len(term) + 3 if "..." in term else 0 for term, factor in zip(terms, factors, strict=False)
+    ]
 
     def spell(term: str, width: int) -> str:
         return term.replace("...", "".join(spare[:width][::-1]))

@@ -14,7 +14,7 @@ import torch
 from torch.fx.immutable_collections import immutable_dict
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
-from ..decline import Decline
+from moe_compiler.lowering.decline import Decline
 
 aten = torch.ops.aten
 
@@ -25,20 +25,27 @@ FACTORIES = {
     *(aten.full, aten.full_like, aten.new_full, aten.rand_like, aten.randn_like),
     *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided),
 }
-VALUE_SHAPED = {aten.nonzero, aten.masked_select, aten.bincount, aten._unique2, aten.unique_dim, aten.unique_consecutive}
+VALUE_SHAPED = {
+    aten.nonzero,
+    aten.masked_select,
+    aten.bincount,
+    aten._unique2,
+    aten.unique_dim,
+    aten.unique_consecutive,
+}
 _NEED_VALUES = {*VALUE_SHAPED, aten._local_scalar_dense, aten.equal, aten.allclose}
 _MATMULS = {aten.mm, aten.addmm, aten.bmm}
 _MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 class Ghost(torch.Tensor):
-    inner: torch.Tensor
+    backing: torch.Tensor
     is_genuine = False  # computed from constants alone, so its values are the real ones
 
-    def __new__(cls, inner: torch.Tensor, device: torch.device) -> Ghost:
-        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
-        ghost = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=device, **layout)  # type: ignore[arg-type]
-        ghost.inner = inner
+    def __new__(cls, backing: torch.Tensor, device: torch.device) -> Ghost:
+        layout = {"strides": backing.stride(), "storage_offset": backing.storage_offset(), "dtype": backing.dtype}
+        ghost = torch.Tensor._make_wrapper_subclass(cls, backing.shape, device=device, **layout)  # type: ignore[arg-type]
+        ghost.backing = backing
         return ghost
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -50,17 +57,17 @@ class Ghost(torch.Tensor):
         def real(ghost: Ghost) -> torch.Tensor:
             if not ghost.is_genuine:
                 raise RuntimeError("this tensor is a stand-in from moe-compiler's analysis, and has no values")
-            return ghost.inner.to(ghost.device)
+            return ghost.backing.to(ghost.device)
 
         args, kwargs = map_leaves((args, kwargs or {}), Ghost, real)
         return op(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Ghost({list(self.inner.shape)}, {self.inner.dtype})"
+        return f"Ghost({list(self.backing.shape)}, {self.backing.dtype})"
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class Argument:
     """A tensor as one op saw it."""
 
     tensor: torch.Tensor
@@ -77,27 +84,27 @@ class Operand:
 
 @dataclass
 class Op:
-    """An ATen call that is not a view. Tensors are `Operand`s."""
+    """An ATen call that is not a view. Tensors are `Argument`s."""
 
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Any
+    result: Any = None
 
     @property
-    def inputs(self) -> list[Operand]:
+    def inputs(self) -> list[Argument]:
         """The operands whose values matter."""
         is_factory = getattr(self.target, "overloadpacket", None) in FACTORIES
-        return [] if is_factory else list(leaves((self.args, self.kwargs), Operand))
+        return [] if is_factory else list(leaves((self.args, self.kwargs), Argument))
 
     @property
-    def written(self) -> list[Operand]:
+    def written(self) -> list[Argument]:
         if not getattr(self.target, "_schema", None) or not self.target._schema.is_mutable:
             return []
         formals = self.target._schema.arguments
         given = dict(zip((formal.name for formal in formals), self.args, strict=False)) | self.kwargs
         changed = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
-        return list(leaves(changed, Operand))
+        return list(leaves(changed, Argument))
 
     @property
     def is_random(self) -> bool:
@@ -124,7 +131,9 @@ def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[An
         items = [map_leaves(item, kind, function) for item in value]
         if hasattr(value, "_fields"):
             return type(value)(*items)
-        return items if isinstance(value, list) else tuple(items) if isinstance(value, torch.Size) else type(value)(items)
+        return (
+            items if isinstance(value, list) else tuple(items) if isinstance(value, torch.Size) else type(value)(items)
+        )
     if type(value) in (dict, immutable_dict):
         return {key: map_leaves(item, kind, function) for key, item in value.items()}
     if isinstance(value, slice):
@@ -160,31 +169,31 @@ class GhostMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled during a trace, and the wrapper would import Dynamo
 
-    def operand(self, tensor: torch.Tensor) -> Operand:
-        inner = tensor.inner if isinstance(tensor, Ghost) else stand_in(tensor, keep_values=True)
-        is_known = not inner.is_meta and storage_of(inner) not in self._overwritten
-        return Operand(inner, inner._version if is_known else None)
+    def operand(self, tensor: torch.Tensor) -> Argument:
+        backing = tensor.backing if isinstance(tensor, Ghost) else stand_in(tensor, keep_values=True)
+        is_known = not backing.is_meta and storage_of(backing) not in self._overwritten
+        return Argument(backing, backing._version if is_known else None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
         tensors = list(leaves((args, kwargs), torch.Tensor))
         devices = [kwargs.get("device"), *(tensor.device for tensor in tensors if tensor.dim())]
         device = next(filter(None, [*devices, *(tensor.device for tensor in tensors)]), torch.device("cpu"))
-        call = Op(op, *map_leaves((args, kwargs), torch.Tensor, self.operand), None)
+        call = Op(op, map_leaves(args, torch.Tensor, self.operand), map_leaves(kwargs, torch.Tensor, self.operand))
         if torch.Tag.inplace_view in op.tags:
-            args[0].inner = op(aten.alias(args[0].inner), *args[1:], **kwargs)
+            args[0].backing = op(aten.alias(args[0].backing), *args[1:], **kwargs)
             return return_and_correct_aliasing(op, args, kwargs, args[0])
         if op.is_view or op is aten._unsafe_view.default:
             result = _run(call, lambda operand: operand.tensor, None)
         else:
             result = self._execute(call)
-            call.result = map_leaves(result, torch.Tensor, lambda tensor: Operand(tensor, None))
+            call.result = map_leaves(result, torch.Tensor, lambda tensor: Argument(tensor, None))
             self.log.append(call)
-        given = {id(tensor.inner): tensor for tensor in tensors if isinstance(tensor, Ghost)} if call.written else {}
+        given = {id(tensor.backing): tensor for tensor in tensors if isinstance(tensor, Ghost)} if call.written else {}
         ghosts = map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Ghost(t, device))
         is_genuine = not call.is_random and all(getattr(tensor, "is_genuine", True) for tensor in tensors)
         for ghost in leaves(ghosts, Ghost):
-            ghost.is_genuine = is_genuine and not ghost.inner.is_meta
+            ghost.is_genuine = is_genuine and not ghost.backing.is_meta
         return ghosts
 
     def _execute(self, call: Op) -> Any:
@@ -203,7 +212,9 @@ class GhostMode(TorchDispatchMode):
                 raise Decline("it routes by the values of its activations")
             if inferred is not None and not (is_small and _has_indices(inferred) and not call.written):
                 return self._without_values(call, inferred)
-        result = _run(call, lambda operand: _invent(operand.tensor) if operand.version is None else operand.tensor, "cpu")
+        result = _run(
+            call, lambda operand: _invent(operand.tensor) if operand.version is None else operand.tensor, "cpu"
+        )
         for operand in call.written:  # below autograd, nothing counts versions
             torch.autograd.graph.increment_version(operand.tensor)
         if _has_indices(result) and any(operand.tensor.is_floating_point() for operand in inputs):
@@ -220,8 +231,10 @@ class GhostMode(TorchDispatchMode):
     def _infer(self, call: Op) -> Any:
         """The result on the meta device. Meta kernels are slow, and experts repeat the same calls."""
         if call.target.overloadpacket in _MASK_INDEXED:
-            call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs, None)
-        layouts = map_leaves((call.args, call.kwargs), Operand, lambda o: (o.tensor.shape, o.tensor.stride(), o.tensor.dtype))
+            call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs)
+        layouts = map_leaves(
+            (call.args, call.kwargs), Argument, lambda o: (o.tensor.shape, o.tensor.stride(), o.tensor.dtype)
+        )
         key = (call.target, repr(layouts))
         if key not in self._layouts:
             self._layouts[key] = _run(call, lambda operand: to_meta(operand.tensor), "meta")
@@ -234,7 +247,11 @@ def stand_in(tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
     if not tensor.is_floating_point():
         if tensor.numel() > 4 * MAX_KNOWN_FLOATS:
             return to_meta(tensor)
-        return tensor.detach().to("cpu", copy=True) if is_plain else torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return (
+            tensor.detach().to("cpu", copy=True)
+            if is_plain
+            else torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        )
     if keep_values and is_plain and tensor.numel() <= MAX_KNOWN_FLOATS:
         return tensor.detach().to("cpu", copy=True)
     if tensor.dim() <= 1 and tensor.is_contiguous():
@@ -242,8 +259,8 @@ def stand_in(tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
     return to_meta(tensor)
 
 
-def _run(call: Op, unwrap: Callable[[Operand], torch.Tensor], device: str | None) -> Any:
-    args, kwargs = map_leaves((call.args, call.kwargs), Operand, unwrap)
+def _run(call: Op, unwrap: Callable[[Argument], torch.Tensor], device: str | None) -> Any:
+    args, kwargs = map_leaves((call.args, call.kwargs), Argument, unwrap)
     if device and (kwargs.get("device") or call.target.overloadpacket in FACTORIES):
         kwargs["device"] = device
     if "generator" in kwargs:  # the user's own must not advance
@@ -252,7 +269,11 @@ def _run(call: Op, unwrap: Callable[[Operand], torch.Tensor], device: str | None
 
 
 def _invent(like: torch.Tensor) -> torch.Tensor:
-    values = torch.empty_like(like, device="cpu") if type(like) is torch.Tensor else torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    values = (
+        torch.empty_like(like, device="cpu")
+        if type(like) is torch.Tensor
+        else torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    )
     return values.copy_(torch.randn(like.shape, device="cpu")) if like.is_floating_point() else values.zero_()
 
 
@@ -260,11 +281,11 @@ def _has_indices(result: Any) -> bool:
     return any(not tensor.is_floating_point() for tensor in leaves(result, torch.Tensor))
 
 
-def _without_masks(indices: list[Operand | None]) -> list[Operand | None]:
-    expanded: list[Operand | None] = []
+def _without_masks(indices: list[Argument | None]) -> list[Argument | None]:
+    expanded: list[Argument | None] = []
     for index in indices:
         if index is not None and index.tensor.dtype == torch.bool:
-            expanded += [Operand(part, 0) for part in index.values.nonzero(as_tuple=True)]
+            expanded += [Argument(part, 0) for part in index.values.nonzero(as_tuple=True)]
         else:
             expanded.append(index)
     return expanded

@@ -19,13 +19,13 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..decline import Decline, SourceLine
-from ..example import autocast_of
-from ..paths import Path
-from . import contractions, trace
-from .ghost import Ghost, GhostMode, Op, aten, leaves, map_leaves, storage_of
-from .scalars import Integer, Real, Scalar
-from .trace import Call, Facts, Place, facts, tensor_of
+from moe_compiler.lowering.capture import contractions, trace
+from moe_compiler.lowering.capture.ghost import Ghost, GhostMode, Op, aten, leaves, map_leaves, storage_of
+from moe_compiler.lowering.capture.scalars import Integer, Real, Scalar
+from moe_compiler.lowering.capture.trace import Call, Facts, Place, facts, tensor_of
+from moe_compiler.lowering.decline import Decline, SourceLine
+from moe_compiler.lowering.example import autocast_of
+from moe_compiler.lowering.paths import Path
 
 MAX_NODES = 100_000
 
@@ -59,7 +59,9 @@ class Recorder(TorchFunctionMode):
             return self._convert(name, *args, **kwargs)
         self.ghosts.log = []
         if name == "one_hot" and args:
-            self._check_classes(args[0], *map_leaves((*args[1:], *kwargs.values()), Scalar, lambda scalar: scalar.value))
+            self._check_classes(
+                args[0], *map_leaves((*args[1:], *kwargs.values()), Scalar, lambda scalar: scalar.value)
+            )
         plain_args, plain_kwargs = map_leaves((args, kwargs), Scalar, lambda scalar: scalar.value)
         result = contractions.run(self.ghosts, name, function, plain_args, plain_kwargs)
         if name in _SIZES and id(args[0]) not in self._stored:
@@ -105,7 +107,7 @@ class Recorder(TorchFunctionMode):
 
     def length(self, value: Any) -> Any:
         """`len`, for the user's code: the builtin would strip a size of its origin."""
-        return value.size(0) if isinstance(value, Ghost) and value.inner.dim() else len(value)
+        return value.size(0) if isinstance(value, Ghost) and value.backing.dim() else len(value)
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         value = function(*map_leaves(operands, Scalar, lambda scalar: scalar.value))
@@ -155,7 +157,11 @@ class Recorder(TorchFunctionMode):
             values = operand.tensor if operand.version is not None else torch.zeros_like(operand.tensor, device="cpu")
             result = getattr(values.clone(), name)(*args, **kwargs)
             is_tracked = name in ("tolist", "item") and values.dtype != torch.bool
-            node = self._add("call_method", name, tensor) if is_tracked else self._add("call_function", trace.escape, tensor)
+            node = (
+                self._add("call_method", name, tensor)
+                if is_tracked
+                else self._add("call_function", trace.escape, tensor)
+            )
             facts(node).ops = [Op(aten._local_scalar_dense.default, (operand,), {}, None)]
             facts(node).ragged = facts(node).from_values = True
             if is_tracked:
@@ -179,7 +185,9 @@ class Recorder(TorchFunctionMode):
         about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]
 
         # An argument that lends only its shape or dtype, as in `zeros_like(x)`, is not read.
-        used = [operand.tensor for op in ops for operand in op.inputs] + [ghost.inner for ghost in leaves(result, Ghost)]
+        used = [operand.tensor for op in ops for operand in op.inputs] + [
+            ghost.backing for ghost in leaves(result, Ghost)
+        ]
         storages = set(map(storage_of, used))
         inputs = [(source, tensor_of(source)) for source in node.all_input_nodes]
         about.reads = [
@@ -195,7 +203,7 @@ class Recorder(TorchFunctionMode):
             return result
         reshaped_in_place = name.endswith("_") and not ops
         if isinstance(result, Ghost) and id(result) in self._nodes and not reshaped_in_place:
-            result = Ghost(result.inner, result.device)  # the argument keeps its own node
+            result = Ghost(result.backing, result.device)  # the argument keeps its own node
         return self._bind(node, result)
 
     def _bind(self, node: Node, result: Any) -> Any:
@@ -209,10 +217,10 @@ class Recorder(TorchFunctionMode):
             return type(result)(items)
         if isinstance(result, Ghost):
             self._nodes[id(result)] = result, node
-            facts(node).value = result.inner
-            self.creators.setdefault(storage_of(result.inner), node)
+            facts(node).value = result.backing
+            self.creators.setdefault(storage_of(result.backing), node)
             if override := self.overrides.get(facts(node).place):
-                override(result.inner)
+                override(result.backing)
         return self._track(node, result) if isinstance(result, (int, float)) else result
 
     def _add(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Node:

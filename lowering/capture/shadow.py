@@ -17,11 +17,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..paths import REGISTRIES, Item, Path
-from .trace import Call, Read
+from moe_compiler.lowering.capture.trace import Call, Read
+from moe_compiler.lowering.paths import REGISTRIES, Item, Path
 
 CONTAINERS = (list, tuple, dict, set, deque)
 _STATE = "_moe_compiler_shadow"
+_HEAP_TYPE = 1 << 9  # a class written in Python, whose whole state is in `__dict__`
 _OPAQUE = (type, types.FunctionType, types.ModuleType, types.MethodType, functools.partial, enum.Enum, *CONTAINERS)
 
 
@@ -29,9 +30,16 @@ def has_state(value: object) -> bool:
     """Is it an object whose attributes we follow, rather than a value that we take as it is?"""
     if isinstance(value, nn.Module):
         return True
-    is_python_class = all(base.__flags__ & (1 << 9) for base in type(value).__mro__[:-1]) or type(value) is types.SimpleNamespace
+    is_python_class = (
+        all(base.__flags__ & _HEAP_TYPE for base in type(value).__mro__[:-1]) or type(value) is types.SimpleNamespace
+    )
     from_torch = type(value).__module__.partition(".")[0] in ("torch", "logging")
-    return hasattr(value, "__dict__") and is_python_class and not from_torch and not isinstance(value, (torch.Tensor, *_OPAQUE))
+    return (
+        hasattr(value, "__dict__")
+        and is_python_class
+        and not from_torch
+        and not isinstance(value, (torch.Tensor, *_OPAQUE))
+    )
 
 
 @dataclass
@@ -97,8 +105,11 @@ class Shadows:
         return shadow
 
     def _object(self, value: Any, path: Path) -> Any:
-        cls = _shadow_class(type(value))
-        shadow = self._remember(value, (types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object).__new__(cls), path)
+        original: type = type(value)
+        cls = _shadow_class(original)
+        shadow = self._remember(
+            value, (types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object).__new__(cls), path
+        )
         attributes = dict(vars(value))
         state = _State(self, path, attributes)
         if isinstance(value, nn.Module):  # nn.Module reaches into these without asking
@@ -155,4 +166,6 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _shadow_class(cls: type) -> type:
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, (_Shadow, cls), namespace | ({"__call__": _call} if issubclass(cls, nn.Module) else {}))  # type: ignore[misc]
+    return type(cls)(
+        cls.__name__, (_Shadow, cls), namespace | ({"__call__": _call} if issubclass(cls, nn.Module) else {})
+    )

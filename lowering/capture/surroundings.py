@@ -5,26 +5,28 @@ from __future__ import annotations
 import builtins
 import copy
 import dis
-import functools
 import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ..decline import Decline, SourceLine
-from .recorder import is_user_file
-from .shadow import CONTAINERS, contents, has_state, same_items
+from moe_compiler.lowering.capture.recorder import is_user_file
+from moe_compiler.lowering.capture.shadow import CONTAINERS, contents, has_state, same_items
+from moe_compiler.lowering.decline import Decline, SourceLine
 
 _MISSING = object()
 
 
 class Surroundings:
     def __init__(self, module: nn.Module) -> None:
-        self.classes = list({base: None for child in module.modules() for base in type(child).__mro__ if _is_users(base)})
+        self.classes = list(
+            {base: None for child in module.modules() for base in type(child).__mro__ if _is_users(base)}
+        )
         self.functions: dict[types.FunctionType, None] = {}
         self.globals: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         holders = [*self.classes, *module.modules()]
@@ -37,7 +39,11 @@ class Surroundings:
         if not isinstance(value, types.FunctionType):
             return
         function = inspect.unwrap(value)  # what a decorator keeps is its own business
-        if function in self.functions or not hasattr(function, "__code__") or not is_user_file(function.__code__.co_filename):
+        if (
+            function in self.functions
+            or not hasattr(function, "__code__")
+            or not is_user_file(function.__code__.co_filename)
+        ):
             return
         self.functions[function] = None
         for name in _names(function.__code__):
@@ -55,7 +61,9 @@ class Surroundings:
             starts = dict(dis.findlinestarts(code))
             for instruction in dis.get_instructions(code):
                 if instruction.argval == name:
-                    return SourceLine(code.co_filename, starts[max(start for start in starts if start <= instruction.offset)])
+                    return SourceLine(
+                        code.co_filename, starts[max(start for start in starts if start <= instruction.offset)]
+                    )
         return None
 
     @contextmanager
@@ -75,21 +83,22 @@ class Surroundings:
         """Undo what the body changes, and decline if there was anything."""
         checks: list[tuple[str, Callable[[], bool]]] = []
         for namespace, name in self.globals.values():
-            checks += _watch(name, lambda n=namespace, k=name: n.get(k), lambda v, n=namespace, k=name: n.update({k: v}))  # type: ignore[misc]
+            checks += _watch(name, partial(namespace.get, name), partial(namespace.__setitem__, name))
         for cls in self.classes:
-            checks.append((cls.__name__, functools.partial(_drop_new_attributes, cls, set(vars(cls)))))
+            checks.append((cls.__name__, partial(_drop_new_attributes, cls, set(vars(cls)))))
             for name in [name for name in vars(cls) if not name.startswith(("__", "_abc"))]:
-                label = f"{cls.__name__}.{name}"
-                checks += _watch(label, lambda c=cls, k=name: vars(c).get(k), lambda v, c=cls, k=name: setattr(c, k, v))  # type: ignore[misc]
+                checks += _watch(f"{cls.__name__}.{name}", partial(vars(cls).get, name), partial(setattr, cls, name))
         for function in self.functions:
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                checks += _watch(name, lambda c=cell: _cell(c), lambda v, c=cell: setattr(c, "cell_contents", v))  # type: ignore[misc]
+                checks += _watch(name, partial(_cell, cell), partial(setattr, cell, "cell_contents"))
         try:
             yield
         finally:
             changed = [name for name, undo in checks if undo()]
         if changed:
-            raise Decline(f"each call changes `{changed[0]}`, outside the module", self.line_of(changed[0].split(".")[-1]))
+            raise Decline(
+                f"each call changes `{changed[0]}`, outside the module", self.line_of(changed[0].split(".")[-1])
+            )
 
 
 def _drop_new_attributes(cls: type, before: set[str]) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ..decline import SourceLine
-from ..paths import Path
-from .ghost import Op
+from moe_compiler.lowering.capture.ghost import Op
+from moe_compiler.lowering.decline import SourceLine
+from moe_compiler.lowering.paths import Path
 
 Autocast = torch.dtype | None
 

@@ -7,15 +7,24 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from ..capture.ghost import Operand, storage_of
-from ..capture.trace import facts
-from ..decline import Decline
-from ..region import Region, tensor
-from ..spec import span
-from .experts import Expert, ExpertReader
-from .field import Buffer, Field
-from .interpreter import Interpreter, WeightTest
-from .terms import COLUMN_BITS, MAX_FEATURES, TERM_SHIFT, TOKEN_BITS, Input, RoutingWeight, distinct_rows, for_tokens
+from moe_compiler.lowering.capture.ghost import Argument, storage_of
+from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.lift.experts import Expert, ExpertReader
+from moe_compiler.lowering.lift.field import Buffer, Field
+from moe_compiler.lowering.lift.interpreter import Interpreter, WeightTest
+from moe_compiler.lowering.lift.terms import (
+    COLUMN_BITS,
+    MAX_FEATURES,
+    TERM_SHIFT,
+    TOKEN_BITS,
+    Input,
+    RoutingWeight,
+    distinct_rows,
+    for_tokens,
+)
+from moe_compiler.lowering.region import Region, tensor
+from moe_compiler.lowering.spec import span
 
 
 @dataclass
@@ -89,7 +98,7 @@ def _define_weights(interpreter: Interpreter, weights: torch.Tensor, ids: torch.
 
 def _result_terms(interpreter: Interpreter, region: Region) -> torch.Tensor:
     result, terms = tensor(region.result), interpreter.terms
-    field = terms.map(lambda row: row, [interpreter.load(Operand(result, None))], result.shape)
+    field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):
         raise Decline("the features of its result are not on the last axis")
     codes = field.table.expand(*result.shape[:-1], 1).flatten()

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 import sympy
 import torch
 
-from ..capture.contractions import Contraction
-from ..decline import Decline
-from .field import Field
-from .terms import STORED, Projected, Stored, Terms, feature_axis, is_stored
+from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.lift.field import Field
+from moe_compiler.lowering.lift.terms import STORED, Projected, Stored, Terms, feature_axis, is_stored
 
 
 def summed(terms: Terms, field: Field, axes: Iterable[int]) -> Field:
@@ -88,6 +88,8 @@ def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], 
         path, address = terms.stored_at(matrix)
         return terms.symbol(Projected(source, Stored(path, matrices.shape[width], address, *layout), dtype))
 
-    shape = [1 if axis == depth else size for axis, size in enumerate(torch.broadcast_shapes(rows.shape, matrices.shape))]
+    shape = [
+        1 if axis == depth else size for axis, size in enumerate(torch.broadcast_shapes(rows.shape, matrices.shape))
+    ]
     table = terms.combine([rows.table, matrices.table], project)
     return Field(tuple(shape), table, tuple(int(axis == width) for axis in range(len(shape))))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
-from .. import pointwise
-from ..decline import Decline
-from ..paths import Path, dotted
-from ..spec import BlockSpec, Operand, Projection, View, WeightAt
-from .terms import Projected, RoutingWeight, Stored, Terms, Unset
+from moe_compiler.lowering import pointwise
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.lift.terms import Projected, RoutingWeight, Stored, Terms, Unset
+from moe_compiler.lowering.paths import Path, dotted
+from moe_compiler.lowering.spec import BlockSpec, Operand, Projection, View, WeightAt
 
 _NOT_TWO_LAYERS = "an expert is not two matmuls with a pointwise activation between them"
 
@@ -128,7 +128,11 @@ def assemble(
         per_expert = len(set(paths)) > 1
         stride = 0 if per_expert or len(stored) == 1 else stored[1].start - stored[0].start
         layouts = {Operand.of(tensor_at(path), per_expert) for path in set(paths)}
-        if len(layouts) > 1 or stride < 0 or any(part.start != stored[0].start + e * stride for e, part in enumerate(stored)):
+        if (
+            len(layouts) > 1
+            or stride < 0
+            or any(part.start != stored[0].start + e * stride for e, part in enumerate(stored))
+        ):
             raise Decline("the experts' weights are not laid out alike, and in the order of their ids")
         key = paths if per_expert else paths[:1]
         operands.setdefault(key, layouts.pop())

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..capture.ghost import storage_of
-from ..decline import Decline
+from moe_compiler.lowering.capture.ghost import storage_of
+from moe_compiler.lowering.decline import Decline
 
 MAX_TABLE = 2**24
 
@@ -66,7 +66,11 @@ class Field:
     def arrange(self, axes: Sequence[int | None]) -> Field:
         """Permute; None is a new axis of size 1. Axes that are left out must have size 1 in the table."""
         kept = [axis for axis in axes if axis is not None]
-        table = self.table.permute(*kept, *(axis for axis in range(len(self.shape)) if axis not in kept)) if self.shape else self.table
+        table = (
+            self.table.permute(*kept, *(axis for axis in range(len(self.shape)) if axis not in kept))
+            if self.shape
+            else self.table
+        )
         table = table.reshape([1 if axis is None else self.table.shape[axis] for axis in axes])
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         return Field(shape, table, tuple(0 if axis is None else self.steps[axis] for axis in axes))
@@ -97,7 +101,10 @@ class Buffer:
         table = content.table.flatten()[self._table_index(index, positions)]
         for axis in content.moving_axes:
             table = table + index.get(axis, 0) * content.steps[axis]
-        steps = [content.steps[moves[axis][0]] * moves[axis][1] if axis in moves else 0 for axis in range(len(positions.shape))]
+        steps = [
+            content.steps[moves[axis][0]] * moves[axis][1] if axis in moves else 0
+            for axis in range(len(positions.shape))
+        ]
         return Field(positions.shape, table, tuple(steps))
 
     def open_rows(self, positions: Field, axis: int | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -109,7 +116,12 @@ class Buffer:
         kept = None
         if axis is not None:
             kept, multiple = self._locate(positions)[2].get(axis, (None, 0))
-            if kept is None or multiple != 1 or self.content.shape[kept] != positions.shape[axis] or self.content.steps[kept] > 1:
+            if (
+                kept is None
+                or multiple != 1
+                or self.content.shape[kept] != positions.shape[axis]
+                or self.content.steps[kept] > 1
+            ):
                 raise Decline("it writes parts of rows")
         content = self.content.tabulate(other for other in range(len(self.content.shape)) if other != kept)
         table = content.table if self._owns_table else content.table.clone(memory_format=torch.contiguous_format)
@@ -138,7 +150,7 @@ class Buffer:
         return positions, index, moves
 
     def _unravel(self, positions: torch.Tensor) -> dict[int, torch.Tensor]:
-        rest, index = positions - self.layout.storage_offset(), {}
+        rest, index = positions - int(self.layout.storage_offset()), {}
         for axis in self._axes:
             index[axis] = (rest // self.layout.stride(axis)).clamp_(0, self.layout.shape[axis] - 1)
             rest = rest - index[axis] * self.layout.stride(axis)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import sympy
 from sympy import Expr
 
-from ..decline import Decline
-from ..pointwise import call, number
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.pointwise import call, number
 
 
 def _where(condition: Expr, chosen: Expr | float, other: Expr | float) -> Expr:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..decline import CannotRun
-from .field import Field
+from moe_compiler.lowering.decline import CannotRun
+from moe_compiler.lowering.lift.field import Field, along
 
 Coordinate = torch.Tensor | int  # indices that broadcast to the result, or the result's axis that it follows
 
@@ -28,7 +28,9 @@ def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Fiel
     coordinates |= {axis: len(before) + len(block) + place for place, axis in enumerate(after)}
     for axis, index in indexed.items():
         wrapped = torch.where(index < 0, index.long() + view.shape[axis], index.long())
-        coordinates[axis] = wrapped.reshape([*[1] * (len(before) + len(block) - index.dim()), *index.shape, *[1] * len(after)])
+        coordinates[axis] = wrapped.reshape(
+            [*[1] * (len(before) + len(block) - index.dim()), *index.shape, *[1] * len(after)]
+        )
     return _positions(view, coordinates, shape)
 
 
@@ -43,14 +45,16 @@ def selected(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
 def gathered(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
     """`view.gather(axis, index)`."""
     axis %= view.dim()
-    return _positions(view, {other: compressed(index) if other == axis else other for other in range(view.dim())}, index.shape)
+    return _positions(
+        view, {other: compressed(index) if other == axis else other for other in range(view.dim())}, index.shape
+    )
 
 
 def compressed(values: torch.Tensor) -> torch.Tensor:
     """Size 1 on each axis along which nothing changes, as in an index that was expanded over the features."""
-    for axis in sorted(range(values.dim()), key=lambda axis: (values.stride(axis) != 0, -axis)):
+    for axis in sorted(range(values.dim()), key=lambda axis: (values.stride()[axis] != 0, -axis)):
         first = values.narrow(axis, 0, min(values.shape[axis], 1))
-        if values.stride(axis) == 0 or bool((values == first).all()):
+        if values.stride()[axis] == 0 or bool((values == first).all()):
             values = first
     return values
 
@@ -64,9 +68,7 @@ def _positions(view: torch.Tensor, coordinates: dict[int, Coordinate], shape: Se
             raise CannotRun("it indexes out of range")
         else:
             table = table + coordinate * view.stride(axis)
-    # An axis that the table covers cannot also be long.
     for axis, step in enumerate(steps):
-        if step and table.shape[axis] > 1:
-            table = table + torch.arange(shape[axis]).view([-1 if other == axis else 1 for other in range(len(shape))]) * step
-            steps[axis] = 0
+        if step and table.shape[axis] > 1:  # an axis that the table covers cannot also be long
+            table, steps[axis] = table + along(axis, shape) * step, 0
     return Field(tuple(shape), table, tuple(steps))

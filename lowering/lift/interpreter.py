@@ -10,14 +10,14 @@ from typing import Any, Literal
 import sympy
 import torch
 
-from .. import pointwise
-from ..capture.contractions import Contraction
-from ..capture.ghost import FACTORIES, Op, Operand, leaves, storage_of
-from ..decline import Decline
-from . import algebra, indexing
-from .field import Buffer, Field, Memory
-from .formulas import FORMULAS
-from .terms import TERM_SHIFT, RoutingWeight, Terms, Unset, feature_axis, is_stored
+from moe_compiler.lowering import pointwise
+from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.capture.ghost import FACTORIES, Argument, Op, leaves, storage_of
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.lift import algebra, indexing
+from moe_compiler.lowering.lift.field import Buffer, Field, Memory
+from moe_compiler.lowering.lift.formulas import FORMULAS
+from moe_compiler.lowering.lift.terms import TERM_SHIFT, RoutingWeight, Terms, Unset, feature_axis, is_stored
 
 WeightTest = Literal["gt", "ne"]  # how a weight compares with zero, if the block skips the other pairs
 
@@ -30,7 +30,7 @@ class Interpreter:
         self._fills: Memory = Memory()  # constant tensors; their recorded values may have been overwritten since
 
     def run(self, op: Op) -> None:
-        results = [operand.tensor for operand in leaves(op.result, Operand)]
+        results = [operand.tensor for operand in leaves(op.result, Argument)]
         if results and not any(tensor.numel() for tensor in results):
             return
         if op.is_random:
@@ -45,17 +45,17 @@ class Interpreter:
         if not self._tests_weights(name, op, results):
             self._compute(name.removesuffix("_"), op, results[0] if results else None)
 
-    def load(self, operand: Operand, positions: Field | None = None) -> Field:
+    def load(self, operand: Argument, positions: Field | None = None) -> Field:
         tensor = operand.tensor
         if positions is None and not self._is_symbolic(operand) and storage_of(tensor) not in self._fills:
             table = self.terms.constants(indexing.compressed(operand.values))
             return Field(tuple(tensor.shape), table, (0,) * tensor.dim())
         return self._buffer(operand).load(positions or Field.positions(tensor))
 
-    def _is_symbolic(self, operand: Operand) -> bool:
+    def _is_symbolic(self, operand: Argument) -> bool:
         return operand.version is None or storage_of(operand.tensor) in self.memory
 
-    def _buffer(self, operand: Operand) -> Buffer:
+    def _buffer(self, operand: Argument) -> Buffer:
         storage = storage_of(operand.tensor)
         if storage in self.memory or storage in self._fills:
             return self.memory.get(storage) or self._fills[storage]
@@ -72,15 +72,21 @@ class Interpreter:
         """Keep track of which tensors hold one constant, through an op on known values."""
         for operand in op.written:
             self._fills.pop(storage_of(operand.tensor), None)
-        if name in ("index", "index_select", "gather", "clone", "repeat", "_to_copy") and results[0].is_floating_point():
+        if (
+            name in ("index", "index_select", "gather", "clone", "repeat", "_to_copy")
+            and results[0].is_floating_point()
+        ):
             source = self._fills.get(storage_of(op.args[0].tensor))
             if source and op.args[0].tensor.is_floating_point():
                 self._fills.define(results[0], Field.affine((), int(source.content.table)))
 
-    def _indices(self, operand: Operand) -> torch.Tensor:
+    def _indices(self, operand: Argument) -> torch.Tensor:
         if self._is_symbolic(operand):
             raise Decline("which rows it takes depends on values other than the experts' ids, as with a threshold")
         return operand.values
+
+    def _index_list(self, indices: list[Argument | None]) -> list[torch.Tensor | None]:
+        return [self._indices(index) if index else None for index in indices]
 
     def _tests_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
         """Is it `gates > 0` or `gates != 0`? Then its recorded result stands, and the fused form repeats the test."""
@@ -115,7 +121,7 @@ class Interpreter:
             formula = lambda left, right, alpha=1: self.terms.add(left, right)  # noqa: E731
         given = [*op.args, *op.kwargs.values()]
         given = [pointwise.number(value) if isinstance(value, (int, float)) else value for value in given]
-        places = [place for place, value in enumerate(given) if isinstance(value, Operand)]
+        places = [place for place, value in enumerate(given) if isinstance(value, Argument)]
 
         def apply(*rows: sympy.Expr) -> sympy.Expr:
             filled = dict(enumerate(given)) | dict(zip(places, rows, strict=True))
@@ -125,7 +131,12 @@ class Interpreter:
         return self.terms.map(apply, [self.load(given[place]) for place in places], shape)
 
     def _contraction(
-        self, contraction: Contraction, factors: Sequence[Operand], result: torch.Tensor, bias: Operand | None = None, ends: Operand | None = None
+        self,
+        contraction: Contraction,
+        factors: Sequence[Argument],
+        result: torch.Tensor,
+        bias: Argument | None = None,
+        ends: Argument | None = None,
     ) -> Field:
         fields = [self.load(factor) for factor in factors[: 1 if ends else None]]
         if ends:
@@ -140,7 +151,9 @@ class Interpreter:
         destination, source = op.result.tensor, op.args[0]
         if not op.written:
             self.memory.define(destination, self.load(source))
-        buffer = self.memory[storage_of(destination)] = self._buffer(source) if op.written else self.memory[storage_of(destination)]
+        buffer = self.memory[storage_of(destination)] = (
+            self._buffer(source) if op.written else self.memory[storage_of(destination)]
+        )
         if values is None or not math.prod(positions.shape):
             return
         if is_stored(buffer.content) or is_stored(values):
@@ -153,7 +166,9 @@ class Interpreter:
         width = 1 if axis is None else positions.shape[axis]
         is_first = True
         while len(index):  # rows that share a destination take turns
-            turn = torch.full_like(table, -1).scatter_(0, index, torch.arange(len(index)))[index] == torch.arange(len(index))
+            turn = torch.full_like(table, -1).scatter_(0, index, torch.arange(len(index)))[index] == torch.arange(
+                len(index)
+            )
             here, rows = index[turn], new[turn]
             if accumulate:
                 parts = [Field((len(here), width), codes[:, None], steps) for codes in (table[here], rows)]
@@ -163,54 +178,67 @@ class Interpreter:
             table[here] = rows
             index, new, is_first = index[~turn], new[~turn], False
 
-    def _scatter(self, op: Op, positions: Field, source: Operand | float, accumulate: bool, factor: float = 1) -> None:
+    def _scatter(self, op: Op, positions: Field, source: Argument | float, accumulate: bool, factor: float = 1) -> None:
         if factor != 1:
             raise Decline("it scales a scattered sum with `alpha`")
         values = None
         if math.prod(positions.shape):
-            if not isinstance(source, Operand):
+            if not isinstance(source, Argument):
                 values = self.terms.constant(source)
             else:  # `scatter` may use only a corner of its source
-                corner = [slice(size) for size in positions.shape] if source.tensor.dim() == len(positions.shape) else []
-                values = self.load(Operand(source.tensor[tuple(corner)], source.version))
+                corner = (
+                    [slice(size) for size in positions.shape] if source.tensor.dim() == len(positions.shape) else []
+                )
+                values = self.load(Argument(source.tensor[tuple(corner)], source.version))
         self._store(op, positions, values, accumulate)
 
     # One method for each ATen op that is not pointwise, with its signature. It returns the result, or stores it.
 
-    def _aten_clone(self, op: Op, source: Operand, **_: Any) -> Field:
+    def _aten_clone(self, op: Op, source: Argument, **_: Any) -> Field:
         if op.result.tensor.dtype != source.tensor.dtype:
             self.casts.add(op.result.tensor.dtype)
         return self.load(source)
 
     _aten_to_copy = _aten_clone
 
-    def _aten_copy(self, op: Op, destination: Operand, source: Operand, *_: Any) -> Field:
+    def _aten_copy(self, op: Op, destination: Argument, source: Argument, *_: Any) -> Field:
         return self._aten_clone(op, source)
 
-    def _aten_index(self, op: Op, source: Operand, indices: list[Operand | None]) -> Field:
-        return self.load(source, indexing.advanced(source.tensor, [index and self._indices(index) for index in indices]))
+    def _aten_index(self, op: Op, source: Argument, indices: list[Argument | None]) -> Field:
+        return self.load(source, indexing.advanced(source.tensor, self._index_list(indices)))
 
-    def _aten_index_select(self, op: Op, source: Operand, dim: int, index: Operand) -> Field:
+    def _aten_index_select(self, op: Op, source: Argument, dim: int, index: Argument) -> Field:
         return self.load(source, indexing.selected(source.tensor, dim, self._indices(index)))
 
-    def _aten_embedding(self, op: Op, source: Operand, index: Operand, *_: Any) -> Field:
+    def _aten_embedding(self, op: Op, source: Argument, index: Argument, *_: Any) -> Field:
         return self._aten_index(op, source, [index])
 
-    def _aten_gather(self, op: Op, source: Operand, dim: int, index: Operand, **_: Any) -> Field:
+    def _aten_gather(self, op: Op, source: Argument, dim: int, index: Argument, **_: Any) -> Field:
         return self.load(source, indexing.gathered(source.tensor, dim, self._indices(index)))
 
-    def _aten_index_put(self, op: Op, _: Operand, indices: list[Operand | None], values: Operand, accumulate: bool = False) -> None:
-        positions = indexing.advanced(op.result.tensor, [index and self._indices(index) for index in indices])
+    def _aten_index_put(
+        self, op: Op, _: Argument, indices: list[Argument | None], values: Argument, accumulate: bool = False
+    ) -> None:
+        positions = indexing.advanced(op.result.tensor, self._index_list(indices))
         self._scatter(op, positions, values, accumulate)
 
-    def _aten_index_add(self, op: Op, _: Operand, dim: int, index: Operand, source: Operand, alpha: float = 1) -> None:
+    def _aten_index_add(
+        self, op: Op, _: Argument, dim: int, index: Argument, source: Argument, alpha: float = 1
+    ) -> None:
         self._scatter(op, indexing.selected(op.result.tensor, dim, self._indices(index)), source, True, alpha)
 
-    def _aten_index_copy(self, op: Op, _: Operand, dim: int, index: Operand, source: Operand) -> None:
+    def _aten_index_copy(self, op: Op, _: Argument, dim: int, index: Argument, source: Argument) -> None:
         self._scatter(op, indexing.selected(op.result.tensor, dim, self._indices(index)), source, False)
 
     def _aten_scatter(
-        self, op: Op, _: Operand, dim: int, index: Operand, source: Operand | float, reduce: str | None = None, include_self: bool = True
+        self,
+        op: Op,
+        _: Argument,
+        dim: int,
+        index: Argument,
+        source: Argument | float,
+        reduce: str | None = None,
+        include_self: bool = True,
     ) -> None:
         if reduce not in (None, "add", "sum") or not include_self:
             raise Decline(f"it combines results by `{reduce}`" + ("" if include_self else " without `include_self`"))
@@ -218,25 +246,27 @@ class Interpreter:
 
     _aten_scatter_reduce = _aten_scatter
 
-    def _aten_scatter_add(self, op: Op, destination: Operand, dim: int, index: Operand, source: Operand) -> None:
+    def _aten_scatter_add(self, op: Op, destination: Argument, dim: int, index: Argument, source: Argument) -> None:
         self._aten_scatter(op, destination, dim, index, source, "add")
 
-    def _aten_cat(self, op: Op, parts: list[Operand], dim: int = 0) -> Field:
+    def _aten_cat(self, op: Op, parts: list[Argument], dim: int = 0) -> Field:
         fields = [self.load(part) for part in parts if part.tensor.numel()]
         return algebra.concatenated(self.terms, fields, dim % op.result.tensor.dim())
 
-    def _aten_stack(self, op: Op, parts: list[Operand], dim: int = 0) -> Field:
+    def _aten_stack(self, op: Op, parts: list[Argument], dim: int = 0) -> Field:
         axes: list[int | None] = list(range(parts[0].tensor.dim()))
         axes.insert(dim := dim % op.result.tensor.dim(), None)
         return algebra.concatenated(self.terms, [self.load(part).arrange(axes) for part in parts], dim)
 
-    def _aten_repeat(self, op: Op, source: Operand, repeats: list[int]) -> Field:
+    def _aten_repeat(self, op: Op, source: Argument, repeats: list[int]) -> Field:
         field = self.load(source).broadcast([*[1] * (len(repeats) - source.tensor.dim()), *source.tensor.shape])
         field = field.tabulate(axis for axis, count in enumerate(repeats) if count > 1)
         table = field.table.repeat([count if size > 1 else 1 for count, size in zip(repeats, field.shape, strict=True)])
         return Field(tuple(op.result.tensor.shape), table, field.steps)
 
-    def _aten_sum(self, op: Op, source: Operand, dim: list[int] | None = None, keepdim: bool = False, **_: Any) -> Field:
+    def _aten_sum(
+        self, op: Op, source: Argument, dim: list[int] | None = None, keepdim: bool = False, **_: Any
+    ) -> Field:
         if not source.tensor.numel():
             return self.terms.constant(0)
         rank = source.tensor.dim()
@@ -244,10 +274,13 @@ class Interpreter:
         total = algebra.summed(self.terms, self._aten_clone(op, source), axes)
         return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])
 
-    def _aten_mean(self, op: Op, source: Operand, *args: Any, **kwargs: Any) -> Field:
-        total, share = self._aten_sum(op, source, *args, **kwargs), op.result.tensor.numel() / max(source.tensor.numel(), 1)
+    def _aten_mean(self, op: Op, source: Argument, *args: Any, **kwargs: Any) -> Field:
+        total, share = (
+            self._aten_sum(op, source, *args, **kwargs),
+            op.result.tensor.numel() / max(source.tensor.numel(), 1),
+        )
         return self.terms.map(lambda row: row * pointwise.number(share), [total], total.shape)
 
-    def _aten_glu(self, op: Op, source: Operand, dim: int = -1) -> Field:
-        halves = [self.load(Operand(half, source.version)) for half in source.tensor.chunk(2, dim)]
+    def _aten_glu(self, op: Op, source: Argument, dim: int = -1) -> Field:
+        halves = [self.load(Argument(half, source.version)) for half in source.tensor.chunk(2, dim)]
         return self.terms.map(lambda value, gate: value * pointwise.call("sigmoid", gate), halves, halves[0].shape)

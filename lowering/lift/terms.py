@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
-from .. import pointwise
-from ..decline import Decline
-from ..paths import Path, dotted
-from .field import Field
+from moe_compiler.lowering import pointwise
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.lift.field import Field
+from moe_compiler.lowering.paths import Path, dotted
 
 COLUMN_BITS, TOKEN_BITS = 20, 21  # token 0 is "any token", for constants
 TERM_SHIFT = COLUMN_BITS + TOKEN_BITS
@@ -180,7 +180,9 @@ def distinct_rows(columns: Sequence[torch.Tensor]) -> tuple[list[tuple[int, ...]
     for column in columns:
         if (column != column.flatten()[0]).any():
             values, rank = column.unique(return_inverse=True)
-            groups, inverse = (inverse * len(values) + rank).unique(return_inverse=True) if count > 1 else (values, rank)
+            groups, inverse = (
+                (inverse * len(values) + rank).unique(return_inverse=True) if count > 1 else (values, rank)
+            )
             count = len(groups)
     samples = torch.zeros(count, dtype=torch.long).scatter_(0, inverse.flatten(), torch.arange(inverse.numel()))
     return list(zip(*(column.flatten()[samples].tolist() for column in columns), strict=True)), inverse

@@ -1,4 +1,4 @@
-"""MoE blocks composed at random from a router, a dispatch idiom, a layout and an activation, and mutated look-alikes."""
+"""MoE blocks composed from a router, a dispatch idiom, a layout and an activation, and their mutations."""
 
 import random
 
@@ -138,10 +138,15 @@ class Composed(nn.Module):
         self.register_buffer("correction", torch.randn(self.n) / 10)
         self.bias = nn.Parameter(torch.randn(self.n, self.hidden)) if choose([True, False]) else None
         self.shared = nn.Linear(self.hidden, self.hidden) if choose([True, False]) else None
-        up, down = torch.randn(self.n, 2 * self.inner, self.hidden) / 4, torch.randn(self.n, self.hidden, self.inner) / 4
+        up, down = (
+            torch.randn(self.n, 2 * self.inner, self.hidden) / 4,
+            torch.randn(self.n, self.hidden, self.inner) / 4,
+        )
         if self.layout == "modules":
             self.up = nn.ModuleList(nn.Linear(self.hidden, 2 * self.inner) for _ in range(self.n))
-            self.down = nn.ModuleDict({"abcdefgh"[e]: nn.Linear(self.inner, self.hidden, bias=False) for e in range(self.n)})
+            self.down = nn.ModuleDict(
+                {"abcdefgh"[e]: nn.Linear(self.inner, self.hidden, bias=False) for e in range(self.n)}
+            )
         elif self.layout == "parameter_list":
             self.up, self.down = (nn.ParameterList(matrix.clone() for matrix in stack) for stack in (up, down))
         else:
@@ -149,7 +154,9 @@ class Composed(nn.Module):
             self.up, self.down = (nn.Parameter(arrange.get(self.layout, torch.clone)(w)) for w in (up, down))
 
     def __str__(self):
-        return f"{self.route.__name__} {self.dispatch.__name__} {self.layout} k={self.k} {self.weight_at} {self.mutation}"
+        return (
+            f"{self.route.__name__} {self.dispatch.__name__} {self.layout} k={self.k} {self.weight_at} {self.mutation}"
+        )
 
     def project(self, weights, e, rows):
         if self.layout == "modules":

@@ -92,7 +92,9 @@ def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
     up, down = up_matmul(spec), down_matmul(spec)
     if max_tokens == buckets[0]:
-        return Decode(max_tokens, _strip(up, 1), _strip(down, spec.top_k), target.dependent_launch, aligned)
+        # Transposed weights take few, large programs, which would crowd out the first kernel while they wait for it.
+        overlaps = target.dependent_launch and down.panels[0].depth_is_contiguous
+        return Decode(max_tokens, _strip(up, 1), _strip(down, spec.top_k), overlaps, aligned)
 
     pairs = max_tokens * spec.top_k
     tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
@@ -111,7 +113,11 @@ def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True
 
 def _strip(matmul: Matmul, slots: int) -> Strip:
     if not matmul.panels[0].depth_is_contiguous:
-        strip = Strip(16, 512 // power_of_two(slots), warps=8)
+        strip = (
+            Strip(32, 256, 8)
+            if matmul.name == "up"
+            else Strip(16, 1024 // power_of_two(slots), 16 if slots <= 4 else 8)
+        )
     elif matmul.name == "up":
         strip = Strip(1, 1024, warps=4)
     elif matmul.depth > 4096:
@@ -157,7 +163,7 @@ def _ideal_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=is_down, tma_store=True)
     if is_down and rows_per_expert <= 96:
         return replace(tile, columns=128, stages=3)
-    if is_down and matmul.depth < 1024:  # a short loop hides its store only by overlapping the next tile
+    if is_down and matmul.depth <= 1024:  # a short loop hides its store only by overlapping the next tile
         return replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors, group=1)
     return replace(tile, group=16) if matmul.width >= 16 * tile.columns else tile
 

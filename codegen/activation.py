@@ -1,4 +1,4 @@
-"""Print a spec's activation as a Triton function of fp32 values."""
+"""Print a spec's activation as a Triton function of fp32 values, or as PyTorch code."""
 
 from __future__ import annotations
 
@@ -31,6 +31,17 @@ _HELPERS = {
     "log1p": "tl.where(tl.abs(x) < 0.03, x * (1.0 + x * (x * (1 / 3 - x / 4) - 0.5)), tl.log(1.0 + x))",
 }
 
+# Where it is not `torch.<name>`.
+_TORCH = {
+    **{name: f"torch.nn.functional.{name}({{}})" for name in ("silu", "gelu")},
+    "gelu_tanh": 'torch.nn.functional.gelu({}, approximate="tanh")',
+    "maximum": "torch.clamp({}, min={})",
+    "minimum": "torch.clamp({}, max={})",
+    "less": "({} < {}).double()",
+    "less_equal": "({} <= {}).double()",
+    "where": "torch.where({} != 0, {}, {})",
+}
+
 
 def emit_activation(source: Source, spec: BlockSpec) -> None:
     used = {call.func.__name__ for call in spec.activation.atoms(sympy.Function)}
@@ -38,24 +49,29 @@ def emit_activation(source: Source, spec: BlockSpec) -> None:
         with source.kernel(name, ["x"], f"{name} in fp32."):
             source.add(f"return {_HELPERS[name]}")
     with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
-        source.add(f"return {_print(spec.activation)}")
+        source.add(f"return {_print(spec.activation, _BUILTINS, '')}")
 
 
 def literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
-def _print(expression: sympy.Expr) -> str:
+def print_for_torch(expression: sympy.Expr) -> str:
+    return _print(expression, _TORCH, "torch.")
+
+
+def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str) -> str:
     if expression.is_Symbol:
         return expression.name
     if expression.is_number:
         return literal(float(expression))
+    parts = [_print(arg, spellings, prefix) for arg in expression.args]
     if expression.is_Add:
-        return " + ".join(map(_print, expression.args))
+        return " + ".join(parts)
     if expression.is_Mul:
-        return " * ".join(f"({_print(arg)})" if arg.is_Add else _print(arg) for arg in expression.args)
+        return " * ".join(f"({part})" if arg.is_Add else part for arg, part in zip(expression.args, parts, strict=True))
     if expression.is_Pow:  # always to an integer
-        product = " * ".join([f"({_print(expression.base)})"] * abs(int(expression.exp)))
+        product = " * ".join([f"({parts[0]})"] * abs(int(expression.exp)))
         return product if expression.exp > 0 else f"(1.0 / ({product}))"
-    name, args = expression.func.__name__, map(_print, expression.args)
-    return _BUILTINS.get(name, name + "({})").format(*args)
+    name = expression.func.__name__
+    return spellings.get(name, f"{prefix}{name}({{}})").format(*parts)

@@ -7,6 +7,7 @@ from moe_compiler.codegen.combine import emit_combine, launch_combine
 from moe_compiler.codegen.decode import emit_decode, launch_decode
 from moe_compiler.codegen.matmul import GroupedMatmul
 from moe_compiler.codegen.routing import emit_plan, launch_plan
+from moe_compiler.codegen.selfcheck import generate_selfcheck
 from moe_compiler.codegen.source import Source, times
 from moe_compiler.codegen.weights import weight_parameters
 from moe_compiler.lowering import pointwise
@@ -16,6 +17,7 @@ from moe_compiler.lowering.spec import BlockSpec, dtype_name
 
 # Each import, and a piece of text that shows it to be needed.
 _IMPORTS = {
+    "import os": "os.environ",
     "import torch": "torch.",
     "import triton": "triton.",
     "import triton.language as tl": "tl.",
@@ -25,7 +27,8 @@ _IMPORTS = {
 }
 
 
-def generate(spec: BlockSpec, schedule: Schedule) -> str:
+def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = None) -> str:
+    """With `check_tokens`, running the file checks the kernels on so many random tokens."""
     source = Source()
     emit_activation(source, spec)
     parameters = ["x", "ids", "weights", "out", *weight_parameters(spec, range(len(spec.operands)))]
@@ -48,7 +51,7 @@ def generate(spec: BlockSpec, schedule: Schedule) -> str:
             for matmul in matmuls:
                 matmul.launch()
             launch_combine(source, spec, schedule)
-    body = str(source)
+    body = str(source) + (generate_selfcheck(spec, check_tokens) if check_tokens else "")
     imports = "".join(f"{line}\n" for line, sign in _IMPORTS.items() if sign in body)
     return f"{_header(spec)}\n{imports}{body}"
 

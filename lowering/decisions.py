@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from moe_compiler.lowering.region import Region
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ATEN_COMPARISONS = {getattr(aten, name): function for name, function in _COMPARISONS.items()}
+_SHAPES = re.compile(r"(\b|_)(view|reshape|expand|zeros|empty|full|ones)(\b|_)")  # their numbers limit nothing
 _TO_THE_END = 2**62  # how graphs spell an open slice
 
 
@@ -59,7 +61,7 @@ class Decisions:
             for op in about.ops:
                 if getattr(op.target, "overloadpacket", None) in _ATEN_COMPARISONS:
                     self._note_tensor_comparison(node, op)
-            if not isinstance(about.value, torch.Tensor) or _is_integer_work(node):
+            if not _SHAPES.search(str(node.target)) and (not torch.is_tensor(about.value) or _is_integer_work(node)):
                 for constant in leaves((node.args, node.kwargs), int):
                     self._constants[-1].setdefault(abs(constant), about.source)
 

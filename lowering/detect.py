@@ -34,6 +34,7 @@ class Candidate:
     region: Region
     experts: int
     ids: Provenance
+    projections: int  # the experts' matmuls, as a bit set
 
 
 @dataclass
@@ -60,6 +61,7 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
         ):
             continue
         later = {node: count for node, count in projections.items() if not flow.feeds(node, ids)}
+        later = {node: later[node] for node in _first_two_layers(flow, list(later))}
         routed = [node for node in later if flow.feeds(ids, node)]
         if routed:
             feeding = flow.ancestors(routed)
@@ -75,7 +77,7 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
                 # Ids are best cut where they are chosen; computed ones, where the arithmetic ends.
                 place = (not provenance.distinct, facts(ids).index * (1 if provenance.distinct else -1))
                 order = (-len(experts), len(region.inlined), top_k, rank, place)
-                found.append((order, Candidate(region, count, provenance)))
+                found.append((order, Candidate(region, count, provenance, flow.bits(experts))))
         except Decline as decline:
             failures.append(decline)
     if not found and not failures:
@@ -86,6 +88,13 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
         key = (storage_of(tensor(region.ids)), tensor(region.ids).numel(), region.weights, region.dense, region.out)
         distinct.setdefault(key, candidate)
     return Proposals(list(distinct.values()), failures)
+
+
+def _first_two_layers(flow: Dataflow, projections: list[Node]) -> list[Node]:
+    """Deeper matmuls belong to the blocks after this one."""
+    everything = flow.bits(projections)
+    first = flow.bits([node for node in projections if not flow.any_of(node, everything - flow.bits([node]))])
+    return [node for node in projections if not flow.any_of(node, everything & ~first & ~flow.bits([node]))]
 
 
 class _Cuts:
@@ -206,18 +215,18 @@ def _feeds_only_routing(x: Node, first_layer: list[Node], ids: Node) -> bool:
         if node not in seen:
             seen.add(node)
             is_wide = [read for read in facts(node).reads if (value := tensor_of(read)) is None or width in value.shape]
-            pending += [read for read in is_wide if not is_alias(read, ids) and not _is_choice(read)]
+            pending += [read for read in is_wide if not is_alias(read, ids) and not is_choice(read)]
     return True
 
 
-def _is_choice(node: Node) -> bool:
+def is_choice(node: Node) -> bool:
     """A top-k, a sort or an argmax of floating values."""
     choices = [op for op in facts(node).ops if getattr(op.target, "overloadpacket", None) in _CHOOSERS]
     return any(op.inputs[0].tensor.is_floating_point() and len(op.inputs) == 1 for op in choices)
 
 
 def _without_router(region: Region) -> Region:
-    if choice := next(filter(_is_choice, reversed(region.nodes)), None):
+    if choice := next(filter(is_choice, reversed(region.nodes)), None):
         raise Decline("after choosing experts, it ranks values again, as a capacity limit does", facts(choice).source)
     return region
 

@@ -48,6 +48,9 @@ class Example:
     device: torch.device
     grad: bool = False
     autocast: torch.dtype | None = None
+    is_graph: bool = (
+        False  # another tracer's graph: its sizes may be fixed, and its numbers are inputs like its tensors
+    )
 
     @staticmethod
     def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
@@ -80,6 +83,9 @@ class Example:
     @property
     def tokens(self) -> int:
         return math.prod(self.token_shape)
+
+    def is_traced(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) or (self.is_graph and type(value) in (int, float))
 
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         split = len(self.values) - len(self.keywords)

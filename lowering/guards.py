@@ -212,10 +212,15 @@ class _Writer:
 
     def weight(self, path: Path) -> str:
         tensor, name = resolve(self.module, path), self.variable(path)
-        if type(tensor) not in PLAIN_TENSORS:
-            raise Decline(f"`{dotted(path)}` is a {type(tensor).__name__}, and not a plain tensor")
+        check_plain(self.module, path)
         self.value(path, tensor, strict=True)
         self.require(
             f"type({name}) in PLAIN_TENSORS and {name}.stride() == {tensor.stride()} and {name}.device == device"
         )
         return name
+
+
+def check_plain(module: nn.Module, path: Path) -> None:
+    """A subclass may be packed or sharded, so that its bytes are not the matrix that it stands for."""
+    if (kind := type(resolve(module, path))) not in PLAIN_TENSORS:
+        raise Decline(f"`{dotted(path)}` is a {kind.__name__}, and not a plain tensor")

@@ -18,6 +18,7 @@ from moe_compiler.lowering.decline import Decline, Unexamined, declining
 from moe_compiler.lowering.detect import Proposals, propose
 from moe_compiler.lowering.example import CONSTANTS, Example
 from moe_compiler.lowering.guards import Guard, guard_source
+from moe_compiler.lowering.listing import Listing, listing
 from moe_compiler.lowering.paths import Path
 from moe_compiler.lowering.spec import BlockSpec
 from moe_compiler.lowering.verify import Verified, verify
@@ -26,12 +27,17 @@ MAX_CANDIDATES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Lowered:
+    spec: BlockSpec
+    graph: Graph  # of `forward(module, tensors, *tensor arguments)`
+    original: Listing
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Lowered):
     """A fused forward for any module, and any call, that passes the guard. It holds no tensor and no module."""
 
-    spec: BlockSpec
     tensors: tuple[Path, ...]
-    graph: Graph
     guard: Guard
     forward: Callable[..., Any]  # (module, the guard's result, *tensor arguments)
     tensor_arguments: tuple[int, ...]
@@ -49,10 +55,10 @@ def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Ten
             sample = _distinctive(module, example)
             proposals = propose(module, capture(module, sample), sample.tokens)
         with declining(Decline):
-            return _finish(module, example, _first_verified(module, example, proposals, op))
+            return _finish(module, example, first_verified(module, example, proposals, op))
 
 
-def _first_verified(
+def first_verified(
     module: nn.Module, example: Example, proposals: Proposals, op: Callable[..., torch.Tensor]
 ) -> Verified:
     failures = []
@@ -68,8 +74,9 @@ def _finish(module: nn.Module, example: Example, verified: Verified) -> Plan:
     code = verified.graph.python_code("module")
     return Plan(
         verified.fusion.spec,
-        verified.fusion.tensors,
         verified.graph,
+        listing(verified.regions[0]),
+        verified.fusion.tensors,
         _define("guard", *guard_source(module, example, verified)),
         _define("forward", code.src.replace("(self, ", "(", 1), code.globals),
         tuple(index for index, value in enumerate(example.values) if isinstance(value, torch.Tensor)),

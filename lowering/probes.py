@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -21,6 +21,12 @@ class Probe:
     batch: int
     ids: torch.Tensor  # [tokens, top_k]
     weight: float | None = None  # forces the routing weights of the first token
+
+    def fitted(self, tokens: int) -> list[Probe]:
+        """For a graph that takes one number of tokens: the same routings, repeated or in several runs."""
+        rows = torch.arange(-(-len(self.ids) // tokens) * tokens)
+        rows = rows % len(self.ids) if self.weight is None else rows.clamp(max=1)[:tokens]
+        return [replace(self, ids=ids) for ids in self.ids[rows].split(tokens)]
 
 
 class Routings:
@@ -81,5 +87,6 @@ def run(module: nn.Module, example: Example, boundary: Boundary, probe: Probe) -
     overrides: dict[Place, Override] = {boundary.ids: force_ids}
     if probe.weight is not None and boundary.weights:
         overrides[boundary.weights] = force_weights
-    resized = example.resized(probe.batch, len(probe.ids) // probe.batch)
-    return locate(capture(module, resized, overrides), boundary)
+    if not example.is_graph:
+        example = example.resized(probe.batch, len(probe.ids) // probe.batch)
+    return locate(capture(module, example, overrides), boundary)

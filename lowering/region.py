@@ -120,7 +120,8 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
         if node in nodes or any(_is_edge(node, edge) for edge in edges):
             continue
         is_table = about.path is not None and not tensor(node).is_floating_point()
-        if node.op == "placeholder" or node.target is targets.outside_tensor or is_table:
+        is_input = node.op == "placeholder" and tensor_of(node) is not None  # a number is a graph's name for a size
+        if is_input or node.target is targets.outside_tensor or is_table:
             if root is not out:
                 raise Decline("it branches on the values in a tensor", facts(root).source)
             user = min((user for user in nodes if node in facts(user).reads), key=lambda n: facts(n).index)
@@ -129,7 +130,7 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
                     f"the experts read the integers in `{dotted(about.path)}`, such as quantised weights or a table"
                 )
                 raise Decline(reason, facts(user).source)
-            what = "an input" if node.op == "placeholder" else "a global tensor"
+            what = "an input" if is_input else "a global tensor"
             raise Decline(
                 f"the experts depend on {what} other than through tokens, ids and weights", facts(user).source
             )

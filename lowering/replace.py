@@ -47,6 +47,7 @@ class _Builder:
         self.module, self.tensors = self.graph.placeholder("module"), self.graph.placeholder("tensors")
         self.copies = {node: self.graph.placeholder(str(node.target)) for node in self.trace.inputs}
         self.attributes: dict[Path, Node] = {(): self.module}
+        self.inputs = [node for node in self.trace.inputs if tensor_of(node) is not None]
         self.inside = set(region.nodes)
         self.in_place = region.base is not None and is_alias(region.result, region.base)
 
@@ -91,7 +92,7 @@ class _Builder:
         outer = {
             storage_of(tensor(node))
             for node in nodes
-            if node in self.copies or node.target in (targets.stored_tensor, targets.outside_tensor)
+            if node in self.inputs or node.target in (targets.stored_tensor, targets.outside_tensor)
         }
         pending = [
             node
@@ -157,9 +158,9 @@ class _Builder:
 
     def _device(self, device: torch.device) -> Any:
         """One plan serves the layers on all cards."""
-        if device != self.example.device:
+        if device != self.example.device or self.example.is_graph:
             return device
-        return self.graph.call_function(getattr, (self.copies[self.trace.inputs[0]], "device"))
+        return self.graph.call_function(getattr, (self.copies[self.inputs[0]], "device"))
 
     def _copy(self, node: Node) -> None:
         about = facts(node)
@@ -250,7 +251,7 @@ class _Builder:
             raise Decline("it keeps a view of a part of its result", facts(alias).source)
         if value.dim() == 2 and value.shape[-1] == width:
             return self.fused
-        models = [self.region.x, *self.trace.inputs]
+        models = [self.region.x, *self.inputs]
         matches = (index for index, model in enumerate(models) if tensor(model).shape[:-1] == value.shape[:-1])
         match = self.fusion.token_axes.setdefault(facts(alias).place.site, next(matches, None))
         if match is None:

@@ -57,11 +57,10 @@ class _Verifier:
     def run(self, op: Callable[..., torch.Tensor]) -> Verified:
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
-        first = self.routings.every_expert()
-        region = probes.run(self.module, self.example, self.boundary, first)
-        lifted = lift(region)
+        firsts = self._lift(self.routings.every_expert())
+        _, region, lifted = firsts[0]
         with self._blaming(region):
-            self.experts = self._identify(lifted.mixtures)
+            self.experts = self._identify([mixture for *_, part in firsts for mixture in part.mixtures])
             spec, paths = assemble(
                 self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p)
             )
@@ -70,7 +69,8 @@ class _Verifier:
             in_range = self.candidate.ids.choices == self.count
             self.fusion = Fusion(op, spec, paths, next(iter(lifted.weight_tests), None), in_range, self._wraps())
         self.graph = replace(region, self.fusion, self.example)
-        self._check(region, lifted, first)
+        for first in firsts:
+            self._check(*first)
 
         for probe in self.routings.small():
             self._probe(probe)
@@ -89,10 +89,10 @@ class _Verifier:
         if self.candidate.ids.choices or not tensor(self.candidate.region.ids).dtype.is_signed:
             return False
         try:
-            lifted = lift(probes.run(self.module, self.example, self.boundary, self.routings.stray(-1)))
+            mixtures = [mixture for *_, part in self._lift(self.routings.stray(-1)) for mixture in part.mixtures]
         except Decline:
             return False
-        return any(mixture.summands for mixture in lifted.mixtures if set(mixture.ids) == {-1})
+        return any(mixture.summands for mixture in mixtures if set(mixture.ids) == {-1})
 
     def _unusual_probes(self) -> Iterator[Probe]:
         choices, count = self.candidate.ids.choices, self.count
@@ -108,6 +108,9 @@ class _Verifier:
 
     def _probe_large(self, region: Region, lifted: Lifted) -> int:
         """Overload a few experts with as many tokens as is quick; if counts leak, with as many as the example has."""
+        if self.example.is_graph:
+            self._probe(self.routings.alike(region.tokens))
+            return region.tokens
         made = [
             result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
         ]
@@ -131,14 +134,19 @@ class _Verifier:
             self._probe(self.routings.alike(tokens))
         return tokens
 
+    def _lift(self, probe: Probe) -> list[tuple[Probe, Region, Lifted]]:
+        parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
+        regions = [probes.run(self.module, self.example, self.boundary, part) for part in parts]
+        return [(part, region, lift(region)) for part, region in zip(parts, regions, strict=True)]
+
     def _probe(self, probe: Probe) -> None:
         try:
-            region = probes.run(self.module, self.example, self.boundary, probe)
-            self._check(region, lift(region), probe)
+            for run in self._lift(probe):
+                self._check(*run)
         except Decline as decline:
             raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
 
-    def _check(self, region: Region, lifted: Lifted, probe: Probe) -> None:
+    def _check(self, probe: Probe, region: Region, lifted: Lifted) -> None:
         spec = self.fusion.spec
         with self._blaming(region):
             exact = {spec.dtype, spec.out_dtype, torch.float64, *[torch.float32] * (spec.dtype != torch.float64)}

@@ -1,10 +1,10 @@
-"""`rewrite`, `explain` and `restore`."""
+"""`rewrite`, `explain`, `restore` and `lower`."""
 
 from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from .examples import example_for, observe
 from .install import install, uninstall
 from .lowering import pointwise
 from .lowering.capture.ghost import leaves
-from .lowering.decline import CannotRun
+from .lowering.decline import CannotRun, Decline
 from .lowering.example import Example
-from .lowering.plan import Plan
+from .lowering.fx_pass import lower_graph
+from .lowering.plan import Lowered, Plan
 from .lowering.spec import dtype_name
 from .report import DeclinedBlock, FusedBlock, Report
 from .search import Finding, Search
@@ -42,21 +43,18 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
             report asks for them.
         strict: raise `NotFusedError`, and change nothing, if a block is declined or none is found.
     """
-    findings = _find(model, example_inputs)
-    report = _report(findings)
+    findings = find_blocks(model, example_inputs)
+    report = summarise(findings)
     if strict and (report.declined or not report.fused):
-        causes = (finding.outcome for finding in findings if not isinstance(finding.outcome, Plan))
+        causes = (finding.outcome for finding in findings if isinstance(finding.outcome, Decline))
         raise NotFusedError(report) from next(causes, None)
-    states: dict[type, State] = {}
-    for finding in findings:
-        if isinstance(finding.outcome, Plan):
-            install(finding.module, finding.outcome, states)
+    install_blocks(findings, {})
     return report
 
 
 def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
     """The report that `rewrite` would give. Changes nothing; the model may be on the meta device."""
-    return _report(_find(model, example_inputs))
+    return summarise(find_blocks(model, example_inputs))
 
 
 def restore(model: nn.Module) -> None:
@@ -66,12 +64,47 @@ def restore(model: nn.Module) -> None:
         uninstall(module)
 
 
+def lower(graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> torch.fx.GraphModule:
+    """The FX pass alone, for a graph from `symbolic_trace`, `make_fx`, Dynamo or `torch.export`.
+
+    Returns a new module with the same signature and parameters, or the given one if nothing fuses. Warns of each block
+    that is declined. The result equals the graph: branches that its tracer erased are gone.
+    """
+    lowered, findings = lower_blocks(graph_module, example_inputs)
+    if (report := summarise(findings)).declined:
+        warnings.warn(f"moe-compiler: {report}", stacklevel=2)
+    return lowered
+
+
+def lower_blocks(
+    graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]
+) -> tuple[torch.fx.GraphModule, list[Finding]]:
+    if not isinstance(graph_module, torch.fx.GraphModule):
+        raise TypeError(f"graph_module: expected a torch.fx.GraphModule, got {type(graph_module).__name__}")
+    if not isinstance(example_inputs, (tuple, list)):
+        raise TypeError(f"example_inputs: expected a tuple of arguments, got {type(example_inputs).__name__}")
+    placeholders = graph_module.graph.find_nodes(op="placeholder")
+    inputs = list(graph_module.graph.process_inputs(*example_inputs))
+    inputs += [default for node in placeholders[len(inputs) :] for default in node.args]
+    if len(inputs) != len(placeholders):
+        raise TypeError(f"example_inputs: expected {len(placeholders)} for this graph, got {len(inputs)}")
+    outcome = lower_graph(graph_module, inputs, torch.ops.moe_compiler.experts.default)
+    outcomes: list[Lowered | Decline] = [*outcome.fused, *outcome.declined]
+    return outcome.module, [Finding(f"graph.{index}", graph_module, each) for index, each in enumerate(outcomes)]
+
+
+def install_blocks(findings: list[Finding], states: MutableMapping[type, State]) -> None:
+    for finding in findings:
+        if isinstance(finding.outcome, Plan):
+            install(finding.module, finding.outcome, states)
+
+
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def _find(model: nn.Module, example_inputs: ExampleInputs) -> list[Finding]:
+def find_blocks(model: nn.Module, example_inputs: ExampleInputs) -> list[Finding]:
     _check_model(model)
     model = vars(model)["_modules"].get("_orig_mod", model)  # what torch.compile wraps
     return Search({} if example_inputs is None else _examples(model, example_inputs)).find(model)
@@ -104,11 +137,11 @@ def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Exam
     return seen | {id(model): example}
 
 
-def _report(findings: list[Finding]) -> Report:
+def summarise(findings: list[Finding]) -> Report:
     report = Report([], [])
     for finding in findings:
         outcome = finding.outcome
-        if isinstance(outcome, Plan):
+        if isinstance(outcome, Lowered):
             spec = outcome.spec
             sizes = (spec.experts, spec.top_k, spec.hidden, spec.inner)
             activation = pointwise.describe(spec.activation)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import MutableMapping
 from typing import Any, cast
 
 from torch import nn
@@ -21,7 +22,7 @@ from .lowering.plan import Plan
 _WRAPPED_FORWARDS = ("forward", "_old_forward")  # where accelerate keeps the bound method
 
 
-def install(module: nn.Module, plan: Plan, states: dict[type, State]) -> None:
+def install(module: nn.Module, plan: Plan, states: MutableMapping[type, State]) -> None:
     """`states` is shared by the calls for one model."""
     if not hasattr(type(module), "_moe_compiler_original"):
         _swap_class(module, _fused_class(cast(type, type(module))))

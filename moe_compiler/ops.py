@@ -50,6 +50,13 @@ def _shape_only(
     return x.new_empty((x.shape[0], block.out_features), dtype=block.out_dtype)
 
 
+def _no_backward(*_: object) -> None:
+    raise RuntimeError("moe-compiler's fused experts have no backward: run this graph under torch.no_grad()")
+
+
+experts.register_autograd(_no_backward)
+
+
 @functools.lru_cache(maxsize=1024)
 def _runner(spec: str, device: torch.device, interpreted: bool) -> Runner:
     block = BlockSpec.parse(spec)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class DeclinedBlock:
     source: str | None  # "file:line: code"
 
 
+Block = TypeVar("Block", FusedBlock, DeclinedBlock)
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     fused: list[FusedBlock]
@@ -42,22 +46,20 @@ class Report:
                 *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)),
                 b.activation + " (eval only)" * b.eval_only,
             )
-            for paths, b in _folded(self.fused)
-            if isinstance(b, FusedBlock)
+            for paths, b in folded(self.fused)
         ]
         if rows:
             rows.insert(0, ("block", "experts", "top-k", "hidden", "inner", "dtype", "activation"))
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        for paths, block in _folded(self.declined):
-            assert isinstance(block, DeclinedBlock)
+        for paths, block in folded(self.declined):
             lines += [f"{paths} declined: {block.reason}", *[f"    {block.source}"] * bool(block.source)]
         return "\n".join(lines)
 
 
-def _folded(blocks: list[FusedBlock] | list[DeclinedBlock]) -> list[tuple[str, FusedBlock | DeclinedBlock]]:
+def folded(blocks: list[Block]) -> list[tuple[str, Block]]:
     """One entry for the blocks that differ only in a layer's number: `layers.{0-23}.mlp`."""
-    groups: dict[tuple[str, str, FusedBlock | DeclinedBlock], list[int]] = defaultdict(list)
+    groups: dict[tuple[str, str, Block], list[int]] = defaultdict(list)
     for block in blocks:
         match = re.fullmatch(r"((?:.*?\.)??)(0|[1-9][0-9]*)(\..*|)", block.path)
         before, number, after = match.groups() if match else (block.path or "(model)", None, "")

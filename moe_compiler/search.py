@@ -15,7 +15,7 @@ from .install import check_installable
 from .lowering.capture.forwards import original_forward
 from .lowering.decline import Decline, NoExperts, Unexamined, declining
 from .lowering.example import Example, parameter_names
-from .lowering.plan import Plan
+from .lowering.plan import Lowered, Plan
 from .planner import Fingerprints, known_plan, new_plan
 
 MAX_CLIMB = 2  # a module that cannot be fused alone may be part of a block so many levels up
@@ -25,7 +25,8 @@ MAX_CLIMB = 2  # a module that cannot be fused alone may be part of a block so m
 class Finding:
     path: str
     module: nn.Module
-    outcome: Plan | Decline
+    outcome: Lowered | Decline
+    example: Example | None = None
     eval_only: bool = False
     climbed: int = 0
 
@@ -77,15 +78,15 @@ class Search:
 
     def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
         try:
-            return Finding(path, module, self._plan(module, parent))
+            return Finding(path, module, *self._plan(module, parent))
         except Decline as decline:
             finding = Finding(path, module, decline)
         if finding.is_understood and any(child.training for child in module.modules()):
             with suppress(Decline), _in_eval_mode(module):
-                return Finding(path, module, self._plan(module, parent, "eval"), eval_only=True)
+                return Finding(path, module, *self._plan(module, parent, "eval"), eval_only=True)
         return finding
 
-    def _plan(self, module: nn.Module, parent: nn.Module | None, mode: str = "") -> Plan:
+    def _plan(self, module: nn.Module, parent: nn.Module | None, mode: str = "") -> tuple[Plan, Example]:
         kind = (self._fingerprints.of(module), mode, id(module) in self._given)
         if kind in self._declined:
             raise self._declined[kind]
@@ -100,7 +101,7 @@ class Search:
         except Decline as decline:
             self._declined[kind] = decline
             raise
-        return plan
+        return plan, example
 
 
 def _known_plan(module: nn.Module, example: Example) -> Plan | None:

@@ -54,18 +54,25 @@ def test_installed_package_runs_the_main_job(way, tmp_path):
 
     project.mkdir()
     for name in ("codegen", "lowering", "transformers"):
-        (project / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')\n")
-    shutil.copy(ROOT / "examples" / "rewrite_model.py", project)
+        (project / f"{name}.py").write_text("raise ImportError('the wrong module was imported')\n")
+    for name in ("rewrite_model.py", "blocks.py"):
+        shutil.copy(ROOT / "examples" / name, project)
     options = {"cwd": project, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import moe_compiler.codegen as c; print(c.__file__)", **options).startswith(
         str(site)
     )
     output = run(sys.executable, "rewrite_model.py", **options)
     assert "1 of 1 MoE block fused" in output
+    script = (
+        "import sys, torch; from blocks import MoE; assert 'moe_compiler' not in sys.modules; "
+        "model = MoE(16, 16, 4, 2); torch.compile(model, backend='moe_compiler'); assert type(model) is not MoE"
+    )
+    run(sys.executable, "-c", script, **options)
+    assert run(sys.executable, site / "bin" / "moe-compiler", "--version", **options).split()[1][0].isdigit()
     assert float(output.split("relative error")[1].split()[0]) < 1e-2
 
 
 def test_works_without_triton():
-    script = "import sys; sys.modules['triton'] = None; from examples.rewrite_model import main; main()"
+    script = "import sys; sys.modules['triton'] = None; from rewrite_model import main; main()"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    assert "1 of 1 MoE block fused" in run(sys.executable, "-c", script, cwd=ROOT, env=environment)
+    assert "1 of 1 MoE block fused" in run(sys.executable, "-c", script, cwd=ROOT / "examples", env=environment)

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -29,6 +30,7 @@ from moe_compiler.lowering.paths import Item, Path
 
 Observer = Callable[[Path, tuple[Any, ...], dict[str, Any]], None]
 
+_analysing = ContextVar("analysing", default=False)
 _one_at_a_time = threading.RLock()  # a trace borrows the global random state, and `len` in the user's modules
 
 
@@ -60,12 +62,14 @@ def capture(
     with isolated(example), surroundings.unchanged(), surroundings.with_len(recorder.length), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about our made-up inputs
         recorder.outermost_frame = sys._getframe()
-        given = example.map_tensors(lambda tensor: Ghost(stand_in(tensor, keep_values=True), device))
-        inputs = [recorder.add_input(f"input{index}", ghost) for index, ghost in enumerate(given.tensors)]  # type: ignore[arg-type]
         values = [
-            v if isinstance(v, Ghost) else shadows.of(v, ("arguments", Item(i))) for i, v in enumerate(given.values)
+            recorder.add_input(Ghost(stand_in(value, keep_values=True), device) if torch.is_tensor(value) else value)
+            if example.is_traced(value)
+            else shadows.of(value, ("arguments", Item(index)))
+            for index, value in enumerate(example.values)
         ]
-        args, kwargs = replace(given, values=tuple(values)).call_arguments()
+        inputs = list(recorder.graph.nodes)
+        args, kwargs = replace(example, values=tuple(values)).call_arguments()
         root = shadows.of(module)
         try:
             with ghosts, recorder:
@@ -106,7 +110,15 @@ def isolated(example: Example) -> Iterator[None]:
         torch.autocast(device.type, example.autocast, enabled=example.autocast is not None, cache_enabled=False),
     ):
         torch.default_generator.manual_seed(0)
-        yield
+        token = _analysing.set(True)
+        try:
+            yield
+        finally:
+            _analysing.reset(token)
+
+
+def is_analysing() -> bool:
+    return _analysing.get()
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:

@@ -32,7 +32,7 @@ MAX_NODES = 100_000
 Override = Callable[[torch.Tensor], object]  # changes a node's values in place
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-_SIZES = {"shape", "size", "numel", "nelement"}
+_SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 
@@ -55,6 +55,7 @@ class Recorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, _name(function)
         if name in _ADDRESSES:
             raise Decline("it hands a tensor's address to code outside PyTorch", self._locate()[1])
+        name = "item" if name == "_local_scalar_dense" else name
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.ghosts.log = []
@@ -73,11 +74,9 @@ class Recorder(TorchFunctionMode):
         with bookkeeping():
             return self._record(function, name, args, kwargs, result)
 
-    def add_input(self, name: str, ghost: Ghost) -> Node:
+    def add_input(self, value: Ghost | float) -> Any:
         with bookkeeping():
-            node = self._add("placeholder", name)
-            self._bind(node, ghost)
-        return node
+            return self._bind(self._add("placeholder", f"input{len(self.graph.nodes)}"), value)
 
     def add_stored(self, ghost: Ghost, path: Path) -> None:
         self._stored[id(ghost)] = path
@@ -148,7 +147,7 @@ class Recorder(TorchFunctionMode):
         with bookkeeping():
             if isinstance(result, torch.Size):
                 return torch.Size([read("size", size, axis) for axis, size in enumerate(result)])
-            return read("numel", result) if dim is None else read(name, result, dim)
+            return read("numel", result) if dim is None else read("size", result, dim)
 
     def _convert(self, name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """A tensor's values leave for Python."""
@@ -181,6 +180,9 @@ class Recorder(TorchFunctionMode):
             node = self._add("call_function", function, *args, **kwargs)
         about = facts(node)
         about.ops = ops
+        fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
+        if isinstance(result, Ghost) and any(t is not None and t.shape == result.backing.shape for t in fixed):
+            about.ragged = False  # as a sum into an accumulator is
         about.ragged |= any(op.is_value_shaped for op in ops)
         about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]
 

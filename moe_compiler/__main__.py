@@ -1,0 +1,5 @@
+import sys
+
+from .offline.command import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The command, and dumps: what needs no GPU and no weights."""

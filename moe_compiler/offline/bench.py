@@ -1,0 +1,71 @@
+"""Time a block against its original on this machine, and compare their results."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..install import install, uninstall
+from ..lowering.capture.ghost import leaves
+from ..lowering.example import Example
+from ..lowering.plan import Plan
+from ..search import Finding
+
+TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4, torch.float64: 1e-12}  # relative L2
+
+
+def bench(finding: Finding, counts: Sequence[int], device: torch.device) -> Iterator[dict[str, Any]]:
+    plan, example = finding.outcome, finding.example
+    assert isinstance(plan, Plan) and example
+    spec = plan.spec
+
+    def real(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return torch.randn(tensor.shape, dtype=tensor.dtype, device=device)
+        if not tensor.is_floating_point() and tensor.dim() > 1 and tensor.shape[-1] == spec.top_k:
+            return torch.rand(*tensor.shape[:-1], spec.experts).topk(spec.top_k).indices.to(device, tensor.dtype)
+        return tensor.to(device)
+
+    torch.manual_seed(0)
+    module = _with_weights(finding.module, device)
+    for tokens in counts:
+        call = example.resized(1, tokens).map_tensors(real)
+        uninstall(module)
+        expected, before = _measure(module, call, device)
+        install(module, plan, {})
+        got, after = _measure(module, call, device)
+        error = ((got - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(1.0).item()
+        times = {"original_ms": before, "fused_ms": after}
+        yield {"path": finding.path, "tokens": tokens, **times, "error": error, "ok": error <= TOLERANCE[spec.dtype]}
+
+
+@torch.no_grad()
+def _with_weights(module: nn.Module, device: torch.device) -> nn.Module:
+    if not any(parameter.is_meta for parameter in module.parameters()):
+        return module.to(device)
+    module = copy.deepcopy(module).to_empty(device=device)
+    for tensor in [*module.parameters(), *module.buffers()]:
+        tensor.normal_(std=0.02) if tensor.is_floating_point() else tensor.zero_()
+    return module
+
+
+@torch.no_grad()
+def _measure(module: nn.Module, call: Example, device: torch.device) -> tuple[torch.Tensor, float]:
+    """The first result, and the median wall time in milliseconds of three calls or more, over about half a second."""
+    args, kwargs = call.map_tensors(torch.clone).call_arguments()
+    torch.manual_seed(0)
+    result = next(leaves(module(*args, **kwargs), torch.Tensor)).to("cpu", torch.float64, copy=True)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 500:
+        start = time.perf_counter()
+        module(*args, **kwargs)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(1e3 * (time.perf_counter() - start))
+    return result, statistics.median(times)

@@ -1,0 +1,138 @@
+"""The `moe-compiler` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..api import find_blocks, lower_blocks, summarise
+from ..lowering.target import TARGETS
+from ..search import Finding
+from .bench import bench
+from .dump import DEFAULT_TOKENS, MAX_TOKENS, check_options, distinct_blocks, report_data, write_dump
+from .loading import BadModel, load
+
+OK, NOT_ALL_FUSED, BAD_INPUT = 0, 1, 2
+
+_EXIT_CODES = "exit status: 0 if all blocks fuse; 1 if one is declined or wrong, or there is none; 2 for bad input"
+_MODEL = (
+    "a Hugging Face id, a folder or a config.json (no weights are read); file.py:factory or module:factory, which "
+    "returns a module or (module, example_inputs); or a .pt2 from torch.export.save"
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with redirect_stdout(sys.stderr):  # a factory's own prints must not spoil --json
+            data, text, is_good = _run(options)
+    except (BadModel, OSError, TypeError, ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        print(f"moe-compiler: {' '.join(str(error).split())}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(data, indent=2) if options.json else text)
+    return OK if is_good else NOT_ALL_FUSED
+
+
+def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
+    if options.command == "dump":
+        check_options(options.out, options.target, options.tokens)
+    _progress(f"loading {options.model}")
+    loaded = load(options.model, options.dtype and getattr(torch, options.dtype), options.trust_remote_code)
+    if loaded.is_graph and options.command == "bench":
+        raise BadModel("bench needs the model's own code: an exported program holds the loop only as it was traced")
+    name = Path(options.model).stem if loaded.is_graph else type(loaded.model).__name__
+    _progress(f"analysing {name}")
+    if isinstance(loaded.model, torch.fx.GraphModule) and loaded.is_graph:
+        findings = lower_blocks(loaded.model, tuple(loaded.example_inputs or ()))[1]
+    else:
+        findings = find_blocks(loaded.model, loaded.example_inputs)
+    report, data = summarise(findings), report_data(name, findings)
+    text, is_good = (
+        str(report) if findings else f"No MoE block found in {name}.",
+        bool(report.fused and not report.declined),
+    )
+
+    if options.command == "dump" and findings:
+        data = write_dump(name, findings, options.out, options.target, options.tokens)
+        text += f"\n\nwrote {options.out / 'index.html'}"
+    if options.command == "bench" and report.fused:
+        data["timings"], table = _bench(findings, options.tokens)
+        text, is_good = f"{text}\n\n{table}", is_good and all(row["ok"] for row in data["timings"])
+    return data, text, is_good
+
+
+def _bench(findings: list[Finding], counts: list[int]) -> tuple[list[dict[str, Any]], str]:
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    card, rows, lines = torch.cuda.get_device_name() if device.type == "cuda" else "CPU", [], []
+    for first, *_ in distinct_blocks(findings):
+        lines += [f"{first.path or '(model)'} on the {card}", "  tokens  original ms  fused ms  speed-up    error"]
+        print(f"timing {first.path or 'the model'} ...", file=sys.stderr)
+        try:
+            for row in bench(first, counts, device):
+                rows.append(row | {"device": card})
+                before, after = row["original_ms"], row["fused_ms"]
+                figures = f"{row['tokens']:8}{before:13.3f}{after:10.3f}{before / after:9.2f}x{row['error']:9.0e}"
+                lines.append(figures + "  WRONG" * (not row["ok"]))
+        except RuntimeError as error:  # mostly memory; or the original refuses these sizes
+            raise BadModel(f"cannot run {first.path or 'the model'} on the {card}: {str(error)[:300]}") from error
+    return rows, "\n".join(lines)
+
+
+def _progress(message: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{message} ...", file=sys.stderr)
+
+
+def _counts(text: str) -> list[int]:
+    counts = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
+    if not all(0 < count <= MAX_TOKENS for count in counts):
+        raise argparse.ArgumentTypeError(f"expected counts from 1 to {MAX_TOKENS}, as in 1,256; got {text!r}")
+    return counts
+
+
+class _Flatten(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, [count for counts in values for count in counts])
+
+
+def _version() -> str:
+    try:
+        return metadata.version("moe-compiler")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("moe-compiler", description="Fuse a model's MoE blocks.", epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"moe-compiler {_version()}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in [
+        ("explain", "say which blocks fuse, and why others do not"),
+        ("dump", "write each block's graphs, spec, schedules and kernels, and a page that shows them"),
+        ("bench", "time each block against its original on this machine, and check the result"),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
+        command.add_argument("model", metavar="MODEL", help=_MODEL)
+        command.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the model's own")
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="run a model's own code from its repository"
+        )
+        command.add_argument("--json", action="store_true", help="print JSON in place of a table")
+        if name != "explain":
+            default = list(DEFAULT_TOKENS if name == "dump" or torch.cuda.is_available() else DEFAULT_TOKENS[:-1])
+            shown = f"token counts (default: {','.join(map(str, default))})"
+            command.add_argument("--tokens", type=_counts, nargs="+", action=_Flatten, default=default, help=shown)
+        if name == "dump":
+            command.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+            command.add_argument("--target", choices=list(TARGETS), default="sm_90", help="default: sm_90")
+    return parser

@@ -1,0 +1,176 @@
+"""Write what the compiler makes of a model into a folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..api import ExampleInputs, find_blocks, summarise
+from ..codegen import generate
+from ..lowering import schedule
+from ..lowering.plan import Lowered, Plan
+from ..lowering.spec import BlockSpec
+from ..lowering.target import TARGETS, Target
+from ..report import Report
+from ..search import Finding
+
+FORMAT_VERSION = 1
+DEFAULT_TOKENS = (1, 16, 256, 4096)
+MAX_TOKENS = 2**24
+
+
+def dump(
+    model: nn.Module,
+    out_dir: str | os.PathLike[str],
+    example_inputs: ExampleInputs = None,
+    *,
+    target: str = "sm_90",
+    tokens: Sequence[int] = DEFAULT_TOKENS,
+) -> Report:
+    """Write each distinct block's graphs, spec, schedules and kernels, with `report.json` and `index.html`.
+
+    Needs no GPU and no weights, and does not change the model. Raises `FileExistsError`, before writing anything,
+    rather than overwrite a file that an earlier dump did not write.
+    """
+    check_options(out_dir, target, tokens)
+    findings = find_blocks(model, example_inputs)
+    write_dump(type(model).__name__, findings, Path(out_dir), target, tokens)
+    return summarise(findings)
+
+
+def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
+    if not isinstance(out_dir, (str, os.PathLike)):
+        raise TypeError(f"out_dir: expected a path, got {type(out_dir).__name__}")
+    if Path(out_dir).exists() and not Path(out_dir).is_dir():
+        raise NotADirectoryError(f"out_dir: expected a folder, and {out_dir} is a file")
+    if target not in TARGETS:
+        raise ValueError(f"target: expected one of {', '.join(TARGETS)}, got {target!r}")
+    if (
+        not isinstance(tokens, Sequence)
+        or not tokens
+        or not all(type(n) is int and 0 < n <= MAX_TOKENS for n in tokens)
+    ):
+        raise ValueError(f"tokens: expected a list of counts from 1 to {MAX_TOKENS:,}, got {tokens!r}")
+
+
+def report_data(name: str, findings: list[Finding]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "model": name, **dataclasses.asdict(summarise(findings))}
+
+
+def distinct_blocks(findings: list[Finding]) -> list[list[Finding]]:
+    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if isinstance(lowered := finding.outcome, Lowered):
+            # The code around one of a graph's blocks is the whole graph, which never repeats.
+            groups[lowered.spec.text, _code(lowered) if isinstance(lowered, Plan) else ""].append(finding)
+    return list(groups.values())
+
+
+def write_dump(name: str, findings: list[Finding], folder: Path, target: str, tokens: Sequence[int]) -> dict[str, Any]:
+    from .page import render  # Pygments takes a while to import
+
+    files: dict[str, str] = {}
+    data: dict[str, Any] = report_data(name, findings) | {"target": target, "blocks": []}
+    for index, group in enumerate(distinct_blocks(findings)):
+        data["blocks"].append(_block(index, group, TARGETS[target], sorted(set(tokens)), files))
+    files["index.html"] = render(data, files)
+    data["files"] = {path: _digest(text.encode()) for path, text in sorted(files.items())}
+    _write(folder, files | {"report.json": _json(data)})
+    return data
+
+
+def _block(
+    index: int, group: list[Finding], target: Target, counts: list[int], files: dict[str, str]
+) -> dict[str, Any]:
+    lowered = group[0].outcome
+    assert isinstance(lowered, Lowered)
+    spec, folder = lowered.spec, f"{index}-{re.sub(r'[^A-Za-z0-9]+', '_', group[0].path)[:80] or 'model'}"
+    files[f"{folder}/graph_before.txt"] = lowered.original.graph
+    files[f"{folder}/graph_after.txt"] = _code(lowered)
+    files[f"{folder}/spec.json"] = _json(json.loads(spec.text))
+    cases = []
+    for tokens in counts if spec.dtype != torch.float64 else ():
+        plan = schedule.choose(spec, target, tokens)
+        kernels = f"{folder}/kernels_{tokens}.py"
+        files[kernels] = generate(spec, plan, check_tokens=min(tokens, plan.max_tokens))
+        files[f"{folder}/schedule_{tokens}.json"] = _json({"form": type(plan).__name__, **dataclasses.asdict(plan)})
+        cases.append(
+            {"tokens": tokens, "form": type(plan).__name__, "kernels": kernels, **_roofline(spec, target, tokens)}
+        )
+    steps = [dataclasses.asdict(step) for step in lowered.original.steps]
+    return {"folder": folder, "paths": [finding.path for finding in group], "steps": steps, "cases": cases}
+
+
+def _roofline(spec: BlockSpec, target: Target, tokens: int) -> dict[str, float]:
+    """The least work: each expert that uniform routing reaches is read once, and each token read and written once."""
+    assert target.peaks
+    per_expert = spec.inner * (len(spec.branches) * spec.hidden + spec.out_features)
+    reached = spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
+    flops = 2 * tokens * spec.top_k * per_expert
+    weight_bytes = reached * per_expert * spec.operands[spec.down.weight.operand].dtype.itemsize
+    moved = round(
+        weight_bytes + tokens * (spec.hidden * spec.dtype.itemsize + spec.out_features * spec.out_dtype.itemsize)
+    )
+    rate = target.peaks.tflops_16_bit if spec.dtype.itemsize == 2 else target.peaks.tflops_fp32
+    compute_us, memory_us = flops / rate / 1e6, moved / target.peaks.terabytes_per_second / 1e6
+    return {"flops": flops, "bytes": moved, "compute_us": round(compute_us, 3), "memory_us": round(memory_us, 3)}
+
+
+def _code(lowered: Lowered) -> str:
+    source = lowered.graph.python_code("module").src.replace("(self, ", "(", 1).replace(repr(lowered.spec.text), "spec")
+    return re.sub(r";  (\w+ = )+None$", "", source.strip(), flags=re.MULTILINE) + "\n"
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, indent=2) + "\n"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _written_before(folder: Path) -> set[str]:
+    """The files that an earlier dump wrote here, and that nobody has changed since."""
+    try:
+        earlier = json.loads((folder / "report.json").read_bytes())
+        if earlier["format_version"] != FORMAT_VERSION:
+            return set()
+        paths = [
+            path
+            for path in earlier["files"]
+            if re.fullmatch(r"(\d+-\w+/)?\w+\.\w+", path) and (folder / path).is_file()
+        ]
+        return {
+            "report.json",
+            *(path for path in paths if _digest((folder / path).read_bytes()) == earlier["files"][path]),
+        }
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    ours = _written_before(folder)
+    for name, text in files.items():
+        path = folder / name
+        is_same = path.is_file() and path.read_bytes() == text.encode()
+        is_blocked = path.parent != folder and (path.parent.is_symlink() or path.parent.is_file())
+        if path.is_symlink() or is_blocked or (path.exists() and name not in ours and not is_same):
+            raise FileExistsError(f"{path} is in the way, and no dump wrote it as it is; choose another folder")
+    for name in ours - files.keys():
+        if not (folder / name).parent.is_symlink():
+            (folder / name).unlink()
+            if not any((folder / name).parent.iterdir()):
+                (folder / name).parent.rmdir()
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())

@@ -1,0 +1,142 @@
+"""Turn the command's MODEL argument into a module. No weights are downloaded."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import re
+import runpy
+import sys
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..api import ExampleInputs
+
+MAX_CONFIG_BYTES = 2**26
+
+
+class BadModel(Exception):
+    """Its message is all that the user sees."""
+
+
+@dataclass
+class Loaded:
+    model: nn.Module
+    example_inputs: ExampleInputs = None
+    is_graph: bool = False
+
+
+def load(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:
+    path, (source, _, factory) = Path(name), name.rpartition(":")
+    try:
+        if source and factory.isidentifier() and not path.exists():
+            return _from_factory(source, factory, dtype)
+        if path.suffix == ".py":
+            raise BadModel(f"name the function that builds the model, as in {name}:build")
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and path.suffix not in (".json", ".pt2")
+        if not path.exists() and (not is_hub_id or (len(path.parts) > 1 and path.parent.is_dir())):
+            raise BadModel(f"{name}: no such file or folder")
+        return _from_export(path, dtype) if path.suffix == ".pt2" else _from_config(name, dtype, trust_remote_code)
+    except BadModel:
+        raise
+    except Exception as error:  # the user's code or a library's: either way the cause is the model
+        raise BadModel(f"cannot load {name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _from_factory(source: str, factory: str, dtype: torch.dtype | None) -> Loaded:
+    if source.endswith(".py") and not Path(source).is_file():
+        raise BadModel(f"{source}: no such file")
+    sys.path.insert(0, str(Path(source).parent.resolve()) if source.endswith(".py") else str(Path.cwd()))
+    names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+    if not callable(names.get(factory)):
+        raise BadModel(f"{source} has no function or class named {factory}")
+    torch.manual_seed(0)
+    made = names[factory]()
+    model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, nn.Module):
+        raise BadModel(f"{factory}() returned a {type(made).__name__}; expected a module, or (module, example_inputs)")
+    if dtype:
+        model = model.to(dtype)
+        inputs = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs
+        )
+    return Loaded(model.eval(), inputs)
+
+
+def _from_export(path: Path, dtype: torch.dtype | None) -> Loaded:
+    if dtype:
+        raise BadModel("--dtype cannot change an exported program; export the model in that dtype")
+    if not zipfile.is_zipfile(path):
+        raise BadModel(f"{path} is not a program saved by torch.export.save")
+    program = torch.export.load(path)
+    if program.example_inputs is None:
+        raise BadModel(f"{path} was saved without example inputs")
+    args, kwargs = program.example_inputs
+    return Loaded(program.module(), (*args, *kwargs.values()), is_graph=True)
+
+
+def _from_config(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:
+    try:
+        import transformers
+    except ImportError:
+        raise BadModel('Hugging Face models need transformers: install it, or the extra ".[transformers]"') from None
+    transformers.logging.set_verbosity_error()
+    path = Path(name)
+    settings = _read_config(path) if path.exists() else transformers.PretrainedConfig.get_config_dict(name)[0]
+    kind = settings.get("model_type")
+    is_remote = not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING)
+    if is_remote and not (trust_remote_code and "auto_map" in settings):
+        hint = (
+            "it needs the model's own code: pass --trust-remote-code"
+            if "auto_map" in settings
+            else "upgrade it, or check the config"
+        )
+        raise BadModel(f"{name}: transformers {transformers.__version__} does not know the model_type {kind!r}; {hint}")
+    if is_remote:
+        config = transformers.AutoConfig.from_pretrained(
+            path.parent if path.is_file() else name, trust_remote_code=True
+        )
+    else:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+    stated = getattr(config, "dtype", None)
+    options = {
+        "dtype": dtype or (stated if isinstance(stated, torch.dtype) else torch.bfloat16),
+        "trust_remote_code": is_remote,
+    }
+    causal = (
+        "AutoModelForCausalLM" in settings["auto_map"]
+        if is_remote
+        else type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    with torch.device("meta"), _without_initialising():
+        model = (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config, **options)
+    return Loaded(model.eval())
+
+
+def _without_initialising() -> Any:
+    """Even on the meta device, initialising 45,000 matrices takes a minute."""
+    try:
+        from transformers.initialization import no_init_weights
+    except ImportError:  # transformers 4
+        from transformers.modeling_utils import no_init_weights
+    return no_init_weights()
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    file = path / "config.json" if path.is_dir() else path
+    if not file.is_file():
+        raise BadModel(f"{path} has no config.json")
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise BadModel(f"{file} is too large for a config: the limit is {MAX_CONFIG_BYTES >> 20} MiB")
+    try:
+        settings = json.loads(file.read_bytes())  # from bytes, it follows a byte-order mark
+    except ValueError as error:
+        raise BadModel(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise BadModel(f"{file} holds a {type(settings).__name__}; expected a JSON object")
+    return settings

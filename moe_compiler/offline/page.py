@@ -1,0 +1,109 @@
+"""A dump's `index.html`: one file with no scripts and no outside resources. All text goes through `escape`."""
+
+from __future__ import annotations
+
+from html import escape
+from importlib import resources
+from typing import Any
+
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from ..lowering.target import TARGETS
+from ..report import DeclinedBlock, FusedBlock, folded
+
+_MAX_STEPS = 16  # in one box
+
+_KERNELS = {
+    "Grouped": [
+        ("plan", "sorts the (token, expert) pairs by expert"),
+        ("up_matmul", "gathers tokens, multiplies, and applies {activation}"),
+        ("down_matmul", "multiplies each expert's rows"),
+        ("combine", "sums each token's rows in fp32"),
+    ],
+    "Decode": [
+        ("up_matvec", "multiplies, and applies {activation}"),
+        ("down_matvec", "multiplies, and sums each token's experts"),
+    ],
+}
+
+
+def render(data: dict[str, Any], files: dict[str, str]) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text() + HtmlFormatter().get_style_defs(".highlight")
+    fused, name = {block["path"]: FusedBlock(**block) for block in data["fused"]}, escape(data["model"])
+    total = len(fused) + len(data["declined"])
+    parts = [
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name} - moe-compiler</title>',
+        f'<meta name="viewport" content="width=device-width"><style>\n{style}</style>\n<h1>{name}</h1>',
+        f'<p class="note">{len(fused)} of {total} MoE blocks fused, for {escape(data["target"])}</p>',
+    ]
+    for paths, block in folded([DeclinedBlock(**block) for block in data["declined"]]):
+        text = (
+            f"<b>{escape(paths)}</b> is declined: {escape(block.reason)}<br><code>{escape(block.source or '')}</code>"
+        )
+        parts.append(f'<p class="box declined">{text}</p>')
+    for block in data["blocks"]:
+        members = [fused[path] for path in block["paths"]]
+        parts.append(f"<h2>{escape(', '.join(paths for paths, _ in folded(members)))}</h2>")
+        parts += [_picture(block, members[0]), _roofline(block["cases"], data["target"]), _sources(block, files)]
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def _box(title: str, rows: list[tuple[str, str]], kind: str = "") -> str:
+    if len(rows) > _MAX_STEPS:
+        rows = [*rows[:_MAX_STEPS], (f"... and {len(rows) - _MAX_STEPS} more", "")]
+    lines = "".join(f"<div><code>{escape(code)}</code><span>{escape(note)}</span></div>" for code, note in rows)
+    return f'<div class="box {kind}"><b>{escape(title)}</b>{lines}</div>'
+
+
+def _picture(block: dict[str, Any], sizes: FusedBlock) -> str:
+    def steps(stage: str) -> list[tuple[str, str]]:
+        return [(s["code"], f"{s['ops']:,} op{'s' * (s['ops'] > 1)}") for s in block["steps"] if s["stage"] == stage]
+
+    head = _box(
+        "Routing, kept as it is" if steps("before") else "Tokens, expert ids and routing weights", steps("before")
+    )
+    tail = _box("The rest, kept as it is" if steps("after") else "Result", steps("after"))
+    loop = _box(f"The loop over {sizes.experts} experts, folded", steps("experts"), "loop")
+    kernels = _KERNELS[block["cases"][-1]["form"]] if block["cases"] else [("PyTorch ops", "float64 has no kernels")]
+    fused = "".join(_box(name, [(text.format(activation=sizes.activation), "")], "kernel") for name, text in kernels)
+    facts = f"{sizes.experts} experts, top {sizes.top_k}, hidden {sizes.hidden}, inner {sizes.inner}, {sizes.dtype}"
+    return (
+        f'<p class="note">{escape(facts)}</p><div class="sides">'
+        f"<div><h3>Before</h3>{head}{loop}{tail}</div><div><h3>After</h3>{head}{fused}{tail}</div></div>"
+    )
+
+
+def _roofline(cases: list[dict[str, Any]], target: str) -> str:
+    peaks, rows = TARGETS[target].peaks, []
+    assert peaks
+    for case in cases:
+        floor = max(case["compute_us"], case["memory_us"], 1e-3)
+        bars = "".join(
+            f'<div class="bar {kind}" title="{kind}" style="width:{100 * case[f"{kind}_us"] / floor:.0f}%"></div>'
+            for kind in ("compute", "memory")
+        )
+        bound = "arithmetic" if case["compute_us"] > case["memory_us"] else "memory"
+        cells = [
+            f"{case['tokens']:,}",
+            case["form"].lower(),
+            f"{case['flops'] / 1e9:,.2f}",
+            f"{case['bytes'] / 1e6:,.1f}",
+        ]
+        cells += [f"{case['flops'] / case['bytes']:,.1f}", f"{floor:,.1f} us", bound, bars]
+        rows.append("<tr>" + "".join(f"<td>{cell}</td>" for cell in cells))
+    headings = ["Tokens", "Form", "GFLOP", "MB", "FLOP/byte", "Floor", "Bound by", "Arithmetic (blue), memory (orange)"]
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    return (
+        f'<h3>Roofline</h3><p class="note">Calculated for uniform routing from the data sheet of the {peaks.card}, and not '
+        f"measured.</p><table><tr>{head}{''.join(rows)}</table>"
+    )
+
+
+def _sources(block: dict[str, Any], files: dict[str, str]) -> str:
+    parts = ["<h3>Generated code</h3>"]
+    for name in [f"{block['folder']}/graph_after.txt", *(case["kernels"] for case in block["cases"])]:
+        code = highlight(files[name], PythonLexer(), HtmlFormatter())
+        parts.append(f"<details><summary><code>{escape(name)}</code></summary>{code}</details>")
+    return "\n".join(parts)

@@ -27,7 +27,10 @@ def emit_combine(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
         """)
         with source.block(f"for slot in tl.static_range({spec.top_k}):"):
             source.add(f"pair = {times('token', spec.top_k)} + slot\nrow = tl.load(position + pair)")
-            value = load(f"y + {times(wide('row', is_wide), width)} + column", "(row >= 0)", in_width)
+            source.add(
+                f"routed = tl.full(({columns},), row, tl.int32) >= 0"
+            )  # Triton 3.9 cannot interpret a scalar mask
+            value = load(f"y + {times(wide('row', is_wide), width)} + column", "routed", in_width)
             weight = " * tl.where(row >= 0, tl.load(weights + pair).to(tl.float32), 0.0)"
             source.add(f"total += {value}.to(tl.float32){weight if spec.weight_at == 'output' else ''}")
         address = f"out + {times(wide('token', is_wide), width)} + column"

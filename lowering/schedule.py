@@ -12,6 +12,7 @@ from moe_compiler.lowering.target import Target
 
 MAX_PAIRS = 2**19  # (token, expert) pairs in one pass; more tokens are taken in chunks, which bounds scratch memory
 SCAN_PAIRS = 2048  # up to here one launch plans the routing; above, a counting sort in two launches does
+SORT_CHUNK = 1024  # pairs for each program of that sort
 TMA_ALIGNMENT = 16  # bytes
 
 
@@ -101,7 +102,7 @@ def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True
     tiles = [_tile(spec, matmul, target, pairs / spec.experts, aligned) for matmul in (up, down)]
     return Grouped(
         max_tokens=max_tokens,
-        sort_chunk=0 if pairs <= SCAN_PAIRS else 1024,
+        sort_chunk=0 if pairs <= SCAN_PAIRS else SORT_CHUNK,
         up=tiles[0],
         down=tiles[1],
         combine_columns=min(1024, power_of_two(spec.out_features)),

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from moe_compiler import ops
 from moe_compiler.lowering import schedule
 from tests.cases import Case, Layer
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
@@ -15,6 +16,15 @@ from tests.kernel_checks import *  # noqa: F403
 @pytest.fixture
 def device():
     return "cpu"
+
+
+@pytest.fixture(autouse=True)
+def short_sorts(request, monkeypatch):
+    """The interpreter sorts so slowly that the tests of the counting sort must reach it with few tokens."""
+    if "exactly_zero" in request.node.name or "bucket" in request.node.name or "counts1" in request.node.name:
+        monkeypatch.setattr(schedule, "SCAN_PAIRS", 128)
+        monkeypatch.setattr(schedule, "SORT_CHUNK", 64)
+    ops._runner.cache_clear()  # a launcher remembers its buckets
 
 
 def test_generated_code_is_what_runs():

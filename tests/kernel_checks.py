@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_compiler.lowering import pointwise
+from moe_compiler.lowering import pointwise, schedule
 from moe_compiler.lowering.pointwise import UP
 from moe_compiler.lowering.schedule import token_buckets
 from tests.cases import CASES, Case, Layer
@@ -18,7 +18,7 @@ def poisoned_scratch(monkeypatch):
 
     def poisoned(tensor, *args, **kwargs):
         buffer = new_empty(tensor, *args, **kwargs)
-        return buffer.fill_(float("nan") if buffer.is_floating_point() else 2**30)
+        return buffer.fill_(float("nan") if buffer.is_floating_point() else min(2**30, torch.iinfo(buffer.dtype).max))
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
@@ -33,24 +33,26 @@ def test_each_row_matches_fp64(case, device):
 
 def test_both_ends_of_every_bucket(device):
     layer = Layer(Case(experts=4, hidden=32, inner=16), device)
-    for limit in token_buckets(layer.spec)[:-1]:
+    for limit in (limit for limit in token_buckets(layer.spec) if limit <= schedule.SCAN_PAIRS):
         for tokens in (limit, limit + 1):
             layer.check(*layer.inputs(tokens))
 
 
 @pytest.mark.parametrize(
-    "counts", [[0, 1, 0, 127, 0, 0, 129, 0], [0, 0, 0, 0, 0, 0, 0, 2500], [64, 65, 128, 192, 193, 1, 0, 0]]
+    "counts", [[0, 1, 0, 127, 0, 0, 129, 0], [0, 0, 0, 0, 0, 0, 0, None], [64, 65, 128, 192, 193, 1, 0, 0]]
 )
 def test_idle_and_overloaded_experts(counts, device):
+    counts = [schedule.SCAN_PAIRS + 99 if count is None else count for count in counts]
     layer = Layer(Case(top_k=1, hidden=32, inner=16), device)
     x, _, weights = layer.inputs(sum(counts))
     ids = torch.arange(8).repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts)), None]
     layer.check(x, ids.to(device), weights)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 33, 1100])
+@pytest.mark.parametrize("tokens", [1, 2, 33, "sorted"])
 @pytest.mark.parametrize("weight_at", ["input", "output"])
 def test_ids_with_no_expert_add_exactly_zero(tokens, weight_at, device):
+    tokens = schedule.SCAN_PAIRS // 2 + 9 if tokens == "sorted" else tokens
     layer = Layer(Case(experts=32, hidden=32, inner=16, bias=True, weight_at=weight_at), device)
     x, ids, weights = layer.inputs(tokens)
     strays = torch.tensor([-1, 32, 33, -7, 2**32, 2**32 + 1, -(2**40)], device=device)

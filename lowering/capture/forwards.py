@@ -8,7 +8,7 @@ from typing import Any
 FUSED_MARK = "_moe_compiler_fused"  # on the forward that `rewrite` installs
 
 # transformers' ways to run one set of experts that compute what its loop does, and use no outside kernel.
-TRANSFORMERS_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm")
+TRANSFORMERS_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "auto")  # "auto" picks one of the last two
 
 
 def original_forward(cls: type) -> Callable[..., Any]:

@@ -96,8 +96,8 @@ def _roofline(cases: list[dict[str, Any]], target: str) -> str:
     headings = ["Tokens", "Form", "GFLOP", "MB", "FLOP/byte", "Floor", "Bound by", "Arithmetic (blue), memory (orange)"]
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     return (
-        f'<h3>Roofline</h3><p class="note">Calculated for uniform routing from the data sheet of the {peaks.card}, and not '
-        f"measured.</p><table><tr>{head}{''.join(rows)}</table>"
+        f'<h3>Roofline</h3><p class="note">Calculated for uniform routing from the data sheet of the '
+        f"{peaks.card}, and not measured.</p><table><tr>{head}{''.join(rows)}</table>"
     )
 
 

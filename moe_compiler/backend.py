@@ -45,7 +45,7 @@ def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(optimize)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         backend = kwargs.get("backend")
-        if backend is None or getattr(backend, "compiler_fn", None) is not compile_graph:
+        if backend is None or getattr(backend, "compiler_fn", None) is not compile_graph or kwargs.get("disable"):
             return optimize(*args, **kwargs)
         settings = (backend.kwargs.get("mode"), backend.kwargs.get("options"), backend.dynamic)
         context = optimize(*args, **kwargs | {"backend": torch._TorchCompileInductorWrapper(*settings)})
@@ -55,6 +55,8 @@ def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(context: Callable[[Any], Any], target: Any) -> Any:
+    if inspect.isclass(target):
+        raise TypeError("the moe_compiler backend rewrites modules: compile an instance, and not its class")
     owner = getattr(target, "__self__", target)
     if isinstance(owner, nn.Module):
         is_forward = isinstance(target, types.MethodType) and target.__func__ is type(owner).forward

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 import moe_compiler.backend
 from tests.corpus import hf_zoo, idioms
-from tests.helpers import assert_same, no_fallback
+from tests.helpers import assert_same, fused_calls, no_fallback
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -115,15 +115,16 @@ def test_without_the_wrapper_it_warns_and_lowers_what_dynamo_captured(graphs):
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 def test_generation_under_cuda_graphs():
-    pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers")
     torch.compiler.reset()
     counters.clear()
     model, (input_ids,) = dict(hf_zoo.models())["mixtral"]()
     model, prompt = model.cuda(), input_ids[:1].cuda()
-    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "disable_compile": True}
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
     expected = model.generate(prompt, **options)
-    model.forward = torch.compile(model.forward, backend="moe_compiler", mode="reduce-overhead", fullgraph=True)
+    config = transformers.CompileConfig(backend="moe_compiler", mode="reduce-overhead", fullgraph=True)
     with no_fallback():
-        assert torch.equal(model.generate(prompt, cache_implementation="static", **options), expected)
+        got = model.generate(prompt, cache_implementation="static", compile_config=config, **options)
+    assert torch.equal(got, expected) and fused_calls(model, prompt) == 2
     manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
     assert manager and any(manager.roots.values()) and not counters["inductor"]["cudagraph_skips"]

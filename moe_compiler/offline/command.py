@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -46,16 +47,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
     if options.command == "dump":
         check_options(options.out, options.target, options.tokens)
-    _progress(f"loading {options.model}")
-    loaded = load(options.model, options.dtype and getattr(torch, options.dtype), options.trust_remote_code)
+    with _progress(f"loading {options.model}", patience=30):
+        loaded = load(options.model, options.dtype and getattr(torch, options.dtype), options.trust_remote_code)
     if loaded.is_graph and options.command == "bench":
         raise BadModel("bench needs the model's own code: an exported program holds the loop only as it was traced")
     name = Path(options.model).stem if loaded.is_graph else type(loaded.model).__name__
-    _progress(f"analysing {name}")
-    if isinstance(loaded.model, torch.fx.GraphModule) and loaded.is_graph:
-        findings = lower_blocks(loaded.model, tuple(loaded.example_inputs or ()))[1]
-    else:
-        findings = find_blocks(loaded.model, loaded.example_inputs)
+    with _progress(f"analysing {name}", patience=5):
+        if isinstance(loaded.model, torch.fx.GraphModule) and loaded.is_graph:
+            findings = lower_blocks(loaded.model, tuple(loaded.example_inputs or ()))[1]
+        else:
+            findings = find_blocks(loaded.model, loaded.example_inputs)
     report, data = summarise(findings), report_data(name, findings)
     text, is_good = (
         str(report) if findings else f"No MoE block found in {name}.",
@@ -88,9 +89,16 @@ def _bench(findings: list[Finding], counts: list[int]) -> tuple[list[dict[str, A
     return rows, "\n".join(lines)
 
 
-def _progress(message: str) -> None:
-    if sys.stderr.isatty():
-        print(f"{message} ...", file=sys.stderr)
+@contextmanager
+def _progress(message: str, patience: float) -> Iterator[None]:
+    """Say what is going on: at once on a terminal, and in a log only if it takes longer than `patience` seconds."""
+    timer = threading.Timer(0 if sys.stderr.isatty() else patience, print, [f"{message} ..."], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _counts(text: str) -> list[int]:

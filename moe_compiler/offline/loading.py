@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ..api import ExampleInputs
+from ..lowering.capture.ghost import map_leaves
 
 MAX_CONFIG_BYTES = 2**26
 
@@ -62,9 +63,7 @@ def _from_factory(source: str, factory: str, dtype: torch.dtype | None) -> Loade
         raise BadModel(f"{factory}() returned a {type(made).__name__}; expected a module, or (module, example_inputs)")
     if dtype:
         model = model.to(dtype)
-        inputs = torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, inputs
-        )
+        inputs = map_leaves(inputs, torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
     return Loaded(model.eval(), inputs)
 
 

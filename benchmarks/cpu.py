@@ -57,7 +57,7 @@ def main() -> None:
         print(f"explain, {name}: {count} blocks in {seconds:.0f} s; the process has peaked at {peak:.1f} GiB")
 
     counts = (1, 16, 512)
-    rows = [["Experts", "dtype", *(f"{tokens} tokens" for tokens in counts)]]
+    rows = [["Experts", "dtype", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in counts)]]
     for name, block in BLOCKS.items():
         for dtype in (torch.float32, torch.bfloat16):
             original = block(1024, 512, 32, 8).to(dtype).eval()

@@ -34,6 +34,7 @@ Override = Callable[[torch.Tensor], object]  # changes a node's values in place
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
+_GATHERS = {aten.index, aten.index_select, aten.gather}  # if one keeps its source's shape, that is chance
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 
 
@@ -181,7 +182,8 @@ class Recorder(TorchFunctionMode):
         about = facts(node)
         about.ops = ops
         fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
-        if isinstance(result, Ghost) and any(t is not None and t.shape == result.backing.shape for t in fixed):
+        is_alike = isinstance(result, Ghost) and any(t is not None and t.shape == result.backing.shape for t in fixed)
+        if is_alike and not any(getattr(op.target, "overloadpacket", None) in _GATHERS for op in ops):
             about.ragged = False  # as a sum into an accumulator is
         about.ragged |= any(op.is_value_shaped for op in ops)
         about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]

@@ -19,7 +19,7 @@ from moe_compiler.lowering.region import Region
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ATEN_COMPARISONS = {getattr(aten, name): function for name, function in _COMPARISONS.items()}
-_SHAPES = re.compile(r"(\b|_)(view|reshape|expand|zeros|empty|full|ones)(\b|_)")  # their numbers limit nothing
+_SHAPES = re.compile(r"(\b|_)(view|reshape|expand|arange|zeros|empty|full|ones)(\b|_)")  # their numbers limit nothing
 _TO_THE_END = 2**62  # how graphs spell an open slice
 
 

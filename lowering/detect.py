@@ -49,7 +49,7 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
     projections = expert_projections(module, flow)
     if not projections:
         raise NoExperts("it does not run a set of experts")
-    found, failures = [], []
+    found, failures, fused = [], [], _inputs_of_fused_blocks(flow)
     for ids in flow.nodes:
         top_k = _columns(ids, tokens)
         if (
@@ -59,6 +59,8 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
             or facts(ids).ragged
             or not flow.any_of(ids, flow.dynamic)
         ):
+            continue
+        if storage_of(tensor(ids)) in fused:
             continue
         later = {node: count for node, count in projections.items() if not flow.feeds(node, ids)}
         later = {node: later[node] for node in _first_two_layers(flow, list(later))}
@@ -88,6 +90,12 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
         key = (storage_of(tensor(region.ids)), tensor(region.ids).numel(), region.weights, region.dense, region.out)
         distinct.setdefault(key, candidate)
     return Proposals(list(distinct.values()), failures)
+
+
+def _inputs_of_fused_blocks(flow: Dataflow) -> set[int]:
+    """Storages. In a graph, some blocks may be fused already."""
+    ops = (op for node in flow.nodes for op in facts(node).ops if getattr(op.target, "namespace", "") == "moe_compiler")
+    return {storage_of(argument.tensor) for op in ops for argument in op.inputs}
 
 
 def _first_two_layers(flow: Dataflow, projections: list[Node]) -> list[Node]:
@@ -122,7 +130,9 @@ class _Cuts:
 
     def regions(self) -> Iterator[Region]:
         x, outs = self._tokens(), self._results()
-        if x is None or not outs:
+        if x is None:
+            return  # everything depends on these integers, as it does on a model's input ids
+        if not outs:
             raise Decline("no tensor gathers all experts' results for each token", facts(self.experts[-1]).source)
         failures, is_closed = [], False
         for out, (width, dense) in itertools.product(

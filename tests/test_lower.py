@@ -7,7 +7,7 @@ from torch.fx import symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import moe_compiler
-from tests.corpus import idioms
+from tests.corpus import hf_zoo, idioms
 from tests.helpers import assert_same, no_fallback
 
 
@@ -119,3 +119,17 @@ def test_bad_arguments_and_a_graph_with_no_moe():
         moe_compiler.lower(nn.ReLU(), ())
     with pytest.raises(TypeError, match="example_inputs: expected 1 for this graph, got 0"):
         moe_compiler.lower(graph, ())
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+@torch.no_grad()
+def test_a_whole_exported_model(implementation):
+    pytest.importorskip("transformers", minversion="5")
+    model, (input_ids,) = dict(hf_zoo.models())["mixtral"]()
+    model.config.use_cache, model.config._experts_implementation = False, implementation
+    model = model.bfloat16() if implementation == "grouped_mm" else model  # it exports in no other dtype
+    with no_fallback():
+        lowered = moe_compiler.lower(by_export(model, input_ids), (input_ids,))
+    assert count(lowered) == 2
+    got, want = lowered(input_ids).logits.float(), model(input_ids).logits.float()
+    assert (got - want).norm() <= (3e-2 if implementation == "grouped_mm" else 1e-5) * want.norm()

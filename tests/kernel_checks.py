@@ -102,4 +102,6 @@ def test_each_pointwise_function_matches_torch(name, device):
     got = layer(x, torch.zeros(1, 1, dtype=torch.long, device=device), x.new_ones(1, 1))
     want = pointwise.evaluate(layer.spec.activation, {UP: x.double()})
     cancellation = torch.finfo(torch.float32).eps * x.abs() * name.startswith("gelu")  # torch's own fp32 has it too
-    assert ((got - want).abs() <= 1e-5 * want.abs() + cancellation + 1e-30).all(), got - want
+    is_accurate = (got - want).abs() <= 1e-5 * want.abs() + cancellation + 1e-30
+    is_torchs_own = got == pointwise.evaluate(layer.spec.activation, {UP: x})  # some builds approximate gelu
+    assert (is_accurate | is_torchs_own).all(), got - want

@@ -126,6 +126,13 @@ def test_autocast(stored):
     module, original = rewritten(LoopOverHit().to(DEVICE, stored).eval())
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_fused_and_same(module, original, tokens(), tolerance=2e-2)
+        x = tokens().requires_grad_()
+        with pytest.warns(UserWarning, match="needs gradients"):
+            losses = [block(x).square().sum() for block in (module, original)]
+    got, want = (
+        torch.autograd.grad(loss, [x, *m.parameters()]) for loss, m in zip(losses, (module, original), strict=True)
+    )
+    torch.testing.assert_close(got, want)
 
 
 def test_inference_mode():

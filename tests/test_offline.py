@@ -79,6 +79,14 @@ def test_one_folder_for_each_distinct_block_and_names_stay_text(tmp_path):
     assert "do not all get its result" in page
 
 
+def test_a_block_that_reads_counts_into_python_dumps_from_the_meta_device(tmp_path):
+    with torch.device("meta"):
+        block = idioms.SortSplit()
+    assert moe_compiler.dump(block, tmp_path).fused
+    assert "tolist" in (tmp_path / "0-model" / "graph_before.txt").read_text()
+    assert "tolist" not in (tmp_path / "0-model" / "graph_after.txt").read_text()
+
+
 def test_the_same_input_gives_the_same_bytes(tmp_path):
     for seed in "12":
         python(ROOT / "examples" / "dump_model.py", tmp_path / seed, PYTHONHASHSEED=seed)

@@ -66,6 +66,24 @@ def test_saved_model_loads_without_us_and_fuses_as_loaded(tmp_path):
     assert torch.equal(got, want)
 
 
+@pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_trained_model_saves_what_the_stock_model_loads(with_lora, tmp_path):
+    peft = pytest.importorskip("peft")
+    model, input_ids = tiny("gpt_oss")
+    model, stock = rewritten(model)
+    if with_lora:
+        config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+        model = peft.get_peft_model(model, config).eval()
+    model(input_ids, labels=input_ids).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        assert not torch.allclose(model(input_ids).logits, stock(input_ids).logits, atol=1e-4)
+    loaded = peft.PeftModel.from_pretrained(stock, tmp_path) if with_lora else type(stock).from_pretrained(tmp_path)
+    assert_same(model, loaded.to(DEVICE), input_ids, tolerance=1e-4)
+
+
 def test_router_logits_and_auxiliary_loss_are_unchanged():
     model, input_ids = tiny("mixtral")
     model.router_aux_loss_coef = 1.0

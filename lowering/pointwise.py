@@ -59,10 +59,6 @@ def number(value: float) -> sympy.Expr:
     return sympy.Integer(int(value)) if is_small_integer else sympy.Float(value, precision=53)
 
 
-def evaluate(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
-    return evaluator(expression)(values)
-
-
 @functools.lru_cache(maxsize=1024)
 def evaluator(expression: sympy.Expr) -> Callable[[Mapping[sympy.Symbol, Any]], Any]:
     """The expression as a function of torch tensors. Built once, since walking sympy's tree is slow."""

@@ -100,8 +100,8 @@ def test_each_pointwise_function_matches_torch(name, device):
     x = torch.tensor([[1e-6, 1e-3, 0.02, 0.04, 0.09, 0.5, 3.0, 60.0]], device=device)
     x = torch.cat([x, x / 2 if name in ("log", "log1p", "sqrt") else -x], 1)
     got = layer(x, torch.zeros(1, 1, dtype=torch.long, device=device), x.new_ones(1, 1))
-    want = pointwise.evaluate(layer.spec.activation, {UP: x.double()})
+    want = pointwise.evaluator(layer.spec.activation)({UP: x.double()})
     cancellation = torch.finfo(torch.float32).eps * x.abs() * name.startswith("gelu")  # torch's own fp32 has it too
     is_accurate = (got - want).abs() <= 1e-5 * want.abs() + cancellation + 1e-30
-    is_torchs_own = got == pointwise.evaluate(layer.spec.activation, {UP: x})  # some builds approximate gelu
+    is_torchs_own = got == pointwise.evaluator(layer.spec.activation)({UP: x})  # some builds approximate gelu
     assert (is_accurate | is_torchs_own).all(), got - want

@@ -19,13 +19,12 @@ from .lowering.example import Example
 from .lowering.paths import resolve
 from .lowering.plan import Plan
 
-MAX_CLONED = 2**22  # a forward may update small tensors in place, such as a router's balancing bias
-
 
 def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
     stored = [*module.parameters(), *module.buffers()]
     if any(tensor.is_meta or type(tensor) not in (nn.Parameter, torch.Tensor) for tensor in stored):
         return
+    weights = [resolve(module, path) for path in plan.tensors]
     example, generator = example.resized(2, 3), torch.Generator().manual_seed(0)
 
     def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,12 +37,12 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
     def run(function: Callable[[nn.Module, Example], Any]) -> list[torch.Tensor]:
         cards = [example.device] if example.device.type == "cuda" else []
         with isolated(example), torch.random.fork_rng(cards), Surroundings(module).unchanged(), torch.no_grad():
-            return list(leaves(function(_stand_in(module), example.map_tensors(torch.clone)), torch.Tensor))
+            return list(leaves(function(_stand_in(module, weights), example.map_tensors(torch.clone)), torch.Tensor))
 
     def with_forward(forward: Callable[..., Any]) -> Callable[[nn.Module, Example], Any]:
         return lambda block, call: forward(block, *call.call_arguments()[0], **call.call_arguments()[1])
 
-    got = run(lambda block, call: plan.run(block, [resolve(module, path) for path in plan.tensors], call.values))
+    got = run(lambda block, call: plan.run(block, weights, call.values))
     try:
         want = run(with_forward(original_forward(type(module))))
     except RuntimeError:  # transformers' grouped_mm refuses odd sizes and autocast, and its loop does not
@@ -66,11 +65,11 @@ def _tolerance(plan: Plan, dtype: torch.dtype) -> float:
     return max(torch.finfo(each).eps for each in dtypes) ** 0.5
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
-    """The module with its real weights, but without hooks, and with state of its own."""
-    call = Call((), None)
+def _stand_in(module: nn.Module, weights: list[torch.Tensor]) -> nn.Module:
+    """The module without hooks. It shares only the experts' weights: a forward may update the rest in place."""
+    call, shared = Call((), None), set(map(id, weights))
     shadows = Shadows(
-        tensor=lambda tensor, _: tensor.detach().clone() if tensor.numel() <= MAX_CLONED else tensor,
+        tensor=lambda tensor, _: tensor if id(tensor) in shared else tensor.detach().clone(),
         call=lambda child, _, args, kwargs: traced_forward(type(child))(child, *args, **kwargs),
         assign=lambda *_: None,
         current_call=lambda: call,

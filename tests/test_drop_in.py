@@ -67,6 +67,17 @@ def test_explain_fires_no_hook_and_changes_nothing():
     assert module.seen == original.seen == 11
 
 
+def test_explain_leaves_a_large_buffer_alone():
+    class Counting(LoopOverHit):
+        def forward(self, x):
+            self.history.add_(1)
+            return super().forward(x)
+
+    module = Counting()
+    module.register_buffer("history", torch.zeros(2, 2**22))
+    assert moe_compiler.explain(module).fused and not module.history.any()
+
+
 def save_and_load(module):
     file = io.BytesIO()
     torch.save(module, file)

@@ -7,13 +7,14 @@ import math
 import sympy
 
 from moe_compiler.codegen.source import Source
+from moe_compiler.lowering.derivatives import derivative, unfolded
 from moe_compiler.lowering.spec import BlockSpec
 
 # Printed in place.
 _BUILTINS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "cos", "erf", "exp", "log", "sin", "sqrt")},
-    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-    "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    **dict.fromkeys(("maximum", "greatest"), "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)"),
+    **dict.fromkeys(("minimum", "least"), "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)"),
     "less": "({} < {}).to(tl.float32)",
     "less_equal": "({} <= {}).to(tl.float32)",
     "where": "tl.where({} != 0, {}, {})",
@@ -35,8 +36,8 @@ _HELPERS = {
 _TORCH = {
     **{name: f"torch.nn.functional.{name}({{}})" for name in ("silu", "gelu")},
     "gelu_tanh": 'torch.nn.functional.gelu({}, approximate="tanh")',
-    "maximum": "torch.clamp({}, min={})",
-    "minimum": "torch.clamp({}, max={})",
+    **dict.fromkeys(("maximum", "greatest"), "torch.clamp({}, min={})"),
+    **dict.fromkeys(("minimum", "least"), "torch.clamp({}, max={})"),
     "less": "({} < {}).double()",
     "less_equal": "({} <= {}).double()",
     "where": "torch.where({} != 0, {}, {})",
@@ -44,12 +45,27 @@ _TORCH = {
 
 
 def emit_activation(source: Source, spec: BlockSpec) -> None:
-    used = {call.func.__name__ for call in spec.activation.atoms(sympy.Function)}
+    _emit_helpers(source, [spec.activation])
+    with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
+        source.add(f"return {_print(spec.activation, _BUILTINS, '')}")
+
+
+def emit_slopes(source: Source, spec: BlockSpec) -> None:
+    results = [unfolded(spec.activation), *(derivative(spec.activation, symbol) for symbol in spec.branches)]
+    _emit_helpers(source, results)
+    common, results = sympy.cse(results, sympy.numbered_symbols("part"))
+    doc = "The model's own activation, then its derivative by each argument."
+    with source.kernel("activation_and_slopes", [symbol.name for symbol in spec.branches], doc):
+        for symbol, part in common:
+            source.add(f"{symbol} = {_print(part, _BUILTINS, '')}")
+        source.add(f"return {', '.join(_print(result, _BUILTINS, '') for result in results)}")
+
+
+def _emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
+    used = {call.func.__name__ for expression in expressions for call in expression.atoms(sympy.Function)}
     for name in sorted(used & _HELPERS.keys()):
         with source.kernel(name, ["x"], f"{name} in fp32."):
             source.add(f"return {_HELPERS[name]}")
-    with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
-        source.add(f"return {_print(spec.activation, _BUILTINS, '')}")
 
 
 def literal(value: float) -> str:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from moe_compiler.codegen.epilogue import emit_epilogue, scaled, weighs_rows
+from moe_compiler.codegen.epilogue import emit_biases, inner_values, routing_weight, scaled, weighs_rows
 from moe_compiler.codegen.source import Source, load, mask, plus, times, triton_type, wide
 from moe_compiler.codegen.weights import (
-    bias_operands,
     depth_step,
     expert_start,
     matrix_offsets,
-    weight_operands,
     weight_parameters,
 )
 from moe_compiler.lowering.panels import Matmul, down_matmul, needs_int64, overhangs, single_panels, up_matmul
-from moe_compiler.lowering.schedule import Decode, Strip, ceil_div, power_of_two
+from moe_compiler.lowering.schedule import Decode
 from moe_compiler.lowering.spec import BlockSpec
+from moe_compiler.lowering.tiles import Strip, ceil_div, power_of_two
 
 
 def emit_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
@@ -33,7 +32,7 @@ def launch_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
 def _arguments(spec: BlockSpec, matmul: Matmul) -> list[str]:
     tensors = ["x", "h"] if matmul.name == "up" else ["h", "out"]
     weighs = weighs_rows(spec, matmul) if matmul.name == "up" else spec.weight_at == "output"
-    parameters = weight_parameters(spec, weight_operands(matmul) + bias_operands(matmul))
+    parameters = weight_parameters(spec, matmul.views)
     return [*tensors, *parameters, "ids", *["weights"] * weighs]
 
 
@@ -50,7 +49,7 @@ def _emit_indices(source: Source, matmul: Matmul, strip: Strip) -> str | bool:
 
 def _row_index(spec: BlockSpec, schedule: Decode) -> str:
     widest = max(spec.hidden, spec.inner, spec.out_features)
-    return wide("tl.program_id(1)", needs_int64((schedule.max_tokens * spec.top_k + 1) * widest))
+    return wide("tl.program_id(1)", needs_int64((schedule.max_tokens * spec.slots + 1) * widest))
 
 
 def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
@@ -60,12 +59,12 @@ def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
         source.follow_previous_kernel(schedule.dependent_launch)
         source.add(f"""
             pair = {_row_index(spec, schedule)}
-            expert = tl.load(ids + pair).to(tl.int64)
-            if (expert < 0) | (expert >= {spec.experts}):
+            expert = expert_of(ids, pair, pair >= 0)
+            if expert == {spec.all_experts}:
                 return
         """)
         in_width = _emit_indices(source, matmul, strip)
-        source.add(f"x_at = x + {times(f'pair // {spec.top_k}', spec.hidden)} + k[None, :]")
+        source.add(f"x_at = x + {times(f'pair // {spec.slots}', spec.hidden)} + k[None, :]")
         for panel in panels:
             columns, column = strip.columns * len(panel.names), "read_column"
             if panel.pairing == "interleaved":
@@ -83,24 +82,24 @@ def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
             split = f".reshape({strip.columns}, 2).split()" if panel.pairing == "interleaved" else ""
             source.add(f"{', '.join(panel.names)} = tl.sum({panel.name}_terms, 1){split}")
         if weighs_rows(spec, matmul):
-            source.add("weight = tl.load(weights + pair).to(tl.float32)")
-        result = emit_epilogue(source, spec, matmul, schedule.aligned, "read_column")
+            source.add(f"weight = {routing_weight(spec)}")
+        emit_biases(source, spec, matmul, schedule.aligned, "read_column")
+        result = inner_values(spec, matmul)
         address = f"h + {times('pair', spec.inner)} + column"
         source.add(f"tl.store({address}, {result}.to({triton_type(spec.dtype)}){mask(in_width)})")
 
 
 def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
     matmul, strip, view = down_matmul(spec), schedule.down, spec.down.weight
-    slots = power_of_two(spec.top_k)
-    in_slots = overhangs(spec.top_k, slots) and f"(slot < {spec.top_k})"
+    slots = power_of_two(spec.slots)
     doc = f"{strip.columns} columns of `out` for one token. Blocks are [slot, column, k]."
     with source.kernel("down_matvec", _arguments(spec, matmul), doc):
         source.add(f"""
             token = {_row_index(spec, schedule)}
             slot = tl.arange(0, {slots})[:, None]
-            pair = {times("token", spec.top_k)} + {f"slot % {spec.top_k}" if in_slots else "slot"}
-            chosen = tl.load(ids + pair).to(tl.int64)
-            routed = (chosen >= 0) & (chosen < {spec.experts}){f" & {in_slots}" if in_slots else ""}
+            pair = {times("token", spec.slots)} + {f"slot % {spec.slots}" if overhangs(spec.slots, slots) else "slot"}
+            chosen = expert_of(ids, pair, slot < {spec.slots})
+            routed = chosen < {spec.all_experts}
             expert = tl.where(routed, chosen, 0)
         """)
         in_width = _emit_indices(source, matmul, strip)
@@ -125,9 +124,8 @@ def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
                     f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)"
                 )
         source.add("down = tl.sum(terms, 2)")
-        result = emit_epilogue(source, spec, matmul, schedule.aligned, "read_column[None, :]")
-        if spec.weight_at == "output":
-            result += " * tl.load(weights + pair).to(tl.float32)"
+        emit_biases(source, spec, matmul, schedule.aligned, "read_column[None, :]")
+        result = f"down * {routing_weight(spec)}" if spec.weight_at == "output" else "down"
         source.add(f"total = tl.sum(tl.where(routed, {result}, 0.0), 0)")
         address = f"out + {times('token', spec.out_features)} + column"
-        source.add(f"tl.store({address}, {scaled(spec, 'total')}{mask(in_width)})")
+        source.add(f"tl.store({address}, {scaled('total', spec.scale)}{mask(in_width)})")

@@ -13,8 +13,33 @@ def weighs_rows(spec: BlockSpec, matmul: Matmul) -> bool:
     return matmul.name == "up" and spec.weight_at != "output"
 
 
-def emit_epilogue(source: Source, spec: BlockSpec, matmul: Matmul, aligned: bool, column: str, spread: str = "") -> str:
-    """Finish the accumulators, which are named after their projections, and return the result's expression.
+def routing_value(spec: BlockSpec, tensor: str, dtype: str, for_shared: float, inside: str = "") -> str:
+    """The entry of `ids` or `weights` for `pair`. A shared expert takes one more slot, for which they have none."""
+    masked = f", mask={inside}, other=0" if inside else ""
+    if not spec.shared:
+        return f"tl.load({tensor} + pair{masked}).to({dtype})"
+    index = f"pair // {spec.slots} * {spec.top_k} + pair % {spec.slots} % {spec.top_k}"
+    return (
+        f"tl.where(pair % {spec.slots} < {spec.top_k}, tl.load({tensor} + {index}{masked}).to({dtype}), {for_shared})"
+    )
+
+
+def routing_weight(spec: BlockSpec) -> str:
+    return routing_value(spec, "weights", "tl.float32", 1.0)
+
+
+def emit_expert_of(source: Source, spec: BlockSpec) -> None:
+    none = spec.all_experts
+    with source.kernel("expert_of", ["ids", "pair", "inside"], f"As int32, with {none} for no expert."):
+        source.add(f"chosen = {routing_value(spec, 'ids', 'tl.int64', -1, 'inside')}")
+        source.add(f"chosen = tl.where((chosen >= 0) & (chosen < {spec.experts}), chosen, {none})")
+        if spec.shared:
+            source.add(f"chosen = tl.where(pair % {spec.slots} < {spec.top_k}, chosen, {spec.experts})")
+        source.add(f"return tl.where(inside, chosen, {none}).to(tl.int32)")
+
+
+def emit_biases(source: Source, spec: BlockSpec, matmul: Matmul, aligned: bool, column: str, spread: str = "") -> None:
+    """Complete the accumulators, which are named after their projections.
 
     Reads `expert`, and `weight` if `weighs_rows`. `spread` is the index that broadcasts a bias over the rows.
     """
@@ -23,11 +48,12 @@ def emit_epilogue(source: Source, spec: BlockSpec, matmul: Matmul, aligned: bool
             source.add(f"{name} *= weight")
         if projection.bias:
             source.add(f"{name} += {load_bias(spec, projection.bias, matmul, aligned, column)}{spread}")
-    if matmul.name == "down":
-        return "down"
-    activated = f"activation({', '.join(name for name, _ in matmul.projections)})"
+
+
+def inner_values(spec: BlockSpec, matmul: Matmul) -> str:
+    activated = f"activation({', '.join(matmul.results)})"
     return f"({activated} * weight)" if spec.weight_at == "inner" else activated
 
 
-def scaled(spec: BlockSpec, total: str) -> str:
-    return total if spec.scale == 1 else f"{total} * {literal(spec.scale)}"
+def scaled(total: str, scale: float) -> str:
+    return total if scale == 1 else f"{total} * {literal(scale)}"

@@ -1,49 +1,62 @@
-"""The two grouped matmuls. `up` gathers its rows from the tokens; both write theirs in sorted order."""
+"""A grouped matmul: each tile multiplies some of one expert's sorted rows by that expert's weights."""
 
 from __future__ import annotations
 
-from moe_compiler.codegen.epilogue import emit_epilogue, weighs_rows
-from moe_compiler.codegen.source import Source, load, mask, plus, times, triton_type, wide
-from moe_compiler.codegen.weights import (
-    bias_operands,
-    depth_step,
-    expert_start,
-    matrix_offsets,
-    spans_int32,
-    weight_operands,
-    weight_parameters,
-)
-from moe_compiler.lowering.panels import Matmul, Panel, needs_int64, overhangs
-from moe_compiler.lowering.schedule import Grouped, Tile, ceil_div
+from abc import ABC, abstractmethod
+
+from moe_compiler.codegen.formats import emit_step
+from moe_compiler.codegen.panels import PanelReader
+from moe_compiler.codegen.rows import Rows, emit_row_indices
+from moe_compiler.codegen.source import Source, times
+from moe_compiler.codegen.weights import weight_parameters
+from moe_compiler.lowering.panels import Matmul
+from moe_compiler.lowering.schedule import Grouped
 from moe_compiler.lowering.spec import BlockSpec
+from moe_compiler.lowering.tiles import Tile, ceil_div
 
 
-class GroupedMatmul:
-    """Prints the kernel and the launch of one matmul."""
+class GroupedMatmul(ABC):
+    """Prints the kernel and its launch. A subclass says where the rows come from, and what becomes of the result."""
 
-    def __init__(self, source: Source, spec: BlockSpec, schedule: Grouped, matmul: Matmul) -> None:
-        self.source, self.spec, self.schedule, self.matmul = source, spec, schedule, matmul
-        self.gathers = matmul.name == "up"
-        self.tile: Tile = schedule.up if self.gathers else schedule.down
-        self.input, self.output = ("x", "h") if self.gathers else ("h", "y")
-        self.column_tiles = ceil_div(matmul.width, self.tile.columns)
-        self.max_rows = schedule.max_tokens * spec.top_k + self.tile.rows
-        self.heights = {"": self.tile.rows} | ({"_tail": self.tile.tail_rows} if self.tile.tail_rows else {})
+    inputs: list[Rows]  # one, or one for each panel of a summed matmul
+    others: list[Rows]  # what `finish` reads and writes
+    tensors: tuple[str, ...] = ()  # further parameters
 
-    def emit(self) -> None:
-        name, tile, source = self.matmul.name, self.tile, self.source
-        parameters = [*self._row_arguments(""), *self._shared_arguments(), "expert", "first", "end", "first_column"]
-        doc = f"Sorted rows [first, first + ROWS) of one expert, by {tile.columns} columns of `{self.output}`."
-        with source.kernel(f"{name}_tile", [*parameters, "ROWS: tl.constexpr"], doc):
-            self._emit_addresses()
-            self._emit_loop()
-            self._emit_store()
+    def __init__(self, spec: BlockSpec, schedule: Grouped, matmul: Matmul, tile: Tile) -> None:
+        self.spec, self.schedule, self.matmul, self.tile = spec, schedule, matmul, tile
+        self.piece = tile.columns // tile.pieces
+        self.max_rows = schedule.max_tokens * spec.slots + tile.rows
+        self._column_tiles = ceil_div(matmul.width, tile.columns)
+        self._heights = {"": tile.rows} | ({"_tail": tile.tail_rows} if tile.tail_rows else {})
+        self._readers = [PanelReader(spec, matmul, panel, tile, schedule.aligned) for panel in matmul.panels]
 
-        doc = f"Row tiles run in groups of {tile.group}, which share weights in L2."
-        with source.kernel(f"{name}_matmul", self._arguments(), doc):
+    @abstractmethod
+    def finish(self, source: Source) -> None:
+        """Store `piece` columns from `first_column` on. The fp32 results are named as in `matmul.results`."""
+
+    def sorted_rows(self, name: str, tensor: str = "", stride: int = 0) -> Rows:
+        return Rows(name, self.matmul.depth, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, stride)
+
+    def gathered_rows(self, name: str) -> Rows:
+        return Rows(name, self.matmul.depth, self.tile.depth, self.schedule.max_tokens, index="token")
+
+    def result_rows(self, name: str, tensor: str = "", stride: int = 0, copies: int = 1) -> Rows:
+        width, columns = copies * self.matmul.width, copies * self.piece
+        return Rows(
+            name, width, columns, self.max_rows, self.tile.tma_store, tensor, stride, reach=columns * self.tile.pieces
+        )
+
+    def emit(self, source: Source) -> None:
+        name, tile = self.matmul.name, self.tile
+        parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
+        doc = f"Sorted rows [first, first + ROWS) of one expert, by {tile.columns} columns."
+        with source.kernel(f"{name}_tile", parameters, doc):
+            self._emit_loop(source)
+            self._emit_pieces(source)
+
+        with source.kernel(f"{name}_matmul", [*self._arguments(self._heights), "tiles"], str(type(self).__doc__)):
             source.follow_previous_kernel(self.schedule.dependent_launch)
-            source.add("row_tiles = tl.load(tiles)")
-            count = times("row_tiles", self.column_tiles)
+            count = times("tl.load(tiles)", self._column_tiles)
             if tile.programs:
                 flatten = "" if tile.tail_rows else ", flatten=True"
                 header = f"for tile in tl.range(tl.program_id(0), {count}, {tile.programs}{flatten}):"
@@ -51,168 +64,114 @@ class GroupedMatmul:
                 source.add("tile = tl.program_id(0)")
                 header = f"if tile < {count}:"
             with source.block(header):
-                self._emit_dispatch()
+                self._emit_place(source)
+                self._emit_dispatch(source)
 
-    def launch(self) -> None:
-        tile, source = self.tile, self.source
-        source.add(f"{self.output} = x.new_empty((pairs, {self.matmul.width}))")
-        for suffix, rows in self.heights.items():
-            reader, writer = self._row_arguments(suffix)
-            if tile.tma_rows:
-                source.add(f"{reader} = TensorDescriptor.from_tensor({self.input}, [{rows}, {tile.depth}])")
-            if tile.tma_store:
-                source.add(f"{writer} = create_ragged_descriptor({self.output}, [{rows}, {tile.columns}])")
-        for panel in self.matmul.panels if tile.tma_weights else ():
-            source.add(f"{panel.name}_blocks = {self._weight_descriptor(panel)}")
-        grid = f"({tile.programs or times('max_row_tiles', self.column_tiles)},)"
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        source.launch(f"{self.matmul.name}_matmul", grid, self._arguments(), self.schedule.dependent_launch, **options)
+    def launch(self, source: Source) -> None:
+        tile = self.tile
+        most_row_tiles = (
+            f"(pairs // {tile.rows} + min(pairs, {self.spec.all_experts}))"  # spare programs return at once
+        )
+        grid = f"({tile.programs or times(most_row_tiles, self._column_tiles)},)"
+        options = {"num_warps": tile.warps, "num_stages": tile.stages} | (
+            {"maxnreg": tile.registers} if tile.registers else {}
+        )
+        arguments = [*self._arguments(self._heights).values(), "tiles"]
+        source.launch(f"{self.matmul.name}_matmul", grid, arguments, self.schedule.dependent_launch, **options)
 
-    def _row_arguments(self, suffix: str) -> list[str]:
-        return [
-            f"{self.input}_reader{suffix}" if self.tile.tma_rows else self.input,
-            f"{self.output}_writer{suffix}" if self.tile.tma_store else self.output,
-        ]
+    @property
+    def _gathers(self) -> bool:
+        return self.inputs[0].index == "token"
 
-    def _shared_arguments(self) -> list[str]:
-        tma, matmul = self.tile.tma_weights, self.matmul
-        descriptors = [f"{panel.name}_blocks" for panel in matmul.panels if tma]
-        pointers = weight_parameters(self.spec, bias_operands(matmul) + ([] if tma else weight_operands(matmul)))
-        return descriptors + pointers + ["order"] * self.gathers + ["weights"] * weighs_rows(self.spec, matmul)
+    def _arguments(self, heights: dict[str, int]) -> dict[str, str]:
+        """The parameters, each with its value at the launch."""
+        arguments: dict[str, str] = {}
+        for rows in [*self.inputs, *self.others]:
+            arguments |= rows.arguments(heights)
+        for reader in self._readers:
+            arguments |= reader.arguments()
+        vectors = [view for _, each in self.matmul.projections for view in (each.bias, each.scales) if view]
+        names = [*weight_parameters(self.spec, vectors), *["order"] * self._gathers, *self.tensors]
+        return arguments | {name: name for name in names}
 
-    def _arguments(self) -> list[str]:
-        rows = dict.fromkeys(name for suffix in self.heights for name in self._row_arguments(suffix))
-        return [*rows, *self._shared_arguments(), "tiles"]
-
-    def _emit_dispatch(self) -> None:
-        tile, source, group_size = self.tile, self.source, self.tile.group * self.column_tiles
+    def _emit_place(self, source: Source) -> None:
+        tile, across = self.tile, self._column_tiles
         source.add(f"""
-            group_start = tile // {group_size} * {tile.group}
-            group_rows = tl.minimum(row_tiles - group_start, {tile.group})
-            entry = tiles + 1 + 3 * (group_start + tile % {group_size} % group_rows)
+            entry = tiles + 4 + tile // {across} * 4
             expert, first, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-            first_column = tile % {group_size} // group_rows * {tile.columns}
+            place = tile - {times("tl.load(entry + 3)", across)}  # among the expert's own tiles
+        """)
+        if tile.group == 1:
+            source.add(f"first += place // {across} * {tile.rows}\nfirst_column = place % {across} * {tile.columns}")
+            return
+        source.add(f"""
+            # Row tiles run in even groups of at most {tile.group}, which share the weights in L2.
+            row_tiles = tl.cdiv(end - first, {tile.rows})
+            group_size = tl.cdiv(row_tiles, tl.cdiv(row_tiles, {tile.group}))
+            group_start = place // {across} // group_size * group_size
+            group_size = tl.minimum(group_size, row_tiles - group_start)
+            place -= {times("group_start", across)}
+            first += (group_start + place % group_size) * {tile.rows}
+            first_column = place // group_size * {tile.columns}
         """)
 
+    def _emit_dispatch(self, source: Source) -> None:
         def run(suffix: str) -> None:
-            arguments = ", ".join([*self._row_arguments(suffix), *self._shared_arguments()])
-            source.add(
-                f"{self.matmul.name}_tile({arguments}, expert, first, end, first_column, {self.heights[suffix]})"
-            )
+            arguments = [*self._arguments({suffix: 0}), "expert", "first", "end", "first_column"]
+            source.add(f"{self.matmul.name}_tile({', '.join(arguments)}, {self._heights[suffix]})")
 
-        if not tile.tail_rows:
+        if not self.tile.tail_rows:
             return run("")
-        with source.block(f"if end - first <= {tile.tail_rows}:"):
+        with source.block(f"if end - first <= {self.tile.tail_rows}:"):
             run("_tail")
         with source.block("else:"):
             run("")
 
-    def _emit_addresses(self) -> None:
-        source, tile, matmul = self.source, self.tile, self.matmul
-        if not (tile.tma_rows and tile.tma_store):
-            source.add("row = first + tl.arange(0, ROWS)")
-        if bias_operands(matmul) or not (tile.tma_weights and tile.tma_store):
-            source.add(f"column = first_column + tl.arange(0, {tile.columns})")
-        if not (tile.tma_rows and tile.tma_weights):
-            source.add(f"k = tl.arange(0, {tile.depth})")
-        if not tile.tma_rows:
-            source.add("# Spare rows repeat the last one, which needs no mask; they are not stored.")
-            if self.gathers:
-                source.add("pair = tl.load(order + tl.minimum(row, end - 1))")
-            index = f"(pair // {self.spec.top_k})" if self.gathers else "tl.minimum(row, end - 1)"
-            count = self.schedule.max_tokens if self.gathers else self.max_rows
-            start = times(wide(index, needs_int64(count * matmul.depth + tile.depth)) + "[:, None]", matmul.depth)
-            source.add(f"{self.input}_at = {self.input} + {start} + k[None, :]")
-        for panel in matmul.panels:
-            if not tile.tma_weights:
-                source.add(f"{panel.name}_at = {self._weight_pointers(panel)}")
-            source.add(f"{panel.name} = tl.zeros((ROWS, {self._panel_columns(panel)}), tl.float32)")
-
-    def _panel_columns(self, panel: Panel) -> int:
-        return self.tile.columns * len(panel.names)
-
-    def _weight_pointers(self, panel: Panel) -> str:
-        columns, width, half = self.tile.columns, self.matmul.width, ""
-        if panel.pairing == "single":
-            column = "column"
-        elif panel.pairing == "interleaved":
-            column, width = f"(2 * first_column + tl.arange(0, {2 * columns}))", 2 * width
-        else:
-            self.source.add(f"both = tl.arange(0, {2 * columns})")
-            column = f"(first_column + both % {columns})"
-            is_wide = spans_int32(panel.view, self.matmul, panel.gap)
-            half = times(wide(f"(both // {columns})", is_wide) + "[None, :]", panel.gap)
-        if overhangs(self.matmul.width, columns):
-            column = f"({column} % {width})"  # unlike a minimum, a remainder keeps loads contiguous
-        offsets = matrix_offsets(panel.view, self.matmul, f"{column}[None, :]", "k[:, None]")
-        return plus(expert_start(self.spec, panel.view, self.schedule.aligned), half, offsets)
-
-    def _weight_descriptor(self, panel: Panel) -> str:
-        view, matmul, tile = panel.view, self.matmul, self.tile
-        pair = 2 if panel.pairing == "interleaved" else 1
-        # (size, stride, block) of each axis
-        axes = [(matmul.width * pair, view.out_stride, tile.columns * pair), (matmul.depth, view.in_stride, tile.depth)]
-        if not panel.depth_is_contiguous:
-            axes.reverse()
-        if panel.pairing == "halves":
-            axes.insert(0, (2, panel.gap, 2))
-        shape, strides, block = map(list, zip((self.spec.experts, view.expert_stride, 1), *axes, strict=True))
-        base = f"w{view.operand}"
-        if view.offset:
-            base = f"{base}.as_strided((1,), (1,), {base}.storage_offset() + {view.offset})"
-        return f"TensorDescriptor({base}, {shape}, {strides}, {block})"
-
-    def _load_weights(self, panel: Panel, k_mask: bool) -> str:
-        depth, columns = self.tile.depth, self._panel_columns(panel)
-        if not self.tile.tma_weights:
-            address = plus(f"{panel.name}_at", depth_step(panel.view, self.matmul))
-            block = load(address, k_mask and "in_depth[:, None]")
-            converts = self.spec.operands[panel.view.operand].dtype != self.spec.dtype
-            return f"{block}.to({triton_type(self.spec.dtype)})" if converts else block
-        column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
-        if not panel.depth_is_contiguous:
-            return f"{panel.name}_blocks.load([expert, start, {column}]).reshape({depth}, {columns})"
-        half = "0, " if panel.pairing == "halves" else ""
-        return f"{panel.name}_blocks.load([expert, {half}{column}, start]).reshape({columns}, {depth}).T"
-
-    def _emit_loop(self) -> None:
-        source, tile, depth = self.source, self.tile, self.matmul.depth
-        k_mask = overhangs(depth, tile.depth) and not (tile.tma_rows and tile.tma_weights)
-        precision = ""
-        if self.spec.dtype.itemsize == 4:
-            precision = f', input_precision="{"tf32" if self.schedule.tf32 else "ieee"}"'
-        with source.block(f"for start in range(0, {depth}, {tile.depth}):"):
-            if k_mask:
-                source.add(f"in_depth = start + k < {depth}")
-            if tile.tma_rows:
-                source.add(f"rows = {self.input}_reader.load([first, start])")
-            else:
-                source.add(f"rows = {load(f'{self.input}_at + start', k_mask and 'in_depth[None, :]')}")
-            for panel in self.matmul.panels:
-                source.add(f"{panel.name} = tl.dot(rows, {self._load_weights(panel, k_mask)}, {panel.name}{precision})")
-
-    def _emit_store(self) -> None:
-        source, tile, matmul = self.source, self.tile, self.matmul
+    def _emit_loop(self, source: Source) -> None:
+        matmul, tile = self.matmul, self.tile
+        emit_row_indices(source, [*self.inputs, *self.others])
+        if self._gathers:
+            source.add(f"pair = tl.load(order + row, mask=row < end, other=0)\ntoken = pair // {self.spec.slots}")
+        totals = {reader: matmul.name if matmul.summed else reader.panel.name for reader in self._readers}
+        for reader in self._readers:
+            reader.emit_addresses(source)
+        for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
+            source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
+        # Only a loop that names its stages fetches scales ahead.
+        steps = f"tl.range(0, {matmul.depth}, {tile.depth}, num_stages={tile.stages})"
+        steps = steps if self.spec.format else f"range(0, {matmul.depth}, {tile.depth})"
+        # Two matmuls into one accumulator would wait for each other in one loop.
+        loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]
+        for rows, products in zip(self.inputs, loops, strict=True):
+            with source.block(f"for start in {steps}:"):
+                emit_step(source, self.schedule, rows, products)
         for panel in matmul.panels:
             if panel.pairing == "interleaved":
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")
             elif panel.pairing == "halves":
-                halves = f"{panel.name}.reshape(ROWS, 2, {tile.columns}).permute(0, 2, 1).split()"
-                source.add(f"{', '.join(panel.names)} = {halves}")
-        if weighs_rows(self.spec, matmul):
-            source.add("weight = tl.load(weights + pair).to(tl.float32)[:, None]")
-        ragged = overhangs(matmul.width, tile.columns)
-        column = f"(column % {matmul.width})" if ragged else "column"
-        result = emit_epilogue(source, self.spec, matmul, self.schedule.aligned, column, "[None, :]")
-        source.add(f"result = {result}.to({triton_type(self.spec.dtype)})")
-        if tile.tma_store:
-            source.add(f"""
-                # These coordinates make the copy engine drop the rows past `end`.
-                outer, middle, inner = to_ragged_indices(first, end - first, 0)
-                result = result.reshape(1, 1, ROWS, {tile.columns})
-                {self.output}_writer.store([outer, middle, inner, first_column], result)
-            """)
-            return
-        start = times(wide("row", needs_int64((self.max_rows + 1) * matmul.width)) + "[:, None]", matmul.width)
-        masked = mask("(row < end)[:, None]", ragged and f"(column < {matmul.width})[None, :]")
-        source.add(f"tl.store({self.output} + {start} + column[None, :], result{masked})")
+                source.add(f"{', '.join(panel.names)} = {halves(panel.name, 'ROWS', 2 * tile.columns)}")
+
+    def _emit_pieces(self, source: Source) -> None:
+        if self.tile.pieces == 1:
+            return self.finish(source)
+        for name in self.matmul.results:
+            emit_split(source, name, "ROWS", self.tile.columns, self.tile.pieces)
+        with source.block(f"for piece in tl.static_range({self.tile.pieces}):"):
+            for name in self.matmul.results:
+                source.add(f"{name} = {name}_pieces[piece]")
+            self.finish(source)
+            source.add(f"first_column += {self.piece}")
+
+
+def halves(value: str, rows: str | int, columns: int) -> str:
+    return f"{value}.reshape({rows}, 2, {columns // 2}).permute(0, 2, 1).split()"
+
+
+def emit_split(source: Source, name: str, rows: str | int, columns: int, pieces: int) -> None:
+    """Define the tuple `{name}_pieces`."""
+    parts = [name]
+    while len(parts) < pieces:
+        for part in parts:
+            source.add(f"{part}0, {part}1 = {halves(part, rows, columns // len(parts))}")
+        parts = [part + side for part in parts for side in "01"]
+    source.add(f"{name}_pieces = ({', '.join(parts)},)")

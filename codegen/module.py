@@ -2,74 +2,103 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 from moe_compiler.codegen.activation import emit_activation
-from moe_compiler.codegen.combine import emit_combine, launch_combine
+from moe_compiler.codegen.combine import Combine
+from moe_compiler.codegen.conversions import Densify, QuantizeTokens
 from moe_compiler.codegen.decode import emit_decode, launch_decode
+from moe_compiler.codegen.epilogue import emit_expert_of
+from moe_compiler.codegen.formats import emit_quantize, emit_widen
+from moe_compiler.codegen.forward import Down, Up
 from moe_compiler.codegen.matmul import GroupedMatmul
-from moe_compiler.codegen.routing import emit_plan, launch_plan
+from moe_compiler.codegen.routing import RoutingPlan
 from moe_compiler.codegen.selfcheck import generate_selfcheck
 from moe_compiler.codegen.source import Source, times
-from moe_compiler.codegen.weights import weight_parameters
+from moe_compiler.codegen.weights import operand_parameters
 from moe_compiler.lowering import pointwise
-from moe_compiler.lowering.panels import down_matmul, up_matmul
-from moe_compiler.lowering.schedule import Decode, Schedule
+from moe_compiler.lowering.panels import Matmul, densified, down_matmul, up_matmul
+from moe_compiler.lowering.schedule import Decode, Grouped, Schedule
 from moe_compiler.lowering.spec import BlockSpec, dtype_name
 
-# Each import, and a piece of text that shows it to be needed.
-_IMPORTS = {
-    "import os": "os.environ",
-    "import torch": "torch.",
-    "import triton": "triton.",
-    "import triton.language as tl": "tl.",
-    "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait": "gdc_wait",
-    "from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices": "_ragged_",
-    "from triton.tools.tensor_descriptor import TensorDescriptor": "TensorDescriptor",
-}
+
+class Kernel(Protocol):
+    def emit(self, source: Source) -> None: ...
+    def launch(self, source: Source) -> None: ...
+
+
+Step = Kernel | str  # a launch, or a line of Python
+
+
+def emit_run(source: Source, parameters: Sequence[str], doc: str, steps: Sequence[Step]) -> None:
+    for step in steps:
+        if not isinstance(step, str):
+            step.emit(source)
+    with source.function("run", parameters, doc):
+        for step in steps:
+            source.add(step) if isinstance(step, str) else step.launch(source)
+
+
+def reading_weights(
+    spec: BlockSpec, schedule: Grouped, which: Callable[[BlockSpec], Matmul], user: Callable[[BlockSpec], GroupedMatmul]
+) -> list[Step]:
+    """The matmul that `user` makes, between whatever gets the weights of `which` ready and lets them go."""
+    steps: list[Step] = []
+    if spec.format and spec.format.name == "fp8_block" and not schedule.native_fp8:
+        names = sorted({f"w{projection.weight.operand}" for _, projection in which(spec).projections})
+        steps += [f"{name} = {name}.view(torch.uint8)" for name in names]
+    if not schedule.densifies:
+        return [*steps, user(spec)]
+    copy = Densify(spec, schedule, which(spec), densified(spec), which(densified(spec)))
+    return [*steps, copy, user(densified(spec)), f"del {', '.join(copy.copies)}"]
 
 
 def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = None) -> str:
-    """With `check_tokens`, running the file checks the kernels on so many random tokens."""
+    """The forward pass. With `check_tokens`, running the file checks the kernels on so many random tokens."""
     source = Source()
     emit_activation(source, spec)
-    parameters = ["x", "ids", "weights", "out", *weight_parameters(spec, range(len(spec.operands)))]
+    emit_expert_of(source, spec)
+    parameters = ["x", "ids", "weights", "out", *operand_parameters(spec, range(len(spec.operands)))]
     doc = f"Fill `out` for 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
-    sizes = f"tokens = x.shape[0]\npairs = {times('tokens', spec.top_k)}"
+    sizes = f"tokens = x.shape[0]\npairs = {times('tokens', spec.slots)}"
     if isinstance(schedule, Decode):
         emit_decode(source, spec, schedule)
         with source.function("run", parameters, doc):
             source.add(sizes)
             launch_decode(source, spec, schedule)
     else:
-        matmuls = [GroupedMatmul(source, spec, schedule, matmul) for matmul in (up_matmul(spec), down_matmul(spec))]
-        emit_plan(source, spec, schedule)
-        for matmul in matmuls:
-            matmul.emit()
-        emit_combine(source, spec, schedule)
-        with source.function("run", parameters, doc):
-            source.add(sizes)
-            launch_plan(source, spec, schedule)
-            for matmul in matmuls:
-                matmul.launch()
-            launch_combine(source, spec, schedule)
-    body = str(source) + (generate_selfcheck(spec, check_tokens) if check_tokens else "")
-    imports = "".join(f"{line}\n" for line, sign in _IMPORTS.items() if sign in body)
-    return f"{_header(spec)}\n{imports}{body}"
+        steps: list[Step] = [sizes, RoutingPlan(spec, schedule)]
+        if spec.format and schedule.in_8_bits:
+            emit_quantize(source, spec.format)
+            steps.append(QuantizeTokens(spec, schedule))
+        elif spec.format:
+            emit_widen(source, spec, schedule)
+        steps += reading_weights(spec, schedule, up_matmul, lambda read: Up(read, schedule))
+        steps += second_half(spec, schedule)
+        emit_run(source, parameters, doc, steps)
+    return source.file(header(spec), generate_selfcheck(spec, check_tokens) if check_tokens else "")
 
 
-def _header(spec: BlockSpec) -> str:
+def second_half(spec: BlockSpec, schedule: Grouped) -> list[Step]:
+    """From `h` to `out`."""
+    return [
+        f"y = h.new_empty((pairs, {spec.out_features}), dtype={spec.dtype})",
+        *reading_weights(spec, schedule, down_matmul, lambda read: Down(read, schedule)),
+        Combine(spec, schedule, spec.out_features, spec.weight_at == "output", spec.scale),
+    ]
+
+
+def header(spec: BlockSpec) -> str:
     operands = "".join(
         f"w{index}: {dtype_name(operand.dtype)} {list(operand.shape)}, strides {list(operand.strides)}"
-        + (
-            f", for each expert; w{index} is expert 0's, and w{index}_offsets leads to all\n"
-            if operand.per_expert
-            else "\n"
-        )
+        + f", for each expert; w{index} is expert 0's, and w{index}_offsets leads to all" * operand.per_expert
+        + "\n"
         for index, operand in enumerate(spec.operands)
     )
     return (
-        f'"""Generated by moe-compiler: {spec.experts} experts, top {spec.top_k}, '
+        f"{spec.experts} experts{' and a shared one' * bool(spec.shared)}, top {spec.top_k}, "
         f"{spec.hidden} -> {spec.inner} -> {spec.out_features} in {dtype_name(spec.dtype)}.\n\n"
         f"activation: {pointwise.describe(spec.activation)}\n"
-        f"routing weight: on the experts' {spec.weight_at} values\n"
-        f'{operands}"""\n'
+        f"routing weight: on the experts' {spec.weight_at} values\n{operands}"
     )

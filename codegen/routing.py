@@ -3,134 +3,171 @@
 Pair `p` is slot `p % top_k` of token `p // top_k`. The plan is
     order[row]      the pair in each sorted row
     position[pair]  its inverse, with -1 for a pair that has no expert
-    tiles           the number of row tiles, then (expert, first row, end of the expert's rows) for each
+    starts[expert]  each expert's first row, and then the end of the last
+    tiles           the number of row tiles; then, for each, its expert with that one's first row, end and first tile
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from moe_compiler.codegen.source import Source
-from moe_compiler.lowering.schedule import Grouped, power_of_two
+from moe_compiler.lowering.schedule import Grouped
 from moe_compiler.lowering.spec import BlockSpec
+from moe_compiler.lowering.tiles import power_of_two
+
+PLAN = ["order", "position", "starts", "tiles"]
+MIN_TILE_ROWS = 16
 
 
-def emit_plan(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    with source.kernel("load_experts", ["ids", "pair", "pairs"], f"Ids as int32, with {spec.experts} for no expert."):
+def tiles_size(pairs: int, experts: int) -> int:
+    """The same for all tiles, so that the shapes which autograd saves do not depend on the card."""
+    return 4 * (1 + pairs // MIN_TILE_ROWS + experts)
+
+
+@dataclass(frozen=True)
+class RoutingPlan:
+    spec: BlockSpec
+    schedule: Grouped
+    multiple: int = 0  # if set, each expert's first row is a multiple of it, and the caller has allocated `order`
+
+    @property
+    def _bins(self) -> int:
+        return max(power_of_two(self.spec.all_experts), 64)  # a histogram has a bin for each thread of a warp at least
+
+    @property
+    def _scan_block(self) -> int:
+        return max(power_of_two(self.schedule.max_tokens * self.spec.slots), 256)
+
+    @property
+    def _histogram(self) -> str:
+        return f"tl.histogram(chosen, {self._bins}, mask=chosen < {self.spec.all_experts})"
+
+    def _padded(self, sizes: str) -> str:
+        return sizes if self.multiple <= 1 else f"tl.cdiv({sizes}, {self.multiple}) * {self.multiple}"
+
+    def emit(self, source: Source) -> None:
+        self.emit_tile_list(source)
+        (self._emit_counting_sort if self.schedule.sort_chunk else self._emit_scan)(source)
+
+    def allocate_tiles(self, source: Source, like: str) -> None:
+        experts = self.spec.all_experts
         source.add(f"""
-            chosen = tl.load(ids + pair, mask=pair < pairs, other=0).to(tl.int64)
-            routed = (pair < pairs) & (chosen >= 0) & (chosen < {spec.experts})
-            return tl.where(routed, chosen, {spec.experts}).to(tl.int32)
-        """)
-    _emit_tile_list(source, spec, schedule)
-    (_emit_counting_sort if schedule.sort_chunk else _emit_scan)(source, spec, schedule)
-
-
-def launch_plan(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    rows, pdl, plan = schedule.up.rows, schedule.dependent_launch, ["order", "position", "tiles", "pairs"]
-    source.add(f"""
-        max_row_tiles = pairs // {rows} + min(pairs, {spec.experts})  # spare programs return at once
-        order = x.new_empty(pairs, dtype=torch.int32)
-        position = x.new_empty(pairs, dtype=torch.int32)
-        tiles = x.new_empty(1 + 3 * max_row_tiles, dtype=torch.int32)
-    """)
-    if not schedule.sort_chunk:
-        source.launch("plan", f"({spec.experts},)", ["ids", *plan], pdl, num_warps=_scan_warps(spec, schedule))
-        return
-    source.add(f"""
-        chunks = triton.cdiv(pairs, {schedule.sort_chunk})
-        counts = x.new_empty((chunks, {_bins(spec)}), dtype=torch.int32)
-    """)
-    source.launch("count", "(chunks,)", ["ids", "counts", "pairs"], pdl, num_warps=8)
-    source.launch("plan", "(chunks,)", ["ids", "counts", *plan], pdl, num_warps=8)
-
-
-def _bins(spec: BlockSpec) -> int:
-    return max(power_of_two(spec.experts), 64)  # a histogram has a bin for each thread of a warp at least
-
-
-def _scan_block(spec: BlockSpec, schedule: Grouped) -> int:
-    return max(power_of_two(schedule.max_tokens * spec.top_k), 256)
-
-
-def _scan_warps(spec: BlockSpec, schedule: Grouped) -> int:
-    return 4 if _scan_block(spec, schedule) <= 512 else 8
-
-
-def _histogram(spec: BlockSpec) -> str:
-    return f"tl.histogram(chosen, {_bins(spec)}, mask=chosen < {spec.experts})"
-
-
-def _emit_tile_list(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    rows = schedule.up.rows
-    with source.kernel("list_tiles", ["tiles", "expert", "sizes"], "List one expert's tiles; return its first row."):
-        source.add(f"""
-            bins = tl.arange(0, {_bins(spec)})
-            first_row = tl.sum(tl.where(bins < expert, sizes, 0))
-            end = first_row + tl.sum(tl.where(bins == expert, sizes, 0))
-            first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(sizes, {rows}), 0))
-            tile_count = tl.cdiv(end - first_row, {rows})
-            for start in range(0, tile_count, 256):
-                tile = start + tl.arange(0, 256)
-                entry = tiles + 1 + 3 * (first_tile + tile)
-                tl.store(entry, expert, mask=tile < tile_count)
-                tl.store(entry + 1, first_row + tile * {rows}, mask=tile < tile_count)
-                tl.store(entry + 2, end, mask=tile < tile_count)
-            if expert == {spec.experts - 1}:
-                tl.store(tiles, first_tile + tile_count)
-            return first_row
+            starts = {like}.new_empty({experts + 1}, dtype=torch.int32)
+            tiles = {like}.new_empty(4 * (pairs // {MIN_TILE_ROWS} + {1 + experts}), dtype=torch.int32)
         """)
 
-
-def _emit_scan(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    parameters = ["ids", "order", "position", "tiles", "pairs"]
-    with source.kernel("plan", parameters, "Each program reads all ids and places one expert's pairs."):
-        source.follow_previous_kernel(schedule.dependent_launch)
+    def launch(self, source: Source) -> None:
+        schedule, pdl = self.schedule, self.schedule.dependent_launch
+        if not self.multiple:
+            source.add("order = ids.new_empty(pairs, dtype=torch.int32)")
+        source.add("position = ids.new_empty(pairs, dtype=torch.int32)")
+        self.allocate_tiles(source, "ids")
+        if not schedule.sort_chunk:
+            grid, warps = f"({self.spec.all_experts},)", 4 if self._scan_block <= 512 else 8
+            source.launch("plan", grid, ["ids", *PLAN, "pairs"], pdl, num_warps=warps)
+            return
         source.add(f"""
-            expert = tl.program_id(0)
-            pair = tl.arange(0, {_scan_block(spec, schedule)})
-            chosen = load_experts(ids, pair, pairs)
-            first_row = list_tiles(tiles, expert, {_histogram(spec)})
-            mine = chosen == expert
-            row = first_row + tl.cumsum(mine.to(tl.int32), 0) - 1
-            tl.store(order + row, pair, mask=mine)
-            tl.store(position + pair, row, mask=mine)
-            if expert == 0:
-                tl.store(position + pair, -1, mask=(chosen == {spec.experts}) & (pair < pairs))
+            chunks = triton.cdiv(pairs, {schedule.sort_chunk})
+            counts = ids.new_empty((chunks, {self._bins}), dtype=torch.int32)
         """)
+        source.launch("count", "(chunks,)", ["ids", "counts", "pairs"], pdl, num_warps=8)
+        source.launch("plan", "(chunks,)", ["ids", "counts", *PLAN, "pairs"], pdl, num_warps=8)
 
+    def emit_tile_list(self, source: Source) -> None:
+        rows, doc = self.schedule.up.rows, "List one expert's tiles; return its first row."
+        with source.kernel("list_tiles", ["starts", "tiles", "expert", "sizes"], doc):
+            source.add(f"""
+                bins = tl.arange(0, {self._bins})
+                first_row = tl.sum(tl.where(bins < expert, {self._padded("sizes")}, 0))
+                size = tl.sum(tl.where(bins == expert, sizes, 0))
+                first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(sizes, {rows}), 0))
+                tile_count = tl.cdiv(size, {rows})
+                field = tl.arange(0, 256) % 4
+                entries = tl.where(field == 0, expert, tl.where(field == 3, first_tile, first_row + (field - 1) * size))
+                for start in range(0, 4 * tile_count, 256):
+                    place = start + tl.arange(0, 256)
+                    tl.store(tiles + 4 * (1 + first_tile) + place, entries, mask=place < 4 * tile_count)
+                tl.store(starts + expert, first_row)
+                if expert == {self.spec.all_experts - 1}:
+                    tl.store(starts + expert + 1, first_row + {self._padded("size")})
+                    tl.store(tiles, first_tile + tile_count)
+                return first_row
+            """)
 
-def _emit_counting_sort(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    size, bins = schedule.sort_chunk, _bins(spec)
-    step = max(8192 // bins, 1)
-    with source.kernel("count", ["ids", "counts", "pairs"], "Count each expert's pairs in one chunk."):
-        source.follow_previous_kernel(schedule.dependent_launch)
-        source.add(f"""
-            chunk = tl.program_id(0)
-            chosen = load_experts(ids, chunk * {size} + tl.arange(0, {size}), pairs)
-            tl.store(counts + chunk * {bins} + tl.arange(0, {bins}), {_histogram(spec)})
-        """)
-    parameters = ["ids", "counts", "order", "position", "tiles", "pairs"]
-    with source.kernel("plan", parameters, "Sort one chunk's pairs, and place them after those of earlier chunks."):
-        source.follow_previous_kernel(schedule.dependent_launch)
-        source.add(f"""
-            chunk, chunks = tl.program_id(0), tl.num_programs(0)
-            bins = tl.arange(0, {bins})
-            sizes = tl.zeros(({bins},), tl.int32)
-            earlier = tl.zeros(({bins},), tl.int32)
-            for start in range(0, chunks, {step}):
-                other = start + tl.arange(0, {step})[:, None]
-                counted = tl.load(counts + other * {bins} + bins[None, :], mask=other < chunks, other=0)
-                sizes += tl.sum(counted, 0)
-                earlier += tl.sum(tl.where(other < chunk, counted, 0), 0)
-            here = tl.load(counts + chunk * {bins} + bins)
-            shift = (tl.cumsum(sizes, 0) - sizes) + earlier - (tl.cumsum(here, 0) - here)
+    def emit_tiles_from_offsets(self, source: Source) -> None:
+        doc = "For rows that are sorted already. Whatever the offsets hold, no tile leaves the rows."
+        with source.kernel("larger", ["a", "b"], "For a running maximum."):
+            source.add("return tl.maximum(a, b)")
+        with source.kernel("plan", ["offsets", "starts", "tiles", "pairs"], doc):
+            source.follow_previous_kernel(self.schedule.dependent_launch)
+            source.add(f"""
+                bins = tl.arange(0, {self._bins})
+                is_expert = bins < {self.spec.experts}
+                ends = tl.load(offsets + bins + 1, mask=is_expert, other=0)
+                firsts = tl.load(offsets + bins, mask=is_expert & (bins > 0), other=0)
+                ends = tl.associative_scan(tl.minimum(tl.maximum(ends, 0), pairs).to(tl.int32), 0, larger)
+                firsts = tl.associative_scan(tl.minimum(tl.maximum(firsts, 0), pairs).to(tl.int32), 0, larger)
+                list_tiles(starts, tiles, tl.program_id(0), tl.where(is_expert, ends - firsts, 0))
+            """)
 
-            rank = tl.arange(0, {size})
-            keys = tl.sort(load_experts(ids, chunk * {size} + rank, pairs) * {size} + rank)
-            chosen, pair = keys // {size}, chunk * {size} + keys % {size}
-            routed = chosen < {spec.experts}
-            row = rank + tl.gather(shift, tl.where(routed, chosen, 0), 0)
-            tl.store(order + row, pair, mask=routed)
-            tl.store(position + pair, tl.where(routed, row, -1), mask=pair < pairs)
-            for expert in range(chunk, {spec.experts}, chunks):
-                list_tiles(tiles, expert, sizes)
-        """)
+    def launch_tiles_from_offsets(self, source: Source) -> None:
+        self.allocate_tiles(source, "offsets")
+        arguments = ["offsets", "starts", "tiles", "pairs"]
+        source.launch("plan", f"({self.spec.experts},)", arguments, self.schedule.dependent_launch, num_warps=4)
+
+    def _emit_scan(self, source: Source) -> None:
+        with source.kernel(
+            "plan", ["ids", *PLAN, "pairs"], "Each program reads all ids and places one expert's pairs."
+        ):
+            source.follow_previous_kernel(self.schedule.dependent_launch)
+            source.add(f"""
+                expert = tl.program_id(0)
+                pair = tl.arange(0, {self._scan_block})
+                chosen = expert_of(ids, pair, pair < pairs)
+                first_row = list_tiles(starts, tiles, expert, {self._histogram})
+                mine = chosen == expert
+                row = first_row + tl.cumsum(mine.to(tl.int32), 0) - 1
+                tl.store(order + row, pair, mask=mine)
+                tl.store(position + pair, row, mask=mine)
+                if expert == 0:
+                    tl.store(position + pair, -1, mask=(chosen == {self.spec.all_experts}) & (pair < pairs))
+            """)
+
+    def _emit_counting_sort(self, source: Source) -> None:
+        size, bins, experts = self.schedule.sort_chunk, self._bins, self.spec.all_experts
+        step = max(8192 // bins, 1)
+        with source.kernel("count", ["ids", "counts", "pairs"], "Count each expert's pairs in one chunk."):
+            source.follow_previous_kernel(self.schedule.dependent_launch)
+            source.add(f"""
+                chunk = tl.program_id(0)
+                pair = chunk * {size} + tl.arange(0, {size})
+                chosen = expert_of(ids, pair, pair < pairs)
+                tl.store(counts + chunk * {bins} + tl.arange(0, {bins}), {self._histogram})
+            """)
+        doc = "Sort one chunk's pairs, and place them after those of earlier chunks."
+        with source.kernel("plan", ["ids", "counts", *PLAN, "pairs"], doc):
+            source.follow_previous_kernel(self.schedule.dependent_launch)
+            source.add(f"""
+                chunk, chunks = tl.program_id(0), tl.num_programs(0)
+                bins = tl.arange(0, {bins})
+                sizes = tl.zeros(({bins},), tl.int32)
+                earlier = tl.zeros(({bins},), tl.int32)
+                for start in range(0, chunks, {step}):
+                    other = start + tl.arange(0, {step})[:, None]
+                    counted = tl.load(counts + other * {bins} + bins[None, :], mask=other < chunks, other=0)
+                    sizes += tl.sum(counted, 0)
+                    earlier += tl.sum(tl.where(other < chunk, counted, 0), 0)
+                here, room = tl.load(counts + chunk * {bins} + bins), {self._padded("sizes")}
+                shift = (tl.cumsum(room, 0) - room) + earlier - (tl.cumsum(here, 0) - here)
+
+                rank = tl.arange(0, {size})
+                keys = tl.sort(expert_of(ids, chunk * {size} + rank, chunk * {size} + rank < pairs) * {size} + rank)
+                chosen, pair = keys // {size}, chunk * {size} + keys % {size}
+                routed = chosen < {experts}
+                row = rank + tl.gather(shift, tl.where(routed, chosen, 0), 0)
+                tl.store(order + row, pair, mask=routed)
+                tl.store(position + pair, tl.where(routed, row, -1), mask=pair < pairs)
+                for expert in range(chunk, {experts}, chunks):
+                    list_tiles(starts, tiles, expert, sizes)
+            """)

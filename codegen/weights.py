@@ -5,33 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from moe_compiler.codegen.source import plus, times, wide
-from moe_compiler.lowering.panels import Matmul, needs_int64
-from moe_compiler.lowering.spec import BlockSpec, View
+from moe_compiler.lowering.panels import Matmul, needs_int64, overhangs
+from moe_compiler.lowering.spec import BlockSpec, Projection, View
 
 
-def weight_parameters(spec: BlockSpec, operands: Iterable[int]) -> list[str]:
+def weight_parameters(spec: BlockSpec, views: Iterable[View]) -> list[str]:
+    return operand_parameters(spec, [each.operand for view in views for each in (view, spec.shared_twin(view)) if each])
+
+
+def operand_parameters(spec: BlockSpec, operands: Iterable[int]) -> list[str]:
     names = []
     for index in sorted(set(operands)):
         names += [f"w{index}", f"w{index}_offsets"] if spec.operands[index].per_expert else [f"w{index}"]
     return names
 
 
-def bias_operands(matmul: Matmul) -> list[int]:
-    return [projection.bias.operand for _, projection in matmul.projections if projection.bias]
-
-
-def weight_operands(matmul: Matmul) -> list[int]:
-    return [projection.weight.operand for _, projection in matmul.projections]
-
-
 def expert_start(spec: BlockSpec, view: View, aligned: bool) -> str:
     """A pointer to the first element of the view for `expert`."""
-    operand, name = spec.operands[view.operand], f"w{view.operand}"
-    if not operand.per_expert:
-        return plus(name, times("expert.to(tl.int64)", view.expert_stride), view.offset)
-    # Offsets are stored in 16-byte units where they can be: the product tells Triton that wide loads are safe.
-    unit = offset_unit(spec, view.operand, aligned)
-    return plus(name, times(f"tl.load({name}_offsets + expert)", unit), view.offset)
+    name, twin = f"w{view.operand}", spec.shared_twin(view)
+    if spec.operands[view.operand].per_expert:
+        # Offsets are stored in 16-byte units where they can be: the product tells Triton that wide loads are safe.
+        index = f"expert % {spec.experts}" if twin else "expert"
+        step = times(f"tl.load({name}_offsets + {index})", offset_unit(spec, view.operand, aligned))
+    else:
+        step = times("expert.to(tl.int64)", view.expert_stride)
+    start = plus(name, step, view.offset)
+    return f"tl.where(expert < {spec.experts}, {start}, {plus(f'w{twin.operand}', twin.offset)})" if twin else start
 
 
 def offset_unit(spec: BlockSpec, operand: int, aligned: bool) -> int:
@@ -57,3 +56,20 @@ def depth_step(view: View, matmul: Matmul) -> str:
 def load_bias(spec: BlockSpec, bias: View, matmul: Matmul, aligned: bool, column: str) -> str:
     offset = times(wide(column, spans_int32(bias, matmul)), bias.out_stride)
     return f"tl.load({plus(expert_start(spec, bias, aligned), offset)}).to(tl.float32)"
+
+
+def load_scales(
+    spec: BlockSpec, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str
+) -> str:
+    """For the columns from `first_column` on: a number if they share a scale, or else a row."""
+    assert spec.format and projection.scales
+    view, rows = projection.scales, spec.format.rows
+    is_shared = rows % columns == 0 and projection.first_row % columns == 0
+    column = "first_column" if is_shared else f"(first_column + tl.arange(0, {columns}))"
+    if overhangs(matmul.width, columns) and not is_shared:
+        column = f"{column} % {matmul.width}"
+    row = f"({plus(column, projection.first_row)})" + (f" // {rows}" if rows > 1 else "")
+    address = plus(
+        expert_start(spec, view, aligned), times(row, view.out_stride), group and times(group, view.in_stride)
+    )
+    return f"tl.load({address}).to(tl.float32){'' if is_shared else '[None, :]'}"

@@ -1,13 +1,16 @@
-"""Group a projection's matrices into panels: what one accumulator of a GEMM multiplies by."""
+"""The block's matmuls, and their panels: what one accumulator of a GEMM multiplies by."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import sympy
 
-from moe_compiler.lowering.spec import BlockSpec, Projection, View
+from moe_compiler.lowering.spec import BlockSpec, Operand, Projection, View
+
+Named = tuple[tuple[str, Projection], ...]
 
 
 @dataclass(frozen=True)
@@ -33,32 +36,47 @@ class Panel:
 
 @dataclass(frozen=True)
 class Matmul:
-    """One of the block's two grouped matmuls: `[rows, depth] @ [depth, width]` for each projection."""
+    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection."""
 
-    name: Literal["up", "down"]
+    name: str
     depth: int
     width: int
-    projections: tuple[tuple[str, Projection], ...]
+    projections: Named
     panels: tuple[Panel, ...]
+    summed: bool = False  # each panel has rows of its own, and all add to one result
+
+    @property
+    def results(self) -> list[str]:
+        return [self.name] if self.summed else [name for name, _ in self.projections]
+
+    @property
+    def views(self) -> list[View]:
+        return [view for _, each in self.projections for view in (each.weight, each.bias, each.scales) if view]
+
+    @property
+    def operands(self) -> list[int]:
+        return sorted({view.operand for view in self.views})
 
 
 def up_matmul(spec: BlockSpec) -> Matmul:
     projections = tuple((symbol.name, projection) for symbol, projection in spec.branches.items())
-    return Matmul("up", spec.hidden, spec.inner, projections, _panels(projections))
+    panels = _paired(single_panels(projections))
+    if spec.format or spec.shared or (panels[0].pairing == "halves" and not panels[0].depth_is_contiguous):
+        panels = single_panels(projections)
+    return Matmul("up", spec.hidden, spec.inner, projections, panels)
 
 
 def down_matmul(spec: BlockSpec) -> Matmul:
     projections = (("down", spec.down),)
-    return Matmul("down", spec.inner, spec.out_features, projections, _panels(projections))
+    return Matmul("down", spec.inner, spec.out_features, projections, single_panels(projections))
 
 
-def single_panels(projections: tuple[tuple[str, Projection], ...]) -> tuple[Panel, ...]:
+def single_panels(projections: Named) -> tuple[Panel, ...]:
     return tuple(Panel((name,), projection.weight) for name, projection in projections)
 
 
-def _panels(projections: tuple[tuple[str, Projection], ...]) -> tuple[Panel, ...]:
-    singles = single_panels(projections)
-    if len(singles) == 1:
+def _paired(singles: tuple[Panel, ...]) -> tuple[Panel, ...]:
+    if len(singles) < 2:
         return singles
     first, second = sorted(singles, key=lambda panel: panel.view.offset)
     names, gap = first.names + second.names, second.view.offset - first.view.offset
@@ -66,7 +84,80 @@ def _panels(projections: tuple[tuple[str, Projection], ...]) -> tuple[Panel, ...
         return singles
     if 2 * gap == first.view.out_stride:
         return (Panel(names, replace(first.view, out_stride=gap), "interleaved"),)
-    return (Panel(names, first.view, "halves", gap),) if first.depth_is_contiguous else singles
+    return (Panel(names, first.view, "halves", gap),)
+
+
+def _joined(singles: tuple[Panel, ...], width: int) -> tuple[Panel, ...]:
+    panels = _paired(singles)
+    has_hole = panels and panels[0].pairing == "halves" and panels[0].gap != width * panels[0].view.out_stride
+    return singles if has_hole else panels
+
+
+def segments(matmul: Matmul) -> tuple[Panel, ...]:
+    """The projections as the fewest plain matrices, of `len(names) * width` rows each.
+
+    Training keeps the pre-activations in this order, so that each segment's gradient is one matmul.
+    """
+    return _joined(single_panels(matmul.projections), matmul.width)
+
+
+def columns_of(matmul: Matmul) -> dict[str, slice]:
+    """Where each projection's results lie, if those of the segments stand side by side."""
+    columns: dict[str, slice] = {}
+    for segment in segments(matmul):
+        start = len(columns) * matmul.width
+        for index, name in enumerate(segment.names):
+            step = 2 if segment.pairing == "interleaved" else 1
+            first = start + (index if step == 2 else index * matmul.width)
+            columns[name] = slice(first, first + step * matmul.width, step)
+    return columns
+
+
+def transposed(matmul: Matmul, name: str) -> Matmul:
+    """The matmul that takes the gradient of the results back to the rows."""
+    projections = tuple(
+        (segment.name, Projection(replace(view, out_stride=view.in_stride, in_stride=view.out_stride)))
+        for segment in segments(matmul)
+        for view in [segment.view]
+    )
+    depth = matmul.width * len(matmul.projections) // len(projections)
+    return Matmul(name, depth, matmul.depth, projections, single_panels(projections), summed=True)
+
+
+def densified(spec: BlockSpec) -> BlockSpec:
+    """The spec over copies of its segments in `spec.dtype`, which are further operands: the first matmul's first."""
+    operands, copies = list(spec.operands), {}
+    for matmul in (up_matmul(spec), down_matmul(spec)):
+        for segment in segments(matmul):
+            rows, depth = len(segment.names) * matmul.width, matmul.depth
+            for index, name in enumerate(segment.names):
+                offset, step = (index, 2) if segment.pairing == "interleaved" else (index * matmul.width, 1)
+                view = View(len(operands), offset * depth, rows * depth, step * depth, 1)
+                copies[name] = Projection(view, dict(matmul.projections)[name].bias)
+            operands.append(Operand((spec.experts, rows, depth), (rows * depth, depth, 1), spec.dtype))
+    return replace(spec, operands=tuple(operands), format=None, **copies)  # type: ignore[arg-type]
+
+
+def fills_operands(spec: BlockSpec) -> bool:
+    """Is each operand exactly one segment, or one run of biases? Then kernels can write its gradient in place."""
+    users = []
+    for matmul in (up_matmul(spec), down_matmul(spec)):
+        biases = tuple(Panel((name,), each.bias) for name, each in matmul.projections if each.bias)
+        parts = [(panel, matmul.depth) for panel in segments(matmul) if not spec.format]
+        for panel, depth in parts + [(panel, 1) for panel in _joined(biases, matmul.width)]:
+            view, operand = panel.view, spec.operands[panel.view.operand]
+            shape = (1 if operand.per_expert else spec.experts, len(panel.names) * matmul.width, depth)
+            is_whole = view.offset == 0 and math.prod(shape) == math.prod(operand.shape)
+            strides = (view.expert_stride, view.out_stride, view.in_stride)
+            if not (is_whole and _is_dense(shape, strides) and _is_dense(operand.shape, operand.strides)):
+                return False
+            users.append(view.operand)
+    return len(users) == len(set(users))
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    axes = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1)
+    return all(stride == math.prod(size for _, size in axes[:index]) for index, (stride, _) in enumerate(axes))
 
 
 def overhangs(extent: int | sympy.Expr, block: int) -> bool:

@@ -34,12 +34,17 @@ TORCH_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sin": torch.sin,
     "sqrt": torch.sqrt,
     "tanh": torch.tanh,
+    # At a tie, the first two pass the gradient to `a`, as torch.clamp does. The others halve it, as torch.maximum does.
     "maximum": lambda a, b: torch.clamp(a, min=b),
     "minimum": lambda a, b: torch.clamp(a, max=b),
+    "greatest": lambda a, b: torch.clamp(a, min=b),
+    "least": lambda a, b: torch.clamp(a, max=b),
     # Comparisons give 1.0 or 0.0, so that every expression is a number.
     "less": lambda a, b: (a < b).to(torch.result_type(a, b)),
     "less_equal": lambda a, b: (a <= b).to(torch.result_type(a, b)),
-    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "where": lambda condition, a, b: torch.where(
+        condition != 0, a if torch.is_tensor(a) else torch.full_like(condition, a), b
+    ),
 }
 
 
@@ -49,7 +54,7 @@ def call(name: str, *args: sympy.Expr | float) -> sympy.Expr:
     operands = [arg if isinstance(arg, sympy.Expr) else number(arg) for arg in args]
     if all(operand.is_number for operand in operands):
         return number(TORCH_FUNCTIONS[name](*(torch.tensor(float(a), dtype=torch.float64) for a in operands)).item())
-    if name in ("maximum", "minimum") and operands[0].is_number:
+    if name in ("maximum", "minimum", "greatest", "least") and operands[0].is_number:
         operands.reverse()  # torch.clamp wants the tensor first
     return sympy.Function(name)(*operands)
 

@@ -1,4 +1,4 @@
-"""Choose kernels and tiles for a spec, a card and a bucket of token counts. No search: see docs/kernels.md."""
+"""Choose kernels and tiles for a spec, a card and a bucket of token counts."""
 
 from __future__ import annotations
 
@@ -6,40 +6,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_compiler.lowering.panels import Matmul, down_matmul, up_matmul
+from moe_compiler.lowering import tiles
+from moe_compiler.lowering.panels import densified, down_matmul, transposed, up_matmul
 from moe_compiler.lowering.spec import BlockSpec
 from moe_compiler.lowering.target import Target
+from moe_compiler.lowering.tiles import Strip, Tile, power_of_two
 
 MAX_PAIRS = 2**19  # (token, expert) pairs in one pass; more tokens are taken in chunks, which bounds scratch memory
+MAX_SCRATCH = 2**31  # bytes in one pass, unless that would leave an expert under MIN_CHUNK_ROWS
+MIN_CHUNK_ROWS = 1024
+MAX_UNCHUNKED_PAIRS = 2**24  # in training, and in `permute`
 SCAN_PAIRS = 2048  # up to here one launch plans the routing; above, a counting sort in two launches does
 SORT_CHUNK = 1024  # pairs for each program of that sort
-TMA_ALIGNMENT = 16  # bytes
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A program's share of a grouped matmul. `columns` counts output columns: a gated tile reads twice as many."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    tail_rows: int = 0  # a shorter tile for what is left of an expert
-    programs: int = 0  # so many persistent programs loop over the tiles; 0 is a program for each tile
-    tma_weights: bool = False
-    tma_rows: bool = False
-    tma_store: bool = False
-    group: int = 8  # row tiles that run together, to share weights in L2
-
-
-@dataclass(frozen=True)
-class Strip:
-    """A program's share of a matrix-vector product."""
-
-    columns: int
-    depth: int
-    warps: int
+DENSE_ROWS = 768  # with more rows for each expert, converting the weights once beats converting them in every tile
 
 
 @dataclass(frozen=True)
@@ -65,140 +44,111 @@ class Grouped:
     tf32: bool
     dependent_launch: bool
     aligned: bool
+    densifies: bool = False  # the matmuls read a passing copy of the weights: see `panels.densified`
+    in_8_bits: bool = False  # the tokens and the activations are quantised too
+    native_fp8: bool = False
+    inline_ptx: bool = False
+
+
+@dataclass(frozen=True)
+class Training:
+    """All tiles but the last have the same rows, since they share one routing plan."""
+
+    forward: Grouped
+    inner_gradient: Tile
+    token_gradient: Tile
+    weight_gradient: Tile
 
 
 Schedule = Decode | Grouped
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def token_buckets(spec: BlockSpec) -> list[int]:
     """The largest token count of each bucket. The last is also the size of a chunk."""
     decode = max(1, spec.experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * spec.experts // spec.top_k for rows in (8, 24, 48, 96, 768)]
-    chunk = MAX_PAIRS // power_of_two(spec.top_k)
-    return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.top_k, chunk]})
+    by_rows = [rows * spec.experts // spec.top_k for rows in (8, 24, 48, 96, 192, DENSE_ROWS)]
+    pair_bytes = (spec.inner + spec.out_features) * spec.dtype.itemsize
+    pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * spec.experts)
+    chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
+    return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.slots, chunk]})
 
 
 def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True, tf32: bool = False) -> Schedule:
     """`aligned`: every weight tensor starts on a 16-byte boundary."""
     buckets = token_buckets(spec)
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
+    if max_tokens > buckets[0] or spec.format:
+        return grouped(spec, target, max_tokens, aligned, tf32)
     up, down = up_matmul(spec), down_matmul(spec)
-    if max_tokens == buckets[0]:
-        # Transposed weights take few, large programs, which would crowd out the first kernel while they wait for it.
-        overlaps = target.dependent_launch and down.panels[0].depth_is_contiguous
-        return Decode(max_tokens, _strip(up, 1), _strip(down, spec.top_k), overlaps, aligned)
+    # Transposed weights take few, large programs, which would crowd out the first kernel while they wait for it.
+    overlaps = target.dependent_launch and down.panels[0].depth_is_contiguous
+    return Decode(max_tokens, tiles.strip_for(up, 1), tiles.strip_for(down, spec.slots), overlaps, aligned)
 
-    pairs = max_tokens * spec.top_k
-    tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
-    tiles = [_tile(spec, matmul, target, pairs / spec.experts, aligned) for matmul in (up, down)]
+
+def unchunked_bucket(spec: BlockSpec, tokens: int) -> int:
+    check_unchunked(tokens * spec.top_k)
+    return next(limit for limit in [*token_buckets(spec)[1:-1], MAX_UNCHUNKED_PAIRS // spec.top_k] if tokens <= limit)
+
+
+def check_unchunked(pairs: int) -> None:
+    if pairs > MAX_UNCHUNKED_PAIRS:
+        raise ValueError(f"expected at most {MAX_UNCHUNKED_PAIRS:,} (token, expert) pairs in one call, got {pairs:,}")
+
+
+def choose_training(
+    spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True, tf32: bool = False
+) -> Training:
+    max_tokens = unchunked_bucket(spec, tokens)
+    forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), _rows_per_expert(spec, max_tokens)
+    read = as_read(spec, forward.densifies, forward.in_8_bits)
+    inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
+    if forward.up.tma_store:  # with the pre-activations, it stores three times as much
+        forward = replace(forward, up=replace(forward.up, pieces=min(2, forward.up.columns // 16)))
+    return Training(
+        forward,
+        tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),
+        tiles.fitted(read, outer, tiles.forward_tile(outer, target, rows), target, aligned),
+        tiles.weight_gradient_tile(spec, target, rows),
+    )
+
+
+def grouped(
+    spec: BlockSpec, target: Target, max_tokens: int, aligned: bool, tf32: bool, trains: bool = False
+) -> Grouped:
+    rows, form = _rows_per_expert(spec, max_tokens), spec.format
+    has_8_bit_matmul = form and form.quantizes_tokens and (target.fp8 or form.name == "int8")
+    in_8_bits = bool(has_8_bit_matmul and rows > 24 and spec.dtype.itemsize == 2 and not trains)
+    converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
+    densifies = converts and not in_8_bits and not spec.shared and (rows > DENSE_ROWS or bool(trains and form))
+    read, chosen = as_read(spec, densifies, in_8_bits), []
+    for matmul in (up_matmul(read), down_matmul(read)):
+        if read.format:
+            tile = tiles.quantized_tile(read, matmul, target, rows, in_8_bits)
+        else:
+            tile = tiles.forward_tile(matmul, target, rows)
+        chosen.append(tiles.fitted(read, matmul, tile, target, aligned))
     return Grouped(
         max_tokens=max_tokens,
-        sort_chunk=0 if pairs <= SCAN_PAIRS else SORT_CHUNK,
-        up=tiles[0],
-        down=tiles[1],
+        sort_chunk=0 if max_tokens * spec.slots <= SCAN_PAIRS else SORT_CHUNK,
+        up=chosen[0],
+        down=chosen[1],
         combine_columns=min(1024, power_of_two(spec.out_features)),
-        tf32=tf32,
+        tf32=tf32 and target.tf32 and spec.dtype == torch.float32,
         dependent_launch=target.dependent_launch,
         aligned=aligned,
+        densifies=densifies,
+        in_8_bits=in_8_bits,
+        native_fp8=target.fp8,
+        inline_ptx=target.is_nvidia,
     )
 
 
-def _strip(matmul: Matmul, slots: int) -> Strip:
-    if not matmul.panels[0].depth_is_contiguous:
-        strip = (
-            Strip(32, 256, 8)
-            if matmul.name == "up"
-            else Strip(16, 1024 // power_of_two(slots), 16 if slots <= 4 else 8)
-        )
-    elif matmul.name == "up":
-        strip = Strip(1, 1024, warps=4)
-    elif matmul.depth > 4096:
-        strip = Strip(1, 1024 // power_of_two(slots), warps=4)
-    else:
-        strip = Strip(4, min(256, 2048 // power_of_two(slots)), warps=8 if slots > 4 else 4)
-    return replace(strip, depth=min(strip.depth, power_of_two(matmul.depth)))
+def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
+    """The spec of what the matmuls themselves read."""
+    if densifies:
+        return densified(spec)
+    return replace(spec, format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))
 
 
-def _tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, aligned: bool) -> Tile:
-    tile = _ideal_tile(matmul, target, rows_per_expert)
-    if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
-        columns = min(tile.columns, 64 // len(matmul.projections))
-        tile = Tile(min(tile.rows, 64), columns, depth=32, warps=4, stages=3)
-    tma = target.tma and spec.dtype.itemsize == 2
-    tile = replace(
-        tile,
-        columns=min(tile.columns, max(16, power_of_two(matmul.width))),
-        depth=min(tile.depth, max(16, power_of_two(matmul.depth))),
-        tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul),
-        tma_rows=tile.tma_rows and tma and matmul.depth * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
-        tma_store=tile.tma_store and tma and matmul.width * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
-    )
-    while shared_memory(spec, matmul, tile) > target.shared_memory:
-        tile = _shrink(tile)
-    return tile
-
-
-def _ideal_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
-    branches, is_down = len(matmul.projections), matmul.name == "down"
-    if rows_per_expert <= 8:  # bound by weight bytes: the longer the depth, the narrower and deeper the tile
-        if matmul.depth <= 512:
-            return Tile(16, 128 // branches, 128, warps=4, stages=3)
-        if matmul.depth % 256 == 0 and (not is_down or matmul.depth > 4096):
-            return Tile(16, 32, 256, warps=4, stages=3)
-        return Tile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)
-    if rows_per_expert <= 24:
-        return Tile(32, 128 // branches, 128, warps=4, stages=3)
-    if rows_per_expert <= 48:
-        return Tile(64, 128 // branches, 64, warps=4, stages=4, tma_weights=True)
-    if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
-        return Tile(128, 128 // branches, 64, warps=8, stages=3)
-    tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=is_down, tma_store=True)
-    if is_down and rows_per_expert <= 96:
-        return replace(tile, columns=128, stages=3)
-    if is_down and matmul.depth <= 1024:  # a short loop hides its store only by overlapping the next tile
-        return replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors, group=1)
-    return replace(tile, group=16) if matmul.width >= 16 * tile.columns else tile
-
-
-def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:
-    for panel in matmul.panels:
-        view, operand = panel.view, spec.operands[panel.view.operand]
-        inner, outer = sorted((view.in_stride, view.out_stride))
-        steps = (view.offset, view.expert_stride, outer, panel.gap)
-        if operand.per_expert or operand.dtype != spec.dtype or inner != 1 or view.expert_stride <= 0:
-            return False
-        if any(step * operand.dtype.itemsize % TMA_ALIGNMENT for step in steps):
-            return False
-    return True
-
-
-def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
-    """An upper bound in bytes; the tests compare it with what Triton allocates."""
-    stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
-    pipeline = (
-        tile.stages * tile.depth * (tile.rows * spec.dtype.itemsize + tile.columns * sum(d.itemsize for d in stored))
-    )
-    converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
-    result = tile.rows * tile.columns * spec.dtype.itemsize
-    barriers = 1024
-    # A persistent program loads its next tile while it stores this one.
-    return barriers + (pipeline + converted + result if tile.programs else max(pipeline + converted, result))
-
-
-def _shrink(tile: Tile) -> Tile:
-    if tile.stages > 3:
-        return replace(tile, stages=tile.stages - 1)
-    if tile.depth > 32:
-        return replace(tile, depth=tile.depth // 2)
-    if tile.columns > 16:
-        return replace(tile, columns=tile.columns // 2)
-    raise ValueError("the card has too little shared memory for the smallest tile")
+def _rows_per_expert(spec: BlockSpec, tokens: int) -> float:
+    return tokens * spec.top_k / spec.experts

@@ -21,10 +21,12 @@ import torch
 
 from moe_compiler.lowering import pointwise
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `format`, `shared` and scales; a spec with none of them is written as version 1
 MAX_EXPERTS = 4096
 MAX_TOP_K = 128
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PACKED_DTYPES = {"fp8_block": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int16}
+BLOCK = 128  # the side of an fp8 block, a group of quantised activations, and the features that int4 packs together
 
 WeightAt = Literal["input", "inner", "output"]
 Item = TypeVar("Item")
@@ -42,6 +44,12 @@ class Operand:
     @classmethod
     def of(cls, tensor: torch.Tensor, per_expert: bool = False) -> Operand:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, per_expert)
+
+    def stacked(self, experts: int) -> Operand:
+        """The layout of one tensor for all experts, as a gradient has it."""
+        if not self.per_expert:
+            return self
+        return Operand((experts, *self.shape), (span(self.shape, self.strides), *self.strides), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,31 @@ class View:
 class Projection:
     weight: View
     bias: View | None = None
+    scales: View | None = None  # entry [(first_row + o) // format.rows, i // format.group] scales weight [o, i]
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class Format:
+    """How quantised weights are stored: see docs/quantisation.md. The views of int4 weights count 16-bit words."""
+
+    name: str
+    group: int  # input features that share a scale; 0 is all of them
+    quantizes_tokens: bool = False  # where the card and the token count make 8-bit arithmetic pay
+    power_of_two: bool = False  # of the tokens' scales
+    packing: str = ""  # the instruction set, if int4 weights are in the layout of torch's CPU matmul for it
+
+    @property
+    def rows(self) -> int:
+        """Output features that share a scale."""
+        return BLOCK if self.name == "fp8_block" else 1
+
+    def stored_depth(self, depth: int) -> int:
+        return -(-depth // BLOCK) * BLOCK // 4 if self.name == "int4" else depth
+
+    def groups(self, depth: int) -> int:
+        padded = 4 * self.stored_depth(depth) if self.name == "int4" else depth
+        return -(-padded // self.group) if self.group else 1
 
 
 @dataclass(frozen=True)
@@ -80,19 +113,35 @@ class BlockSpec:
     activation: sympy.Expr  # in `pointwise.GATE` and `pointwise.UP`
     weight_at: WeightAt = "output"
     scale: float = 1.0
+    format: Format | None = None
+    shared: tuple[View, ...] = ()  # for each projection, the matrix of one more expert that all tokens get, unweighted
+
+    @property
+    def all_experts(self) -> int:
+        return self.experts + bool(self.shared)
+
+    @property
+    def slots(self) -> int:
+        return self.top_k + bool(self.shared)
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [*self.branches.values(), self.down]
+
+    def shared_twin(self, view: View) -> View | None:
+        return dict(zip((projection.weight for projection in self.projections), self.shared, strict=False)).get(view)
 
     @property
     def branches(self) -> dict[sympy.Symbol, Projection]:
         """The projections that feed the activation."""
         return {pointwise.GATE: self.gate, pointwise.UP: self.up} if self.gate else {pointwise.UP: self.up}
 
-    def group(self, flat: Sequence[Item]) -> list[Sequence[Item]]:
-        """Split the flat list of weight tensors that the op takes into one list for each operand."""
-        groups, start = [], 0
-        for operand in self.operands:
-            end = start + (self.experts if operand.per_expert else 1)
-            groups.append(flat[start:end])
-            start = end
+    def group(self, flat: Sequence[Item], operands: Sequence[int] | None = None) -> dict[int, Sequence[Item]]:
+        """Split the flat list of tensors that an op takes into a list for each operand, or for each of `operands`."""
+        groups, start = {}, 0
+        for index in range(len(self.operands)) if operands is None else operands:
+            end = start + (self.experts if self.operands[index].per_expert else 1)
+            groups[index], start = flat[start:end], end
         return groups
 
     @property
@@ -103,15 +152,21 @@ class BlockSpec:
     def text(self) -> str:
         """The spec as JSON: the op's last argument, and so part of every exported graph."""
         fields = dataclasses.asdict(dataclasses.replace(self, activation=pointwise.encode(self.activation)))
-        return json.dumps({"version": FORMAT_VERSION, **fields}, default=dtype_name, separators=(",", ":"))
+        if is_plain := not (self.format or self.shared):
+            del fields["format"], fields["shared"]
+            for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
+                del projection["scales"], projection["first_row"]
+        return json.dumps(
+            {"version": 1 if is_plain else FORMAT_VERSION, **fields}, default=dtype_name, separators=(",", ":")
+        )
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> BlockSpec:
         try:
             fields = json.loads(text)
-            if (version := fields.pop("version")) != FORMAT_VERSION:
-                raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+            if (version := fields.pop("version")) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
             return _checked(_from_json(fields))
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             raise ValueError(f"spec: not a block spec: {error}") from None
@@ -130,37 +185,53 @@ def _checked(spec: BlockSpec) -> BlockSpec:
     """Kernels trust the spec, so no view may reach outside its tensor."""
     if not (1 <= spec.experts <= MAX_EXPERTS and 1 <= spec.top_k <= MAX_TOP_K):
         raise ValueError(f"the limits are {MAX_EXPERTS} experts and {MAX_TOP_K} for each token")
-    layers = [(up, spec.inner, spec.hidden) for up in spec.branches.values()] + [
-        (spec.down, spec.out_features, spec.inner)
-    ]
-    for projection, width, depth in layers:
-        for view in filter(None, (projection.weight, projection.bias)):
-            operand = spec.operands[view.operand]
-            last = view.offset + span(
-                (spec.experts, width, depth), (view.expert_stride, view.out_stride, view.in_stride)
-            )
-            if (
-                min(dataclasses.astuple(view)) < 0
-                or min(width, depth) < 1
-                or last > span(operand.shape, operand.strides)
-            ):
-                raise ValueError(f"{view} lies outside {operand}")
+    form, sizes = spec.format, [(spec.inner, spec.hidden)] * len(spec.branches) + [(spec.out_features, spec.inner)]
+    if form and (
+        form.group < 0 or form.group % 32 or (form.name != "int4" and form.group != form.rows // BLOCK * BLOCK)
+    ):
+        raise ValueError(f"{form.name} has no groups of {form.group}")
+    extents = [(view, 1, *size) for view, size in zip(spec.shared, sizes, strict=bool(spec.shared))]
+    for projection, (width, depth) in zip(spec.projections, sizes, strict=True):
+        if bool(projection.scales) != bool(form) or projection.first_row < 0 or min(width, depth) < 1:
+            raise ValueError(f"{projection} does not fit its sizes or its format")
+        extents.append((projection.weight, spec.experts, width, form.stored_depth(depth) if form else depth))
+        if projection.bias:
+            extents.append((projection.bias, spec.experts, width, depth))
+        if form and projection.scales:
+            rows = -(-(projection.first_row + width) // form.rows)
+            extents.append((projection.scales, spec.experts, rows, form.groups(depth)))
+    for view, *shape in extents:
+        operand = spec.operands[view.operand]
+        last = view.offset + span(shape, (view.expert_stride, view.out_stride, view.in_stride))
+        if min(dataclasses.astuple(view)) < 0 or last > span(operand.shape, operand.strides):
+            raise ValueError(f"{view} lies outside {operand}")
+    for ours, theirs in zip(spec.shared, (projection.weight for projection in spec.projections), strict=False):
+        if (ours.out_stride, ours.in_stride) != (theirs.out_stride, theirs.in_stride):
+            raise ValueError(f"the shared expert's {ours} is laid out unlike {theirs}")
     return spec
 
 
 def _from_json(fields: dict[str, Any]) -> BlockSpec:
     dtypes = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+    stored_dtypes = dtypes | {dtype_name(dtype): dtype for dtype in PACKED_DTYPES.values()}
 
     # Every number goes through int() or float(): a spec may come from a file, and is printed into code.
     def view(data: dict[str, Any]) -> View:
         return View(**{name: int(value) for name, value in data.items()})
 
     def projection(data: dict[str, Any]) -> Projection:
-        return Projection(view(data["weight"]), data["bias"] and view(data["bias"]))
+        bias, scales = (view(data[name]) if data.get(name) else None for name in ("bias", "scales"))
+        return Projection(view(data["weight"]), bias, scales, int(data.get("first_row", 0)))
+
+    def format_of(data: dict[str, Any]) -> Format:
+        if data["name"] not in PACKED_DTYPES:
+            raise ValueError(f"unknown format {data['name']!r}")
+        options = bool(data["quantizes_tokens"]), bool(data["power_of_two"]), str(data["packing"])
+        return Format(data["name"], int(data["group"]), *options)
 
     def operand(data: dict[str, Any]) -> Operand:
         shape, strides = tuple(map(int, data["shape"])), tuple(map(int, data["strides"]))
-        return Operand(shape, strides, dtypes[data["dtype"]], bool(data["per_expert"]))
+        return Operand(shape, strides, stored_dtypes[data["dtype"]], bool(data["per_expert"]))
 
     if fields["weight_at"] not in ("input", "inner", "output"):
         raise ValueError(f"unknown weight_at {fields['weight_at']!r}")
@@ -175,4 +246,6 @@ def _from_json(fields: dict[str, Any]) -> BlockSpec:
         activation=pointwise.decode(fields["activation"]),
         weight_at=fields["weight_at"],
         scale=float(fields["scale"]),
+        format=format_of(fields["format"]) if fields.get("format") else None,
+        shared=tuple(map(view, fields.get("shared", ()))),
     )

@@ -26,8 +26,8 @@ from moe_compiler.lowering.paths import resolve
 from moe_compiler.lowering.probes import Probe, Routings
 from moe_compiler.lowering.region import Region, tensor
 from moe_compiler.lowering.replace import Fusion, replace
-from moe_compiler.lowering.schedule import power_of_two
 from moe_compiler.lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, dtype_name
+from moe_compiler.lowering.tiles import power_of_two
 
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe

@@ -24,18 +24,18 @@ def cache_directory() -> Path:
 def load(source: str, stem: str) -> ModuleType:
     name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     try:
-        path = _store(cache_directory(), name, source)
+        path = write(cache_directory() / f"{name}.py", source)
     except OSError as error:
-        path = _store(_temporary_directory(str(cache_directory()), error.strerror), name, source)
+        path = write(_temporary_directory(str(cache_directory()), error.strerror) / f"{name}.py", source)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)  # Triton reads a kernel's source from its file
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _store(directory: Path, name: str, source: str) -> Path:
-    """Write aside and rename: racing processes write the same bytes, and no reader sees a part."""
-    path, content = directory / f"{name}.py", source.encode()
+def write(path: Path, text: str) -> Path:
+    """Write aside and rename: of racing processes one wins, and no reader sees a part."""
+    directory, content = path.parent, text.encode()
     with suppress(OSError):
         if path.read_bytes() == content:
             return path

@@ -3,29 +3,46 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from .arguments import ID_DTYPES, check_count, check_tensor
 from .lowering import pointwise
-from .lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K, BlockSpec, Operand, Projection, View
+from .lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K, PACKED_DTYPES, BlockSpec, Operand, Projection, View
 from .ops import run_experts
+from .quantization.formats import make_format, scales_shape
+from .stacked import stacked_spec
 from .torch_state import constant_when_compiling
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 
+Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]  # with each parameter's name
+
 
 def fused_experts(
-    x: torch.Tensor,
-    topk_ids: torch.Tensor,
-    topk_weights: torch.Tensor,
-    w13: torch.Tensor,
-    w2: torch.Tensor,
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    w13: Tensor,
+    w2: Tensor,
     *,
     activation: str = "silu",
-    b13: torch.Tensor | None = None,
-    b2: torch.Tensor | None = None,
-) -> torch.Tensor:
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    w13_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    group_size: int | None = None,
+    activations: str | None = None,
+    power_of_two_scales: bool = False,
+    apply_router_weight_on_input: bool = False,
+    routed_scaling_factor: float | None = None,
+    no_combine: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
     """For each token, the weighted sum of `w2[e] @ (activation(gate) * up)` over its experts `e`.
 
     Args:
@@ -36,90 +53,83 @@ def fused_experts(
         w2: `[E, H, I]`, with any strides.
         activation: "silu", "gelu", "gelu_tanh" or "relu", applied to the gate.
         b13, b2: optional biases, `[E, 2 * I]` and `[E, H]`.
+        w13_scale, w2_scale: the scales of quantised weights, whose dtype tells their format.
+        group_size, activations, power_of_two_scales: as for `quantize`.
+        apply_router_weight_on_input: weigh the tokens, and not the experts' results.
+        routed_scaling_factor: multiplies the result.
+        no_combine: return each expert's weighted result, `[T, K, H]`.
+        out: receives the result. It may be `x`.
 
-    Returns `[T, H]` in the dtype of `x`. There is no backward, so a call that needs gradients raises.
+    Returns `[T, H]` in the dtype of `x`. Differentiable, except in quantised weights.
     """
-    parameters = {"w13": w13, "w2": w2} | {name: b for name, b in (("b13", b13), ("b2", b2)) if b is not None}
-    _check_tensors({"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights} | parameters)
-    _check_parameters(x, parameters)
-    if not 1 <= topk_ids.shape[1] <= MAX_TOP_K:
-        raise ValueError(f"topk_ids: expected 1 to {MAX_TOP_K} experts for each token, got {topk_ids.shape[1]}")
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation: expected one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    check_tensor("x", x, ("T", "H"), FLOAT_DTYPES)
+    check_tensor("topk_ids", topk_ids, (x.shape[0], "K"), ID_DTYPES, x)
+    check_count("topk_ids", top_k := operator.index(topk_ids.shape[1]), MAX_TOP_K, "experts for each token")
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, FLOAT_DTYPES, x)
+    optional = {"b13": b13, "b2": b2, "w13_scale": w13_scale, "w2_scale": w2_scale}
+    parameters = {"w13": w13, "w2": w2} | {name: value for name, value in optional.items() if value is not None}
+    for name, tensor in parameters.items():
+        rank = 2 if name[0] == "b" or ("scale" in name and w13.dtype == torch.int8) else 3
+        check_tensor(name, tensor, "?" * rank, (*FLOAT_DTYPES, *PACKED_DTYPES.values()), x)
     # `operator.index` makes torch.compile specialise on sizes that are compiled into the kernels.
     layouts = tuple(
-        (name, tuple(map(operator.index, tensor.shape)), tuple(map(operator.index, tensor.stride())))
+        (name, tuple(map(operator.index, tensor.shape)), tuple(map(operator.index, tensor.stride())), tensor.dtype)
         for name, tensor in parameters.items()
     )
-    spec = _spec_text(layouts, operator.index(topk_ids.shape[1]), x.dtype, activation)
-    return run_experts(x, topk_ids, topk_weights, list(parameters.values()), spec)
-
-
-def _check_tensors(tensors: dict[str, torch.Tensor]) -> None:
-    for name, tensor in tensors.items():
-        dimensions = 3 if name in ("w13", "w2") else 2
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
-        if tensor.dim() != dimensions:
-            raise ValueError(f"{name}: expected {dimensions} dimensions, got shape {list(tensor.shape)}")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"{name} requires a gradient, and fused_experts has no backward: use torch.no_grad()")
-
-
-def _check_parameters(x: torch.Tensor, parameters: dict[str, torch.Tensor]) -> None:
-    if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"x: expected one of the dtypes {', '.join(map(str, FLOAT_DTYPES))}, got {x.dtype}")
-    experts, rows, hidden = parameters["w13"].shape
-    if rows % 2 or 0 in (experts, rows, hidden):
-        raise ValueError(f"w13: expected shape [E, 2 * I, H] with no size 0, got {[experts, rows, hidden]}")
-    if experts > MAX_EXPERTS:
-        raise ValueError(f"w13: expected at most {MAX_EXPERTS} experts, got {experts}")
-    shapes = {"w2": (experts, hidden, rows // 2), "b13": (experts, rows), "b2": (experts, hidden)}
-    for name, tensor in parameters.items():
-        if name in shapes and tensor.shape != shapes[name]:
-            raise ValueError(f"{name}: expected shape {list(shapes[name])} to match w13, got {list(tensor.shape)}")
-        if tensor.dtype != x.dtype:
-            raise TypeError(f"{name}: expected dtype {x.dtype}, like x, got {tensor.dtype}")
-        if tensor.device != x.device:
-            raise ValueError(f"{name}: expected a tensor on {x.device}, like x, got one on {tensor.device}")
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and type(x) is torch.Tensor:
-            raise TypeError(f"{name}: expected a plain tensor, got a {type(tensor).__name__}")
-
-
-Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]  # name, shape and strides of each parameter
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation: expected one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    scale = 1.0 if routed_scaling_factor is None else routed_scaling_factor
+    if not isinstance(scale, (int, float)) or not math.isfinite(scale):
+        raise ValueError(f"routed_scaling_factor: expected a finite number, got {scale!r}")
+    options = (activation, bool(apply_router_weight_on_input), scale, group_size, activations, power_of_two_scales)
+    spec = _spec_text(layouts, 1 if no_combine else top_k, x.dtype, *options)
+    if out is not None:
+        check_tensor("out", out, (x.shape[0], *[top_k] * no_combine, x.shape[1]), [x.dtype], x)
+    if not no_combine:
+        return run_experts(x, topk_ids, topk_weights, list(parameters.values()), spec, out)
+    pairs = (x.repeat_interleave(top_k, 0), topk_ids.reshape(-1, 1), topk_weights.reshape(-1, 1))
+    result = run_experts(*pairs, list(parameters.values()), spec).unflatten(0, (x.shape[0], top_k))
+    return result if out is None else out.copy_(result)
 
 
 @constant_when_compiling
-def _spec_text(layouts: Layouts, top_k: int, dtype: torch.dtype, activation: str) -> str:
-    return _spec(layouts, top_k, dtype, activation).text
+def _spec_text(*arguments: Any) -> str:
+    return _spec(*arguments).text
 
 
 @functools.lru_cache(maxsize=256)
-def _spec(layouts: Layouts, top_k: int, dtype: torch.dtype, activation: str) -> BlockSpec:
-    experts, hidden, inner = layouts[1][1]
+def _spec(
+    layouts: Layouts, top_k: int, dtype: torch.dtype, activation: str, on_input: bool, scale: float, *options: Any
+) -> BlockSpec:
+    operands = {name: Operand(*layout) for name, *layout in layouts}  # type: ignore[arg-type]
+    w13, (experts, rows, _), hidden = operands["w13"], operands["w13"].shape, operands["w2"].shape[1]
+    name = next((name for name, packed in PACKED_DTYPES.items() if packed == w13.dtype), None)
+    form, inner = make_format(name, *options) if name else None, rows // 2
+    if rows % 2 or 0 in w13.shape:
+        raise ValueError(f"w13: expected shape [E, 2 * I, H] with no size 0, got {list(w13.shape)}")
+    if experts > MAX_EXPERTS:
+        raise ValueError(f"w13: expected at most {MAX_EXPERTS} experts, got {experts}")
+    if not form and (any(options) or {"w13_scale", "w2_scale"} & operands.keys()):
+        raise TypeError(f"w13: expected a quantised dtype to go with scales and their options, got {w13.dtype}")
+    if name != "int4":
+        hidden = w13.shape[2]
 
-    def view(wanted: str, first_row: int) -> View | None:
-        for index, (name, _, strides) in enumerate(layouts):
-            if name == wanted:
-                return View(index, first_row * strides[1], *strides)
-        return None
+    wanted: dict[str, tuple[Any, ...]] = {"b13": (rows,), "b2": (hidden,)}
+    for weight, width, depth in (("w13", rows, hidden), ("w2", hidden, inner)):
+        wanted[weight] = (width, form.stored_depth(depth) if form else depth)
+        if form and f"{weight}_scale" not in operands:
+            raise TypeError(f"{weight}_scale: expected the scales of the {form.name} weights, got None")
+        wanted[f"{weight}_scale"] = scales_shape(form, width, depth) if form else ()
+    for key, operand in operands.items():
+        if operand.shape != (experts, *wanted[key]):
+            raise ValueError(f"{key}: expected shape {[experts, *wanted[key]]} to match, got {list(operand.shape)}")
+        allowed = FLOAT_DTYPES[:3] if "scale" in key else (w13.dtype if form and key[0] == "w" else dtype,)
+        if operand.dtype not in allowed:
+            raise TypeError(f"{key}: expected dtype {' or '.join(map(str, allowed))}, got {operand.dtype}")
 
-    def projection(suffix: str, first_row: int = 0) -> Projection:
-        weight = view(f"w{suffix}", first_row)
-        assert weight
-        return Projection(weight, view(f"b{suffix}", first_row))
-
-    return BlockSpec(
-        experts=experts,
-        top_k=top_k,
-        hidden=hidden,
-        inner=inner,
-        out_features=hidden,
-        dtype=dtype,
-        out_dtype=dtype,
-        operands=tuple(Operand(shape, strides, dtype) for _, shape, strides in layouts),
-        gate=projection("13"),
-        up=projection("13", inner),
-        down=projection("2"),
-        activation=pointwise.call(activation, pointwise.GATE) * pointwise.UP,
+    unset, gated = Projection(View(0, 0, 0, 0)), pointwise.call(activation, pointwise.GATE) * pointwise.UP
+    sizes = (experts, top_k, hidden, inner, hidden)
+    block = BlockSpec(
+        *sizes, dtype, dtype, (), unset, unset, unset, gated, "input" if on_input else "output", float(scale)
     )
+    return stacked_spec(block, operands, form)

@@ -2,85 +2,87 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from .launch import Launcher, interpreting, why_no_kernels
+from .arguments import ID_DTYPES
 from .lowering.spec import FLOAT_DTYPES, BlockSpec, Operand
-from .portable import Portable
-from .torch_state import is_observed
+from .runners import runner
+from .torch_state import below_autograd, is_observed
+from .training import differentiable
 
-ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-Runner = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
+_library = torch.library.Library("moe_compiler", "FRAGMENT")
+_library.define(
+    "experts(Tensor x, Tensor ids, Tensor weights, Tensor[] tensors, str spec) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+experts = torch.ops.moe_compiler.experts.default
 
 
 def run_experts(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: list[torch.Tensor], spec: str
-) -> torch.Tensor:
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, out: Tensor | None = None
+) -> Tensor:
     """The op, for callers that have checked `tensors` against the spec themselves.
 
     Skips the dispatcher unless something is watching: it costs more than the kernels of a decode step.
     """
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or is_observed():
-        return experts(x, ids, weights, tensors, spec)
-    if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):  # so that backward raises
-        return experts(x, ids, weights, tensors, spec)
+    is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not x.is_meta and not is_observed()
+    if not is_plain or need_gradients(x, weights, tensors) or (out is not None and not _is_writable(out)):
+        result = experts(x, ids, weights, tensors, spec)
+        return result if out is None else out.copy_(result)
     _check_rows(x, ids, weights, BlockSpec.parse(spec))
-    return _runner(spec, x.device, interpreting())(x, ids, weights, tensors)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return runner(spec, x.device)(x, ids, weights, tensors, out)
 
 
-@torch.library.custom_op("moe_compiler::experts", mutates_args=())
-def experts(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: list[torch.Tensor], spec: str
-) -> torch.Tensor:
+def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or weights.requires_grad or any(tensor.requires_grad for tensor in tensors)
+    )
+
+
+def _is_writable(out: Tensor) -> bool:
+    return out.is_contiguous() and not out.requires_grad
+
+
+def _run(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     _check(x, ids, weights, tensors, BlockSpec.parse(spec))
-    return _runner(spec, x.device, interpreting())(x, ids, weights, tensors)
+    return runner(spec, x.device)(x, ids, weights, tensors)
 
 
-@experts.register_fake
-def _shape_only(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: list[torch.Tensor], spec: str
-) -> torch.Tensor:
+def _run_with_autograd(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    if need_gradients(x, weights, tensors):
+        _check(x, ids, weights, tensors, BlockSpec.parse(spec))
+        return differentiable(x, ids, weights, tensors, spec)
+    with below_autograd():
+        return experts(x, ids, weights, tensors, spec)
+
+
+def _shape_only(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     block = BlockSpec.parse(spec)
     _check(x, ids, weights, tensors, block)
     return x.new_empty((x.shape[0], block.out_features), dtype=block.out_dtype)
 
 
-def _no_backward(*_: object) -> None:
-    raise RuntimeError("moe-compiler's fused experts have no backward: run this graph under torch.no_grad()")
+_library.impl("experts", _run, "CompositeExplicitAutograd")
+_library.impl("experts", _run_with_autograd, "Autograd")
+torch.library.register_fake(experts, _shape_only, lib=_library)
 
 
-experts.register_autograd(_no_backward)
-
-
-@functools.lru_cache(maxsize=1024)
-def _runner(spec: str, device: torch.device, interpreted: bool) -> Runner:
-    block = BlockSpec.parse(spec)
-    obstacle = why_no_kernels(block, device)
-    if obstacle is None:
-        return Launcher(block, device)
-    if device.type != "cpu" or interpreted:
-        warnings.warn(f"moe-compiler runs these experts with PyTorch's own ops: {obstacle}.", stacklevel=3)
-    return Portable(block)
-
-
-def _check(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: Sequence[torch.Tensor], spec: BlockSpec
-) -> None:
+def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], spec: BlockSpec) -> None:
     _check_rows(x, ids, weights, spec)
     if len(tensors) != spec.tensor_count:
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
-    for operand, group in zip(spec.operands, spec.group(tensors), strict=True):
+    for operand, group in zip(spec.operands, spec.group(tensors).values(), strict=True):
         for tensor in group:
             if (found := Operand.of(tensor, operand.per_expert)) != operand or tensor.device != x.device:
                 raise ValueError(f"tensors: expected {operand} on {x.device}, got {found} on {tensor.device}")
 
 
-def _check_rows(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: BlockSpec) -> None:
+def _check_rows(x: Tensor, ids: Tensor, weights: Tensor, spec: BlockSpec) -> None:
     shape = x.shape
     if len(shape) != 2 or shape[1] != spec.hidden:
         raise ValueError(f"x: expected shape [tokens, {spec.hidden}], got {list(shape)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,11 @@ def is_observed() -> bool:
 def is_transformed() -> bool:
     """Is forward-mode differentiation or a `torch.func` transform active?"""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    """Inside an op's own autograd kernel, calling the op again reaches the next kernel."""
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def constant_when_compiling(function: Function) -> Function:

@@ -1,6 +1,7 @@
 """Specs in every layout, with random weights and an fp64 reference that shares no code with the product."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,7 @@ class Case:
     bias: bool = False
     weight_at: str = "output"
     scale: float = 1.0
+    shared: bool = False
 
     def __str__(self):
         changed = [f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k)]
@@ -67,6 +69,19 @@ class Layer:
             tuple(self.operands), self._projection("gate") if gated else None, self._projection("up"),
             self._projection("down"), ACTIVATIONS[case.activation][0], case.weight_at, case.scale,
         )  # fmt: skip
+        if case.shared:
+            self._add_shared_expert()
+
+    def _add_shared_expert(self):
+        views = []
+        for name, view in self.views.items():
+            like = self.matrices[name][0]
+            tensor = like.new_empty_strided(like.shape, like.stride()).normal_(std=like.shape[1] ** -0.5)
+            views.append(replace(view, operand=len(self.operands), offset=0, expert_stride=0))
+            self.matrices[name].append(tensor)
+            self.operands.append(Operand.of(tensor))
+            self.tensors.append(tensor)
+        self.spec = replace(self.spec, operands=tuple(self.operands), shared=tuple(views))
 
     def _projection(self, name):
         return Projection(self.views[name], self.views.get(f"{name}_bias"))
@@ -123,7 +138,12 @@ class Layer:
             bias = self.matrices[f"{name}_bias"][expert].double() if case.bias else 0
             return rows @ self.matrices[name][expert].double().T + bias
 
-        for expert in range(case.experts):
+        if case.shared:
+            ids, weights = (
+                F.pad(ids.where(ids < case.experts, -1), (0, 1), value=case.experts),
+                F.pad(weights, (0, 1), value=1),
+            )
+        for expert in range(case.experts + case.shared):
             token, slot = torch.where(ids.long() == expert)
             factor = {at: 1 for at in ("input", "inner", "output")} | {
                 case.weight_at: weights[token, slot, None].double()
@@ -132,6 +152,28 @@ class Layer:
             inner = ACTIVATIONS[case.activation][1](project("gate", expert, rows), project("up", expert, rows))
             out.index_add_(0, token, project("down", expert, inner * factor["inner"]) * factor["output"])
         return out * case.scale
+
+    def gradients(self, x, ids, weights, d_out, wanted=None):
+        """Ours and the reference's, of the tokens, the routing weights and each tensor; or of those in `wanted`."""
+        results = []
+        for is_ours in (True, False):
+            leaves = [tensor.detach() if is_ours else tensor.double() for tensor in (x, weights, *self.tensors)]
+            asked = [leaves[index].requires_grad_() for index in wanted or range(len(leaves))]
+            twin = copy.copy(self)
+            twin.tensors, twin.matrices = leaves[2:], {}
+            for name, view in self.views.items() if not is_ours else ():
+                group, like = self.spec.group(leaves[2:])[view.operand], self.matrices[name][0]
+                starts = [view.offset + expert * view.expert_stride for expert in range(self.case.experts)]
+                twin.matrices[name] = [
+                    group[e % len(group)].as_strided(like.shape, like.stride(), start) for e, start in enumerate(starts)
+                ]
+            out = (twin if is_ours else twin.reference)(leaves[0], ids, leaves[1])
+            results.append([out.detach(), *torch.autograd.grad(out, asked, d_out.to(out.dtype))])
+        return results
+
+    def check_gradients(self, x, ids, weights, wanted=None):
+        for got, want in zip(*self.gradients(x, ids, weights, torch.randn_like(x), wanted), strict=True):
+            assert_slices_close(got, want, 2 * TOLERANCE[self.case.dtype])
 
     def check(self, x, ids, weights, got=None):
         got = self(x, ids, weights) if got is None else got
@@ -144,6 +186,15 @@ def assert_rows_close(got, want, tolerance):
     error, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
     wrong = ~(error <= tolerance * size)
     assert not wrong.any(), f"{int(wrong.sum())} wrong rows; worst relative error {(error / size)[wrong].max():.2e}"
+
+
+def assert_slices_close(got, want, tolerance):
+    """Each token or expert on its own. Its terms may cancel, so it is held to the typical size; zeros must be exact."""
+    assert got.shape == want.shape
+    got, want = (tensor.double().reshape(len(tensor), -1) for tensor in (got, want))
+    error, size = (got - want).norm(dim=1), want.norm(dim=1)
+    wrong = ~(error <= tolerance * size.maximum(size.mean()) * (size > 0))
+    assert not wrong.any(), f"{int(wrong.sum())} of {len(size)} are wrong, by up to {error.max() / size.mean():.2e}"
 
 
 CASES = [

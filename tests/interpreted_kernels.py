@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
-from moe_compiler import ops
+from moe_compiler import runners
 from moe_compiler.lowering import schedule
 from tests.cases import Case, Layer
+from tests.checks import *  # noqa: F403
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
 from tests.helpers import assert_fused_and_same, rewritten
-from tests.kernel_checks import *  # noqa: F403
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def short_sorts(request, monkeypatch):
     if "exactly_zero" in request.node.name or "bucket" in request.node.name or "counts1" in request.node.name:
         monkeypatch.setattr(schedule, "SCAN_PAIRS", 128)
         monkeypatch.setattr(schedule, "SORT_CHUNK", 64)
-    ops._runner.cache_clear()  # a launcher remembers its buckets
+    runners._runner.cache_clear()  # a launcher remembers its buckets
 
 
 def test_generated_code_is_what_runs():

@@ -8,11 +8,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_compiler.launch import load_kernels
+from moe_compiler import kernels
+from moe_compiler.codegen.training import Needs
+from moe_compiler.launch import Launcher
+from moe_compiler.lowering.panels import down_matmul, up_matmul
+from moe_compiler.lowering.target import TARGETS
 
 
 @contextmanager
-def _compiling_for(name):
+def compiling_for(name):
     """Turn every launch into a compilation, and collect the results."""
     gpu = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
     driver = SimpleNamespace(
@@ -26,23 +30,37 @@ def _compiling_for(name):
     with (
         mock.patch.object(type(triton.runtime.driver), "active", driver),
         mock.patch.object(triton.JITFunction, "__getitem__", launcher),
+        mock.patch.object(kernels, "target_of", lambda _: TARGETS[name]),
     ):
         yield compiled
 
 
-def compile_kernels(spec, schedule, target_name):
-    """Triton's compiled kernels by name, specialised as a real call would."""
-    tokens = schedule.max_tokens
+def _arguments(spec, tokens):
     with torch.device("meta"):
-        arguments = [
-            torch.empty(tokens, spec.hidden, dtype=spec.dtype),
-            torch.empty(tokens, spec.top_k, dtype=torch.int64),
-            torch.empty(tokens, spec.top_k, dtype=spec.dtype),
-            torch.empty(tokens, spec.out_features, dtype=spec.out_dtype),
+        x, ids = torch.empty(tokens, spec.hidden, dtype=spec.dtype), torch.empty(tokens, spec.top_k, dtype=torch.int64)
+        groups = [
+            [torch.empty_strided(each.shape, each.strides, dtype=each.dtype)] * (spec.experts if each.per_expert else 1)
+            for each in spec.operands
         ]
-        for operand in spec.operands:
-            arguments.append(torch.empty_strided(operand.shape, operand.strides, dtype=operand.dtype))
-            arguments += [torch.empty(spec.experts, dtype=torch.int64)] * operand.per_expert
-    with _compiling_for(target_name) as compiled:
-        load_kernels(spec, schedule)(*arguments)
+    return x, ids, ids.to(spec.dtype), groups
+
+
+def compile_kernels(spec, tokens, target_name):
+    """Triton's compiled kernels by name, specialised as a real call would."""
+    x, ids, weights, groups = _arguments(spec, tokens)
+    with compiling_for(target_name) as compiled:
+        Launcher(spec, x.device)(x, ids, weights, [tensor for group in groups for tensor in group])
+    return compiled
+
+
+def compile_training(spec, tokens, target_name):
+    x, ids, weights, groups = _arguments(spec, tokens)
+    launcher, halves = Launcher(spec, x.device), [up_matmul(spec).operands, down_matmul(spec).operands]
+    first, second = ([tensor for index in half for tensor in groups[index]] for half in halves)
+    trained = [() if spec.format else tuple(half) for half in halves]
+    with compiling_for(target_name) as compiled:
+        pre, h, *plan = launcher.up(x, ids, weights, first)
+        out = launcher.down(h, weights, plan, second)
+        launcher.down_backward(out, pre, ids, weights, plan, second, Needs(True, spec.weight_at != "input", trained[1]))
+        launcher.up_backward(pre, x, weights, plan, first, Needs(True, spec.weight_at == "input", trained[0]))
     return compiled

@@ -22,12 +22,12 @@ def source(case, tokens, target="sm_80"):
 
 def test_only_needed_masks_and_arguments_are_emitted():
     even, odd = source(Case(hidden=2048, inner=1024), 4096), source(Case(hidden=2040, inner=1000, bias=True), 4096)
-    for text in ("in_depth", "column <", "w2"):
+    for text in ("< 2040", "< 1000", "w2"):
         assert text in odd and text not in even
 
 
 def test_offsets_are_64_bit_only_where_they_can_pass_int32():
-    case = Case(experts=16, top_k=8, hidden=64)
+    case = Case(experts=512, top_k=8, hidden=64)
     assert "row.to(tl.int64)" not in source(replace(case, inner=1024), 135000)
     assert "row.to(tl.int64)" in source(replace(case, inner=4160), 135000)
     assert "expert.to(tl.int64)" in source(case, 1)
@@ -41,7 +41,7 @@ def test_offsets_are_64_bit_only_where_they_can_pass_int32():
 def test_few_buckets_cover_every_token_count():
     spec = Layer(Case(experts=128, top_k=8), "meta").spec
     schedules = {choose(spec, TARGETS["sm_90"], tokens) for tokens in [*range(1, 2000, 7), 10**4, 10**5, 10**7]}
-    assert len(schedules) == len(token_buckets(spec)) <= 8
+    assert len(schedules) == len(token_buckets(spec)) <= 9
 
 
 def test_source_is_the_same_in_every_process():
@@ -60,7 +60,7 @@ def test_spec_survives_json(case):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2', "format version 2"),
+        ('"version":1', '"version":3', "format version 3"),
         ('"silu"', '"__import__"', "unknown pointwise function"),
         ('"hidden":64', '"hidden":"64); print(1"', "invalid literal"),
         ('"offset":0', '"offset":99999', "outside"),

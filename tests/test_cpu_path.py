@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.cases import Case, Layer
-from tests.kernel_checks import *  # noqa: F403
+from tests.checks import *  # noqa: F403
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_biases_another_activation_and_transposed_weights():
         ("x", lambda t: t.long(), TypeError, "one of the dtypes"),
         ("x", lambda t: t.tolist(), TypeError, "a tensor"),
         ("topk_ids", lambda t: t.float(), TypeError, "one of the dtypes"),
-        ("topk_ids", lambda t: t[:5], ValueError, r"shape \[33, 2\]"),
+        ("topk_ids", lambda t: t[:5], ValueError, r"shape \[33, K\]"),
         ("topk_ids", lambda t: t.repeat(1, 65), ValueError, "1 to 128"),
         ("topk_ids", lambda t: t.to("meta"), ValueError, "a tensor on"),
         ("topk_weights", lambda t: t[:, :1], ValueError, r"shape \[33, 2\]"),
@@ -52,7 +52,9 @@ def test_biases_another_activation_and_transposed_weights():
         ("w13", lambda t: t[:1].expand(5000, -1, -1), ValueError, "at most 4096"),
         ("w2", lambda t: t.mT, ValueError, r"shape \[8, 64, 96\]"),
         ("w2", lambda t: t.to("meta"), ValueError, "a tensor on"),
-        ("b2", lambda _: torch.zeros(8, 3), ValueError, r"shape \[8, 64\]"),
+        ("b2", lambda _: torch.zeros(8, 3, device=DEVICE), ValueError, r"shape \[8, 64\]"),
+        ("out", lambda _: torch.zeros(33, 3, device=DEVICE), ValueError, r"shape \[33, 64\]"),
+        ("routed_scaling_factor", lambda _: "2", ValueError, "a finite number"),
         ("activation", lambda _: "swish", ValueError, "one of silu"),
     ],
 )
@@ -63,13 +65,38 @@ def test_bad_input_names_the_argument(name, change, error, expected):
         fused_experts(**given)
 
 
-def test_refuses_to_lose_a_gradient():
+def test_gradients_match_the_definition():
+    given = arguments(b13=torch.randn(8, 192, device=DEVICE), b2=torch.randn(8, 64, device=DEVICE))
+    leaves = [tensor.requires_grad_() for tensor in given.values() if tensor.is_floating_point()]
+    got, want = (torch.autograd.grad(layer(**given).square().sum(), leaves) for layer in (fused_experts, reference))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+
+
+def test_weights_that_overlap_are_copied_with_a_warning():
     given = arguments()
-    given["w2"].requires_grad_()
-    with pytest.raises(RuntimeError, match="w2 requires a gradient"):
-        fused_experts(**given)
-    with torch.no_grad():
-        torch.testing.assert_close(fused_experts(**given), reference(**given))
+    one = given["w13"][:1].clone().requires_grad_()
+    given["w13"] = one.expand(8, -1, -1)
+    with pytest.warns(UserWarning, match="copies these experts' weights"):
+        got, want = (torch.autograd.grad(layer(**given).sum(), one) for layer in (fused_experts, reference))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_weight_on_the_input_and_a_scaling_factor():
+    given = arguments()
+    x, ids, weights, w13, w2 = given.values()
+    slots = [reference(x * weights[:, [k]], ids[:, [k]], torch.ones_like(weights[:, [k]]), w13, w2) for k in range(2)]
+    options = {"apply_router_weight_on_input": True, "routed_scaling_factor": 2.5}
+    torch.testing.assert_close(fused_experts(**given, **options), 2.5 * sum(slots))
+    torch.testing.assert_close(fused_experts(**given, **options, no_combine=True), 2.5 * torch.stack(slots, 1))
+
+
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_the_output_buffer_may_be_strided_or_the_input(tokens):
+    given = arguments(tokens)
+    want = reference(**given)
+    for out in (torch.empty(64, tokens, device=DEVICE).T, given["x"]):
+        assert fused_experts(**given, out=out) is out
+        torch.testing.assert_close(out, want)
 
 
 def test_compiles_as_one_graph():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.cases import CASES, Case, Layer
-from tests.kernel_checks import *  # noqa: F403
+from tests.checks import *  # noqa: F403
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -54,15 +54,20 @@ def _elu(x: Expr, alpha: Expr | float = 1, scale: Expr | float = 1, input_scale:
     return scale * _where(call("less", 0, x), x, alpha * call("expm1", input_scale * x))
 
 
+def _hardtanh(x: Expr, min_val: Expr | float = -1, max_val: Expr | float = 1) -> Expr:
+    """Unlike a clamp, it has no gradient at its limits."""
+    return _where(call("less_equal", x, min_val), min_val, _where(call("less_equal", max_val, x), max_val, x))
+
+
 def _hardsigmoid(x: Expr) -> Expr:
-    return _divide(_clamp(x + 3, 0, 6), number(6))
+    return _divide(_hardtanh(x, -3, 3) + 3, number(6))
 
 
 def _equal(a: Expr, b: Expr) -> Expr:
     return call("less_equal", a, b) * call("less_equal", b, a)
 
 
-_AS_THEY_ARE = "abs cos erf exp expm1 log log1p maximum minimum relu sigmoid silu sin sqrt tanh"
+_AS_THEY_ARE = "abs cos erf exp expm1 log log1p relu sigmoid silu sin sqrt tanh"
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(call, name) for name in _AS_THEY_ARE.split()},
@@ -78,10 +83,12 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "exp2": lambda x: call("exp", x * math.log(2)),
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
     "lerp": lambda start, end, weight: start + weight * (end - start),
+    "maximum": functools.partial(call, "greatest"),
+    "minimum": functools.partial(call, "least"),
     "clamp": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),
-    "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
+    "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "gelu": lambda x, approximate="none": call("gelu_tanh" if approximate == "tanh" else "gelu", x),
@@ -90,7 +97,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "celu": lambda x, alpha=sympy.S.One: _elu(x, alpha, 1, _divide(sympy.S.One, alpha)),
     "softplus": _softplus,
     "mish": lambda x: x * call("tanh", _softplus(x)),
-    "log_sigmoid_forward": lambda x: call("minimum", x, 0) - call("log1p", call("exp", -call("abs", x))),
+    "log_sigmoid_forward": lambda x: call("least", x, 0) - call("log1p", call("exp", -call("abs", x))),
     "threshold": lambda x, threshold, value: _where(call("less_equal", x, threshold), value, x),
     "sign": lambda x: call("less", 0, x) - call("less", x, 0),
     "where": _where,

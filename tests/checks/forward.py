@@ -1,5 +1,3 @@
-"""Checks of the generated kernels, run both in Triton's interpreter and on the GPU."""
-
 from dataclasses import replace
 
 import pytest
@@ -14,13 +12,16 @@ from tests.cases import CASES, Case, Layer
 @pytest.fixture(autouse=True)
 def poisoned_scratch(monkeypatch):
     """Fill every buffer that a launch allocates, so that reading what nobody wrote shows."""
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(tensor, *args, **kwargs):
-        buffer = new_empty(tensor, *args, **kwargs)
-        return buffer.fill_(float("nan") if buffer.is_floating_point() else min(2**30, torch.iinfo(buffer.dtype).max))
+    def poisoned(allocate):
+        def method(*args, **kwargs):
+            buffer = allocate(*args, **kwargs)
+            return buffer.fill_(torch.nan if buffer.is_floating_point() else min(2**30, torch.iinfo(buffer.dtype).max))
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return method
+
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -29,6 +30,23 @@ def test_each_row_matches_fp64(case, device):
     buckets = token_buckets(layer.spec)
     for tokens in (1, buckets[1] - 1, buckets[3] + 1):
         layer.check(*layer.inputs(tokens))
+
+
+@pytest.mark.parametrize("layout", ["stacked", "modules", "transposed"])
+def test_a_shared_expert_takes_every_token_unweighted(layout, device):
+    layer = Layer(Case(layout, experts=16, hidden=40, inner=24, shared=True, scale=0.5), device)
+    for tokens in (1, 19):
+        x, ids, weights = layer.inputs(tokens)
+        ids[0, 0], ids[-1, 1] = 16, -1
+        layer.check(x, ids, weights)
+
+
+def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
+    monkeypatch.setattr(schedule, "DENSE_ROWS", 8)
+    for layout in ("interleaved_transposed", "modules"):
+        layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
+        layer.check(*layer.inputs(30))
+        layer.check_gradients(*layer.inputs(30))
 
 
 def test_both_ends_of_every_bucket(device):
@@ -91,7 +109,7 @@ def test_nan_stays_in_its_row_and_passes_a_clamp(tokens, device):
 @pytest.mark.parametrize("name", pointwise.TORCH_FUNCTIONS)
 def test_each_pointwise_function_matches_torch(name, device):
     """Identity matrices lay the activation bare, at values where a careless formula loses digits or overflows."""
-    arity = {"maximum": 2, "minimum": 2, "less": 2, "less_equal": 2, "where": 3}.get(name, 1)
+    arity = 3 if name == "where" else 1 + (name in ("maximum", "minimum", "greatest", "least", "less", "less_equal"))
     arguments = [pointwise.call("less", UP, 0.5), UP, 2.0] if arity == 3 else [UP, 0.5][:arity]
     layer = Layer(Case(experts=1, top_k=1, hidden=16, inner=16, dtype=torch.float32, activation="relu2"), device)
     layer.spec = replace(layer.spec, activation=pointwise.call(name, *arguments))

@@ -1,0 +1,137 @@
+"""One step of a matmul's loop, in each format of weights."""
+
+from __future__ import annotations
+
+import torch
+
+from moe_compiler.codegen.panels import PanelReader
+from moe_compiler.codegen.rows import Rows
+from moe_compiler.codegen.source import Source, triton_type, wide
+from moe_compiler.codegen.weights import load_scales
+from moe_compiler.lowering.panels import needs_int64
+from moe_compiler.lowering.schedule import Grouped
+from moe_compiler.lowering.spec import BLOCK, PACKED_DTYPES, BlockSpec, Format
+from moe_compiler.lowering.tiles import ceil_div
+
+LARGEST = {"fp8_block": 448.0, "int8": 127.0}
+# A nibble in the low bits of this number counts in ones, and the constant takes off the number and the offset of 8.
+_MAGIC = {torch.bfloat16: (0x4300, 136.0), torch.float16: (0x6400, 1032.0)}
+
+
+def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    """Add the product at depth `start` to each reader's total."""
+    spec = next(iter(totals)).spec
+    precision = f', input_precision="{"tf32" if schedule.tf32 else "ieee"}"' if spec.dtype.itemsize == 4 else ""
+    for reader in totals if spec.format else ():
+        source.add(f"{reader.panel.name}_block = {reader.load()}")
+    for part, start in enumerate(part_starts(spec)):
+        source.add(f"rows = {rows.load(start, rows.columns // len(part_starts(spec)))}")
+        if schedule.in_8_bits:
+            groups = ceil_div(rows.width, BLOCK)
+            index = wide(rows.index, needs_int64((rows.max_rows + 1) * groups))
+            address = f"{rows.name}_scales + {index} * {groups} + start // {BLOCK}"
+            source.add(f"row_scales = tl.load({address}, mask=row < end, other=0.0)")
+        for reader, total in totals.items():
+            block = f"{reader.panel.name}_block" if spec.format else reader.load()
+            scales = step_scales(reader, start)
+            if schedule.in_8_bits:
+                is_scalar = scales and "tl.arange" not in scales
+                factor = f"(row_scales * {scales})[:, None]" if is_scalar else "row_scales[:, None]"
+                factor += f" * {scales}" if scales and not is_scalar else ""
+                source.add(f"{total} += tl.dot(rows, {block}).to(tl.float32) * {factor}")
+            elif scales:
+                source.add(f"{total} += tl.dot(rows, {widened(reader, block, part)}{precision}) * {scales}")
+            else:
+                source.add(f"{total} = tl.dot(rows, {widened(reader, block, part)}, {total}{precision})")
+
+
+def part_starts(spec: BlockSpec) -> list[str]:
+    """Each of a packed word's four nibbles belongs to another run of 32 features."""
+    is_packed = spec.format and spec.format.name == "int4"
+    return ["start", *(f"start + {BLOCK // 4 * part}" for part in (1, 2, 3) if is_packed)]
+
+
+def step_scales(reader: PanelReader, start: str) -> str:
+    """Empty if there are none that change along the depth."""
+    form = reader.spec.format
+    if not form or not form.group:
+        return ""
+    projection = dict(reader.matmul.projections)[reader.panel.name]
+    group = f"({start}) // {form.group}" if " " in start else f"{start} // {form.group}"
+    return load_scales(reader.spec, projection, reader.matmul, reader.aligned, reader.columns, group)
+
+
+def widened(reader: PanelReader, block: str, part: int) -> str:
+    """The block's values, before any scale, in the tokens' dtype."""
+    spec = reader.spec
+    if spec.format:
+        return f"widen({block}, {4 * part})" if spec.format.name == "int4" else f"widen({block})"
+    is_stored_so = spec.operands[reader.panel.view.operand].dtype == spec.dtype
+    return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
+
+
+def emit_widen(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
+    assert spec.format
+    dtype, name = triton_type(spec.dtype), spec.format.name
+    if name == "int4":
+        with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "One nibble of each word, less 8."):
+            _emit_nibble(source, spec, schedule)
+    elif name == "int8" or schedule.native_fp8:
+        with source.kernel("widen", ["block"], "Exact."):
+            # Straight from e4m3 to bf16 takes a conversion instruction for each value, which is slower than memory.
+            by_fp32 = ".to(tl.float16).to(tl.float32)" * (name != "int8" and spec.dtype == torch.bfloat16)
+            source.add(f"return block{by_fp32}.to({dtype})")
+    else:
+        with source.kernel("widen", ["block"], "This card has no e4m3 type: move the bytes' bits into fp16's."):
+            source.add(f"""
+                bits = block.to(tl.uint16)
+                bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+                return (bits.to(tl.float16, bitcast=True) * 256.0).to({dtype})
+            """)
+
+
+def _emit_nibble(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
+    dtype = triton_type(spec.dtype)
+    if spec.dtype not in _MAGIC or not schedule.inline_ptx:
+        source.add(f"return ((words >> SHIFT & 15) - 8).to({dtype})")
+        return
+    magic, offset = _MAGIC[spec.dtype]
+    one, minus = (
+        0x10001 * int(torch.tensor(n, dtype=spec.dtype, device="cpu").view(torch.uint16)) for n in (1, -offset)
+    )
+    kind = "bf16x2" if spec.dtype == torch.bfloat16 else "f16x2"
+    source.add("# Two values at a time, and with no conversion instruction: those are too slow to keep up with memory.")
+    for shift in (0, 4, 8, 12):
+        code = (
+            f"{{ .reg .b32 a, b, c; shr.b32 a, $1, {shift}; lop3.b32 a, a, 0x000F000F, {0x10001 * magic:#x}, 0xEA; "
+            f"mov.b32 b, {one:#x}; mov.b32 c, {minus:#x}; fma.rn.{kind} $0, a, b, c; }}"
+        )
+        with source.block(f"if SHIFT == {shift}:"):
+            source.add(f'values = tl.inline_asm_elementwise("{code}", "=r,r", [words], {dtype}, True, 2)')
+    source.add("return values")
+
+
+def emit_quantize(source: Source, form: Format) -> None:
+    doc = "Each row in 8 bits, and its scale."
+    with source.kernel("quantize", ["values"], doc):
+        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {LARGEST[form.name]}")
+        if form.power_of_two:
+            source.add(
+                "scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)"
+            )
+        source.add("scaled = values * (1.0 / scale)[:, None]")
+        if form.name == "int8":
+            source.add("""
+                scale += tl.sum(scaled * 0.0, 1)  # an integer cannot carry a NaN on
+                return tl.floor(scaled + 0.5).to(tl.int8), scale
+            """)
+        else:
+            source.add("return scaled.to(tl.float8e4nv), scale")
+
+
+def quantized_rows(form: Format, name: str, rows: str, width: int) -> str:
+    """Allocate `name` and its scales."""
+    return (
+        f"{name} = x.new_empty(({rows}, {width}), dtype={PACKED_DTYPES[form.name]})\n"
+        f"{name}_scales = x.new_empty(({rows}, {ceil_div(width, BLOCK)}), dtype=torch.float32)"
+    )

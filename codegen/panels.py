@@ -1,0 +1,98 @@
+"""Read one panel's weights, a block of `[depth, columns]` at a time, as they are stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moe_compiler.codegen.source import Source, load, plus, times, wide
+from moe_compiler.codegen.weights import depth_step, expert_start, matrix_offsets, spans_int32, weight_parameters
+from moe_compiler.lowering.panels import Matmul, Panel, overhangs
+from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.tiles import TMA_ALIGNMENT, Tile
+
+_LOW_BITS = 30  # of a per-expert offset: a descriptor's coordinates are int32, so it takes the offset in two parts
+
+
+@dataclass(frozen=True)
+class PanelReader:
+    """The code in scope has `expert` and `first_column`."""
+
+    spec: BlockSpec
+    matmul: Matmul
+    panel: Panel
+    tile: Tile
+    aligned: bool
+
+    @property
+    def columns(self) -> int:
+        return self.tile.columns * len(self.panel.names)
+
+    @property
+    def _is_packed(self) -> bool:
+        return self.spec.format is not None and self.spec.format.name == "int4"
+
+    def arguments(self) -> dict[str, str]:
+        names = weight_parameters(self.spec, [self.panel.view])
+        if not self.tile.tma_weights:
+            return {name: name for name in names}
+        return {f"{self.panel.name}_blocks": self._descriptor()} | {name: name for name in names[1:]}
+
+    def emit_addresses(self, source: Source) -> None:
+        name, view = self.panel.name, self.panel.view
+        if not self.tile.tma_weights:
+            source.add(f"{name}_at = {self._pointers(source)}")
+        elif self.spec.operands[view.operand].per_expert:
+            source.add(f"""
+                offset = tl.load(w{view.operand}_offsets + expert)  # if it is negative, the address wraps around
+                {name}_high = (offset >> {_LOW_BITS} & {2**_LOW_BITS - 1}).to(tl.int32)
+                {name}_low = (offset & {2**_LOW_BITS - 1}).to(tl.int32)
+            """)
+
+    def load(self) -> str:
+        """The block at depth `start`."""
+        panel, depth, name = self.panel, self.tile.depth, self.panel.name
+        if self._is_packed:
+            return f"tl.load({name}_at + start // 4)"
+        if not self.tile.tma_weights:
+            in_depth = overhangs(self.matmul.depth, depth) and f"(start + k < {self.matmul.depth})[:, None]"
+            return load(plus(f"{name}_at", depth_step(panel.view, self.matmul)), in_depth)
+        expert = f"{name}_high, {name}_low" if self.spec.operands[panel.view.operand].per_expert else "expert"
+        column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
+        if not panel.depth_is_contiguous:
+            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({depth}, {self.columns})"
+        half = "0, " if panel.pairing == "halves" else ""
+        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth}).T"
+
+    def _pointers(self, source: Source) -> str:
+        panel, columns, width, half = self.panel, self.tile.columns, self.matmul.width, ""
+        source.add(f"k = tl.arange(0, {BLOCK // 4 if self._is_packed else self.tile.depth})")
+        if panel.pairing == "single":
+            column = f"(first_column + tl.arange(0, {columns}))"
+        elif panel.pairing == "interleaved":
+            column, width = f"(2 * first_column + tl.arange(0, {2 * columns}))", 2 * width
+        else:
+            source.add(f"both = tl.arange(0, {2 * columns})")
+            column, is_wide = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
+            half = times(wide(f"(both // {columns})", is_wide) + "[None, :]", panel.gap)
+        if overhangs(self.matmul.width, columns):
+            column = f"({column} % {width})"  # unlike a minimum, a remainder keeps loads contiguous
+        offsets = matrix_offsets(panel.view, self.matmul, f"{column}[None, :]", "k[:, None]")
+        return plus(expert_start(self.spec, panel.view, self.aligned), half, offsets)
+
+    def _descriptor(self) -> str:
+        panel, view, matmul, tile = self.panel, self.panel.view, self.matmul, self.tile
+        operand, pair = self.spec.operands[view.operand], 2 if panel.pairing == "interleaved" else 1
+        # (size, stride, block) of each axis
+        axes = [(matmul.width * pair, view.out_stride, tile.columns * pair), (matmul.depth, view.in_stride, tile.depth)]
+        if not panel.depth_is_contiguous:
+            axes.reverse()
+        if panel.pairing == "halves":
+            axes.insert(0, (2, panel.gap, 2))
+        unit = TMA_ALIGNMENT // operand.dtype.itemsize
+        parts = [(2**_LOW_BITS, unit << _LOW_BITS, 1), (2**_LOW_BITS, unit, 1)]
+        experts = parts if operand.per_expert else [(self.spec.experts, view.expert_stride, 1)]
+        shape, strides, block = map(list, zip(*experts, *axes, strict=True))
+        base = f"w{view.operand}"
+        if view.offset:
+            base = f"{base}.as_strided((1,), (1,), {base}.storage_offset() + {view.offset})"
+        return f"TensorDescriptor({base}, {shape}, {strides}, {block})"

@@ -1,0 +1,63 @@
+"""Read and write a block of one expert's rows, by pointer or with the copy engine (TMA).
+
+The code in scope has `first` and `end`, the bounds of the block's rows, and `ROWS`. Rows past `end` read as zeros,
+which cost a card at its power limit less than any other value, and are not written.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moe_compiler.codegen.source import Source, load, mask, plus, times, wide
+from moe_compiler.lowering.panels import needs_int64, overhangs
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix with a row for each sorted pair, or with `index`, a matrix from which those rows are gathered."""
+
+    name: str  # the kernel's parameter
+    width: int
+    columns: int  # of a block
+    max_rows: int
+    tma: bool = False
+    tensor: str = ""  # the launch's expression for it, if that is not `name`
+    stride: int = 0  # if it is not `width`
+    index: str = "row"
+    reach: int = 0  # blocks cover a multiple of so many columns, if that is more than one block
+
+    def arguments(self, heights: dict[str, int]) -> dict[str, str]:
+        """The kernel's parameters and their values. A descriptor has one height, so there is one for each suffix."""
+        tensor = self.tensor or self.name
+        if not self.tma:
+            return {self.name: tensor}
+        blocks = {self.name + suffix: [rows, self.columns] for suffix, rows in heights.items()}
+        return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}
+
+    def load(self, column: str, columns: int = 0, rows: str | int = "ROWS") -> str:
+        columns = columns or self.columns
+        if self.tma:
+            return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {columns})"
+        address, *conditions = self._address(column, columns)
+        return load(address, *conditions)
+
+    def store(self, source: Source, column: str, value: str) -> None:
+        if self.tma:
+            source.add(
+                f"{self.name}.store([outer, middle, inner, {column}], {value}.reshape(1, 1, ROWS, {self.columns}))"
+            )
+        else:
+            address, *conditions = self._address(column, self.columns)
+            source.add(f"tl.store({address}, {value}{mask(*conditions)})")
+
+    def _address(self, column: str, columns: int) -> tuple[str, str, str]:
+        stride, across = self.stride or self.width, f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
+        start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
+        in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
+        return f"{self.name} + {start} + {across}", "(row < end)[:, None]", in_width
+
+
+def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:
+    source.add(f"row = {first} + tl.arange(0, {rows})")
+    if any(matrix.tma for matrix in matrices):
+        source.add(f"outer, middle, inner = to_ragged_indices({first}, end - {first}, 0)")

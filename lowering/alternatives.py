@@ -1,0 +1,75 @@
+"""The schedules that a search may try, and which of them the generator can print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from moe_compiler.lowering.panels import down_matmul, up_matmul
+from moe_compiler.lowering.schedule import Decode, Schedule, as_read
+from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.target import Target
+from moe_compiler.lowering.tiles import fitted, power_of_two
+
+_MAX_ACCUMULATOR = 128  # fp32 values for each thread
+
+
+def _powers(least: int, most: int) -> tuple[int, ...]:
+    return tuple(1 << exponent for exponent in range(least.bit_length() - 1, most.bit_length()))
+
+
+def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
+    """For each field of a tile, the values that it may take; the likeliest gains first."""
+    if isinstance(schedule, Decode):
+        return {"columns": _powers(1, 128), "depth": _powers(1, 4096), "warps": _powers(1, 16)}
+    return {
+        "columns": _powers(16, 256),
+        "depth": _powers(16, 512),
+        "stages": (1, 2, 3, 4, 5, 6),
+        "programs": (0, target.multiprocessors),
+        "rows": _powers(16, 128),
+        "tail_rows": (0, 64),
+        "warps": (2, 4, 8),
+        "group": (1, 8, 16, 32),
+        "pieces": (1, 2, 4),
+        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store"), (False, True)),
+        "registers": (0,),
+    }
+
+
+def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
+    """A stored schedule is printed into code, so each value must be one of the choices."""
+    choices = _choices(schedule, target)
+    for tile in (schedule.up, schedule.down):
+        for name, value in ((field.name, getattr(tile, field.name)) for field in fields(tile)):
+            if type(value) is not type(choices[name][0]) or value not in choices[name]:
+                return False
+    if isinstance(schedule, Decode):
+        strips = ((schedule.up, len(spec.branches)), (schedule.down, power_of_two(spec.slots)))
+        return all(each.columns * each.depth * copies <= 32 * each.warps * _MAX_ACCUMULATOR for each, copies in strips)
+    read, up = as_read(spec, schedule.densifies, schedule.in_8_bits), schedule.up
+    if up.rows != schedule.down.rows or up.tma_rows or (schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1)):
+        return False
+    return all(
+        tile.tail_rows < tile.rows
+        and tile.rows * tile.columns * len(matmul.results) <= 32 * tile.warps * _MAX_ACCUMULATOR
+        and (not read.format or tile.depth == BLOCK)
+        and tile == fitted(read, matmul, tile, target, schedule.aligned)
+        for tile, matmul in ((up, up_matmul(read)), (schedule.down, down_matmul(read)))
+    )
+
+
+def neighbours(spec: BlockSpec, target: Target, schedule: Schedule) -> Iterator[Schedule]:
+    """The legal schedules that are one step away in one field."""
+    for name, values in _choices(schedule, target).items():
+        for sides in [("up", "down")] if name == "rows" else [("up",), ("down",)]:
+            index = values.index(getattr(getattr(schedule, sides[0]), name))
+            for value in (*values[index + 1 : index + 2], *values[max(index - 1, 0) : index]):
+                changes = {name: value} | ({"tail_rows": 0} if name in ("rows", "programs") else {})
+                candidate = replace(schedule, **{side: replace(getattr(schedule, side), **changes) for side in sides})
+                try:
+                    if is_legal(spec, target, candidate):
+                        yield candidate
+                except ValueError:  # it fits in no shared memory
+                    continue

@@ -1,0 +1,175 @@
+"""The shape of one program's share of a matmul. No search: see docs/kernels.md."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_compiler.lowering.panels import Matmul
+from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.target import Target
+
+TMA_ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's share of a grouped matmul. `columns` counts output columns: a gated tile reads twice as many."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    tail_rows: int = 0  # a shorter tile for what is left of an expert
+    programs: int = 0  # so many persistent programs loop over the tiles; 0 is a program for each tile
+    tma_weights: bool = False
+    tma_rows: bool = False
+    tma_store: bool = False
+    group: int = 8  # at most so many of an expert's row tiles run together, to share its weights in L2
+    pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
+    registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A program's share of a matrix-vector product."""
+
+    columns: int
+    depth: int
+    warps: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def strip_for(matmul: Matmul, slots: int) -> Strip:
+    if not matmul.panels[0].depth_is_contiguous:
+        down = Strip(16, 1024 // power_of_two(slots), 16 if slots <= 4 else 8)
+        strip = Strip(32, 256, 8) if matmul.name == "up" else down
+    elif matmul.name == "up":
+        strip = Strip(1, 1024, warps=4)
+    elif matmul.depth > 4096:
+        strip = Strip(1, 1024 // power_of_two(slots), warps=4)
+    else:
+        strip = Strip(4, min(256, 2048 // power_of_two(slots)), warps=8 if slots > 4 else 4)
+    return replace(strip, depth=min(strip.depth, power_of_two(matmul.depth)))
+
+
+def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
+    branches, gathers = len(matmul.results), matmul.name == "up"
+    if rows_per_expert <= 8:  # bound by weight bytes: the longer the depth, the narrower and deeper the tile
+        if matmul.depth <= 512:
+            return Tile(16, 128 // branches, 128, warps=4, stages=3)
+        if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
+            return Tile(16, 32, 256, warps=4, stages=3)
+        return Tile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)
+    if rows_per_expert <= 24:
+        return Tile(32, 128 // branches, 128, warps=4, stages=3)
+    if rows_per_expert <= 48:
+        return Tile(64, 128 // branches, 64, warps=4, stages=4, tma_weights=True)
+    if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
+        return Tile(128, 128 // branches, 64, warps=8, stages=3)
+    tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
+    if gathers:
+        return replace(tile, group=16)
+    if rows_per_expert <= 96:
+        return replace(tile, columns=128, stages=3)
+    if len(matmul.panels) > 1:  # Triton cannot flatten two loops into a persistent one
+        return tile
+    group = 1 if matmul.depth <= 4096 else 8
+    return replace(tile, tail_rows=0, programs=target.multiprocessors, group=group, pieces=2)
+
+
+def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
+    """Each step of the loop takes one block of scales."""
+    branches = len(matmul.results)
+    if in_8_bits:  # the first matmul's columns are one group of the second's features
+        rows = 64 if rows_per_expert <= 48 else 128
+        return Tile(rows, BLOCK, BLOCK, 8 if rows * branches >= 128 else 4, 4, tma_weights=True, group=16)
+    if rows_per_expert <= 24:
+        return Tile(16 if rows_per_expert <= 8 else 32, 128 // branches, BLOCK, warps=4, stages=4)
+    return Tile(64, 128 // branches, BLOCK, warps=4, stages=3)
+
+
+def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
+    """Its epilogue reads and writes so much that it needs another program's matmul to hide behind."""
+    tile = forward_tile(matmul, target, rows_per_expert)
+    if tile.rows < 128:
+        return replace(tile, columns=min(tile.columns, 64))
+    tile = replace(tile, columns=128, stages=3, tail_rows=0, programs=0, tma_rows=False, group=16)
+    return replace(tile, pieces=4, registers=128 * target.tma)
+
+
+def weight_gradient_tile(spec: BlockSpec, target: Target, rows_per_expert: float) -> Tile:
+    """`rows` and `columns` are the weight's, and the depth runs over an expert's tokens."""
+    if spec.dtype == torch.float32 or rows_per_expert <= 48:
+        return Tile(64, 256 // spec.dtype.itemsize, 16 if rows_per_expert <= 8 else 32, warps=4, stages=3)
+    if not target.tma or target.shared_memory < 230_000:
+        return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
+    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=True, pieces=2)
+
+
+def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
+    """The tile, less what the dtype, the layout, the sizes or the card rule out."""
+    if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
+        columns = min(tile.columns, 64 // len(matmul.results))
+        tile = Tile(min(tile.rows, 64), columns, depth=BLOCK if spec.format else 32, warps=4, stages=3)
+    tma = target.tma and spec.dtype.itemsize == 2
+    tile = replace(
+        tile,
+        columns=tile.columns if spec.format else min(tile.columns, max(16, power_of_two(matmul.width))),
+        depth=tile.depth if spec.format else max(16, min(tile.depth, power_of_two(matmul.depth))),
+        tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul),
+        tma_rows=tile.tma_rows and tma and matmul.depth * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
+        tma_store=tile.tma_store and tma and matmul.width * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
+    )
+    while shared_memory(spec, matmul, tile) > target.shared_memory:
+        tile = _shrunk(tile, keep_shape=bool(spec.format))
+    return replace(tile, pieces=min(tile.pieces, tile.columns // 16))
+
+
+def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:
+    for panel in matmul.panels:
+        view, operand = panel.view, spec.operands[panel.view.operand]
+        inner, outer = sorted((view.in_stride, view.out_stride))
+        if spec.shared or operand.dtype.itemsize > 2 or inner != 1 or not (view.expert_stride or operand.per_expert):
+            return False
+        if operand.dtype != spec.dtype and not (spec.format and operand.dtype.itemsize == 1):
+            return False
+        steps = (view.offset, view.expert_stride, outer, panel.gap)
+        if any(step * operand.dtype.itemsize % TMA_ALIGNMENT for step in steps):
+            return False
+    return True
+
+
+def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
+    """An estimate in bytes; the tests compare it with what Triton allocates."""
+    stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
+    stored = stored[: len(matmul.results)]
+    column_bytes = len(stored) if spec.format else sum(dtype.itemsize for dtype in stored)
+    pipeline = tile.stages * tile.depth * (tile.rows * spec.dtype.itemsize + tile.columns * column_bytes)
+    converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
+    if spec.format and spec.format.quantizes_tokens and tile.columns == BLOCK:
+        pipeline, converted = tile.stages * tile.depth * (tile.rows + tile.columns * column_bytes), 8192
+    result = tile.rows * tile.columns * spec.dtype.itemsize // tile.pieces
+    barriers = 1024
+    # A persistent program loads its next tile while it stores this one.
+    return barriers + (pipeline + converted + result if tile.programs else max(pipeline + converted, result))
+
+
+def _shrunk(tile: Tile, keep_shape: bool = False) -> Tile:
+    if tile.stages > (1 if keep_shape else 3):
+        return replace(tile, stages=tile.stages - 1)
+    if tile.depth > 32 and not keep_shape:
+        return replace(tile, depth=tile.depth // 2)
+    if tile.columns > 16 and not keep_shape:
+        return replace(tile, columns=tile.columns // 2)
+    raise ValueError("the card has too little shared memory for the smallest tile")

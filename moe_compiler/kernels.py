@@ -1,0 +1,133 @@
+"""Load generated files and launch them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from . import cache
+from .lowering.target import INTERPRETER, Target
+from .lowering.tiles import TMA_ALIGNMENT
+
+Run = Callable[..., Any]
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_no_kernels(dtype: torch.dtype, device: torch.device) -> str | None:
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        return f"there are no kernels for {device.type} devices"
+    if not _has_triton():
+        return "Triton is not installed"
+    if dtype == torch.float64:
+        return "there are no kernels for float64"
+    if device.type == "cpu":
+        return "Triton's interpreter multiplies bfloat16 wrongly" if dtype == torch.bfloat16 else None
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0 or later"
+    return None
+
+
+def has_kernels(dtype: torch.dtype, device: torch.device) -> bool:
+    """Warns once if not, except on a CPU."""
+    return _has_kernels(dtype, device, interpreting())
+
+
+@functools.cache
+def _has_kernels(dtype: torch.dtype, device: torch.device, interpreted: bool) -> bool:
+    obstacle = why_no_kernels(dtype, device)
+    if obstacle and (device.type != "cpu" or interpreted):
+        warnings.warn(f"moe-compiler runs these experts with PyTorch's own ops: {obstacle}.", stacklevel=5)
+    return obstacle is None
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return INTERPRETER
+    card: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        name = card.gcnArchName.split(":")[0]
+        return Target(name, card.shared_memory_per_block, card.multi_processor_count, tf32=False)
+    hopper, fp8 = card.major == 9, (card.major, card.minor) >= (8, 9)
+    name, shared_memory = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
+    return Target(name, shared_memory, card.multi_processor_count, tma=hopper, dependent_launch=hopper, fp8=fp8)
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def for_tma(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % TMA_ALIGNMENT else tensor
+
+
+class Kernels:
+    """The generated files of one op on one device. Each is written and compiled at its first use."""
+
+    def __init__(self, stem: str, device: torch.device) -> None:
+        self._stem, self._device = stem, device
+        self._runs: dict[Hashable, Run] = {}
+
+    def __call__(self, key: Hashable, write: Callable[[Target], str], *arguments: torch.Tensor) -> Any:
+        """`key` stands for the file that `write` gives."""
+        device = self._device
+        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self(key, write, *arguments)
+        signature = (key, *[(tensor.dtype, tensor.data_ptr() % 16) for tensor in arguments])  # all that Triton looks at
+        if run := self._runs.get(signature):
+            return run(*arguments)
+        from triton import OutOfResources
+
+        target = target_of(device)
+        while True:
+            run = cache.load(write(target), self._stem).run
+            run = _with_quick_launches(run) if target.is_nvidia and not interpreting() else run
+            try:
+                result = run(*arguments)
+            except OutOfResources as error:  # a release of Triton may lay out shared memory unlike those tested
+                warnings.warn(f"moe-compiler falls back on smaller tiles: {error}", stacklevel=2)
+                target = replace(target, shared_memory=target.shared_memory * 2 // 3)
+            else:
+                self._runs[signature] = run
+                return result
+
+
+class _QuickLaunch:
+    """A kernel that always gets like arguments. Triton takes longer to look at them than a decode step runs."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._compiled = kernel, None
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Run:
+        def launch(*arguments: Any, **options: Any) -> None:
+            if self._compiled is None:
+                self._compiled = self._kernel[grid](*arguments, **options)
+            else:
+                self._compiled[(*grid, 1, 1)](*arguments)
+
+        return launch
+
+
+def _with_quick_launches(run: Run) -> Run:
+    from triton import JITFunction
+
+    kernels = {name: _QuickLaunch(value) for name, value in run.__globals__.items() if isinstance(value, JITFunction)}
+    return types.FunctionType(run.__code__, run.__globals__ | kernels)

@@ -1,0 +1,1 @@
+"""Quantised experts: the formats, the CPU's packed matmuls, and `quantize`."""

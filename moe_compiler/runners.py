@@ -1,0 +1,27 @@
+"""What runs a spec on a device: generated kernels, or PyTorch's own ops."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from .kernels import has_kernels, interpreting
+from .launch import Launcher
+from .lowering.spec import BlockSpec
+from .portable import Portable
+from .quantization import cpu
+
+
+def runner(spec: str, device: torch.device) -> Launcher | Portable:
+    return _runner(spec, device, interpreting())
+
+
+@functools.lru_cache(maxsize=1024)
+def _runner(spec: str, device: torch.device, interpreted: bool) -> Launcher | Portable:
+    block = BlockSpec.parse(spec)
+    if block.format and (packing := block.format.packing):
+        if device.type != "cpu" or packing != cpu.packing():
+            raise RuntimeError(f"these int4 weights were packed for a CPU with {packing}: export the model again here")
+        return Portable(block)
+    return Launcher(block, device) if has_kernels(block.dtype, device) else Portable(block)

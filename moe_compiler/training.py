@@ -1,0 +1,223 @@
+"""The ops that train a block: two halves, cut at the pre-activations, and the backward of each.
+
+Between forward and backward there remain the tokens, the pre-activations and the routing plan, whose shapes do not
+depend on the routing.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .codegen.routing import tiles_size
+from .codegen.training import Needs
+from .launch import Launcher
+from .lowering.panels import Matmul, down_matmul, fills_operands, up_matmul
+from .lowering.schedule import check_unchunked
+from .lowering.spec import BlockSpec, Operand, Projection, View
+from .portable import Portable
+from .runners import runner
+
+Tensors = Sequence[Tensor]
+# (pre-activations, activations, row map, offsets) -> the first two changed, and a term for the result
+Adapter = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor | None]]
+
+
+def differentiable(
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, spec: str, adapter: Adapter | None = None
+) -> Tensor:
+    block = BlockSpec.parse(spec)
+    if block.shared:
+        raise RuntimeError("a block that was fused with its shared expert has no backward")
+    if block.format:
+        groups = block.group(tensors)
+        views = [view for each in block.projections for view in (each.weight, each.scales) if view]
+        if any(tensor.requires_grad for view in views for tensor in groups[view.operand]):
+            raise RuntimeError(f"{block.format.name} weights have no gradient: freeze them, or train before quantising")
+    elif any(tensor.requires_grad for tensor in tensors) and not _fills_operands(spec):
+        block, tensors = _with_plain_copies(block, tensors)
+    groups = block.group(tensors)
+    first, second = ([tensor for index in each.operands for tensor in groups[index]] for each in _matmuls(block.text))
+    on_input = block.weight_at == "input"
+    pre, h, *plan = up(x, ids, weights if on_input else weights.detach(), first, block.text)
+    pre, h, term = adapter(pre, h, plan[1].view(ids.shape), plan[2]) if adapter else (pre, h, None)
+    out = down(pre, h, ids, weights.detach() if on_input else weights, plan, second, block.text)
+    return out if term is None else out + term.to(out.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _matmuls(spec: str) -> tuple[Matmul, Matmul]:
+    return up_matmul(BlockSpec.parse(spec)), down_matmul(BlockSpec.parse(spec))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fills_operands(spec: str) -> bool:
+    if not (fills := fills_operands(BlockSpec.parse(spec))):
+        warnings.warn(
+            "moe-compiler copies these experts' weights on each training step: "
+            "they overlap, leave gaps or share a tensor with others.",
+            stacklevel=2,
+        )
+    return fills
+
+
+def _with_plain_copies(spec: BlockSpec, tensors: Tensors) -> tuple[BlockSpec, Tensors]:
+    """Autograd takes the copies' gradients back to wherever the originals lie."""
+    groups, copies = spec.group(tensors), list[Tensor]()
+
+    def copy(view: View, *shape: int) -> View:
+        strides = (view.expert_stride, view.out_stride, view.in_stride)[: 1 + len(shape)]
+        count = spec.experts // len(groups[view.operand])
+        parts = [t.as_strided((count, *shape), strides, t.storage_offset() + view.offset) for t in groups[view.operand]]
+        copies.append(torch.cat(parts).contiguous())
+        return View(len(copies) - 1, 0, *copies[-1].stride())
+
+    projections: dict[str, Any] = {
+        name: Projection(copy(each.weight, matmul.width, matmul.depth), each.bias and copy(each.bias, matmul.width))
+        for matmul in _matmuls(spec.text)
+        for name, each in matmul.projections
+    }
+    return replace(spec, operands=tuple(map(Operand.of, copies)), **projections), copies
+
+
+def _runner(spec: str, weights: Tensor) -> Launcher | Portable:
+    check_unchunked(weights.numel())
+    return runner(spec, weights.device) if len(weights) else Portable(BlockSpec.parse(spec))
+
+
+@torch.library.custom_op("moe_compiler::up", mutates_args=())
+def up(
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    pre, h, order, position, starts, tiles = _runner(spec, weights).up(x, ids, weights, tensors)
+    return pre, h, order, position, starts, tiles
+
+
+@up.register_fake
+def _up_shapes(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> tuple[Tensor, ...]:
+    block, pairs = BlockSpec.parse(spec), ids.numel()
+    rows = [x.new_empty((pairs, copies * block.inner)) for copies in (len(block.branches), 1)]
+    sizes = (pairs, pairs, block.experts + 1, tiles_size(pairs, block.experts))
+    return *rows, *(x.new_empty(size, dtype=torch.int32) for size in sizes)
+
+
+@torch.library.custom_op("moe_compiler::down", mutates_args=())
+def down(
+    pre: Tensor, h: Tensor, ids: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str
+) -> Tensor:
+    """Only `h` is read. Its gradient goes to `pre`, from which the backward computes it again."""
+    return _runner(spec, weights).down(h, weights, plan, tensors)
+
+
+@down.register_fake
+def _down_shape(pre: Tensor, h: Tensor, ids: Tensor, weights: Tensor, plan: Any, tensors: Any, spec: str) -> Tensor:
+    block = BlockSpec.parse(spec)
+    return h.new_empty((ids.shape[0], block.out_features), dtype=block.out_dtype)
+
+
+@torch.library.custom_op("moe_compiler::down_backward", mutates_args=())
+def down_backward(
+    d_out: Tensor,
+    pre: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    plan: list[Tensor],
+    tensors: list[Tensor],
+    spec: str,
+    needs: int,
+) -> list[Tensor]:
+    wanted = _needs(needs, _matmuls(spec)[1])
+    gradients = _runner(spec, weights).down_backward(d_out, pre, ids, weights, plan, tensors, wanted)
+    if wanted.rows and torch.is_anomaly_enabled():  # it would stop at the rows that nothing writes or reads
+        gradients[0].masked_fill_(torch.arange(len(pre), device=pre.device)[:, None] >= plan[2][-1], 0)
+    return gradients
+
+
+@torch.library.custom_op("moe_compiler::up_backward", mutates_args=())
+def up_backward(
+    d_pre: Tensor, x: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str, needs: int
+) -> list[Tensor]:
+    return _runner(spec, weights).up_backward(d_pre, x, weights, plan, tensors, _needs(needs, _matmuls(spec)[0]))
+
+
+def _needs(bits: int, matmul: Matmul) -> Needs:
+    """From the lowest bit: the rows, the routing weights, and each operand of the matmul."""
+    return Needs(
+        bool(bits & 1), bool(bits & 2), tuple(n for bit, n in enumerate(matmul.operands, 2) if bits >> bit & 1)
+    )
+
+
+def _gradient_shapes(half: int, rows: Tensor, weights: Tensor, spec: str, bits: int) -> list[Tensor]:
+    block, needs = BlockSpec.parse(spec), _needs(bits, _matmuls(spec)[half])
+    layouts = [block.operands[index].stacked(block.experts) for index in needs.operands]
+    like = [tensor.new_empty(tensor.shape) for tensor in [rows] * needs.rows + [weights] * needs.routing]
+    return like + [rows.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
+
+
+up_backward.register_fake(lambda d_pre, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest))
+down_backward.register_fake(lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest))
+
+
+def _gradients(
+    ctx: Any, half: int, op: Callable[[int], list[Tensor]], rows: bool, routing: bool, tensors: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
+    """Call a backward op for what is needed, and hand out its results."""
+    block = BlockSpec.parse(ctx.spec)
+    groups = block.group(tensors, _matmuls(ctx.spec)[half].operands)
+    flags = [rows, routing, *map(any, groups.values())]
+    results = iter(op(sum(flag << bit for bit, flag in enumerate(flags))))
+    d_rows, d_weights, *stacked = [next(results) if flag else None for flag in flags]
+    d_tensors: list[Tensor | None] = []
+    for (index, group), whole in zip(groups.items(), stacked, strict=True):
+        parts = whole.unbind() if whole is not None and block.operands[index].per_expert else [whole] * len(group)
+        d_tensors += [part if flag else None for part, flag in zip(parts, group, strict=True)]
+    return d_rows, d_weights, d_tensors
+
+
+def _save_up(ctx: Any, inputs: Any, output: Any) -> None:
+    x, _, weights, tensors, ctx.spec = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, weights, *output[2:], *tensors)
+
+
+def _differentiate_up(ctx: Any, d_pre: Tensor | None, *_: None) -> tuple[Any, ...]:
+    (x, weights, *saved), (for_x, _, for_weights, for_tensors, _) = ctx.saved_tensors, ctx.needs_input_grad
+    if d_pre is None:
+        return None, None, None, [None] * len(for_tensors), None
+    op = functools.partial(up_backward, d_pre, x, weights, saved[:4], saved[4:], ctx.spec)
+    d_x, d_weights, d_tensors = _gradients(ctx, 0, op, for_x, for_weights, for_tensors)
+    return d_x, None, d_weights, d_tensors, None
+
+
+def _save_down(ctx: Any, inputs: Any, output: Any) -> None:
+    pre, _, ids, weights, plan, tensors, ctx.spec = inputs
+    ctx.save_for_backward(pre, ids, weights, *plan, *tensors)
+
+
+def _differentiate_down(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
+    (pre, ids, weights, *saved), (for_pre, _, _, for_weights, _, for_tensors, _) = (
+        ctx.saved_tensors,
+        ctx.needs_input_grad,
+    )
+    op = functools.partial(down_backward, d_out, pre, ids, weights, saved[:4], saved[4:], ctx.spec)
+    d_pre, d_weights, d_tensors = _gradients(ctx, 1, op, for_pre, for_weights, for_tensors)
+    return d_pre, None, None, d_weights, [None] * 4, d_tensors, None
+
+
+def _no_second_derivative(*_: object) -> None:
+    raise RuntimeError(
+        "moe-compiler's fused experts have no double backward: for that, call moe_compiler.restore(model)"
+    )
+
+
+up.register_autograd(_differentiate_up, setup_context=_save_up)
+down.register_autograd(_differentiate_down, setup_context=_save_down)
+up_backward.register_autograd(_no_second_derivative)
+down_backward.register_autograd(_no_second_derivative)

@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_compiler import kernels
+from moe_compiler.lowering import schedule
+from tests.cases import TOLERANCE, assert_rows_close, assert_slices_close
+from tests.quantized import Quantized, QuantizedLayer
+
+_ODD = {"hidden": 208, "inner": 144}
+WEIGHTS_ALONE = [
+    Quantized("fp8_block", activations="float"),
+    Quantized("fp8_block", activations="float", **_ODD),
+    Quantized("int8"),
+    Quantized("int8", hidden=67, inner=37),
+    Quantized("int4"),
+    Quantized("int4", 96, **_ODD),
+    Quantized("int4", -1, hidden=67, inner=37),
+    Quantized("int4", dtype=torch.float32, hidden=128, inner=32),
+]
+IN_8_BITS = [
+    Quantized("fp8_block"),
+    Quantized("fp8_block", power_of_two_scales=True, **_ODD),
+    Quantized("int8", activations="int8", **_ODD),
+]
+
+
+@pytest.mark.parametrize("case", WEIGHTS_ALONE, ids=str)
+def test_quantised_weights_match_their_dequantised_values(case, device, monkeypatch):
+    monkeypatch.setattr(schedule, "DENSE_ROWS", 48)
+    layer = QuantizedLayer(case, device)
+    for tokens in (1, 50, 80):
+        inputs = layer.inputs(tokens)
+        assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("case", IN_8_BITS, ids=str)
+def test_8_bit_arithmetic_matches_rounded_tokens_and_activations(case, device):
+    """A value on the edge may round the other way, so the bound is a fraction of what the rounding itself changes."""
+    layer, place = QuantizedLayer(case, device), torch.empty(0, device=device).device
+    if kernels.interpreting() and case.format == "fp8_block":
+        pytest.skip("the interpreter rounds to e4m3 wrongly")
+    has_8_bits = kernels.has_kernels(case.dtype, place) and (case.format == "int8" or kernels.target_of(place).fp8)
+    for tokens in (50, 200):
+        inputs = layer.inputs(tokens)
+        got, rounded, exact = layer(*inputs), layer.reference(*inputs, in_8_bits=True), layer.reference(*inputs)
+        if has_8_bits:
+            assert (got - rounded).norm() < 0.25 * (rounded - exact).norm()
+            assert ((got - rounded).norm(dim=1) < (rounded - exact).norm(dim=1)).all()
+        else:
+            assert_rows_close(got, exact, TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("case", [IN_8_BITS[0], WEIGHTS_ALONE[3], WEIGHTS_ALONE[5]], ids=str)
+def test_gradients_pass_through_quantised_weights(case, device):
+    layer = QuantizedLayer(replace(case, experts=2), device)
+    x, ids, weights = layer.inputs(9)
+    leaves, d_out = [x.requires_grad_(), weights.requires_grad_()], torch.randn_like(x)
+    ours = torch.autograd.grad(layer(x, ids, weights), leaves, d_out)
+    for got, want in zip(
+        ours, torch.autograd.grad(layer.reference(x, ids, weights), leaves, d_out.double()), strict=True
+    ):
+        assert_slices_close(got, want, 2 * TOLERANCE[case.dtype])

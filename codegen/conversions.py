@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from moe_compiler.codegen.formats import part_starts, quantized_rows, step_scales, widened
+from moe_compiler.codegen.formats import quantized_rows, runs_of, step_scales, widened
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.source import Source, load, mask, plus, times, wide
 from moe_compiler.codegen.weights import expert_start, load_scales, matrix_offsets, weight_parameters
 from moe_compiler.lowering.panels import Matmul, needs_int64, overhangs, single_panels
 from moe_compiler.lowering.schedule import Grouped
-from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.spec import BLOCK, WORDS, BlockSpec
 from moe_compiler.lowering.tiles import Tile, ceil_div
 
 _TILE = Tile(rows=0, columns=64, depth=BLOCK, warps=4, stages=1)
@@ -32,7 +32,7 @@ class Densify:
 
     def emit(self, source: Source) -> None:
         spec, matmul = self.spec, self.stored
-        steps, parts = ceil_div(matmul.depth, _TILE.depth), part_starts(spec)
+        steps = ceil_div(matmul.depth, _TILE.depth)
         with source.kernel(f"{matmul.name}_densify", self._arguments, "One block of each matrix of one expert."):
             source.follow_previous_kernel(self.schedule.dependent_launch)
             source.add(f"""
@@ -44,12 +44,12 @@ class Densify:
                 reader = PanelReader(spec, matmul, panel, _TILE, self.schedule.aligned)
                 reader.emit_addresses(source)
                 source.add(f"block = {reader.load()}")
-                for part, start in enumerate(parts):
-                    values, scales = widened(reader, "block", part), step_scales(reader, start)
+                for run in runs_of(spec):
+                    values, scales = widened(reader, "block", run), step_scales(reader, run)
                     if spec.format and not scales:
                         projection = dict(matmul.projections)[panel.name]
                         scales = load_scales(spec, projection, matmul, self.schedule.aligned, _TILE.columns, "")
-                    source.add(f"feature = {start} + k[:, None]")
+                    source.add(f"feature = {plus('start', run * WORDS)} + k[:, None]")
                     address = plus(
                         expert_start(self.dense_spec, copy, True), matrix_offsets(copy, matmul, "column", "feature")
                     )

@@ -6,11 +6,11 @@ import torch
 
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.rows import Rows
-from moe_compiler.codegen.source import Source, triton_type, wide
-from moe_compiler.codegen.weights import load_scales
+from moe_compiler.codegen.source import Source, plus, times, triton_type, wide
+from moe_compiler.codegen.weights import expert_start, load_scales
 from moe_compiler.lowering.panels import needs_int64
 from moe_compiler.lowering.schedule import Grouped
-from moe_compiler.lowering.spec import BLOCK, PACKED_DTYPES, BlockSpec, Format
+from moe_compiler.lowering.spec import BLOCK, PACKED_DTYPES, WORDS, BlockSpec, Format
 from moe_compiler.lowering.tiles import ceil_div
 
 LARGEST = {"fp8_block": 448.0, "int8": 127.0}
@@ -20,52 +20,64 @@ _MAGIC = {torch.bfloat16: (0x4300, 136.0), torch.float16: (0x6400, 1032.0)}
 
 def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelReader, str]) -> None:
     """Add the product at depth `start` to each reader's total."""
-    spec = next(iter(totals)).spec
+    spec, tile = next(iter(totals)).spec, next(iter(totals)).tile
     precision = f', input_precision="{"tf32" if schedule.tf32 else "ieee"}"' if spec.dtype.itemsize == 4 else ""
     for reader in totals if spec.format else ():
         source.add(f"{reader.panel.name}_block = {reader.load()}")
-    for part, start in enumerate(part_starts(spec)):
-        source.add(f"rows = {rows.load(start, rows.columns // len(part_starts(spec)))}")
+    for run in runs_of(spec):
+        source.add(f"rows = {rows.load(plus('start', run * WORDS), tile.depth // len(runs_of(spec)))}")
         if schedule.in_8_bits:
-            groups = ceil_div(rows.width, BLOCK)
-            index = wide(rows.index, needs_int64((rows.max_rows + 1) * groups))
-            address = f"{rows.name}_scales + {index} * {groups} + start // {BLOCK}"
-            source.add(f"row_scales = tl.load({address}, mask=row < end, other=0.0)")
+            return _emit_8_bit_products(source, rows, totals)
         for reader, total in totals.items():
-            block = f"{reader.panel.name}_block" if spec.format else reader.load()
-            scales = step_scales(reader, start)
-            if schedule.in_8_bits:
-                is_scalar = scales and "tl.arange" not in scales
-                factor = f"(row_scales * {scales})[:, None]" if is_scalar else "row_scales[:, None]"
-                factor += f" * {scales}" if scales and not is_scalar else ""
-                source.add(f"{total} += tl.dot(rows, {block}).to(tl.float32) * {factor}")
+            block, scales = f"{reader.panel.name}_block" if spec.format else reader.load(), step_scales(reader, run)
+            if tile.swapped:  # with many rows, scaling the weights takes fewer multiplications than scaling the product
+                factor = scales and f" * {scales.replace('None, :', ':, None')}.to({triton_type(spec.dtype)})"
+                source.add(f"{total} = tl.dot({widened(reader, f'{block}.T', run)}{factor}, rows.T, {total}{precision})")
             elif scales:
-                source.add(f"{total} += tl.dot(rows, {widened(reader, block, part)}{precision}) * {scales}")
+                source.add(f"{total} += tl.dot(rows, {widened(reader, block, run)}{precision}) * {scales}")
             else:
-                source.add(f"{total} = tl.dot(rows, {widened(reader, block, part)}, {total}{precision})")
+                source.add(f"{total} = tl.dot(rows, {widened(reader, block, run)}, {total}{precision})")
 
 
-def part_starts(spec: BlockSpec) -> list[str]:
-    """Each of a packed word's four nibbles belongs to another run of 32 features."""
-    is_packed = spec.format and spec.format.name == "int4"
-    return ["start", *(f"start + {BLOCK // 4 * part}" for part in (1, 2, 3) if is_packed)]
+def _emit_8_bit_products(source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    groups = ceil_div(rows.width, BLOCK)
+    index = wide(rows.index, needs_int64((rows.max_rows + 1) * groups))
+    source.add(f"row_scales = tl.load({rows.name}_scales + {index} * {groups} + start // {BLOCK}, row < end, 0.0)")
+    for reader, total in totals.items():
+        projection, factor = dict(reader.matmul.projections)[reader.panel.name], "row_scales[:, None]"
+        if projection.scales and reader.spec.format and reader.spec.format.group:
+            view, split = projection.scales, -projection.first_row % BLOCK
+            start = plus(expert_start(reader.spec, view, reader.aligned), times(f"start // {BLOCK}", view.in_stride))
+            block = f"({plus('first_column', projection.first_row)}) // {BLOCK}"
+            last = (projection.first_row + reader.matmul.width - 1) // BLOCK
+            this, following = (
+                f"(row_scales * tl.load({plus(start, times(each, view.out_stride))}).to(tl.float32))[:, None]"
+                for each in (block, f"tl.minimum({block} + 1, {last})")
+            )
+            factor = f"tl.where(tl.arange(0, {BLOCK})[None, :] < {split}, {this}, {following})" if split else this
+        source.add(f"{total} += tl.dot(rows, {reader.panel.name}_block).to(tl.float32) * {factor}")
 
 
-def step_scales(reader: PanelReader, start: str) -> str:
+def runs_of(spec: BlockSpec) -> range:
+    """Each of a packed word's four nibbles belongs to another run of features."""
+    return range(4 if spec.format and spec.format.name == "int4" else 1)
+
+
+def step_scales(reader: PanelReader, run: int) -> str:
     """Empty if there are none that change along the depth."""
     form = reader.spec.format
     if not form or not form.group:
         return ""
     projection = dict(reader.matmul.projections)[reader.panel.name]
-    group = f"({start}) // {form.group}" if " " in start else f"{start} // {form.group}"
+    group = f"(start + {run * WORDS}) // {form.group}" if run else f"start // {form.group}"
     return load_scales(reader.spec, projection, reader.matmul, reader.aligned, reader.columns, group)
 
 
-def widened(reader: PanelReader, block: str, part: int) -> str:
+def widened(reader: PanelReader, block: str, run: int) -> str:
     """The block's values, before any scale, in the tokens' dtype."""
     spec = reader.spec
     if spec.format:
-        return f"widen({block}, {4 * part})" if spec.format.name == "int4" else f"widen({block})"
+        return f"widen({block}, {4 * run})" if spec.format.name == "int4" else f"widen({block})"
     is_stored_so = spec.operands[reader.panel.view.operand].dtype == spec.dtype
     return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
 

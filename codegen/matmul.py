@@ -65,7 +65,7 @@ class GroupedMatmul(ABC):
                 header = f"if tile < {count}:"
             with source.block(header):
                 self._emit_place(source)
-                self._emit_dispatch(source)
+                self.emit_tile(source)
 
     def launch(self, source: Source) -> None:
         tile = self.tile
@@ -115,7 +115,7 @@ class GroupedMatmul(ABC):
             first_column = place // group_size * {tile.columns}
         """)
 
-    def _emit_dispatch(self, source: Source) -> None:
+    def emit_tile(self, source: Source) -> None:
         def run(suffix: str) -> None:
             arguments = [*self._arguments({suffix: 0}), "expert", "first", "end", "first_column"]
             source.add(f"{self.matmul.name}_tile({', '.join(arguments)}, {self._heights[suffix]})")
@@ -136,7 +136,9 @@ class GroupedMatmul(ABC):
         for reader in self._readers:
             reader.emit_addresses(source)
         for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
-            source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
+            source.add(
+                f"{total} = tl.zeros({f'({columns}, ROWS)' if tile.swapped else f'(ROWS, {columns})'}, tl.float32)"
+            )
         # Only a loop that names its stages fetches scales ahead.
         steps = f"tl.range(0, {matmul.depth}, {tile.depth}, num_stages={tile.stages})"
         steps = steps if self.spec.format else f"range(0, {matmul.depth}, {tile.depth})"
@@ -145,6 +147,8 @@ class GroupedMatmul(ABC):
         for rows, products in zip(self.inputs, loops, strict=True):
             with source.block(f"for start in {steps}:"):
                 emit_step(source, self.schedule, rows, products)
+        for total in dict.fromkeys(totals.values()) if tile.swapped else ():
+            source.add(f"{total} = {total}.T")
         for panel in matmul.panels:
             if panel.pairing == "interleaved":
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_compiler.codegen.source import Source, load, plus, times, wide
 from moe_compiler.codegen.weights import depth_step, expert_start, matrix_offsets, spans_int32, weight_parameters
 from moe_compiler.lowering.panels import Matmul, Panel, overhangs
-from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.spec import BLOCK, WORDS, BlockSpec
 from moe_compiler.lowering.tiles import TMA_ALIGNMENT, Tile
 
 _LOW_BITS = 30  # of a per-expert offset: a descriptor's coordinates are int32, so it takes the offset in two parts
@@ -52,7 +52,7 @@ class PanelReader:
         """The block at depth `start`."""
         panel, depth, name = self.panel, self.tile.depth, self.panel.name
         if self._is_packed:
-            return f"tl.load({name}_at + start // 4)"
+            return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
         if not self.tile.tma_weights:
             in_depth = overhangs(self.matmul.depth, depth) and f"(start + k < {self.matmul.depth})[:, None]"
             return load(plus(f"{name}_at", depth_step(panel.view, self.matmul)), in_depth)
@@ -65,7 +65,7 @@ class PanelReader:
 
     def _pointers(self, source: Source) -> str:
         panel, columns, width, half = self.panel, self.tile.columns, self.matmul.width, ""
-        source.add(f"k = tl.arange(0, {BLOCK // 4 if self._is_packed else self.tile.depth})")
+        source.add(f"k = tl.arange(0, {WORDS if self._is_packed else self.tile.depth})")
         if panel.pairing == "single":
             column = f"(first_column + tl.arange(0, {columns}))"
         elif panel.pairing == "interleaved":
@@ -76,7 +76,8 @@ class PanelReader:
             half = times(wide(f"(both // {columns})", is_wide) + "[None, :]", panel.gap)
         if overhangs(self.matmul.width, columns):
             column = f"({column} % {width})"  # unlike a minimum, a remainder keeps loads contiguous
-        offsets = matrix_offsets(panel.view, self.matmul, f"{column}[None, :]", "k[:, None]")
+        view = replace(panel.view, in_stride=1) if self._is_packed else panel.view
+        offsets = matrix_offsets(view, self.matmul, f"{column}[None, :]", "k[:, None]")
         return plus(expert_start(self.spec, panel.view, self.aligned), half, offsets)
 
     def _descriptor(self) -> str:

@@ -24,6 +24,7 @@ class Rows:
     tensor: str = ""  # the launch's expression for it, if that is not `name`
     stride: int = 0  # if it is not `width`
     index: str = "row"
+    repeats_last: bool = False  # `index` does so past `end`, and the other factor's zeros cancel those rows
     reach: int = 0  # blocks cover a multiple of so many columns, if that is more than one block
 
     def arguments(self, heights: dict[str, int]) -> dict[str, str]:
@@ -54,7 +55,7 @@ class Rows:
         stride, across = self.stride or self.width, f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
         in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
-        return f"{self.name} + {start} + {across}", "(row < end)[:, None]", in_width
+        return f"{self.name} + {start} + {across}", "" if self.repeats_last else "(row < end)[:, None]", in_width
 
 
 def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:

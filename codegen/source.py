@@ -60,6 +60,7 @@ class Source:
             self.add("gdc_wait()\ngdc_launch_dependents()")
 
     def launch(self, kernel: str, grid: str, arguments: Sequence[str], dependent_launch: bool, **options: int) -> None:
+        options.setdefault("enable_fp_fusion", True)  # Triton 3.10 turns it off by default
         keywords = [f"{name}={value}" for name, value in options.items()] + ["launch_pdl=True"] * dependent_launch
         line = f"{kernel}[{grid}]({', '.join([*arguments, *keywords])})"
         lines = "".join(f"    {argument},\n" for argument in [*arguments, ", ".join(keywords)])

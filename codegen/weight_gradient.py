@@ -10,11 +10,12 @@ from moe_compiler.codegen.rows import Rows, emit_row_indices
 from moe_compiler.codegen.source import Source, mask, plus, times, triton_type
 from moe_compiler.lowering.panels import overhangs
 from moe_compiler.lowering.schedule import Grouped
-from moe_compiler.lowering.spec import BlockSpec, View, span
+from moe_compiler.lowering.spec import BlockSpec, Item, View, span
 from moe_compiler.lowering.tiles import TMA_ALIGNMENT, Tile, ceil_div, power_of_two
 
 _PROGRAMS = 2048  # enough that the last wave, and an overloaded expert, cost little
 _MAX_RUN = 16  # tiles in one program
+_GROUP = 8  # tiles across that run together, so that their factors stay in L2
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class _Gradient:
     def emit_step(self, source: Source, matrices: list[Rows], depth: int) -> None:
         emit_row_indices(source, matrices, depth, "start")
         if "order" in self.routing_arguments(matrices):
-            source.add(f"pair = tl.load(order + row, mask=row < end, other=0)\ntoken = pair // {self.spec.slots}")
+            source.add(f"""
+                pair = tl.load(order + tl.minimum(row, end - 1))
+                token = (pair.to(tl.uint32) // {self.spec.slots}).to(tl.int32)
+            """)
         if self.weighted:
             source.add(f"weight = tl.where(row < end, {routing_weight(self.spec)}, 0.0)[:, None]")
 
@@ -60,13 +64,17 @@ class WeightGradient(_Gradient):
 
     @property
     def _sides(self) -> list[tuple[Rows, int]]:
-        """The factors that give the tile's rows and columns, each with its stride in the gradient."""
+        """The factors that give the tile's rows and columns, each with its stride in the gradient.
+
+        A gather costs instructions in every step, so it takes the short side.
+        """
         sides = [(self.outputs, self.view.out_stride), (self.inputs, self.view.in_stride)]
-        return sides if self.view.in_stride == 1 else sides[::-1]
+        return sides[::-1] if self.inputs.index == "token" else sides
 
     @property
     def _tile(self) -> Tile:
-        (left, stride), (right, unit) = self._sides
+        (left, _), (right, _) = self._sides
+        unit, stride = sorted((self.view.in_stride, self.view.out_stride))
         tile, itemsize = self.wanted, self.spec.operands[self.view.operand].dtype.itemsize
         rows = min(tile.rows, max(16, power_of_two(left.width)))
         columns = min(tile.columns, max(16, power_of_two(right.width)))
@@ -79,29 +87,34 @@ class WeightGradient(_Gradient):
     def _matrices(self) -> list[Rows]:
         def blocked(rows: Rows, columns: int) -> Rows:
             is_aligned = rows.width * self.spec.dtype.itemsize % TMA_ALIGNMENT == 0
-            return replace(rows, columns=columns, tma=self._tile.tma_rows and rows.index == "row" and is_aligned)
+            tma = self._tile.tma_rows and rows.index == "row" and is_aligned
+            return replace(rows, columns=columns, tma=tma, repeats_last=rows.index == "token")
 
         return [blocked(self._sides[0][0], self._tile.rows), blocked(self._sides[1][0], self._tile.columns)]
 
     @property
     def _counts(self) -> tuple[int, int, int]:
-        """Tiles across, tiles in all, and tiles in one program."""
+        """Tiles down, tiles in all, and tiles in one program."""
         down, across = (ceil_div(rows.width, rows.columns) for rows in self._matrices)
-        run = min(max(down * across * self.spec.experts // (self.wanted.programs or _PROGRAMS), 1), _MAX_RUN)
-        return across, down * across, run
+        run = min(max(down * across * self.spec.experts // _PROGRAMS, 1), _MAX_RUN)
+        return down, down * across, run
+
+    def _as_stored(self, *pair: Item) -> tuple[Item, ...]:
+        """Something of the tile's rows and of its columns, with the gradient's contiguous axis last."""
+        return pair if self._sides[1][1] == 1 else pair[::-1]
 
     def _arguments(self) -> dict[str, str]:
         tile, (left, right), gradient = self._tile, self._matrices, f"g{self.view.operand}"
         if tile.tma_store:
-            shape, strides = [self.spec.experts, left.width, right.width], [self.expert_stride, self._sides[0][1], 1]
-            gradient = (
-                f"TensorDescriptor({gradient}, {shape}, {strides}, {[1, tile.rows, tile.columns // tile.pieces]})"
-            )
+            shape = [self.spec.experts, *self._as_stored(left.width, right.width)]
+            strides = [self.expert_stride, *self._as_stored(*(stride for _, stride in self._sides))]
+            block = [1, *self._as_stored(tile.rows, tile.columns // tile.pieces)]
+            gradient = f"TensorDescriptor({gradient}, {shape}, {strides}, {block})"
         arguments = left.arguments({"": tile.depth}) | right.arguments({"": tile.depth}) | {"gradient": gradient}
         return arguments | self.routing_arguments(self._matrices)
 
     def emit(self, source: Source) -> None:
-        tile, (left, right), (across, count, run) = self._tile, self._matrices, self._counts
+        tile, (left, right), (down, count, run) = self._tile, self._matrices, self._counts
         precision = f', input_precision="{"tf32" if self.schedule.tf32 else "ieee"}"' * (self.spec.dtype.itemsize == 4)
         doc = f"Up to {run} tiles of one expert's matrix. Each loads while the one before it is stored."
         with source.kernel(self.name, list(self._arguments()), doc):
@@ -110,7 +123,10 @@ class WeightGradient(_Gradient):
                 f"for tile in tl.range(tl.program_id(0), {count}, {ceil_div(count, run)}, flatten=True):"
             ):
                 source.add(f"""
-                    top, first_column = tile // {across} * {tile.rows}, tile % {across} * {tile.columns}
+                    group_start, place = tile // {_GROUP * down} * {_GROUP}, tile % {_GROUP * down}
+                    group_size = tl.minimum({count // down} - group_start, {_GROUP})
+                    top = place // group_size * {tile.rows}
+                    first_column = (group_start + place % group_size) * {tile.columns}
                     total = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)
                 """)
                 with source.block(f"for start in range(first, end, {tile.depth}):"):
@@ -129,8 +145,9 @@ class WeightGradient(_Gradient):
         with source.block(f"for piece in tl.static_range({tile.pieces}):"):
             source.add(f"result = total_pieces[piece].to({dtype})")
             if tile.tma_store:
-                place = f"[expert, top, first_column + piece * {piece}]"
-                source.add(f"gradient.store({place}, result.reshape(1, {tile.rows}, {piece}))")
+                place = ", ".join(self._as_stored("top", f"first_column + piece * {piece}"))
+                block = f"result{'.T' * (self._sides[1][1] != 1)}.reshape({(1, *self._as_stored(tile.rows, piece))})"
+                source.add(f"gradient.store([expert, {place}], {block})")
                 return
             masked = mask(
                 overhangs(left.width, tile.rows) and f"(line < {left.width})",

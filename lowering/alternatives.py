@@ -27,13 +27,13 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "columns": _powers(16, 256),
         "depth": _powers(16, 512),
         "stages": (1, 2, 3, 4, 5, 6),
-        "programs": (0, target.multiprocessors),
+        "programs": tuple(target.multiprocessors * count for count in (0, 1, 2, 4)),
         "rows": _powers(16, 128),
         "tail_rows": (0, 64),
         "warps": (2, 4, 8),
         "group": (1, 8, 16, 32),
-        "pieces": (1, 2, 4),
-        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store"), (False, True)),
+        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped"), (False, True)),
+        "pieces": (1, 2),
         "registers": (0,),
     }
 
@@ -54,10 +54,18 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
     return all(
         tile.tail_rows < tile.rows
         and tile.rows * tile.columns * len(matmul.results) <= 32 * tile.warps * _MAX_ACCUMULATOR
-        and (not read.format or tile.depth == BLOCK)
+        and tile.columns >= 16 * tile.pieces
+        and (not tile.swapped or (read.format is not None and not schedule.in_8_bits))
+        and _fits_scales(read, tile)
         and tile == fitted(read, matmul, tile, target, schedule.aligned)
         for tile, matmul in ((up, up_matmul(read)), (schedule.down, down_matmul(read)))
     )
+
+
+def _fits_scales(spec: BlockSpec, tile: Tile) -> bool:
+    if not spec.format or (spec.format.name == "int8" and not spec.format.quantizes_tokens):
+        return True
+    return tile.depth == BLOCK and tile.columns <= BLOCK
 
 
 def neighbours(spec: BlockSpec, target: Target, schedule: Schedule) -> Iterator[Schedule]:

@@ -18,7 +18,7 @@ MIN_CHUNK_ROWS = 1024
 MAX_UNCHUNKED_PAIRS = 2**24  # in training, and in `permute`
 SCAN_PAIRS = 2048  # up to here one launch plans the routing; above, a counting sort in two launches does
 SORT_CHUNK = 1024  # pairs for each program of that sort
-DENSE_ROWS = 768  # with more rows for each expert, converting the weights once beats converting them in every tile
+DENSE_ROWS = 192  # with more rows for each expert, converting the weights once beats converting them in every tile
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ Schedule = Decode | Grouped
 def token_buckets(spec: BlockSpec) -> list[int]:
     """The largest token count of each bucket. The last is also the size of a chunk."""
     decode = max(1, spec.experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * spec.experts // spec.top_k for rows in (8, 24, 48, 96, 192, DENSE_ROWS)]
+    by_rows = [rows * spec.experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, 768)]
     pair_bytes = (spec.inner + spec.out_features) * spec.dtype.itemsize
     pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * spec.experts)
     chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
@@ -102,8 +102,8 @@ def choose_training(
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), _rows_per_expert(spec, max_tokens)
     read = as_read(spec, forward.densifies, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
-    if forward.up.tma_store:  # with the pre-activations, it stores three times as much
-        forward = replace(forward, up=replace(forward.up, pieces=min(2, forward.up.columns // 16)))
+    if forward.up.programs:  # a persistent program has no room to store the pre-activations too
+        forward = replace(forward, up=replace(forward.up, programs=0, stages=4, tail_rows=64))
     return Training(
         forward,
         tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),
@@ -117,7 +117,7 @@ def grouped(
 ) -> Grouped:
     rows, form = _rows_per_expert(spec, max_tokens), spec.format
     has_8_bit_matmul = form and form.quantizes_tokens and (target.fp8 or form.name == "int8")
-    in_8_bits = bool(has_8_bit_matmul and rows > 24 and spec.dtype.itemsize == 2 and not trains)
+    in_8_bits = bool(has_8_bit_matmul and rows > 8 and spec.dtype.itemsize == 2 and not trains)
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
     densifies = converts and not in_8_bits and not spec.shared and (rows > DENSE_ROWS or bool(trains and form))
     read, chosen = as_read(spec, densifies, in_8_bits), []

@@ -27,6 +27,7 @@ MAX_TOP_K = 128
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 PACKED_DTYPES = {"fp8_block": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int16}
 BLOCK = 128  # the side of an fp8 block, a group of quantised activations, and the features that int4 packs together
+WORDS = BLOCK // 4
 
 WeightAt = Literal["input", "inner", "output"]
 Item = TypeVar("Item")
@@ -76,7 +77,10 @@ class Projection:
 
 @dataclass(frozen=True)
 class Format:
-    """How quantised weights are stored: see docs/quantisation.md. The views of int4 weights count 16-bit words."""
+    """How quantised weights are stored: see docs/quantisation.md.
+
+    In a view of int4 weights, an entry is a run of `WORDS` 16-bit words, which holds `BLOCK` input features.
+    """
 
     name: str
     group: int  # input features that share a scale; 0 is all of them
@@ -89,12 +93,11 @@ class Format:
         """Output features that share a scale."""
         return BLOCK if self.name == "fp8_block" else 1
 
-    def stored_depth(self, depth: int) -> int:
-        return -(-depth // BLOCK) * BLOCK // 4 if self.name == "int4" else depth
+    def padded(self, depth: int) -> int:
+        return -(-depth // BLOCK) * BLOCK if self.name == "int4" else depth
 
     def groups(self, depth: int) -> int:
-        padded = 4 * self.stored_depth(depth) if self.name == "int4" else depth
-        return -(-padded // self.group) if self.group else 1
+        return -(-self.padded(depth) // self.group) if self.group else 1
 
 
 @dataclass(frozen=True)
@@ -194,7 +197,13 @@ def _checked(spec: BlockSpec) -> BlockSpec:
     for projection, (width, depth) in zip(spec.projections, sizes, strict=True):
         if bool(projection.scales) != bool(form) or projection.first_row < 0 or min(width, depth) < 1:
             raise ValueError(f"{projection} does not fit its sizes or its format")
-        extents.append((projection.weight, spec.experts, width, form.stored_depth(depth) if form else depth))
+        if form and form.name == "int4":  # the last word of each run
+            last_words = dataclasses.replace(projection.weight, offset=projection.weight.offset + WORDS - 1)
+            extents.append((last_words, spec.experts, width, form.padded(depth) // BLOCK))
+            depth_in_entries = 1
+        else:
+            depth_in_entries = depth
+        extents.append((projection.weight, spec.experts, width, depth_in_entries))
         if projection.bias:
             extents.append((projection.bias, spec.experts, width, depth))
         if form and projection.scales:

@@ -29,6 +29,7 @@ class Tile:
     tma_store: bool = False
     group: int = 8  # at most so many of an expert's row tiles run together, to share its weights in L2
     pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
+    swapped: bool = False  # the weights are the left factor, which Hopper takes from registers, where they are unpacked
     registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
 
 
@@ -78,34 +79,44 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
+    persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
     if gathers:
-        return replace(tile, group=16)
+        return persistent if 96 < rows_per_expert <= 192 else replace(tile, group=16)
     if rows_per_expert <= 96:
         return replace(tile, columns=128, stages=3)
-    if len(matmul.panels) > 1:  # Triton cannot flatten two loops into a persistent one
-        return tile
-    group = 1 if matmul.depth <= 4096 else 8
-    return replace(tile, tail_rows=0, programs=target.multiprocessors, group=group, pieces=2)
+    tile, persistent = (replace(each, group=1 if matmul.depth <= 4096 else 8) for each in (tile, persistent))
+    # A short loop hides its store only by overlapping the next tile. Triton cannot flatten two loops into one.
+    has_many_tails = rows_per_expert <= 768 and matmul.depth > 512
+    return tile if has_many_tails or len(matmul.panels) > 1 else persistent
 
 
 def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
-    """Each step of the loop takes one block of scales."""
-    branches = len(matmul.results)
-    if in_8_bits:  # the first matmul's columns are one group of the second's features
-        rows = 64 if rows_per_expert <= 48 else 128
-        return Tile(rows, BLOCK, BLOCK, 8 if rows * branches >= 128 else 4, 4, tma_weights=True, group=16)
-    if rows_per_expert <= 24:
-        return Tile(16 if rows_per_expert <= 8 else 32, 128 // branches, BLOCK, warps=4, stages=4)
-    return Tile(64, 128 // branches, BLOCK, warps=4, stages=3)
+    assert spec.format
+    branches, is_down = len(matmul.results), matmul.name == "down"
+    if in_8_bits:  # a step takes one block of scales, and the first matmul's columns are one group of the second's
+        if rows_per_expert <= 48:
+            return Tile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
+        tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=True, tma_rows=is_down, tma_store=is_down, group=16)
+        if is_down and matmul.depth <= 512 and target.tma:
+            return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=1)
+        if is_down and matmul.depth <= 4096 and target.tma:
+            return replace(tile, programs=target.multiprocessors, group=1)
+        return tile if is_down else replace(tile, tail_rows=64)
+    is_int8 = spec.format.name == "int8"
+    if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
+        return Tile(16, 64 // branches, 256, warps=4, stages=3)
+    if rows_per_expert <= 24 or not target.tma:
+        return Tile(16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64, 64, BLOCK, warps=4, stages=3)
+    rows, tail_rows = (64, 0) if rows_per_expert <= 48 else (128, 64)
+    return Tile(rows, 128, 64 if is_int8 else BLOCK, 8, 4, tail_rows, tma_weights=True, swapped=True)
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
-    """Its epilogue reads and writes so much that it needs another program's matmul to hide behind."""
+    """Here, `pieces` are runs of rows."""
     tile = forward_tile(matmul, target, rows_per_expert)
-    if tile.rows < 128:
-        return replace(tile, columns=min(tile.columns, 64))
-    tile = replace(tile, columns=128, stages=3, tail_rows=0, programs=0, tma_rows=False, group=16)
-    return replace(tile, pieces=4, registers=128 * target.tma)
+    if tile.rows == 128 and target.tma:
+        tile = replace(tile, columns=256, stages=4, tail_rows=64, programs=0, group=16)
+    return replace(tile, tma_rows=False, tma_store=False, pieces=max(tile.rows * tile.columns // (512 * tile.warps), 1))
 
 
 def weight_gradient_tile(spec: BlockSpec, target: Target, rows_per_expert: float) -> Tile:
@@ -114,14 +125,15 @@ def weight_gradient_tile(spec: BlockSpec, target: Target, rows_per_expert: float
         return Tile(64, 256 // spec.dtype.itemsize, 16 if rows_per_expert <= 8 else 32, warps=4, stages=3)
     if not target.tma or target.shared_memory < 230_000:
         return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
-    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=True, pieces=2)
+    # After a short loop, the second piece would wait for the copy engine to take the first.
+    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=rows_per_expert > 768, pieces=2)
 
 
 def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
     """The tile, less what the dtype, the layout, the sizes or the card rule out."""
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         columns = min(tile.columns, 64 // len(matmul.results))
-        tile = Tile(min(tile.rows, 64), columns, depth=BLOCK if spec.format else 32, warps=4, stages=3)
+        tile = Tile(min(tile.rows, 64), columns, BLOCK if spec.format else 32, warps=4, stages=3, pieces=tile.pieces)
     tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(
         tile,
@@ -133,7 +145,7 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
     )
     while shared_memory(spec, matmul, tile) > target.shared_memory:
         tile = _shrunk(tile, keep_shape=bool(spec.format))
-    return replace(tile, pieces=min(tile.pieces, tile.columns // 16))
+    return tile
 
 
 def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:

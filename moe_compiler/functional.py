@@ -14,7 +14,7 @@ from .arguments import ID_DTYPES, check_count, check_tensor
 from .lowering import pointwise
 from .lowering.spec import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K, PACKED_DTYPES, BlockSpec, Operand, Projection, View
 from .ops import run_experts
-from .quantization.formats import make_format, scales_shape
+from .quantization.formats import make_format, scales_shape, values_shape
 from .stacked import stacked_spec
 from .torch_state import constant_when_compiling
 
@@ -70,6 +70,7 @@ def fused_experts(
     parameters = {"w13": w13, "w2": w2} | {name: value for name, value in optional.items() if value is not None}
     for name, tensor in parameters.items():
         rank = 2 if name[0] == "b" or ("scale" in name and w13.dtype == torch.int8) else 3
+        rank += name in ("w13", "w2") and getattr(tensor, "dtype", None) == torch.int16
         check_tensor(name, tensor, "?" * rank, (*FLOAT_DTYPES, *PACKED_DTYPES.values()), x)
     # `operator.index` makes torch.compile specialise on sizes that are compiled into the kernels.
     layouts = tuple(
@@ -102,7 +103,8 @@ def _spec(
     layouts: Layouts, top_k: int, dtype: torch.dtype, activation: str, on_input: bool, scale: float, *options: Any
 ) -> BlockSpec:
     operands = {name: Operand(*layout) for name, *layout in layouts}  # type: ignore[arg-type]
-    w13, (experts, rows, _), hidden = operands["w13"], operands["w13"].shape, operands["w2"].shape[1]
+    w13, hidden = operands["w13"], operands["w2"].shape[-2]
+    experts, rows = w13.shape[0], w13.shape[-2]
     name = next((name for name, packed in PACKED_DTYPES.items() if packed == w13.dtype), None)
     form, inner = make_format(name, *options) if name else None, rows // 2
     if rows % 2 or 0 in w13.shape:
@@ -116,13 +118,15 @@ def _spec(
 
     wanted: dict[str, tuple[Any, ...]] = {"b13": (rows,), "b2": (hidden,)}
     for weight, width, depth in (("w13", rows, hidden), ("w2", hidden, inner)):
-        wanted[weight] = (width, form.stored_depth(depth) if form else depth)
+        wanted[weight] = values_shape(form, width, depth) if form else (width, depth)
         if form and f"{weight}_scale" not in operands:
             raise TypeError(f"{weight}_scale: expected the scales of the {form.name} weights, got None")
         wanted[f"{weight}_scale"] = scales_shape(form, width, depth) if form else ()
     for key, operand in operands.items():
         if operand.shape != (experts, *wanted[key]):
             raise ValueError(f"{key}: expected shape {[experts, *wanted[key]]} to match, got {list(operand.shape)}")
+        if operand.dtype == torch.int16 and operand.strides[-1] != 1:
+            raise ValueError(f"{key}: expected the last axis to be contiguous, got strides {list(operand.strides)}")
         allowed = FLOAT_DTYPES[:3] if "scale" in key else (w13.dtype if form and key[0] == "w" else dtype,)
         if operand.dtype not in allowed:
             raise TypeError(f"{key}: expected dtype {' or '.join(map(str, allowed))}, got {operand.dtype}")

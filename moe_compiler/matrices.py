@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .lowering.panels import Matmul, Panel, segments, single_panels
-from .lowering.spec import BlockSpec, View
+from .lowering.spec import BLOCK, WORDS, BlockSpec, View
 from .quantization import cpu, formats
 
 Sizes = dict[int, int]  # how many rows each expert has, in order
@@ -81,7 +81,11 @@ class Matrices:
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
         assert form and projection.scales and not projection.first_row
-        values = self.read(segment.view, expert, width, form.stored_depth(matmul.depth))
+        if form.name == "int4":
+            runs = self.read(segment.view, expert, width, form.padded(matmul.depth) // BLOCK).T
+            values = runs.as_strided((*runs.shape, WORDS), (*runs.stride(), 1))
+        else:
+            values = self.read(segment.view, expert, width, matmul.depth)
         return values, self.read(projection.scales, expert, -(-width // form.rows), form.groups(matmul.depth))
 
 

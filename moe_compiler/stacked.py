@@ -14,13 +14,14 @@ def stacked_spec(block: BlockSpec, operands: Mapping[str, Operand], form: Format
     def view(name: str, first_row: int) -> View | None:
         if name not in operands:
             return None
-        return View(list(operands).index(name), first_row * operands[name].strides[1], *operands[name].strides)
+        strides = operands[name].strides
+        if form and form.name == "int4" and name.startswith("w"):  # the rows are the third axis
+            strides = (strides[0], strides[2], strides[1])
+        return View(list(operands).index(name), first_row * strides[1], *strides)
 
     def projection(suffix: str, first_row: int = 0) -> Projection:
         weight, scales = view(f"w{suffix}", first_row), view(f"w{suffix}_scale", 0)
         assert weight
-        if scales and form and form.name == "int4":  # [E, groups, rows]
-            scales = replace(scales, out_stride=scales.in_stride, in_stride=scales.out_stride)
         return Projection(weight, view(f"b{suffix}", first_row), scales, first_row if scales else 0)
 
     gate, up = (projection("13"), projection("13", block.inner)) if block.gate else (None, projection("13"))

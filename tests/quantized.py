@@ -34,7 +34,7 @@ def dequantized(values, scales, depth, group_size=None):
     if values.dtype == torch.float8_e4m3fn:
         row = torch.arange(values.shape[-2], device=values.device)
         return values.double() * scales[..., row // 128, :][..., feature // 128]
-    nibbles = values[..., feature // 128 * 32 + feature % 32].long() >> 4 * (feature % 128 // 32) & 15
+    nibbles = values.movedim(-2, -3)[..., feature // 128, feature % 32].long() >> 4 * (feature % 128 // 32) & 15
     return (nibbles - 8).double() * scales.mT[..., feature // (group_size or 32) * (group_size != -1)]
 
 
@@ -61,7 +61,7 @@ class QuantizedLayer:
             )
         groups = 1 if case.group_size == -1 else -(-128 * blocks // (case.group_size or 32))
         return (
-            torch.randint(-(2**15), 2**15, (case.experts, width, 32 * blocks), dtype=torch.int16),
+            torch.randint(-(2**15), 2**15, (case.experts, blocks, width, 32), dtype=torch.int16),
             (groups, width),
             4.6,
         )

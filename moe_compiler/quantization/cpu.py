@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..lowering.spec import BLOCK, Format
+from ..lowering.spec import BLOCK, WORDS, Format
 from . import formats
 
 _FEW_ROWS = 2  # only bf16 is vectorised; in other dtypes, more rows than this are quicker by dequantising
@@ -33,14 +33,18 @@ def packed_group(form: Format) -> int:
 
 
 def repack(words: Tensor) -> Tensor:
-    """One matrix of stored int4 words, in this CPU's layout. Its rows are a multiple of 16."""
-    return torch._convert_weight_to_int4pack_for_cpu(formats.unpack(words).int(), 1).view(torch.int16)
+    """One matrix of stored int4 words, in this CPU's layout, under the same shape. Its rows are a multiple of 16."""
+    packed = torch._convert_weight_to_int4pack_for_cpu(formats.unpack(words).int(), 1)
+    return packed.view(torch.int16).unflatten(1, (-1, WORDS)).transpose(0, 1)
 
 
 def unpack(packed: Tensor) -> Tensor:
     """The inverse of `repack`."""
-    nibbles = _nibbles(packed.view(torch.uint8))
-    return formats.pack(nibbles[_places(len(packed), 4 * packed.shape[1])])
+    return formats.pack(_nibbles(_bytes(packed))[_places(packed.shape[1], BLOCK * len(packed))])
+
+
+def _bytes(packed: Tensor) -> Tensor:
+    return packed.transpose(0, 1).flatten(1).view(torch.uint8)
 
 
 def _nibbles(packed: Tensor) -> Tensor:
@@ -68,13 +72,13 @@ def linear(rows: Tensor, values: Tensor, scales: Tensor, form: Format, owner: Te
             return None
         product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
         return (product * (scales.T * 2**7)).to(rows.dtype)  # the matmul would round the scales to 16 bits
-    depth = 4 * values.shape[1]
+    width, depth = values.shape[1], BLOCK * len(values)
     rows = rows.contiguous() if rows.shape[1] == depth else F.pad(rows, (0, depth - rows.shape[1]))
     if form.packing and is_quick:
-        with_zeros = scales.as_strided((scales.shape[1], len(values), 2), (2 * len(values), 2, 1))
-        return torch._weight_int4pack_mm_for_cpu(rows, values.view(torch.uint8), form.group, with_zeros.to(rows.dtype))
+        with_zeros = scales.as_strided((scales.shape[1], width, 2), (2 * width, 2, 1))
+        return torch._weight_int4pack_mm_for_cpu(rows, _bytes(values), form.group, with_zeros.to(rows.dtype))
     if is_arm() and not form.packing and rows.dtype != torch.float64 and depth % (form.group or depth) == 0:
-        sizes = (form.group or depth, depth, len(values))
+        sizes = (form.group or depth, depth, width)
         return torch.ops.aten._dyn_quant_matmul_4bit(rows.float(), _arm_pack(values, scales, owner, *sizes), *sizes).to(
             rows.dtype
         )

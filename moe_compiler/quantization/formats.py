@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..lowering.spec import BLOCK, PACKED_DTYPES, Format
+from ..lowering.spec import BLOCK, PACKED_DTYPES, WORDS, Format
 
 DEFAULT_GROUP = 32
 _SHIFTS = (0, 4, 8, 12)
@@ -29,6 +29,11 @@ def make_format(name: object, group_size: object, activations: object, power_of_
     return Format(name, group, (activations or allowed[0]) != "float", bool(power_of_two_scales))
 
 
+def values_shape(form: Format, width: int, depth: int) -> tuple[int, ...]:
+    """Int4 keeps a block's words together for all rows: memory delivers them slowly in runs of 64 bytes."""
+    return (form.padded(depth) // BLOCK, width, WORDS) if form.name == "int4" else (width, depth)
+
+
 def scales_shape(form: Format, width: int, depth: int) -> tuple[int, ...]:
     if form.name == "int4":
         return form.groups(depth), width
@@ -47,7 +52,7 @@ def by_rows(scales: Tensor, form: Format) -> Tensor:
 def quantize(matrix: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     """The values and the scales of `[outputs, inputs]`, rounded to nearest."""
     (width, depth), groups = matrix.shape, form.groups(matrix.shape[1])
-    columns = 4 * form.stored_depth(depth) if form.name == "int4" else depth
+    columns = form.padded(depth)
     group, row_blocks = form.group or columns, -(-width // form.rows)
     padded = F.pad(matrix.float(), (0, groups * group - depth, 0, row_blocks * form.rows - width))
     blocks = padded.reshape(row_blocks, form.rows, groups, group)
@@ -72,13 +77,12 @@ def _int4_scales(blocks: Tensor, dtype: torch.dtype) -> Tensor:
 
 def pack(nibbles: Tensor) -> Tensor:
     """Of each 128 features, word `b` holds features `b`, `32 + b`, `64 + b` and `96 + b`, from its low bits up."""
-    runs = nibbles.int().unflatten(-1, (-1, 4, BLOCK // 4)).unbind(-2)
-    return (runs[0] | runs[1] << 4 | runs[2] << 8 | runs[3] << 12).flatten(-2).to(torch.int16)
+    runs = nibbles.int().unflatten(-1, (-1, 4, WORDS)).unbind(-2)
+    return (runs[0] | runs[1] << 4 | runs[2] << 8 | runs[3] << 12).to(torch.int16).transpose(-2, -3).contiguous()
 
 
 def unpack(words: Tensor) -> Tensor:
-    blocks = words.unflatten(-1, (-1, BLOCK // 4))
-    return torch.stack([blocks >> shift & 15 for shift in _SHIFTS], -2).flatten(-3)
+    return torch.stack([words.transpose(-2, -3) >> shift & 15 for shift in _SHIFTS], -2).flatten(-3)
 
 
 def dequantize(values: Tensor, scales: Tensor, form: Format, depth: int, dtype: torch.dtype) -> Tensor:

@@ -28,9 +28,9 @@ IN_8_BITS = [
 
 @pytest.mark.parametrize("case", WEIGHTS_ALONE, ids=str)
 def test_quantised_weights_match_their_dequantised_values(case, device, monkeypatch):
-    monkeypatch.setattr(schedule, "DENSE_ROWS", 48)
+    monkeypatch.setattr(schedule, "DENSE_ROWS", 96)
     layer = QuantizedLayer(case, device)
-    for tokens in (1, 50, 80):
+    for tokens in (1, 80, 150):
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[case.dtype])
 

@@ -45,23 +45,23 @@ _TORCH = {
 
 
 def emit_activation(source: Source, spec: BlockSpec) -> None:
-    _emit_helpers(source, [spec.activation])
+    emit_helpers(source, [spec.activation])
     with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
-        source.add(f"return {_print(spec.activation, _BUILTINS, '')}")
+        source.add(f"return {print_for_triton(spec.activation)}")
 
 
 def emit_slopes(source: Source, spec: BlockSpec) -> None:
     results = [unfolded(spec.activation), *(derivative(spec.activation, symbol) for symbol in spec.branches)]
-    _emit_helpers(source, results)
+    emit_helpers(source, results)
     common, results = sympy.cse(results, sympy.numbered_symbols("part"))
     doc = "The model's own activation, then its derivative by each argument."
     with source.kernel("activation_and_slopes", [symbol.name for symbol in spec.branches], doc):
         for symbol, part in common:
-            source.add(f"{symbol} = {_print(part, _BUILTINS, '')}")
-        source.add(f"return {', '.join(_print(result, _BUILTINS, '') for result in results)}")
+            source.add(f"{symbol} = {print_for_triton(part)}")
+        source.add(f"return {', '.join(print_for_triton(result) for result in results)}")
 
 
-def _emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
+def emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
     used = {call.func.__name__ for expression in expressions for call in expression.atoms(sympy.Function)}
     for name in sorted(used & _HELPERS.keys()):
         with source.kernel(name, ["x"], f"{name} in fp32."):
@@ -70,6 +70,10 @@ def _emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
 
 def literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def print_for_triton(expression: sympy.Expr) -> str:
+    return _print(expression, _BUILTINS, "")
 
 
 def print_for_torch(expression: sympy.Expr) -> str:

@@ -30,13 +30,16 @@ def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelR
             return _emit_8_bit_products(source, rows, totals)
         for reader, total in totals.items():
             block, scales = f"{reader.panel.name}_block" if spec.format else reader.load(), step_scales(reader, run)
-            if tile.swapped:  # with many rows, scaling the weights takes fewer multiplications than scaling the product
-                factor = scales and f" * {scales.replace('None, :', ':, None')}.to({triton_type(spec.dtype)})"
-                source.add(f"{total} = tl.dot({widened(reader, f'{block}.T', run)}{factor}, rows.T, {total}{precision})")
-            elif scales:
-                source.add(f"{total} += tl.dot(rows, {widened(reader, block, run)}{precision}) * {scales}")
+            weights = widened(reader, f"{block}.T" if tile.swapped else block, run)
+            if tile.swapped:
+                scales = scales.replace("None, :", ":, None")
+                if scales and len(runs_of(spec)) > 1:  # with many rows, the product has more entries than a run
+                    weights, scales = f"{weights} * {scales}.to({triton_type(spec.dtype)})", ""
+            factors = f"{weights}, rows.T" if tile.swapped else f"rows, {weights}"
+            if scales:
+                source.add(f"{total} += tl.dot({factors}{precision}) * {scales}")
             else:
-                source.add(f"{total} = tl.dot(rows, {widened(reader, block, run)}, {total}{precision})")
+                source.add(f"{total} = tl.dot({factors}, {total}{precision})")
 
 
 def _emit_8_bit_products(source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:

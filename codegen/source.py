@@ -16,7 +16,6 @@ _IMPORTS = {
     "import torch": "torch.",
     "import triton": "triton.",
     "import triton.language as tl": "tl.",
-    "from triton.language.extra import libdevice": "libdevice.",
     "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait": "gdc_wait",
     "from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices": "_ragged_",
     "from triton.tools.tensor_descriptor import TensorDescriptor": "TensorDescriptor",
@@ -33,6 +32,9 @@ class Source:
         for line in textwrap.dedent(text).strip("\n").rstrip().split("\n"):
             self._lines.append("    " * self._depth + line if line else "")
 
+    def gap(self) -> None:
+        self._lines += ["", ""]
+
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.add(header)
@@ -42,7 +44,8 @@ class Source:
 
     @contextmanager
     def function(self, name: str, parameters: Sequence[str], doc: str, decorator: str = "") -> Iterator[None]:
-        self._lines += ["", "", *([decorator] if decorator else [])]
+        self.gap()
+        self._lines += [decorator] if decorator else []
         with self.block(f"def {name}({', '.join(parameters)}):"):
             self.add(f'"""{doc}"""')
             yield

@@ -10,7 +10,7 @@ from moe_compiler.lowering.panels import down_matmul, up_matmul
 from moe_compiler.lowering.schedule import Decode, Schedule, as_read
 from moe_compiler.lowering.spec import BLOCK, BlockSpec
 from moe_compiler.lowering.target import Target
-from moe_compiler.lowering.tiles import fitted, power_of_two
+from moe_compiler.lowering.tiles import Tile, fitted, power_of_two
 
 _MAX_ACCUMULATOR = 128  # fp32 values for each thread
 

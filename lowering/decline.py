@@ -24,6 +24,10 @@ class Decline(Exception):
         super().__init__(reason)
         self.reason, self.source = reason, source
 
+    @property
+    def described(self) -> str:
+        return self.reason + (f" ({self.source})" if self.source else "")
+
 
 class Unexamined(Decline):
     """No expert loop was found, so the module may be no MoE block at all."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import sympy
 from sympy import Expr
@@ -52,7 +53,7 @@ def _even(a: Expr, b: Expr, where_a_is_less: Expr, where_b_is_less: Expr) -> Exp
 
 
 # From the arguments, and then their derivatives.
-_RULES: dict[str, Callable[..., Expr]] = {
+_RULES: dict[str, Any] = {
     "maximum": lambda a, b, da, db: _choose(call("less", a, b), db, da),
     "minimum": lambda a, b, da, db: _choose(call("less", b, a), db, da),
     "greatest": lambda a, b, da, db: _even(a, b, db, da),

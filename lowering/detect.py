@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from moe_compiler.lowering.capture.contractions import Contraction
 from moe_compiler.lowering.capture.ghost import Argument, Op, aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.dataflow import Dataflow, is_float
@@ -19,6 +21,14 @@ from moe_compiler.lowering.region import Region, close, holder, is_alias, tensor
 from moe_compiler.lowering.spec import MAX_EXPERTS, MAX_TOP_K
 
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}  # the place of `dim`
+
+
+class Extent(enum.Flag):
+    """What is fused along with the routed experts."""
+
+    EXPERTS = 0
+    ROUTER = enum.auto()
+    SHARED_EXPERT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Candidate:
     experts: int
     ids: Provenance
     projections: int  # the experts' matmuls, as a bit set
+    extent: Extent
 
 
 @dataclass
@@ -43,7 +54,7 @@ class Proposals:
     failures: list[Decline]  # why other regions did not close
 
 
-def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
+def propose(module: nn.Module, trace: Trace, tokens: int, extent: Extent = Extent.EXPERTS) -> Proposals:
     """Raises `NoExperts` if nothing in the trace looks like routing to experts."""
     flow = Dataflow(trace)
     projections = expert_projections(module, flow)
@@ -75,11 +86,11 @@ def propose(module: nn.Module, trace: Trace, tokens: int) -> Proposals:
         provenance = _provenance(trace, ids)
         count = min(*(later[node] for node in experts), provenance.choices or MAX_EXPERTS + 1)
         try:
-            for rank, region in enumerate(_Cuts(trace, flow, tokens, ids, experts, count).regions()):
+            for rank, region in enumerate(_Cuts(trace, flow, tokens, ids, experts, count).regions(extent)):
                 # Ids are best cut where they are chosen; computed ones, where the arithmetic ends.
                 place = (not provenance.distinct, facts(ids).index * (1 if provenance.distinct else -1))
                 order = (-len(experts), len(region.inlined), top_k, rank, place)
-                found.append((order, Candidate(region, count, provenance, flow.bits(experts))))
+                found.append((order, Candidate(region, count, provenance, flow.bits(experts), extent)))
         except Decline as decline:
             failures.append(decline)
     if not found and not failures:
@@ -128,8 +139,9 @@ class _Cuts:
         ]
         self.unrouted = [node for node in self.before if not flow.feeds(ids, node) and tensor(node).dim() > 1]
 
-    def regions(self) -> Iterator[Region]:
-        x, outs = self._tokens(), self._results()
+    def regions(self, extent: Extent) -> Iterator[Region]:
+        with_shared = Extent.SHARED_EXPERT in extent
+        x, outs = self._tokens(), [out for out in self._results() if not with_shared or self._adds_more(out)][:3]
         if x is None:
             return  # everything depends on these integers, as it does on a model's input ids
         if not outs:
@@ -140,8 +152,10 @@ class _Cuts:
         ):
             for weights in self._weights(x, out, width, dense) if width else [None]:
                 try:
-                    base = self._base(out, weights)
-                    yield _without_router(close(self.trace, x, self.ids, weights, dense, base, out))
+                    base = None if with_shared else self._base(out, weights)
+                    yield _without_router(
+                        close(self.trace, x, self.ids, weights, dense, base, out, Extent.ROUTER in extent)
+                    )
                 except Decline as decline:
                     failures.append(decline)
                     continue
@@ -166,7 +180,15 @@ class _Cuts:
         results = ((node, holder(self.trace, node)) for node in complete)
         return [
             node for node, result in results if is_float(result) and tensor(result).shape[:-1].numel() == self.tokens
-        ][:3]
+        ]
+
+    def _adds_more(self, out: Node) -> bool:
+        """Do matmuls reach it that are neither the router's nor the routed experts'?"""
+        others = self.flow.ancestors([out]) & ~self.flow.ancestors([self.ids, *self.experts])
+        matmuls = [
+            node for node in self.flow.nodes if any(isinstance(op.target, Contraction) for op in facts(node).ops)
+        ]
+        return (others & self.flow.bits(matmuls)).bit_count() >= 2
 
     def _weights(self, x: Node, out: Node, width: int, dense: bool) -> list[Node]:
         """The latest first, so that renormalising stays outside. Only a source of all later ones can close a region."""

@@ -101,6 +101,10 @@ class Example:
             return len(shape)
         return int(tensor.dim() > 0 and tensor.shape[0] in (self.tokens, shape[0]))
 
+    def blank(self, device: torch.device) -> Example:
+        """One token on a real device, with arbitrary values: enough for a guard."""
+        return self.resized(1, 1).map_tensors(lambda tensor: torch.zeros_like(tensor, device=device))
+
     def resized(self, batch: int, length: int) -> Example:
         """The same call for `batch` sequences of `length` tokens. Integers repeat the given ones."""
         rank, main = len(self.token_shape), self.values[self.main]

@@ -21,6 +21,7 @@ from moe_compiler.lowering.guards import check_plain
 from moe_compiler.lowering.listing import listing
 from moe_compiler.lowering.paths import Item, Path, dotted, resolve
 from moe_compiler.lowering.plan import Lowered, first_verified
+from moe_compiler.lowering.replace import replace as replace_region
 from moe_compiler.lowering.verify import Verified
 
 _LIFTED = "moe_compiler_inputs"  # holds, for the analysis, the parameters that a graph takes as arguments
@@ -34,7 +35,9 @@ class Outcome:
     declined: list[Decline]
 
 
-def lower_graph(original: GraphModule, inputs: Sequence[Any], op: Callable[..., torch.Tensor]) -> Outcome:
+def lower_graph(
+    original: GraphModule, inputs: Sequence[Any], op: Callable[..., torch.Tensor], op_without_backward: Any
+) -> Outcome:
     """`inputs` has a value for each placeholder. The original is not changed."""
     placeholders = [node for node in original.graph.nodes if node.op == "placeholder"]
     lifted = {
@@ -47,7 +50,11 @@ def lower_graph(original: GraphModule, inputs: Sequence[Any], op: Callable[..., 
 
     outcome, module = Outcome(original, [], []), _prepared(original, lifted)
     while verified := _next_block(module, example, op, outcome.declined):
-        outcome.fused.append(Lowered(verified.fusion.spec, verified.graph, listing(verified.regions[0])))
+        if verified.untrainable:
+            fusion = replace(verified.fusion, op=op_without_backward)
+            verified.graph = replace_region(verified.regions[0], fusion, example)
+        spec = verified.fusion.spec
+        outcome.fused.append(Lowered(spec, verified.graph, listing(verified.regions[0]), verified.routing_dtypes))
         module = _as_module(module, example, verified)
     if outcome.fused:
         outcome.module = _finished(original, module, lifted)

@@ -16,8 +16,9 @@ from torch import nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from moe_compiler.lowering import adapters
 from moe_compiler.lowering.capture import trace as targets
-from moe_compiler.lowering.capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, picks_implementation
+from moe_compiler.lowering.capture.forwards import TRANSFORMERS_IMPLEMENTATIONS, is_adapter, picks_implementation
 from moe_compiler.lowering.capture.recorder import is_user_file
 from moe_compiler.lowering.capture.shadow import has_state
 from moe_compiler.lowering.capture.surroundings import Surroundings
@@ -30,20 +31,28 @@ from moe_compiler.lowering.verify import Verified
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
 _ABSENT = object()
+STORE = "fused_weights"
 
-# (module, argument values, keywords) -> the experts' weights, or None if an assumption fails
+# (module, argument values, keywords) -> the experts' weights, [] if a store has them, or None if it does not fit
 Guard = Callable[[nn.Module, tuple[Any, ...], tuple[str, ...]], list[torch.Tensor] | None]
 
 
-def guard_source(module: nn.Module, example: Example, verified: Verified) -> tuple[str, dict[str, Any]]:
-    """The source of `guard`, and its globals. Declines if the module is in a state that cannot be fused."""
-    writer = _Writer(module)
+def guard_source(module: nn.Module, example: Example, verified: Verified, block: Path) -> tuple[str, dict[str, Any]]:
+    """The source of `guard`, and its globals. Declines if the module is in a state that cannot be fused.
+
+    `block` leads to the module that has a `STORE` in place of its weights, if they have been quantised or sharded.
+    """
+    writer = _Writer(module, set(verified.fusion.tensors))
     writer.arguments(example, verified.max_tokens)
     for region in verified.regions:
-        writer.calls(region)
+        writer.calls(region, example.grad)
         writer.reads(region)
     writer.surroundings(example)
+    if not verified.fusion.spec.shared:
+        writer.lines[f"if {STORE!r} in {writer.variable((*block, '_modules'))}: return []"] = None
     weights = [writer.weight(path) for path in verified.fusion.tensors]
+    for region in verified.regions:
+        writer.aliases(region)
     body = "".join(f"        {line}\n" for line in writer.lines)
     source = (
         f"def guard(module, values, keywords):\n    try:\n{body}        return [{', '.join(weights)}]\n"
@@ -53,8 +62,8 @@ def guard_source(module: nn.Module, example: Example, verified: Verified) -> tup
 
 
 class _Writer:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self._surroundings = module, Surroundings(module)
+    def __init__(self, module: nn.Module, weights: set[Path]) -> None:
+        self.module, self._surroundings, self._weights = module, Surroundings(module), weights
         self.lines: dict[str, None] = {}
         self.namespace: dict[str, Any] = {"torch": torch, "PLAIN_TENSORS": PLAIN_TENSORS, "hooks": nn.modules.module}
         self._variables: dict[Path, str] = {(): "module"}
@@ -98,7 +107,7 @@ class _Writer:
         self.require(f"torch.is_autocast_enabled({device_type!r}) is {example.autocast is not None}")
         if example.autocast:
             self.require(f"torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
-        self.lines[f"device = {main}.device"] = None
+        self.lines[f"device, grad = {main}.device, torch.is_grad_enabled()"] = None
         self.require(f"device.type in ({device_type!r}, 'meta')")
         for name, value in zip(names, example.values, strict=True):
             if not isinstance(value, torch.Tensor):
@@ -110,9 +119,11 @@ class _Writer:
         if max_tokens:
             self.require(f"{main}.numel() <= {max_tokens * example.values[example.main].shape[-1]}")
 
-    def calls(self, region: Region) -> None:
+    def calls(self, region: Region, grad: bool) -> None:
         """The modules whose forward is inlined must be as they were, with nothing that a call would trigger."""
         for call in sorted(region.inlined, key=lambda call: facts(call.marker).index if call.marker else 0):
+            if call.function:
+                continue
             module, name = resolve(self.module, call.path), self.variable(call.path)
             label = f"`{dotted(call.path)}`" if call.path else "it"
             source = facts(call.marker).source if call.marker else None
@@ -120,9 +131,13 @@ class _Writer:
                 if (chosen := module.config._experts_implementation) not in TRANSFORMERS_IMPLEMENTATIONS:
                     raise Decline(f"{label} runs its experts with the implementation {chosen!r}", source)
                 self.require(f"{name}.config._experts_implementation in {TRANSFORMERS_IMPLEMENTATIONS!r}")
+            if is_adapter(type(module)):
+                self.require(
+                    f"{self.constant(adapters.state_of)}({name}) == {self.constant(adapters.state_of(module))}"
+                )
             if not call.path:
                 continue
-            if module._forward_hooks or module._forward_pre_hooks:
+            if module._forward_hooks or module._forward_pre_hooks or (grad and _has_backward_hooks(module)):
                 raise Decline(f"{label} has hooks, which a fused block would not fire", source)
             if "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
                 raise Decline(f"the call of {label} is wrapped, as it is for offloading", source)
@@ -130,20 +145,22 @@ class _Writer:
                 raise Decline("global module hooks are registered, which a fused block would not fire", source)
             self.forbid("hooks._global_forward_hooks or hooks._global_forward_pre_hooks")
             self.forbid(f"{name}._forward_hooks or {name}._forward_pre_hooks or 'forward' in {name}.__dict__")
+            self.forbid("grad and (hooks._global_backward_hooks or hooks._global_backward_pre_hooks)")
+            self.forbid(f"grad and ({name}._backward_hooks or {name}._backward_pre_hooks)")
             self.value(call.path, module, strict=True)
             self.require(f"{self.constant(type(module))}.forward is {self.constant(type(module).forward)}")
 
     def reads(self, region: Region) -> None:
         trace = region.trace
         assignments = {facts(node).path: node for node in trace.graph.nodes if node.target is targets.assignment}
-        folded = [call.path for call in trace.calls if call not in region.inlined]
+        folded = [call.path for call in trace.calls if call not in region.inlined and not call.function]
         watched = {read.path for read in trace.reads if read.by in region.inlined}
         for path in trace.changes:
             if path in watched or not any(path[: len(prefix)] == prefix for prefix in folded):
                 raise Decline(f"each call changes `{dotted(path)}`", self._line_of(path))
         for read in sorted(trace.reads, key=lambda read: repr(read.path)):
             strict = read.by in region.inlined
-            if read.written_by or (read.path, strict) in self._guarded:
+            if read.written_by or (read.path, strict) in self._guarded or read.path in self._weights:
                 continue
             if assignment := assignments.get(read.path):
                 if strict and not isinstance(
@@ -153,7 +170,9 @@ class _Writer:
             elif read.path not in trace.changes:
                 self._guarded.add((read.path, strict))
                 self.attribute(read.path, strict)
-        for path, first in trace.aliases.items():
+
+    def aliases(self, region: Region) -> None:
+        for path, first in region.trace.aliases.items():
             if path in self._variables:
                 self.require(f"{self.variable(path)} is {self.variable(first)}")
 
@@ -184,9 +203,10 @@ class _Writer:
 
     def value(self, path: Path, value: Any, strict: bool) -> None:
         if isinstance(value, torch.Tensor):
-            name = self.variable(path)
-            shape = f" and {name}.shape == {tuple(value.shape)}" if strict else ""
-            self.require(f"{name}.dtype == {value.dtype}{shape}")
+            if path not in self._weights:
+                name = self.variable(path)
+                shape = f" and {name}.shape == {tuple(value.shape)}" if strict else ""
+                self.require(f"{name}.dtype == {value.dtype}{shape}")
         elif not strict:
             if isinstance(value, (int, str)):
                 self.equals(self.variable(path), value)
@@ -205,7 +225,7 @@ class _Writer:
 
     def surroundings(self, example: Example) -> None:
         if self._surroundings.mentions("is_grad_enabled"):
-            self.require(f"torch.is_grad_enabled() is {example.grad}")
+            self.require(f"grad is {example.grad}")
         for namespace, name in self._surroundings.globals.values():
             if isinstance(namespace[name], CONSTANTS) and not name.startswith("__"):
                 self.equals(f"{self.constant(namespace)}[{name!r}]", namespace[name])
@@ -213,11 +233,16 @@ class _Writer:
     def weight(self, path: Path) -> str:
         tensor, name = resolve(self.module, path), self.variable(path)
         check_plain(self.module, path)
-        self.value(path, tensor, strict=True)
+        self.require(f"{name}.dtype == {tensor.dtype} and {name}.shape == {tuple(tensor.shape)}")
         self.require(
             f"type({name}) in PLAIN_TENSORS and {name}.stride() == {tensor.stride()} and {name}.device == device"
         )
         return name
+
+
+def _has_backward_hooks(module: nn.Module) -> bool:
+    everywhere = nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks
+    return bool(everywhere or module._backward_hooks or module._backward_pre_hooks)
 
 
 def check_plain(module: nn.Module, path: Path) -> None:

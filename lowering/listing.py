@@ -43,7 +43,7 @@ def listing(region: Region) -> Listing:
         if about.ops:
             folded = [call for call in about.call.chain if call not in region.inlined]
             code = linecache.getline(*about.source).strip() if about.source else ""
-            code = f"{dotted(folded[-1].path)}(...)" if folded else code or _name(node)
+            code = f"{dotted(folded[-1].path)}(...)" if folded and not folded[-1].function else code or _name(node)
             steps["experts" if node in inside else "before" if about.index < end else "after", code] += len(about.ops)
     header = "# One recorded run, with every expert in use. * marks the region that is replaced.\n"
     return Listing(header + "\n".join(lines) + "\n", tuple(Step(*key, ops) for key, ops in steps.items()))  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import linecache
 from collections.abc import Callable
@@ -13,13 +14,17 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
+from moe_compiler.lowering.adapters import Adapters, match
 from moe_compiler.lowering.capture import capture, isolated
+from moe_compiler.lowering.capture.forwards import is_adapter
+from moe_compiler.lowering.capture.surroundings import Surroundings
 from moe_compiler.lowering.decline import Decline, Unexamined, declining
-from moe_compiler.lowering.detect import Proposals, propose
+from moe_compiler.lowering.detect import Extent, Proposals, propose
 from moe_compiler.lowering.example import CONSTANTS, Example
 from moe_compiler.lowering.guards import Guard, guard_source
 from moe_compiler.lowering.listing import Listing, listing
-from moe_compiler.lowering.paths import Path
+from moe_compiler.lowering.paths import Path, resolve
+from moe_compiler.lowering.replace import replace
 from moe_compiler.lowering.spec import BlockSpec
 from moe_compiler.lowering.verify import Verified, verify
 
@@ -31,6 +36,15 @@ class Lowered:
     spec: BlockSpec
     graph: Graph  # of `forward(module, tensors, *tensor arguments)`
     original: Listing
+    routing_dtypes: tuple[torch.dtype, torch.dtype]  # of the ids and the weights
+
+
+@dataclass(frozen=True)
+class Ops:
+    """What the fused nodes call."""
+
+    experts: Callable[..., torch.Tensor]
+    route: Callable[..., list[torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +52,34 @@ class Plan(Lowered):
     """A fused forward for any module, and any call, that passes the guard. It holds no tensor and no module."""
 
     tensors: tuple[Path, ...]
+    adapters: Adapters
+    untrainable: str  # why a call that needs gradients cannot use it, if so
+    shares_weights: bool  # the code around the experts reads their weights too
     guard: Guard
-    forward: Callable[..., Any]  # (module, the guard's result, *tensor arguments)
+    forward: Callable[..., Any]  # (module, the weights, *tensor arguments)
     tensor_arguments: tuple[int, ...]
 
-    def run(self, module: nn.Module, tensors: list[torch.Tensor], values: tuple[Any, ...]) -> Any:
-        return self.forward(module, tensors, *[values[index] for index in self.tensor_arguments])
+    def run(self, module: nn.Module, weights: Any, values: tuple[Any, ...]) -> Any:
+        return self.forward(module, weights, *[values[index] for index in self.tensor_arguments])
 
 
-def lower_block(module: nn.Module, example: Example, op: Callable[..., torch.Tensor]) -> Plan:
-    """`op` is what the fused node calls. Raises `Decline`."""
+def lower_block(
+    module: nn.Module, example: Example, ops: Ops, extent: Extent = Extent.EXPERTS, block: Path = ()
+) -> Plan:
+    """`block` is the part of `module` that holds the experts. Raises `Decline`."""
     # The device context slows every torch call, so it is entered only if needed.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with isolated(example), on_cpu, torch.no_grad():
         with declining(Unexamined):
-            sample = _distinctive(module, example)
-            proposals = propose(module, capture(module, sample), sample.tokens)
+            # Code that switches gradients on shows with them off; code that switches them off shows with them on.
+            asks = Surroundings(module).mentions("is_grad_enabled")
+            off, on = (dataclasses.replace(example, grad=example.grad if asks else grad) for grad in (False, True))
+            sample = _distinctive(module, off)
+            proposals = propose(module, capture(module, sample), sample.tokens, extent)
         with declining(Decline):
-            return _finish(module, example, first_verified(module, example, proposals, op))
+            verified = first_verified(module, on, proposals, ops.experts)
+            graph = _with_router(verified, on, ops) if Extent.ROUTER in extent else verified.graph
+            return _finish(module, example, verified, graph, block)
 
 
 def first_verified(
@@ -70,14 +94,30 @@ def first_verified(
     raise [*failures, *proposals.failures][0]
 
 
-def _finish(module: nn.Module, example: Example, verified: Verified) -> Plan:
-    code = verified.graph.python_code("module")
+def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
+    """At two token counts, since one could equal another size by chance."""
+    first = verified.regions[0]
+    second = next(region for region in verified.regions if region.tokens not in (1, first.tokens))
+    graphs = [replace(region, verified.fusion, example, ops.route) for region in (first, second)]
+    if str(graphs[0]) != str(graphs[1]):
+        raise Decline("its router depends on the number of tokens")
+    return graphs[0]
+
+
+def _finish(module: nn.Module, example: Example, verified: Verified, graph: Graph, block: Path) -> Plan:
+    code, fusion = graph.python_code("module"), verified.fusion
+    calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
+    layers = [path for path in calls if is_adapter(type(resolve(module, path)))]
     return Plan(
-        verified.fusion.spec,
-        verified.graph,
+        fusion.spec,
+        graph,
         listing(verified.regions[0]),
-        verified.fusion.tensors,
-        _define("guard", *guard_source(module, example, verified)),
+        verified.routing_dtypes,
+        fusion.tensors,
+        match(module, layers, fusion.spec, fusion.tensors),
+        verified.untrainable,
+        verified.shares_weights,
+        _define("guard", *guard_source(module, example, verified, block)),
         _define("forward", code.src.replace("(self, ", "(", 1), code.globals),
         tuple(index for index, value in enumerate(example.values) if isinstance(value, torch.Tensor)),
     )

@@ -12,6 +12,7 @@ from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.ghost import leaves, storage_of
 from moe_compiler.lowering.capture.trace import Call, Place, Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.example import CONSTANTS
 from moe_compiler.lowering.paths import dotted
 
 
@@ -25,6 +26,7 @@ class Boundary:
     base: Place | None
     out: Hashable  # a site: loops run it a varying number of times, and the last one counts
     dense: bool
+    with_router: bool
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Region:
     out: Node  # completes the sum
     nodes: list[Node]
     inlined: set[Call]  # the other calls stay calls
+    with_router: bool = False  # the calls that choose the experts are inlined too
 
     @property
     def tokens(self) -> int:
@@ -51,7 +54,13 @@ class Region:
     def boundary(self) -> Boundary:
         weights, base = (facts(node).place if node else None for node in (self.weights, self.base))
         return Boundary(
-            facts(self.x).place, facts(self.ids).place, weights, base, facts(self.out).place.site, self.dense
+            facts(self.x).place,
+            facts(self.ids).place,
+            weights,
+            base,
+            facts(self.out).place.site,
+            self.dense,
+            self.with_router,
         )
 
 
@@ -81,15 +90,24 @@ def locate(trace: Trace, boundary: Boundary) -> Region:
         raise Decline("it takes another path at other sizes or routings", branches[0] if branches else None)
     x, ids, weights, base = (place and nodes[place] for place in places)
     assert x and ids
-    return close(trace, x, ids, weights or None, boundary.dense, base or None, outs[-1])
+    return close(trace, x, ids, weights or None, boundary.dense, base or None, outs[-1], boundary.with_router)
 
 
-def close(trace: Trace, x: Node, ids: Node, weights: Node | None, dense: bool, base: Node | None, out: Node) -> Region:
+def close(
+    trace: Trace,
+    x: Node,
+    ids: Node,
+    weights: Node | None,
+    dense: bool,
+    base: Node | None,
+    out: Node,
+    with_router: bool = False,
+) -> Region:
     """Collect the region. Whatever steers Python in the modules that hold it belongs to it too."""
     edges = [node for node in (x, ids, weights, base) if node]
     unfoldable = _unfoldable(trace, edges)
     escapes = [node for node in trace.graph.nodes if facts(node).escapes]
-    inlined = {trace.root}
+    inlined = set(facts(_origin(ids)).call.chain) if with_router else {trace.root}
     while True:
         nodes = _collect(trace, [out, *(node for node in escapes if facts(node).call in inlined)], edges, out)
         calls = {facts(node).call for node in nodes if node.target is not targets.stored_tensor}
@@ -106,7 +124,24 @@ def close(trace: Trace, x: Node, ids: Node, weights: Node | None, dense: bool, b
             is_meanwhile = facts(edge).index < facts(node).index <= facts(out).index
             if is_meanwhile and storage in facts(node).writes and not (edge is base is not x and node in nodes):
                 raise Decline("it changes the experts' inputs in place", facts(node).source)
-    return Region(trace, x, ids, weights, dense, base, out, sorted(nodes, key=lambda node: facts(node).index), inlined)
+    return Region(
+        trace,
+        x,
+        ids,
+        weights,
+        dense,
+        base,
+        out,
+        sorted(nodes, key=lambda node: facts(node).index),
+        inlined,
+        with_router,
+    )
+
+
+def _origin(ids: Node) -> Node:
+    """The node that made the first integers out of floating values."""
+    sources = [read for read in facts(ids).reads if tensor_of(read) is None or not tensor(read).is_floating_point()]
+    return _origin(sources[0]) if sources else ids
 
 
 def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> set[Node]:
@@ -159,10 +194,17 @@ def _unfoldable(trace: Trace, edges: Iterable[Node]) -> set[Call]:
             unfoldable |= {call for call in left if source not in returned[call]}
     deciding = {outer for node in trace.graph.nodes if facts(node).escapes for outer in facts(node).call.chain}
     unfoldable |= {call for call in trace.calls if call in deciding and not _is_traceable(call.result)}
+    unfoldable |= {call for call in trace.calls if call.function and not _is_replayable(call)}
     for read in trace.reads:
         if read.written_by:
             unfoldable |= set(read.written_by.chain) - set(read.by.chain)
     return unfoldable
+
+
+def _is_replayable(call: Call) -> bool:
+    assert call.marker
+    arguments = [*call.marker.args, *call.marker.kwargs.values()]
+    return _is_traceable(call.result) and all(isinstance(a, CONSTANTS) or _is_traceable(a) for a in arguments)
 
 
 def _is_traceable(result: object) -> bool:

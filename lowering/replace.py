@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +13,13 @@ from torch.fx import Graph, Node
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.ghost import leaves, map_leaves, storage_of
-from moe_compiler.lowering.capture.trace import Autocast, Call, facts, tensor_of
+from moe_compiler.lowering.capture.trace import Call, Facts, facts, tensor_of
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.modes import applying, under_autocast, without_gradients
 from moe_compiler.lowering.paths import Item, Path
 from moe_compiler.lowering.region import Region, is_alias, tensor
+from moe_compiler.lowering.router import Router, find_router
 from moe_compiler.lowering.spec import BlockSpec
 
 
@@ -35,13 +37,13 @@ class Fusion:
     token_axes: dict[Hashable, int | None] = field(default_factory=dict)
 
 
-def replace(region: Region, fusion: Fusion, example: Example) -> Graph:
-    """The graph of `forward(module, tensors, *tensor arguments)`."""
-    return _Builder(region, fusion, example).build()
+def replace(region: Region, fusion: Fusion, example: Example, route: Callable[..., Any] | None = None) -> Graph:
+    """The graph of `forward(module, tensors, *tensor arguments)`. With `route`, the router becomes a call of it."""
+    return _Builder(region, fusion, example, route).build()
 
 
 class _Builder:
-    def __init__(self, region: Region, fusion: Fusion, example: Example) -> None:
+    def __init__(self, region: Region, fusion: Fusion, example: Example, route: Callable[..., Any] | None) -> None:
         self.region, self.trace, self.fusion, self.example = region, region.trace, fusion, example
         self.graph = Graph()
         self.module, self.tensors = self.graph.placeholder("module"), self.graph.placeholder("tensors")
@@ -49,6 +51,8 @@ class _Builder:
         self.attributes: dict[Path, Node] = {(): self.module}
         self.inputs = [node for node in self.trace.inputs if tensor_of(node) is not None]
         self.inside = set(region.nodes)
+        self.route, self.router = route, route and find_router(region)
+        self.used: set[Node] = set()  # the router's nodes whose values other code needs
         self.in_place = region.base is not None and is_alias(region.result, region.base)
 
     def build(self) -> Graph:
@@ -60,6 +64,8 @@ class _Builder:
             call = self._folded(node)
             if node is self.region.out:
                 self._fuse()
+            elif self.router and node is self.router.nodes[0]:
+                self._fuse_router(self.router, [node for node in self.router.nodes if node in self.used])
             elif call:
                 self._call(call)
             elif node not in self.copies:
@@ -112,6 +118,11 @@ class _Builder:
                 self.in_place and node in self.inside and facts(node).writes and node is not region.out
             ):
                 continue
+            if self.router and node in self.router.nodes:
+                self.used.add(node)
+                live.add(self.router.nodes[0])
+                pending += [source for source in self.router.inputs for source in self._with_writers(source)]
+                continue
             live.add(node)
             if node is region.out:
                 edges = [edge for edge in (region.x, region.ids, region.weights, region.base) if edge]
@@ -135,6 +146,11 @@ class _Builder:
                     "an expert's own result is used outside the weighted sum", facts(next(outside, node)).source
                 )
         return [node for node in nodes if node in live]
+
+    def _with_writers(self, source: Node) -> list[Node]:
+        assert self.router
+        earlier = list(self.trace.graph.nodes)[: facts(self.router.nodes[0]).index]
+        return [source, *(node for node in earlier if storage_of(tensor(source)) in facts(node).writes)]
 
     def _stored_behind(self, node: Node) -> list[Node]:
         tensors = [operand.tensor for op in facts(node).ops for operand in op.inputs]
@@ -176,19 +192,22 @@ class _Builder:
         elif node.op == "output":
             self.graph.output(*args)
         else:
-            self.copies[node] = self._add(node.op, node.target, args, kwargs, about.autocast)
+            self.copies[node] = self._add(node.op, node.target, args, kwargs, about)
 
-    def _add(self, kind: str, target: Any, args: Any, kwargs: Any, autocast: Autocast) -> Node:
-        if autocast != self.example.autocast:
-            kind, target = "call_function", _under_autocast(target, self.example.device.type, autocast)
+    def _add(self, kind: str, target: Any, args: Any, kwargs: Any, about: Facts) -> Node:
+        if about.autocast != self.example.autocast:
+            kind, target = "call_function", under_autocast(target, self.example.device.type, about.autocast)
+        if about.no_grad and not isinstance(about.value, (int, float)):
+            kind, target = "call_function", without_gradients(target)
         return self.graph.create_node(kind, target, tuple(args), kwargs)
 
     def _call(self, call: Call) -> None:
         assert call.marker
         args, kwargs = self._arguments(call.marker)
-        node = self._add(
-            "call_method", "__call__", (self._attribute(call.path), *args), kwargs, facts(call.marker).autocast
-        )
+        if call.function:
+            node = self._add("call_function", applying(call.function), args, kwargs, facts(call.marker))
+        else:
+            node = self._add("call_method", "__call__", (self._attribute(call.path), *args), kwargs, facts(call.marker))
         self._unpack(call, call.result, node)
 
     def _unpack(self, call: Call, result: Any, node: Node) -> None:
@@ -199,6 +218,19 @@ class _Builder:
             for key, item in result.items() if isinstance(result, dict) else enumerate(result):
                 if next(leaves(item, Node), None):
                     self._unpack(call, item, self.graph.call_function(operator.getitem, (node, key)))
+
+    def _fuse_router(self, router: Router, used: list[Node]) -> None:
+        assert self.route
+        places = {node: (storage_of(value), value.shape) for node in used if (value := tensor_of(node)) is not None}
+        outputs = {place: node for node, place in places.items()}
+        if len(dict(outputs.keys())) < len(outputs):
+            raise Decline("a router's value is used in two shapes")
+        arguments = ([self.copies[node] for node in router.inputs], router.program(list(outputs.values())).key)
+        results = self.graph.call_function(self.route, arguments)
+        items = {
+            place: self.graph.call_function(operator.getitem, (results, index)) for index, place in enumerate(outputs)
+        }
+        self.copies |= {node: items[place] for node, place in places.items()}
 
     def _fuse(self) -> None:
         region, fusion, graph, spec = self.region, self.fusion, self.graph, self.fusion.spec
@@ -226,14 +258,14 @@ class _Builder:
             ids = graph.call_function(
                 torch.where, (graph.call_method(fusion.weight_test, (weights, 0)), ids, spec.experts)
             )
-        self.fused = graph.call_function(fusion.op, (x, ids, weights, self.tensors, spec.text))
+        op = without_gradients(fusion.op) if facts(region.out).no_grad else fusion.op
+        self.fused = graph.call_function(op, (x, ids, weights, self.tensors, spec.text))
 
         if region.base:
             base = self.copies[region.base]
-            total = graph.call_method(
-                "add_" if self.in_place else "add",
-                (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1],
-            )
+            terms = (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1]
+            about = dataclasses.replace(facts(region.out), autocast=self.example.autocast)
+            total = self._add("call_method", "add_" if self.in_place else "add", terms, {}, about)
             if self.in_place:
                 self.copies[region.out] = total
             else:
@@ -267,13 +299,3 @@ def _constants(value: Any) -> Sequence[Any]:
         items = (value.start, value.stop, value.step) if isinstance(value, slice) else value
         return [leaf for item in (items.values() if isinstance(items, dict) else items) for leaf in _constants(item)]
     return [] if isinstance(value, Node) else [value]
-
-
-@functools.cache
-def _under_autocast(target: Any, device_type: str, dtype: Autocast) -> Callable[..., Any]:
-    def under_autocast(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, dtype, enabled=dtype is not None):
-            return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
-
-    under_autocast.__name__ = f"{getattr(target, '__name__', target).strip('_')}_under_autocast"
-    return under_autocast

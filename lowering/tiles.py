@@ -166,11 +166,13 @@ def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
     """An estimate in bytes; the tests compare it with what Triton allocates."""
     stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
     stored = stored[: len(matmul.results)]
-    column_bytes = len(stored) if spec.format else sum(dtype.itemsize for dtype in stored)
-    pipeline = tile.stages * tile.depth * (tile.rows * spec.dtype.itemsize + tile.columns * column_bytes)
+    is_packed = spec.format is not None and spec.format.name == "int4"
+    column_bytes = sum(dtype.itemsize for dtype in stored) / (4 if is_packed else 1)
+    row_bytes = 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
+    pipeline = int(tile.stages * tile.depth * (tile.rows * row_bytes + tile.columns * column_bytes))
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
-    if spec.format and spec.format.quantizes_tokens and tile.columns == BLOCK:
-        pipeline, converted = tile.stages * tile.depth * (tile.rows + tile.columns * column_bytes), 8192
+    if tile.swapped or row_bytes == 1:  # only the scales
+        converted = 8192
     result = tile.rows * tile.columns * spec.dtype.itemsize // tile.pieces
     barriers = 1024
     # A persistent program loads its next tile while it stores this one.

@@ -12,15 +12,16 @@ from torch import nn
 from torch.fx import Graph
 
 from moe_compiler.lowering import probes
-from moe_compiler.lowering.capture.ghost import MAX_KNOWN_FLOATS, Argument, leaves
+from moe_compiler.lowering.capture.ghost import MAX_KNOWN_FLOATS, Argument, leaves, storage_of
 from moe_compiler.lowering.capture.recorder import MAX_NODES
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decisions import Decisions
 from moe_compiler.lowering.decline import CannotRun, Decline
-from moe_compiler.lowering.detect import Candidate
+from moe_compiler.lowering.detect import Candidate, Extent
 from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.gradients import why_untrainable
 from moe_compiler.lowering.lift import Lifted, Mixture, lift
-from moe_compiler.lowering.lift.experts import Expert, assemble
+from moe_compiler.lowering.lift.experts import Expert, assemble, with_shared_expert
 from moe_compiler.lowering.lift.terms import MAX_TOKENS
 from moe_compiler.lowering.paths import resolve
 from moe_compiler.lowering.probes import Probe, Routings
@@ -32,6 +33,7 @@ from moe_compiler.lowering.tiles import power_of_two
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
 LARGE_PROBE_ROWS = 2**19
+SHARED_EXPERT_TOKENS = 16  # beyond, a dense matmul of its own is as quick
 
 
 @dataclass
@@ -39,7 +41,24 @@ class Verified:
     fusion: Fusion
     graph: Graph
     regions: list[Region]
-    max_tokens: int | None  # set if Python could branch, unseen, beyond the largest probe
+    max_tokens: int | None  # if Python could branch, unseen, beyond the largest probe; or if the plan stops paying
+
+    @property
+    def untrainable(self) -> str:
+        return next((decline.described for decline in map(why_untrainable, self.regions) if decline), "")
+
+    @property
+    def shares_weights(self) -> bool:
+        region, inside = self.regions[0], set(self.regions[0].nodes)
+        paths = set(self.fusion.tensors)
+        storages = {storage_of(tensor(node)) for node in inside if facts(node).path in paths}
+        others = (op for node in region.trace.graph.nodes if node not in inside for op in facts(node).ops)
+        return any(storage_of(operand.tensor) in storages for op in others for operand in op.inputs)
+
+    @property
+    def routing_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        region = self.regions[0]
+        return tensor(region.ids).dtype, tensor(region.weights).dtype if region.weights else torch.float32
 
 
 def verify(module: nn.Module, example: Example, candidate: Candidate, op: Callable[..., torch.Tensor]) -> Verified:
@@ -64,6 +83,11 @@ class _Verifier:
             spec, paths = assemble(
                 self.experts, self.top_k, tensor(region.result).dtype, lambda p: resolve(self.module, p)
             )
+            self.shared = self._shared_expert(lifted) if Extent.SHARED_EXPERT in self.candidate.extent else []
+            for shared in self.shared:
+                spec, paths = with_shared_expert(
+                    spec, paths, self.experts[0], shared, lambda p: resolve(self.module, p)
+                )
             if len(lifted.weight_tests) > 1:
                 raise Decline("it tests its routing weights in two different ways")
             in_range = self.candidate.ids.choices == self.count
@@ -82,7 +106,14 @@ class _Verifier:
         tokens = self._probe_large(region, lifted)
         sizes = {size for path in paths for size in resolve(self.module, path).shape}
         self.decisions.check(tokens, sizes | {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features})
-        return Verified(self.fusion, self.graph, self.regions, tokens if self.decisions.leaks_counts else None)
+        limit = SHARED_EXPERT_TOKENS if self.shared else tokens if self.decisions.leaks_counts else None
+        return Verified(self.fusion, self.graph, self.regions, limit)
+
+    def _shared_expert(self, lifted: Lifted) -> list[Expert]:
+        unweighted = [expert for expert, column in lifted.mixtures[0].summands if column is None]
+        if self.boundary.weights is None or len(unweighted) != 1:
+            raise Decline("it has no single shared expert")
+        return unweighted
 
     def _wraps(self) -> bool:
         """Does the id -1 mean the last expert, as it does when it is used as an index?"""
@@ -190,6 +221,7 @@ class _Verifier:
         if probe.weight is not None and mixture.ids == tuple(probe.ids[0].tolist()):
             passes = probe.weight > 0 if self.fusion.weight_test == "gt" else probe.weight != 0
             wanted = wanted if passes else Counter()
+        wanted.update((expert, None) for expert in self.shared)
         if (found := Counter(mixture.summands)) != wanted:
             raise Decline(
                 "a token gets more than its experts' results" if found - wanted else "a token loses an expert's result"

@@ -12,7 +12,7 @@ from torch import nn
 
 from .dispatch import State
 from .examples import example_for, observe
-from .install import install, uninstall
+from .install import install, install_on_adapters, install_shortcuts, uninstall
 from .lowering import pointwise
 from .lowering.capture.ghost import leaves
 from .lowering.decline import CannotRun, Decline
@@ -20,8 +20,10 @@ from .lowering.example import Example
 from .lowering.fx_pass import lower_graph
 from .lowering.plan import Lowered, Plan
 from .lowering.spec import dtype_name
+from .ops import experts
 from .report import DeclinedBlock, FusedBlock, Report
 from .search import Finding, Search
+from .stores import as_before, store_of
 
 ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 
@@ -48,7 +50,7 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
     if strict and (report.declined or not report.fused):
         causes = (finding.outcome for finding in findings if isinstance(finding.outcome, Decline))
         raise NotFusedError(report) from next(causes, None)
-    install_blocks(findings, {})
+    install_blocks(model, findings, {})
     return report
 
 
@@ -60,6 +62,9 @@ def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
 def restore(model: nn.Module) -> None:
     """Undo `rewrite`."""
     _check_model(model)
+    for path, module in model.named_modules():
+        if (store := store_of(module)) is not None:
+            raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {store.description}, for good")
     for module in model.modules():
         uninstall(module)
 
@@ -88,15 +93,17 @@ def lower_blocks(
     inputs += [default for node in placeholders[len(inputs) :] for default in node.args]
     if len(inputs) != len(placeholders):
         raise TypeError(f"example_inputs: expected {len(placeholders)} for this graph, got {len(inputs)}")
-    outcome = lower_graph(graph_module, inputs, torch.ops.moe_compiler.experts.default)
+    outcome = lower_graph(graph_module, inputs, experts, torch.ops.moe_compiler.experts_without_backward.default)
     outcomes: list[Lowered | Decline] = [*outcome.fused, *outcome.declined]
     return outcome.module, [Finding(f"graph.{index}", graph_module, each) for index, each in enumerate(outcomes)]
 
 
-def install_blocks(findings: list[Finding], states: MutableMapping[type, State]) -> None:
+def install_blocks(model: nn.Module, findings: list[Finding], states: MutableMapping[type, State]) -> None:
     for finding in findings:
         if isinstance(finding.outcome, Plan):
             install(finding.module, finding.outcome, states)
+    install_on_adapters(model, states)
+    install_shortcuts(model, {id(f.module) for f in findings if isinstance(f.outcome, Plan)}, states)
 
 
 def _check_model(model: object) -> None:
@@ -107,7 +114,8 @@ def _check_model(model: object) -> None:
 def find_blocks(model: nn.Module, example_inputs: ExampleInputs) -> list[Finding]:
     _check_model(model)
     model = vars(model)["_modules"].get("_orig_mod", model)  # what torch.compile wraps
-    return Search({} if example_inputs is None else _examples(model, example_inputs)).find(model)
+    with as_before(model):
+        return Search({} if example_inputs is None else _examples(model, example_inputs)).find(model)
 
 
 def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Example]:

@@ -35,10 +35,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], mode: Any = No
         "Call moe_compiler.rewrite(model) before compiling.",
         stacklevel=2,
     )
-    needs_gradients = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
-    return torch._TorchCompileInductorWrapper(mode, options, None)(
-        graph if needs_gradients else lower(graph, inputs), inputs
-    )
+    return torch._TorchCompileInductorWrapper(mode, options, None)(lower(graph, inputs), inputs)
 
 
 def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +77,7 @@ def _compile(context: Callable[[Any], Any], target: Any) -> Any:
 
 def _rewrite(model: nn.Module) -> None:
     findings = [finding for finding in find_blocks(model, None) if not hasattr(finding.module, STATE)]
-    install_blocks(findings, _states)
+    install_blocks(model, findings, _states)
     if (report := summarise(findings)).declined:
         warnings.warn(f"moe-compiler: {report}", stacklevel=5)
 

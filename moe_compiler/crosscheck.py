@@ -1,4 +1,4 @@
-"""The last check on a plan: where the weights are real, it must give the original's numbers."""
+"""The last check on a plan: where the weights are real, it must give the original's numbers, less adapters."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .lowering.capture import isolated
-from .lowering.capture.forwards import original_forward, traced_forward
+from .lowering.capture.forwards import is_adapter, original_forward, traced_forward
 from .lowering.capture.ghost import leaves
 from .lowering.capture.shadow import Shadows
 from .lowering.capture.surroundings import Surroundings
@@ -44,7 +44,7 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
 
     got = run(lambda block, call: plan.run(block, weights, call.values))
     try:
-        want = run(with_forward(original_forward(type(module))))
+        want = run(with_forward((traced_forward if is_adapter(type(module)) else original_forward)(type(module))))
     except RuntimeError:  # transformers' grouped_mm refuses odd sizes and autocast, and its loop does not
         want = run(with_forward(traced_forward(type(module))))
     for ours, theirs in zip(got, want, strict=True):

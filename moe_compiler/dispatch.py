@@ -12,20 +12,24 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from .adapted import Adapted
 from .lowering.decline import Decline
 from .lowering.example import CONSTANTS, Example
+from .lowering.guards import STORE
 from .lowering.plan import Plan
 from .planner import call_fingerprint, known_plan, new_plan
+from .shortcuts import Shortcuts, can_take_shortcuts
+from .stores import store_of
 from .torch_state import constant_when_compiling, is_transformed
 
 STATE = "_moe_compiler_state"
+SHORTCUT = "_moe_compiler_shortcut"
 PICKLE_VERSION = 1
 MAX_LOWERINGS = 32  # a model that changes on every call must not be analysed on every call
-_NO_BACKWARD = "there is no fused backward, and this call needs gradients; for inference, use torch.no_grad()"
 
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
-Choice = tuple[Plan, list[torch.Tensor]]  # with the weights that the plan reads
+Choice = tuple[Plan, Any]  # with the weights that the plan reads: tensors, or an `ops.Source`
 
 
 @dataclass(eq=False)
@@ -33,9 +37,11 @@ class State:
     """Shared by a model's blocks of one class, so that they share plans and graphs, and each warning comes once."""
 
     plans: list[Plan] = field(default_factory=list)  # only ever appended to: Dynamo may be part-way through reading it
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
     warned: set[str] = field(default_factory=set)
     refusals: set[Hashable] = field(default_factory=set)
     lowerings: int = 0
+    of_wrappers: dict[type, State] = field(default_factory=dict)
     members: WeakValueDictionary[int, nn.Module] = field(default_factory=WeakValueDictionary)
 
     def __post_init__(self) -> None:
@@ -72,8 +78,13 @@ def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | No
     state: State | None = getattr(module, STATE, None)
     if state is None:
         return None
-    if _need_gradients(values) or _need_gradients(module.parameters()) or is_transformed():
-        chosen, reason = None, _NO_BACKWARD
+    holder = getattr(module, SHORTCUT, None)  # of a shortcut: the name of the child with the experts, or ""
+    if holder is not None and (chosen := _choose_shortcut(module, state, holder, values, keywords)):
+        return chosen
+    if holder:
+        return None
+    if is_transformed():
+        chosen, reason = None, "the fused ops have no rules for torch.func's transforms"
     elif torch.compiler.is_dynamo_compiling():
         reason = _prepare_to_compile(state.key, _sketch(values), keywords)
         chosen = _first_match(state.plans, module, values, keywords)
@@ -82,15 +93,42 @@ def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | No
     else:
         reason = _adapt(module, state, values, keywords)
         chosen = _first_match(state.plans, module, values, keywords)
-    if chosen and _need_gradients(chosen[1]):  # DataParallel's replicas have no `parameters()`
-        chosen, reason = None, _NO_BACKWARD
-    if chosen is None and reason:
+    if chosen is not None and chosen[0].untrainable and _need_gradients(module, values, chosen[1]):
+        chosen, reason = None, f"this call needs gradients, and {chosen[0].untrainable}"
+    if chosen:
+        return _with_source(module, module, *chosen)
+    if (store := store_of(module)) is not None:
+        cause = reason or "the analysis declined a call like this one before"
+        raise RuntimeError(
+            f"{type(module).__name__}'s experts are {store.description}, so it must run fused, but {cause}"
+        )
+    if reason:
         _warn(state.key, f"moe-compiler runs the original {type(module).__name__}.forward: {reason}")
-    return chosen
+    return None
 
 
-def _need_gradients(values: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+def _choose_shortcut(module: nn.Module, state: State, holder: str, values: Values, keywords: Keywords) -> Choice | None:
+    x = values[0] if values else None
+    if not isinstance(x, torch.Tensor) or not can_take_shortcuts(x) or _need_gradients(module, values):
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        _prepare_to_compile(state.key, _sketch(values), keywords, holder)
+    else:
+        state.shortcuts.prepare(module, holder, values, keywords)
+    chosen = _first_match(state.shortcuts.plans, module, values, keywords)
+    return chosen and _with_source(module, getattr(module, holder) if holder else module, *chosen)
+
+
+def _with_source(module: nn.Module, block: nn.Module, plan: Plan, tensors: list[torch.Tensor]) -> Choice:
+    if plan.adapters:
+        return plan, Adapted(module, tensors, plan.adapters)
+    return plan, tensors or block._modules[STORE]
+
+
+def _need_gradients(module: nn.Module, values: Values, tensors: Iterable[torch.Tensor] = ()) -> bool:
+    """DataParallel's replicas have no `parameters()`, so their weights are asked too."""
+    groups = (values, tensors, module.parameters()) if torch.is_grad_enabled() else ()
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for group in groups for value in group)
 
 
 def _first_match(plans: list[Plan], module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
@@ -103,14 +141,15 @@ def _first_match(plans: list[Plan], module: nn.Module, values: Values, keywords:
 
 def _adapt(module: nn.Module, state: State, values: Values, keywords: Keywords) -> str:
     """Add a plan for a call that no plan fits. Returns why there is none, unless that needs no saying."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if any(tensor.numel() == 0 for tensor in tensors):
-        return ""  # nothing to learn from, and nothing to gain
+    if any(isinstance(value, torch.Tensor) and value.numel() == 0 for value in values):
+        if store_of(module) is None:
+            return ""  # nothing to learn from, and nothing to gain
+        values = _blanks(_sketch(values))
     try:
         if plan := known_plan(module, values, keywords) or _lower(module, state, values, keywords):
             state.plans.append(plan)
     except Decline as decline:
-        return decline.reason + (f" ({decline.source})" if decline.source else "")
+        return decline.described
     return ""
 
 
@@ -151,17 +190,26 @@ def _sketch(values: Values) -> tuple[tuple[Any, ...], ...]:
     return tuple(sketches)
 
 
-@constant_when_compiling
-def _prepare_to_compile(key: str, sketches: tuple[tuple[Any, ...], ...], keywords: Keywords) -> str:
-    """Runs for real while Dynamo traces, so that plans can be made even under `fullgraph=True`."""
+def _blanks(sketches: tuple[tuple[Any, ...], ...]) -> Values:
+    """One token's arguments."""
 
     def blank(dtype: torch.dtype, device: torch.device, token_axes: int, tail: tuple[int, ...]) -> torch.Tensor:
         row = torch.arange(tail[0], device=device).to(dtype) if tail else torch.zeros((), dtype=dtype, device=device)
         return row.repeat(*[1] * (token_axes + len(tail))) if token_axes else row
 
-    state, values = _states[key], tuple(blank(*sketch) if len(sketch) > 1 else sketch[0] for sketch in sketches)
+    return tuple(blank(*sketch) if len(sketch) > 1 else sketch[0] for sketch in sketches)
+
+
+@constant_when_compiling
+def _prepare_to_compile(
+    key: str, sketches: tuple[tuple[Any, ...], ...], keywords: Keywords, holder: str | None = None
+) -> str:
+    """Runs for real while Dynamo traces, so that plans, or shortcuts, can be made even under `fullgraph=True`."""
+    state, values = _states[key], _blanks(sketches)
     members = list(state.members.values())
-    if members and not any(_first_match(state.plans, member, values, keywords) for member in members):
+    if members and holder is not None:
+        state.shortcuts.prepare(members[0], holder, values, keywords)
+    elif members and not any(_first_match(state.plans, member, values, keywords) for member in members):
         return _adapt(members[0], state, values, keywords)
     return "no plan fits this block and these inputs, and none can be made for it during compilation"
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.fx import Node
 
 from .lowering.capture import capture
-from .lowering.capture.forwards import original_forward
+from .lowering.capture.forwards import is_adapter, original_forward
 from .lowering.capture.ghost import Ghost, leaves
 from .lowering.capture.trace import tensor_of
 from .lowering.decline import CannotRun, Decline
@@ -57,7 +57,9 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def could_hold_experts(module: nn.Module) -> bool:
-    if type(module) is nn.Linear or not has_forward(module):  # there are thousands of linear layers
+    if (
+        type(module) is nn.Linear or not has_forward(module) or is_adapter(type(module))
+    ):  # there are thousands of linear layers
         return False
     return sum(itertools.islice((matrix.dim() - 1 for matrix in _matrices(module)), 2)) >= 2
 

@@ -7,32 +7,77 @@ copying, pickling and DataParallel, and lets torch.compile share one graph among
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import MutableMapping
+from contextlib import suppress
 from typing import Any, cast
 
 from torch import nn
 
-from .dispatch import PICKLE_VERSION, STATE, State, check_pickle_version, choose
-from .lowering.capture.forwards import FUSED_MARK, original_forward
+from .dispatch import PICKLE_VERSION, SHORTCUT, STATE, State, check_pickle_version, choose
+from .lowering.capture.forwards import FUSED_MARK, is_adapter, original_forward
 from .lowering.decline import Decline
 from .lowering.example import bind, parameter_names
 from .lowering.plan import Plan
+from .stores import store_of
 
 _WRAPPED_FORWARDS = ("forward", "_old_forward")  # where accelerate keeps the bound method
 
 
-def install(module: nn.Module, plan: Plan, states: MutableMapping[type, State]) -> None:
-    """`states` is shared by the calls for one model."""
+def install(module: nn.Module, plan: Plan | None, states: MutableMapping[type, State]) -> State:
+    """`states` is shared by the calls for one model. Without a plan, the first call makes one."""
     if not hasattr(type(module), "_moe_compiler_original"):
         _swap_class(module, _fused_class(cast(type, type(module))))
     state = states.setdefault(type(module), State())
     state.adopt(module)
-    if plan not in state.plans:
+    if plan and plan not in state.plans:
         state.plans.append(plan)
+    return state
+
+
+def install_shortcuts(model: nn.Module, blocks: set[int], states: MutableMapping[type, State]) -> None:
+    """On the module that has both a block and its router: the block itself, or else its parent."""
+    for module in model.modules():
+        children = [name for name, child in module._modules.items() if id(child) in blocks and not _routes(child)]
+        if (id(module) in blocks or len(children) == 1) and _routes(module) and not is_adapter(type(module)):
+            with suppress(Decline):
+                check_installable(module)
+                holder = vars(module)[SHORTCUT] = "" if id(module) in blocks else children[0]
+                install(module, None, states).shortcuts.prepare_ahead(module, holder)
+
+
+def _routes(module: Any) -> bool:
+    """Does it take just the tokens?"""
+    parameters = list(inspect.signature(original_forward(type(module))).parameters.values())[1:]
+    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) == 1
+
+
+def install_on_adapters(model: nn.Module, states: MutableMapping[type, State]) -> None:
+    """PEFT's wrapper of a block would add a full-size delta to its weights on each call, unless it is fused too."""
+    _watch_for_adapters()
+    for module in reversed(list(model.modules())):
+        if _wraps_block(module, module._modules.get("base_layer")):
+            install(module, None, states)
+
+
+@functools.cache
+def _watch_for_adapters() -> None:
+    """For the wrappers that PEFT adds after `rewrite`."""
+
+    def on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "base_layer" and _wraps_block(module, child):
+            install(module, None, getattr(child, STATE).of_wrappers)
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def _wraps_block(module: nn.Module, base: nn.Module | None) -> bool:
+    return base is not None and STATE in vars(base) and not vars(base).get(SHORTCUT) and is_adapter(type(module))
 
 
 def uninstall(module: nn.Module) -> None:
+    vars(module).pop(SHORTCUT, None)
     if state := vars(module).pop(STATE, None):
         state.members.pop(id(module), None)
     # If another library has subclassed ours since, it stays; without the state, its forward is the original.
@@ -78,10 +123,16 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
         if STATE in vars(self):
             vars(self)[STATE].adopt(self)
 
+    def requires_grad_(self: nn.Module, requires_grad: bool = True) -> nn.Module:
+        if (store := store_of(self)) is not None:
+            store.requires_grad_(requires_grad)  # it may refuse
+        return original.requires_grad_(self, requires_grad)
+
     setattr(forward, FUSED_MARK, True)
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = {
         "forward": forward,
+        "requires_grad_": requires_grad_,
         "__reduce_ex__": reduce,
         "__setstate__": set_state,
         "_moe_compiler_original": original,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from .arguments import ID_DTYPES
 from .lowering.spec import FLOAT_DTYPES, BlockSpec, Operand
 from .runners import runner
-from .torch_state import below_autograd, is_observed
-from .training import differentiable
+from .torch_state import below_autograd, is_watched
+from .training import Halves
 
 _library = torch.library.Library("moe_compiler", "FRAGMENT")
 _library.define(
@@ -21,15 +22,22 @@ _library.define(
 experts = torch.ops.moe_compiler.experts.default
 
 
+class Source(Protocol):
+    """Weights that are more than a list of tensors: a store, or tensors with adapters."""
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor: ...
+
+
 def run_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, out: Tensor | None = None
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor] | Source, spec: str, out: Tensor | None = None
 ) -> Tensor:
     """The op, for callers that have checked `tensors` against the spec themselves.
 
     Skips the dispatcher unless something is watching: it costs more than the kernels of a decode step.
     """
-    is_plain = not torch.compiler.is_compiling() and type(x) is Tensor and not x.is_meta and not is_observed()
-    if not is_plain or need_gradients(x, weights, tensors) or (out is not None and not _is_writable(out)):
+    if not isinstance(tensors, list):
+        return tensors.run(x, ids, weights, spec)
+    if is_watched(x) or need_gradients(x, weights, tensors) or (out is not None and not _is_writable(out)):
         result = experts(x, ids, weights, tensors, spec)
         return result if out is None else out.copy_(result)
     _check_rows(x, ids, weights, BlockSpec.parse(spec))
@@ -56,7 +64,8 @@ def _run(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: s
 def _run_with_autograd(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     if need_gradients(x, weights, tensors):
         _check(x, ids, weights, tensors, BlockSpec.parse(spec))
-        return differentiable(x, ids, weights, tensors, spec)
+        halves = Halves(ids, weights, tensors, spec)
+        return halves.down(*halves.up(x))
     with below_autograd():
         return experts(x, ids, weights, tensors, spec)
 
@@ -67,6 +76,13 @@ def _shape_only(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], 
     return x.new_empty((x.shape[0], block.out_features), dtype=block.out_dtype)
 
 
+def _no_backward(*_: object) -> None:
+    raise RuntimeError("this block stops gradients inside its experts, so its fused form has no backward")
+
+
+experts_without_backward = torch.library.custom_op("moe_compiler::experts_without_backward", _run, mutates_args=())
+experts_without_backward.register_fake(_shape_only)
+experts_without_backward.register_autograd(_no_backward)
 _library.impl("experts", _run, "CompositeExplicitAutograd")
 _library.impl("experts", _run_with_autograd, "Autograd")
 torch.library.register_fake(experts, _shape_only, lib=_library)

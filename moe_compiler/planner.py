@@ -2,44 +2,55 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .crosscheck import crosscheck
-from .lowering.capture.forwards import original_forward, picks_implementation
+from .lowering.adapters import state_of
+from .lowering.capture.forwards import is_adapter, original_forward, picks_implementation
 from .lowering.decline import Decline, declining
+from .lowering.detect import Extent
 from .lowering.example import CONSTANTS, Example
-from .lowering.plan import Plan, lower_block
+from .lowering.paths import Path
+from .lowering.plan import Ops, Plan, lower_block
 from .ops import run_experts
+from .routing import run_router
+from .stores import as_before
 
-MAX_PLANS_PER_FORWARD = 64
-
-_plans: WeakKeyDictionary[Any, dict[type, list[Plan]]] = WeakKeyDictionary()
-
-
-def known_plan(module: nn.Module, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Plan | None:
-    return next((plan for plan in _plans_of(module) if plan.guard(module, values, keywords) is not None), None)
+MAX_PLANS_PER_CLASS = 64
 
 
-def new_plan(module: nn.Module, example: Example) -> Plan:
+def known_plan(
+    module: nn.Module, values: tuple[Any, ...], keywords: tuple[str, ...], extent: Extent = Extent.EXPERTS
+) -> Plan | None:
+    return next((plan for plan in _plans_of(module, extent) if plan.guard(module, values, keywords) is not None), None)
+
+
+def new_plan(module: nn.Module, example: Example, extent: Extent = Extent.EXPERTS, block: Path = ()) -> Plan:
     """Raises `Decline`, whatever went wrong."""
-    plan = lower_block(module, example, run_experts)
-    with declining(Decline):
-        crosscheck(module, example, plan)
-    plans = _plans_of(module)
-    plans[:] = [plan, *plans[: MAX_PLANS_PER_FORWARD - 1]]
+    with as_before(module):
+        plan = lower_block(module, example, Ops(run_experts, run_router), extent, block)
+        with declining(Decline):
+            crosscheck(module, example, plan)
+    plans = _plans_of(module, extent)
+    plans[:] = [plan, *plans[: MAX_PLANS_PER_CLASS - 1]]
     return plan
 
 
-def _plans_of(module: nn.Module) -> list[Plan]:
-    cls = getattr(type(module), "_moe_compiler_original", type(module))
-    return _plans.setdefault(original_forward(cls), {}).setdefault(cls, [])
+def _plans_of(module: nn.Module, extent: Extent) -> list[Plan]:
+    cls: Any = getattr(type(module), "_moe_compiler_original", type(module))
+    return _plans_for(cls, original_forward(cls), extent)
+
+
+@functools.lru_cache(maxsize=256)
+def _plans_for(cls: type, forward: Any, extent: Extent) -> list[Plan]:
+    return []
 
 
 class Fingerprints(dict[int, Hashable]):
@@ -55,7 +66,11 @@ class Fingerprints(dict[int, Hashable]):
                 tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if not is_lazy(t)),
                 tuple((name, self.of(child)) for name, child in module._modules.items() if child is not None),
                 tuple(setting for setting in settings.items() if not _LAYER_NUMBER.search(setting[0])),
-                (bool(module._forward_hooks or module._forward_pre_hooks), "forward" in vars(module)),
+                (
+                    bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks),
+                    "forward" in vars(module),
+                ),
+                is_adapter(cls) and state_of(module),
                 picks_implementation(cls) and vars(module)["config"]._experts_implementation,
             )
             self[id(module)] = hash(parts)

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from .examples import could_hold_experts, has_forward, invent, largest_weight
 from .install import check_installable
-from .lowering.capture.forwards import original_forward
+from .lowering.capture.forwards import is_adapter, original_forward
 from .lowering.decline import Decline, NoExperts, Unexamined, declining
 from .lowering.example import Example, parameter_names
 from .lowering.plan import Lowered, Plan
@@ -56,7 +56,9 @@ class Search:
         if id(module) in self._visited:
             return []
         self._visited.add(id(module))
-        is_candidate = could_hold_experts(module) or (has_forward(module) and _looks_like_experts(module))
+        is_candidate = could_hold_experts(module) or (
+            has_forward(module) and not is_adapter(type(module)) and _looks_like_experts(module)
+        )
         below = [
             finding
             for name, child in module.named_children()
@@ -107,7 +109,7 @@ class Search:
 def _known_plan(module: nn.Module, example: Example) -> Plan | None:
     device = largest_weight(module).device
     with suppress(Decline), torch.no_grad():
-        blank = example.resized(1, 1).map_tensors(lambda tensor: torch.empty_like(tensor, device=device))
+        blank = example.blank(device)
         return known_plan(module, blank.values, blank.keywords)
     return None
 

@@ -12,8 +12,10 @@ from torch.autograd import forward_ad
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def is_observed() -> bool:
-    """Is a tracer, a dispatch mode or a transform active, which must see a real op?"""
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Is a compiler, a tracer, a dispatch mode, a subclass or a transform at work, which must see a real op?"""
+    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
+        return True
     return bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing() or is_transformed()
 
 

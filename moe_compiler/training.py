@@ -25,30 +25,36 @@ from .portable import Portable
 from .runners import runner
 
 Tensors = Sequence[Tensor]
-# (pre-activations, activations, row map, offsets) -> the first two changed, and a term for the result
-Adapter = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor | None]]
 
 
-def differentiable(
-    x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, spec: str, adapter: Adapter | None = None
-) -> Tensor:
-    block = BlockSpec.parse(spec)
-    if block.shared:
-        raise RuntimeError("a block that was fused with its shared expert has no backward")
-    if block.format:
-        groups = block.group(tensors)
-        views = [view for each in block.projections for view in (each.weight, each.scales) if view]
-        if any(tensor.requires_grad for view in views for tensor in groups[view.operand]):
-            raise RuntimeError(f"{block.format.name} weights have no gradient: freeze them, or train before quantising")
-    elif any(tensor.requires_grad for tensor in tensors) and not _fills_operands(spec):
-        block, tensors = _with_plain_copies(block, tensors)
-    groups = block.group(tensors)
-    first, second = ([tensor for index in each.operands for tensor in groups[index]] for each in _matmuls(block.text))
-    on_input = block.weight_at == "input"
-    pre, h, *plan = up(x, ids, weights if on_input else weights.detach(), first, block.text)
-    pre, h, term = adapter(pre, h, plan[1].view(ids.shape), plan[2]) if adapter else (pre, h, None)
-    out = down(pre, h, ids, weights.detach() if on_input else weights, plan, second, block.text)
-    return out if term is None else out + term.to(out.dtype)
+class Halves:
+    """One differentiable call of a block: `down(*up(x))`."""
+
+    def __init__(self, ids: Tensor, weights: Tensor, tensors: Tensors, spec: str) -> None:
+        block = BlockSpec.parse(spec)
+        if block.shared:
+            raise RuntimeError("a block that was fused with its shared expert has no backward")
+        if block.format:
+            groups = block.group(tensors)
+            views = [view for each in block.projections for view in (each.weight, each.scales) if view]
+            if any(tensor.requires_grad for view in views for tensor in groups[view.operand]):
+                raise RuntimeError(
+                    f"{block.format.name} weights have no gradient: freeze them, or train them unquantised"
+                )
+        elif any(tensor.requires_grad for tensor in tensors) and not _fills_operands(spec):
+            block, tensors = _with_plain_copies(block, tensors)
+        groups, self._ids, self._spec = block.group(tensors), ids, block.text
+        self._tensors = [
+            [tensor for index in each.operands for tensor in groups[index]] for each in _matmuls(block.text)
+        ]
+        self._weights = (weights, weights.detach()) if block.weight_at == "input" else (weights.detach(), weights)
+
+    def up(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        pre, h, *self.plan = up(x, self._ids, self._weights[0], self._tensors[0], self._spec)
+        return pre, h
+
+    def down(self, pre: Tensor, h: Tensor) -> Tensor:
+        return down(pre, h, self._ids, self._weights[1], self.plan, self._tensors[1], self._spec)
 
 
 @functools.lru_cache(maxsize=1024)

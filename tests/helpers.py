@@ -15,7 +15,7 @@ class FusedCalls(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op is torch.ops.moe_compiler.experts.default
+        self.count += op in (torch.ops.moe_compiler.experts.default, torch.ops.moe_compiler.down.default)
         return op(*args, **(kwargs or {}))
 
 

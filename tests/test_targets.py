@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from moe_compiler.lowering.schedule import choose, token_buckets
+from moe_compiler.lowering.schedule import token_buckets
 from moe_compiler.lowering.target import TARGETS
 from tests.cases import Case, Layer
 from tests.offline import compile_kernels
@@ -22,7 +22,7 @@ OTHERS = [
 
 
 def compile_and_check(spec, target, tokens):
-    kernels = compile_kernels(spec, choose(spec, TARGETS[target], tokens), target)
+    kernels = compile_kernels(spec, tokens, target)
     assert len(kernels) >= 2
     for name, kernel in kernels.items():
         assert kernel.metadata.shared <= TARGETS[target].shared_memory, f"{name} at {tokens} tokens"

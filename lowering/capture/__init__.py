@@ -43,7 +43,7 @@ def capture(
     """`overrides` force the values at given places. `observer` sees the arguments of every module call."""
     device = example.device
     ghosts = GhostMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
-    recorder = Recorder(ghosts, device, overrides or {})
+    recorder = Recorder(ghosts, device, overrides or {}, example.grad)
 
     def ghost_of_stored(tensor: torch.Tensor, path: Path) -> Ghost:
         with bookkeeping():
@@ -72,7 +72,7 @@ def capture(
         args, kwargs = replace(example, values=tuple(values)).call_arguments()
         root = shadows.of(module)
         try:
-            with ghosts, recorder:
+            with recorder.following_autograd_functions(), ghosts, recorder:
                 recorder.add_output(traced_forward(type(module))(root, *args, **kwargs))
         except Decline as decline:
             raise Decline(decline.reason, decline.source or _last_user_line(decline)) from None
@@ -90,6 +90,7 @@ def capture(
         shadows.changes(),
         shadows.aliases,
         recorder.creators,
+        recorder.gradient_questions,
     )
 
 

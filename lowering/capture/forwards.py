@@ -25,6 +25,19 @@ def picks_implementation(cls: type) -> bool:
     return in_transformers and "_experts_implementation" in forward.__code__.co_names
 
 
+def is_adapter(cls: type) -> bool:
+    """Is it PEFT's LoRA layer for a `Linear`, or for a parameter?"""
+    forward = original_forward(cls)
+    name = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", ""))
+    return name in (("peft.tuners.lora.layer", "Linear.forward"), ("peft.tuners.lora.layer", "ParamWrapper.forward"))
+
+
+def _past_adapter(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return self.base_layer(x, *args, **kwargs)
+
+
 def traced_forward(cls: type) -> Callable[..., Any]:
+    if is_adapter(cls):
+        return _past_adapter
     forward: Any = original_forward(cls)
     return forward.__wrapped__ if picks_implementation(cls) else forward

@@ -7,14 +7,17 @@ import functools
 import operator
 import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import numpy
 import torch
+from torch.autograd.function import _SingleLevelFunction
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -34,28 +37,34 @@ Override = Callable[[torch.Tensor], object]  # changes a node's values in place
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
+_GRADIENT_QUESTIONS = {"requires_grad", "grad_fn", "is_leaf", "grad"}
 _GATHERS = {aten.index, aten.index_select, aten.gather}  # if one keeps its source's shape, that is chance
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, ghosts: GhostMode, device: torch.device, overrides: Mapping[Place, Override]) -> None:
+    def __init__(
+        self, ghosts: GhostMode, device: torch.device, overrides: Mapping[Place, Override], grad: bool
+    ) -> None:
         super().__init__()
         self.graph, self.ghosts, self.device, self.overrides = Graph(), ghosts, device, overrides
         self.call = Call((), None)
         self.calls: list[Call] = []
         self.creators: dict[int, Node] = {}
+        self.gradient_questions: list[tuple[Call, SourceLine | None]] = []
         self.outermost_frame: FrameType | None = None
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
         self._visits: Counter[Hashable] = Counter()
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled = grad
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name(function)
         if name in _ADDRESSES:
             raise Decline("it hands a tensor's address to code outside PyTorch", self._locate()[1])
+        if name in _GRADIENT_QUESTIONS and is_user_file(sys._getframe(1).f_code.co_filename):
+            self.gradient_questions.append((self.call, self._locate()[1]))
         name = "item" if name == "_local_scalar_dense" else name
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
@@ -90,8 +99,10 @@ class Recorder(TorchFunctionMode):
         with bookkeeping():
             self._add("output", "output", self._as_arguments(result))
 
-    def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = self.call = Call(path, self.call)
+    def call_module(
+        self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any, function: type | None = None
+    ) -> Any:
+        call = self.call = Call(path, self.call, function=function)
         self.calls.append(call)
         try:
             with bookkeeping():
@@ -104,6 +115,20 @@ class Recorder(TorchFunctionMode):
             return result
         finally:
             self.call = call.parent  # type: ignore[assignment]
+
+    @contextmanager
+    def following_autograd_functions(self) -> Iterator[None]:
+        """Torch has no hook for them. Every `apply`, however early it was bound, goes on to this base class."""
+        thread = threading.get_ident()
+
+        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            run = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+            if threading.get_ident() != thread:
+                return run(*args, **kwargs)
+            return self.call_module(self.call.path, run, args, kwargs, cls)
+
+        with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
+            yield
 
     def length(self, value: Any) -> Any:
         """`len`, for the user's code: the builtin would strip a size of its origin."""
@@ -216,7 +241,7 @@ class Recorder(TorchFunctionMode):
             items = []
             for index, item in enumerate(result):
                 child = self._add("call_function", operator.getitem, node, index)
-                facts(child).from_values = facts(node).from_values
+                facts(child).from_values, facts(child).is_item = facts(node).from_values, True
                 items.append(self._bind(child, item))
             return type(result)(items)
         if isinstance(result, Ghost):
@@ -236,7 +261,7 @@ class Recorder(TorchFunctionMode):
         place = Place(site, self._visits[site])
         self._visits[site] += 1
         about = node.meta["facts"] = Facts(len(self.graph.nodes), self.call, place, source, autocast_of(self.device))
-        about.reads = list(node.all_input_nodes)
+        about.reads, about.no_grad = list(node.all_input_nodes), self._grad_enabled and not torch.is_grad_enabled()
         about.ragged = any(facts(read).ragged for read in about.reads)
         if target in (trace.module_call, trace.assignment) or kind == "output":
             storages = [storage_of(tensor) for tensor in map(tensor_of, about.reads) if tensor is not None]

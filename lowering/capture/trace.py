@@ -18,12 +18,13 @@ Autocast = torch.dtype | None
 
 @dataclass(eq=False)
 class Call:
-    """A call of a module. `marker` is the node at its start, whose arguments are the call's."""
+    """A call of a module, or of an autograd function. `marker` is the node at its start, with its arguments."""
 
     path: Path
     parent: Call | None
     marker: Node | None = None
     result: Any = None  # with nodes in place of tensors
+    function: type | None = None
 
     @property
     def chain(self) -> Iterator[Call]:
@@ -55,6 +56,8 @@ class Facts:
     reads: list[Node] = field(default_factory=list)  # the nodes whose values it uses, in-place writers included
     writes: list[int] = field(default_factory=list)  # storages
     path: Path | None = None  # of the parameter or buffer that it is, or the attribute that it sets
+    no_grad: bool = False  # the code has switched gradients off
+    is_item: bool = False  # of the sequence that another node returned
     escapes: bool = False  # Python saw its value
     ragged: bool = False  # its shape may depend on values
     from_values: bool = False  # a number that came out of a tensor, and not from a size
@@ -85,6 +88,7 @@ class Trace:
     changes: list[Path]  # containers and attributes that the run changed, other than by an `assignment` node
     aliases: dict[Path, Path]  # a second way to an object, and the first
     creators: dict[int, Node]  # the node that first held each storage
+    gradient_questions: list[tuple[Call, SourceLine | None]]  # reads of `requires_grad` and the like
 
 
 # Targets of nodes that stand for no computation.

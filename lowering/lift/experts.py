@@ -160,3 +160,21 @@ def assemble(
         scale=first.scale,
     )
     return spec, tuple(path for paths in operands for path in paths)
+
+
+def with_shared_expert(
+    spec: BlockSpec, paths: tuple[Path, ...], routed: Expert, shared: Expert, tensor_at: Callable[[Path], torch.Tensor]
+) -> tuple[BlockSpec, tuple[Path, ...]]:
+    def form(expert: Expert) -> object:
+        layers = [(replace(matrix, path=(), start=0), bias) for matrix, bias in expert.layers]
+        return layers, expert.activation, expert.scale, expert.dtype
+
+    own = list(dict.fromkeys(matrix.path for matrix, _ in shared.layers))
+    operands = [Operand.of(tensor_at(path)) for path in own]
+    if form(routed) != form(shared) or len({operand.dtype for operand in (*spec.operands, *operands)}) > 1:
+        raise Decline("its shared expert differs from the routed ones in size, layout, bias or arithmetic")
+    views = [
+        View(len(spec.operands) + own.index(matrix.path), matrix.start, 0, matrix.step, matrix.depth_step)
+        for matrix, _ in shared.layers
+    ]
+    return replace(spec, operands=(*spec.operands, *operands), shared=tuple(views)), (*paths, *own)

@@ -1,0 +1,68 @@
+"""PEFT's LoRA layers. A trace sees through them to their base layers, and the plan lists them beside the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.panels import fills_operands
+from moe_compiler.lowering.paths import Item, Path, dotted, resolve
+from moe_compiler.lowering.spec import BlockSpec
+
+Adapters = tuple[tuple[int, tuple[Path, ...]], ...]  # an operand, with its adapter layer or each expert's
+
+
+def active(layer: Any) -> list[str]:
+    is_off = layer.disable_adapters or layer.merged
+    return [] if is_off else [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def state_of(layer: Any) -> tuple[Any, ...] | str:
+    """What a plan assumes of the layer; or why it cannot be fused."""
+    if layer.disable_adapters and layer.merged:
+        return "is about to be unmerged"
+    if hasattr(layer, "parameter_name") and not hasattr(layer, "get_delta_factors"):
+        return "needs a newer PEFT to be fused"
+    states = []
+    for name in active(layer):
+        factors, dropout = (layer.lora_A[name], layer.lora_B[name]), layer.lora_dropout[name]
+        if name in layer.lora_variant or layer.lora_bias[name]:
+            return "is a variant of LoRA, or has a bias"
+        if not (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)):
+            return "has active dropout"
+        if not all(type(factor) is nn.Linear and _is_bare(factor) for factor in factors) or not _is_bare(dropout):
+            return "has hooks, or factors that are not plain matrices"
+        states.append((name, factors[0].weight.shape[0], layer.scaling[name]))
+    return tuple(states)
+
+
+def _is_bare(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks and "forward" not in module.__dict__
+
+
+def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: Sequence[Path]) -> Adapters:
+    """Find the operand of each layer that a fused block would no longer call."""
+    by_weight: dict[Path, list[Path]] = {}
+    for path in sorted(set(layers), key=repr):
+        layer, base = resolve(module, path), path
+        if isinstance(state := state_of(layer), str):
+            raise Decline(f"the adapter{f' on `{dotted(path)}`' if path else ''} {state}")
+        while hasattr(resolve(module, base), "base_layer"):
+            base = (*base, "_modules", Item("base_layer"))
+        by_weight.setdefault((*base, "_parameters", Item(getattr(layer, "parameter_name", "weight"))), []).append(path)
+    adapters, weights = [], {projection.weight.operand for projection in spec.projections}
+    for index, group in spec.group(tensors).items():
+        found, operand = [by_weight.pop(path, []) for path in group], spec.operands[index]
+        if len({tuple(state_of(resolve(module, path)) for path in paths) for paths in found}) > 1:
+            raise Decline("its experts do not all have the same adapters")
+        is_whole = index in weights and len(operand.shape) == 3 - operand.per_expert and fills_operands(spec)
+        if found[0] and not is_whole:
+            raise Decline(f"`{dotted(group[0])}` has an adapter, and is not one matrix for each expert")
+        adapters += [(index, paths) for paths in zip(*found, strict=True)]
+    if by_weight:
+        raise Decline(f"`{dotted(next(iter(by_weight)))}` has an adapter, and is not an expert's matrix")
+    return tuple(adapters)

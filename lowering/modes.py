@@ -1,0 +1,38 @@
+"""Targets for the nodes that a plain call cannot stand for. Cached, so that equal graphs have equal targets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moe_compiler.lowering.capture.trace import Autocast
+
+
+def _within(context: Callable[[], Any], target: Any, suffix: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
+
+    call.__name__ = f"{getattr(target, '__name__', target).strip('_')}_{suffix}"
+    return call
+
+
+@functools.cache
+def under_autocast(target: Any, device_type: str, dtype: Autocast) -> Callable[..., Any]:
+    return _within(lambda: torch.autocast(device_type, dtype, enabled=dtype is not None), target, "under_autocast")
+
+
+@functools.cache
+def without_gradients(target: Any) -> Callable[..., Any]:
+    return _within(torch.no_grad, target, "without_gradients")
+
+
+@functools.cache
+def applying(function: Any) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return function.apply(*args, **kwargs)
+
+    return apply

@@ -1,0 +1,52 @@
+"""A router as a back end sees it: steps on one token's values, which are small blocks of fp32."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sympy
+import torch
+
+MAX_WIDTH = 1024
+MAX_CHOICES = 32
+
+Shape = tuple[int, int]  # groups, and entries in each. All steps work along the entries.
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its result is rounded to `dtype`, as torch's own op would round it.
+
+    The `detail` of an input is (its number, whether it has a row for each token); of a formula, a sympy expression in
+    `symbol(operand)`; and of a take, the offset and strides of the result in its operand.
+    """
+
+    kind: Literal["input", "take", "formula", "softmax", "sum", "top", "gather", "scatter"]
+    shape: Shape
+    dtype: torch.dtype
+    operands: tuple[int, ...]
+    detail: Any
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[int, tuple[int, ...], bool], ...]  # a step, its shape for a token, and if it keeps the axes
+    token_axes: int  # of the first input
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Stands for the program in a graph. Such graphs are never exported, so nothing has to read it back."""
+        key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        PROGRAMS[key] = self
+        return key
+
+
+PROGRAMS: dict[str, RowProgram] = {}
+
+
+def symbol(step: int) -> sympy.Symbol:
+    return sympy.Symbol(f"v{step}")

@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.capture.forwards import is_adapter
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.dataflow import Dataflow, is_float
 from moe_compiler.lowering.paths import REGISTRIES, Item, Path
@@ -51,7 +52,9 @@ def _twins(module: nn.Module) -> dict[Path, int]:
                 is_key = isinstance(owner, (nn.ModuleDict, nn.ParameterDict))
                 blank = "#" if is_key else re.sub(r"\d+", "#", key)
                 grown = [(*pattern, key) for pattern in patterns] + [(*name, blank)] * (blank != key)
-                if isinstance(value, nn.Module):
+                if key == "base_layer" and is_adapter(type(owner)):  # it counts under the name that it had
+                    visit(value, (*path, registry, Item(key)), patterns, name)
+                elif isinstance(value, nn.Module):
                     visit(value, (*path, registry, Item(key)), grown, (*name, key))
                 elif value is not None and value.dim() == 2:
                     for pattern in grown:

@@ -101,6 +101,10 @@ def segments(matmul: Matmul) -> tuple[Panel, ...]:
     return _joined(single_panels(matmul.projections), matmul.width)
 
 
+def bias_segments(matmul: Matmul) -> tuple[Panel, ...]:
+    return _joined(tuple(Panel((name,), each.bias) for name, each in matmul.projections if each.bias), matmul.width)
+
+
 def columns_of(matmul: Matmul) -> dict[str, slice]:
     """Where each projection's results lie, if those of the segments stand side by side."""
     columns: dict[str, slice] = {}
@@ -142,9 +146,8 @@ def fills_operands(spec: BlockSpec) -> bool:
     """Is each operand exactly one segment, or one run of biases? Then kernels can write its gradient in place."""
     users = []
     for matmul in (up_matmul(spec), down_matmul(spec)):
-        biases = tuple(Panel((name,), each.bias) for name, each in matmul.projections if each.bias)
         parts = [(panel, matmul.depth) for panel in segments(matmul) if not spec.format]
-        for panel, depth in parts + [(panel, 1) for panel in _joined(biases, matmul.width)]:
+        for panel, depth in parts + [(panel, 1) for panel in bias_segments(matmul)]:
             view, operand = panel.view, spec.operands[panel.view.operand]
             shape = (1 if operand.per_expert else spec.experts, len(panel.names) * matmul.width, depth)
             is_whole = view.offset == 0 and math.prod(shape) == math.prod(operand.shape)

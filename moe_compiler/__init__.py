@@ -3,16 +3,23 @@
 from .api import NotFusedError, explain, lower, restore, rewrite
 from .functional import fused_experts
 from .offline.dump import dump
+from .parallel.api import expert_load, parallelize
+from .parallel.placement import balance
 from .permutation import grouped_gemm, permute, unpermute
+from .quantization.api import quantize
 
 __all__ = [
     "NotFusedError",
+    "balance",
     "dump",
+    "expert_load",
     "explain",
     "fused_experts",
     "grouped_gemm",
     "lower",
+    "parallelize",
     "permute",
+    "quantize",
     "restore",
     "rewrite",
     "unpermute",

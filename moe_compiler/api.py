@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from .dispatch import State
 from .examples import example_for, observe
 from .install import install, install_on_adapters, install_shortcuts, uninstall
 from .lowering import pointwise
+from .lowering.capture.forwards import is_adapter
 from .lowering.capture.ghost import leaves
 from .lowering.decline import CannotRun, Decline
 from .lowering.example import Example
@@ -23,7 +26,7 @@ from .lowering.spec import dtype_name
 from .ops import experts
 from .report import DeclinedBlock, FusedBlock, Report
 from .search import Finding, Search
-from .stores import as_before, store_of
+from .stores import Store, as_before, store_of, why_irreplaceable
 
 ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 
@@ -104,6 +107,30 @@ def install_blocks(model: nn.Module, findings: list[Finding], states: MutableMap
             install(finding.module, finding.outcome, states)
     install_on_adapters(model, states)
     install_shortcuts(model, {id(f.module) for f in findings if isinstance(f.outcome, Plan)}, states)
+
+
+def replaceable_blocks(
+    model: nn.Module, example_inputs: ExampleInputs, verb: str, allowed: type[Store] | None = None
+) -> list[Finding]:
+    """Rewrite, and decline the blocks whose weights cannot move into a store. They may be in an `allowed` one."""
+    _check_model(model)
+    for path, module in model.named_modules():
+        if (store := store_of(module)) is not None and type(store) is not allowed:
+            raise ValueError(f"model: cannot {verb} {path or 'it'}: its experts are {store.description} already")
+    findings = find_blocks(model, example_inputs)
+    if not any(isinstance(finding.outcome, Plan) for finding in findings):
+        raise ValueError(f"model: there is nothing to {verb}. {summarise(findings)}")
+    install_blocks(model, findings, {})
+    gc.collect()  # an analysis leaves cycles that hold the weights
+    wrapped = {id(module._modules.get("base_layer")) for module in model.modules() if is_adapter(type(module))}
+    for index, finding in enumerate(findings):
+        if isinstance(plan := finding.outcome, Plan):
+            has_adapters = bool(plan.adapters) or id(finding.module) in wrapped
+            if reason := "its experts have adapters, which must be merged first" * has_adapters or why_irreplaceable(
+                plan
+            ):
+                findings[index] = replace(finding, outcome=Decline(reason))
+    return findings
 
 
 def _check_model(model: object) -> None:

@@ -79,10 +79,11 @@ def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | No
     if state is None:
         return None
     holder = getattr(module, SHORTCUT, None)  # of a shortcut: the name of the child with the experts, or ""
-    if holder is not None and (chosen := _choose_shortcut(module, state, holder, values, keywords)):
-        return chosen
+    if holder is not None and (shortcut := _choose_shortcut(module, state, holder, values, keywords)):
+        return shortcut
     if holder:
         return None
+    chosen: Choice | None
     if is_transformed():
         chosen, reason = None, "the fused ops have no rules for torch.func's transforms"
     elif torch.compiler.is_dynamo_compiling():
@@ -93,10 +94,11 @@ def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | No
     else:
         reason = _adapt(module, state, values, keywords)
         chosen = _first_match(state.plans, module, values, keywords)
-    if chosen is not None and chosen[0].untrainable and _need_gradients(module, values, chosen[1]):
-        chosen, reason = None, f"this call needs gradients, and {chosen[0].untrainable}"
     if chosen:
-        return _with_source(module, module, *chosen)
+        plan, tensors = chosen
+        if not (plan.untrainable and _need_gradients(module, values, tensors)):
+            return _with_source(module, module, plan, tensors)
+        reason = f"this call needs gradients, and {plan.untrainable}"
     if (store := store_of(module)) is not None:
         cause = reason or "the analysis declined a call like this one before"
         raise RuntimeError(

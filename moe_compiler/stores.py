@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .lowering.decline import Decline
 from .lowering.guards import STORE
 from .lowering.paths import Item, Path, dotted
 from .lowering.plan import Plan
@@ -54,15 +53,11 @@ def store_of(module: nn.Module) -> Store | None:
     return module._modules.get(STORE)  # type: ignore[return-value]
 
 
-def check_replaceable(block: nn.Module, plan: Plan) -> None:
-    """Raises `Decline` unless the experts' weights can be taken out of the block."""
-    if plan.adapters:
-        raise Decline("its experts have adapters, which must be merged first")
-    for path in plan.tensors:
-        if not _is_registered(path):
-            raise Decline(f"`{dotted(path)}` is neither a parameter nor a buffer")
-    if plan.shares_weights:
-        raise Decline("code outside its experts uses their weights too")
+def why_irreplaceable(plan: Plan) -> str:
+    """Empty if the experts' weights can be taken out of the block."""
+    if path := next((path for path in plan.tensors if not _is_registered(path)), None):
+        return f"`{dotted(path)}` is neither a parameter nor a buffer"
+    return "code outside its experts uses their weights too" * plan.shares_weights
 
 
 def _is_registered(path: Path) -> bool:

@@ -57,3 +57,30 @@ def assert_fused_and_same(module, original, *args, **kwargs):
         assert_same(module, original, *args, **kwargs)
         kwargs.pop("tolerance", None)
         assert fused_calls(module, *args, **kwargs) > 0
+
+
+def gradients(module, *args, **kwargs):
+    """Of a random projection of all results, by each floating argument and parameter. One that is unused has zeros."""
+    torch.manual_seed(1)
+    args = [arg.detach().requires_grad_() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
+    leaves = {f"argument {n}": arg for n, arg in enumerate(args) if getattr(arg, "requires_grad", False)}
+    leaves |= {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    out = module(*[arg.clone() if torch.is_tensor(arg) else arg for arg in args], **kwargs)
+    results = [result for result in tree_leaves(getattr(out, "logits", out)) if getattr(result, "requires_grad", False)]
+    loss = sum((result * torch.randn(result.shape).to(result)).sum() for result in results)
+    return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True), strict=True))
+
+
+def assert_close_gradients(got, want, tolerance=1e-4):
+    assert got.keys() == want.keys()
+    floor = 1e-2 * max(gradient.abs().max().item() for gradient in want.values())  # some are zero but for rounding
+    for name in want:
+        size = max(want[name].abs().max().item(), floor)
+        assert (got[name] - want[name]).abs().max() <= tolerance * size and got[name].dtype == want[name].dtype, name
+
+
+def assert_trains_fused_and_same(module, original, *args, tolerance=1e-4, **kwargs):
+    with no_fallback(), FusedCalls() as calls:
+        got = gradients(module, *args, **kwargs)
+    assert calls.count > 0
+    assert_close_gradients(got, gradients(original, *args, **kwargs), tolerance)

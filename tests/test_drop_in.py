@@ -13,7 +13,14 @@ from torch.nn.utils import parametrize
 import moe_compiler
 from moe_compiler import dispatch
 from tests.corpus.idioms import GatedSharedExpert, InterleavedClamped, LoopOverHit, PlainMlpWithBias, SortSplit
-from tests.helpers import assert_fused_and_same, assert_same, fused_calls, no_fallback, rewritten
+from tests.helpers import (
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    fused_calls,
+    no_fallback,
+    rewritten,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -137,13 +144,7 @@ def test_autocast(stored):
     module, original = rewritten(LoopOverHit().to(DEVICE, stored).eval())
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_fused_and_same(module, original, tokens(), tolerance=2e-2)
-        x = tokens().requires_grad_()
-        with pytest.warns(UserWarning, match="needs gradients"):
-            losses = [block(x).square().sum() for block in (module, original)]
-    got, want = (
-        torch.autograd.grad(loss, [x, *m.parameters()]) for loss, m in zip(losses, (module, original), strict=True)
-    )
-    torch.testing.assert_close(got, want)
+        assert_trains_fused_and_same(module, original, tokens(), tolerance=3e-2)
 
 
 def test_inference_mode():
@@ -152,23 +153,10 @@ def test_inference_mode():
         assert_fused_and_same(module, original, tokens(5))
 
 
-def test_gradients_come_from_the_original():
-    module, original = pair()
-    x = tokens().requires_grad_()
-    with pytest.warns(UserWarning, match="needs gradients"):
-        got = torch.autograd.grad(module(x).square().sum(), [x, *module.parameters()])
-    torch.testing.assert_close(got, torch.autograd.grad(original(x).square().sum(), [x, *original.parameters()]))
-
-    module.requires_grad_(False)
-    torch.testing.assert_close(torch.autograd.grad(module(x).square().sum(), x)[0], got[0])
-    with no_fallback():
-        assert not module(x.detach()).requires_grad
-
-
 def test_forward_mode_gradients_come_from_the_original():
     module, original = pair(InterleavedClamped)
     x, tangent = tokens(), tokens()
-    with torch.no_grad(), pytest.warns(UserWarning, match="needs gradients"):
+    with torch.no_grad(), pytest.warns(UserWarning, match="torch.func"):
         torch.testing.assert_close(torch.func.jvp(module, (x,), (tangent,)), torch.func.jvp(original, (x,), (tangent,)))
 
 

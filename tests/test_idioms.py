@@ -3,7 +3,7 @@ import torch
 
 import moe_compiler
 from tests.corpus import idioms
-from tests.helpers import assert_fused_and_same, rewritten
+from tests.helpers import assert_fused_and_same, assert_trains_fused_and_same, rewritten
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -15,6 +15,7 @@ def test_idiom_fuses_and_is_right_at_other_sizes(block):
         assert_fused_and_same(module, original, torch.randn(batch, length, 32, device=DEVICE))
     assert_fused_and_same(module, original, 30 * torch.randn(2, 9, 32, device=DEVICE))
     assert_fused_and_same(module, original, torch.randn(1, 1, 32, device=DEVICE).repeat(1, 700, 1))
+    assert_trains_fused_and_same(module, original, torch.randn(2, 9, 32, device=DEVICE))
 
 
 REASONS = {

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import moe_compiler
 from tests.corpus import hf_zoo, idioms
-from tests.helpers import assert_same, no_fallback
+from tests.helpers import assert_same, assert_trains_fused_and_same, no_fallback
 
 
 def count(module):
@@ -104,11 +104,19 @@ def test_a_limit_beyond_the_example_is_declined():
         assert moe_compiler.lower(graph, (torch.randn(2, 25, 32),)) is graph
 
 
-def test_backward_raises_rather_than_lose_a_gradient():
-    x = torch.randn(1, 1, 32)
-    lowered = moe_compiler.lower(symbolic_trace(Traceable()), (x,))
+def test_a_lowered_graph_trains():
+    x, graph = torch.randn(2, 5, 32), symbolic_trace(Traceable())
+    assert_trains_fused_and_same(moe_compiler.lower(graph, (x,)), graph, x)
+
+
+def test_backward_raises_where_the_graph_stops_a_gradient_inside_its_experts():
+    x, graph = torch.randn(2, 5, 32), symbolic_trace(Traceable())
+    (activation, *_) = (node for node in graph.graph.nodes if "silu" in node.name)
+    with graph.graph.inserting_before(activation):
+        activation.update_arg(0, graph.graph.call_method("detach", activation.args[:1]))
+    graph.recompile()
     with pytest.raises(RuntimeError, match="no backward"):
-        lowered(x).sum().backward()
+        moe_compiler.lower(graph, (x,))(x).sum().backward()
 
 
 def test_bad_arguments_and_a_graph_with_no_moe():

@@ -7,7 +7,7 @@ import torch
 
 import moe_compiler
 from tests.corpus.composed import MUTATIONS, Composed
-from tests.helpers import assert_fused_and_same, assert_same, rewritten
+from tests.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, rewritten
 
 
 def inputs(hidden):
@@ -21,6 +21,7 @@ def test_composition_fuses(seed):
     module, original = rewritten(Composed(seed).eval())
     for x in inputs(module.hidden):
         assert_fused_and_same(module, original, x, tolerance=1e-4)
+    assert_trains_fused_and_same(module, original, torch.randn(2, 19, module.hidden))
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -10,7 +10,14 @@ transformers = pytest.importorskip("transformers")
 import moe_compiler
 from tests.corpus import hf_zoo
 from tests.corpus.idioms import LoopOverHit
-from tests.helpers import assert_fused_and_same, assert_same, fused_calls, no_fallback, rewritten
+from tests.helpers import (
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    fused_calls,
+    no_fallback,
+    rewritten,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BLOCKS, MODELS = dict(hf_zoo.blocks()), dict(hf_zoo.models())
@@ -37,6 +44,7 @@ def test_block(name):
         assert report.fused and not report.declined, report
         assert_fused_and_same(module, original, *args)
         assert_fused_and_same(module, original, *(arg[:1, :1] for arg in args))
+        assert_trains_fused_and_same(module, original, *args)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -98,10 +106,9 @@ def test_router_logits_and_auxiliary_loss_are_unchanged():
         *((out.loss, out.aux_loss, out.router_logits) for out in (got, want)), atol=1e-4, rtol=1e-4
     )
 
-    with pytest.warns(UserWarning, match="needs gradients") as caught:
+    with no_fallback():
         for each in (model, original):
             each(input_ids, **options).loss.backward()
-    assert sum("moe-compiler" in str(warning.message) for warning in caught) == 1
     torch.testing.assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, original)))
 
 
@@ -155,34 +162,6 @@ def test_offloading(first, place, layout, tmp_path):
     assert fused_calls(model, x) == (2 if layout == "stacked" else 0)
     moe_compiler.restore(model)
     assert fused_calls(model, x) == 0
-
-
-@pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
-@pytest.mark.parametrize("first", ["rewrite", "adapter"])
-@pytest.mark.parametrize("layout", ["stacked", "modules"])
-def test_lora_is_never_lost(first, layout):
-    peft = pytest.importorskip("peft")
-    if layout == "stacked":
-        (model, x), targets = tiny("gpt_oss"), {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
-    else:
-        model, x, targets = (
-            LoopOverHit().to(DEVICE),
-            torch.randn(3, 11, 32, device=DEVICE),
-            {"target_modules": ["a", "c"]},
-        )
-    original = copy.deepcopy(model)
-    if first == "rewrite":
-        moe_compiler.rewrite(model)
-
-    def adapt(base):
-        torch.manual_seed(2)
-        return peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).eval()
-
-    model, original = adapt(model), adapt(original)
-    if first == "adapter":
-        moe_compiler.rewrite(model)
-    assert_same(model, original, x, tolerance=1e-4)
-    assert_same(model.merge_and_unload(), original, x, tolerance=1e-4)
 
 
 def test_the_example_takes_a_folder(tmp_path):

@@ -7,7 +7,7 @@ import json
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,18 @@ from typing import Any
 import torch
 
 from ..api import find_blocks, lower_blocks, summarise
+from ..cache import cache_directory
+from ..kernels import why_no_kernels
+from ..lowering.plan import Lowered
+from ..lowering.spec import PACKED_DTYPES
 from ..lowering.target import TARGETS
+from ..quantization import convert
+from ..quantization.formats import make_format
 from ..search import Finding
 from .bench import bench
 from .dump import DEFAULT_TOKENS, MAX_TOKENS, check_options, distinct_blocks, report_data, write_dump
 from .loading import BadModel, load
+from .tune import Tuner
 
 OK, NOT_ALL_FUSED, BAD_INPUT = 0, 1, 2
 
@@ -47,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
     if options.command == "dump":
         check_options(options.out, options.target, options.tokens)
+    if options.command == "tune" and (obstacle := why_no_kernels(torch.float16, _device())):
+        raise BadModel(f"tune needs a GPU that runs the kernels: {obstacle}")
     with _progress(f"loading {options.model}", patience=30):
         loaded = load(options.model, options.dtype and getattr(torch, options.dtype), options.trust_remote_code)
     if loaded.is_graph and options.command == "bench":
@@ -69,11 +78,43 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
     if options.command == "bench" and report.fused:
         data["timings"], table = _bench(findings, options.tokens)
         text, is_good = f"{text}\n\n{table}", is_good and all(row["ok"] for row in data["timings"])
+    if options.command == "tune" and report.fused:
+        data["tuning"], table = _tune(findings, options)
+        text = f"{text}\n\n{table}"
     return data, text, is_good
 
 
+def _device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _tune(findings: list[Finding], options: argparse.Namespace) -> tuple[list[dict[str, Any]], str]:
+    blocks = {f.outcome.spec: (f.path, f.outcome) for f in reversed(findings) if isinstance(f.outcome, Lowered)}
+    rows, lines = [], []
+    for spec, (path, lowered) in reversed(blocks.items()):
+        if obstacle := why_no_kernels(spec.dtype, _device()):
+            raise BadModel(f"cannot tune {path or 'the model'}: {obstacle}")
+        if options.quantize:
+            spec = convert.quantized_spec(
+                spec, make_format(options.quantize, options.group_size, options.activations, False)
+            )
+        print(f"tuning {path or 'the model'} ...", file=sys.stderr)
+        lines += [path or "(model)", "  up to tokens  timed at  tried  default us  tuned us"]
+        for row in Tuner(spec, lowered.routing_dtypes, _device()).run(options.tokens, options.seconds / len(blocks)):
+            rows.append({"path": path, **row})
+            lines.append("{max_tokens:14}{tokens:10}{tried:7}{default_us:12.1f}{tuned_us:10.1f}".format(**row))
+    return rows, "\n".join([*lines, f"results are in {cache_directory()}"])
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 86400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected 0 to 86400 seconds, got {text!r}")
+
+
 def _bench(findings: list[Finding], counts: list[int]) -> tuple[list[dict[str, Any]], str]:
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    device = _device()
     card, rows, lines = torch.cuda.get_device_name() if device.type == "cuda" else "CPU", [], []
     for first, *_ in distinct_blocks(findings):
         lines += [f"{first.path or '(model)'} on the {card}", "  tokens  original ms  fused ms  speed-up    error"]
@@ -128,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
         ("explain", "say which blocks fuse, and why others do not"),
         ("dump", "write each block's graphs, spec, schedules and kernels, and a page that shows them"),
         ("bench", "time each block against its original on this machine, and check the result"),
+        ("tune", "compile each block's kernels for this GPU, search for quicker schedules, and store them"),
     ]:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         command.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -136,7 +178,18 @@ def _parser() -> argparse.ArgumentParser:
             "--trust-remote-code", action="store_true", help="run a model's own code from its repository"
         )
         command.add_argument("--json", action="store_true", help="print JSON in place of a table")
-        if name != "explain":
+        if name == "tune":
+            shown = "token counts, each for its bucket (default: every bucket)"
+            command.add_argument("--tokens", type=_counts, nargs="+", action=_Flatten, help=shown)
+            command.add_argument(
+                "--seconds", type=_seconds, default=300, help="for the search; 0 only compiles (default: 300)"
+            )
+            command.add_argument(
+                "--quantize", choices=list(PACKED_DTYPES), help="for the model quantised to this format"
+            )
+            command.add_argument("--group-size", type=int, help="as for moe_compiler.quantize")
+            command.add_argument("--activations", help="as for moe_compiler.quantize")
+        elif name != "explain":
             default = list(DEFAULT_TOKENS if name == "dump" or torch.cuda.is_available() else DEFAULT_TOKENS[:-1])
             shown = f"token counts (default: {','.join(map(str, default))})"
             command.add_argument("--tokens", type=_counts, nargs="+", action=_Flatten, default=default, help=shown)

@@ -1,0 +1,157 @@
+"""Compile a block's kernels ahead of serving, and search for quicker schedules."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tuned
+from ..codegen import generate
+from ..kernels import target_of, uses_tf32
+from ..launch import Launcher
+from ..lowering import schedule
+from ..lowering.alternatives import neighbours
+from ..lowering.schedule import Schedule
+from ..lowering.spec import BlockSpec
+from ..portable import Portable
+from .bench import TOLERANCE
+
+MIN_GAIN = 0.98  # a winner takes at most this share of the time, in two rounds: less is noise
+CHECKED_ROWS = 64
+
+
+@dataclass
+class _Bucket:
+    tokens: int
+    default: Schedule
+    best: Schedule
+    tried: set[Schedule] = field(default_factory=set)
+    rejected: int = 0
+
+
+class Tuner:
+    def __init__(self, spec: BlockSpec, routing_dtypes: tuple[torch.dtype, torch.dtype], device: torch.device) -> None:
+        self.spec, self.routing_dtypes, self.device = spec, routing_dtypes, device
+        self.target, self.launcher = target_of(device), Launcher(spec, device)
+        self.tensors = [tensor for index in range(len(spec.operands)) for tensor in self._random_operand(index)]
+
+    def run(self, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
+        """Buckets take turns, each with one step away from its best. Yields a row for each."""
+        limits, buckets = schedule.token_buckets(self.spec), {}
+        for tokens in counts or [
+            max(1, (below + limit) // 2) for below, limit in zip([0, *limits], limits, strict=False)
+        ]:
+            default = schedule.choose(self.spec, self.target, tokens, tf32=uses_tf32(self.spec.dtype))
+            best = tuned.lookup(self.spec, self.device, self.target, default)
+            buckets[default.max_tokens] = _Bucket(min(tokens, default.max_tokens), default, best, tried={default, best})
+            self._timer(buckets[default.max_tokens].tokens, best)
+        deadline, searching = time.monotonic() + seconds, list(buckets.values())
+        while searching and time.monotonic() < deadline:
+            bucket = searching.pop(0)
+            if candidate := next(
+                (s for s in neighbours(self.spec, self.target, bucket.best) if s not in bucket.tried), None
+            ):
+                self._try(bucket, candidate)
+                searching.append(bucket)
+        for limit, bucket in sorted(buckets.items()):
+            timers = {each: self._timer(bucket.tokens, each) for each in {bucket.default, bucket.best}}
+            times = {each: timer() for each, timer in timers.items()}
+            yield {
+                "max_tokens": limit,
+                "tokens": bucket.tokens,
+                "tried": len(bucket.tried) - 1,
+                "rejected": bucket.rejected,
+                "default_us": times[bucket.default],
+                "tuned_us": times[bucket.best],
+            }
+
+    def _try(self, bucket: _Bucket, candidate: Schedule) -> None:
+        bucket.tried.add(candidate)
+        try:
+            challenger = self._timer(bucket.tokens, candidate)
+        except Exception:  # Triton cannot compile it, it does not fit the card, or its numbers are wrong
+            bucket.rejected += 1
+            return
+        holder = self._timer(bucket.tokens, bucket.best)
+        if all(challenger() < MIN_GAIN * holder() for _ in range(2)):
+            bucket.best = candidate
+            tuned.store(self.spec, self.device, candidate)  # at once, so that an interrupted search loses nothing
+
+    def _timer(self, tokens: int, candidate: Schedule) -> Callable[[], float]:
+        """Compiles the candidate, and raises `ValueError` if its result is wrong."""
+        operands, calls = self.launcher.operands(self.tensors)[1], self._calls(tokens)
+
+        def write(target: Any) -> str:
+            if target != self.target:
+                raise ValueError("it needs more shared memory than the card has")
+            return generate(self.spec, candidate)
+
+        def run() -> None:
+            for call in calls:
+                self.launcher.kernels(candidate, write, *call, *operands)
+
+        run()
+        rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=self.device).long()
+        *inputs, got = (tensor[rows] for tensor in calls[-1])
+        want = Portable(self.spec)(*inputs, self.tensors).double()
+        rounding = 0.1 if getattr(candidate, "in_8_bits", False) else 1e-2 * getattr(candidate, "tf32", False)
+        is_close = (got - want).norm(dim=1) <= max(TOLERANCE[self.spec.dtype], rounding) * want.norm(dim=1)
+        if not (is_close | ~want.isfinite().all(1)).all() or (got.isnan().any(1) > want.isnan().any(1)).any():
+            raise ValueError(f"the kernels for {tokens} tokens give wrong numbers")
+        return lambda: _microseconds(run, self.device) / len(calls)
+
+    def _calls(self, tokens: int) -> list[tuple[Tensor, ...]]:
+        """Several routings for few tokens, so that the weights come from memory and not from L2."""
+        spec, calls = self.spec, list[tuple[Tensor, ...]]()
+        with torch.device(self.device):
+            generator = torch.Generator(self.device).manual_seed(tokens)
+            for _ in range(8 if tokens <= 256 and self.device.type == "cuda" else 1):
+                x = torch.randn(tokens, spec.hidden, dtype=spec.dtype, generator=generator)
+                weights, ids = torch.rand(tokens, spec.experts, generator=generator).topk(spec.top_k)
+                out = torch.full((tokens, spec.out_features), torch.nan, dtype=spec.out_dtype)
+                calls.append((x, ids.to(self.routing_dtypes[0]), weights.to(self.routing_dtypes[1]), out))
+        return calls
+
+    def _random_operand(self, index: int) -> list[Tensor]:
+        spec, operand = self.spec, self.spec.operands[index]
+        depth = (
+            spec.inner
+            if index in (spec.down.weight.operand, getattr(spec.down.scales, "operand", None))
+            else spec.hidden
+        )
+        tensors = []
+        for _ in range(spec.experts if operand.per_expert else 1):
+            tensor = torch.empty_strided(operand.shape, operand.strides, dtype=operand.dtype, device=self.device)
+            if not operand.dtype.is_floating_point:
+                tensor.random_(*((-2, 3) if operand.dtype == torch.int8 else (-(2**15), 2**15)))
+            elif operand.dtype.itemsize == 1:
+                tensor.copy_(torch.randn(operand.shape[1:], device=self.device))
+            else:
+                tensor.normal_(std=depth**-0.5)
+            tensors.append(tensor)
+        return tensors
+
+
+def _microseconds(run: Callable[[], None], device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        run()
+        return (time.perf_counter() - began) * 1e6
+    graph, samples = torch.cuda.CUDAGraph(), list[float]()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.graph(graph):
+        run()
+    while len(samples) < 5 or sum(samples) < 10_000:
+        graph.replay()  # keeps the card busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(samples)

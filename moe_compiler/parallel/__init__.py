@@ -1,0 +1,1 @@
+"""Experts over several devices, on torch.distributed."""

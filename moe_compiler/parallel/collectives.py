@@ -1,0 +1,61 @@
+"""Functional collectives, each with the gradient that its use here calls for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as functional
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+Sizes = list[int] | None  # rows for each rank; None is equal parts
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: Sizes, received: Sizes, group: ProcessGroup) -> Tensor:
+        ctx.way_back = received, sent, group
+        return functional.wait_tensor(functional.all_to_all_single(rows.detach().contiguous(), received, sent, group))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Exchange.apply(gradient, *ctx.way_back), None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group, wide = group, part.detach().to(torch.promote_types(part.dtype, torch.float32)).contiguous()
+        total = functional.all_reduce(wide if part.is_floating_point() else part, "sum", group)
+        return functional.wait_tensor(total).to(part.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Shared.apply(gradient, ctx.group), None
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Sum.apply(gradient, ctx.group), None
+
+
+def exchange(rows: Tensor, sent: Sizes, received: Sizes, group: ProcessGroup) -> Tensor:
+    """All-to-all."""
+    return _Exchange.apply(rows, sent, received, group)
+
+
+def summed(part: Tensor, group: ProcessGroup) -> Tensor:
+    """All-reduce, in fp32. Every rank then computes the same loss from it, so its gradient is not summed again."""
+    return _Sum.apply(part, group)
+
+
+def shared(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """Mark a value that all ranks have, and use for a part of the work: its gradient is their sum."""
+    return _Shared.apply(whole, group) if torch.is_grad_enabled() and whole.requires_grad else whole

@@ -1,0 +1,163 @@
+"""Cut a block's tensors down to some experts and a part of the inner width, and say where each piece came from."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..lowering.panels import Panel, bias_segments, down_matmul, segments, up_matmul
+from ..lowering.spec import BLOCK, BlockSpec, Format, Operand, Projection, View
+from ..matrices import part_of
+from ..stacked import stacked_spec
+
+
+class Piece(NamedTuple):
+    """A run of one expert in a local tensor, and where it lies in the whole one with this key."""
+
+    local: str
+    place: tuple[Any, ...]
+    key: str
+    corner: torch.Size
+    axes: tuple[int | None, ...]  # for each axis of the whole, the run's own, or None if it is one entry long there
+
+    def box(self, local: Tensor) -> Tensor:
+        """The run, on the axes of the whole."""
+        run = local[self.place]
+        shape, strides = (
+            [1 if axis is None else each[axis] for axis in self.axes] for each in (run.shape, run.stride())
+        )
+        return run.as_strided(shape, strides)
+
+
+def _locate(run: Tensor, whole: Tensor) -> tuple[torch.Size, tuple[int | None, ...]]:
+    """`run` is a view of `whole`."""
+    corner, axes, rest = [0] * whole.dim(), list[int | None]([None] * whole.dim()), int(run.storage_offset())
+    own = {stride: axis for axis, stride in enumerate(run.stride()) if run.shape[axis] > 1}
+    for stride, axis in sorted(
+        ((n, axis) for axis, n in enumerate(whole.stride()) if whole.shape[axis] > 1), reverse=True
+    ):
+        corner[axis], rest = divmod(rest, stride)
+        if stride in own and corner[axis] + run.shape[own[stride]] <= whole.shape[axis]:
+            axes[axis] = own.pop(stride)
+    if own:
+        raise ValueError("an expert's matrix does not lie along the axes of the tensor that holds it")
+    return torch.Size(corner), tuple(axes)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One local tensor: for each expert, these runs along one axis of its whole matrix or vector."""
+
+    name: str
+    wholes: list[tuple[str, Tensor]]
+    axis: int
+    runs: list[range]
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds."""
+
+    experts: tuple[int, ...]
+    inner: range
+    has_last_bias: bool  # of the ranks that split the inner width, one adds it
+
+
+def inner_unit(spec: BlockSpec, form: Format | None, ranks: int) -> int:
+    """The inner width is cut at multiples of this: whole blocks of scales, or rows that wide loads can read."""
+    if form and form.name != "int8":
+        return math.lcm(BLOCK, form.group or 1)
+    return next(unit for unit in (64, 8, 1) if spec.inner >= 4 * unit * ranks or unit == 1)
+
+
+def cut(
+    spec: BlockSpec, wholes: dict[str, Tensor], names: Sequence[str], form: Format | None, share: Share
+) -> tuple[dict[str, tuple[tuple[int, ...], torch.dtype]], list[Piece]]:
+    """The shape and dtype of each local tensor, and their pieces. `wholes` are on the meta device."""
+    layouts, pieces = {}, []
+    for part in _quantized_parts(spec, wholes, form, share) if form else _float_parts(spec, wholes, names, share):
+        like, runs = part.wholes[0][1], [run for run in part.runs if run]
+        shape = [sum(map(len, runs)) if axis == part.axis else size for axis, size in enumerate(like.shape)]
+        layouts[part.name] = (len(share.experts), *shape), like.dtype
+        for slot, expert in enumerate(share.experts):
+            (key, whole), start = part.wholes[expert], 0
+            for run in runs:
+                index = (slot, *[slice(None)] * part.axis, slice(start, start := start + len(run)))
+                where = _locate(whole.narrow(part.axis, run.start, len(run)), wholes[key])
+                pieces.append(Piece(part.name, index, key, *where))
+    return layouts, pieces
+
+
+def _runs(inner: range, width: int, copies: int, unit: int = 1) -> list[range]:
+    """Of an axis that has `copies` of the inner width one after the other, in entries of `unit` features."""
+    return [range((n * width + inner.start) // unit, -(-(n * width + inner.stop) // unit)) for n in range(copies)]
+
+
+def _float_tensors(spec: BlockSpec, has_last_bias: bool) -> list[tuple[str, Panel, bool, bool]]:
+    """The name and the segment of each, whether it is of the first matmul, and whether it is a matrix."""
+    up, down = up_matmul(spec), down_matmul(spec)
+    tensors = [(each.name, each, matmul is up, True) for matmul in (up, down) for each in segments(matmul)]
+    matmuls = (up, down) if has_last_bias else (up,)
+    return tensors + [(f"{each.name}_bias", each, m is up, False) for m in matmuls for each in bias_segments(m)]
+
+
+def _float_parts(spec: BlockSpec, wholes: dict[str, Tensor], names: Sequence[str], share: Share) -> list[_Part]:
+    parts, keys, inner = [], spec.group(names), share.inner
+    for name, segment, is_first, is_matrix in _float_tensors(spec, share.has_last_bias):
+        shape = (len(segment.names) * spec.inner, spec.hidden) if is_first else (spec.out_features, spec.inner)
+        own = keys[segment.view.operand]
+        group = [wholes[key] for key in own]
+        views = [
+            (own[e % len(own)], part_of(group, segment.view, e, *shape[: 1 + is_matrix])) for e in range(spec.experts)
+        ]
+        if not is_first:
+            parts.append(_Part(name, views, int(is_matrix), [inner if is_matrix else range(spec.out_features)]))
+        elif segment.pairing == "interleaved":
+            parts.append(_Part(name, views, 0, [range(2 * inner.start, 2 * inner.stop)]))
+        else:
+            parts.append(_Part(name, views, 0, _runs(inner, spec.inner, len(segment.names))))
+    return parts
+
+
+def _quantized_parts(spec: BlockSpec, wholes: dict[str, Tensor], form: Format, share: Share) -> list[_Part]:
+    first = functools.partial(_runs, share.inner, spec.inner, len(spec.branches))
+    second, is_int4 = functools.partial(_runs, share.inner, spec.inner, 1), form.name == "int4"
+    cuts: dict[str, tuple[int, list[range]] | None] = {
+        "w13": (int(is_int4), first()),
+        "w13_scale": (int(is_int4), first(form.rows)),
+        "b13": (0, first()),
+        "w2": (0, second(BLOCK)) if is_int4 else (1, second()),
+        "w2_scale": (int(not is_int4), second(form.group)) if form.group else None,
+    }
+    parts = []
+    for key, whole in wholes.items():
+        name = key.rpartition(".")[2]
+        # Without a cut, padding and blocks that gate and up share stay as they are.
+        axis, runs = (len(share.inner) < spec.inner and cuts.get(name)) or (0, [range(whole.shape[1])])
+        if name == "w2_scale" and is_int4 and form.group and share.inner.stop == spec.inner:
+            runs = [range(runs[0].start, whole.shape[1])]
+        if name != "b2" or share.has_last_bias:
+            parts.append(_Part(name, [(key, each) for each in whole.unbind()], axis, runs))
+    return parts
+
+
+def local_spec(spec: BlockSpec, operands: dict[str, Operand], form: Format | None, share: Share) -> BlockSpec:
+    local = replace(spec, experts=len(share.experts), inner=len(share.inner))
+    if form:
+        return stacked_spec(local, operands, form)
+    views: dict[tuple[str, bool], View] = {}
+    for name, segment, is_first, is_matrix in _float_tensors(spec, share.has_last_bias):
+        expert_stride, row, *rest = operands[name].strides
+        for index, projection in enumerate(segment.names):
+            offset, step = (index, 2) if segment.pairing == "interleaved" else (index * local.inner * is_first, 1)
+            views[projection, is_matrix] = View(
+                list(operands).index(name), offset * row, expert_stride, step * row, *rest
+            )
+    projections: Any = {name: Projection(views[name, True], views.get((name, False))) for name, _ in views}
+    return replace(local, operands=tuple(operands.values()), **projections)

@@ -1,0 +1,74 @@
+"""`quantize`."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import overload
+
+import torch
+from torch import Tensor, nn
+
+from ..api import ExampleInputs, replaceable_blocks, summarise
+from ..arguments import check_tensor
+from ..lowering.decline import Decline
+from ..lowering.paths import dotted, resolve
+from ..lowering.plan import Plan
+from ..lowering.spec import FLOAT_DTYPES, Format
+from ..report import Report
+from ..stores import attach
+from . import convert, formats
+from .store import QuantizedWeights
+
+
+@overload
+def quantize(model: nn.Module, format: str, **options: object) -> Report: ...
+@overload
+def quantize(model: Tensor, format: str, **options: object) -> tuple[Tensor, Tensor]: ...
+def quantize(  # type: ignore[misc]
+    model: nn.Module | Tensor,
+    format: str,
+    *,
+    group_size: int | None = None,
+    activations: str | None = None,
+    power_of_two_scales: bool = False,
+    example_inputs: ExampleInputs = None,
+) -> Report | tuple[Tensor, Tensor]:
+    """Quantise the experts of a model in place, a block at a time, and free their original weights.
+
+    Args:
+        model: a module, which is rewritten if it has not been. Or a `[E, outputs, inputs]` tensor, for which the values
+            and the scales that `fused_experts` takes are returned.
+        format: "fp8_block", "int8" or "int4".
+        group_size: for int4, the inputs that share a scale: a multiple of 32 (the default), or -1 for all.
+        activations: "float" keeps the tokens as they are; "fp8" (fp8_block's default) and "int8" quantise them.
+        power_of_two_scales: for fp8_block, round all scales up to powers of two (UE8M0).
+        example_inputs: as for `rewrite`.
+
+    In the report, `fused` lists the blocks that were quantised, and `declined` those that were not, with a warning.
+    """
+    form = formats.make_format(format, group_size, activations, power_of_two_scales)
+    if isinstance(model, Tensor):
+        check_tensor("model", model, ("E", "outputs", "inputs"), FLOAT_DTYPES)
+        if not model.numel() or not model.isfinite().all():
+            raise ValueError("model: expected finite weights, and no size 0")
+        values, scales = zip(*(formats.quantize(matrix, form) for matrix in model.detach()), strict=True)
+        return torch.stack(values), torch.stack(scales)
+
+    findings = replaceable_blocks(model, example_inputs, "quantise")
+    for index, finding in enumerate(findings):
+        if isinstance(finding.outcome, Plan):
+            try:
+                _quantize_block(finding.module, finding.outcome, form)
+            except ValueError as error:
+                findings[index] = replace(finding, outcome=Decline(str(error)))
+    if (report := summarise(findings)).declined:
+        warnings.warn(f"moe-compiler did not quantise every block: {report}", stacklevel=2)
+    return report
+
+
+def _quantize_block(block: nn.Module, plan: Plan, form: Format) -> None:
+    tensors = [resolve(block, path) for path in plan.tensors]
+    values = convert.quantized(plan.spec, tensors, form)
+    attach(block, QuantizedWeights(plan.spec.text, list(map(dotted, plan.tensors)), tensors[0].dtype, form, values))
+    block.register_load_state_dict_pre_hook(convert.load_original_keys)

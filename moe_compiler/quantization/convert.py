@@ -1,0 +1,136 @@
+"""From a block's own tensors, in whatever layout, to those of a `QuantizedWeights`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..lowering.panels import Matmul, down_matmul, up_matmul
+from ..lowering.spec import BLOCK, PACKED_DTYPES, BlockSpec, Format, Operand, View
+from ..matrices import Matrices
+from ..stacked import stacked_spec
+from ..stores import STORE, store_of
+from . import formats
+from .store import QuantizedWeights
+
+_INVERSE_SCALE = "_scale_inv"  # how DeepSeek-V3's checkpoints, SGLang and transformers name a weight's block scales
+
+
+@torch.no_grad()
+def quantized(spec: BlockSpec, tensors: Sequence[Tensor], form: Format) -> dict[str, Tensor]:
+    """An expert at a time. Raises `ValueError` for a weight that is not finite."""
+    matrices, like, result = Matrices(spec, tensors), tensors[0], dict[str, Tensor]()
+    for suffix, matmul in (("13", up_matmul(spec)), ("2", down_matmul(spec))):
+        sizes = (len(matmul.projections) * matmul.width, matmul.depth)
+        values = like.new_empty((spec.experts, *formats.values_shape(form, *sizes)), dtype=PACKED_DTYPES[form.name])
+        dtype = formats.scales_dtype(form, like.dtype)
+        scales = like.new_empty((spec.experts, *formats.scales_shape(form, *sizes)), dtype=dtype)
+        for expert in range(0 if like.is_meta else spec.experts):
+            values[expert], scales[expert] = formats.quantize(_matrix(matrices, matmul, expert), form)
+        if not like.is_meta and not scales.isfinite().all():
+            raise ValueError("its weights are not all finite")
+        result |= {f"w{suffix}": values, f"w{suffix}_scale": scales} | _biases(matrices, matmul, f"b{suffix}", like)
+    return result
+
+
+def quantized_spec(spec: BlockSpec, form: Format) -> BlockSpec:
+    """What a GPU runs once the block is quantised."""
+    layouts = [each for each in spec.operands for _ in range(spec.experts if each.per_expert else 1)]
+    blanks = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="meta") for each in layouts]
+    return stacked_spec(
+        spec, {name: Operand.of(tensor) for name, tensor in quantized(spec, blanks, form).items()}, form
+    )
+
+
+def _matrix(matrices: Matrices, matmul: Matmul, expert: int) -> Tensor:
+    return torch.cat([matrices.read(each.weight, expert, matmul.width, matmul.depth) for _, each in matmul.projections])
+
+
+def _biases(matrices: Matrices, matmul: Matmul, name: str, like: Tensor) -> dict[str, Tensor]:
+    views = [projection.bias for _, projection in matmul.projections]
+    if not any(views):
+        return {}
+
+    def read(view: View | None, expert: int) -> Tensor:
+        return (
+            matrices.read(view, expert, matmul.width)
+            if view
+            else like.new_zeros(matmul.width, dtype=matrices.spec.dtype)
+        )
+
+    return {name: torch.stack([torch.cat([read(view, e) for view in views]) for e in range(matrices.spec.experts)])}
+
+
+def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Before a quantised block loads: quantise floating weights, and take fp8 ones with their scales as they are.
+
+    Pickles name this function, so it keeps its name and arguments.
+    """
+    store, errors = store_of(block), rest[-1]
+    if not isinstance(store, QuantizedWeights):
+        return
+    originals = store.originals()
+    if not any(prefix + name in state_dict for name in originals):
+        return
+    try:
+        tensors = [_laid_out(state_dict, prefix + name, originals[name]) for name in store.names]
+        spec, scales = (
+            BlockSpec.parse(store.spec),
+            [state_dict.pop(prefix + n + _INVERSE_SCALE, None) for n in store.names],
+        )
+        is_fp8 = any(tensor.dtype.itemsize == 1 for tensor in tensors)
+        result = _taken_as_is(spec, tensors, scales, store.form) if is_fp8 else quantized(spec, tensors, store.form)
+    except ValueError as error:
+        errors.append(f"{prefix.rstrip('.') or 'the block'}: {error}")
+        return
+    for name in originals:
+        del state_dict[prefix + name]
+    state_dict.update(
+        {f"{prefix}{STORE}.{name}": tensor for name, tensor in (result | {"format": store.header()}).items()}
+    )
+
+
+def _laid_out(state_dict: dict[str, Any], key: str, like: Tensor) -> Tensor:
+    if key not in state_dict:
+        raise ValueError(f"a quantised block loads all of its original tensors at once, and {key} is missing")
+    if (tensor := state_dict[key]).shape != like.shape:
+        raise ValueError(f"{key} has shape {list(tensor.shape)}, and the model's is {list(like.shape)}")
+    return (
+        tensor
+        if tensor.stride() == like.stride()
+        else tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
+    )
+
+
+def _taken_as_is(
+    spec: BlockSpec, tensors: list[Tensor], scales: list[Tensor | None], form: Format
+) -> dict[str, Tensor]:
+    if form.name != "fp8_block":
+        raise ValueError(f"the weights are in 8 bits already, and the model is {form.name}")
+    matrices, groups, given, result = (
+        Matrices(spec, tensors),
+        spec.group(tensors),
+        spec.group(scales),
+        dict[str, Tensor](),
+    )
+    for suffix, matmul in (("13", up_matmul(spec)), ("2", down_matmul(spec))):
+        parts, row = [], 0
+        for _, projection in matmul.projections:
+            view, first = projection.weight, groups[projection.weight.operand][0]
+            if first.dtype != PACKED_DTYPES[form.name] or (view.out_stride, view.in_stride) != (matmul.depth, 1):
+                raise ValueError("fp8 weights must be e4m3, as [outputs, inputs], with the gate's rows together")
+            if view.offset == 0 and row % BLOCK == 0:
+                blocks = (*first.shape[:-2], -(-first.shape[-2] // BLOCK), form.groups(matmul.depth))
+                if any(scale is None or scale.shape != blocks for scale in given[view.operand]):
+                    raise ValueError(f"each fp8 weight needs a `{_INVERSE_SCALE}` of shape {list(blocks)} beside it")
+                parts.append(torch.stack(list(given[view.operand])).view(spec.experts, -1, blocks[-1]))  # type: ignore[arg-type]
+            elif view.offset != row * matmul.depth:
+                raise ValueError(f"gate and up must follow each other, or have a multiple of {BLOCK} rows")
+            row += matmul.width
+        values = torch.stack([_matrix(matrices, matmul, expert) for expert in range(spec.experts)])
+        result |= {f"w{suffix}": values, f"w{suffix}_scale": torch.cat(parts, 1).float()}
+        result |= _biases(matrices, matmul, f"b{suffix}", values)
+    return result

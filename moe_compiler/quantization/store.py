@@ -1,0 +1,173 @@
+"""A block's quantised experts, as a module. Its state dict and its pickle are the same on every device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..lowering.spec import BLOCK, PACKED_DTYPES, BlockSpec, Format, Operand
+from ..ops import run_experts
+from ..stacked import stacked_spec
+from ..stores import FORMAT_VERSION, Store
+from ..torch_state import constant_when_compiling
+from . import cpu
+
+_MATRICES = ("w13", "w2")
+Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+
+
+class QuantizedWeights(Store):
+    """Its parameters are the arguments of `fused_experts` with the same names."""
+
+    description = "quantised"
+
+    def __init__(
+        self, spec: str, names: Sequence[str], dtype: torch.dtype, form: Format, tensors: dict[str, Tensor]
+    ) -> None:
+        super().__init__(spec, names, dtype)
+        self.options = (form.name, form.group, form.quantizes_tokens, form.power_of_two)
+        self.packing = ""  # see `cpu.packing`
+        self._replace(tensors)
+        self._pack()
+
+    @property
+    def form(self) -> Format:
+        return Format(*self.options)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._parameters.items() if tensor is not None}
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        tensors = self.tensors
+        layouts = tuple((name, tuple(t.shape), t.stride(), t.dtype) for name, t in tensors.items())
+        if any(tensor.device != x.device for tensor in tensors.values()):
+            raise RuntimeError(f"the tokens are on {x.device}, and the quantised experts on {tensors['w2'].device}")
+        return run_experts(
+            x, ids, weights, list(tensors.values()), _spec_text(spec, layouts, self.options, self.packing)
+        )
+
+    def stored(self) -> dict[str, Tensor]:
+        """The tensors in their documented layout."""
+        tensors, spec = {name: tensor.detach() for name, tensor in self.tensors.items()}, BlockSpec.parse(self.spec)
+        for name, depth in zip(_MATRICES, (spec.hidden, spec.inner), strict=True) if self.packing else ():
+            tensors[name] = torch.stack([cpu.unpack(matrix) for matrix in tensors[name]])
+            step = (self.form.group or self.form.padded(depth)) // cpu.packed_group(self.form)
+            tensors[f"{name}_scale"] = tensors[f"{name}_scale"][:, ::step, :, 0].contiguous()
+        return tensors
+
+    def requires_grad_(self, requires_grad: bool = True) -> QuantizedWeights:
+        if requires_grad:
+            raise RuntimeError(f"{self.form.name} weights have no gradient: train them before quantising")
+        return super().requires_grad_(False)
+
+    def extra_repr(self) -> str:
+        return self.form.name + f", groups of {self.form.group}" * (self.form.name == "int4" and self.form.group > 0)
+
+    def _replace(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            trains = name.startswith("b") and name in self._parameters and self.tensors[name].requires_grad
+            self._parameters[name] = nn.Parameter(tensor, requires_grad=trains)
+
+    def _pack(self) -> None:
+        """Into the layout of this CPU's int4 matmul, in place of the stored one: both would take twice the memory."""
+        tensors, form = self.tensors, self.form
+        fits = form.name == "int4" and all(tensors[name].shape[2] % 16 == 0 for name in _MATRICES)
+        if self.packing or not (fits and tensors["w2"].is_cpu and cpu.packing()):
+            return
+        group, packed = cpu.packed_group(form), {}
+        for name in _MATRICES:
+            depth, scales = BLOCK * tensors[name].shape[1], tensors[f"{name}_scale"].detach()
+            packed[name] = torch.stack([cpu.repack(matrix).transpose(0, 1) for matrix in tensors[name]]).transpose(1, 2)
+            scales = scales.repeat_interleave((form.group or depth) // group, 1)[:, : depth // group]
+            packed[f"{name}_scale"] = torch.stack([scales, torch.zeros_like(scales)], -1)
+        self._replace(packed)
+        self.packing = cpu.packing()
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        if self.packing:
+            self._replace({name: tensor for name, tensor in self.stored().items() if not name.startswith("b")})
+            self.packing = ""
+        try:
+            yield
+        finally:
+            self._pack()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
+        """`.to(dtype)` must leave the values and the scales as they are."""
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.tensors["w2"].device)).dtype
+        if self.packing and fn(torch.empty(0, device="cpu")).is_cpu:
+            super()._apply(functools.partial(apply_to_bytes, fn, self.tensors))
+            return self
+        with self.unpacked():
+            super()._apply(functools.partial(apply_to_bytes, fn, self.tensors))
+        return self
+
+    def header(self) -> Tensor:
+        """A tensor, so that safetensors can hold it: the format's version, its number, and the group size."""
+        return torch.tensor([FORMAT_VERSION, list(PACKED_DTYPES).index(self.form.name), self.form.group], device="cpu")
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        tensors = self.tensors if keep_vars and not self.packing else self.stored()
+        destination.update({prefix + name: tensor for name, tensor in (tensors | {"format": self.header()}).items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        *_, missing, _, errors = rest
+        given = {name: state_dict[prefix + name] for name in self.tensors if prefix + name in state_dict}
+        header = state_dict.pop(f"{prefix}format", None)
+        if header is None:
+            missing.append(f"{prefix}format")
+        if given and (problem := self.why_not_loadable(header, given)):
+            errors.append(f"{prefix.rstrip('.')}: {problem}")
+            return
+        with self.unpacked() if given else nullcontext():
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def why_not_loadable(self, header: Tensor | None, given: dict[str, Tensor]) -> str:
+        found, ours = [] if header is None else header.flatten().tolist(), self.header().tolist()
+        if found[:1] != ours[:1]:
+            return f"the weights have format version {found[0] if found else None}, and this release reads {ours[0]}"
+        if found != ours:
+            theirs = dict(enumerate(PACKED_DTYPES)).get(found[1] if len(found) == 3 else -1, "an unknown format")
+            return f"the weights are {theirs} (group {found[-1]}), and the model is {self.form.name} (group {ours[2]})"
+        wrong = [name for name in _MATRICES if name in given and given[name].dtype != PACKED_DTYPES[self.form.name]]
+        return f"{wrong[0]} has been converted to {given[wrong[0]].dtype}" if wrong else ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        if self.packing:
+            stored = {
+                name: nn.Parameter(tensor, self.tensors[name].requires_grad) for name, tensor in self.stored().items()
+            }
+            return state | {"_parameters": stored, "packing": ""}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._pack()
+
+
+def apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], tensor: Tensor) -> Tensor:
+    """Only a bias may change its dtype."""
+    if not any(tensor is own for name, own in tensors.items() if not name.startswith("b")):
+        return fn(tensor)
+    return fn(tensor.detach().view(torch.uint8)).view(tensor.dtype)
+
+
+@constant_when_compiling
+def _spec_text(*arguments: Any) -> str:
+    return _spec(*arguments).text
+
+
+@functools.lru_cache(maxsize=256)
+def _spec(spec: str, layouts: Layouts, options: Any, packing: str) -> BlockSpec:
+    form = Format(*options)
+    form = replace(form, group=cpu.packed_group(form), packing=packing) if packing else form
+    return stacked_spec(BlockSpec.parse(spec), {name: Operand(*layout) for name, *layout in layouts}, form)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Time the expert part of a bf16 SwiGLU MoE layer against its peers: `python -m benchmarks.layers`.
+"""Time the expert part of a bf16 SwiGLU MoE layer against its peers: `python -m benchmarks.layers [SUITE ...]`.
 
 The method is in docs/performance.md. Exits with 1 if a result is wrong or missing.
 """
@@ -6,147 +6,139 @@ The method is in docs/performance.md. Exits with 1 if a result is wrong or missi
 from __future__ import annotations
 
 import argparse
-import csv
-import json
-import os
-import subprocess
+import multiprocessing
+import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-import triton
-from torch import Tensor
 
-from benchmarks.peers import PEERS, Layer, Peer
-from benchmarks.table import summarise
-from benchmarks.timing import graph_us, wall_us
+from benchmarks import table
+from benchmarks.inputs import SHAPES, Inputs, error, make_calls, make_weights, reference
+from benchmarks.peers import PEERS, Layer
+from benchmarks.timing import environment, graph_us, peak_mib, wall_us
 
-SHAPES = {  # hidden, inner, experts, top_k
-    "mixtral": (4096, 14336, 8, 2),
-    "qwen3-30b": (2048, 768, 128, 8),
-    "olmoe": (2048, 1024, 64, 8),
-    "dsv2-lite": (2048, 1408, 64, 6),
-    "gpt-oss-20b": (2880, 2880, 32, 4),
-    "dsv3-tp8": (7168, 256, 256, 8),
+CHECKED_TOKENS = 256
+
+
+class Suite(NamedTuple):
+    """Each of `ours` is compared with the fastest of `rivals`."""
+
+    ours: tuple[str, ...]
+    rivals: tuple[str, ...]
+    tokens: tuple[int, ...]
+    routings: tuple[str, ...] = ("uniform",)
+    shapes: tuple[str, ...] = tuple(SHAPES)
+
+
+_FASTEST = ("vllm-tuned", "ogs-3.5.1")
+SUITES = {
+    "speed": Suite(("ours",), _FASTEST, (1, 16, 256, 4096, 16384)),
+    "between": Suite(("ours",), _FASTEST, (2, 4, 8, 64, 1024, 65536)),
+    "skew": Suite(("ours",), _FASTEST, (16, 256, 4096), ("zipf", "hot")),
+    "cublas": Suite(("ours",), ("bmm",), (4096, 16384)),
+    "list": Suite(("ours-list",), ("ours",), (1, 16, 256, 4096, 16384)),
+    "quantised": Suite(("ours-fp8", "ours-int8", "ours-int4"), ("ours",), (1, 16, 256, 16384)),
+    "fp8": Suite(("ours-fp8",), ("vllm-fp8",), (1, 16, 256, 16384)),
+    "share": Suite(("ours-share",), ("vllm-share",), (16, 256, 4096, 16384), shapes=("dsv3-ep8",)),
 }
-MAX_ERROR = 1e-2  # relative L2 against fp32
-COLUMNS = ["shape", "tokens", "peer", "device_us", "wall_us", "rel_err"]
 
-Inputs = tuple[Tensor, Tensor, Tensor]
+Cells = dict[str, dict[tuple[int, str], list[str]]]  # by shape, and by tokens and routing: the peers to time
 
 
-def make_weights(shape: str) -> list[torch.nn.Parameter]:
-    hidden, inner, experts, _ = SHAPES[shape]
-    torch.manual_seed(0)
-    sizes = [(experts, 2 * inner, hidden), (experts, hidden, inner)]
-    return [
-        torch.nn.Parameter(torch.empty(s, device="cuda", dtype=torch.bfloat16).normal_(std=s[2] ** -0.5)) for s in sizes
-    ]
-
-
-def make_calls(shape: str, tokens: int, peer: Peer) -> list[Inputs]:
-    """Several routings, so that the weights come from HBM and not from L2."""
-    hidden, _, experts, top_k = SHAPES[shape]
-    torch.manual_seed(tokens)
-    calls = []
-    for _ in range(16 if tokens <= 16 else 8 if tokens <= 256 else 2):
-        x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
-        logits, ids = torch.randn(tokens, experts, device="cuda").topk(top_k)
-        calls.append((x, ids.to(peer.dtypes[0]), logits.softmax(-1).bfloat16().to(peer.dtypes[1])))
-    return calls
-
-
-def reference(w13: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in range(len(w2)):
-        token, slot = torch.where(ids == expert)
-        gate, up = F.linear(x[token].float(), w13[expert].float()).chunk(2, -1)
-        out.index_add_(0, token, F.linear(F.silu(gate) * up, w2[expert].float()) * weights[token, slot, None].float())
-    return out
-
-
-def measure(peer: Peer, layer: Layer, weights: list[Any], calls: list[Inputs]) -> dict[str, float]:
-    outs, row = [layer(*calls[-1])], {}
-    want = reference(*weights, *calls[-1])
-    if peer.graphs:
-        time.sleep(0.1)  # every timing starts from a rested card
-        device_us, replayed = graph_us(layer, calls)
-        row["device_us"] = round(device_us, 1)
-        outs.append(replayed)
-    time.sleep(0.1)
-    row["wall_us"] = round(wall_us(layer, calls), 1)
-    if peer.exact:
-        errors = [((out - want).norm() / want.norm()).nan_to_num(float("inf")).item() for out in outs]
-        row["rel_err"] = round(max(errors), 4)
-    return row
+def native(peer: str, calls: list[Inputs]) -> list[Inputs]:
+    return [(x, ids.to(PEERS[peer].dtypes[0]), weights.to(PEERS[peer].dtypes[1])) for x, ids, weights in calls]
 
 
 @torch.no_grad()
-def work(args: argparse.Namespace) -> None:
-    """In a process of its own, print a JSON row for each case of one peer; or only fill the compile caches."""
-    peer = PEERS[args.peers[0]]
-    for shape in args.shapes:
-        weights = make_weights(shape)
-        layer = peer.build(*weights)
-        for tokens in sorted(args.tokens, reverse=True):
-            calls = make_calls(shape, tokens, peer)
-            if args.worker == "compile":
-                layer(*calls[0])
-                torch.cuda.empty_cache()
-            else:
-                row = {"shape": shape, "tokens": tokens, "peer": args.peers[0]} | measure(peer, layer, weights, calls)
-                print(json.dumps(row), flush=True)
+def compile_ahead(shape: str, peer: str, counts: list[int]) -> None:
+    """In a process of its own. Nothing that it times is kept: the processes share the card."""
+    try:
+        layer = PEERS[peer].build(*make_weights(shape))
+        for tokens in counts:
+            layer(*native(peer, make_calls(shape, tokens))[0])
+            torch.cuda.empty_cache()
+    except Exception:
+        traceback.print_exc(limit=-1)
 
 
-def spawn(args: argparse.Namespace, job: str, peer: str, shapes: list[str]) -> list[dict[str, Any]]:
-    command = [sys.executable, "-m", "benchmarks.layers", "--worker", job, "--peers", peer, "--shapes", *shapes]
-    environment = os.environ | {"PEERS_SITE": str(args.site.resolve())}
-    done = subprocess.run(
-        [*command, "--tokens", *map(str, args.tokens)], env=environment, stdout=subprocess.PIPE, text=True
-    )
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+def measure(layers: dict[str, Layer], weights: list[Any], calls: list[Inputs]) -> dict[str, dict[str, float]]:
+    """Peers take turns, twice where the card's power limit makes times waver."""
+    tokens = len(calls[0][0])
+    some = slice(None, None, -(-tokens // CHECKED_TOKENS))
+    want, times, rows = reference(*weights, *(tensor[some] for tensor in calls[-1])), defaultdict(list), {}
+    for peer in [*layers, *reversed(layers)] if 4096 <= tokens <= 16384 else layers:
+        own = native(peer, calls)
+        layers[peer](*own[0])
+        time.sleep(0.1 if tokens > 64 else 0)  # every long timing starts from a rested card
+        microseconds, out = graph_us(layers[peer], own, 0.15 if tokens > 256 else 0.03)
+        times[peer].append(microseconds)
+        rows[peer] = {"device_us": statistics.mean(times[peer]), "peak_mib": peak_mib(layers[peer], own[0])}
+        rows[peer] |= {"rel_err": error(out[some], want)} if PEERS[peer].max_error else {}
+        rows[peer] |= {"wall_us": wall_us(layers[peer], own, 0.1)} if tokens == 1 else {}
+    return rows
 
 
-def drive(args: argparse.Namespace) -> int:
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 12)) as pool:
-        for peer in (peer for peer in args.peers if peer.startswith(("ours", "vllm", "ogs"))):
-            for shape in args.shapes:
-                pool.submit(spawn, args, "compile", peer, [shape])
-    rows = [row for peer in args.peers for row in spawn(args, "time", peer, args.shapes)]
-    with args.csv.open("w", newline="") as file:
-        table = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        table.writeheader()
-        table.writerows(rows)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n")
-    wrong = [row for row in rows if row.get("rel_err", 0) > MAX_ERROR]
-    missing = len(args.peers) * len(args.shapes) * len(args.tokens) - len(rows)
-    print(summarise([row for row in rows if row not in wrong]))
-    if wrong or missing:
-        print(f"\n{missing} results are missing, and these are wrong: {wrong}")
-    return int(bool(wrong or missing))
+@torch.no_grad()
+def run(cells: Cells) -> Iterator[dict[str, Any]]:
+    for shape, cases in cells.items():
+        weights, layers = make_weights(shape), {}
+        for (tokens, routing), peers in sorted(cases.items()):
+            try:
+                layers |= {peer: PEERS[peer].build(*weights) for peer in peers if peer not in layers}
+                rows = measure({peer: layers[peer] for peer in peers}, weights, make_calls(shape, tokens, routing))
+            except Exception:
+                traceback.print_exc(limit=-3)
+                continue
+            for peer, row in rows.items():
+                yield {"shape": shape, "tokens": tokens, "routing": routing, "peer": peer} | row
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--site", type=Path, default=Path(".peers/site"), help="what fetch_peers.sh unpacked")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: speed)")
     parser.add_argument("--csv", type=Path, default=Path("layers.csv"))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["ours", "vllm-tuned", "ogs-3.5.1"])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096, 16384])
-    parser.add_argument("--worker", choices=["compile", "time"], help=argparse.SUPPRESS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     args = parser.parse_args()
-    if not torch.cuda.is_available():
+    if unknown := set(args.suites) - SUITES.keys():
+        parser.error(f"there is no suite {unknown.pop()!r}")
+    if not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU")
-    if args.worker:
-        work(args)
-        return 0
-    if any(peer.startswith(("vllm", "ogs")) for peer in args.peers) and not args.site.is_dir():
-        parser.error(f"{args.site} is missing: run benchmarks/fetch_peers.sh")
-    return drive(args)
+    suites, cells = [SUITES[name] for name in args.suites or ["speed"]], Cells()
+    for suite in suites:
+        for shape in (shape for shape in suite.shapes if shape in (args.shapes or [shape])):
+            for case in ((tokens, routing) for tokens in suite.tokens for routing in suite.routings):
+                peers = cells.setdefault(shape, {}).setdefault(case, [])
+                peers += [peer for peer in (*suite.ours, *suite.rivals) if peer not in peers]
+
+    jobs = defaultdict(set)
+    for shape, cases in cells.items():
+        for (tokens, _), peers in cases.items():
+            for peer in (peer for peer in peers if peer != "bmm" and tokens <= 16384):
+                jobs[shape, peer].add(tokens)
+    with multiprocessing.get_context("spawn").Pool(min(multiprocessing.cpu_count(), 12)) as pool:
+        pool.starmap(compile_ahead, [(*job, sorted(counts)) for job, counts in jobs.items()], chunksize=1)
+
+    rows = table.write_csv(args.csv, run(cells), ["routing", "device_us", "wall_us", "peak_mib", "rel_err"])
+    wrong = [row for row in rows if row.get("rel_err", 0) > (PEERS[row["peer"]].max_error or 0)]
+    missing = sum(len(peers) for cases in cells.values() for peers in cases.values()) - len(rows)
+    print(environment())
+    for suite in suites:
+        own = [
+            row
+            for row in rows
+            if row not in wrong and row["tokens"] in suite.tokens and row["routing"] in suite.routings
+        ]
+        for subject in suite.ours:
+            print(f"\n{subject} over {' and '.join(suite.rivals)}\n\n{table.speedups(own, subject, suite.rivals)}")
+    if wrong or missing:
+        print(f"\n{missing} results are missing, and these are wrong: {wrong}")
+    return int(bool(wrong or missing))
 
 
 if __name__ == "__main__":

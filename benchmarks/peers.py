@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import functools
 import json
 import os
 import random
 import sys
 import typing
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +22,11 @@ import triton.language as tl
 from torch import Tensor
 
 import moe_compiler
+from benchmarks.inputs import RANKS
 from benchmarks.timing import graph_us
+from examples.blocks import Expert
+from moe_compiler import functional
+from moe_compiler.ops import run_experts
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # x[T,H], topk_ids[T,K], topk_weights[T,K]
 
@@ -28,12 +34,11 @@ Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # x[T,H], topk_ids[T,K], top
 class Peer(NamedTuple):
     build: Callable[[Tensor, Tensor], Layer]  # w13[E,2I,H] (gate rows first), w2[E,H,I]
     dtypes: tuple[torch.dtype, torch.dtype] = (torch.int64, torch.bfloat16)  # its native topk ids and weights
-    graphs: bool = True  # False if it waits for the device
-    exact: bool = True  # False for a bound that does not compute the layer
+    max_error: float | None = 1e-2  # relative L2 against fp32; None for a bound that does not compute the layer
 
 
 def site() -> Path:
-    return Path(os.environ["PEERS_SITE"])
+    return Path(os.environ.get("PEERS_SITE", ".peers/site")).resolve()
 
 
 def load_functions(path: Path, names: Sequence[str], scope: dict[str, Any]) -> None:
@@ -56,27 +61,76 @@ def hf(implementation: str, w13: Tensor, w2: Tensor) -> Layer:
     return experts
 
 
-def ours(w13: Tensor, w2: Tensor) -> Layer:
-    """What a user gets: transformers' expert loop after `rewrite`."""
-    experts = hf("eager", w13, w2)
-    reports = []
+class ExpertList(torch.nn.Module):
+    """The same loop, over a `ModuleList` that has copies of the weights."""
+
+    def __init__(self, w13: Tensor, w2: Tensor) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.experts = torch.nn.ModuleList(Expert(*w2.shape[1:]) for _ in w2)
+        for expert, first, second in zip(self.experts, w13.detach(), w2.detach(), strict=True):
+            for linear, weight in zip((expert.gate, expert.up, expert.down), (*first.chunk(2), second), strict=True):
+                linear.weight = torch.nn.Parameter(weight.clone())
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            out.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+        return out
+
+
+def ours(w13: Tensor, w2: Tensor, form: str = "", as_list: bool = False) -> Layer:
+    """What a user gets: transformers' expert loop after `rewrite`, or after `quantize`."""
+    experts, reports = ExpertList(w13, w2) if as_list else hf("eager", w13, w2), []
 
     def layer(*inputs: Tensor) -> Tensor:
         if not reports:
-            reports.append(moe_compiler.rewrite(experts, tuple(t[:64].detach() for t in inputs)))
+            example = tuple(t[:64].detach() for t in inputs)
+            convert = partial(moe_compiler.quantize, format=form) if form else moe_compiler.rewrite
+            reports.append(convert(experts, example_inputs=example))
             assert reports[0].fused, reports[0]
         return experts(*inputs)
 
     return layer
 
 
+def our_share(w13: Tensor, w2: Tensor) -> Layer:
+    """What `parallelize` runs on the first of `RANKS` ranks that all see every token."""
+
+    @cache
+    def spec(top_k: int) -> str:
+        layouts = tuple((name, tuple(w.shape), w.stride(), w.dtype) for name, w in (("w13", w13), ("w2", w2)))
+        return replace(functional._spec(layouts, top_k, w2.dtype, "silu", False, 1.0), sparsity=RANKS).text
+
+    return lambda x, ids, weights: run_experts(x, ids, weights, [w13, w2], spec(ids.shape[1]))
+
+
 @triton.jit
 def swiglu_kernel(src, dst, size, INTER: tl.constexpr, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(size.dtype) * BLOCK + tl.arange(0, BLOCK)
     gate_at = src + (at // INTER).to(tl.int64) * INTER + at
     gate = tl.load(gate_at, mask=at < size).to(tl.float32)
     up = tl.load(gate_at + INTER, mask=at < size).to(tl.float32)
     tl.store(dst + at, gate * tl.sigmoid(gate) * up, mask=at < size)
+
+
+@triton.jit
+def quantize_kernel(src, dst, scales, groups, WIDTH: tl.constexpr):
+    group = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None]
+    column = group % tl.cdiv(WIDTH, 128) * 128 + tl.arange(0, 128)[None, :]
+    at, inside = group // tl.cdiv(WIDTH, 128) * WIDTH + column, (group < groups) & (column < WIDTH)
+    values = tl.load(src + at, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10)[:, None] / 448
+    tl.store(dst + at, (values * (1 / scale)).to(tl.float8e4nv), mask=inside)
+    tl.store(scales + group, scale, mask=group < groups)
+
+
+def in_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    values = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
+    scales = rows.new_empty(len(rows), triton.cdiv(rows.shape[1], 128), dtype=torch.float32)
+    quantize_kernel[(triton.cdiv(scales.numel(), 32),)](rows, values, scales, scales.numel(), rows.shape[1])
+    return values, scales
 
 
 @cache
@@ -86,11 +140,18 @@ def vllm_functions() -> SimpleNamespace:
     scope: dict[str, Any] = dict(
         ops=torch.ops._moe_C,
         envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
-        current_platform=SimpleNamespace(is_rocm=lambda: False, is_integrated_gpu=lambda _: False),
+        current_platform=SimpleNamespace(
+            is_rocm=lambda: False,
+            is_integrated_gpu=lambda _: False,
+            is_device_capability=lambda n: divmod(n, 10) == torch.cuda.get_device_capability(),
+        ),
         resolve_moe_use_td=lambda: False,
         warn_if_moe_use_td_ineffective=lambda *_, **__: None,
+        functools=functools,
+        round_up=lambda n, unit: -(-n // unit) * unit,
     )
     load_functions(root / "moe_align_block_size.py", ["moe_align_block_size"], scope)
+    load_functions(root / "utils.py", ["enable_swap_ab"], scope)
     kernels = ["write_zeros_to_output", "fused_moe_kernel", "invoke_fused_moe_triton_kernel"]
     load_functions(root / "fused_moe.py", [*kernels, "get_default_config", "_prepare_expert_assignment"], scope)
     return SimpleNamespace(**scope)
@@ -110,34 +171,55 @@ def vllm_tiles(rows_per_expert: float) -> list[dict[str, int]]:
     return [dict(zip(keys, tile, strict=True)) for tile in tiles]
 
 
-def vllm(w13: Tensor, w2: Tensor, tune: bool = False) -> Layer:
-    """vLLM's own sort, GEMMs and sum. Only silu_and_mul is a stand-in: its library is too large to pack."""
+def vllm_fp8_tiles(rows_per_expert: float) -> list[dict[str, int]]:
+    tiles = (
+        [(16, 64, 4, 4), (16, 128, 4, 3), (64, 128, 4, 3)]
+        if rows_per_expert <= 64
+        else [(64, 128, 4, 4), (128, 128, 8, 4)]
+    )
+    keys = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "num_warps", "num_stages"]
+    return [dict(zip(keys, tile, strict=True)) | {"BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 16} for tile in tiles]
+
+
+def vllm(w13: Tensor, w2: Tensor, tune: bool = False, fp8: bool = False, share: bool = False) -> Layer:
+    """vLLM's own sort, GEMMs and sum. Its activation and quantisation are stand-ins: their library is too large."""
     lib = vllm_functions()
     experts, hidden, inter = w2.shape
+    (w13, s13), (w2, s2) = (moe_compiler.quantize(w, "fp8_block") if fp8 else (w, None) for w in (w13, w2))
+    prepare, blocks = in_fp8 if fp8 else lambda rows: (rows, None), [128, 128] if fp8 else None
+    everyone = torch.arange(experts * (RANKS if share else 1), dtype=torch.int32, device=w2.device)
+    expert_map = everyone.masked_fill(everyone >= experts, -1) if share else None
 
     def run(config: dict[str, int], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         tokens, top_k = ids.shape
-        h, y = x.new_empty(tokens, top_k, 2 * inter), x.new_empty(tokens, top_k, hidden)
+        scratch = x.new_empty(tokens * top_k * max(2 * inter, hidden))  # one buffer serves both results, as in vLLM
+        h, y = (scratch[: tokens * top_k * width].view(tokens, top_k, width) for width in (2 * inter, hidden))
         act, out = x.new_empty(tokens * top_k, inter), torch.empty_like(x)
-        plan = lib._prepare_expert_assignment(ids, config, tokens, top_k, experts, None)
-        rest = (config, tl.bfloat16, *[False] * 5)
-        lib.invoke_fused_moe_triton_kernel(x, w13, h, None, None, weights, *plan, False, top_k, *rest)
+        plan = lib._prepare_expert_assignment(
+            ids, config, tokens, top_k, len(everyone), expert_map, ignore_invalid_experts=True
+        )
+        rest, (rows, scales) = (config, tl.bfloat16, fp8, *[False] * 4, blocks), prepare(x)
+        lib.invoke_fused_moe_triton_kernel(rows, w13, h, scales, s13, weights, *plan, False, top_k, *rest)
         swiglu_kernel[(triton.cdiv(act.numel(), 1024),)](h, act, act.numel(), inter, 1024)
-        lib.invoke_fused_moe_triton_kernel(act, w2, y, None, None, weights, *plan, True, 1, *rest)
+        rows, scales = prepare(act)
+        lib.invoke_fused_moe_triton_kernel(
+            rows, w2, y.zero_() if share else y, scales, s2, weights, *plan, True, 1, *rest
+        )
         lib.ops.moe_sum(y, out)
         return out
 
     def choose(x: Tensor, ids: Tensor, weights: Tensor) -> dict[str, int]:
         tokens, top_k = ids.shape
-        card = torch.cuda.get_device_name().replace(" ", "_")
+        card = torch.cuda.get_device_name().replace(" ", "_") + ",dtype=fp8_w8a8,block_shape=[128,128]" * fp8
         shipped = site() / f"vllm-moe/configs/E={experts},N={inter},device_name={card}.json"
-        config = lib.get_default_config(tokens, experts, inter, hidden, top_k, None)
+        config = lib.get_default_config(tokens, experts, inter, hidden, top_k, "fp8_w8a8" if fp8 else None, blocks)
         if shipped.exists():
             table = {int(m): c for m, c in json.loads(shipped.read_text()).items() if m.isdigit()}
             config = table[min(table, key=lambda m: abs(m - tokens))]
         if tune:
-            options = [config, *vllm_tiles(tokens * top_k / experts)]
-            config = min(options, key=lambda c: graph_us(partial(run, c), [(x, ids, weights)] * 2, 0.02)[0])
+            options = [config, *(vllm_fp8_tiles if fp8 else vllm_tiles)(tokens * top_k / len(everyone))]
+            calls = [(x, ids, weights)] * (2 if tokens <= 4096 else 1)
+            config = min(options, key=lambda c: graph_us(partial(run, c), calls, 0.01)[0])
         return config
 
     def layer(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -207,12 +289,39 @@ def bmm(w13: Tensor, w2: Tensor) -> Layer:
     return layer
 
 
+def sonic(w13: Tensor, w2: Tensor) -> Layer:
+    """SonicMoE's fixed top-k path, entered just after its router."""
+    sys.path += [str(site()), str(site() / "nvidia_cutlass_dsl/python_packages")]
+    os.environ["QUACK_COMPILE_WORKERS"] = "1"  # the pass that compiles has filled its cache
+    from sonicmoe import functional as lib
+
+    def layer(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tokens, top_k = ids.shape
+        counts, offsets = ids.new_empty(len(w2)), ids.new_empty(len(w2) + 1)
+        maps = [ids.new_empty(ids.numel()) for _ in range(3)]
+        lib.TC_topk_router_metadata_triton(ids, len(w2), counts, offsets, *maps)
+        plan = (top_k, *maps, None, False, lib.ActivationType.SWIGLU)
+        inference = not torch.is_grad_enabled()
+        act, h = lib._UpProjection.apply(x, w13.permute(1, 2, 0), None, offsets, ids.numel(), *plan, inference, True)
+        return lib._DownProjection.apply(act, h, w2.permute(1, 2, 0), None, weights, offsets, tokens, *plan)
+
+    return layer
+
+
+_VLLM_DTYPES = (torch.int32, torch.float32)
 PEERS = {
     "ours": Peer(ours),
-    "vllm-tuned": Peer(partial(vllm, tune=True), (torch.int32, torch.float32)),
+    "ours-list": Peer(partial(ours, as_list=True)),
+    "ours-fp8": Peer(partial(ours, form="fp8_block"), max_error=0.08),
+    "ours-int8": Peer(partial(ours, form="int8"), max_error=0.03),
+    "ours-int4": Peer(partial(ours, form="int4"), max_error=0.2),
+    "ours-share": Peer(our_share),
+    "vllm-tuned": Peer(partial(vllm, tune=True), _VLLM_DTYPES),
+    "vllm-fp8": Peer(partial(vllm, tune=True, fp8=True), _VLLM_DTYPES, max_error=0.08),
+    "vllm-share": Peer(partial(vllm, tune=True, share=True), _VLLM_DTYPES),
     "ogs-3.5.1": Peer(ogs, (torch.int16, torch.bfloat16)),
-    "vllm": Peer(vllm, (torch.int32, torch.float32)),
+    "sonic": Peer(sonic, _VLLM_DTYPES),
     "hf-grouped": Peer(partial(hf, "grouped_mm")),
-    "hf-eager": Peer(partial(hf, "eager"), graphs=False),
-    "bmm": Peer(bmm, exact=False),
+    "hf-compiled": Peer(lambda *weights: torch.compile(hf("grouped_mm", *weights), dynamic=False, fullgraph=True)),
+    "bmm": Peer(bmm, max_error=None),
 }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 Calls = Sequence[tuple[Any, ...]]
@@ -38,9 +39,16 @@ def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> 
     """Time per call in one graph of all `calls`, and what the replay wrote for the last of them."""
     fn(*calls[0])
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    torch.cuda.synchronize()
+    if torch.cuda.mem_get_info()[0] < 2**35:  # a capture cannot take memory back from the allocator
+        torch.cuda.empty_cache()
+    with torch.cuda.stream(
+        torch.cuda.Stream()
+    ):  # `torch.cuda.graph` would collect garbage, which takes longer than this
+        graph.capture_begin()
         for args in calls:
             out = fn(*args)
+        graph.capture_end()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def sample() -> float:
@@ -52,3 +60,31 @@ def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> 
         return start.elapsed_time(end) * 1e3 / len(calls)
 
     return median_us(sample, seconds), out.clone()
+
+
+def queued_us(fn: Callable[..., Any], calls: Calls, seconds: float = 0.15) -> float:
+    """Device time without a graph: the host queues every call while the device spins."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def sample() -> float:
+        torch.cuda._sleep(50_000_000)
+        start.record()
+        for args in calls:
+            fn(*args)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(calls)
+
+    return median_us(sample, seconds)
+
+
+def peak_mib(fn: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    """Above what was allocated before; the results count."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fn(*args)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def environment() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"

@@ -114,14 +114,14 @@ class _Builder:
             node = pending.pop()
             if (call := self._folded(node)) and call.marker:
                 node = call.marker
-            if node in live or (
-                self.in_place and node in self.inside and facts(node).writes and node is not region.out
-            ):
-                continue
             if self.router and node in self.router.nodes:
                 self.used.add(node)
                 live.add(self.router.nodes[0])
                 pending += [source for source in self.router.inputs for source in self._with_writers(source)]
+                continue
+            if node in live or (
+                self.in_place and node in self.inside and facts(node).writes and node is not region.out
+            ):
                 continue
             live.add(node)
             if node is region.out:

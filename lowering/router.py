@@ -236,6 +236,18 @@ class _Reader:
         step = self._along_last_axis(source, dim)
         return [self._add("sum", (self.steps[step].shape[0], 1), results[0].dtype, step)]
 
+    def _aten_linalg_vector_norm(
+        self, results: list[torch.Tensor], source: Argument, order: float = 2, dim: Any = None, *_: Any, **__: Any
+    ) -> list[int]:
+        if order not in (1, 2):
+            raise Decline("a router takes a norm other than the first or the second")
+        step = self._along_last_axis(source, dim)
+        shape, power = self.steps[step].shape, pointwise.call("abs", symbol(step)) ** int(order)
+        terms = self._add("formula", shape, torch.float32, step, detail=power)
+        total = self._add("sum", (shape[0], 1), torch.float32, terms)
+        root = pointwise.call("sqrt", symbol(total)) if order == 2 else symbol(total)
+        return [self._add("formula", (shape[0], 1), results[0].dtype, total, detail=root)]
+
     def _aten_topk(
         self, results: list[torch.Tensor], source: Argument, k: int, dim: int = -1, largest: bool = True, *_: Any
     ) -> list[int]:

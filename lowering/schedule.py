@@ -65,10 +65,11 @@ Schedule = Decode | Grouped
 
 def token_buckets(spec: BlockSpec) -> list[int]:
     """The largest token count of each bucket. The last is also the size of a chunk."""
-    decode = max(1, spec.experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * spec.experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, 768)]
+    experts = spec.experts * spec.sparsity
+    decode = max(1, experts // (8 * spec.top_k))  # few pairs share an expert
+    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, 768)]
     pair_bytes = (spec.inner + spec.out_features) * spec.dtype.itemsize
-    pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * spec.experts)
+    pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * experts)
     chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
     return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.slots, chunk]})
 
@@ -151,4 +152,4 @@ def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
 
 
 def _rows_per_expert(spec: BlockSpec, tokens: int) -> float:
-    return tokens * spec.top_k / spec.experts
+    return tokens * spec.top_k / (spec.experts * spec.sparsity)

@@ -21,7 +21,7 @@ import torch
 
 from moe_compiler.lowering import pointwise
 
-FORMAT_VERSION = 2  # adds `format`, `shared` and scales; a spec with none of them is written as version 1
+FORMAT_VERSION = 2  # adds `format`, scales, `shared` and `sparsity`; a spec without them is written as version 1
 MAX_EXPERTS = 4096
 MAX_TOP_K = 128
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -118,6 +118,7 @@ class BlockSpec:
     scale: float = 1.0
     format: Format | None = None
     shared: tuple[View, ...] = ()  # for each projection, the matrix of one more expert that all tokens get, unweighted
+    sparsity: int = 1  # about one slot in so many has an expert here, as on one of several ranks; for schedules only
 
     @property
     def all_experts(self) -> int:
@@ -155,8 +156,8 @@ class BlockSpec:
     def text(self) -> str:
         """The spec as JSON: the op's last argument, and so part of every exported graph."""
         fields = dataclasses.asdict(dataclasses.replace(self, activation=pointwise.encode(self.activation)))
-        if is_plain := not (self.format or self.shared):
-            del fields["format"], fields["shared"]
+        if is_plain := not (self.format or self.shared or self.sparsity > 1):
+            del fields["format"], fields["shared"], fields["sparsity"]
             for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
                 del projection["scales"], projection["first_row"]
         return json.dumps(
@@ -257,4 +258,5 @@ def _from_json(fields: dict[str, Any]) -> BlockSpec:
         scale=float(fields["scale"]),
         format=format_of(fields["format"]) if fields.get("format") else None,
         shared=tuple(map(view, fields.get("shared", ()))),
+        sparsity=max(1, int(fields.get("sparsity", 1))),
     )

@@ -106,7 +106,7 @@ def install_blocks(model: nn.Module, findings: list[Finding], states: MutableMap
         if isinstance(finding.outcome, Plan):
             install(finding.module, finding.outcome, states)
     install_on_adapters(model, states)
-    install_shortcuts(model, {id(f.module) for f in findings if isinstance(f.outcome, Plan)}, states)
+    install_shortcuts(model, {id(f.module): f.outcome for f in findings if isinstance(f.outcome, Plan)}, states)
 
 
 def replaceable_blocks(

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any, cast
 
 from torch import nn
 
 from .dispatch import PICKLE_VERSION, SHORTCUT, STATE, State, check_pickle_version, choose
+from .examples import has_forward
 from .lowering.capture.forwards import FUSED_MARK, is_adapter, original_forward
 from .lowering.decline import Decline
 from .lowering.example import bind, parameter_names
@@ -36,21 +37,23 @@ def install(module: nn.Module, plan: Plan | None, states: MutableMapping[type, S
     return state
 
 
-def install_shortcuts(model: nn.Module, blocks: set[int], states: MutableMapping[type, State]) -> None:
-    """On the module that has both a block and its router: the block itself, or else its parent."""
+def install_shortcuts(model: nn.Module, plans: Mapping[int, Plan], states: MutableMapping[type, State]) -> None:
+    """On each module that calls both a block and its router: the block itself, or its parent. `plans` are by `id`."""
+    routes_itself = {block: len(plan.tensor_arguments) == 1 for block, plan in plans.items()}
     for module in model.modules():
-        children = [name for name, child in module._modules.items() if id(child) in blocks and not _routes(child)]
-        if (id(module) in blocks or len(children) == 1) and _routes(module) and not is_adapter(type(module)):
+        children = [name for name, child in module._modules.items() if routes_itself.get(id(child)) is False]
+        if routes_itself.get(id(module)) or (len(children) == 1 and _takes_just_tokens(module)):
             with suppress(Decline):
                 check_installable(module)
-                holder = vars(module)[SHORTCUT] = "" if id(module) in blocks else children[0]
+                holder = vars(module)[SHORTCUT] = "" if id(module) in plans else children[0]
                 install(module, None, states).shortcuts.prepare_ahead(module, holder)
 
 
-def _routes(module: Any) -> bool:
-    """Does it take just the tokens?"""
+def _takes_just_tokens(module: nn.Module) -> bool:
+    if not has_forward(module) or is_adapter(type(module)):
+        return False
     parameters = list(inspect.signature(original_forward(type(module))).parameters.values())[1:]
-    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) == 1
+    return sum(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters) == 1
 
 
 def install_on_adapters(model: nn.Module, states: MutableMapping[type, State]) -> None:

@@ -157,7 +157,9 @@ class Layer:
         """Ours and the reference's, of the tokens, the routing weights and each tensor; or of those in `wanted`."""
         results = []
         for is_ours in (True, False):
-            leaves = [tensor.detach() if is_ours else tensor.double() for tensor in (x, weights, *self.tensors)]
+            leaves = [
+                tensor.detach() if is_ours else tensor.detach().double() for tensor in (x, weights, *self.tensors)
+            ]
             asked = [leaves[index].requires_grad_() for index in wanted or range(len(leaves))]
             twin = copy.copy(self)
             twin.tensors, twin.matrices = leaves[2:], {}

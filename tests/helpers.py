@@ -26,6 +26,15 @@ def no_fallback():
         yield
 
 
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def rewritten(module, example_inputs=None):
     """The module, with every block fused, and an untouched copy."""
     original = copy.deepcopy(module)

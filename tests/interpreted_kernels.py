@@ -9,6 +9,7 @@ from moe_compiler import runners
 from moe_compiler.lowering import schedule
 from tests.cases import Case, Layer
 from tests.checks import *  # noqa: F403
+from tests.checks.shortcuts import *  # noqa: F403
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
 from tests.helpers import assert_fused_and_same, rewritten
 

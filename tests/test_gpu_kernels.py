@@ -5,8 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.cases import CASES, Case, Layer
+from moe_compiler import grouped_gemm, permute, unpermute
+from tests.cases import CASES, Case, Layer, assert_rows_close, assert_slices_close
 from tests.checks import *  # noqa: F403
+from tests.checks.shortcuts import *  # noqa: F403
+from tests.helpers import never_waiting
+from tests.quantized import Quantized, QuantizedLayer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -90,11 +94,8 @@ def test_chained_calls_wait_for_each_other(tokens, monkeypatch):
 def test_never_waits_for_the_device(case):
     layer = Layer(case, "cuda")
     calls = [layer.inputs(tokens) for tokens in (1, 33, 1500)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         outs = [layer(*inputs) for inputs in calls]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     for inputs, out in zip(calls, outs, strict=True):
         layer.check(*inputs, out)
 
@@ -113,7 +114,7 @@ def test_fp32_follows_the_tf32_setting():
 @pytest.mark.parametrize(("hidden", "inner", "tokens"), [(64, 1024, 135000), (64, 4160, 65536), (4160, 64, 65536)])
 def test_row_offsets_past_int32(hidden, inner, tokens):
     needs_gib(8)
-    layer = Layer(Case(experts=16, top_k=8, hidden=hidden, inner=inner, dtype=torch.bfloat16), "cuda")
+    layer = Layer(Case(experts=512, top_k=8, hidden=hidden, inner=inner, dtype=torch.bfloat16), "cuda")
     inputs = layer.inputs(tokens)
     out = layer(*inputs)
     layer.check(*(tensor[-64:] for tensor in inputs), out[-64:])
@@ -125,3 +126,66 @@ def test_weight_offsets_past_int32():
     for tokens in (1, 16, 2000):
         x, ids, weights = layer.inputs(tokens)
         layer.check(x, 71 - ids % 4, weights)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(experts=16, top_k=8, hidden=2048, inner=768),
+        Case("interleaved_transposed", 8, 4, 2880, 2880, bias=True),
+        Case("modules", 8, 6, 2048, 1408, stored=torch.float32),
+    ],
+    ids=str,
+)
+def test_gradients_at_real_sizes_in_bf16(case):
+    layer = Layer(replace(case, dtype=torch.bfloat16), "cuda")
+    for tokens in (300, 4099):
+        layer.check_gradients(*layer.inputs(tokens))
+
+
+def test_forty_training_steps_are_bit_identical():
+    layer = Layer(Case(experts=64, top_k=8, hidden=512, inner=256, dtype=torch.bfloat16, bias=True), "cuda")
+    x, ids, weights = layer.inputs(512)
+    leaves = [tensor.requires_grad_() for tensor in (x, weights, *layer.tensors)]
+    first, *others = ([out := layer(x, ids, weights), *torch.autograd.grad(out, leaves, x)] for _ in range(40))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+def test_gradients_with_row_offsets_past_int32():
+    needs_gib(16)
+    layer = Layer(Case(experts=16, top_k=8, hidden=64, inner=1024, dtype=torch.bfloat16), "cuda")
+    x, ids, weights = layer.inputs(135000)
+    d_out = torch.zeros_like(x)
+    d_out[-64:].normal_()  # so that the weights' gradients come from these tokens alone
+    want = layer.gradients(x[-64:], ids[-64:], weights[-64:], d_out[-64:])[1]
+    leaves = [tensor.requires_grad_() for tensor in (x, weights, *layer.tensors)]
+    got = [out := layer(x, ids, weights), *torch.autograd.grad(out, leaves, d_out)]
+    for ours, theirs in zip(got, want, strict=True):
+        assert_slices_close(ours[-len(theirs) :], theirs, 3e-2)
+
+
+@pytest.mark.parametrize("case", [Quantized("fp8_block"), Quantized("int8"), Quantized("int4")], ids=str)
+def test_quantised_real_sizes_in_bf16(case):
+    layer = QuantizedLayer(replace(case, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16), "cuda")
+    for tokens in (3, 90, 190, 700, 2000):
+        inputs, in_8_bits = layer.inputs(tokens), case.format == "fp8_block" and tokens > 32
+        assert_rows_close(layer(*inputs), layer.reference(*inputs, in_8_bits), 3e-2 if in_8_bits else 1.5e-2)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_three_ops_never_wait_and_repeat_exactly_with_many_experts():
+    layer = Layer(Case(experts=300, top_k=6, hidden=256, inner=128, dtype=torch.bfloat16), "cuda")
+    x, ids, weights = layer.inputs(3000)
+    leaves = [tensor.requires_grad_() for tensor in (x, weights, *layer.tensors)]
+
+    def step():
+        rows, row_map, offsets, *_ = permute(x, ids, 300, pad_to=16)
+        gate, up = grouped_gemm(rows, leaves[2], offsets).chunk(2, 1)
+        out = unpermute(grouped_gemm(torch.nn.functional.silu(gate) * up, leaves[3], offsets), row_map, weights)
+        return [out, *torch.autograd.grad(out, leaves, x)]
+
+    with never_waiting():
+        first, second = step(), step()
+    assert all(map(torch.equal, first, second))
+    for got, want in zip(first, layer.gradients(x.detach(), ids, weights.detach(), x)[1], strict=True):
+        assert_slices_close(got, want, 3e-2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -105,7 +105,11 @@ class ShardedWeights(Store):
         if self.share[0] and self.share[1] < self.share[2]:
             layouts = tuple((name, tuple(t.shape), t.stride(), t.dtype) for name, t in tensors.items())
             out = run_experts(
-                x, ids, weights, list(tensors.values()), _spec_text(spec, layouts, self.options, self.share)
+                x,
+                ids,
+                weights,
+                list(tensors.values()),
+                _spec_text(spec, layouts, self.options, self.share, self.team.mode),
             )
         else:  # zeros that depend on all inputs: the other ranks expect this one in their backward
             block, inputs = BlockSpec.parse(spec), [t for t in (x, weights, *tensors.values()) if t.requires_grad]
@@ -189,7 +193,11 @@ def _spec_text(*arguments: Any) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _spec(spec: str, layouts: Sequence[Any], options: Any, share: Any) -> BlockSpec:
+def _spec(spec: str, layouts: Sequence[Any], options: Any, share: Any, mode: str) -> BlockSpec:
     operands = {name: Operand(*layout) for name, *layout in layouts}
     own = shards.Share(share[0], range(share[1], share[2]), share[3])
-    return shards.local_spec(BlockSpec.parse(spec), operands, options and Format(*options), own)
+    block = BlockSpec.parse(spec)
+    part = len(own.experts) / block.experts
+    arrives = 1 - (1 - part) ** block.top_k if mode == "all_to_all" else 1  # the share of all tokens that come here
+    local = shards.local_spec(block, operands, options and Format(*options), own)
+    return replace(local, sparsity=max(1, round(arrives / part)))

@@ -1,0 +1,205 @@
+"""Fused routers, shared experts and tuning need kernels, so the CPU path does not run these."""
+
+import copy
+import json
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_compiler
+from moe_compiler import tuned
+from moe_compiler.offline import tune
+from moe_compiler.offline.command import main
+from tests.corpus.idioms import SwiGLU, WhereIndexAdd
+from tests.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, rewritten
+
+
+class Ops(TorchDispatchMode):
+    """Notes each op's name, and what the experts were given."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.overloadpacket.__name__)
+        if self.names[-1] == "experts":
+            self.ids, self.weights = args[1:3]
+        return op(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def ops_of(module, x):
+    with Ops() as ops:
+        module(x)
+    return ops
+
+
+def softmax_first(logits, bias):
+    weights, ids = F.softmax(logits, -1, dtype=torch.float32).topk(3)
+    weights /= weights.sum(-1, keepdim=True)
+    return weights.to(logits.dtype), ids
+
+
+def softmax_last(logits, bias):
+    values, ids = logits.sort(descending=True)
+    return values[:, :2].softmax(1), ids[:, :2]
+
+
+def grouped_with_bias(logits, bias):
+    scores = logits.float().sigmoid()
+    choice = scores + bias.unsqueeze(0)
+    groups = choice.view(-1, 3, 4).topk(2)[0].sum(-1).topk(2, sorted=False)[1]
+    mask = torch.zeros_like(choice[:, :3]).scatter_(1, groups, 1).unsqueeze(-1).expand(-1, 3, 4).reshape(-1, 12)
+    ids = choice.masked_fill(~mask.bool(), float("-inf")).topk(3, sorted=False)[1]
+    weights = scores.gather(1, ids)
+    return 2.5 * weights / (weights.sum(-1, keepdim=True) + 1e-20), ids
+
+
+def best_only(logits, bias):
+    weights, ids = logits.max(-1, keepdim=True)
+    return weights.sigmoid(), ids
+
+
+class Router(nn.Module):
+    def __init__(self, choose):
+        super().__init__()
+        self.choose, self.linear = choose, nn.Linear(32, 12)
+        self.register_buffer("bias", torch.randn(12) / 10)
+
+    def forward(self, x):
+        return self.choose(self.linear(x), self.bias)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w13, self.w2 = nn.Parameter(torch.randn(12, 32, 32) / 6), nn.Parameter(torch.randn(12, 32, 16) / 4)
+
+    def forward(self, x, ids, weights):
+        out = torch.zeros_like(x)
+        for e in range(12):
+            token, slot = torch.where(ids == e)
+            gate, up = F.linear(x[token], self.w13[e]).chunk(2, -1)
+            out.index_add_(0, token, (F.linear(F.silu(gate) * up, self.w2[e]) * weights[token, slot, None]).to(x.dtype))
+        return out
+
+
+class Layer(nn.Module):
+    def __init__(self, choose, shared=False):
+        super().__init__()
+        self.router, self.experts, self.shared = Router(choose), Experts(), SwiGLU(32, 16) if shared else None
+
+    def forward(self, x):
+        weights, ids = self.router(rows := x.reshape(-1, 32))
+        out = self.experts(rows, ids, weights).view(x.shape)
+        return out + self.shared(x) if self.shared else out
+
+
+@pytest.mark.parametrize("choose", [softmax_first, softmax_last, grouped_with_bias, best_only])
+def test_a_router_becomes_one_kernel_that_chooses_the_same_experts(choose, device):
+    module, _ = rewritten(Layer(choose).to(device, torch.float16).eval())
+    x = torch.randn(1, 3 if device == "cpu" else 999, 32, device=device, dtype=torch.float16)
+    ops, (weights, ids) = ops_of(module, x), module.router(x[0])
+    assert [name for name in ops.names if name not in ("view", "t", "slice", "detach")] == ["addmm", "route", "experts"]
+    is_same = (ops.ids.sort().values == ids.sort().values).all(1)
+    ours, theirs = (each.sort().values for each in (ops.weights, weights))
+    torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=1e-4)  # on a tie, either expert has the same weight
+    assert is_same.float().mean() > 0.98
+
+    ids = ops_of(module, torch.full_like(x[:, :1], torch.nan)).ids
+    assert ids.min() >= 0 and ids.max() < 12 and len(ids.unique()) == ids.numel()
+
+
+def test_a_shared_expert_joins_for_few_tokens_and_observers_get_the_original(device):
+    module, original = rewritten(Layer(softmax_first, shared=True).to(device).eval())
+    few, many = (torch.randn(1, count, 32, device=device) for count in (2, 17))
+    assert_fused_and_same(module, original, few)
+    assert (
+        "silu" not in ops_of(module, few).names and "silu" in (names := ops_of(module, many).names) and "route" in names
+    )
+    assert_trains_fused_and_same(module, original, few)
+
+    for name, op in [("shared", "silu"), ("router", "topk")]:
+        for block in (module, original):
+            getattr(block, name).register_forward_hook(
+                lambda _, args, out: (2 * out[0], out[1]) if type(out) is tuple else -out
+            )
+        assert op in ops_of(module, few).names
+        assert_fused_and_same(module, original, few)
+    moe_compiler.restore(module)
+    assert type(module) is Layer and vars(module).keys() == vars(original).keys()
+
+
+class ReturnsProbabilities(WhereIndexAdd):
+    def forward(self, x):
+        probabilities = self.router(x).softmax(-1)
+        weights, ids = probabilities.topk(2)
+        return self.mix(x.flatten(0, 1), ids.flatten(0, 1), weights.flatten(0, 1)), probabilities
+
+
+class AcrossTokens(WhereIndexAdd):
+    def forward(self, x):
+        weights, ids = self.router(x := x.flatten(0, 1)).softmax(0).topk(2)
+        return self.mix(x, ids, weights)
+
+
+@pytest.mark.parametrize(("block", "is_fused"), [(ReturnsProbabilities, True), (AcrossTokens, False)])
+def test_a_router_in_the_block_itself(block, is_fused, device, caplog):
+    with caplog.at_level(logging.INFO, "moe_compiler"):
+        module, original = rewritten(block(inner=16, experts=4).to(device).eval())
+    assert_fused_and_same(module, original, x := torch.randn(2, 2, 32, device=device))
+    assert ("route" in ops_of(module, x).names) is is_fused
+    assert is_fused or "an axis other than the last" in caplog.text
+
+
+def test_quantised_experts_keep_their_router_kernel(device):
+    module = Layer(softmax_first).to(device).eval()
+    moe_compiler.quantize(module, "int8")
+    x, observed = torch.randn(1, 2, 32, device=device), copy.deepcopy(module)
+    observed.router.register_forward_hook(lambda *_: None)
+    assert "route" in ops_of(module, x).names
+    assert_same(module, observed, x)
+
+
+def tiny_block():
+    return WhereIndexAdd(inner=16, experts=2, top_k=1).half().eval()
+
+
+def test_tune_stores_checked_winners_and_a_damaged_entry_is_ignored(device, tmp_path, monkeypatch, capsys):
+    """The clock is a stand-in that runs quicker each time, so that the first candidates win."""
+    monkeypatch.setenv("MOE_COMPILER_CACHE", str(tmp_path))
+    times, neighbours, generate = iter([1, 2, 1, 2] + [5] * 99), tune.neighbours, tune.generate
+    monkeypatch.setattr(tune, "_microseconds", lambda *_: next(times))
+    monkeypatch.setattr(tune, "neighbours", lambda *given: list(neighbours(*given))[:2] * (not made[2:]))
+    made = []
+
+    def with_the_first_candidate_wrong(spec, schedule):
+        made.append(schedule)
+        source = generate(spec, schedule)
+        return source.replace("return up", "return 2 * up") if len(made) == 2 else source
+
+    monkeypatch.setattr(tune, "generate", with_the_first_candidate_wrong)
+    assert main(["tune", f"{__name__}:tiny_block", "--tokens", "9", "--json"]) == 0
+    (row,), (file,) = json.loads(capsys.readouterr().out)["tuning"], (tmp_path / "tuned").iterdir()
+    assert (row["tried"], row["rejected"]) == (2, 1)
+
+    spec, place = (
+        next(iter(moe_compiler.api.find_blocks(tiny_block(), None))).outcome.spec,
+        torch.empty(0, device=device).device,
+    )
+    arguments, text = (spec, place, tune.target_of(place), made[0]), file.read_text()
+    assert tuned.lookup(*arguments) == made[2]
+    for damaged in (
+        text[:50],
+        "[]",
+        text.replace('"format_version": 1', '"format_version": 0'),
+        text.replace('"warps": 4', '"warps": "4); x("'),
+    ):
+        file.write_text(damaged)
+        with pytest.warns(UserWarning, match="ignores the tuning result"):
+            assert tuned.lookup(*arguments) == made[0]

@@ -143,11 +143,14 @@ def vllm_functions() -> SimpleNamespace:
         current_platform=SimpleNamespace(
             is_rocm=lambda: False,
             is_integrated_gpu=lambda _: False,
+            is_cuda=lambda: True,
+            is_device_capability_family=lambda n: n // 10 == torch.cuda.get_device_capability()[0],
             is_device_capability=lambda n: divmod(n, 10) == torch.cuda.get_device_capability(),
         ),
         resolve_moe_use_td=lambda: False,
         warn_if_moe_use_td_ineffective=lambda *_, **__: None,
         functools=functools,
+        set_triton_allocator=lambda _: None,
         round_up=lambda n, unit: -(-n // unit) * unit,
     )
     load_functions(root / "moe_align_block_size.py", ["moe_align_block_size"], scope)

@@ -72,6 +72,8 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
         report = moe_compiler.quantize(model, form, activations=activations) if form else moe_compiler.rewrite(model)
         blocks, first = [model.get_submodule(block.path) for block in report.fused], report.fused[0]
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()  # out of the mapped file, and into memory
         size = sum(parameter.nbytes for block in blocks for parameter in block.parameters())
         speed = one_token_ms(blocks, first.hidden, first.experts, first.top_k)
         rows.append((form or "bf16", activations, perplexity(model.float(), windows, activations), size, speed))

@@ -40,6 +40,8 @@ def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelR
                 source.add(f"{total} += tl.dot({factors}{precision}) * {scales}")
             else:
                 source.add(f"{total} = tl.dot({factors}, {total}{precision})")
+                if tile.swapped and schedule.inline_ptx:
+                    source.add(f"{total} = awaited({total})")
 
 
 def _emit_8_bit_products(source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
@@ -88,6 +90,10 @@ def widened(reader: PanelReader, block: str, run: int) -> str:
 def emit_widen(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
     assert spec.format
     dtype, name = triton_type(spec.dtype), spec.format.name
+    if schedule.inline_ptx and (schedule.up.swapped or schedule.down.swapped):
+        doc = "Does nothing. Without it, Triton lets a matmul run on while the next step overwrites its left factor."
+        with source.kernel("awaited", ["total"], doc):
+            source.add('return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)')
     if name == "int4":
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "One nibble of each word, less 8."):
             _emit_nibble(source, spec, schedule)

@@ -59,14 +59,16 @@ def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = Non
     source = Source()
     emit_activation(source, spec)
     emit_expert_of(source, spec)
-    parameters = ["x", "ids", "weights", "out", *operand_parameters(spec, range(len(spec.operands)))]
-    doc = f"Fill `out` for 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
+    parameters = ["x", "ids", "weights", *operand_parameters(spec, range(len(spec.operands))), "out=None"]
+    doc = f"For 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
     sizes = f"tokens = x.shape[0]\npairs = {times('tokens', spec.slots)}"
     if isinstance(schedule, Decode):
         emit_decode(source, spec, schedule)
         with source.function("run", parameters, doc):
             source.add(sizes)
+            source.add(_allocate_out(spec))
             launch_decode(source, spec, schedule)
+            source.add("return out")
     else:
         steps: list[Step] = [sizes, RoutingPlan(spec, schedule)]
         if spec.format and schedule.in_8_bits:
@@ -85,8 +87,14 @@ def second_half(spec: BlockSpec, schedule: Grouped) -> list[Step]:
     return [
         f"y = h.new_empty((pairs, {spec.out_features}), dtype={spec.dtype})",
         *reading_weights(spec, schedule, down_matmul, lambda read: Down(read, schedule)),
+        f"del h  # so that the result can take its place\n{_allocate_out(spec)}",
         Combine(spec, schedule, spec.out_features, spec.weight_at == "output", spec.scale),
+        "return out",
     ]
+
+
+def _allocate_out(spec: BlockSpec) -> str:
+    return f"if out is None:\n    out = weights.new_empty((tokens, {spec.out_features}), dtype={spec.out_dtype})"
 
 
 def header(spec: BlockSpec) -> str:

@@ -32,7 +32,7 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
             x = torch.randn({tokens}, {spec.hidden}, dtype={spec.dtype})
             weights, ids = torch.rand({tokens}, {spec.experts}).topk({spec.top_k})
             out = torch.full(({tokens}, {spec.out_features}), float("nan"), dtype={spec.out_dtype})
-            run(x, ids, weights, out, {", ".join(arguments)})
+            run(x, ids, weights, {", ".join(arguments)}, out)
             expected = reference(x, ids, weights, {operands})
             error = ((out - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max().item()
             print(f"{{'ok' if error < {tolerance} else 'WRONG'}}: the worst row's relative error is {{error:.1e}}")

@@ -40,8 +40,7 @@ def generate_up(spec: BlockSpec, schedule: Training) -> str:
 
 
 def generate_down(spec: BlockSpec, schedule: Training) -> str:
-    out = f"out = h.new_empty((tokens, {spec.out_features}), dtype={spec.out_dtype})"
-    steps = [out, *second_half(spec, schedule.forward), "return out"]
+    steps = ["out = None", *second_half(spec, schedule.forward)]
     parameters, doc = ["h", "weights", *PLAN], "From the activations to the result."
     return _file(_source(spec, schedule), spec, down_matmul(spec), parameters, doc, steps)
 

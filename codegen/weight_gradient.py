@@ -133,8 +133,10 @@ class WeightGradient(_Gradient):
                     self.emit_step(source, [left, right], tile.depth)
                     source.add(f"left = {left.load('top', rows=tile.depth)}")
                     source.add(f"right = {right.load('first_column', rows=tile.depth)}")
-                    if self.weighted:
-                        source.add(f"left = (left * weight).to({triton_type(self.spec.dtype)})")
+                    if (
+                        self.weighted
+                    ):  # on the left, it would be in registers, where Triton lets the next step overwrite it
+                        source.add(f"right = (right * weight).to({triton_type(self.spec.dtype)})")
                     source.add(f"total = tl.dot(left.T, right, total{precision})")
                 self._emit_store(source)
 

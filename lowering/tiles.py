@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_compiler.lowering.panels import Matmul
-from moe_compiler.lowering.spec import BLOCK, BlockSpec
+from moe_compiler.lowering.spec import BLOCK, BlockSpec, Format
 from moe_compiler.lowering.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
@@ -144,7 +144,7 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
         tma_store=tile.tma_store and tma and matmul.width * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
     )
     while shared_memory(spec, matmul, tile) > target.shared_memory:
-        tile = _shrunk(tile, keep_shape=bool(spec.format))
+        tile = _shrunk(tile, spec.format)
     return tile
 
 
@@ -179,11 +179,14 @@ def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
     return barriers + (pipeline + converted + result if tile.programs else max(pipeline + converted, result))
 
 
-def _shrunk(tile: Tile, keep_shape: bool = False) -> Tile:
-    if tile.stages > (1 if keep_shape else 3):
+def _shrunk(tile: Tile, form: Format | None) -> Tile:
+    """Blocks of scales fix the depth, and with quantised activations the columns too."""
+    if tile.stages > (2 if form else 3):
         return replace(tile, stages=tile.stages - 1)
-    if tile.depth > 32 and not keep_shape:
+    if tile.depth > 32 and not form:
         return replace(tile, depth=tile.depth // 2)
-    if tile.columns > 16 and not keep_shape:
+    if tile.columns > 16 and not (form and form.quantizes_tokens):
         return replace(tile, columns=tile.columns // 2)
+    if tile.stages > 1:
+        return replace(tile, stages=tile.stages - 1)
     raise ValueError("the card has too little shared memory for the smallest tile")

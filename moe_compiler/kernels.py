@@ -130,4 +130,4 @@ def _with_quick_launches(run: Run) -> Run:
     from triton import JITFunction
 
     kernels = {name: _QuickLaunch(value) for name, value in run.__globals__.items() if isinstance(value, JITFunction)}
-    return types.FunctionType(run.__code__, run.__globals__ | kernels)
+    return types.FunctionType(run.__code__, run.__globals__ | kernels, argdefs=run.__defaults__)

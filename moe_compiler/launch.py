@@ -37,15 +37,14 @@ class Launcher:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         spec, tokens, limit = self.spec, x.shape[0], self._buckets[-1]
-        out = x.new_empty((tokens, spec.out_features), dtype=spec.out_dtype) if out is None else out
-        rows = (x.contiguous(), ids.contiguous(), weights.contiguous(), out)
-        aligned, operands = self.operands(tensors)
+        rows, (aligned, operands) = (x.contiguous(), ids.contiguous(), weights.contiguous()), self.operands(tensors)
         if 0 < tokens <= limit:
-            self._forward(tokens, aligned, *rows, *operands)
-        elif tokens:
-            chunk = ceil_div(tokens, ceil_div(tokens, limit))
-            for start in range(0, tokens, chunk):
-                self._forward(limit, aligned, *(tensor[start : start + chunk] for tensor in rows), *operands)
+            return self._forward(tokens, aligned, *rows, *operands, *([] if out is None else [out]))
+        out = x.new_empty((tokens, spec.out_features), dtype=spec.out_dtype) if out is None else out
+        chunk = min(ceil_div(tokens, 16 * ceil_div(tokens, limit)) * 16, limit) if tokens else 1  # even, and aligned
+        for start in range(0, tokens, chunk):
+            *inputs, result = (tensor[start : start + chunk] for tensor in (*rows, out))
+            self._forward(limit, aligned, *inputs, *operands, result)
         return out
 
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
@@ -80,14 +79,14 @@ class Launcher:
                 arguments.append(offset_table(tuple(starts[index]), unit_bytes, self.device))
         return aligned, arguments
 
-    def _forward(self, tokens: int, aligned: bool, *arguments: Tensor) -> None:
+    def _forward(self, tokens: int, aligned: bool, *arguments: Tensor) -> Tensor:
         tf32 = uses_tf32(self.spec.dtype)
 
         def write(target: Target) -> str:
             default = schedule.choose(self.spec, target, tokens, aligned=aligned, tf32=tf32)
             return generate(self.spec, tuned.lookup(self.spec, self.device, target, default))
 
-        self.kernels((bisect.bisect_left(self._buckets, tokens), aligned, tf32), write, *arguments)
+        return self.kernels((bisect.bisect_left(self._buckets, tokens), aligned, tf32), write, *arguments)
 
     def _train(
         self, stage: Callable[..., str], options: Any, matmul: Matmul, tensors: Tensors, tokens: int, *rows: Tensor

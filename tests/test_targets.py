@@ -1,5 +1,6 @@
 """Generated kernels compile for cards that are not here, and fit their shared memory."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,10 @@ pytest.importorskip("triton")
 
 from moe_compiler.lowering.schedule import token_buckets
 from moe_compiler.lowering.target import TARGETS
+from moe_compiler.quantization.convert import quantized_spec
+from moe_compiler.quantization.formats import make_format
 from tests.cases import Case, Layer
-from tests.offline import compile_kernels
+from tests.offline import compile_kernels, compile_training
 
 QWEN = Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16)
 OTHERS = [
@@ -21,10 +24,17 @@ OTHERS = [
 ]
 
 
-def compile_and_check(spec, target, tokens):
-    kernels = compile_kernels(spec, tokens, target)
+def assert_no_running_matmul_loses_its_registers(ptx):
+    """Triton does not keep the next step from overwriting a left factor that an unfinished matmul has in registers."""
+    if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx):
+        assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}
+
+
+def compile_and_check(spec, target, tokens, compile_all=compile_kernels):
+    kernels = compile_all(spec, tokens, target)
     assert len(kernels) >= 2
     for name, kernel in kernels.items():
+        assert_no_running_matmul_loses_its_registers(kernel.asm.get("ptx", ""))
         assert kernel.metadata.shared <= TARGETS[target].shared_memory, f"{name} at {tokens} tokens"
     return kernels
 
@@ -51,3 +61,17 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
     for name in ("up_matmul", "down_matmul"):
         assert "wgmma" in prefill[name].asm["ptx"] and "ld.global.b16" not in prefill[name].asm["ptx"]
     assert not any("atomic" in kernel.asm["ttir"] for kernel in [*decode.values(), *prefill.values()])
+
+
+@pytest.mark.parametrize(
+    ("case", "target"), [(replace(QWEN, weight_at="input", bias=True), "sm_90"), (OTHERS[1], "sm_86")], ids=str
+)
+def test_training_fits_and_uses_no_atomics(case, target):
+    kernels = compile_and_check(Layer(case, "meta").spec, target, 8192, compile_training)
+    assert not any("atomic" in kernel.asm["ttir"] for kernel in kernels.values())
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("name", ["fp8_block", "int8", "int4"])
+def test_quantised_kernels_fit(name, target):
+    compile_and_check(quantized_spec(Layer(QWEN, "meta").spec, make_format(name, None, None, False)), target, 1024)

@@ -263,6 +263,8 @@ def _run(call: Op, unwrap: Callable[[Argument], torch.Tensor], device: str | Non
     args, kwargs = map_leaves((call.args, call.kwargs), Argument, unwrap)
     if device and (kwargs.get("device") or call.target.overloadpacket in FACTORIES):
         kwargs["device"] = device
+    if call.target.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:  # widens fp16, on a GPU only
+        args = (args[0].float(), args[1], False)
     if "generator" in kwargs:  # the user's own must not advance
         kwargs["generator"] = None
     return call.target(*args, **kwargs)

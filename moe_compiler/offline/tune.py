@@ -94,7 +94,7 @@ class Tuner:
 
         def run() -> None:
             for call in calls:
-                self.launcher.kernels(candidate, write, *call, *operands)
+                self.launcher.kernels(candidate, write, *call[:3], *operands, call[3])
 
         run()
         rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=self.device).long()

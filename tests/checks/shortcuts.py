@@ -89,7 +89,7 @@ class Experts(nn.Module):
         return out
 
 
-class Layer(nn.Module):
+class MoE(nn.Module):
     def __init__(self, choose, shared=False):
         super().__init__()
         self.router, self.experts, self.shared = Router(choose), Experts(), SwiGLU(32, 16) if shared else None
@@ -102,7 +102,7 @@ class Layer(nn.Module):
 
 @pytest.mark.parametrize("choose", [softmax_first, softmax_last, grouped_with_bias, best_only])
 def test_a_router_becomes_one_kernel_that_chooses_the_same_experts(choose, device):
-    module, _ = rewritten(Layer(choose).to(device, torch.float16).eval())
+    module, _ = rewritten(MoE(choose).to(device, torch.float16).eval())
     x = torch.randn(1, 3 if device == "cpu" else 999, 32, device=device, dtype=torch.float16)
     ops, (weights, ids) = ops_of(module, x), module.router(x[0])
     assert [name for name in ops.names if name not in ("view", "t", "slice", "detach")] == ["addmm", "route", "experts"]
@@ -116,7 +116,7 @@ def test_a_router_becomes_one_kernel_that_chooses_the_same_experts(choose, devic
 
 
 def test_a_shared_expert_joins_for_few_tokens_and_observers_get_the_original(device):
-    module, original = rewritten(Layer(softmax_first, shared=True).to(device).eval())
+    module, original = rewritten(MoE(softmax_first, shared=True).to(device).eval())
     few, many = (torch.randn(1, count, 32, device=device) for count in (2, 17))
     assert_fused_and_same(module, original, few)
     assert (
@@ -132,7 +132,7 @@ def test_a_shared_expert_joins_for_few_tokens_and_observers_get_the_original(dev
         assert op in ops_of(module, few).names
         assert_fused_and_same(module, original, few)
     moe_compiler.restore(module)
-    assert type(module) is Layer and vars(module).keys() == vars(original).keys()
+    assert type(module) is MoE and vars(module).keys() == vars(original).keys()
 
 
 class ReturnsProbabilities(WhereIndexAdd):
@@ -158,7 +158,7 @@ def test_a_router_in_the_block_itself(block, is_fused, device, caplog):
 
 
 def test_quantised_experts_keep_their_router_kernel(device):
-    module = Layer(softmax_first).to(device).eval()
+    module = MoE(softmax_first).to(device).eval()
     moe_compiler.quantize(module, "int8")
     x, observed = torch.randn(1, 2, 32, device=device), copy.deepcopy(module)
     observed.router.register_forward_hook(lambda *_: None)

@@ -42,7 +42,7 @@ SUITES = {
     "between": Suite(("ours",), _FASTEST, (2, 4, 8, 64, 1024, 65536)),
     "skew": Suite(("ours",), _FASTEST, (16, 256, 4096), ("zipf", "hot")),
     "cublas": Suite(("ours",), ("bmm",), (4096, 16384)),
-    "list": Suite(("ours-list",), ("ours",), (1, 16, 256, 4096, 16384)),
+    "list": Suite(("ours-list",), ("ours",), (1, 16, 256, 4096, 16384), shapes=tuple(SHAPES)[:5]),
     "quantised": Suite(("ours-fp8", "ours-int8", "ours-int4"), ("ours",), (1, 16, 256, 16384)),
     "fp8": Suite(("ours-fp8",), ("vllm-fp8",), (1, 16, 256, 16384)),
     "share": Suite(("ours-share",), ("vllm-share",), (16, 256, 4096, 16384), shapes=("dsv3-ep8",)),
@@ -121,7 +121,8 @@ def main() -> int:
         for (tokens, _), peers in cases.items():
             for peer in (peer for peer in peers if peer != "bmm" and tokens <= 16384):
                 jobs[shape, peer].add(tokens)
-    with multiprocessing.get_context("spawn").Pool(min(multiprocessing.cpu_count(), 12)) as pool:
+    jobs = dict(sorted(jobs.items(), key=lambda job: not job[0][1].endswith(("list", "ours"))))  # the longest first
+    with multiprocessing.get_context("spawn").Pool(min(multiprocessing.cpu_count(), 16)) as pool:
         pool.starmap(compile_ahead, [(*job, sorted(counts)) for job, counts in jobs.items()], chunksize=1)
 
     rows = table.write_csv(args.csv, run(cells), ["routing", "device_us", "wall_us", "peak_mib", "rel_err"])

@@ -5,8 +5,11 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ import moe_compiler
 from benchmarks.table import markdown
 from benchmarks.timing import environment, wall_us
 
-BATCH, LENGTH, PROMPT, NEW_TOKENS = 4, 2048, 32, 32
+BATCH, LENGTH, PROMPT, NEW_TOKENS = 4, 2048, 32, 24
 _COMMON = {"num_attention_heads": 16, "num_experts_per_tok": 8, "max_position_embeddings": 4096}
 MODELS = {
     "Granite 1B-A400M": transformers.GraniteMoeConfig(
@@ -36,54 +39,51 @@ MODELS = {
 
 
 @torch.no_grad()
-def measure(name: str, is_ours: bool, is_compiled: bool, turn: Any) -> tuple[float, float]:
+def measure(name: str, is_ours: bool, ready: Any, turn: Any) -> dict[str, tuple[float, float]]:
     """Milliseconds for the prefill, and for each generated token. Compiles beside the others, and times in its turn."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).eval()
         long, short = torch.randint(2, 40000, (BATCH, LENGTH)), torch.randint(2, 40000, (1, PROMPT))
-    if is_ours:
-        moe_compiler.rewrite(model, strict=True)
-    forward = torch.compile(model, dynamic=False) if is_compiled else model
-    options = {"cache_implementation": "static", "max_cache_len": 2 * (PROMPT + NEW_TOKENS)} if is_compiled else {}
+    forwards = {"eager": model, "compiled": torch.compile(model, dynamic=False)}
 
-    def prefill() -> None:
-        forward(long, use_cache=False)
+    def prefill(mode: str) -> None:
+        forwards[mode](long, use_cache=False)
 
-    def generate(count: int) -> None:
-        model.generate(short, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **options)
+    def generate(mode: str, count: int) -> None:
+        """With a static cache, transformers compiles the decoding step."""
+        cache = {"cache_implementation": "static"} if mode == "compiled" else {}
+        model.generate(short, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **cache)
 
-    def times() -> tuple[float, float]:
-        few, many = (wall_us(generate, [(count,)], 0.3) for count in (4, 4 + NEW_TOKENS))
-        return wall_us(prefill, [()], 0.5) / 1e3, (many - few) / NEW_TOKENS / 1e3
+    def times(mode: str) -> tuple[float, float]:
+        many, few = (wall_us(generate, [(mode, count)], 0.2) for count in (4 + NEW_TOKENS, 4))
+        return wall_us(prefill, [(mode,)], 0.4) / 1e3, (many - few) / NEW_TOKENS / 1e3
 
     try:
-        prefill(), generate(4 + NEW_TOKENS), generate(4)
+        if is_ours:
+            moe_compiler.rewrite(model, strict=True)
+        for mode in forwards:
+            prefill(mode), generate(mode, 4 + NEW_TOKENS), generate(mode, 4)
         torch.cuda.synchronize()
     finally:
-        turn[0].wait()
-    with turn[1]:
-        return times()
+        ready.wait()
+    with turn:
+        result = {mode: times(mode) for mode in forwards}
+    print(name, "ours" if is_ours else "default", result, file=sys.stderr, flush=True)
+    return result
 
 
 def main() -> None:
-    cases = [
-        (name, is_ours, is_compiled) for name in MODELS for is_compiled in (False, True) for is_ours in (False, True)
-    ]
+    cases = [(name, is_ours) for name in MODELS for is_ours in (False, True)]
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(cases) // 2) as pool:
-        results = {}
-        for start in (0, len(cases) // 2):
-            part, turn = cases[start : start + len(cases) // 2], (manager.Barrier(len(cases) // 2), manager.Lock())
-            results |= dict(
-                zip(part, pool.starmap(measure, [(*case, turn) for case in part], chunksize=1), strict=True)
-            )
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        ready, turn = manager.Barrier(len(cases)), manager.Lock()
+        results = {case: pool.submit(measure, *case, ready, turn) for case in cases}
     table = [["Model", "Mode", f"Prefill of {BATCH}x{LENGTH}", "Decode, for each token"]]
-    for name, _, is_compiled in cases[::2]:
-        pairs = zip(results[name, False, is_compiled], results[name, True, is_compiled], strict=True)
-        cells = [f"{theirs / ours:.2f}x ({theirs:.1f} to {ours:.1f} ms)" for theirs, ours in pairs]
-        table.append([name, "compiled" if is_compiled else "eager", *cells])
+    for name, mode in itertools.product(MODELS, ("eager", "compiled")):
+        pairs = zip(*(results[name, is_ours].result()[mode] for is_ours in (False, True)), strict=True)
+        table.append([name, mode, *(f"{theirs / ours:.2f}x ({theirs:.1f} to {ours:.1f} ms)" for theirs, ours in pairs)])
     print(f"{environment()}, transformers {transformers.__version__}\n\n{markdown(table)}")
 
 

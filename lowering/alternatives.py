@@ -29,7 +29,7 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "stages": (1, 2, 3, 4, 5, 6),
         "programs": tuple(target.multiprocessors * count for count in (0, 1, 2, 4)),
         "rows": _powers(16, 128),
-        "tail_rows": (0, 64),
+        "tail_rows": (0, 16, 64),
         "warps": (2, 4, 8),
         "group": (1, 8, 16, 32),
         **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped"), (False, True)),

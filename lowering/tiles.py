@@ -11,6 +11,7 @@ from moe_compiler.lowering.spec import BLOCK, BlockSpec, Format
 from moe_compiler.lowering.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
+_STAYS_IN_L2 = 2**23  # weights of one expert
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 24:
         return Tile(32, 128 // branches, 128, warps=4, stages=3)
     if rows_per_expert <= 48:
-        return Tile(64, 128 // branches, 64, warps=4, stages=4, tma_weights=True)
+        return Tile(64, 128 // branches, 128, warps=4, stages=3, tail_rows=16, tma_weights=True)
     if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
@@ -105,10 +106,13 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     is_int8 = spec.format.name == "int8"
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
+    if rows_per_expert <= 8 and spec.format.name == "int4" and matmul.depth <= 512:  # too few bytes for a program each
+        return Tile(16, 64, BLOCK, warps=4, stages=3, programs=4 * target.multiprocessors)
     if rows_per_expert <= 24 or not target.tma:
         return Tile(16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64, 64, BLOCK, warps=4, stages=3)
     rows, tail_rows = (64, 0) if rows_per_expert <= 48 else (128, 64)
-    return Tile(rows, 128, 64 if is_int8 else BLOCK, 8, 4, tail_rows, tma_weights=True, swapped=True)
+    columns = 64 if is_int8 and (rows == 64 or not is_down) else 128
+    return Tile(rows, columns, 64 if is_int8 else BLOCK, columns // 16, 4, tail_rows, tma_weights=True, swapped=True)
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
@@ -133,7 +137,12 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
     """The tile, less what the dtype, the layout, the sizes or the card rule out."""
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         columns = min(tile.columns, 64 // len(matmul.results))
-        tile = Tile(min(tile.rows, 64), columns, BLOCK if spec.format else 32, warps=4, stages=3, pieces=tile.pieces)
+        rows = min(tile.rows, 32 if spec.format else 64)  # Triton 3.6 gets int4 wrong in fp32 tiles of 64 x 32
+        tile = Tile(
+            rows, columns, BLOCK if spec.format else 32, warps=4, stages=min(tile.stages, 3), pieces=tile.pieces
+        )
+    if tile.rows <= 64 and matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2:
+        tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(
         tile,

@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -9,9 +10,12 @@ import torch
 
 from moe_compiler import cache
 from moe_compiler.codegen import generate
+from moe_compiler.lowering.alternatives import is_legal, neighbours
 from moe_compiler.lowering.schedule import choose, token_buckets
-from moe_compiler.lowering.spec import BlockSpec, Projection, View
+from moe_compiler.lowering.spec import PACKED_DTYPES, BlockSpec, Projection, View
 from moe_compiler.lowering.target import TARGETS
+from moe_compiler.quantization.convert import quantized_spec
+from moe_compiler.quantization.formats import make_format
 from tests.cases import CASES, Case, Layer
 
 
@@ -105,3 +109,29 @@ def test_fp32_precision_is_compiled_in():
     spec = Layer(Case(dtype=torch.float32), "meta").spec
     for tf32, precision in [(False, '"ieee"'), (True, '"tf32"')]:
         assert precision in generate(spec, choose(spec, TARGETS["sm_90"], 64, tf32=tf32))
+
+
+@pytest.mark.parametrize("case", [*CASES[::3], Case(experts=128, top_k=8, hidden=2048, inner=768)], ids=str)
+def test_every_default_schedule_can_be_tuned(case):
+    plain = Layer(case, "meta").spec
+    for spec in [plain, *(quantized_spec(plain, make_format(name, None, None, False)) for name in PACKED_DTYPES)]:
+        for target, tokens in itertools.product(TARGETS.values(), token_buckets(spec)):
+            default = choose(spec, target, tokens)
+            assert is_legal(spec, target, default) and next(neighbours(spec, target, default)) != default
+
+
+def test_scratch_memory_is_bounded():
+    for case in [Case("stacked", 8, 2, 4096, 14336), Case("stacked", 256, 8, 7168, 256)]:
+        spec = Layer(case, "meta").spec
+        assert token_buckets(spec)[-1] * spec.top_k * (spec.inner + spec.hidden) * 2 <= 2**32
+
+
+def test_a_version_1_spec_is_read_and_written_unchanged():
+    text = (
+        '{"version":1,"experts":2,"top_k":1,"hidden":4,"inner":4,"out_features":4,"dtype":"float32",'
+        '"out_dtype":"float32","operands":[{"shape":[2,4,4],"strides":[16,4,1],"dtype":"float32","per_expert":false}],'
+        '"gate":null,"up":{"weight":{"operand":0,"offset":0,"expert_stride":16,"out_stride":4,"in_stride":1},'
+        '"bias":null},"down":{"weight":{"operand":0,"offset":0,"expert_stride":16,"out_stride":1,"in_stride":4},'
+        '"bias":null},"activation":["maximum","up",0.0],"weight_at":"output","scale":1.0}'
+    )
+    assert BlockSpec.parse(text).text == text

@@ -18,6 +18,7 @@ WEIGHTS_ALONE = [
     Quantized("int4", 96, **_ODD),
     Quantized("int4", -1, hidden=67, inner=37),
     Quantized("int4", dtype=torch.float32, hidden=128, inner=32),
+    Quantized("fp8_block", dtype=torch.float32, hidden=128, inner=32),
 ]
 IN_8_BITS = [
     Quantized("fp8_block"),

@@ -99,6 +99,19 @@ def run(cells: Cells) -> Iterator[dict[str, Any]]:
                 yield {"shape": shape, "tokens": tokens, "routing": routing, "peer": peer} | row
 
 
+def compile_and_run(cells: Cells, csv: Path) -> list[table.Row]:
+    jobs = defaultdict(set)
+    for shape, cases in cells.items():
+        for (tokens, _), peers in cases.items():
+            for peer in (peer for peer in peers if peer != "bmm" and tokens <= 16384):
+                jobs[shape, peer].add(tokens)
+    jobs = dict(sorted(jobs.items(), key=lambda job: not job[0][1].endswith(("list", "ours"))))  # the longest first
+    with multiprocessing.get_context("spawn").Pool(min(multiprocessing.cpu_count(), 16)) as pool:
+        pool.starmap(compile_ahead, [(*job, sorted(counts)) for job, counts in jobs.items()], chunksize=1)
+
+    return table.write_csv(csv, run(cells), ["routing", "device_us", "wall_us", "peak_mib", "rel_err"])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: speed)")
@@ -116,16 +129,7 @@ def main() -> int:
                 peers = cells.setdefault(shape, {}).setdefault(case, [])
                 peers += [peer for peer in (*suite.ours, *suite.rivals) if peer not in peers]
 
-    jobs = defaultdict(set)
-    for shape, cases in cells.items():
-        for (tokens, _), peers in cases.items():
-            for peer in (peer for peer in peers if peer != "bmm" and tokens <= 16384):
-                jobs[shape, peer].add(tokens)
-    jobs = dict(sorted(jobs.items(), key=lambda job: not job[0][1].endswith(("list", "ours"))))  # the longest first
-    with multiprocessing.get_context("spawn").Pool(min(multiprocessing.cpu_count(), 16)) as pool:
-        pool.starmap(compile_ahead, [(*job, sorted(counts)) for job, counts in jobs.items()], chunksize=1)
-
-    rows = table.write_csv(args.csv, run(cells), ["routing", "device_us", "wall_us", "peak_mib", "rel_err"])
+    rows = compile_and_run(cells, args.csv)
     wrong = [row for row in rows if row.get("rel_err", 0) > (PEERS[row["peer"]].max_error or 0)]
     missing = sum(len(peers) for cases in cells.values() for peers in cases.values()) - len(rows)
     print(environment())

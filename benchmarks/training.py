@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,8 @@ def compile_ahead(peer: str, shape: str, worker: int) -> None:
 
 
 def run(peers: list[str]) -> Iterator[dict[str, Any]]:
-    do_bench = triton.testing.do_bench
-    triton.testing.do_bench = lambda run, **options: do_bench(
-        run, **options | {"warmup": 2, "rep": 10}
-    )  # shorter tuning
-    for shape in SHAPES:
+
+    for shape in SHAPES if peers else ():
         parameters, calls = make_weights(shape), make_calls(shape, TOKENS)
         d_out, (x, ids, weights) = torch.randn_like(calls[0][0]), calls[0]
         x, weights, *wide = (tensor.detach().float().requires_grad_() for tensor in (x, weights, *parameters))
@@ -90,7 +88,7 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU")
-    peers, shapes = [*args.rivals, "ours"], list(SHAPES)
+    peers, shapes = [args.rivals[0], "ours", *args.rivals[1:]], list(SHAPES)
     jobs = [
         (peer, shapes[n % len(shapes)], n)
         for peer in peers
@@ -100,7 +98,11 @@ def main() -> int:
         for result in [pool.apply_async(compile_ahead, job) for job in jobs]:
             result.wait()  # one that fails, as for lack of memory, is compiled later
 
-    rows = table.write_csv(args.csv, run(peers), ["device_us", "wall_us", "peak_mib", "rel_err"])
+    do_bench = triton.testing.do_bench  # SonicMoE tunes with it; this shortens that
+    triton.testing.do_bench = lambda run, **options: do_bench(run, **options | {"warmup": 2, "rep": 10})
+    rows = table.write_csv(
+        args.csv, chain(run(peers[:2]), run(peers[2:])), ["device_us", "wall_us", "peak_mib", "rel_err"]
+    )
     print(environment())
     for column in ("device_us", "wall_us", "peak_mib"):
         for rivals in {tuple(args.rivals[:1]), tuple(args.rivals)} if column == "wall_us" else [args.rivals[:1]]:

@@ -135,7 +135,8 @@ def grouped(
         down=chosen[1],
         combine_columns=min(1024, power_of_two(spec.out_features)),
         tf32=tf32 and target.tf32 and spec.dtype == torch.float32,
-        dependent_launch=target.dependent_launch,
+        # A few programs that start early crowd onto the multiprocessors that happen to be free.
+        dependent_launch=target.dependent_launch and rows > 0.25,
         aligned=aligned,
         densifies=densifies,
         in_8_bits=in_8_bits,

@@ -104,6 +104,8 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
             return replace(tile, programs=target.multiprocessors, group=1)
         return tile if is_down else replace(tile, tail_rows=64)
     is_int8 = spec.format.name == "int8"
+    if rows_per_expert <= 0.25:  # few programs, so each needs many loads in flight
+        return Tile(16, 32, 256 if is_int8 and matmul.depth % 256 == 0 else BLOCK, warps=4, stages=4 if is_int8 else 6)
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
     if rows_per_expert <= 8 and spec.format.name == "int4" and matmul.depth <= 512:  # too few bytes for a program each

@@ -13,15 +13,12 @@ def weighs_rows(spec: BlockSpec, matmul: Matmul) -> bool:
     return matmul.name == "up" and spec.weight_at != "output"
 
 
-def routing_value(spec: BlockSpec, tensor: str, dtype: str, for_shared: float, inside: str = "") -> str:
+def routing_value(spec: BlockSpec, tensor: str, dtype: str, for_shared: float) -> str:
     """The entry of `ids` or `weights` for `pair`. A shared expert takes one more slot, for which they have none."""
-    masked = f", mask={inside}, other=0" if inside else ""
     if not spec.shared:
-        return f"tl.load({tensor} + pair{masked}).to({dtype})"
+        return f"tl.load({tensor} + pair).to({dtype})"
     index = f"pair // {spec.slots} * {spec.top_k} + pair % {spec.slots} % {spec.top_k}"
-    return (
-        f"tl.where(pair % {spec.slots} < {spec.top_k}, tl.load({tensor} + {index}{masked}).to({dtype}), {for_shared})"
-    )
+    return f"tl.where(pair % {spec.slots} < {spec.top_k}, tl.load({tensor} + {index}).to({dtype}), {for_shared})"
 
 
 def routing_weight(spec: BlockSpec) -> str:
@@ -31,7 +28,7 @@ def routing_weight(spec: BlockSpec) -> str:
 def emit_expert_of(source: Source, spec: BlockSpec) -> None:
     none = spec.all_experts
     with source.kernel("expert_of", ["ids", "pair", "inside"], f"As int32, with {none} for no expert."):
-        source.add(f"chosen = {routing_value(spec, 'ids', 'tl.int64', -1, 'inside')}")
+        source.add(f"pair = tl.where(inside, pair, 0)\nchosen = {routing_value(spec, 'ids', 'tl.int64', -1)}")
         source.add(f"chosen = tl.where((chosen >= 0) & (chosen < {spec.experts}), chosen, {none})")
         if spec.shared:
             source.add(f"chosen = tl.where(pair % {spec.slots} < {spec.top_k}, chosen, {spec.experts})")

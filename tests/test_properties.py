@@ -7,7 +7,7 @@ import torch
 
 import moe_compiler
 from tests.corpus.composed import MUTATIONS, Composed
-from tests.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, rewritten
+from tests.helpers import assert_fused_and_same, assert_same, FusedCalls, assert_close_gradients, gradients, rewritten
 
 
 def inputs(hidden):
@@ -16,12 +16,22 @@ def inputs(hidden):
     yield from (torch.randn(1, 1, hidden).repeat(1, length, 1) for length in (333, 700))
 
 
+@pytest.mark.filterwarnings("ignore:moe-compiler copies")
 @pytest.mark.parametrize("seed", range(36))
 def test_composition_fuses(seed):
     module, original = rewritten(Composed(seed).eval())
     for x in inputs(module.hidden):
         assert_fused_and_same(module, original, x, tolerance=1e-4)
-    assert_trains_fused_and_same(module, original, torch.randn(2, 19, module.hidden))
+    x = torch.randn(2, 19, module.hidden)
+    with FusedCalls() as calls:
+        got = gradients(module, x)
+    assert calls.count
+    try:
+        want = gradients(original, x)
+    except RuntimeError as error:  # some spellings overwrite what their own backward needs
+        assert "inplace operation" in str(error)
+    else:
+        assert_close_gradients(got, want)
 
 
 @pytest.mark.parametrize("seed", range(2))

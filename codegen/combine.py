@@ -47,7 +47,7 @@ class _ByToken:
             pair = {times("token", self.spec.slots)} + slot
             row = tl.load(position + pair)
             is_routed = (row >= 0) & (row < pairs)
-            rows = tl.full(({self.columns},), row, tl.int32)  # Triton 3.9 cannot interpret a scalar mask
+            rows = tl.full(({self.columns},), row, row.dtype)  # Triton 3.9 cannot interpret a scalar mask
             routed = (rows >= 0) & (rows < pairs)
         """)
 

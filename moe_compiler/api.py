@@ -126,9 +126,8 @@ def replaceable_blocks(
     for index, finding in enumerate(findings):
         if isinstance(plan := finding.outcome, Plan):
             has_adapters = bool(plan.adapters) or id(finding.module) in wrapped
-            if reason := "its experts have adapters, which must be merged first" * has_adapters or why_irreplaceable(
-                plan
-            ):
+            reason = "its experts have adapters, which must be merged first" * has_adapters
+            if reason := reason or why_irreplaceable(finding.module, plan):
                 findings[index] = replace(finding, outcome=Decline(reason))
     return findings
 

@@ -37,10 +37,13 @@ def run_experts(
     """
     if not isinstance(tensors, list):
         return tensors.run(x, ids, weights, spec)
-    if is_watched(x) or need_gradients(x, weights, tensors) or (out is not None and not _is_writable(out)):
+    trains = need_gradients(x, weights, tensors)
+    if is_watched(x) or (out is not None and (trains or not _is_writable(out))):
         result = experts(x, ids, weights, tensors, spec)
         return result if out is None else out.copy_(result)
     _check_rows(x, ids, weights, BlockSpec.parse(spec))
+    if trains:
+        return _in_halves(x, ids, weights, tensors, spec)
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return runner(spec, x.device)(x, ids, weights, tensors, out)
@@ -50,6 +53,11 @@ def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> boo
     return torch.is_grad_enabled() and (
         x.requires_grad or weights.requires_grad or any(tensor.requires_grad for tensor in tensors)
     )
+
+
+def _in_halves(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
+    halves = Halves(ids, weights, tensors, spec)
+    return halves.down(*halves.up(x))
 
 
 def _is_writable(out: Tensor) -> bool:
@@ -64,8 +72,7 @@ def _run(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: s
 def _run_with_autograd(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     if need_gradients(x, weights, tensors):
         _check(x, ids, weights, tensors, BlockSpec.parse(spec))
-        halves = Halves(ids, weights, tensors, spec)
-        return halves.down(*halves.up(x))
+        return _in_halves(x, ids, weights, tensors, spec)
     with below_autograd():
         return experts(x, ids, weights, tensors, spec)
 

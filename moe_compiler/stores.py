@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .lowering.guards import STORE
-from .lowering.paths import Item, Path, dotted
+from .lowering.paths import dotted
 from .lowering.plan import Plan
 from .lowering.spec import BlockSpec
 
@@ -53,16 +53,20 @@ def store_of(module: nn.Module) -> Store | None:
     return module._modules.get(STORE)  # type: ignore[return-value]
 
 
-def why_irreplaceable(plan: Plan) -> str:
+def why_irreplaceable(block: nn.Module, plan: Plan) -> str:
     """Empty if the experts' weights can be taken out of the block."""
-    if path := next((path for path in plan.tensors if not _is_registered(path)), None):
-        return f"`{dotted(path)}` is neither a parameter nor a buffer"
+    if name := next((name for name in map(dotted, plan.tensors) if not _is_registered(block, name)), None):
+        return f"`{name}` is neither a parameter nor a buffer"
     return "code outside its experts uses their weights too" * plan.shares_weights
 
 
-def _is_registered(path: Path) -> bool:
-    *owners, registry = path[::2]
-    return set(owners) <= {"_modules"} and registry in ("_parameters", "_buffers") and isinstance(path[-1], Item)
+def _is_registered(block: nn.Module, name: str) -> bool:
+    """The path does not tell: a plan made for plain attributes fits a like block that has parameters."""
+    try:
+        registry, key = _slot(block, name)
+    except AttributeError:
+        return False
+    return key in registry
 
 
 def attach(block: nn.Module, store: Store) -> None:

@@ -10,7 +10,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from .lowering.schedule import check_unchunked
 from .lowering.spec import BlockSpec, Operand, Projection, View
 from .portable import Portable
 from .runners import runner
+from .torch_state import is_watched
 
 Tensors = Sequence[Tensor]
 
@@ -50,11 +51,41 @@ class Halves:
         self._weights = (weights, weights.detach()) if block.weight_at == "input" else (weights.detach(), weights)
 
     def up(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        pre, h, *self.plan = up(x, self._ids, self._weights[0], self._tensors[0], self._spec)
+        arguments = (x, self._ids, self._weights[0])
+        pre, h, *self.plan = _call(up, _UP, arguments, self._tensors[0], self._spec)
         return pre, h
 
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
-        return down(pre, h, self._ids, self._weights[1], self.plan, self._tensors[1], self._spec)
+        return _call(down, _DOWN, (pre, h, self._ids, self._weights[1], self.plan), self._tensors[1], self._spec)
+
+
+class _Half(NamedTuple):
+    """What an op is made of. Its last two arguments are the experts' tensors and the spec."""
+
+    run: Callable[..., Any]
+    save: Callable[..., None]
+    differentiate: Callable[..., tuple[Any, ...]]  # of the context, the inputs that need gradients, and the outputs'
+
+
+def _call(op: Any, half: _Half, arguments: tuple[Any, ...], tensors: list[Tensor], spec: str) -> Any:
+    """Skips the dispatcher unless something is watching: a GPU would wait for it."""
+    if is_watched(arguments[0]):
+        return op(*arguments, tensors, spec)
+    return _Direct.apply(half, spec, len(arguments), *arguments, *tensors)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, half: _Half, spec: str, count: int, *flat: Any) -> Any:
+        ctx.half, ctx.count, inputs = half, count, (*flat[:count], flat[count:], spec)
+        half.save(ctx, inputs, output := half.run(*inputs))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[3:]
+        *first, last, _ = ctx.half.differentiate(ctx, (*needs[: ctx.count], needs[ctx.count :], False), *gradients)
+        return None, None, None, *(None if isinstance(each, list) else each for each in first), *last
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,15 +128,13 @@ def _runner(spec: str, weights: Tensor) -> Launcher | Portable:
     return runner(spec, weights.device) if len(weights) else Portable(BlockSpec.parse(spec))
 
 
-@torch.library.custom_op("moe_compiler::up", mutates_args=())
-def up(
+def _up(
     x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     pre, h, order, position, starts, tiles = _runner(spec, weights).up(x, ids, weights, tensors)
     return pre, h, order, position, starts, tiles
 
 
-@up.register_fake
 def _up_shapes(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> tuple[Tensor, ...]:
     block, pairs = BlockSpec.parse(spec), ids.numel()
     rows = [x.new_empty((pairs, copies * block.inner)) for copies in (len(block.branches), 1)]
@@ -113,22 +142,19 @@ def _up_shapes(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], s
     return *rows, *(x.new_empty(size, dtype=torch.int32) for size in sizes)
 
 
-@torch.library.custom_op("moe_compiler::down", mutates_args=())
-def down(
+def _down(
     pre: Tensor, h: Tensor, ids: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str
 ) -> Tensor:
     """Only `h` is read. Its gradient goes to `pre`, from which the backward computes it again."""
     return _runner(spec, weights).down(h, weights, plan, tensors)
 
 
-@down.register_fake
 def _down_shape(pre: Tensor, h: Tensor, ids: Tensor, weights: Tensor, plan: Any, tensors: Any, spec: str) -> Tensor:
     block = BlockSpec.parse(spec)
     return h.new_empty((ids.shape[0], block.out_features), dtype=block.out_dtype)
 
 
-@torch.library.custom_op("moe_compiler::down_backward", mutates_args=())
-def down_backward(
+def _down_backward(
     d_out: Tensor,
     pre: Tensor,
     ids: Tensor,
@@ -145,8 +171,7 @@ def down_backward(
     return gradients
 
 
-@torch.library.custom_op("moe_compiler::up_backward", mutates_args=())
-def up_backward(
+def _up_backward(
     d_pre: Tensor, x: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str, needs: int
 ) -> list[Tensor]:
     return _runner(spec, weights).up_backward(d_pre, x, weights, plan, tensors, _needs(needs, _matmuls(spec)[0]))
@@ -166,8 +191,9 @@ def _gradient_shapes(half: int, rows: Tensor, weights: Tensor, spec: str, bits: 
     return like + [rows.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
 
 
-up_backward.register_fake(lambda d_pre, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest))
-down_backward.register_fake(lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest))
+def _needs_op(gradient: Tensor) -> bool:
+    """A backward that autograd records must leave the op's refusal of a second derivative."""
+    return torch.is_grad_enabled() or is_watched(gradient)
 
 
 def _gradients(
@@ -193,11 +219,13 @@ def _save_up(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(x, weights, *output[2:], *tensors)
 
 
-def _differentiate_up(ctx: Any, d_pre: Tensor | None, *_: None) -> tuple[Any, ...]:
-    (x, weights, *saved), (for_x, _, for_weights, for_tensors, _) = ctx.saved_tensors, ctx.needs_input_grad
+def _differentiate_up(ctx: Any, needs: Any, d_pre: Tensor | None, *_: None) -> tuple[Any, ...]:
+    (x, weights, *saved), (for_x, _, for_weights, for_tensors, _) = ctx.saved_tensors, needs
     if d_pre is None:
         return None, None, None, [None] * len(for_tensors), None
-    op = functools.partial(up_backward, d_pre, x, weights, saved[:4], saved[4:], ctx.spec)
+    op = functools.partial(
+        up_backward if _needs_op(d_pre) else _up_backward, d_pre, x, weights, saved[:4], saved[4:], ctx.spec
+    )
     d_x, d_weights, d_tensors = _gradients(ctx, 0, op, for_x, for_weights, for_tensors)
     return d_x, None, d_weights, d_tensors, None
 
@@ -207,23 +235,38 @@ def _save_down(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(pre, ids, weights, *plan, *tensors)
 
 
-def _differentiate_down(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-    (pre, ids, weights, *saved), (for_pre, _, _, for_weights, _, for_tensors, _) = (
-        ctx.saved_tensors,
-        ctx.needs_input_grad,
-    )
-    op = functools.partial(down_backward, d_out, pre, ids, weights, saved[:4], saved[4:], ctx.spec)
+def _differentiate_down(ctx: Any, needs: Any, d_out: Tensor) -> tuple[Any, ...]:
+    (pre, ids, weights, *saved), (for_pre, _, _, for_weights, _, for_tensors, _) = ctx.saved_tensors, needs
+    run = down_backward if _needs_op(d_out) else _down_backward
+    op = functools.partial(run, d_out, pre, ids, weights, saved[:4], saved[4:], ctx.spec)
     d_pre, d_weights, d_tensors = _gradients(ctx, 1, op, for_pre, for_weights, for_tensors)
     return d_pre, None, None, d_weights, [None] * 4, d_tensors, None
 
 
-def _no_second_derivative(*_: object) -> None:
+def _no_second_derivative(*_: object) -> NoReturn:
     raise RuntimeError(
         "moe-compiler's fused experts have no double backward: for that, call moe_compiler.restore(model)"
     )
 
 
-up.register_autograd(_differentiate_up, setup_context=_save_up)
-down.register_autograd(_differentiate_down, setup_context=_save_down)
-up_backward.register_autograd(_no_second_derivative)
-down_backward.register_autograd(_no_second_derivative)
+def _register(name: str, half: _Half, shapes: Callable[..., Any]) -> Any:
+    op = torch.library.custom_op(f"moe_compiler::{name}", half.run, mutates_args=())
+    op.register_fake(shapes)
+    op.register_autograd(lambda ctx, *d: half.differentiate(ctx, ctx.needs_input_grad, *d), setup_context=half.save)
+    return op
+
+
+def _register_backward(name: str, run: Callable[..., list[Tensor]], shapes: Callable[..., Any]) -> Any:
+    return _register(name, _Half(run, lambda ctx, inputs, output: None, _no_second_derivative), shapes)
+
+
+_UP, _DOWN = _Half(_up, _save_up, _differentiate_up), _Half(_down, _save_down, _differentiate_down)
+up, down = _register("up", _UP, _up_shapes), _register("down", _DOWN, _down_shape)
+up_backward = _register_backward(
+    "up_backward", _up_backward, lambda d, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest)
+)
+down_backward = _register_backward(
+    "down_backward",
+    _down_backward,
+    lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest),
+)

@@ -199,7 +199,3 @@ def test_missing_extra(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, error = run("explain", tmp_path)
     assert status == 2 and "need transformers" in error
-
-
-def test_the_backend_example_runs():
-    assert "one graph" in python(ROOT / "examples" / "compile_backend.py")

@@ -7,7 +7,7 @@ import torch
 
 import moe_compiler
 from tests.corpus.composed import MUTATIONS, Composed
-from tests.helpers import assert_fused_and_same, assert_same, FusedCalls, assert_close_gradients, gradients, rewritten
+from tests.helpers import FusedCalls, assert_close_gradients, assert_fused_and_same, assert_same, gradients, rewritten
 
 
 def inputs(hidden):

@@ -158,6 +158,17 @@ def test_what_needs_the_originals_raises():
         module(tokens())
 
 
+def test_plain_attributes_are_not_replaced_whatever_was_planned_for_a_like_block():
+    class Block(InterleavedClamped):
+        pass
+
+    plain, registered = Block(), Block()
+    plain.up = plain._parameters.pop("up").detach()
+    with pytest.warns(UserWarning, match="`up` is neither a parameter nor a buffer"):
+        moe_compiler.quantize(plain, "int8")
+    assert moe_compiler.quantize(registered, "int8").fused and registered.up is None and plain.up is not None
+
+
 def test_skipped_blocks_are_reported_and_left_whole():
     model = nn.Sequential(WhereIndexAdd(), CapacityBySlice(), WhereIndexAdd())
     model[2].experts[7].c.weight.data[0, 0] = torch.inf

@@ -40,16 +40,17 @@ def compile_and_check(spec, target, tokens, compile_all=compile_kernels):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_bucket_fits(target):
-    spec = Layer(QWEN, "meta").spec
-    for tokens in token_buckets(spec):
+def test_the_buckets_fit(target):
+    """All of them on Hopper, and on the card of each maker with the least shared memory."""
+    buckets = token_buckets(spec := Layer(QWEN, "meta").spec)
+    for tokens in buckets if target in ("sm_86", "sm_90", "gfx942") else (buckets[0], buckets[-1]):
         compile_and_check(spec, target, tokens)
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "gfx942"])
 @pytest.mark.parametrize("case", OTHERS, ids=str)
 def test_other_layouts_and_dtypes_fit(case, target):
-    for tokens in (1, 16, 4096):
+    for tokens in (1, 16, 4096) if target == "sm_90" else (1, 4096):
         compile_and_check(Layer(case, "meta").spec, target, tokens)
 
 

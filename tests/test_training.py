@@ -142,6 +142,15 @@ def test_accumulation_and_a_retained_graph():
     assert_close_gradients(*({n: p.grad for n, p in block.named_parameters()} for block in (module, original)))
 
 
+@pytest.mark.parametrize("block", [WhereIndexAdd, InterleavedClamped])
+def test_the_ops_give_the_same_bits_as_the_way_around_the_dispatcher(block):
+    (module, _), x = pair(block), tokens()
+    direct = gradients(module, x)
+    with Results() as results:
+        torch.testing.assert_close(gradients(module, x), direct, rtol=0, atol=0)
+    assert results.counts.keys() == {"up_backward", "down_backward"}
+
+
 def test_double_backward_raises():
     module, _ = pair()
     x = tokens().requires_grad_()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
 from moe_compiler.codegen.epilogue import emit_biases, inner_values, routing_weight, scaled, weighs_rows
+from moe_compiler.codegen.formats import emit_widen
+from moe_compiler.codegen.quantized_strips import QuantizedStrips
 from moe_compiler.codegen.source import Source, load, mask, plus, times, triton_type, wide
 from moe_compiler.codegen.weights import (
     depth_step,
@@ -17,6 +21,8 @@ from moe_compiler.lowering.tiles import Strip, ceil_div, power_of_two
 
 
 def emit_decode(source: Source, spec: BlockSpec, schedule: Decode) -> None:
+    if spec.format:  # fp16 holds all their values, and is the cheapest way to fp32
+        emit_widen(source, spec.format, torch.float16, schedule)
     _emit_up(source, spec, schedule)
     _emit_down(source, spec, schedule)
 
@@ -37,12 +43,11 @@ def _arguments(spec: BlockSpec, matmul: Matmul) -> list[str]:
 
 
 def _emit_indices(source: Source, matmul: Matmul, strip: Strip) -> str | bool:
-    """Define `column`, `read_column` and `k`; return the condition for storing a column."""
+    """Define `column` and `read_column`; return the condition for storing a column."""
     ragged = overhangs(matmul.width, strip.columns)
     source.add(f"""
         column = tl.program_id(0) * {strip.columns} + tl.arange(0, {strip.columns})
         read_column = column{f" % {matmul.width}" if ragged else ""}
-        k = tl.arange(0, {strip.depth})
     """)
     return ragged and f"column < {matmul.width}"
 
@@ -54,7 +59,6 @@ def _row_index(spec: BlockSpec, schedule: Decode) -> str:
 
 def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
     matmul, strip = up_matmul(spec), schedule.up
-    panels = matmul.panels if matmul.panels[0].pairing == "interleaved" else single_panels(matmul.projections)
     with source.kernel("up_matvec", _arguments(spec, matmul), f"{strip.columns} columns of `h` for one pair."):
         source.follow_previous_kernel(schedule.dependent_launch)
         source.add(f"""
@@ -64,23 +68,7 @@ def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
                 return
         """)
         in_width = _emit_indices(source, matmul, strip)
-        source.add(f"x_at = x + {times(f'pair // {spec.slots}', spec.hidden)} + k[None, :]")
-        for panel in panels:
-            columns, column = strip.columns * len(panel.names), "read_column"
-            if panel.pairing == "interleaved":
-                column = f"((tl.program_id(0) * {columns} + tl.arange(0, {columns})) % {2 * matmul.width})"
-            offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")
-            source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, schedule.aligned), offsets)}")
-            source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.depth}), tl.float32)")
-        with source.block(f"for start in range(0, {matmul.depth}, {strip.depth}):"):
-            in_depth = overhangs(matmul.depth, strip.depth) and f"start + k[None, :] < {matmul.depth}"
-            source.add(f"values = {load('x_at + start', in_depth)}.to(tl.float32)")
-            for panel in panels:
-                block = load(plus(f"{panel.name}_at", depth_step(panel.view, matmul)), in_depth)
-                source.add(f"{panel.name}_terms += values * {block}.to(tl.float32)")
-        for panel in panels:
-            split = f".reshape({strip.columns}, 2).split()" if panel.pairing == "interleaved" else ""
-            source.add(f"{', '.join(panel.names)} = tl.sum({panel.name}_terms, 1){split}")
+        _emit_sums(source, spec, schedule, matmul, f"x + {times(f'pair // {spec.slots}', spec.hidden)}")
         if weighs_rows(spec, matmul):
             source.add(f"weight = {routing_weight(spec)}")
         emit_biases(source, spec, matmul, schedule.aligned, "read_column")
@@ -90,9 +78,9 @@ def _emit_up(source: Source, spec: BlockSpec, schedule: Decode) -> None:
 
 
 def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
-    matmul, strip, view = down_matmul(spec), schedule.down, spec.down.weight
+    matmul, strip = down_matmul(spec), schedule.down
     slots = power_of_two(spec.slots)
-    doc = f"{strip.columns} columns of `out` for one token. Blocks are [slot, column, k]."
+    doc = f"{strip.columns} columns of `out` for one token."
     with source.kernel("down_matvec", _arguments(spec, matmul), doc):
         source.add(f"""
             token = {_row_index(spec, schedule)}
@@ -103,29 +91,65 @@ def _emit_down(source: Source, spec: BlockSpec, schedule: Decode) -> None:
             expert = tl.where(routed, chosen, 0)
         """)
         in_width = _emit_indices(source, matmul, strip)
-        offsets = matrix_offsets(view, matmul, "read_column[None, :, None]", "k[None, None, :]")
-        source.add(f"""
-            h_at = h + {times("pair[:, :, None]", spec.inner)} + k[None, None, :]
-            down_at = {plus(f"({expert_start(spec, view, schedule.aligned)})[:, :, None]", offsets)}
-        """)
-
-        def conditions(start: str) -> tuple[str, str | bool]:
-            ragged = overhangs(matmul.depth, strip.depth)
-            return "routed[:, :, None]", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.depth})"
-
-        source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
-        source.add(f"block = {load('down_at', *conditions(''))}")
-        source.follow_previous_kernel(schedule.dependent_launch)
-        source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
-        if matmul.depth > strip.depth:
-            with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
-                source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
-                source.add(
-                    f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)"
-                )
-        source.add("down = tl.sum(terms, 2)")
+        _emit_sums(source, spec, schedule, matmul, f"h + {times('pair', spec.inner)}")
         emit_biases(source, spec, matmul, schedule.aligned, "read_column[None, :]")
         result = f"down * {routing_weight(spec)}" if spec.weight_at == "output" else "down"
         source.add(f"total = tl.sum(tl.where(routed, {result}, 0.0), 0)")
         address = f"out + {times('token', spec.out_features)} + column"
         source.add(f"tl.store({address}, {scaled('total', spec.scale)}{mask(in_width)})")
+
+
+def _emit_sums(source: Source, spec: BlockSpec, schedule: Decode, matmul: Matmul, rows: str) -> None:
+    """Define each projection's result, for the input that starts at `rows`."""
+    is_up = matmul.name == "up"
+    strip = schedule.up if is_up else schedule.down
+    if spec.format:
+        return QuantizedStrips(spec, spec.format, schedule, matmul, strip).emit_sums(source, rows)
+    source.add(f"k = tl.arange(0, {strip.depth})")
+    (_emit_up_sums if is_up else _emit_down_sums)(source, spec, schedule, matmul, rows)
+
+
+def _emit_up_sums(source: Source, spec: BlockSpec, schedule: Decode, matmul: Matmul, rows: str) -> None:
+    strip = schedule.up
+    panels = matmul.panels if matmul.panels[0].pairing == "interleaved" else single_panels(matmul.projections)
+    source.add(f"x_at = {rows} + k[None, :]")
+    for panel in panels:
+        columns, column = strip.columns * len(panel.names), "read_column"
+        if panel.pairing == "interleaved":
+            column = f"((tl.program_id(0) * {columns} + tl.arange(0, {columns})) % {2 * matmul.width})"
+        offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")
+        source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, schedule.aligned), offsets)}")
+        source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.depth}), tl.float32)")
+    with source.block(f"for start in range(0, {matmul.depth}, {strip.depth}):"):
+        in_depth = overhangs(matmul.depth, strip.depth) and f"start + k[None, :] < {matmul.depth}"
+        source.add(f"values = {load('x_at + start', in_depth)}.to(tl.float32)")
+        for panel in panels:
+            block = load(plus(f"{panel.name}_at", depth_step(panel.view, matmul)), in_depth)
+            source.add(f"{panel.name}_terms += values * {block}.to(tl.float32)")
+    for panel in panels:
+        split = f".reshape({strip.columns}, 2).split()" if panel.pairing == "interleaved" else ""
+        source.add(f"{', '.join(panel.names)} = tl.sum({panel.name}_terms, 1){split}")
+
+
+def _emit_down_sums(source: Source, spec: BlockSpec, schedule: Decode, matmul: Matmul, rows: str) -> None:
+    """Blocks are [slot, column, k]."""
+    strip, view = schedule.down, spec.down.weight
+    offsets = matrix_offsets(view, matmul, "read_column[None, :, None]", "k[None, None, :]")
+    source.add(f"""
+        h_at = ({rows})[:, :, None] + k[None, None, :]
+        down_at = {plus(f"({expert_start(spec, view, schedule.aligned)})[:, :, None]", offsets)}
+    """)
+
+    def conditions(start: str) -> tuple[str, str | bool]:
+        ragged = overhangs(matmul.depth, strip.depth)
+        return "routed[:, :, None]", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.depth})"
+
+    source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
+    source.add(f"block = {load('down_at', *conditions(''))}")
+    source.follow_previous_kernel(schedule.dependent_launch)
+    source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
+    if matmul.depth > strip.depth:
+        with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
+            source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
+            source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
+    source.add("down = tl.sum(terms, 2)")

@@ -9,13 +9,18 @@ from moe_compiler.codegen.rows import Rows
 from moe_compiler.codegen.source import Source, plus, times, triton_type, wide
 from moe_compiler.codegen.weights import expert_start, load_scales
 from moe_compiler.lowering.panels import needs_int64
-from moe_compiler.lowering.schedule import Grouped
+from moe_compiler.lowering.schedule import Decode, Grouped, Schedule
 from moe_compiler.lowering.spec import BLOCK, PACKED_DTYPES, WORDS, BlockSpec, Format
 from moe_compiler.lowering.tiles import ceil_div
 
 LARGEST = {"fp8_block": 448.0, "int8": 127.0}
 # A nibble in the low bits of this number counts in ones, and the constant takes off the number and the offset of 8.
 _MAGIC = {torch.bfloat16: (0x4300, 136.0), torch.float16: (0x6400, 1032.0)}
+
+_BYTES_TO_FP16 = (
+    "{ .reg .b32 a, b, c; xor.b32 a, $2, 0x80808080; prmt.b32 b, a, 0x64, 0x4140; prmt.b32 c, a, 0x64, 0x4342; "
+    "mov.b32 a, 0x64806480; sub.f16x2 $0, b, a; sub.f16x2 $1, c, a; }"
+)
 
 
 def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelReader, str]) -> None:
@@ -87,20 +92,22 @@ def widened(reader: PanelReader, block: str, run: int) -> str:
     return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
 
 
-def emit_widen(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    assert spec.format
-    dtype, name = triton_type(spec.dtype), spec.format.name
-    if schedule.inline_ptx and (schedule.up.swapped or schedule.down.swapped):
+def emit_widen(source: Source, form: Format, wide_dtype: torch.dtype, schedule: Schedule) -> None:
+    dtype, name = triton_type(wide_dtype), form.name
+    if isinstance(schedule, Grouped) and schedule.inline_ptx and (schedule.up.swapped or schedule.down.swapped):
         doc = "Does nothing. Without it, Triton lets a matmul run on while the next step overwrites its left factor."
         with source.kernel("awaited", ["total"], doc):
             source.add('return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)')
     if name == "int4":
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "One nibble of each word, less 8."):
-            _emit_nibble(source, spec, schedule)
+            _emit_nibble(source, wide_dtype, schedule.inline_ptx)
+    elif name == "int8" and isinstance(schedule, Decode) and schedule.inline_ptx:
+        with source.kernel("widen", ["block"], "To fp16: a byte, plus 128, counts in ones in the low bits of 1024."):
+            source.add(f'return tl.inline_asm_elementwise("{_BYTES_TO_FP16}", "=r,=r,r", [block], {dtype}, True, 4)')
     elif name == "int8" or schedule.native_fp8:
         with source.kernel("widen", ["block"], "Exact."):
             # Straight from e4m3 to bf16 takes a conversion instruction for each value, which is slower than memory.
-            by_fp32 = ".to(tl.float16).to(tl.float32)" * (name != "int8" and spec.dtype == torch.bfloat16)
+            by_fp32 = ".to(tl.float16).to(tl.float32)" * (name != "int8" and wide_dtype == torch.bfloat16)
             source.add(f"return block{by_fp32}.to({dtype})")
     else:
         with source.kernel("widen", ["block"], "This card has no e4m3 type: move the bytes' bits into fp16's."):
@@ -111,16 +118,16 @@ def emit_widen(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
             """)
 
 
-def _emit_nibble(source: Source, spec: BlockSpec, schedule: Grouped) -> None:
-    dtype = triton_type(spec.dtype)
-    if spec.dtype not in _MAGIC or not schedule.inline_ptx:
+def _emit_nibble(source: Source, wide_dtype: torch.dtype, inline_ptx: bool) -> None:
+    dtype = triton_type(wide_dtype)
+    if wide_dtype not in _MAGIC or not inline_ptx:
         source.add(f"return ((words >> SHIFT & 15) - 8).to({dtype})")
         return
-    magic, offset = _MAGIC[spec.dtype]
+    magic, offset = _MAGIC[wide_dtype]
     one, minus = (
-        0x10001 * int(torch.tensor(n, dtype=spec.dtype, device="cpu").view(torch.uint16)) for n in (1, -offset)
+        0x10001 * int(torch.tensor(n, dtype=wide_dtype, device="cpu").view(torch.uint16)) for n in (1, -offset)
     )
-    kind = "bf16x2" if spec.dtype == torch.bfloat16 else "f16x2"
+    kind = "bf16x2" if wide_dtype == torch.bfloat16 else "f16x2"
     source.add("# Two values at a time, and with no conversion instruction: those are too slow to keep up with memory.")
     for shift in (0, 4, 8, 12):
         code = (

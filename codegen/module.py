@@ -44,14 +44,19 @@ def reading_weights(
     spec: BlockSpec, schedule: Grouped, which: Callable[[BlockSpec], Matmul], user: Callable[[BlockSpec], GroupedMatmul]
 ) -> list[Step]:
     """The matmul that `user` makes, between whatever gets the weights of `which` ready and lets them go."""
-    steps: list[Step] = []
-    if spec.format and spec.format.name == "fp8_block" and not schedule.native_fp8:
-        names = sorted({f"w{projection.weight.operand}" for _, projection in which(spec).projections})
-        steps += [f"{name} = {name}.view(torch.uint8)" for name in names]
+    steps = _as_bytes(spec, schedule, which(spec))
     if not schedule.densifies:
         return [*steps, user(spec)]
     copy = Densify(spec, schedule, which(spec), densified(spec), which(densified(spec)))
     return [*steps, copy, user(densified(spec)), f"del {', '.join(copy.copies)}"]
+
+
+def _as_bytes(spec: BlockSpec, schedule: Schedule, *matmuls: Matmul) -> list[str]:
+    """For cards on which Triton refuses e4m3 tensors."""
+    if not spec.format or spec.format.name != "fp8_block" or schedule.native_fp8:
+        return []
+    names = sorted({f"w{projection.weight.operand}" for each in matmuls for _, projection in each.projections})
+    return [f"{name} = {name}.view(torch.uint8)" for name in names]
 
 
 def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = None) -> str:
@@ -65,8 +70,8 @@ def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = Non
     if isinstance(schedule, Decode):
         emit_decode(source, spec, schedule)
         with source.function("run", parameters, doc):
-            source.add(sizes)
-            source.add(_allocate_out(spec))
+            for line in (sizes, _allocate_out(spec), *_as_bytes(spec, schedule, up_matmul(spec), down_matmul(spec))):
+                source.add(line)
             launch_decode(source, spec, schedule)
             source.add("return out")
     else:
@@ -75,7 +80,7 @@ def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = Non
             emit_quantize(source, spec.format)
             steps.append(QuantizeTokens(spec, schedule))
         elif spec.format:
-            emit_widen(source, spec, schedule)
+            emit_widen(source, spec.format, spec.dtype, schedule)
         steps += reading_weights(spec, schedule, up_matmul, lambda read: Up(read, schedule))
         steps += second_half(spec, schedule)
         emit_run(source, parameters, doc, steps)

@@ -96,7 +96,7 @@ def generate_up_backward(spec: BlockSpec, schedule: Training, needs: Needs) -> s
 def _source(spec: BlockSpec, schedule: Training) -> Source:
     source = Source()
     if spec.format:
-        emit_widen(source, spec, schedule.forward)
+        emit_widen(source, spec.format, spec.dtype, schedule.forward)
     return source
 
 

@@ -48,9 +48,9 @@ def matrix_offsets(view: View, matmul: Matmul, column: str, k: str) -> str:
     return plus(times(wide(column, is_wide), view.out_stride), times(wide(k, is_wide), view.in_stride))
 
 
-def depth_step(view: View, matmul: Matmul) -> str:
+def depth_step(view: View, matmul: Matmul, start: str = "start") -> str:
     """The offset of the block that starts at depth `start`."""
-    return times("tl.cast(start, tl.int64)" if spans_int32(view, matmul) else "start", view.in_stride)
+    return times(f"tl.cast({start}, tl.int64)" if spans_int32(view, matmul) else start, view.in_stride)
 
 
 def load_bias(spec: BlockSpec, bias: View, matmul: Matmul, aligned: bool, column: str) -> str:

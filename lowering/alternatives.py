@@ -22,7 +22,7 @@ def _powers(least: int, most: int) -> tuple[int, ...]:
 def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
     """For each field of a tile, the values that it may take; the likeliest gains first."""
     if isinstance(schedule, Decode):
-        return {"columns": _powers(1, 128), "depth": _powers(1, 4096), "warps": _powers(1, 16)}
+        return {"columns": _powers(1, 128), "depth": _powers(1, 16384), "warps": _powers(1, 16)}
     return {
         "columns": _powers(16, 256),
         "depth": _powers(16, 512),
@@ -47,7 +47,11 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
                 return False
     if isinstance(schedule, Decode):
         strips = ((schedule.up, len(spec.branches)), (schedule.down, power_of_two(spec.slots)))
-        return all(each.columns * each.depth * copies <= 32 * each.warps * _MAX_ACCUMULATOR for each, copies in strips)
+        return all(
+            each.columns * each.depth * copies <= 32 * each.warps * _MAX_ACCUMULATOR * (4 if spec.format else 1)
+            and (each.depth >= BLOCK or not spec.format)
+            for each, copies in strips
+        )
     read, up = as_read(spec, schedule.densifies, schedule.in_8_bits), schedule.up
     if up.rows != schedule.down.rows or up.tma_rows or (schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1)):
         return False

@@ -30,6 +30,8 @@ class Decode:
     down: Strip
     dependent_launch: bool
     aligned: bool
+    native_fp8: bool = False
+    inline_ptx: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,12 @@ def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True
     """`aligned`: every weight tensor starts on a 16-byte boundary."""
     buckets = token_buckets(spec)
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
-    if max_tokens > buckets[0] or spec.format:
+    if max_tokens > buckets[0] or (spec.format and spec.format.name not in tiles.QUANTIZED_STRIPS):
         return grouped(spec, target, max_tokens, aligned, tf32)
     up, down = up_matmul(spec), down_matmul(spec)
+    if spec.format:
+        strips = tiles.quantized_strip(spec.format, up, 1), tiles.quantized_strip(spec.format, down, spec.slots)
+        return Decode(max_tokens, *strips, target.dependent_launch, aligned, target.fp8, target.is_nvidia)
     # Transposed weights take few, large programs, which would crowd out the first kernel while they wait for it.
     overlaps = target.dependent_launch and down.panels[0].depth_is_contiguous
     return Decode(max_tokens, tiles.strip_for(up, 1), tiles.strip_for(down, spec.slots), overlaps, aligned)

@@ -11,6 +11,8 @@ from moe_compiler.lowering.spec import BLOCK, BlockSpec, Format
 from moe_compiler.lowering.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
+LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
+QUANTIZED_STRIPS = {name: {"up": (4, 4, 1), "down": (4, 8, 1)} for name in ("fp8_block", "int8", "int4")}
 _STAYS_IN_L2 = 2**23  # weights of one expert
 
 
@@ -63,6 +65,13 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
     else:
         strip = Strip(4, min(256, 2048 // power_of_two(slots)), warps=8 if slots > 4 else 4)
     return replace(strip, depth=min(strip.depth, power_of_two(matmul.depth)))
+
+
+def quantized_strip(form: Format, matmul: Matmul, slots: int) -> Strip:
+    columns, warps, loads = QUANTIZED_STRIPS[form.name][matmul.name]
+    for_each_warp = 32 * loads * LANES * (4 if form.name == "int4" else 1)
+    depth = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
+    return Strip(columns, depth, warps=min(max(depth * power_of_two(slots) // for_each_warp, 1), 16))
 
 
 def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:

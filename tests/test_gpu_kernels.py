@@ -167,7 +167,7 @@ def test_gradients_with_row_offsets_past_int32():
 @pytest.mark.parametrize("case", [Quantized("fp8_block"), Quantized("int8"), Quantized("int4")], ids=str)
 def test_quantised_real_sizes_in_bf16(case):
     layer = QuantizedLayer(replace(case, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16), "cuda")
-    for tokens in (3, 90, 190, 700, 2000):
+    for tokens in (1, 3, 90, 190, 700, 2000):
         inputs, in_8_bits = layer.inputs(tokens), case.format == "fp8_block" and tokens > 32
         assert_rows_close(got := layer(*inputs), layer.reference(*inputs, in_8_bits), 3e-2 if in_8_bits else 1.5e-2)
         assert all(torch.equal(layer(*inputs), got) for _ in range(40))

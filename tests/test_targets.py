@@ -75,4 +75,6 @@ def test_training_fits_and_uses_no_atomics(case, target):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("name", ["fp8_block", "int8", "int4"])
 def test_quantised_kernels_fit(name, target):
-    compile_and_check(quantized_spec(Layer(QWEN, "meta").spec, make_format(name, None, None, False)), target, 1024)
+    spec = quantized_spec(Layer(QWEN, "meta").spec, make_format(name, None, None, False))
+    for tokens in (1, 1024):
+        compile_and_check(spec, target, tokens)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_compiler import kernels
-from moe_compiler.lowering import schedule
+from moe_compiler.lowering import schedule, tiles
 from tests.cases import TOLERANCE, assert_rows_close, assert_slices_close
 from tests.quantized import Quantized, QuantizedLayer
 
@@ -34,6 +34,15 @@ def test_quantised_weights_match_their_dequantised_values(case, device, monkeypa
     for tokens in (1, 80, 150):
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("case", [Quantized("fp8_block"), Quantized("int8"), Quantized("int4", 96)], ids=str)
+def test_quantised_decoding_in_several_steps_with_dropped_slots(case, device, monkeypatch):
+    monkeypatch.setattr(tiles, "quantized_strip", lambda *_: tiles.Strip(32, 128, warps=2))
+    layer = QuantizedLayer(replace(case, experts=48, hidden=300, inner=140), device)
+    x, ids = layer.inputs(2)[0], torch.tensor([[47, -1, 3], [48, 0, 9]], device=device)
+    weights = torch.tensor([[0.5, torch.nan, 1.5], [torch.inf, -1.0, 0.25]], device=device)
+    assert_rows_close(layer(x, ids, weights), layer.reference(x, ids, weights), TOLERANCE[case.dtype])
 
 
 @pytest.mark.parametrize("case", IN_8_BITS, ids=str)

@@ -1,0 +1,118 @@
+"""The loop of a matrix-vector kernel over quantised weights.
+
+Blocks are [chunk, slot, column, lane]. In that order, Triton gives each thread the lanes of one chunk for all columns.
+It converts its inputs once, sums their products by itself, and scales the sum: a chunk lies within a group of scales.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moe_compiler.codegen.formats import runs_of
+from moe_compiler.codegen.source import Source, load, plus, times
+from moe_compiler.codegen.weights import depth_step, expert_start, matrix_offsets
+from moe_compiler.lowering.panels import Matmul, overhangs
+from moe_compiler.lowering.schedule import Decode
+from moe_compiler.lowering.spec import BLOCK, WORDS, BlockSpec, Format, Projection, View
+from moe_compiler.lowering.tiles import LANES, Strip
+
+
+@dataclass(frozen=True)
+class QuantizedStrips:
+    spec: BlockSpec
+    form: Format
+    schedule: Decode
+    matmul: Matmul
+    strip: Strip
+
+    def emit_sums(self, source: Source, rows: str) -> None:
+        """Define each projection's result. Reads `expert` and `read_column`; the input starts at `rows`."""
+        self._emit_addresses(source, rows)
+        if self._has_slots:
+            source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
+        self._emit_loads(source, "")
+        source.follow_previous_kernel(self.schedule.dependent_launch and self._has_slots)
+        self._emit_products(source, "")
+        if self.matmul.depth > self.strip.depth:
+            with source.block(f"for start in range({self.strip.depth}, {self.matmul.depth}, {self.strip.depth}):"):
+                self._emit_loads(source, "start")
+                self._emit_products(source, "start")
+        for name in self.matmul.results:
+            terms = f"{name}_terms" if self.form.group else f"{name}_terms * tl.load({name}_scales).to(tl.float32)"
+            total = f"tl.sum(tl.sum({terms}, 3), 0)"
+            source.add(f"{name} = {total if self._has_slots else f'tl.sum({total}, 0)'}")
+
+    @property
+    def _has_slots(self) -> bool:
+        return self.matmul.name == "down"
+
+    @property
+    def _is_packed(self) -> bool:
+        return self.form.name == "int4"
+
+    def _by_slot(self, value: str) -> str:
+        return f"({value})[None, :, :, None]" if self._has_slots else value
+
+    def _emit_addresses(self, source: Source, rows: str) -> None:
+        chunks, in_block = self.strip.depth // (LANES * len(runs_of(self.spec))), WORDS // LANES
+        first = (
+            f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {LANES}" if self._is_packed else f"chunk * {LANES}"
+        )
+        source.add(f"""
+            chunk = tl.arange(0, {chunks})[:, None, None, None]
+            row = read_column[None, None, :, None]
+            lane = tl.arange(0, {LANES})[None, None, None, :]
+            first = {first}
+            k = first + lane
+            rows_at = {self._by_slot(rows)} + k
+        """)
+        for name, projection in self.matmul.projections:
+            entry = f"(chunk // {in_block})" if self._is_packed else "k"
+            words = f"chunk % {in_block} * {LANES} + lane" * self._is_packed
+            offsets = matrix_offsets(projection.weight, self.matmul, "row", entry)
+            source.add(f"{name}_at = {plus(self._start(projection.weight), offsets, words)}")
+            source.add(f"{name}_scales = {self._scales_of_rows(projection)}")
+
+    def _start(self, view: View) -> str:
+        start = expert_start(self.spec, view, self.schedule.aligned)
+        return self._by_slot(start) if view.expert_stride else start
+
+    def _scales_of_rows(self, projection: Projection) -> str:
+        assert projection.scales
+        rows, columns = self.form.rows, self.strip.columns
+        is_shared = rows > 1 and rows % columns == 0 and projection.first_row % columns == 0
+        row = plus(f"tl.program_id(0) * {columns}" if is_shared else "row", projection.first_row)
+        block = f"({row})" + f" // {rows}" * (rows > 1)
+        return plus(self._start(projection.scales), times(block, projection.scales.out_stride))
+
+    def _in_depth(self, feature: str, depth: int) -> str | bool:
+        return overhangs(depth, self.strip.depth) and f"({feature} < {depth})"
+
+    def _emit_loads(self, source: Source, start: str) -> None:
+        depth, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
+        for name, projection in self.matmul.projections:
+            step = start and depth_step(
+                projection.weight, self.matmul, f"({start} // {BLOCK})" if self._is_packed else start
+            )
+            block = load(plus(f"{name}_at", step), routed, self._in_depth(plus(start, "k"), depth))
+            source.add(f"{name}_block = {block}")
+            assert projection.scales
+            for run in runs_of(self.spec) if self.form.group else ():
+                feature = plus(start, "first", run * WORDS)
+                address = plus(
+                    f"{name}_scales", times(f"({feature}) // {self.form.group}", projection.scales.in_stride)
+                )
+                inside = projection.scales.in_stride != 0 and self._in_depth(feature, depth)
+                source.add(f"{name}_scale{run} = {load(address, inside)}.to(tl.float32)")
+
+    def _emit_products(self, source: Source, start: str) -> None:
+        routed = self._has_slots and self._by_slot("routed")
+        for run in runs_of(self.spec):
+            in_depth = self._in_depth(plus(start, "k", run * WORDS), self.matmul.depth)
+            source.add(f"values = {load(plus('rows_at', start, run * WORDS), routed, in_depth)}.to(tl.float32)")
+            for name in self.matmul.results:
+                weights = f"widen({name}_block{f', {4 * run}' * self._is_packed}).to(tl.float32)"
+                scale = f" * {name}_scale{run}" if self.form.group else ""
+                source.add(
+                    f"{name}_terms {'+=' if start or run else '='} tl.sum(values * {weights}, 3, keep_dims=True){scale}"
+                )

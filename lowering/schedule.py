@@ -80,7 +80,7 @@ def choose(spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True
     """`aligned`: every weight tensor starts on a 16-byte boundary."""
     buckets = token_buckets(spec)
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
-    if max_tokens > buckets[0] or (spec.format and spec.format.name not in tiles.QUANTIZED_STRIPS):
+    if max_tokens > buckets[0]:
         return grouped(spec, target, max_tokens, aligned, tf32)
     up, down = up_matmul(spec), down_matmul(spec)
     if spec.format:
@@ -140,8 +140,7 @@ def grouped(
         down=chosen[1],
         combine_columns=min(1024, power_of_two(spec.out_features)),
         tf32=tf32 and target.tf32 and spec.dtype == torch.float32,
-        # A few programs that start early crowd onto the multiprocessors that happen to be free.
-        dependent_launch=target.dependent_launch and rows > 0.25,
+        dependent_launch=target.dependent_launch,
         aligned=aligned,
         densifies=densifies,
         in_8_bits=in_8_bits,

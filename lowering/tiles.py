@@ -12,7 +12,11 @@ from moe_compiler.lowering.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
 LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
-QUANTIZED_STRIPS = {name: {"up": (4, 4, 1), "down": (4, 8, 1)} for name in ("fp8_block", "int8", "int4")}
+_QUANTIZED_STRIPS = {  # columns, warps, and each thread's loads for a column in one step
+    "fp8_block": {"up": (4, 4, 1), "down": (8, 8, 1)},
+    "int8": {"up": (2, 4, 2), "down": (8, 8, 1)},
+    "int4": {"up": (2, 4, 2), "down": (4, 8, 1)},
+}
 _STAYS_IN_L2 = 2**23  # weights of one expert
 
 
@@ -68,7 +72,7 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
 
 
 def quantized_strip(form: Format, matmul: Matmul, slots: int) -> Strip:
-    columns, warps, loads = QUANTIZED_STRIPS[form.name][matmul.name]
+    columns, warps, loads = _QUANTIZED_STRIPS[form.name][matmul.name]
     for_each_warp = 32 * loads * LANES * (4 if form.name == "int4" else 1)
     depth = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
     return Strip(columns, depth, warps=min(max(depth * power_of_two(slots) // for_each_warp, 1), 16))
@@ -113,8 +117,6 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
             return replace(tile, programs=target.multiprocessors, group=1)
         return tile if is_down else replace(tile, tail_rows=64)
     is_int8 = spec.format.name == "int8"
-    if rows_per_expert <= 0.25:  # few programs, so each needs many loads in flight
-        return Tile(16, 32, 256 if is_int8 and matmul.depth % 256 == 0 else BLOCK, warps=4, stages=4 if is_int8 else 6)
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
     if rows_per_expert <= 8 and spec.format.name == "int4" and matmul.depth <= 512:  # too few bytes for a program each

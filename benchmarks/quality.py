@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 
 import moe_compiler
 from benchmarks.table import markdown
@@ -52,44 +53,44 @@ def perplexity(model: Any, windows: torch.Tensor, activations: str) -> float:
     return torch.stack(losses).mean().exp().item()
 
 
-def one_token_ms(blocks: list[Any], hidden: int, experts: int, top_k: int) -> float:
-    times = []
-    for _ in range(12):
-        weights, ids = torch.rand(1, experts).topk(top_k)
-        call, start = (torch.randn(1, hidden).bfloat16(), ids, weights.bfloat16()), time.perf_counter()
-        for block in blocks:
-            block(*call)
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[2:])
+def loaded(form: str, activations: str) -> tuple[Any, list[Any]]:
+    """The model, and its blocks of experts."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    report = moe_compiler.quantize(model, form, activations=activations) if form else moe_compiler.rewrite(model)
+    return model, [model.get_submodule(block.path) for block in report.fused]
+
+
+def sizes_and_times() -> tuple[dict[str, int], dict[str, float]]:
+    """Bytes, and milliseconds for one token. The formats take turns, since a CPU's speed drifts."""
+    config = transformers.AutoConfig.from_pretrained(MODEL)
+    blocks = {form: nn.ModuleList(loaded(form, "float")[1]) for form in dict(FORMATS)}
+    for parameter in blocks[""].parameters():
+        parameter.data = parameter.data.clone()  # out of the mapped file, and into memory
+    times: dict[str, list[float]] = {form: [] for form in blocks}
+    for _ in range(30):
+        weights, ids = torch.rand(1, config.num_local_experts).topk(config.num_experts_per_tok)
+        call = (torch.randn(1, config.hidden_size).bfloat16(), ids, weights.bfloat16())
+        for form, own in blocks.items():
+            start = time.perf_counter()
+            for block in own:
+                block(*call)
+            times[form].append(1e3 * (time.perf_counter() - start))
+    sizes = {form: sum(parameter.nbytes for parameter in own.parameters()) for form, own in blocks.items()}
+    return sizes, {form: statistics.median(own) for form, own in times.items()}
 
 
 @torch.no_grad()
 def main() -> None:
     text = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "formatstrings", "debugger"))
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), return_tensors="pt").input_ids[0]
-    windows, rows = ids[: WINDOWS * LENGTH].view(WINDOWS, LENGTH), []
+    windows, (sizes, times), values = ids[: WINDOWS * LENGTH].view(WINDOWS, LENGTH), sizes_and_times(), []
+    table = [["Format", "Activations", "Perplexity", "Bytes", "One token on the CPU"]]
     for form, activations in FORMATS:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-        report = moe_compiler.quantize(model, form, activations=activations) if form else moe_compiler.rewrite(model)
-        blocks, first = [model.get_submodule(block.path) for block in report.fused], report.fused[0]
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()  # out of the mapped file, and into memory
-        size = sum(parameter.nbytes for block in blocks for parameter in block.parameters())
-        speed = one_token_ms(blocks, first.hidden, first.experts, first.top_k)
-        rows.append((form or "bf16", activations, perplexity(model.float(), windows, activations), size, speed))
-        del model, blocks
         gc.collect()
-    table, (*_, base, base_size, base_speed) = (
-        [["Format", "Activations", "Perplexity", "Bytes", "One token on the CPU"]],
-        rows[0],
-    )
-    for form, activations, value, size, speed in rows:
-        cells = [
-            f"{value:.3f} ({value / base - 1:+.1%})",
-            f"{size / base_size:.3f}",
-            f"{base_speed / speed:.2f}x ({speed:.0f} ms)",
-        ]
-        table.append([form, activations, *cells])
+        values.append(value := perplexity(loaded(form, activations)[0].float(), windows, activations))
+        quality, size = f"{value:.3f} ({value / values[0] - 1:+.1%})", f"{sizes[form] / sizes['']:.3f}"
+        speed = f"{times[''] / times[form]:.2f}x ({times[form]:.0f} ms)" if activations in ("", "float") else ""
+        table.append([form or "bf16", activations, quality, size, speed])
     print(markdown(table))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ class Matrices:
         if form is None:
             matrix = self.read(segment.view, expert, width, matmul.depth)
             return matrix if matrix.dtype == self.spec.dtype else matrix.to(self.spec.dtype)
-        values, scales = self._quantized(matmul, segment, expert)
+        values, scales = (stacked[expert] for stacked in self._quantized(matmul, segment))
         values = cpu.unpack(values) if form.packing else values
         return formats.dequantize(values, scales, form, matmul.depth, self.spec.dtype)
 
@@ -46,7 +46,7 @@ class Matrices:
         results: dict[str, Tensor] = {}
         inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
         for segment in single_panels(matmul.projections) if self.spec.shared else segments(matmul):
-            both = _joined([self._linear(matmul, segment, expert, part) for expert, part in inputs])
+            both = _joined(list(self._products(matmul, segment, inputs)))
             parts = (
                 (both[:, ::2], both[:, 1::2]) if segment.pairing == "interleaved" else both.chunk(len(segment.names), 1)
             )
@@ -67,26 +67,28 @@ class Matrices:
     def bias_rows(self, bias: View, width: int, sizes: Sizes) -> Tensor:
         return _joined([self.read(bias, expert, width).expand(count, width) for expert, count in sizes.items()])
 
-    def _linear(self, matmul: Matmul, segment: Panel, expert: int, rows: Tensor) -> Tensor:
-        if form := self.spec.format:
-            product = cpu.linear(
-                rows, *self._quantized(matmul, segment, expert), form, self._groups[segment.view.operand][0]
-            )
-            if product is not None:
-                return product
-        return F.linear(rows, self.dense(matmul, segment, expert))
+    def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
+        form, owner = self.spec.format, self._groups[segment.view.operand][0]
+        packed = cpu.PackedMatrices(*self._quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
+        for expert, rows in inputs:
+            product = packed.linear(rows, expert) if packed else None
+            yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
 
-    def _quantized(self, matmul: Matmul, segment: Panel, expert: int) -> tuple[Tensor, Tensor]:
-        """The values, and scales as `[blocks of rows, groups]`. A quantised segment starts at its scales' first row."""
+    def _quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
+        """All experts' values, and scales as `[E, blocks of rows, groups]`. A segment starts at its scales' row 0."""
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
         assert form and projection.scales and not projection.first_row
-        if form.name == "int4":
-            runs = self.read(segment.view, expert, width, form.padded(matmul.depth) // BLOCK).T
-            values = runs.as_strided((*runs.shape, WORDS), (*runs.stride(), 1))
-        else:
-            values = self.read(segment.view, expert, width, matmul.depth)
-        return values, self.read(projection.scales, expert, -(-width // form.rows), form.groups(matmul.depth))
+        scales = self._stacked(projection.scales, -(-width // form.rows), form.groups(matmul.depth))
+        if form.name != "int4":
+            return self._stacked(segment.view, width, matmul.depth), scales
+        return self._stacked(segment.view, width, form.padded(matmul.depth) // BLOCK, WORDS).transpose(1, 2), scales
+
+    def _stacked(self, view: View, *shape: int) -> Tensor:
+        (tensor,), strides = self._groups[view.operand], (view.expert_stride, view.out_stride, view.in_stride, 1)
+        return tensor.as_strided(
+            (self.spec.experts, *shape), strides[: 1 + len(shape)], tensor.storage_offset() + view.offset
+        )
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -44,7 +44,7 @@ def unpack(packed: Tensor) -> Tensor:
 
 
 def _bytes(packed: Tensor) -> Tensor:
-    return packed.transpose(0, 1).flatten(1).view(torch.uint8)
+    return packed.transpose(-3, -2).flatten(-2).view(torch.uint8)
 
 
 def _nibbles(packed: Tensor) -> Tensor:
@@ -62,27 +62,36 @@ def _places(width: int, depth: int) -> Tensor:
     return torch.empty_like(index).index_put_((sources,), index).view(width, depth)
 
 
-def linear(rows: Tensor, values: Tensor, scales: Tensor, form: Format, owner: Tensor) -> Tensor | None:
-    """None if there is no packed matmul for these, or it would be slow. `values` is a view of `owner`."""
-    is_quick = rows.dtype == torch.bfloat16 or (len(rows) <= _FEW_ROWS and rows.dtype != torch.float64)
-    if not rows.is_cpu or form.name == "fp8_block":
-        return None
-    if form.name == "int8":
-        if not (is_quick and values.is_contiguous() and values.shape[1] % 64 == 0):
+class PackedMatrices:
+    """All experts' matrices for one projection. Their views are made once: those take as long as a token's matmuls."""
+
+    def __init__(self, values: Tensor, scales: Tensor, form: Format, owner: Tensor) -> None:
+        """`values` is a view of `owner`."""
+        self._values, self._scales, self._form, self._owner = values, scales, form, owner
+        if form.packing:
+            (experts, width, groups), step = scales.shape, scales.stride(0)
+            self._bytes = _bytes(values)
+            self._with_zeros = scales.as_strided((experts, groups, width, 2), (step, 2 * width, 2, 1))
+
+    def linear(self, rows: Tensor, expert: int) -> Tensor | None:
+        """None if there is no packed matmul for these, or it would be slow."""
+        form, (count, features), dtype = self._form, rows.shape, rows.dtype
+        is_quick = dtype == torch.bfloat16 or (count <= _FEW_ROWS and dtype != torch.float64)
+        if form.name == "int8" and is_quick and features % 64 == 0 and (values := self._values[expert]).is_contiguous():
+            product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
+            return (product * (self._scales[expert].T * 2**7)).to(dtype)  # the matmul would round the scales to 16 bits
+        if form.name != "int4":
             return None
-        product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
-        return (product * (scales.T * 2**7)).to(rows.dtype)  # the matmul would round the scales to 16 bits
-    width, depth = values.shape[1], BLOCK * len(values)
-    rows = rows.contiguous() if rows.shape[1] == depth else F.pad(rows, (0, depth - rows.shape[1]))
-    if form.packing and is_quick:
-        with_zeros = scales.as_strided((scales.shape[1], width, 2), (2 * width, 2, 1))
-        return torch._weight_int4pack_mm_for_cpu(rows, _bytes(values), form.group, with_zeros.to(rows.dtype))
-    if is_arm() and not form.packing and rows.dtype != torch.float64 and depth % (form.group or depth) == 0:
-        sizes = (form.group or depth, depth, width)
-        return torch.ops.aten._dyn_quant_matmul_4bit(rows.float(), _arm_pack(values, scales, owner, *sizes), *sizes).to(
-            rows.dtype
-        )
-    return None
+        depth = form.padded(features)
+        rows = rows.contiguous() if features == depth else F.pad(rows, (0, depth - features))
+        if form.packing and is_quick:
+            scales = self._with_zeros[expert].to(dtype)
+            return torch._weight_int4pack_mm_for_cpu(rows, self._bytes[expert], form.group, scales)
+        if is_arm() and not form.packing and dtype != torch.float64 and depth % (form.group or depth) == 0:
+            sizes = (form.group or depth, depth, self._scales.shape[1])
+            packed = _arm_pack(self._values[expert], self._scales[expert], self._owner, *sizes)
+            return torch.ops.aten._dyn_quant_matmul_4bit(rows.float(), packed, *sizes).to(dtype)
+        return None
 
 
 def _arm_pack(values: Tensor, scales: Tensor, owner: Tensor, group: int, depth: int, width: int) -> Tensor:

@@ -88,6 +88,7 @@ def measure(layers: dict[str, Layer], weights: list[Any], calls: list[Inputs]) -
 def run(cells: Cells) -> Iterator[dict[str, Any]]:
     for shape, cases in cells.items():
         weights, layers = make_weights(shape), {}
+        time.sleep(0.5)  # the last shape's largest case has left the card at its power limit
         for (tokens, routing), peers in sorted(cases.items()):
             try:
                 layers |= {peer: PEERS[peer].build(*weights) for peer in peers if peer not in layers}

@@ -47,9 +47,10 @@ class Matrices:
         inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
         for segment in single_panels(matmul.projections) if self.spec.shared else segments(matmul):
             both = _joined(list(self._products(matmul, segment, inputs)))
-            parts = (
-                (both[:, ::2], both[:, 1::2]) if segment.pairing == "interleaved" else both.chunk(len(segment.names), 1)
-            )
+            is_interleaved, width = segment.pairing == "interleaved", matmul.width
+            parts = [
+                both[:, n::2] if is_interleaved else both.narrow(1, n * width, width) for n in range(len(segment.names))
+            ]
             results.update(zip(segment.names, parts, strict=True))
         for name, projection in matmul.projections:
             if projection.bias:
@@ -71,7 +72,7 @@ class Matrices:
         form, owner = self.spec.format, self._groups[segment.view.operand][0]
         packed = cpu.PackedMatrices(*self._quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
         for expert, rows in inputs:
-            product = packed.linear(rows, expert) if packed else None
+            product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # it has no gradient
             yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
 
     def _quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:

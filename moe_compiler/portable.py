@@ -132,11 +132,35 @@ class Portable:
             gradients.fill(d_pre[rows], (inputs * weight).to(spec.dtype) if is_weighted else inputs, sizes, 1)
         return [d_x.to(x.dtype)] * needs.rows + [d_weights] * needs.routing + gradients.tensors
 
+    @without_autocast
+    def to_pre_activations(self, plan: Tensors, x: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
+        """The first half again, for autograd to differentiate."""
+        pre = x.new_zeros((weights.numel(), len(self.spec.branches) * self.spec.inner))
+        matrices = Matrices(self.spec, tensors, self._up.operands)
+        for rows, sizes, _, token, weight in self._planned(plan, weights):
+            for columns, values in zip(
+                self._columns.values(), self._branches(matrices, x[token], weight, sizes), strict=True
+            ):
+                pre[rows, columns] = values
+        return pre
+
+    @without_autocast
+    def from_pre_activations(self, plan: Tensors, pre: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
+        """The second half again, likewise."""
+        h = pre.new_zeros((len(pre), self.spec.inner))
+        for rows, *_, weight in self._planned(plan, weights):
+            h[rows] = self._activated([pre[rows, columns] for columns in self._columns.values()], weight)
+        return self.down(h, weights, plan, tensors)
+
     def _first_layer(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: Sizes) -> tuple[Tensors, Tensor]:
-        spec = self.spec
-        branches = matrices.project(self._up, (x * weight).to(spec.dtype) if spec.weight_at == "input" else x, sizes)
-        h = self._activation(dict(zip(spec.branches, branches, strict=True)))
-        return branches, (h * weight if spec.weight_at == "inner" else h).to(spec.dtype)
+        return (branches := self._branches(matrices, x, weight, sizes)), self._activated(branches, weight)
+
+    def _branches(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: Sizes) -> Tensors:
+        return matrices.project(self._up, (x * weight).to(x.dtype) if self.spec.weight_at == "input" else x, sizes)
+
+    def _activated(self, branches: Tensors, weight: Tensor) -> Tensor:
+        h = self._activation(dict(zip(self.spec.branches, branches, strict=True)))
+        return (h * weight if self.spec.weight_at == "inner" else h).to(self.spec.dtype)
 
     def _second_layer(self, matrices: Matrices, h: Tensor, weight: Tensor, sizes: Sizes) -> Tensor:
         y = matrices.project(self._down, h, sizes)[0].to(self._wide)
@@ -150,7 +174,7 @@ class Portable:
 
     def _planned(self, plan: Tensors, weights: Tensor) -> list[tuple[slice, Sizes, Tensor, Tensor, Tensor]]:
         """Each batch, with its pairs, tokens and routing weights."""
-        order = plan[0].long()
+        order = plan[0][: int(plan[2][-1])].long()  # kernels leave the rest unwritten
         tokens, row_weights = order // self.spec.top_k, self._row_weights(weights, order)
         batches = self._batches(plan[2].diff())
         return [(rows, sizes, order[rows], tokens[rows], row_weights[rows]) for rows, sizes in batches]

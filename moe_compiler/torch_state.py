@@ -24,6 +24,13 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Is a backward running under `is_grads_batched` or `vmap`?"""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)
+
+
 def below_autograd() -> AbstractContextManager[None]:
     """Inside an op's own autograd kernel, calling the op again reaches the next kernel."""
     return torch._C._AutoDispatchBelowAutograd()

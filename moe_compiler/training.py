@@ -10,13 +10,14 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .codegen.routing import tiles_size
 from .codegen.training import Needs
+from .higher_order import is_higher_order, replayed_gradients
 from .launch import Launcher
 from .lowering.panels import Matmul, down_matmul, fills_operands, up_matmul
 from .lowering.schedule import check_unchunked
@@ -191,11 +192,6 @@ def _gradient_shapes(half: int, rows: Tensor, weights: Tensor, spec: str, bits: 
     return like + [rows.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
 
 
-def _needs_op(gradient: Tensor) -> bool:
-    """A backward that autograd records must leave the op's refusal of a second derivative."""
-    return torch.is_grad_enabled() or is_watched(gradient)
-
-
 def _gradients(
     ctx: Any, half: int, op: Callable[[int], list[Tensor]], rows: bool, routing: bool, tensors: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor | None]]:
@@ -223,10 +219,15 @@ def _differentiate_up(ctx: Any, needs: Any, d_pre: Tensor | None, *_: None) -> t
     (x, weights, *saved), (for_x, _, for_weights, for_tensors, _) = ctx.saved_tensors, needs
     if d_pre is None:
         return None, None, None, [None] * len(for_tensors), None
-    op = functools.partial(
-        up_backward if _needs_op(d_pre) else _up_backward, d_pre, x, weights, saved[:4], saved[4:], ctx.spec
-    )
-    d_x, d_weights, d_tensors = _gradients(ctx, 0, op, for_x, for_weights, for_tensors)
+    if is_higher_order(d_pre):
+        half = functools.partial(Portable(BlockSpec.parse(ctx.spec)).to_pre_activations, saved[:4])
+        d_x, d_weights, *d_tensors = replayed_gradients(
+            half, d_pre, [x, weights, *saved[4:]], [for_x, for_weights, *for_tensors]
+        )
+    else:
+        run = up_backward if is_watched(d_pre) else _up_backward
+        op = functools.partial(run, d_pre, x, weights, saved[:4], saved[4:], ctx.spec)
+        d_x, d_weights, d_tensors = _gradients(ctx, 0, op, for_x, for_weights, for_tensors)
     return d_x, None, d_weights, d_tensors, None
 
 
@@ -237,16 +238,16 @@ def _save_down(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _differentiate_down(ctx: Any, needs: Any, d_out: Tensor) -> tuple[Any, ...]:
     (pre, ids, weights, *saved), (for_pre, _, _, for_weights, _, for_tensors, _) = ctx.saved_tensors, needs
-    run = down_backward if _needs_op(d_out) else _down_backward
-    op = functools.partial(run, d_out, pre, ids, weights, saved[:4], saved[4:], ctx.spec)
-    d_pre, d_weights, d_tensors = _gradients(ctx, 1, op, for_pre, for_weights, for_tensors)
+    if is_higher_order(d_out):
+        half = functools.partial(Portable(BlockSpec.parse(ctx.spec)).from_pre_activations, saved[:4])
+        d_pre, d_weights, *d_tensors = replayed_gradients(
+            half, d_out, [pre, weights, *saved[4:]], [for_pre, for_weights, *for_tensors]
+        )
+    else:
+        run = down_backward if is_watched(d_out) else _down_backward
+        op = functools.partial(run, d_out, pre, ids, weights, saved[:4], saved[4:], ctx.spec)
+        d_pre, d_weights, d_tensors = _gradients(ctx, 1, op, for_pre, for_weights, for_tensors)
     return d_pre, None, None, d_weights, [None] * 4, d_tensors, None
-
-
-def _no_second_derivative(*_: object) -> NoReturn:
-    raise RuntimeError(
-        "moe-compiler's fused experts have no double backward: for that, call moe_compiler.restore(model)"
-    )
 
 
 def _register(name: str, half: _Half, shapes: Callable[..., Any]) -> Any:
@@ -256,17 +257,9 @@ def _register(name: str, half: _Half, shapes: Callable[..., Any]) -> Any:
     return op
 
 
-def _register_backward(name: str, run: Callable[..., list[Tensor]], shapes: Callable[..., Any]) -> Any:
-    return _register(name, _Half(run, lambda ctx, inputs, output: None, _no_second_derivative), shapes)
-
-
 _UP, _DOWN = _Half(_up, _save_up, _differentiate_up), _Half(_down, _save_down, _differentiate_down)
 up, down = _register("up", _UP, _up_shapes), _register("down", _DOWN, _down_shape)
-up_backward = _register_backward(
-    "up_backward", _up_backward, lambda d, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest)
-)
-down_backward = _register_backward(
-    "down_backward",
-    _down_backward,
-    lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest),
-)
+up_backward = torch.library.custom_op("moe_compiler::up_backward", _up_backward, mutates_args=())
+down_backward = torch.library.custom_op("moe_compiler::down_backward", _down_backward, mutates_args=())
+up_backward.register_fake(lambda d_pre, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest))
+down_backward.register_fake(lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest))

@@ -43,7 +43,9 @@ def test_gradcheck_in_fp64(layout, weight_at):
     def run(x, weights, *tensors):
         return torch.ops.moe_compiler.experts(x, ids, weights, list(tensors), layer.spec.text)
 
-    assert torch.autograd.gradcheck(run, [each.requires_grad_() for each in (x, weights.double(), *layer.tensors)])
+    leaves = [each.requires_grad_() for each in (x, weights.double(), *layer.tensors)]
+    assert torch.autograd.gradcheck(run, leaves, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, leaves, fast_mode=True)
 
 
 @pytest.mark.parametrize(
@@ -151,12 +153,15 @@ def test_the_ops_give_the_same_bits_as_the_way_around_the_dispatcher(block):
     assert results.counts.keys() == {"up_backward", "down_backward"}
 
 
-def test_double_backward_raises():
-    module, _ = pair()
-    x = tokens().requires_grad_()
-    (slope,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        slope.square().sum().backward()
+@pytest.mark.filterwarnings("ignore:moe-compiler takes second")
+@pytest.mark.parametrize("block", [WhereIndexAdd, InterleavedClamped])
+def test_a_gradient_penalty_and_a_vectorised_jacobian(block):
+    x, results = tokens()[:, :3].requires_grad_(), []
+    for each in pair(block):
+        (slope,) = torch.autograd.grad(each(x).square().sum(), x, create_graph=True)
+        penalty = torch.autograd.grad(slope.square().sum(), [x, *each.parameters()], materialize_grads=True)
+        results.append(dict(enumerate([*penalty, torch.autograd.functional.jacobian(each, x, vectorize=True)])))
+    assert_close_gradients(*results)
 
 
 class Jittered(LoopOverHit):

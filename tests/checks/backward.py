@@ -42,6 +42,18 @@ def test_each_gradient_alone(wanted, weight_at, device):
     layer.check_gradients(*layer.inputs(6), wanted)
 
 
+@pytest.mark.filterwarnings("ignore:moe-compiler takes second")
+@pytest.mark.parametrize("dropped", [0, 2, 4])
+def test_second_derivatives_read_only_the_rows_that_were_written(dropped, device):
+    layer = Layer(Case(experts=4, hidden=16, inner=16, dtype=torch.float32, bias=True), device)
+    x, ids, weights = layer.inputs(6)
+    ids, results = ids.masked_fill(ids < dropped, -1), []
+    for function in (layer, layer.reference):
+        loss = (function(x.requires_grad_(), ids, weights) + x).square().sum()
+        results += torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), x)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
 def test_no_tokens_have_zero_gradients(device):
     layer = Layer(Case(), device)
     x, ids, weights = layer.inputs(0)

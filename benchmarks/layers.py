@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import statistics
 import sys
 import time
 import traceback
@@ -21,9 +20,10 @@ import torch
 from benchmarks import table
 from benchmarks.inputs import SHAPES, Inputs, error, make_calls, make_weights, reference
 from benchmarks.peers import PEERS, Layer
-from benchmarks.timing import environment, graph_us, peak_mib, wall_us
+from benchmarks.timing import capture, environment, peak_mib, replay_us, sustained_us, wall_us
 
 CHECKED_TOKENS = 256
+SUSTAINED_TOKENS = 4096  # from here on, a layer holds the card at its power limit
 
 
 class Suite(NamedTuple):
@@ -68,20 +68,22 @@ def compile_ahead(shape: str, peer: str, counts: list[int]) -> None:
 
 
 def measure(layers: dict[str, Layer], weights: list[Any], calls: list[Inputs]) -> dict[str, dict[str, float]]:
-    """Peers take turns, twice where the card's power limit makes times waver."""
     tokens = len(calls[0][0])
     some = slice(None, None, -(-tokens // CHECKED_TOKENS))
-    want, times, rows = reference(*weights, *(tensor[some] for tensor in calls[-1])), defaultdict(list), {}
-    for peer in [*layers, *reversed(layers)] if 4096 <= tokens <= 16384 else layers:
-        own = native(peer, calls)
-        layers[peer](*own[0])
-        time.sleep(0.1 if tokens > 64 else 0)  # every long timing starts from a rested card
-        microseconds, out = graph_us(layers[peer], own, 0.15 if tokens > 256 else 0.03)
-        times[peer].append(microseconds)
-        rows[peer] = {"device_us": statistics.mean(times[peer]), "peak_mib": peak_mib(layers[peer], own[0])}
+    want, rows = reference(*weights, *(tensor[some] for tensor in calls[-1])), {}
+    own = {peer: native(peer, calls) for peer in layers}  # the graphs read these
+    graphs, results = zip(*(capture(layer, own[peer]) for peer, layer in layers.items()), strict=True)
+    times = sustained_us(graphs) if tokens >= SUSTAINED_TOKENS else [rested_us(graph, tokens) for graph in graphs]
+    for (peer, layer), microseconds, out in zip(layers.items(), times, results, strict=True):
+        rows[peer] = {"device_us": microseconds / len(calls), "peak_mib": peak_mib(layer, own[peer][0])}
         rows[peer] |= {"rel_err": error(out[some], want)} if PEERS[peer].max_error else {}
-        rows[peer] |= {"wall_us": wall_us(layers[peer], own, 0.1)} if tokens == 1 else {}
+        rows[peer] |= {"wall_us": wall_us(layer, own[peer], 0.1)} if tokens == 1 else {}
     return rows
+
+
+def rested_us(graph: torch.cuda.CUDAGraph, tokens: int) -> float:
+    time.sleep(0.1 if tokens > 64 else 0)
+    return replay_us(graph, 0.15 if tokens > 256 else 0.03)
 
 
 @torch.no_grad()

@@ -222,7 +222,7 @@ def vllm(w13: Tensor, w2: Tensor, tune: bool = False, fp8: bool = False, share: 
         if tune:
             options = [config, *(vllm_fp8_tiles if fp8 else vllm_tiles)(tokens * top_k / len(everyone))]
             calls = [(x, ids, weights)] * (2 if tokens <= 4096 else 1)
-            config = min(options, key=lambda c: graph_us(partial(run, c), calls, 0.01)[0])
+            config = min(options, key=lambda c: graph_us(partial(run, c), calls, 0.01))
         return config
 
     def layer(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

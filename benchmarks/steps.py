@@ -27,8 +27,8 @@ def bandwidths() -> str:
         calls = make_calls(shape, TOKENS)
         back = [(*moe_compiler.permute(x, ids, experts)[:2], weights) for x, ids, weights in calls]
         times = [
-            graph_us(lambda x, ids, _, experts=experts: moe_compiler.permute(x, ids, experts).rows, calls, 0.05)[0],
-            graph_us(moe_compiler.unpermute, back, 0.05)[0],
+            graph_us(lambda x, ids, _, experts=experts: moe_compiler.permute(x, ids, experts).rows, calls, 0.05),
+            graph_us(moe_compiler.unpermute, back, 0.05),
         ]
         table.append([shape, *(f"{(1 + top_k) * calls[0][0].nbytes / us / copy:.0%} ({us:,.0f} us)" for us in times)])
     return f"A copy moves {copy / 1e6:.2f} TB/s.\n\n{markdown(table)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import triton
 from torch import Tensor
 
 Calls = Sequence[tuple[Any, ...]]
+SETTLING_MS, TURN_MS = 800, 150
 
 
 def median_us(sample: Callable[[], float], seconds: float) -> float:
@@ -35,20 +37,22 @@ def wall_us(fn: Callable[..., Any], calls: Calls, seconds: float = 0.15) -> floa
     return median_us(sample, seconds)
 
 
-def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> tuple[float, Tensor]:
-    """Time per call in one graph of all `calls`, and what the replay wrote for the last of them."""
+def capture(fn: Callable[..., Tensor], calls: Calls) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """One graph of all `calls`, and where a replay leaves the result of the last."""
     fn(*calls[0])
-    graph = torch.cuda.CUDAGraph()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     if torch.cuda.mem_get_info()[0] < 2**35:  # a capture cannot take memory back from the allocator
         torch.cuda.empty_cache()
-    with torch.cuda.stream(
-        torch.cuda.Stream()
-    ):  # `torch.cuda.graph` would collect garbage, which takes longer than this
+    with torch.cuda.stream(stream):  # `torch.cuda.graph` would collect garbage, which takes longer than this
         graph.capture_begin()
         for args in calls:
             out = fn(*args)
         graph.capture_end()
+    return graph, out
+
+
+def replay_us(graph: torch.cuda.CUDAGraph, seconds: float) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def sample() -> float:
@@ -57,9 +61,36 @@ def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> 
         graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) * 1e3 / len(calls)
+        return start.elapsed_time(end) * 1e3
 
-    return median_us(sample, seconds), out.clone()
+    return median_us(sample, seconds)
+
+
+def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> float:
+    return replay_us(capture(fn, calls)[0], seconds) / len(calls)
+
+
+def sustained_us(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
+    """For work that holds the card at its power limit, where the clock swings for a second after any rest."""
+
+    def turn(graph: torch.cuda.CUDAGraph, count: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(count):
+            graph.replay()
+        end.record()
+        return start, end
+
+    start, end = turn(graphs[0], 1)
+    end.synchronize()
+    count, order = math.ceil(TURN_MS / start.elapsed_time(end)), list(range(len(graphs)))
+    turn(graphs[0], math.ceil(SETTLING_MS / start.elapsed_time(end)))
+    turns = [(index, *turn(graphs[index], count)) for index in 2 * (order + order[::-1])]
+    torch.cuda.synchronize()
+    return [
+        statistics.mean(start.elapsed_time(end) * 1e3 / count for whose, start, end in turns if whose == index)
+        for index in order
+    ]
 
 
 def queued_us(fn: Callable[..., Any], calls: Calls, seconds: float = 0.15) -> float:

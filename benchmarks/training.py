@@ -62,21 +62,25 @@ def compile_ahead(peer: str, shape: str, worker: int) -> None:
 
 
 def run(peers: list[str]) -> Iterator[dict[str, Any]]:
-
     for shape in SHAPES if peers else ():
         parameters, calls = make_weights(shape), make_calls(shape, TOKENS)
         d_out, (x, ids, weights) = torch.randn_like(calls[0][0]), calls[0]
         x, weights, *wide = (tensor.detach().float().requires_grad_() for tensor in (x, weights, *parameters))
         want = step(partial(reference, *wide), wide, d_out.float(), x, ids, weights)
         del wide
-        for peer in peers:
-            torch.compiler.reset()
-            train, own = partial(step, PEERS[peer].build(*parameters), parameters, d_out), trainable(peer, calls)
-            train(*own[0])  # tunes
-            row = {"rel_err": max(map(error, train(*own[0]), want)), "peak_mib": peak_mib(train, own[0])}
-            time.sleep(0.1)  # every timing starts from a rested card
-            row["wall_us"] = wall_us(train, own[:1])
-            yield {"shape": shape, "tokens": TOKENS, "peer": peer, "device_us": queued_us(train, own)} | row
+        torch.compiler.reset()
+        trains = {peer: partial(step, PEERS[peer].build(*parameters), parameters, d_out) for peer in peers}
+        own, rows = {peer: trainable(peer, calls) for peer in peers}, {}
+        for peer, train in trains.items():
+            train(*own[peer][0])  # tunes
+            rows[peer] = {"shape": shape, "tokens": TOKENS, "peer": peer, "device_us": 0.0, "wall_us": 0.0}
+            rows[peer]["rel_err"] = max(map(error, train(*own[peer][0]), want))
+            rows[peer]["peak_mib"] = peak_mib(train, own[peer][0])
+        for peer in (turns := [*peers, *reversed(peers)] * 2):  # the card's clock depends on what ran before
+            time.sleep(0.1)
+            rows[peer]["wall_us"] += wall_us(trains[peer], own[peer][:1], 0.1) / turns.count(peer)
+            rows[peer]["device_us"] += queued_us(trains[peer], own[peer], 0.1) / turns.count(peer)
+        yield from rows.values()
 
 
 def main() -> int:

@@ -109,7 +109,7 @@ def choose_training(
     read = as_read(spec, forward.densifies, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
     if forward.up.programs:  # a persistent program has no room to store the pre-activations too
-        forward = replace(forward, up=replace(forward.up, programs=0, stages=4, tail_rows=64))
+        forward = replace(forward, up=replace(forward.up, programs=0, tail_rows=64, group=16, tma_store=False))
     return Training(
         forward,
         tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),
@@ -140,7 +140,7 @@ def grouped(
         down=chosen[1],
         combine_columns=min(1024, power_of_two(spec.out_features)),
         tf32=tf32 and target.tf32 and spec.dtype == torch.float32,
-        dependent_launch=target.dependent_launch,
+        dependent_launch=target.dependent_launch and rows <= DENSE_ROWS,  # it slows long persistent kernels
         aligned=aligned,
         densifies=densifies,
         in_8_bits=in_8_bits,

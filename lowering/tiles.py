@@ -93,15 +93,17 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
-    persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
-    if gathers:
-        return persistent if 96 < rows_per_expert <= 192 else replace(tile, group=16)
+    # Triton overlaps a tile with the next only if each step has one matmul.
+    if gathers and (rows_per_expert <= 96 or len(matmul.panels) > 1):
+        return replace(tile, group=16)
     if rows_per_expert <= 96:
         return replace(tile, columns=128, stages=3)
-    tile, persistent = (replace(each, group=1 if matmul.depth <= 4096 else 8) for each in (tile, persistent))
-    # A short loop hides its store only by overlapping the next tile. Triton cannot flatten two loops into one.
-    has_many_tails = rows_per_expert <= 768 and matmul.depth > 512
-    return tile if has_many_tails or len(matmul.panels) > 1 else persistent
+    has_many_tails = rows_per_expert <= 192 and matmul.depth > 512 and not gathers
+    if has_many_tails or len(matmul.panels) > 1:
+        return replace(tile, group=1 if matmul.depth <= 4096 else 8)
+    # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
+    group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
+    return replace(tile, stages=4 if gathers else 3, tail_rows=0, programs=target.multiprocessors, group=group)
 
 
 def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
@@ -112,9 +114,9 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
             return Tile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
         tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=True, tma_rows=is_down, tma_store=is_down, group=16)
         if is_down and matmul.depth <= 512 and target.tma:
-            return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=1)
-        if is_down and matmul.depth <= 4096 and target.tma:
-            return replace(tile, programs=target.multiprocessors, group=1)
+            return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
+        if is_down and target.tma:
+            return replace(tile, programs=target.multiprocessors, group=8)
         return tile if is_down else replace(tile, tail_rows=64)
     is_int8 = spec.format.name == "int8"
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
@@ -143,7 +145,8 @@ def weight_gradient_tile(spec: BlockSpec, target: Target, rows_per_expert: float
     if not target.tma or target.shared_memory < 230_000:
         return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
     # After a short loop, the second piece would wait for the copy engine to take the first.
-    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=rows_per_expert > 768, pieces=2)
+    is_long = rows_per_expert > 768
+    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, pieces=2 if is_long else 4)
 
 
 def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:

@@ -98,5 +98,5 @@ class Launcher:
                 self.spec, schedule.choose_training(self.spec, target, tokens, aligned=aligned, tf32=tf32), *options
             )
 
-        key = (stage, options, schedule.unchunked_bucket(self.spec, tokens), aligned, tf32)
+        key = (stage, options, bisect.bisect_left(self._buckets[1:-1], tokens), aligned, tf32)
         return self.kernels(key, write, *(tensor.contiguous() for tensor in rows), *operands)

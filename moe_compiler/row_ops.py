@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ def _launch(
 
     def write(target: Target) -> str:
         chosen = schedule.choose_training(spec, target, tokens, aligned=aligned, tf32=tf32)
-        return generate(spec, chosen if generate is permutation.generate_grouped_outer else chosen.forward, *options)
+        forward = replace(chosen.forward, dependent_launch=target.dependent_launch)  # these kernels are short
+        return generate(spec, chosen if generate is permutation.generate_grouped_outer else forward, *options)
 
     return _kernels(tensors[0].device)((generate, spec, bucket, options, tf32), write, *tensors)
 

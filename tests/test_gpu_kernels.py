@@ -12,7 +12,10 @@ from tests.checks.shortcuts import *  # noqa: F403
 from tests.helpers import never_waiting
 from tests.quantized import Quantized, QuantizedLayer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("error:moe-compiler falls back on smaller tiles"),
+]
 
 
 @pytest.fixture
@@ -134,6 +137,7 @@ def test_weight_offsets_past_int32():
         Case(experts=16, top_k=8, hidden=2048, inner=768),
         Case("interleaved_transposed", 8, 4, 2880, 2880, bias=True),
         Case("modules", 8, 6, 2048, 1408, stored=torch.float32),
+        Case(experts=8, top_k=4, hidden=32, inner=1024),
     ],
     ids=str,
 )

@@ -65,7 +65,13 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "target"), [(replace(QWEN, weight_at="input", bias=True), "sm_90"), (OTHERS[1], "sm_86")], ids=str
+    ("case", "target"),
+    [
+        (replace(QWEN, weight_at="input", bias=True), "sm_90"),
+        (replace(QWEN, experts=16, hidden=64), "sm_90"),
+        (OTHERS[1], "sm_86"),
+    ],
+    ids=str,
 )
 def test_training_fits_and_uses_no_atomics(case, target):
     kernels = compile_and_check(Layer(case, "meta").spec, target, 8192, compile_training)

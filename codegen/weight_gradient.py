@@ -77,9 +77,9 @@ class WeightGradient(_Gradient):
         unit, stride = sorted((self.view.in_stride, self.view.out_stride))
         tile, itemsize = self.wanted, self.spec.operands[self.view.operand].dtype.itemsize
         rows = min(tile.rows, max(16, power_of_two(left.width)))
-        if rows <= 64 and tile.warps == 8:  # they would share out the columns, and pass the pieces in shared memory
-            tile = replace(tile, columns=tile.columns // 2, warps=4)
         columns = min(tile.columns, max(16, power_of_two(right.width)))
+        if (rows, columns) == (64, 256):  # its warps trade the pieces through shared memory, which leaves no more room
+            tile = replace(tile, tma_store=False, pieces=4)
         is_aligned = unit == 1 and all(n * itemsize % TMA_ALIGNMENT == 0 for n in (stride, self.expert_stride))
         pieces = min(tile.pieces * itemsize // 2, columns // 16)
         tma_store = tile.tma_store and is_aligned and self.expert_stride > 0

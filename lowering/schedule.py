@@ -109,7 +109,8 @@ def choose_training(
     read = as_read(spec, forward.densifies, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
     if forward.up.programs:  # a persistent program has no room to store the pre-activations too
-        forward = replace(forward, up=replace(forward.up, programs=0, tail_rows=64, group=16, tma_store=False))
+        up = replace(forward.up, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
+        forward = replace(forward, up=up)
     return Training(
         forward,
         tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),

@@ -93,17 +93,18 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
-    # Triton overlaps a tile with the next only if each step has one matmul.
-    if gathers and (rows_per_expert <= 96 or len(matmul.panels) > 1):
-        return replace(tile, group=16)
+    persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
+    can_persist = len(matmul.panels) == 1  # Triton overlaps a tile with the next only if each step has one matmul
+    if can_persist and rows_per_expert > 192:
+        # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
+        group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
+        return replace(persistent, stages=4 if gathers else 3, group=group)
+    if gathers:
+        return persistent if can_persist and rows_per_expert > 96 else replace(tile, group=16)
     if rows_per_expert <= 96:
         return replace(tile, columns=128, stages=3)
-    has_many_tails = rows_per_expert <= 192 and matmul.depth > 512 and not gathers
-    if has_many_tails or len(matmul.panels) > 1:
-        return replace(tile, group=1 if matmul.depth <= 4096 else 8)
-    # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
-    group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
-    return replace(tile, stages=4 if gathers else 3, tail_rows=0, programs=target.multiprocessors, group=group)
+    # With so few rows a short last tile pays, unless the loop is too short to hide its own store.
+    return replace(persistent if can_persist and matmul.depth <= 512 else tile, group=1 if matmul.depth <= 4096 else 8)
 
 
 def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:

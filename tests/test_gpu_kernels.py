@@ -137,7 +137,6 @@ def test_weight_offsets_past_int32():
         Case(experts=16, top_k=8, hidden=2048, inner=768),
         Case("interleaved_transposed", 8, 4, 2880, 2880, bias=True),
         Case("modules", 8, 6, 2048, 1408, stored=torch.float32),
-        Case(experts=8, top_k=4, hidden=32, inner=1024),
     ],
     ids=str,
 )

@@ -17,6 +17,8 @@ from moe_compiler.lowering.tiles import ceil_div
 class InnerGradient(GroupedMatmul):
     """Gather the result's gradient, multiply by the second matrix, and go back through the activation."""
 
+    reads_tokens = True
+
     def __init__(
         self, spec: BlockSpec, schedule: Training, for_pre: bool, for_routing: bool, for_weights: bool
     ) -> None:

@@ -85,18 +85,19 @@ class Combine(_ByToken):
 
 @dataclass(frozen=True)
 class Spread(_ByToken):
-    """The permute: from `x` to `y`."""
+    """The permute: from `tensor` to `y`."""
 
     weighted: bool
+    tensor: str = "x"
 
     @property
     def _arguments(self) -> list[str]:
-        return ["x", "position", *["weights"] * self.weighted, "y", "pairs"]
+        return [self.tensor, "position", *["weights"] * self.weighted, "y", "pairs"]
 
     def emit(self, source: Source) -> None:
         with source.kernel("spread", self._arguments, "Read a token once, and write it to each of its rows."):
             self.emit_place(source)
-            source.add(f"values = tl.load(x + {self.start_of('token')} + column{mask(self.in_width)})")
+            source.add(f"values = tl.load({self.tensor} + {self.start_of('token')} + column{mask(self.in_width)})")
             with source.block(f"for slot in tl.static_range({self.spec.slots}):"):
                 self.emit_slot(source)
                 value = f"values.to(tl.float32) * {routing_weight(self.spec)}" if self.weighted else "values"

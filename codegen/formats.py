@@ -1,4 +1,4 @@
-"""One step of a matmul's loop, in each format of weights."""
+"""One step of a matmul's loop, in each format of weights. With the rows in 8 bits too, see `eight_bit`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import torch
 
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.rows import Rows
-from moe_compiler.codegen.source import Source, plus, times, triton_type, wide
-from moe_compiler.codegen.weights import expert_start, load_scales
-from moe_compiler.lowering.panels import needs_int64
+from moe_compiler.codegen.source import Source, plus, triton_type
+from moe_compiler.codegen.weights import load_scales
 from moe_compiler.lowering.schedule import Decode, Grouped, Schedule
 from moe_compiler.lowering.spec import BLOCK, PACKED_DTYPES, WORDS, BlockSpec, Format
 from moe_compiler.lowering.tiles import ceil_div
@@ -31,8 +30,6 @@ def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelR
         source.add(f"{reader.panel.name}_block = {reader.load()}")
     for run in runs_of(spec):
         source.add(f"rows = {rows.load(plus('start', run * WORDS), tile.depth // len(runs_of(spec)))}")
-        if schedule.in_8_bits:
-            return _emit_8_bit_products(source, rows, totals)
         for reader, total in totals.items():
             block, scales = f"{reader.panel.name}_block" if spec.format else reader.load(), step_scales(reader, run)
             weights = widened(reader, f"{block}.T" if tile.swapped else block, run)
@@ -45,27 +42,8 @@ def emit_step(source: Source, schedule: Grouped, rows: Rows, totals: dict[PanelR
                 source.add(f"{total} += tl.dot({factors}{precision}) * {scales}")
             else:
                 source.add(f"{total} = tl.dot({factors}, {total}{precision})")
-                if tile.swapped and schedule.inline_ptx:
-                    source.add(f"{total} = awaited({total})")
-
-
-def _emit_8_bit_products(source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
-    groups = ceil_div(rows.width, BLOCK)
-    index = wide(rows.index, needs_int64((rows.max_rows + 1) * groups))
-    source.add(f"row_scales = tl.load({rows.name}_scales + {index} * {groups} + start // {BLOCK}, row < end, 0.0)")
-    for reader, total in totals.items():
-        projection, factor = dict(reader.matmul.projections)[reader.panel.name], "row_scales[:, None]"
-        if projection.scales and reader.spec.format and reader.spec.format.group:
-            view, split = projection.scales, -projection.first_row % BLOCK
-            start = plus(expert_start(reader.spec, view, reader.aligned), times(f"start // {BLOCK}", view.in_stride))
-            block = f"({plus('first_column', projection.first_row)}) // {BLOCK}"
-            last = (projection.first_row + reader.matmul.width - 1) // BLOCK
-            this, following = (
-                f"(row_scales * tl.load({plus(start, times(each, view.out_stride))}).to(tl.float32))[:, None]"
-                for each in (block, f"tl.minimum({block} + 1, {last})")
-            )
-            factor = f"tl.where(tl.arange(0, {BLOCK})[None, :] < {split}, {this}, {following})" if split else this
-        source.add(f"{total} += tl.dot(rows, {reader.panel.name}_block).to(tl.float32) * {factor}")
+                if tile.swapped:
+                    source.add(f"{total} = awaited({total})  # or the next step would overwrite the left factor in use")
 
 
 def runs_of(spec: BlockSpec) -> range:
@@ -92,12 +70,16 @@ def widened(reader: PanelReader, block: str, run: int) -> str:
     return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
 
 
+def emit_awaited(source: Source, schedule: Grouped) -> None:
+    nothing = 'tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)'
+    with source.kernel("awaited", ["total"], "Does nothing, but the compiler must have the value ready for it."):
+        source.add(f"return {nothing if schedule.inline_ptx else 'total'}")
+
+
 def emit_widen(source: Source, form: Format, wide_dtype: torch.dtype, schedule: Schedule) -> None:
     dtype, name = triton_type(wide_dtype), form.name
-    if isinstance(schedule, Grouped) and schedule.inline_ptx and (schedule.up.swapped or schedule.down.swapped):
-        doc = "Does nothing. Without it, Triton lets a matmul run on while the next step overwrites its left factor."
-        with source.kernel("awaited", ["total"], doc):
-            source.add('return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)')
+    if isinstance(schedule, Grouped) and (schedule.up.swapped or schedule.down.swapped):
+        emit_awaited(source, schedule)
     if name == "int4":
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "One nibble of each word, less 8."):
             _emit_nibble(source, wide_dtype, schedule.inline_ptx)

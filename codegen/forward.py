@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from moe_compiler.codegen.combine import Spread
 from moe_compiler.codegen.epilogue import emit_biases, inner_values, routing_weight, weighs_rows
 from moe_compiler.codegen.formats import quantized_rows
 from moe_compiler.codegen.matmul import GroupedMatmul
@@ -29,9 +30,14 @@ class _Forward(GroupedMatmul):
 class Up(_Forward):
     """Gather each expert's tokens, multiply, and apply the activation."""
 
+    reads_tokens = True
+
     def __init__(self, spec: BlockSpec, schedule: Grouped, keeps_pre: bool = False) -> None:
         super().__init__(spec, schedule, up_matmul(spec), schedule.up)
-        self.inputs = [self.gathered_rows("x8" if schedule.in_8_bits else "x")]
+        tokens = "x8" if schedule.in_8_bits else "x"
+        # The copy engine cannot gather, so it reads a copy of the tokens with a row for each pair.
+        self.spread = Spread(spec, schedule, spec.hidden, False, tokens) if self.tile.tma_rows else None
+        self.inputs = [self.sorted_rows(tokens, "y") if self.spread else self.gathered_rows(tokens)]
         self.pre = PreActivations(self, self.matmul, "pre") if keeps_pre else None
         self.others = [self.result_rows("h"), *(self.pre.parts.values() if self.pre else ())]
         self.tensors = ("weights",) * weighs_rows(spec, self.matmul) + ("x8_scales", "h_scales") * schedule.in_8_bits
@@ -54,7 +60,15 @@ class Up(_Forward):
             source.add(f"result = {result}.to({dtype})")
         self.others[0].store(source, "first_column", "result")
 
+    def emit(self, source: Source) -> None:
+        if self.spread:
+            self.spread.emit(source)
+        super().emit(source)
+
     def launch(self, source: Source) -> None:
+        if self.spread:
+            source.add(f"y = {self.spread.tensor}.new_empty((pairs, {self.spec.hidden}))")
+            self.spread.launch(source)
         if self.spec.format and self.schedule.in_8_bits:
             source.add(quantized_rows(self.spec.format, "h", "pairs", self.spec.inner))
         else:
@@ -62,6 +76,8 @@ class Up(_Forward):
         if self.pre:
             source.add(f"pre = x.new_empty((pairs, {self.pre.width}))")
         super().launch(source)
+        if self.spread:
+            source.add("del y")
 
 
 class Down(_Forward):

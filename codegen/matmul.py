@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+from moe_compiler.codegen.eight_bit import EightBitLoop
 from moe_compiler.codegen.formats import emit_step
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.rows import Rows, emit_row_indices
@@ -21,13 +22,14 @@ class GroupedMatmul(ABC):
     inputs: list[Rows]  # one, or one for each panel of a summed matmul
     others: list[Rows]  # what `finish` reads and writes
     tensors: tuple[str, ...] = ()  # further parameters
+    reads_tokens = False  # `pair` and `token` are in scope
 
     def __init__(self, spec: BlockSpec, schedule: Grouped, matmul: Matmul, tile: Tile) -> None:
         self.spec, self.schedule, self.matmul, self.tile = spec, schedule, matmul, tile
         self.piece = tile.columns // tile.pieces
         self.max_rows = schedule.max_tokens * spec.slots + tile.rows
         self._column_tiles = ceil_div(matmul.width, tile.columns)
-        self._heights = {"": tile.rows} | ({"_tail": tile.tail_rows} if tile.tail_rows else {})
+        self._heights = {"": tile.rows // (1 + tile.halves)} | ({"_tail": tile.tail_rows} if tile.tail_rows else {})
         self._readers = [PanelReader(spec, matmul, panel, tile, schedule.aligned) for panel in matmul.panels]
 
     @abstractmethod
@@ -49,10 +51,10 @@ class GroupedMatmul(ABC):
     def emit(self, source: Source) -> None:
         name, tile = self.matmul.name, self.tile
         parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
-        doc = f"Sorted rows [first, first + ROWS) of one expert, by {tile.columns} columns."
+        doc = f"Sorted rows [first, first + {'2 * ' * tile.halves}ROWS) of one expert, by {tile.columns} columns."
         with source.kernel(f"{name}_tile", parameters, doc):
             self._emit_loop(source)
-            self._emit_pieces(source)
+            (self._emit_halves if tile.halves else self._emit_pieces)(source)
 
         with source.kernel(f"{name}_matmul", [*self._arguments(self._heights), "tiles"], str(type(self).__doc__)):
             source.follow_previous_kernel(self.schedule.dependent_launch)
@@ -79,10 +81,6 @@ class GroupedMatmul(ABC):
         arguments = [*self._arguments(self._heights).values(), "tiles"]
         source.launch(f"{self.matmul.name}_matmul", grid, arguments, self.schedule.dependent_launch, **options)
 
-    @property
-    def _gathers(self) -> bool:
-        return self.inputs[0].index == "token"
-
     def _arguments(self, heights: dict[str, int]) -> dict[str, str]:
         """The parameters, each with its value at the launch."""
         arguments: dict[str, str] = {}
@@ -91,7 +89,7 @@ class GroupedMatmul(ABC):
         for reader in self._readers:
             arguments |= reader.arguments()
         vectors = [view for _, each in self.matmul.projections for view in (each.bias, each.scales) if view]
-        names = [*weight_parameters(self.spec, vectors), *["order"] * self._gathers, *self.tensors]
+        names = [*weight_parameters(self.spec, vectors), *["order"] * self.reads_tokens, *self.tensors]
         return arguments | {name: name for name in names}
 
     def _emit_place(self, source: Source) -> None:
@@ -130,7 +128,7 @@ class GroupedMatmul(ABC):
     def _emit_loop(self, source: Source) -> None:
         matmul, tile = self.matmul, self.tile
         emit_row_indices(source, [*self.inputs, *self.others])
-        if self._gathers:
+        if self.reads_tokens:
             source.add(f"pair = tl.load(order + row, mask=row < end, other=0)\ntoken = pair // {self.spec.slots}")
         totals = {reader: matmul.name if matmul.summed else reader.panel.name for reader in self._readers}
         for reader in self._readers:
@@ -145,6 +143,10 @@ class GroupedMatmul(ABC):
         # Two matmuls into one accumulator would wait for each other in one loop.
         loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]
         for rows, products in zip(self.inputs, loops, strict=True):
+            if self.schedule.in_8_bits:
+                index = "token" if self.reads_tokens else "row"
+                EightBitLoop(rows, index, self._readers, f"for start in {steps}:").emit(source)
+                continue
             with source.block(f"for start in {steps}:"):
                 emit_step(source, self.schedule, rows, products)
         for total in dict.fromkeys(totals.values()) if tile.swapped else ():
@@ -154,6 +156,12 @@ class GroupedMatmul(ABC):
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")
             elif panel.pairing == "halves":
                 source.add(f"{', '.join(panel.names)} = {halves(panel.name, 'ROWS', 2 * tile.columns)}")
+
+    def _emit_halves(self, source: Source) -> None:
+        for first, total in (("first", self.matmul.name), ("(first + ROWS)", "lower")):
+            emit_row_indices(source, self.others, first=first)
+            source.add(f"{self.matmul.name} = {total}")
+            self.finish(source)
 
     def _emit_pieces(self, source: Source) -> None:
         if self.tile.pieces == 1:

@@ -9,6 +9,7 @@ from moe_compiler.codegen.activation import emit_activation
 from moe_compiler.codegen.combine import Combine
 from moe_compiler.codegen.conversions import Densify, QuantizeTokens
 from moe_compiler.codegen.decode import emit_decode, launch_decode
+from moe_compiler.codegen.eight_bit import emit_waits
 from moe_compiler.codegen.epilogue import emit_expert_of
 from moe_compiler.codegen.formats import emit_quantize, emit_widen
 from moe_compiler.codegen.forward import Down, Up
@@ -78,6 +79,7 @@ def generate(spec: BlockSpec, schedule: Schedule, check_tokens: int | None = Non
         steps: list[Step] = [sizes, RoutingPlan(spec, schedule)]
         if spec.format and schedule.in_8_bits:
             emit_quantize(source, spec.format)
+            emit_waits(source, schedule)
             steps.append(QuantizeTokens(spec, schedule))
         elif spec.format:
             emit_widen(source, spec.format, spec.dtype, schedule)

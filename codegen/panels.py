@@ -50,6 +50,12 @@ class PanelReader:
 
     def load(self) -> str:
         """The block at depth `start`."""
+        return self.oriented(self.fetch())
+
+    def oriented(self, fetched: str) -> str:
+        return f"{fetched}.T" if self.tile.tma_weights and self.panel.depth_is_contiguous else fetched
+
+    def fetch(self) -> str:
         panel, depth, name = self.panel, self.tile.depth, self.panel.name
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
@@ -61,7 +67,7 @@ class PanelReader:
         if not panel.depth_is_contiguous:
             return f"{name}_blocks.load([{expert}, start, {column}]).reshape({depth}, {self.columns})"
         half = "0, " if panel.pairing == "halves" else ""
-        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth}).T"
+        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth})"
 
     def _pointers(self, source: Source) -> str:
         panel, columns, width, half = self.panel, self.tile.columns, self.matmul.width, ""

@@ -32,7 +32,7 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "tail_rows": (0, 16, 64),
         "warps": (2, 4, 8),
         "group": (1, 8, 16, 32),
-        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped"), (False, True)),
+        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped", "halves"), (False, True)),
         "pieces": (1, 2),
         "registers": (0,),
     }
@@ -53,13 +53,14 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
             for each, copies in strips
         )
     read, up = as_read(spec, schedule.densifies, schedule.in_8_bits), schedule.up
-    if up.rows != schedule.down.rows or up.tma_rows or (schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1)):
+    if up.rows != schedule.down.rows or up.halves or (schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1)):
         return False
     return all(
         tile.tail_rows < tile.rows
         and tile.rows * tile.columns * len(matmul.results) <= 32 * tile.warps * _MAX_ACCUMULATOR
         and tile.columns >= 16 * tile.pieces
         and (not tile.swapped or (read.format is not None and not schedule.in_8_bits))
+        and (not tile.halves or (schedule.in_8_bits and (tile.rows, tile.tail_rows, tile.pieces) == (128, 0, 1)))
         and _fits_scales(read, tile)
         and tile == fitted(read, matmul, tile, target, schedule.aligned)
         for tile, matmul in ((up, up_matmul(read)), (schedule.down, down_matmul(read)))

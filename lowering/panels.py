@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import sympy
@@ -53,7 +54,7 @@ class Matmul:
     def views(self) -> list[View]:
         return [view for _, each in self.projections for view in (each.weight, each.bias, each.scales) if view]
 
-    @property
+    @cached_property
     def operands(self) -> list[int]:
         return sorted({view.operand for view in self.views})
 

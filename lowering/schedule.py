@@ -108,11 +108,11 @@ def choose_training(
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), _rows_per_expert(spec, max_tokens)
     read = as_read(spec, forward.densifies, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
-    if forward.up.programs:  # a persistent program has no room to store the pre-activations too
-        up = replace(forward.up, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
-        forward = replace(forward, up=up)
+    up = replace(forward.up, tma_rows=False)
+    if up.programs:  # a persistent program has no room to store the pre-activations too
+        up = replace(up, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
     return Training(
-        forward,
+        replace(forward, up=up),
         tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),
         tiles.fitted(read, outer, tiles.forward_tile(outer, target, rows), target, aligned),
         tiles.weight_gradient_tile(spec, target, rows),

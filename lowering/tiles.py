@@ -32,11 +32,12 @@ class Tile:
     tail_rows: int = 0  # a shorter tile for what is left of an expert
     programs: int = 0  # so many persistent programs loop over the tiles; 0 is a program for each tile
     tma_weights: bool = False
-    tma_rows: bool = False
+    tma_rows: bool = False  # the first matmul then reads a sorted copy of the tokens
     tma_store: bool = False
     group: int = 8  # at most so many of an expert's row tiles run together, to share its weights in L2
     pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
     swapped: bool = False  # the weights are the left factor, which Hopper takes from registers, where they are unpacked
+    halves: bool = False  # in 8 bits, the rows are multiplied in two turns, by half as many warps
     registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
 
 
@@ -92,19 +93,25 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
         return Tile(64, 128 // branches, 128, warps=4, stages=3, tail_rows=16, tma_weights=True)
     if not target.tma:  # mma.sync holds operands in registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3)
-    tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=not gathers, tma_store=True)
+    tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)
+    tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=tma_rows, tma_store=True)
     persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
     can_persist = len(matmul.panels) == 1  # Triton overlaps a tile with the next only if each step has one matmul
     if can_persist and rows_per_expert > 192:
         # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
         group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
-        return replace(persistent, stages=4 if gathers else 3, group=group)
+        return replace(persistent, stages=4, pieces=1 if gathers else 2, group=group)
     if gathers:
         return persistent if can_persist and rows_per_expert > 96 else replace(tile, group=16)
     if rows_per_expert <= 96:
         return replace(tile, columns=128, stages=3)
     # With so few rows a short last tile pays, unless the loop is too short to hide its own store.
     return replace(persistent if can_persist and matmul.depth <= 512 else tile, group=1 if matmul.depth <= 4096 else 8)
+
+
+def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
+    """Gathering slows a matmul by about 6%, and the copy costs the same however many columns read it."""
+    return rows_per_expert > 192 and matmul.width * len(matmul.results) > 4096
 
 
 def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
@@ -117,7 +124,7 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
         if is_down and matmul.depth <= 512 and target.tma:
             return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         if is_down and target.tma:
-            return replace(tile, programs=target.multiprocessors, group=8)
+            return replace(tile, warps=4, stages=3, halves=True, group=8)
         return tile if is_down else replace(tile, tail_rows=64)
     is_int8 = spec.format.name == "int8"
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best

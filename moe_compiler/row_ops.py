@@ -43,8 +43,11 @@ def _launch(
 
     def write(target: Target) -> str:
         chosen = schedule.choose_training(spec, target, tokens, aligned=aligned, tf32=tf32)
-        forward = replace(chosen.forward, dependent_launch=target.dependent_launch)  # these kernels are short
-        return generate(spec, chosen if generate is permutation.generate_grouped_outer else forward, *options)
+        if generate is permutation.generate_grouped_outer:
+            return generate(spec, chosen)
+        if generate is permutation.generate_grouped_gemm:
+            return generate(spec, chosen.forward)
+        return generate(spec, replace(chosen.forward, dependent_launch=target.dependent_launch), *options)  # no matmul
 
     return _kernels(tensors[0].device)((generate, spec, bucket, options, tf32), write, *tensors)
 

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_compiler.lowering import pointwise, schedule
+from moe_compiler.lowering import pointwise, schedule, tiles
 from moe_compiler.lowering.pointwise import UP
 from moe_compiler.lowering.schedule import token_buckets
+from moe_compiler.lowering.target import TARGETS
 from tests.cases import CASES, Case, Layer
 
 
@@ -47,6 +48,18 @@ def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
         layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
         layer.check(*layer.inputs(30))
         layer.check_gradients(*layer.inputs(30))
+
+
+@pytest.mark.parametrize(
+    "options", [{"weight_at": "input"}, {"layout": "modules"}, {"layout": "transposed", "shared": True}], ids=str
+)
+def test_wide_experts_read_a_sorted_copy_of_the_tokens(options, device, monkeypatch):
+    monkeypatch.setattr(tiles, "_repays_a_sorted_copy", lambda *_: True)
+    layer = Layer(Case(experts=2, hidden=72, inner=40, **options), device)
+    assert schedule.choose(layer.spec, TARGETS["sm_90"], 200).up.tma_rows
+    x, ids, weights = layer.inputs(200)
+    ids[::7, 0], ids[3, 1] = -1, 2
+    layer.check(x, ids, weights)
 
 
 def test_both_ends_of_every_bucket(device):

@@ -24,6 +24,8 @@ IN_8_BITS = [
     Quantized("fp8_block"),
     Quantized("fp8_block", power_of_two_scales=True, **_ODD),
     Quantized("int8", activations="int8", **_ODD),
+    Quantized("fp8_block", hidden=144, inner=528),
+    Quantized("int8", activations="int8", hidden=144, inner=528),
 ]
 
 

@@ -1,0 +1,126 @@
+"""The loop of a matmul with both factors in 8 bits. Each step's product is scaled before it joins the total.
+
+The tensor cores idle during that scaling. Large tiles fill the gap in one of two ways: see `_emit_late` and
+`_emit_halves`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from moe_compiler.codegen.formats import emit_awaited
+from moe_compiler.codegen.panels import PanelReader
+from moe_compiler.codegen.rows import Rows, emit_row_indices
+from moe_compiler.codegen.source import Source, plus, times, wide
+from moe_compiler.codegen.weights import expert_start
+from moe_compiler.lowering.panels import needs_int64
+from moe_compiler.lowering.schedule import Grouped
+from moe_compiler.lowering.spec import BLOCK
+from moe_compiler.lowering.tiles import Tile, ceil_div
+
+_AT_ONCE = 32  # values of a product that one wait covers: the fewest that a thread has
+
+
+def _scales_late(tile: Tile) -> bool:
+    """Triton cannot do so in a loop that it has merged with the loop over tiles."""
+    return tile.tma_weights and tile.rows == 128 and not tile.programs and not tile.halves
+
+
+def emit_waits(source: Source, schedule: Grouped) -> None:
+    if schedule.down.halves:
+        emit_awaited(source, schedule)
+    if not (_scales_late(schedule.up) or _scales_late(schedule.down)):
+        return
+    doc = "Wait for a product. Triton omits this wait if the loop has waited for another one."
+    registers = ",".join(["=r"] * _AT_ONCE + list(map(str, range(_AT_ONCE))))
+    wait = f'"wgmma.wait_group.sync.aligned 0;", "{registers}", [product], product.dtype, False, {_AT_ONCE}'
+    with source.kernel("finished", ["product"], doc):
+        source.add(f"return tl.inline_asm_elementwise({wait})" if schedule.inline_ptx else "return product")
+
+
+@dataclass(frozen=True)
+class EightBitLoop:
+    """Adds to a total for each reader, which is named after its panel."""
+
+    rows: Rows
+    index: str  # of the rows' scales
+    readers: list[PanelReader]
+    header: str
+
+    def emit(self, source: Source) -> None:
+        tile = self.readers[0].tile
+        (self._emit_halves if tile.halves else self._emit_late if _scales_late(tile) else self._emit_plain)(source)
+
+    def _emit_plain(self, source: Source) -> None:
+        with source.block(self.header):
+            self._emit_loads(source)
+            for reader in self.readers:
+                self._emit_product(source, reader, reader.panel.name)
+
+    def _emit_late(self, source: Source) -> None:
+        """The last product runs while the next step's loads are issued: Triton puts those before an `if`."""
+        *others, last = self.readers
+        scales = {f"scales{n}": value for n, value in enumerate(self._scales(last, "row_scales"))}
+        factor, is_int8 = self._factor(last, list(scales)), last.spec.format and last.spec.format.name == "int8"
+        source.add(f"product = tl.zeros((ROWS, {last.columns}), {'tl.int32' if is_int8 else 'tl.float32'})")
+        for name in scales:
+            source.add(f"{name} = tl.zeros((ROWS,), tl.float32)")
+        with source.block(self.header):
+            self._emit_loads(source)
+            for reader in others:
+                self._emit_product(source, reader, reader.panel.name)
+            for name, value in scales.items():
+                source.add(f"{name} = {value}")
+            source.add(f"product = tl.dot(rows, {last.oriented(f'{last.panel.name}_block')})")
+            with source.block(f"if start + {BLOCK} < {last.matmul.depth}:"):
+                source.add(f"{last.panel.name} += finished(product).to(tl.float32) * {factor}")
+        source.add(f"{last.panel.name} += product.to(tl.float32) * {factor}")
+
+    def _emit_halves(self, source: Source) -> None:
+        """Half the warps take the rows in two turns, so two programs fit, and one scales while the other multiplies."""
+        (reader,), name = self.readers, self.readers[0].panel.name
+        source.add(f"lower = tl.zeros((ROWS, {reader.columns}), tl.float32)")
+        with source.block(self.header):
+            source.add(f"{name}_block = {reader.fetch()}")
+            for prefix, first in (("", "first"), ("lower_", "(first + ROWS)")):
+                emit_row_indices(source, [self.rows], first=first)
+                source.add(f"{prefix}rows = {self.rows.load('start')}\n{prefix}row_scales = {self._row_scales}")
+            self._emit_product(source, reader, name)
+            source.add(f"{name} = awaited({name})  # or both products would need registers at once")
+            with source.block("if end - first > ROWS:"):
+                self._emit_product(source, reader, "lower", "lower_")
+
+    def _emit_loads(self, source: Source) -> None:
+        """With nothing between them, the copies share one barrier."""
+        for reader in self.readers:
+            source.add(f"{reader.panel.name}_block = {reader.fetch()}")
+        source.add(f"rows = {self.rows.load('start')}\nrow_scales = {self._row_scales}")
+
+    def _emit_product(self, source: Source, reader: PanelReader, total: str, prefix: str = "") -> None:
+        product = f"tl.dot({prefix}rows, {reader.oriented(f'{reader.panel.name}_block')}).to(tl.float32)"
+        source.add(f"{total} += {product} * {self._factor(reader, self._scales(reader, f'{prefix}row_scales'))}")
+
+    @property
+    def _row_scales(self) -> str:
+        groups = ceil_div(self.rows.width, BLOCK)
+        index = wide(self.index, needs_int64((self.rows.max_rows + 1) * groups))
+        return f"tl.load({self.rows.name}_scales + {index} * {groups} + start // {BLOCK}, row < end, 0.0)"
+
+    @staticmethod
+    def _scales(reader: PanelReader, row_scales: str) -> list[str]:
+        """For each row, and for each of the one or two blocks of weights that the columns lie in."""
+        projection = dict(reader.matmul.projections)[reader.panel.name]
+        if not (projection.scales and reader.spec.format and reader.spec.format.group):
+            return [row_scales]
+        view, block = projection.scales, f"({plus('first_column', projection.first_row)}) // {BLOCK}"
+        start = plus(expert_start(reader.spec, view, reader.aligned), times(f"start // {BLOCK}", view.in_stride))
+        last = (projection.first_row + reader.matmul.width - 1) // BLOCK
+        blocks = [block, f"tl.minimum({block} + 1, {last})"] if projection.first_row % BLOCK else [block]
+        return [f"({row_scales} * tl.load({plus(start, times(at, view.out_stride))}).to(tl.float32))" for at in blocks]
+
+    @staticmethod
+    def _factor(reader: PanelReader, scales: list[str]) -> str:
+        if len(scales) == 1:
+            return f"{scales[0]}[:, None]"
+        split = -dict(reader.matmul.projections)[reader.panel.name].first_row % BLOCK
+        return f"tl.where(tl.arange(0, {BLOCK})[None, :] < {split}, {scales[0]}[:, None], {scales[1]}[:, None])"

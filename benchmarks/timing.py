@@ -13,7 +13,8 @@ import triton
 from torch import Tensor
 
 Calls = Sequence[tuple[Any, ...]]
-SETTLING_MS, TURN_MS = 800, 150
+CYCLE_MS = 1000  # at its power limit, the card slows by up to a fifth once in every second
+SWITCH_MS = 100  # it takes so long to find the clock for other work
 
 
 def median_us(sample: Callable[[], float], seconds: float) -> float:
@@ -71,26 +72,23 @@ def graph_us(fn: Callable[..., Tensor], calls: Calls, seconds: float = 0.15) -> 
 
 
 def sustained_us(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
-    """For work that holds the card at its power limit, where the clock swings for a second after any rest."""
+    """For work that holds the card at its power limit. Each graph runs alone for one whole cycle, with no rests."""
 
-    def turn(graph: torch.cuda.CUDAGraph, count: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    def turn(graph: torch.cuda.CUDAGraph, count: int) -> Callable[[], float]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         for _ in range(count):
             graph.replay()
         end.record()
-        return start, end
+        return lambda: (end.synchronize(), start.elapsed_time(end) / count)[1]
 
-    start, end = turn(graphs[0], 1)
-    end.synchronize()
-    count, order = math.ceil(TURN_MS / start.elapsed_time(end)), list(range(len(graphs)))
-    turn(graphs[0], math.ceil(SETTLING_MS / start.elapsed_time(end)))
-    turns = [(index, *turn(graphs[index], count)) for index in 2 * (order + order[::-1])]
-    torch.cuda.synchronize()
-    return [
-        statistics.mean(start.elapsed_time(end) * 1e3 / count for whose, start, end in turns if whose == index)
-        for index in order
-    ]
+    guesses, turns = [turn(graph, 1)() for graph in graphs], []
+    turn(graphs[0], math.ceil(CYCLE_MS / guesses[0]))
+    for graph, guess in zip(graphs, guesses, strict=True):
+        switch = turn(graph, math.ceil(SWITCH_MS / guess))
+        graph.replay()  # keeps the device busy while the host reads that time
+        turns.append(turn(graph, math.ceil(CYCLE_MS / switch())))
+    return [1e3 * milliseconds() for milliseconds in turns]
 
 
 def queued_us(fn: Callable[..., Any], calls: Calls, seconds: float = 0.15) -> float:

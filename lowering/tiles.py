@@ -100,7 +100,7 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if can_persist and rows_per_expert > 192:
         # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
         group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
-        return replace(persistent, stages=4, pieces=1 if gathers else 2, group=group)
+        return replace(persistent, stages=4, pieces=1 if gathers or matmul.width <= 128 else 2, group=group)
     if gathers:
         return persistent if can_persist and rows_per_expert > 96 else replace(tile, group=16)
     if rows_per_expert <= 96:
@@ -167,18 +167,24 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
         )
     if tile.rows <= 64 and matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2:
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
-    tma = target.tma and spec.dtype.itemsize == 2
+    tma, row_bytes = target.tma and spec.dtype.itemsize == 2, _row_bytes(spec)
+    result_bytes = row_bytes if matmul.name == "up" else spec.dtype.itemsize
     tile = replace(
         tile,
         columns=tile.columns if spec.format else min(tile.columns, max(16, power_of_two(matmul.width))),
         depth=tile.depth if spec.format else max(16, min(tile.depth, power_of_two(matmul.depth))),
         tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul),
-        tma_rows=tile.tma_rows and tma and matmul.depth * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
-        tma_store=tile.tma_store and tma and matmul.width * spec.dtype.itemsize % TMA_ALIGNMENT == 0,
+        tma_rows=tile.tma_rows and tma and matmul.depth * row_bytes % TMA_ALIGNMENT == 0,
+        tma_store=tile.tma_store and tma and matmul.width * result_bytes % TMA_ALIGNMENT == 0,
     )
     while shared_memory(spec, matmul, tile) > target.shared_memory:
         tile = _shrunk(tile, spec.format)
     return tile
+
+
+def _row_bytes(spec: BlockSpec) -> int:
+    """Of one entry of the tokens or the activations."""
+    return 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
 
 
 def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:
@@ -201,7 +207,7 @@ def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
     stored = stored[: len(matmul.results)]
     is_packed = spec.format is not None and spec.format.name == "int4"
     column_bytes = sum(dtype.itemsize for dtype in stored) / (4 if is_packed else 1)
-    row_bytes = 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
+    row_bytes = _row_bytes(spec)
     pipeline = int(tile.stages * tile.depth * (tile.rows * row_bytes + tile.columns * column_bytes))
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
     if tile.swapped or row_bytes == 1:  # only the scales

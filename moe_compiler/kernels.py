@@ -99,7 +99,7 @@ class Kernels:
         target = target_of(device)
         while True:
             run = cache.load(write(target), self._stem).run
-            run = _with_quick_launches(run) if target.is_nvidia and not interpreting() else run
+            run = _with_quick_launches(run, device) if target.is_nvidia and not interpreting() else run
             try:
                 result = run(*arguments)
             except OutOfResources as error:  # a release of Triton may lay out shared memory unlike those tested
@@ -113,21 +113,23 @@ class Kernels:
 class _QuickLaunch:
     """A kernel that always gets like arguments. Triton takes longer to look at them than a decode step runs."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel, self._compiled = kernel, None
+    def __init__(self, kernel: Any, current_stream: Callable[[], int]) -> None:
+        self._kernel, self._current_stream, self._compiled = kernel, current_stream, None
 
     def __getitem__(self, grid: tuple[int, ...]) -> Run:
         def launch(*arguments: Any, **options: Any) -> None:
             if self._compiled is None:
                 self._compiled = self._kernel[grid](*arguments, **options)
             else:
-                self._compiled[(*grid, 1, 1)](*arguments)
+                self._compiled[(*grid, 1, 1)](*arguments, stream=self._current_stream())
 
         return launch
 
 
-def _with_quick_launches(run: Run) -> Run:
+def _with_quick_launches(run: Run, device: torch.device) -> Run:
     from triton import JITFunction
+    from triton.runtime import driver
 
-    kernels = {name: _QuickLaunch(value) for name, value in run.__globals__.items() if isinstance(value, JITFunction)}
-    return types.FunctionType(run.__code__, run.__globals__ | kernels, argdefs=run.__defaults__)
+    stream, scope = functools.partial(driver.active.get_current_stream, device.index), run.__globals__
+    kernels = {name: _QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, JITFunction)}
+    return types.FunctionType(run.__code__, scope | kernels, argdefs=run.__defaults__)

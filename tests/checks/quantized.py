@@ -26,6 +26,7 @@ IN_8_BITS = [
     Quantized("int8", activations="int8", **_ODD),
     Quantized("fp8_block", hidden=144, inner=528),
     Quantized("int8", activations="int8", hidden=144, inner=528),
+    Quantized("int8", activations="int8", hidden=136, inner=520),  # rows that are aligned in 16 bits, but not in 8
 ]
 
 

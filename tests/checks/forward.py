@@ -59,7 +59,7 @@ def test_wide_experts_read_a_sorted_copy_of_the_tokens(options, device, monkeypa
     assert schedule.choose(layer.spec, TARGETS["sm_90"], 200).up.tma_rows
     x, ids, weights = layer.inputs(200)
     ids[::7, 0], ids[3, 1] = -1, 2
-    layer.check(x, ids, weights)
+    layer.check(x, ids, weights + 0.25)  # a lone small weight on the input would leave fp16's normal range
 
 
 def test_both_ends_of_every_bucket(device):

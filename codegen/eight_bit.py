@@ -18,7 +18,7 @@ from moe_compiler.lowering.schedule import Grouped
 from moe_compiler.lowering.spec import BLOCK
 from moe_compiler.lowering.tiles import Tile, ceil_div
 
-_AT_ONCE = 32  # values of a product that one wait covers: the fewest that a thread has
+_AT_ONCE = 32  # values of a product that one wait covers; Triton pads them if a thread has fewer
 
 
 def _scales_late(tile: Tile) -> bool:

@@ -1,9 +1,11 @@
 """The generated kernels in Triton's interpreter. Needs TRITON_INTERPRET=1; test_interpreter.py sets it."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 from moe_compiler import runners
 from moe_compiler.lowering import schedule
@@ -26,6 +28,12 @@ def short_sorts(request, monkeypatch):
         monkeypatch.setattr(schedule, "SCAN_PAIRS", 128)
         monkeypatch.setattr(schedule, "SORT_CHUNK", 64)
     runners._runner.cache_clear()  # a launcher remembers its buckets
+
+
+@pytest.fixture(autouse=True)
+def no_discarded_checks(monkeypatch):
+    """The interpreter tests each integer operation for overflow, and then ignores the answer."""
+    monkeypatch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
 
 
 def test_generated_code_is_what_runs():

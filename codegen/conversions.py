@@ -87,7 +87,7 @@ class QuantizeTokens:
                 column = group[:, None] % {groups} * {BLOCK} + tl.arange(0, {BLOCK})[None, :]
                 at = {times("token[:, None]", spec.hidden)} + column
                 values, scale = quantize({load("x + at", "is_token[:, None]", in_width)}.to(tl.float32))
-                tl.store(x8 + at, values{mask("is_token[:, None]", in_width)})
+                tl.store(x8 + token[:, None] * {groups * BLOCK} + column, values, mask=is_token[:, None])
                 tl.store(x8_scales + group, scale, mask=is_token)
             """)
 

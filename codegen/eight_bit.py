@@ -16,7 +16,7 @@ from moe_compiler.codegen.weights import expert_start
 from moe_compiler.lowering.panels import needs_int64
 from moe_compiler.lowering.schedule import Grouped
 from moe_compiler.lowering.spec import BLOCK
-from moe_compiler.lowering.tiles import Tile, ceil_div
+from moe_compiler.lowering.tiles import Tile
 
 _AT_ONCE = 32  # values of a product that one wait covers; Triton pads them if a thread has fewer
 
@@ -39,25 +39,45 @@ def emit_waits(source: Source, schedule: Grouped) -> None:
 
 
 @dataclass(frozen=True)
-class EightBitLoop:
+class EightBitSteps:
     """Adds to a total for each reader, which is named after its panel."""
 
     rows: Rows
     index: str  # of the rows' scales
     readers: list[PanelReader]
-    header: str
 
-    def emit(self, source: Source) -> None:
+    def emit_loop(self, source: Source, header: str) -> None:
         tile = self.readers[0].tile
-        (self._emit_halves if tile.halves else self._emit_late if _scales_late(tile) else self._emit_plain)(source)
+        emit = self._emit_halves if tile.halves else self._emit_late if _scales_late(tile) else self._emit_plain
+        emit(source, header)
 
-    def _emit_plain(self, source: Source) -> None:
-        with source.block(self.header):
+    def emit_kept_rows(self, source: Source) -> None:
+        """Load the rows of every step, for `emit_unrolled` to use any number of times."""
+        for prefix, start in self._steps.items():
+            source.add(f"start = {start}")
+            self._emit_rows(source, prefix)
+
+    def emit_unrolled(self, source: Source) -> None:
+        (reader,), name = self.readers, self.readers[0].panel.name
+        reader.emit_addresses(source)
+        for prefix, start in self._steps.items():
+            source.add(f"start = {start}\n{prefix}block = {reader.fetch()}")
+        source.add(f"{name} = tl.zeros((ROWS, {reader.columns}), tl.float32)")
+        for prefix, start in self._steps.items():
+            source.add(f"start = {start}\n{name}_block = {prefix}block")
+            self._emit_product(source, reader, name, prefix)
+
+    @property
+    def _steps(self) -> dict[str, int]:
+        return {f"step{start // BLOCK}_": start for start in range(0, self.rows.width, BLOCK)}
+
+    def _emit_plain(self, source: Source, header: str) -> None:
+        with source.block(header):
             self._emit_loads(source)
             for reader in self.readers:
                 self._emit_product(source, reader, reader.panel.name)
 
-    def _emit_late(self, source: Source) -> None:
+    def _emit_late(self, source: Source, header: str) -> None:
         """The last product runs while the next step's loads are issued: Triton puts those before an `if`."""
         *others, last = self.readers
         scales = {f"scales{n}": value for n, value in enumerate(self._scales(last, "row_scales"))}
@@ -65,7 +85,7 @@ class EightBitLoop:
         source.add(f"product = tl.zeros((ROWS, {last.columns}), {'tl.int32' if is_int8 else 'tl.float32'})")
         for name in scales:
             source.add(f"{name} = tl.zeros((ROWS,), tl.float32)")
-        with source.block(self.header):
+        with source.block(header):
             self._emit_loads(source)
             for reader in others:
                 self._emit_product(source, reader, reader.panel.name)
@@ -76,15 +96,15 @@ class EightBitLoop:
                 source.add(f"{last.panel.name} += finished(product).to(tl.float32) * {factor}")
         source.add(f"{last.panel.name} += product.to(tl.float32) * {factor}")
 
-    def _emit_halves(self, source: Source) -> None:
+    def _emit_halves(self, source: Source, header: str) -> None:
         """Half the warps take the rows in two turns, so two programs fit, and one scales while the other multiplies."""
         (reader,), name = self.readers, self.readers[0].panel.name
         source.add(f"lower = tl.zeros((ROWS, {reader.columns}), tl.float32)")
-        with source.block(self.header):
+        with source.block(header):
             source.add(f"{name}_block = {reader.fetch()}")
             for prefix, first in (("", "first"), ("lower_", "(first + ROWS)")):
                 emit_row_indices(source, [self.rows], first=first)
-                source.add(f"{prefix}rows = {self.rows.load('start')}\n{prefix}row_scales = {self._row_scales}")
+                self._emit_rows(source, prefix)
             self._emit_product(source, reader, name)
             source.add(f"{name} = awaited({name})  # or both products would need registers at once")
             with source.block("if end - first > ROWS:"):
@@ -94,17 +114,17 @@ class EightBitLoop:
         """With nothing between them, the copies share one barrier."""
         for reader in self.readers:
             source.add(f"{reader.panel.name}_block = {reader.fetch()}")
-        source.add(f"rows = {self.rows.load('start')}\nrow_scales = {self._row_scales}")
+        self._emit_rows(source)
+
+    def _emit_rows(self, source: Source, prefix: str = "") -> None:
+        groups = self.rows.width // BLOCK
+        index = wide(self.index, needs_int64((self.rows.max_rows + 1) * groups))
+        scales = f"tl.load({self.rows.name}_scales + {index} * {groups} + start // {BLOCK}, row < end, 0.0)"
+        source.add(f"{prefix}rows = {self.rows.load('start')}\n{prefix}row_scales = {scales}")
 
     def _emit_product(self, source: Source, reader: PanelReader, total: str, prefix: str = "") -> None:
         product = f"tl.dot({prefix}rows, {reader.oriented(f'{reader.panel.name}_block')}).to(tl.float32)"
         source.add(f"{total} += {product} * {self._factor(reader, self._scales(reader, f'{prefix}row_scales'))}")
-
-    @property
-    def _row_scales(self) -> str:
-        groups = ceil_div(self.rows.width, BLOCK)
-        index = wide(self.index, needs_int64((self.rows.max_rows + 1) * groups))
-        return f"tl.load({self.rows.name}_scales + {index} * {groups} + start // {BLOCK}, row < end, 0.0)"
 
     @staticmethod
     def _scales(reader: PanelReader, row_scales: str) -> list[str]:

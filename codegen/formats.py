@@ -139,9 +139,14 @@ def emit_quantize(source: Source, form: Format) -> None:
             source.add("return scaled.to(tl.float8e4nv), scale")
 
 
+def in_whole_groups(width: int) -> int:
+    """8-bit rows end in zeros, so that each group is one line of the cache and needs no mask."""
+    return ceil_div(width, BLOCK) * BLOCK
+
+
 def quantized_rows(form: Format, name: str, rows: str, width: int) -> str:
     """Allocate `name` and its scales."""
     return (
-        f"{name} = x.new_empty(({rows}, {width}), dtype={PACKED_DTYPES[form.name]})\n"
+        f"{name} = x.new_empty(({rows}, {in_whole_groups(width)}), dtype={PACKED_DTYPES[form.name]})\n"
         f"{name}_scales = x.new_empty(({rows}, {ceil_div(width, BLOCK)}), dtype=torch.float32)"
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from moe_compiler.codegen.combine import Spread
 from moe_compiler.codegen.epilogue import emit_biases, inner_values, routing_weight, weighs_rows
-from moe_compiler.codegen.formats import quantized_rows
+from moe_compiler.codegen.formats import in_whole_groups, quantized_rows
 from moe_compiler.codegen.matmul import GroupedMatmul
 from moe_compiler.codegen.rows import Rows
 from moe_compiler.codegen.source import Source, triton_type
@@ -36,10 +38,11 @@ class Up(_Forward):
         super().__init__(spec, schedule, up_matmul(spec), schedule.up)
         tokens = "x8" if schedule.in_8_bits else "x"
         # The copy engine cannot gather, so it reads a copy of the tokens with a row for each pair.
-        self.spread = Spread(spec, schedule, spec.hidden, False, tokens) if self.tile.tma_rows else None
-        self.inputs = [self.sorted_rows(tokens, "y") if self.spread else self.gathered_rows(tokens)]
+        self.inputs = [self.sorted_rows(tokens, "y") if self.tile.tma_rows else self.gathered_rows(tokens)]
+        self.spread = Spread(spec, schedule, self.inputs[0].width, False, tokens) if self.tile.tma_rows else None
         self.pre = PreActivations(self, self.matmul, "pre") if keeps_pre else None
-        self.others = [self.result_rows("h"), *(self.pre.parts.values() if self.pre else ())]
+        h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if schedule.in_8_bits else spec.inner)
+        self.others = [h, *(self.pre.parts.values() if self.pre else ())]
         self.tensors = ("weights",) * weighs_rows(spec, self.matmul) + ("x8_scales", "h_scales") * schedule.in_8_bits
 
     def finish(self, source: Source) -> None:
@@ -67,7 +70,7 @@ class Up(_Forward):
 
     def launch(self, source: Source) -> None:
         if self.spread:
-            source.add(f"y = {self.spread.tensor}.new_empty((pairs, {self.spec.hidden}))")
+            source.add(f"y = {self.spread.tensor}.new_empty((pairs, {self.spread.width}))")
             self.spread.launch(source)
         if self.spec.format and self.schedule.in_8_bits:
             source.add(quantized_rows(self.spec.format, "h", "pairs", self.spec.inner))

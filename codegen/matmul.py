@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from moe_compiler.codegen.eight_bit import EightBitLoop
-from moe_compiler.codegen.formats import emit_step
+from moe_compiler.codegen.eight_bit import EightBitSteps
+from moe_compiler.codegen.formats import emit_step, in_whole_groups
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.rows import Rows, emit_row_indices
 from moe_compiler.codegen.source import Source, times
@@ -28,7 +28,9 @@ class GroupedMatmul(ABC):
         self.spec, self.schedule, self.matmul, self.tile = spec, schedule, matmul, tile
         self.piece = tile.columns // tile.pieces
         self.max_rows = schedule.max_tokens * spec.slots + tile.rows
-        self._column_tiles = ceil_div(matmul.width, tile.columns)
+        self._row_width = in_whole_groups(matmul.depth) if schedule.in_8_bits else matmul.depth
+        self._span = tile.columns * tile.sweep
+        self._column_tiles = ceil_div(matmul.width, self._span)
         self._heights = {"": tile.rows // (1 + tile.halves)} | ({"_tail": tile.tail_rows} if tile.tail_rows else {})
         self._readers = [PanelReader(spec, matmul, panel, tile, schedule.aligned) for panel in matmul.panels]
 
@@ -37,10 +39,10 @@ class GroupedMatmul(ABC):
         """Store `piece` columns from `first_column` on. The fp32 results are named as in `matmul.results`."""
 
     def sorted_rows(self, name: str, tensor: str = "", stride: int = 0) -> Rows:
-        return Rows(name, self.matmul.depth, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, stride)
+        return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, stride)
 
     def gathered_rows(self, name: str) -> Rows:
-        return Rows(name, self.matmul.depth, self.tile.depth, self.schedule.max_tokens, index="token")
+        return Rows(name, self._row_width, self.tile.depth, self.schedule.max_tokens, index="token")
 
     def result_rows(self, name: str, tensor: str = "", stride: int = 0, copies: int = 1) -> Rows:
         width, columns = copies * self.matmul.width, copies * self.piece
@@ -51,10 +53,13 @@ class GroupedMatmul(ABC):
     def emit(self, source: Source) -> None:
         name, tile = self.matmul.name, self.tile
         parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
-        doc = f"Sorted rows [first, first + {'2 * ' * tile.halves}ROWS) of one expert, by {tile.columns} columns."
+        doc = f"Sorted rows [first, first + {'2 * ' * tile.halves}ROWS) of one expert, by {self._span} columns."
         with source.kernel(f"{name}_tile", parameters, doc):
-            self._emit_loop(source)
-            (self._emit_halves if tile.halves else self._emit_pieces)(source)
+            if tile.sweep > 1:
+                self._emit_sweep(source)
+            else:
+                self._emit_loop(source)
+                (self._emit_halves if tile.halves else self._emit_pieces)(source)
 
         with source.kernel(f"{name}_matmul", [*self._arguments(self._heights), "tiles"], str(type(self).__doc__)):
             source.follow_previous_kernel(self.schedule.dependent_launch)
@@ -100,7 +105,7 @@ class GroupedMatmul(ABC):
             place = tile - {times("tl.load(entry + 3)", across)}  # among the expert's own tiles
         """)
         if tile.group == 1:
-            source.add(f"first += place // {across} * {tile.rows}\nfirst_column = place % {across} * {tile.columns}")
+            source.add(f"first += place // {across} * {tile.rows}\nfirst_column = place % {across} * {self._span}")
             return
         source.add(f"""
             # Row tiles run in even groups of at most {tile.group}, which share the weights in L2.
@@ -110,7 +115,7 @@ class GroupedMatmul(ABC):
             group_size = tl.minimum(group_size, row_tiles - group_start)
             place -= {times("group_start", across)}
             first += (group_start + place % group_size) * {tile.rows}
-            first_column = place // group_size * {tile.columns}
+            first_column = place // group_size * {self._span}
         """)
 
     def emit_tile(self, source: Source) -> None:
@@ -145,7 +150,7 @@ class GroupedMatmul(ABC):
         for rows, products in zip(self.inputs, loops, strict=True):
             if self.schedule.in_8_bits:
                 index = "token" if self.reads_tokens else "row"
-                EightBitLoop(rows, index, self._readers, f"for start in {steps}:").emit(source)
+                EightBitSteps(rows, index, self._readers).emit_loop(source, f"for start in {steps}:")
                 continue
             with source.block(f"for start in {steps}:"):
                 emit_step(source, self.schedule, rows, products)
@@ -156,6 +161,17 @@ class GroupedMatmul(ABC):
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")
             elif panel.pairing == "halves":
                 source.add(f"{', '.join(panel.names)} = {halves(panel.name, 'ROWS', 2 * tile.columns)}")
+
+    def _emit_sweep(self, source: Source) -> None:
+        tile, rows = self.tile, self.inputs[0]
+        emit_row_indices(source, [rows, *self.others])
+        steps = EightBitSteps(rows, "row", self._readers)
+        steps.emit_kept_rows(source)
+        source.add(f"left = first_column\nright = tl.minimum(left + {self._span}, {self.matmul.width})")
+        with source.block(f"for column in tl.range(left, right, {tile.columns}, num_stages={tile.stages}):"):
+            source.add("first_column = column")
+            steps.emit_unrolled(source)
+            self._emit_pieces(source)
 
     def _emit_halves(self, source: Source) -> None:
         for first, total in (("first", self.matmul.name), ("(first + ROWS)", "lower")):

@@ -34,6 +34,7 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "group": (1, 8, 16, 32),
         **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped", "halves"), (False, True)),
         "pieces": (1, 2),
+        "sweep": (1, 16, 32),
         "registers": (0,),
     }
 
@@ -53,7 +54,9 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
             for each, copies in strips
         )
     read, up = as_read(spec, schedule.densifies, schedule.in_8_bits), schedule.up
-    if up.rows != schedule.down.rows or up.halves or (schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1)):
+    if up.rows != schedule.down.rows or up.halves or up.sweep > 1:
+        return False
+    if schedule.in_8_bits and (up.columns, up.pieces) != (BLOCK, 1):
         return False
     return all(
         tile.tail_rows < tile.rows
@@ -61,6 +64,7 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
         and tile.columns >= 16 * tile.pieces
         and (not tile.swapped or (read.format is not None and not schedule.in_8_bits))
         and (not tile.halves or (schedule.in_8_bits and (tile.rows, tile.tail_rows, tile.pieces) == (128, 0, 1)))
+        and (tile.sweep == 1 or (schedule.in_8_bits and matmul.depth <= 512 and not (tile.halves or tile.programs)))
         and _fits_scales(read, tile)
         and tile == fitted(read, matmul, tile, target, schedule.aligned)
         for tile, matmul in ((up, up_matmul(read)), (schedule.down, down_matmul(read)))

@@ -38,6 +38,7 @@ class Tile:
     pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
     swapped: bool = False  # the weights are the left factor, which Hopper takes from registers, where they are unpacked
     halves: bool = False  # in 8 bits, the rows are multiplied in two turns, by half as many warps
+    sweep: int = 1  # in 8 bits, a program reads short rows once, and keeps them for so many runs of `columns`
     registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
 
 
@@ -121,6 +122,8 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
         if rows_per_expert <= 48:
             return Tile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
         tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=True, tma_rows=is_down, tma_store=is_down, group=16)
+        if is_down and target.tma and _repays_a_sweep(spec, matmul, target, rows_per_expert):
+            return replace(tile, columns=64, warps=4, stages=3, sweep=32, group=1)
         if is_down and matmul.depth <= 512 and target.tma:
             return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         if is_down and target.tma:
@@ -131,11 +134,19 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
     if rows_per_expert <= 8 and spec.format.name == "int4" and matmul.depth <= 512:  # too few bytes for a program each
         return Tile(16, 64, BLOCK, warps=4, stages=3, programs=4 * target.multiprocessors)
+    if rows_per_expert <= 8 and spec.format.name == "fp8_block" and matmul.depth > 512:  # keeps more bytes in flight
+        return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
     if rows_per_expert <= 24 or not target.tma:
         return Tile(16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64, 64, BLOCK, warps=4, stages=3)
     rows, tail_rows = (64, 0) if rows_per_expert <= 48 else (128, 64)
     columns = 64 if is_int8 and (rows == 64 or not is_down) else 128
     return Tile(rows, columns, 64 if is_int8 else BLOCK, columns // 16, 4, tail_rows, tma_weights=True, swapped=True)
+
+
+def _repays_a_sweep(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float) -> bool:
+    """Two programs with all their rows must fit on a multiprocessor, and there must be work for many such."""
+    results = spec.experts * min(rows_per_expert, 768) * matmul.width  # the last bucket starts at 768
+    return matmul.depth <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
@@ -167,24 +178,18 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
         )
     if tile.rows <= 64 and matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2:
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
-    tma, row_bytes = target.tma and spec.dtype.itemsize == 2, _row_bytes(spec)
-    result_bytes = row_bytes if matmul.name == "up" else spec.dtype.itemsize
+    tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(
         tile,
         columns=tile.columns if spec.format else min(tile.columns, max(16, power_of_two(matmul.width))),
         depth=tile.depth if spec.format else max(16, min(tile.depth, power_of_two(matmul.depth))),
         tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul),
-        tma_rows=tile.tma_rows and tma and matmul.depth * row_bytes % TMA_ALIGNMENT == 0,
-        tma_store=tile.tma_store and tma and matmul.width * result_bytes % TMA_ALIGNMENT == 0,
+        tma_rows=tile.tma_rows and tma and matmul.depth * 2 % TMA_ALIGNMENT == 0,
+        tma_store=tile.tma_store and tma and matmul.width * 2 % TMA_ALIGNMENT == 0,
     )
     while shared_memory(spec, matmul, tile) > target.shared_memory:
         tile = _shrunk(tile, spec.format)
     return tile
-
-
-def _row_bytes(spec: BlockSpec) -> int:
-    """Of one entry of the tokens or the activations."""
-    return 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
 
 
 def _tma_can_read(spec: BlockSpec, matmul: Matmul) -> bool:
@@ -207,15 +212,17 @@ def shared_memory(spec: BlockSpec, matmul: Matmul, tile: Tile) -> int:
     stored = stored[: len(matmul.results)]
     is_packed = spec.format is not None and spec.format.name == "int4"
     column_bytes = sum(dtype.itemsize for dtype in stored) / (4 if is_packed else 1)
-    row_bytes = _row_bytes(spec)
+    row_bytes = 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
     pipeline = int(tile.stages * tile.depth * (tile.rows * row_bytes + tile.columns * column_bytes))
+    if tile.sweep > 1:
+        pipeline = ceil_div(matmul.depth, BLOCK) * BLOCK * (tile.rows + tile.stages * tile.columns)
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
     if tile.swapped or row_bytes == 1:  # only the scales
         converted = 8192
     result = tile.rows * tile.columns * spec.dtype.itemsize // tile.pieces
     barriers = 1024
-    # A persistent program loads its next tile while it stores this one.
-    return barriers + (pipeline + converted + result if tile.programs else max(pipeline + converted, result))
+    loads_while_it_stores = tile.programs or tile.sweep > 1
+    return barriers + (pipeline + converted + result if loads_while_it_stores else max(pipeline + converted, result))
 
 
 def _shrunk(tile: Tile, form: Format | None) -> Tile:

@@ -26,7 +26,7 @@ IN_8_BITS = [
     Quantized("int8", activations="int8", **_ODD),
     Quantized("fp8_block", hidden=144, inner=528),
     Quantized("int8", activations="int8", hidden=144, inner=528),
-    Quantized("int8", activations="int8", hidden=136, inner=520),  # rows that are aligned in 16 bits, but not in 8
+    Quantized("int8", activations="int8", hidden=136, inner=520),  # the weights' rows do not start on 16 bytes
 ]
 
 
@@ -39,6 +39,12 @@ def test_quantised_weights_match_their_dequantised_values(case, device, monkeypa
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[case.dtype])
 
 
+def test_long_fp8_rows_for_a_few_tokens(device):
+    layer = QuantizedLayer(Quantized("fp8_block", experts=2, hidden=520, inner=528), device)
+    inputs = layer.inputs(5)
+    assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.float16])
+
+
 @pytest.mark.parametrize("case", [Quantized("fp8_block"), Quantized("int8"), Quantized("int4", 96)], ids=str)
 def test_quantised_decoding_in_several_steps_with_dropped_slots(case, device, monkeypatch):
     monkeypatch.setattr(tiles, "quantized_strip", lambda *_: tiles.Strip(32, 128, warps=2))
@@ -48,14 +54,13 @@ def test_quantised_decoding_in_several_steps_with_dropped_slots(case, device, mo
     assert_rows_close(layer(x, ids, weights), layer.reference(x, ids, weights), TOLERANCE[case.dtype])
 
 
-@pytest.mark.parametrize("case", IN_8_BITS, ids=str)
-def test_8_bit_arithmetic_matches_rounded_tokens_and_activations(case, device):
+def check_8_bits(case, device, counts):
     """A value on the edge may round the other way, so the bound is a fraction of what the rounding itself changes."""
     layer, place = QuantizedLayer(case, device), torch.empty(0, device=device).device
     if kernels.interpreting() and case.format == "fp8_block":
         pytest.skip("the interpreter rounds to e4m3 wrongly")
     has_8_bits = kernels.has_kernels(case.dtype, place) and (case.format == "int8" or kernels.target_of(place).fp8)
-    for tokens in (50, 200):
+    for tokens in counts:
         inputs = layer.inputs(tokens)
         got, rounded, exact = layer(*inputs), layer.reference(*inputs, in_8_bits=True), layer.reference(*inputs)
         if has_8_bits:
@@ -63,6 +68,28 @@ def test_8_bit_arithmetic_matches_rounded_tokens_and_activations(case, device):
             assert ((got - rounded).norm(dim=1) < (rounded - exact).norm(dim=1)).all()
         else:
             assert_rows_close(got, exact, TOLERANCE[case.dtype])
+
+
+@pytest.mark.parametrize("case", IN_8_BITS, ids=str)
+def test_8_bit_arithmetic_matches_rounded_tokens_and_activations(case, device):
+    check_8_bits(case, device, (50, 200))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Quantized("fp8_block", hidden=2256, inner=256),
+        Quantized("fp8_block", hidden=200, inner=72),
+        Quantized("int8", activations="int8", experts=2, hidden=2056, inner=144),
+    ],
+    ids=str,
+)
+def test_short_8_bit_rows_are_kept_for_many_columns(case, device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(tiles, "_repays_a_sweep", lambda *_: asked.append(True) or True)
+    check_8_bits(case, device, (140,))
+    place = torch.empty(0, device=device).device
+    assert asked or not (kernels.has_kernels(case.dtype, place) and kernels.target_of(place).tma)
 
 
 @pytest.mark.parametrize("case", [IN_8_BITS[0], WEIGHTS_ALONE[3], WEIGHTS_ALONE[5]], ids=str)

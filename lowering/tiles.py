@@ -110,6 +110,10 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     return replace(persistent if can_persist and matmul.depth <= 512 else tile, group=1 if matmul.depth <= 4096 else 8)
 
 
+def _stays_in_l2(matmul: Matmul) -> bool:
+    return matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2
+
+
 def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
     """Gathering slows a matmul by about 6%, and the copy costs the same however many columns read it."""
     return rows_per_expert > 192 and matmul.width * len(matmul.results) > 4096
@@ -121,14 +125,15 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     if in_8_bits:  # a step takes one block of scales, and the first matmul's columns are one group of the second's
         if rows_per_expert <= 48:
             return Tile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
-        tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=True, tma_rows=is_down, tma_store=is_down, group=16)
-        if is_down and target.tma and _repays_a_sweep(spec, matmul, target, rows_per_expert):
-            return replace(tile, columns=64, warps=4, stages=3, sweep=32, group=1)
-        if is_down and matmul.depth <= 512 and target.tma:
+        group = 1 if _stays_in_l2(matmul) else 8 if is_down and target.tma else 16
+        tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=True, tma_rows=is_down, tma_store=is_down, group=group)
+        if not (is_down and target.tma):
+            return tile if is_down else replace(tile, tail_rows=64)
+        if _repays_a_sweep(spec, matmul, target, rows_per_expert):
+            return replace(tile, columns=64, warps=4, stages=3, sweep=32)
+        if matmul.depth <= 512:
             return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
-        if is_down and target.tma:
-            return replace(tile, warps=4, stages=3, halves=True, group=8)
-        return tile if is_down else replace(tile, tail_rows=64)
+        return replace(tile, warps=4, stages=3, halves=True)
     is_int8 = spec.format.name == "int8"
     if rows_per_expert <= 8 and is_int8 and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
@@ -176,7 +181,7 @@ def fitted(spec: BlockSpec, matmul: Matmul, tile: Tile, target: Target, aligned:
         tile = Tile(
             rows, columns, BLOCK if spec.format else 32, warps=4, stages=min(tile.stages, 3), pieces=tile.pieces
         )
-    if tile.rows <= 64 and matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2:
+    if tile.rows <= 64 and _stays_in_l2(matmul):
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(

@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from moe_compiler.lowering.schedule import token_buckets
+from moe_compiler.lowering.schedule import choose, token_buckets
 from moe_compiler.lowering.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.quantization.formats import make_format
@@ -76,6 +76,13 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
 def test_training_fits_and_uses_no_atomics(case, target):
     kernels = compile_and_check(Layer(case, "meta").spec, target, 8192, compile_training)
     assert not any("atomic" in kernel.asm["ttir"] for kernel in kernels.values())
+
+
+def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():
+    plain = Layer(replace(QWEN, experts=256, hidden=7168, inner=256), "meta").spec
+    spec = quantized_spec(plain, make_format("fp8_block", None, None, False))
+    assert choose(spec, TARGETS["sm_90"], 16384).down.sweep > 1
+    assert 2 * compile_and_check(spec, "sm_90", 16384)["down_matmul"].metadata.shared < TARGETS["sm_90"].shared_memory
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])

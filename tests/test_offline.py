@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -199,3 +200,9 @@ def test_missing_extra(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, error = run("explain", tmp_path)
     assert status == 2 and "need transformers" in error
+
+
+def test_the_page_draws_the_kernels_that_the_largest_case_launches(tmp_path):
+    for tokens, names in [(1, "up_matvec down_matvec"), (4096, "count plan up_matmul down_matmul combine")]:
+        moe_compiler.dump(idioms.InterleavedClamped(), tmp_path, tokens=[tokens])
+        assert re.findall(r'"box kernel"><b>(\w+)', (tmp_path / "index.html").read_text()) == names.split()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
 from importlib import resources
 from typing import Any
@@ -16,16 +17,17 @@ from ..report import DeclinedBlock, FusedBlock, folded
 _MAX_STEPS = 16  # in one box
 
 _KERNELS = {
-    "Grouped": [
-        ("plan", "sorts the (token, expert) pairs by expert"),
-        ("up_matmul", "gathers tokens, multiplies, and applies {activation}"),
-        ("down_matmul", "multiplies each expert's rows"),
-        ("combine", "sums each token's rows in fp32"),
-    ],
-    "Decode": [
-        ("up_matvec", "multiplies, and applies {activation}"),
-        ("down_matvec", "multiplies, and sums each token's experts"),
-    ],
+    "count": "counts each expert's pairs",
+    "plan": "sorts the (token, expert) pairs by expert",
+    "quantize_tokens": "rounds the tokens to 8 bits",
+    "spread": "copies the tokens into that order",
+    "up_densify": "converts the first weights",
+    "up_matmul": "multiplies each expert's tokens, and applies {activation}",
+    "down_densify": "converts the second weights",
+    "down_matmul": "multiplies each expert's rows",
+    "combine": "sums each token's rows in fp32",
+    "up_matvec": "multiplies, and applies {activation}",
+    "down_matvec": "multiplies, and sums each token's experts",
 }
 
 
@@ -46,7 +48,8 @@ def render(data: dict[str, Any], files: dict[str, str]) -> str:
     for block in data["blocks"]:
         members = [fused[path] for path in block["paths"]]
         parts.append(f"<h2>{escape(', '.join(paths for paths, _ in folded(members)))}</h2>")
-        parts += [_picture(block, members[0]), _roofline(block["cases"], data["target"]), _sources(block, files)]
+        parts.append(_picture(block, members[0], files))
+        parts += [_roofline(block["cases"], data["target"]), _sources(block, files)]
     return "\n".join(parts) + "\n</html>\n"
 
 
@@ -57,7 +60,7 @@ def _box(title: str, rows: list[tuple[str, str]], kind: str = "") -> str:
     return f'<div class="box {kind}"><b>{escape(title)}</b>{lines}</div>'
 
 
-def _picture(block: dict[str, Any], sizes: FusedBlock) -> str:
+def _picture(block: dict[str, Any], sizes: FusedBlock, files: dict[str, str]) -> str:
     def steps(stage: str) -> list[tuple[str, str]]:
         return [(s["code"], f"{s['ops']:,} op{'s' * (s['ops'] > 1)}") for s in block["steps"] if s["stage"] == stage]
 
@@ -66,7 +69,10 @@ def _picture(block: dict[str, Any], sizes: FusedBlock) -> str:
     )
     tail = _box("The rest, kept as it is" if steps("after") else "Result", steps("after"))
     loop = _box(f"The loop over {sizes.experts} experts, folded", steps("experts"), "loop")
-    kernels = _KERNELS[block["cases"][-1]["form"]] if block["cases"] else [("PyTorch ops", "float64 has no kernels")]
+    kernels = [("PyTorch ops", "float64 has no kernels")]
+    if block["cases"]:
+        launched = re.findall(r"^    (\w+)\[\(", files[block["cases"][-1]["kernels"]], re.MULTILINE)
+        kernels = [(name, _KERNELS[name]) for name in launched]
     fused = "".join(_box(name, [(text.format(activation=sizes.activation), "")], "kernel") for name, text in kernels)
     facts = f"{sizes.experts} experts, top {sizes.top_k}, hidden {sizes.hidden}, inner {sizes.inner}, {sizes.dtype}"
     return (

@@ -8,7 +8,9 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
+import statistics
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -20,6 +22,7 @@ from benchmarks.table import markdown
 from benchmarks.timing import environment, wall_us
 
 BATCH, LENGTH, PROMPT, NEW_TOKENS = 4, 2048, 32, 24
+ROUNDS = 5  # the host's speed drifts by more than eager decoding gains, so the models take turns
 _COMMON = {"num_attention_heads": 16, "num_experts_per_tok": 8, "max_position_embeddings": 4096}
 MODELS = {
     "Granite 1B-A400M": transformers.GraniteMoeConfig(
@@ -39,8 +42,8 @@ MODELS = {
 
 
 @torch.no_grad()
-def measure(name: str, is_ours: bool, ready: Any, turn: Any) -> dict[str, tuple[float, float]]:
-    """Milliseconds for the prefill, and for each generated token. Compiles beside the others, and times in its turn."""
+def measure(name: str, is_ours: bool, ready: Any, turn: Any) -> dict[str, list[float]]:
+    """Milliseconds for the prefill, and for each generated token. Compiles beside the others, and times alone."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -66,12 +69,20 @@ def measure(name: str, is_ours: bool, ready: Any, turn: Any) -> dict[str, tuple[
         for mode in forwards:
             prefill(mode), generate(mode, 4 + NEW_TOKENS), generate(mode, 4)
         torch.cuda.synchronize()
-    finally:
-        ready.wait()
-    with turn:
-        result = {mode: times(mode) for mode in forwards}
-    print(name, "ours" if is_ours else "default", result, file=sys.stderr, flush=True)
-    return result
+        rounds = []
+        for _ in range(ROUNDS):
+            ready.wait()
+            with turn:
+                rounds.append({mode: times(mode) for mode in forwards})
+    except Exception:
+        traceback.print_exc()
+        ready.abort()  # or the others would wait for ever
+        raise
+    print(name, "ours" if is_ours else "default", rounds, file=sys.stderr, flush=True)
+    return {
+        mode: [statistics.median(column) for column in zip(*(each[mode] for each in rounds), strict=True)]
+        for mode in forwards
+    }
 
 
 def main() -> None:

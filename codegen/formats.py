@@ -139,6 +139,13 @@ def emit_quantize(source: Source, form: Format) -> None:
             source.add("return scaled.to(tl.float8e4nv), scale")
 
 
+def emit_quantized(source: Source, name: str, values: str, width: int) -> None:
+    """Define `name` and `scale` from groups of rows that are `width` long. `values` is zero past the rows' end."""
+    source.add(f"{name}, scale = quantize({values})")
+    if width < BLOCK:  # those zeros are then constants, and ptxas 12.8 packs equal pairs of e4m3 values wrongly
+        source.add(f"{name} = tl.where(tl.arange(0, {BLOCK})[None, :] < {width}, {name}, tl.zeros_like({name}))")
+
+
 def in_whole_groups(width: int) -> int:
     """8-bit rows end in zeros, so that each group is one line of the cache and needs no mask."""
     return ceil_div(width, BLOCK) * BLOCK

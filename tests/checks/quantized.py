@@ -25,6 +25,8 @@ IN_8_BITS = [
     Quantized("fp8_block", power_of_two_scales=True, **_ODD),
     Quantized("int8", activations="int8", **_ODD),
     Quantized("fp8_block", hidden=144, inner=528),
+    Quantized("fp8_block", hidden=8, inner=8),  # most of each group is padding
+    Quantized("int8", activations="int8", hidden=40, inner=24),
     Quantized("int8", activations="int8", hidden=144, inner=528),
     Quantized("int8", activations="int8", hidden=136, inner=520),  # the weights' rows do not start on 16 bytes
 ]

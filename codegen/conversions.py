@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from moe_compiler.codegen.formats import emit_quantized, quantized_rows, runs_of, step_scales, widened
+from moe_compiler.codegen.formats import before_padding, quantized_rows, runs_of, step_scales, widened
 from moe_compiler.codegen.panels import PanelReader
 from moe_compiler.codegen.source import Source, load, mask, plus, times, wide
 from moe_compiler.codegen.weights import expert_start, load_scales, matrix_offsets, weight_parameters
@@ -77,7 +77,7 @@ class QuantizeTokens:
     def emit(self, source: Source) -> None:
         spec, groups = self.spec, ceil_div(self.spec.hidden, BLOCK)
         is_wide = needs_int64((self.schedule.max_tokens + _GROUPS) * groups * BLOCK)
-        in_width = overhangs(spec.hidden, BLOCK) and f"(column < {spec.hidden})"
+        in_width = overhangs(spec.hidden, BLOCK) and before_padding("column", spec.hidden, "pairs")
         with source.kernel("quantize_tokens", _QUANTIZES, f"{_GROUPS} groups of {BLOCK} features."):
             source.follow_previous_kernel(self.schedule.dependent_launch)
             source.add(f"""
@@ -86,10 +86,7 @@ class QuantizeTokens:
                 is_token = token < pairs // {spec.slots}
                 column = group[:, None] % {groups} * {BLOCK} + tl.arange(0, {BLOCK})[None, :]
                 at = {times("token[:, None]", spec.hidden)} + column
-            """)
-            values = f"{load('x + at', 'is_token[:, None]', in_width)}.to(tl.float32)"
-            emit_quantized(source, "values", values, spec.hidden)
-            source.add(f"""
+                values, scale = quantize({load("x + at", "is_token[:, None]", in_width)}.to(tl.float32))
                 tl.store(x8 + token[:, None] * {groups * BLOCK} + column, values, mask=is_token[:, None])
                 tl.store(x8_scales + group, scale, mask=is_token)
             """)

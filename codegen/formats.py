@@ -139,11 +139,13 @@ def emit_quantize(source: Source, form: Format) -> None:
             source.add("return scaled.to(tl.float8e4nv), scale")
 
 
-def emit_quantized(source: Source, name: str, values: str, width: int) -> None:
-    """Define `name` and `scale` from groups of rows that are `width` long. `values` is zero past the rows' end."""
-    source.add(f"{name}, scale = quantize({values})")
-    if width < BLOCK:  # those zeros are then constants, and ptxas 12.8 packs equal pairs of e4m3 values wrongly
-        source.add(f"{name} = tl.where(tl.arange(0, {BLOCK})[None, :] < {width}, {name}, tl.zeros_like({name}))")
+def before_padding(column: str, width: int, count: str) -> str:
+    """The mask of values that are to be quantised. `count` is any run-time integer that is not negative.
+
+    It hides a mask that would be constant. The padding would then be converted once and used several times, and
+    ptxas 12.8 gives all but one use of a pair of e4m3 values an undefined register.
+    """
+    return f"({column} < {width}{f' - tl.minimum({count}, 0)' * (width < BLOCK)})"
 
 
 def in_whole_groups(width: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from moe_compiler.codegen.combine import Spread
 from moe_compiler.codegen.epilogue import emit_biases, inner_values, routing_weight, weighs_rows
-from moe_compiler.codegen.formats import emit_quantized, in_whole_groups, quantized_rows
+from moe_compiler.codegen.formats import before_padding, in_whole_groups, quantized_rows
 from moe_compiler.codegen.matmul import GroupedMatmul
 from moe_compiler.codegen.rows import Rows
 from moe_compiler.codegen.source import Source, triton_type
@@ -53,9 +53,10 @@ class Up(_Forward):
         result = inner_values(spec, self.matmul)
         if self.schedule.in_8_bits:
             if overhangs(spec.inner, BLOCK):
-                result = f"tl.where(first_column + tl.arange(0, {BLOCK})[None, :] < {spec.inner}, {result}, 0.0)"
-            emit_quantized(source, "result", result, spec.inner)
+                inside = before_padding(f"first_column + tl.arange(0, {BLOCK})[None, :]", spec.inner, "first")
+                result = f"tl.where({inside}, {result}, 0.0)"
             source.add(f"""
+                result, scale = quantize({result})
                 scale_at = h_scales + row * {ceil_div(spec.inner, BLOCK)} + first_column // {BLOCK}
                 tl.store(scale_at, scale, mask=row < end)
             """)

@@ -30,11 +30,18 @@ def assert_no_running_matmul_loses_its_registers(ptx):
         assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}
 
 
+def assert_each_converted_e4m3_pair_has_one_use(ptx):
+    """ptxas 12.8 gives the other uses an undefined register."""
+    for register in re.findall(r"cvt\.rn\.satfinite\.e4m3x2\.f32\s+(%\w+)", ptx):
+        assert len(re.findall(rf"{register}\b", ptx)) == 2, register
+
+
 def compile_and_check(spec, target, tokens, compile_all=compile_kernels):
     kernels = compile_all(spec, tokens, target)
     assert len(kernels) >= 2
     for name, kernel in kernels.items():
         assert_no_running_matmul_loses_its_registers(kernel.asm.get("ptx", ""))
+        assert_each_converted_e4m3_pair_has_one_use(kernel.asm.get("ptx", ""))
         assert kernel.metadata.shared <= TARGETS[target].shared_memory, f"{name} at {tokens} tokens"
     return kernels
 
@@ -76,6 +83,11 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
 def test_training_fits_and_uses_no_atomics(case, target):
     kernels = compile_and_check(Layer(case, "meta").spec, target, 8192, compile_training)
     assert not any("atomic" in kernel.asm["ttir"] for kernel in kernels.values())
+
+
+def test_fp8_rows_that_are_shorter_than_a_group_compile_soundly():
+    plain = Layer(Case(hidden=125, inner=72), "meta").spec
+    compile_and_check(quantized_spec(plain, make_format("fp8_block", None, None, False)), "sm_90", 300)
 
 
 def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():

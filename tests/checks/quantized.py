@@ -85,7 +85,7 @@ def test_fp8_rows_that_are_shorter_than_a_group(hidden, inner, device):
     for tokens in (50, 200):
         inputs = layer.inputs(tokens)
         rounded, exact = layer.reference(*inputs, in_8_bits=True), layer.reference(*inputs)
-        assert (layer(*inputs) - exact).norm() < 1.25 * (rounded - exact).norm()
+        assert (layer(*inputs) - exact).norm() < 1.15 * (rounded - exact).norm()
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def choose(module: nn.Module, values: Values, keywords: Keywords) -> Choice | No
     if chosen:
         plan, tensors = chosen
         if not (plan.untrainable and _need_gradients(module, values, tensors)):
-            return _with_source(module, module, plan, tensors)
+            return _with_source(module, "", plan, tensors)
         reason = f"this call needs gradients, and {plan.untrainable}"
     if (store := store_of(module)) is not None:
         cause = reason or "the analysis declined a call like this one before"
@@ -118,18 +118,20 @@ def _choose_shortcut(module: nn.Module, state: State, holder: str, values: Value
     else:
         state.shortcuts.prepare(module, holder, values, keywords)
     chosen = _first_match(state.shortcuts.plans, module, values, keywords)
-    return chosen and _with_source(module, getattr(module, holder) if holder else module, *chosen)
+    return chosen and _with_source(module, holder, *chosen)
 
 
-def _with_source(module: nn.Module, block: nn.Module, plan: Plan, tensors: list[torch.Tensor]) -> Choice:
+def _with_source(module: nn.Module, holder: str, plan: Plan, tensors: list[torch.Tensor]) -> Choice:
     if plan.adapters:
         return plan, Adapted(module, tensors, plan.adapters)
-    return plan, tensors or block._modules[STORE]
+    return plan, tensors or (getattr(module, holder) if holder else module)._modules[STORE]
 
 
 def _need_gradients(module: nn.Module, values: Values, tensors: Iterable[torch.Tensor] = ()) -> bool:
     """DataParallel's replicas have no `parameters()`, so their weights are asked too."""
-    groups = (values, tensors, module.parameters()) if torch.is_grad_enabled() else ()
+    if not torch.is_grad_enabled():
+        return False
+    groups = (values, tensors, module.parameters())
     return any(isinstance(value, torch.Tensor) and value.requires_grad for group in groups for value in group)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import types
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -16,8 +15,7 @@ import torch
 from . import cache
 from .lowering.target import INTERPRETER, Target
 from .lowering.tiles import TMA_ALIGNMENT
-
-Run = Callable[..., Any]
+from .torch_state import current_card
 
 
 def interpreting() -> bool:
@@ -82,13 +80,13 @@ class Kernels:
     """The generated files of one op on one device. Each is written and compiled at its first use."""
 
     def __init__(self, stem: str, device: torch.device) -> None:
-        self._stem, self._device = stem, device
-        self._runs: dict[Hashable, Run] = {}
+        self._stem, self._device, self._is_card = stem, device, device.type == "cuda"
+        self._runs: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, key: Hashable, write: Callable[[Target], str], *arguments: torch.Tensor) -> Any:
         """`key` stands for the file that `write` gives."""
         device = self._device
-        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+        if self._is_card and current_card() != device.index:
             with torch.cuda.device(device):
                 return self(key, write, *arguments)
         signature = (key, *[(tensor.dtype, tensor.data_ptr() % 16) for tensor in arguments])  # all that Triton looks at
@@ -96,10 +94,12 @@ class Kernels:
             return run(*arguments)
         from triton import OutOfResources
 
+        from .quick_launch import with_quick_launches
+
         target = target_of(device)
         while True:
             run = cache.load(write(target), self._stem).run
-            run = _with_quick_launches(run, device) if target.is_nvidia and not interpreting() else run
+            run = with_quick_launches(run, device.index) if target.is_nvidia and not interpreting() else run
             try:
                 result = run(*arguments)
             except OutOfResources as error:  # a release of Triton may lay out shared memory unlike those tested
@@ -108,28 +108,3 @@ class Kernels:
             else:
                 self._runs[signature] = run
                 return result
-
-
-class _QuickLaunch:
-    """A kernel that always gets like arguments. Triton takes longer to look at them than a decode step runs."""
-
-    def __init__(self, kernel: Any, current_stream: Callable[[], int]) -> None:
-        self._kernel, self._current_stream, self._compiled = kernel, current_stream, None
-
-    def __getitem__(self, grid: tuple[int, ...]) -> Run:
-        def launch(*arguments: Any, **options: Any) -> None:
-            if self._compiled is None:
-                self._compiled = self._kernel[grid](*arguments, **options)
-            else:
-                self._compiled[(*grid, 1, 1)](*arguments, stream=self._current_stream())
-
-        return launch
-
-
-def _with_quick_launches(run: Run, device: torch.device) -> Run:
-    from triton import JITFunction
-    from triton.runtime import driver
-
-    stream, scope = functools.partial(driver.active.get_current_stream, device.index), run.__globals__
-    kernels = {name: _QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, JITFunction)}
-    return types.FunctionType(run.__code__, scope | kernels, argdefs=run.__defaults__)

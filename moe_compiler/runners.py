@@ -12,9 +12,11 @@ from .lowering.spec import BlockSpec
 from .portable import Portable
 from .quantization import cpu
 
+_CPU = torch.device("cpu")
+
 
 def runner(spec: str, device: torch.device) -> Launcher | Portable:
-    return _runner(spec, device, interpreting())
+    return _runner(spec, device, device == _CPU and interpreting())  # the environment is slow to read
 
 
 @functools.lru_cache(maxsize=1024)

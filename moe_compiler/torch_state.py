@@ -16,12 +16,17 @@ def is_watched(tensor: torch.Tensor) -> bool:
     """Is a compiler, a tracer, a dispatch mode, a subclass or a transform at work, which must see a real op?"""
     if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
         return True
-    return bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing() or is_transformed()
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing() or is_transformed()
 
 
 def is_transformed() -> bool:
     """Is forward-mode differentiation or a `torch.func` transform active?"""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def current_card() -> int:
+    """`torch.cuda.current_device` for callers that hold a CUDA tensor, so need no check that CUDA has started."""
+    return torch._C._cuda_getDevice()
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

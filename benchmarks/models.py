@@ -1,15 +1,14 @@
 """Time whole models in bf16 with random weights, as transformers runs them and after `rewrite`.
 
-`python -m benchmarks.models`. The method is in docs/performance.md.
+`python -m benchmarks.models [--only eager]`. The method is in docs/performance.md.
 """
 
 from __future__ import annotations
 
-import itertools
+import argparse
 import multiprocessing
 import os
 import statistics
-import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -22,7 +21,7 @@ from benchmarks.table import markdown
 from benchmarks.timing import environment, wall_us
 
 BATCH, LENGTH, PROMPT, NEW_TOKENS = 4, 2048, 32, 24
-ROUNDS = 5  # the host's speed drifts by more than eager decoding gains, so the models take turns
+ROUNDS = 7  # the host's speed drifts, so the two sides take turns
 _COMMON = {"num_attention_heads": 16, "num_experts_per_tok": 8, "max_position_embeddings": 4096}
 MODELS = {
     "Granite 1B-A400M": transformers.GraniteMoeConfig(
@@ -41,60 +40,91 @@ MODELS = {
 }
 
 
-@torch.no_grad()
-def measure(name: str, is_ours: bool, ready: Any, turn: Any) -> dict[str, list[float]]:
-    """Milliseconds for the prefill, and for each generated token. Compiles beside the others, and times alone."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).eval()
-        long, short = torch.randint(2, 40000, (BATCH, LENGTH)), torch.randint(2, 40000, (1, PROMPT))
-    forwards = {"eager": model, "compiled": torch.compile(model, dynamic=False)}
+Turn = tuple[float, float]  # milliseconds for the prefill, and for each generated token
+Turns = dict[tuple[str, bool], list[Turn]]  # by the model's name, and whether it is rewritten
 
-    def prefill(mode: str) -> None:
-        forwards[mode](long, use_cache=False)
 
-    def generate(mode: str, count: int) -> None:
-        """With a static cache, transformers compiles the decoding step."""
-        cache = {"cache_implementation": "static"} if mode == "compiled" else {}
-        model.generate(short, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **cache)
+class Side:
+    """One model, ready to be timed."""
 
-    def times(mode: str) -> tuple[float, float]:
-        many, few = (wall_us(generate, [(mode, count)], 0.2) for count in (4 + NEW_TOKENS, 4))
-        return wall_us(prefill, [(mode,)], 0.4) / 1e3, (many - few) / NEW_TOKENS / 1e3
-
-    try:
+    def __init__(self, name: str, is_ours: bool, is_compiled: bool) -> None:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.model = transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).eval()
+            self.long, self.short = torch.randint(2, 40000, (BATCH, LENGTH)), torch.randint(2, 40000, (1, PROMPT))
         if is_ours:
-            moe_compiler.rewrite(model, strict=True)
-        for mode in forwards:
-            prefill(mode), generate(mode, 4 + NEW_TOKENS), generate(mode, 4)
+            moe_compiler.rewrite(self.model, strict=True)
+        self.forward = torch.compile(self.model, dynamic=False) if is_compiled else self.model
+        self.cache = {"cache_implementation": "static"} if is_compiled else {}  # with it, decoding is compiled
+        self.prefill(), self.generate(4 + NEW_TOKENS), self.generate(4)
         torch.cuda.synchronize()
-        rounds = []
+
+    @torch.no_grad()
+    def prefill(self) -> None:
+        self.forward(self.long, use_cache=False)
+
+    def generate(self, count: int) -> None:
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        self.model.generate(self.short, do_sample=False, pad_token_id=0, **lengths, **self.cache)
+
+    def turn(self) -> Turn:
+        many, few = (wall_us(self.generate, [(count,)], 0.2) for count in (4 + NEW_TOKENS, 4))
+        return wall_us(self.prefill, [()], 0.4) / 1e3, (many - few) / NEW_TOKENS / 1e3
+
+
+def eager() -> Turns:
+    """Eager decoding is bound by the host, and one process can be slower than another, so both sides share one."""
+    turns: Turns = {}
+    for name in MODELS:
+        sides = {is_ours: Side(name, is_ours, is_compiled=False) for is_ours in (False, True)}
+        for _ in range(ROUNDS):
+            for is_ours, side in sides.items():
+                turns.setdefault((name, is_ours), []).append(side.turn())
+    return turns
+
+
+def compiled() -> Turns:
+    """Each model compiles in a process of its own, beside the others, and is timed alone."""
+    cases = [(name, is_ours) for name in MODELS for is_ours in (False, True)]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        ready, lock = manager.Barrier(len(cases)), manager.Lock()
+        results = {case: pool.submit(_compiled_turns, *case, ready, lock) for case in cases}
+    return {case: result.result() for case, result in results.items()}
+
+
+def _compiled_turns(name: str, is_ours: bool, ready: Any, lock: Any) -> list[Turn]:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
+    try:
+        side, turns = Side(name, is_ours, is_compiled=True), []
         for _ in range(ROUNDS):
             ready.wait()
-            with turn:
-                rounds.append({mode: times(mode) for mode in forwards})
+            with lock:
+                turns.append(side.turn())
     except Exception:
         traceback.print_exc()
         ready.abort()  # or the others would wait for ever
         raise
-    print(name, "ours" if is_ours else "default", rounds, file=sys.stderr, flush=True)
-    return {
-        mode: [statistics.median(column) for column in zip(*(each[mode] for each in rounds), strict=True)]
-        for mode in forwards
-    }
+    return turns
+
+
+def _cell(theirs: tuple[float, ...], ours: tuple[float, ...]) -> str:
+    before, after = statistics.median(theirs), statistics.median(ours)
+    ratios = [first / second for first, second in zip(theirs, ours, strict=True)]
+    return f"{before / after:.2f}x ({before:.1f} to {after:.1f} ms; turns {min(ratios):.2f}x to {max(ratios):.2f}x)"
 
 
 def main() -> None:
-    cases = [(name, is_ours) for name in MODELS for is_ours in (False, True)]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        ready, turn = manager.Barrier(len(cases)), manager.Lock()
-        results = {case: pool.submit(measure, *case, ready, turn) for case in cases}
-    table = [["Model", "Mode", f"Prefill of {BATCH}x{LENGTH}", "Decode, for each token"]]
-    for name, mode in itertools.product(MODELS, ("eager", "compiled")):
-        pairs = zip(*(results[name, is_ours].result()[mode] for is_ours in (False, True)), strict=True)
-        table.append([name, mode, *(f"{theirs / ours:.2f}x ({theirs:.1f} to {ours:.1f} ms)" for theirs, ours in pairs)])
+    modes = {"compiled": compiled, "eager": eager}  # in this order, since `eager` keeps its memory
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=modes)
+    only = parser.parse_args().only
+    table = [["Model", "Both sides", f"Prefill of {BATCH}x{LENGTH}", "Decode, for each token"]]
+    for mode in [only] if only else modes:
+        turns = modes[mode]()
+        for name in MODELS:
+            columns = (zip(*turns[name, is_ours], strict=True) for is_ours in (False, True))
+            table.append([name, mode, *map(_cell, *columns)])
     print(f"{environment()}, transformers {transformers.__version__}\n\n{markdown(table)}")
 
 

@@ -77,18 +77,21 @@ def main() -> int:
     device, sizes, tokens = ("cpu", (32, 16, 64, 8), 256) if is_smoke else ("cuda", (2048, 1024, 64, 8), 8192)
     torch.manual_seed(0)
     x, kinds = torch.randn(tokens, sizes[0], device=device).bfloat16(), (Dropless, Capacity, ExpertChoice)
-    blocks, rows = [], []
+    originals, blocks, checks = [], [], []
     for kind in kinds:
         with torch.device(device):
-            original = kind(*sizes).bfloat16().eval()
+            originals.append(original := kind(*sizes).bfloat16().eval())
         blocks.append(block := copy.deepcopy(original))
         start = time.perf_counter()
         moe_compiler.rewrite(block, (x,), strict=True)
         seconds = time.perf_counter() - start
         got, want = block(x).float(), original(x).float()
+        checks.append((seconds, float((got - want).norm() / want.norm())))
+    rows = []
+    for original, block, check in zip(originals, blocks, checks, strict=True):
         before = host_us(original, x) if is_smoke else timing.wall_us(original, [(x,)])
         after = host_us(block, x) if is_smoke else timing.wall_us(block, [(x,)] * 4)
-        rows.append((seconds, float((got - want).norm() / want.norm()), before, after))
+        rows.append((*check, before, after))
     if is_smoke:
         times = [after for *_, after in rows]
     else:

@@ -30,6 +30,7 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.BiasGradient: weight_gradient.BiasGradientPrinter,
     steps.Densify: conversions.DensifyPrinter,
     steps.QuantizeTokens: conversions.QuantizeTokensPrinter,
+    steps.QuantizeRows: conversions.QuantizeRowsPrinter,
     steps.Spread: combine.SpreadPrinter,
     steps.Combine: combine.CombinePrinter,
     steps.Clear: combine.ClearPrinter,

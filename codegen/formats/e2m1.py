@@ -1,36 +1,87 @@
-"""Read E2M1 weights, four to a 16-bit word: a sign, two bits of exponent, and one more."""
+"""Read E2M1 weights: a sign, two bits of exponent, and one more.
+
+At the low end of a wider float's exponent, the code's bits make its value over a power of two, subnormals included.
+"""
 
 from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.reader import FormatReader, Widening
+from moe_compiler.codegen.formats.fp8 import Fp8Reader
+from moe_compiler.codegen.formats.nibbles import NibbleReader
+from moe_compiler.codegen.formats.reader import BAND, HEADROOM, Widening, emit_ptx, times_ptx, twice
 from moe_compiler.codegen.parts.source import Source, triton_type
+from moe_compiler.lowering.ir.formats import BLOCK
 
-# At the low end of a wider float's exponent, the code's bits make its value over a power of two, subnormals included.
-# Each row: PTX's type, how far the bits move, and the bits of that power: 2^126 and 2^14.
-_BITS = {torch.bfloat16: ("bf16x2", 6, 0x7E80), torch.float16: ("f16x2", 9, 0x7400)}
+_PLACES = {
+    # One multiplication makes two copies of the code: one for the sign, and one for the rest.
+    torch.bfloat16: [
+        "and.b32 a, shift, 8; shr.b32 a, words, a; and.b32 b, shift, 4; shl.b32 c, 0x000F000F, b; and.b32 a, a, c;",
+        "shr.b32 c, 0x1040, b; mul.lo.s32 a, a, c; and.b32 values, a, 0x81C081C0;",
+    ],
+    # Here the two copies would overlap.
+    torch.float16: [
+        "sub.s32 a, 12, shift; shl.b32 a, words, a; shr.b32 b, a, 3; and.b32 b, b, 0x0E000E00;",
+        "lop3.b32 values, a, 0x80008000, b, 0xEA;",
+    ],
+}
+_LOOKUP = [
+    ".reg .b32 x, y, odd, late; mov.b64 {x, y}, $1; and.b32 odd, $2, 1; shr.b32 late, $2, 1; shl.b32 shift, odd, 2;",
+    # Bring the run's codes of all four words into 16 bits, and look up their sizes.
+    "prmt.b32 a, x, y, 0x5140; prmt.b32 b, x, y, 0x7362; shr.b32 a, a, shift; sub.s32 shift, 4, shift;",
+    "shl.b32 b, b, shift; lop3.b32 a, a, b, 0x0F0F0F0F, 0xE4; and.b32 a, a, 0x77777777;",
+    "shl.b32 c, late, 4; shr.b32 a, a, c; prmt.b32 values, $3, $4, a;",
+    # Take their signs from the bytes that hold them.
+    "mad.lo.s32 c, late, 0x1111, 0x6420; prmt.b32 a, x, y, c; shl.b32 a, a, shift;",
+    "lop3.b32 $0, a, 0x80808080, values, 0xEA;",
+]
 
 
-class E2M1Reader(FormatReader):
-    def emit_widen(self, source: Source, to: Widening) -> None:
-        dtype = triton_type(to.dtype)
-        with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "One nibble of each word, as E2M1."):
-            if to.dtype not in _BITS or not to.inline_ptx:
-                source.add(f"""
-                    code = (words >> SHIFT).to(tl.uint16)
-                    bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
-                    return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0).to({dtype})
-                """)
-                return
-            kind, shift, power = _BITS[to.dtype]
-            kept, factor = (f"{0x10001 * bits:#x}" for bits in (0x8000 | 7 << shift, power))
+class E2M1Reader(NibbleReader):
+    def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
+        source.add(f"""
+            bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
+            return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0).to({triton_type(dtype)})
+        """)
+
+    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
+        power = twice(1 / torch.finfo(dtype).smallest_normal, dtype)
+        return [*_PLACES[dtype], f"mov.b32 a, {power}; {times_ptx('a', dtype)}"]
+
+    def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
+        if not inline_ptx and not source.defines("widen"):
+            self.emit_widen(source, Widening(torch.float32, False, False, False))
+        with source.kernel("unpack_to_fp8", ["block", "drops"], "The weights in a block, each run's `drops` halved."):
             source.add(f"""
-                # Two values at a time: put the sign and the other bits in their places, and multiply.
-                CODE: tl.constexpr = (
-                    f"{{{{ .reg .b32 a, b, c; shr.b32 a, $1, {{SHIFT}}; and.b32 a, a, 0x000F000F; "
-                    "shl.b32 b, a, 12; shl.b32 a, a, {shift}; lop3.b32 a, a, b, {kept}, 0xA8; "
-                    "mov.b32 b, {factor}; mov.b32 c, 0x80008000; fma.rn.{kind} $0, a, b, c; }}"
-                )
-                return tl.inline_asm_elementwise(CODE, "=r,r", [words], {dtype}, True, 2)
+                words, drops, run = block[:, None, :], drops[:, :, None], tl.arange(0, 4)[None, :, None]
+                is_in_band = drops.to(tl.uint32) < {BAND}
             """)
+            if inline_ptx:
+                self._emit_lookup(source)
+            else:
+                source.add(f"""
+                    factors = tl.where(is_in_band, tl.exp2({HEADROOM}.0 - drops), 0.0)
+                    word = tl.arange(0, 4)[None, None, None, :]
+                    codes = ((words >> 4 * run)[:, :, :, None] >> 16 * word).to(tl.int16)
+                    values = (widen(codes, 0) * factors[:, :, :, None]).to(tl.float8e4nv)
+                """)
+            source.add(f"return values.reshape(block.shape[0], {BLOCK})")
+
+    def _emit_lookup(self, source: Source) -> None:
+        """Look the eight sizes up in a table of e4m3 bytes, in which each drop has taken one from the exponents."""
+        sizes = torch.tensor(self.storage.table[:8], device="cpu") * 2**HEADROOM
+        low, high = sizes.to(torch.float8_e4m3fn).view(torch.uint32).tolist()
+        source.add(f"""
+            low = tl.where(is_in_band, {low:#x} - drops * 0x08080800, 0)
+            high = tl.where(is_in_band, {high:#x} - drops * 0x08080808, 0)
+        """)
+        emit_ptx(source, _LOOKUP)
+        source.add("""
+            fours = tl.inline_asm_elementwise(CODE, "=r,l,r,r,r", [words, run, low, high], tl.int32, True, 1)
+            even = tl.join(fours.to(tl.int8), (fours >> 16).to(tl.int8))
+            odd = tl.join((fours >> 8).to(tl.int8), (fours >> 24).to(tl.int8))
+            values = tl.join(even, odd).to(tl.float8e4nv, bitcast=True)
+        """)
+
+    def emit_round(self, source: Source) -> None:
+        Fp8Reader(self.storage).emit_round(source)

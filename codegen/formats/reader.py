@@ -10,6 +10,10 @@ import torch
 from moe_compiler.codegen.parts.source import Source
 from moe_compiler.lowering.ir.formats import WeightFormat
 
+PAIR_TYPES = {torch.bfloat16: "bf16x2", torch.float16: "f16x2"}  # PTX's names for two values in one register
+HEADROOM = 6  # a 4-bit value times 2 to this power still fits e4m3
+BAND = 12  # it stays exact under so many powers of two, from that one down
+
 
 class Widening(NamedTuple):
     """Where a file's `widen` runs, and what it returns."""
@@ -34,6 +38,14 @@ class FormatReader(ABC):
     def emit_widen(self, source: Source, to: Widening) -> None:
         """Define `widen(block)`, or for a packed format `widen(words, SHIFT)`: the codes' values, with no scale."""
 
+    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
+        """Quicker than `widen`: PTX that sets `values` from the codes at bit `shift` of the two `words`.
+
+        It may use the registers `a`, `b` and `c`. The compiler folds whatever depends on `shift` alone. That of an
+        8-bit format runs only on Hopper.
+        """
+        return []
+
     def widened(self, block: str, run: int | str) -> str:
         """Call `widen` for the features whose codes come `run`th in their words."""
         shift = self.storage.bits * run if isinstance(run, int) else f"{self.storage.bits} * {run}"
@@ -47,11 +59,36 @@ class FormatReader(ABC):
         elif self.storage.scale_code == "e4m3":
             with source.kernel("scale_of", ["byte"], "Move an e4m3's bits into fp16's, which any card can do."):
                 source.add("""
-                    bits = byte.to(tl.uint16)
-                    bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+                    bits = byte.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000  # its sign has spread
                     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
                 """)
+
+    def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
+        """Define `unpack_to_fp8(block, drops)`. Only a packed format that quantises tokens too needs this.
+
+        Each element of `block` holds four words. It returns each run's values times `2 ** (HEADROOM - drop)`, or zeros
+        if its drop is not in `range(BAND)`.
+        """
+        raise ValueError(f"{self.storage.name} cannot be widened to e4m3")
 
     def emit_round(self, source: Source) -> None:
         """Return `scaled` in this format, and `scale`. Only a format that quantises tokens too needs this."""
         raise ValueError(f"tokens cannot be rounded to {self.storage.name}")
+
+
+def twice(value: float, dtype: torch.dtype) -> str:
+    """The bits of a register with two copies of the value."""
+    return f"{torch.tensor([value, value], dtype=dtype, device='cpu').view(torch.uint32).item():#010x}"
+
+
+def times_ptx(factor: str, dtype: torch.dtype) -> str:
+    """Multiply `values` by a register. It adds -0, since cards before Hopper cannot multiply bf16 otherwise."""
+    return f"mov.b32 c, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, {factor}, c;"
+
+
+def emit_ptx(source: Source, lines: list[str]) -> None:
+    """Define `CODE`, with the registers that `pair_ptx` expects."""
+    with source.block("CODE: tl.constexpr = ("):
+        for line in ["{ .reg .b32 words, shift, values, a, b, c;", *lines, "}"]:
+            source.add(f'"{line} "')
+    source.add(")")

@@ -12,9 +12,9 @@ from moe_compiler.codegen.parts.products import (
     group_scales,
     widened,
 )
-from moe_compiler.codegen.parts.source import Source, block_start, load, mask, over, plus, times, wide
+from moe_compiler.codegen.parts.source import Source, block_start, counted, load, mask, over, plus, times, wide
 from moe_compiler.codegen.parts.weights import expert_start, load_scales, matrix_offsets, weight_parameters
-from moe_compiler.lowering.ir.formats import BLOCK
+from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import single_panels
 from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.ir.sizes import ceil_div, needs_int64, overhangs
@@ -85,4 +85,28 @@ class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
                 values, scale = quantize({load("x + at", "is_token[:, None]", in_width)}.to(tl.float32))
                 tl.store(x8 + token[:, None] * {groups * BLOCK} + column, values, mask=is_token[:, None])
                 tl.store(x8_scales + group, scale, mask=is_token)
+            """)
+
+
+class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
+    def arguments(self) -> dict[str, str]:
+        tensor = self.step.tensor
+        return by_name(tensor, f"{tensor}8", f"{tensor}8_scales", "pairs")
+
+    def emit(self, source: Source) -> None:
+        step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.width)
+        assert spec.format
+        emit_quantize(source, spec.format)
+        is_wide = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
+        in_width = overhangs(step.width, step.columns) and before_padding("column", step.width, "pairs")
+        rows = load(f"{step.tensor} + {times('row[:, None]', step.width)} + column", "is_row[:, None]", in_width)
+        in_stored = mask("is_row[:, None]", overhangs(stored, step.columns) and f"(column < {stored})")
+        with self.kernel(source, f"{counted(step.rows, 'row')} of `{step.tensor}`."):
+            source.add(f"""
+                row = {times(wide("tl.program_id(0)", is_wide), step.rows)} + tl.arange(0, {step.rows})
+                is_row = row < {over("pairs", spec.slots if step.count == "tokens" else 1)}
+                column = tl.arange(0, {step.columns})[None, :]
+                values, scale = quantize({rows}.to(tl.float32))
+                tl.store({step.tensor}8 + row[:, None] * {stored} + column, values{in_stored})
+                tl.store({step.tensor}8_scales + row, scale, mask=is_row)
             """)

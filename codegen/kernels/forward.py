@@ -41,14 +41,15 @@ class UpPrinter(_Forward[steps.Up]):
     def __init__(self, step: steps.Up, settings: Settings) -> None:
         super().__init__(step, settings)
         spec = step.spec
-        tokens = "x8" if step.in_8_bits else "x"
+        tokens = "x8" if step.reads_8_bits else "x"
         self.inputs = [self.sorted_rows(tokens, "y") if self.tile.tma_rows else self.gathered_rows(tokens)]
         self.pre = PreActivations(self, self.matmul, "pre") if step.keeps_pre else None
         h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if step.in_8_bits else spec.inner)
         self.others = [h, *(self.pre.parts.values() if self.pre else ())]
         self.tensors = (
             spec.weight_at != "output" and "weights",
-            *(("x8_scales", "h_scales") if step.in_8_bits else ()),
+            step.reads_8_bits and "x8_scales",
+            step.in_8_bits and "h_scales",
         )
 
     def emit(self, source: Source) -> None:
@@ -80,8 +81,9 @@ class DownPrinter(_Forward[steps.Down]):
 
     def __init__(self, step: steps.Down, settings: Settings) -> None:
         super().__init__(step, settings)
-        self.inputs, self.others = [self.sorted_rows("h")], [self.result_rows("y")]
-        self.tensors = (step.in_8_bits and "h_scales",)
+        rows = "h8" if step.widens_to_fp8 else "h"
+        self.inputs, self.others = [self.sorted_rows(rows)], [self.result_rows("y")]
+        self.tensors = (step.reads_8_bits and f"{rows}_scales",)
 
     def finish(self, source: Source) -> None:
         self.emit_biases(source)

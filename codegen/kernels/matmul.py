@@ -13,6 +13,8 @@ from moe_compiler.codegen.parts.products import emit_dot_helpers, emit_iteration
 from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
 from moe_compiler.codegen.parts.source import Source, block_start, over, python_tuple, times
 from moe_compiler.codegen.parts.weights import weight_parameters
+from moe_compiler.codegen.parts.widening import WideningLoop
+from moe_compiler.codegen.parts.widening_fp8 import WideningToFp8
 from moe_compiler.lowering.ir.formats import in_whole_groups
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
@@ -33,11 +35,17 @@ class MatmulPrinter(Printer[MatmulStep]):
         self.spec, self.matmul, self.tile = spec, matmul, tile = step.spec, step.matmul, step.tile
         self.piece = tile.columns // tile.pieces
         self.max_rows = settings.max_tokens * spec.slots + tile.rows
-        self._row_width = in_whole_groups(matmul.depth) if step.in_8_bits else matmul.depth
+        self._row_width = in_whole_groups(matmul.depth) if step.reads_8_bits else matmul.depth
         self._span = tile.columns * tile.sweep
-        self._heights = {"": tile.rows // (1 + tile.halves)} | ({"_tail": tile.tail_rows} if tile.tail_rows else {})
+        self._heights = {"": tile.rows // (1 + tile.halves)} | {f"_{rows}": rows for rows in tile.tails}
         self._readers = [PanelReader(spec, matmul, panel, tile, settings.aligned) for panel in matmul.panels]
         self.low_rank = matmul.low_rank and LowRankTerm(spec, matmul, matmul.low_rank, tile, settings)
+
+    @property
+    def _widening(self) -> WideningLoop | None:
+        form = self.spec.format
+        loop = WideningToFp8 if self.step.widens_to_fp8 else WideningLoop
+        return loop(self.step, form, self.settings, self.inputs[0]) if form and self.tile.swapped else None
 
     @abstractmethod
     def finish(self, source: Source) -> None:
@@ -56,18 +64,14 @@ class MatmulPrinter(Printer[MatmulStep]):
         )
 
     def emit(self, source: Source) -> None:
-        emit_dot_helpers(source, self.settings, awaits=self.tile.swapped or self.tile.halves)
-        if self.step.loop == "8_bit_late":
-            emit_finished(source, self.settings)
-        if not self.step.in_8_bits:
-            emit_widen(source, self.spec, self.settings)
+        self._emit_helpers(source)
         name, tile = self.matmul.name, self.tile
         parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
         doc = (
             f"Sorted rows [first, first + {'2 * ' if tile.halves else ''}ROWS) of one expert, by {self._span} columns."
         )
         with source.kernel(f"{name}_tile", parameters, doc):
-            if self.step.loop == "8_bit_sweep":
+            if tile.sweep > 1:
                 self._emit_sweep(source)
             else:
                 self._emit_loop(source)
@@ -85,6 +89,15 @@ class MatmulPrinter(Printer[MatmulStep]):
                 self._emit_place(source)
                 self.emit_tile(source)
 
+    def _emit_helpers(self, source: Source) -> None:
+        emit_dot_helpers(source, self.settings, awaits=self.step.loop in ("widening", "8_bit_halves"))
+        if self.step.loop == "8_bit_late":
+            emit_finished(source, self.settings)
+        if self._widening:
+            self._widening.emit_helpers(source)
+        elif not self.step.in_8_bits:
+            emit_widen(source, self.spec, self.settings)
+
     def arguments(self) -> dict[str, str]:
         return self._arguments(self._heights) | by_name("tiles")
 
@@ -93,7 +106,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         arguments: dict[str, str] = {}
         for rows in [*self.inputs, *self.others]:
             arguments |= rows.arguments(heights)
-        for reader in self._readers:
+        for reader in [self._widening] if self._widening else self._readers:
             arguments |= reader.arguments()
         vectors = [view for _, each in self.matmul.projections for view in (each.bias, *each.scaling) if view]
         arguments |= by_name(*self.low_rank.parameters) if self.low_rank else {}
@@ -128,8 +141,9 @@ class MatmulPrinter(Printer[MatmulStep]):
 
         if not self.tile.tail_rows:
             return run("")
-        with source.block(f"if end - first <= {self.tile.tail_rows}:"):
-            run("_tail")
+        for index, rows in enumerate(self.tile.tails):
+            with source.block(f"{'elif' if index else 'if'} end - first <= {rows}:"):
+                run(f"_{rows}")
         with source.block("else:"):
             run("")
 
@@ -138,19 +152,19 @@ class MatmulPrinter(Printer[MatmulStep]):
         emit_row_indices(source, [*self.inputs, *self.others])
         if self.reads_tokens:
             source.add(f"pair = tl.load(order + row, mask=row < end, other=0)\ntoken = pair // {self.spec.slots}")
-        totals = {reader: matmul.name if matmul.summed else reader.panel.name for reader in self._readers}
-        self._readers[0].emit_depths(source)
-        for reader in self._readers:
-            reader.emit_addresses(source)
-        for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
-            source.add(
-                f"{total} = tl.zeros({f'({columns}, ROWS)' if tile.swapped else f'(ROWS, {columns})'}, tl.float32)"
-            )
         # If a short loop is unrolled, ptxas 12.8 mixes up its matmuls' descriptors with LoRA's, at the same addresses.
         depth = f"tl.minimum(first, 0) + {matmul.depth}" if self.low_rank else f"{matmul.depth}"
         # Only a loop that names its stages fetches scales ahead.
         starts = f"tl.range(0, {depth}, {tile.depth}, num_stages={tile.stages})"
         starts = starts if self.spec.format else f"range(0, {depth}, {tile.depth})"
+        if self._widening:
+            return self._widening.emit_loop(source, f"for start in {starts}:")
+        totals = {reader: matmul.name if matmul.summed else reader.panel.name for reader in self._readers}
+        self._readers[0].emit_depths(source)
+        for reader in self._readers:
+            reader.emit_addresses(source)
+        for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
+            source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
         # Two matmuls into one accumulator would wait for each other in one loop.
         loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]
         for rows, products in zip(self.inputs, loops, strict=True):
@@ -159,9 +173,7 @@ class MatmulPrinter(Printer[MatmulStep]):
                 EightBitLoop(rows, index, self._readers).emit_loop(source, self.step.loop, f"for start in {starts}:")
                 continue
             with source.block(f"for start in {starts}:"):
-                emit_iteration(source, self.settings, self.step.loop, rows, products)
-        if tile.swapped:
-            source.add("\n".join(f"{total} = {total}.T" for total in dict.fromkeys(totals.values())))
+                emit_iteration(source, self.settings, rows, products)
         if self.low_rank and not self.spec.format:
             self.low_rank.emit(source, tile.columns)
         for panel in matmul.panels:
@@ -173,11 +185,13 @@ class MatmulPrinter(Printer[MatmulStep]):
     def _emit_sweep(self, source: Source) -> None:
         tile, rows = self.tile, self.inputs[0]
         emit_row_indices(source, [rows, *self.others])
-        loop = EightBitLoop(rows, "row", self._readers)
+        loop = self._widening or EightBitLoop(rows, "row", self._readers)
         loop.emit_kept_rows(source)
         source.add(f"left = first_column\nright = tl.minimum(left + {self._span}, {self.matmul.width})")
         with source.block(f"for column in tl.range(left, right, {tile.columns}, num_stages={tile.stages}):"):
-            source.add("first_column = column")
+            source.add(
+                f"first_column = tl.multiple_of(column, {tile.columns})" if self._widening else "first_column = column"
+            )
             loop.emit_unrolled(source)
             self._emit_pieces(source)
 

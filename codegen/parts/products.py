@@ -1,4 +1,4 @@
-"""One iteration of a matmul's loop, in each format of weights. With the rows in 8 bits too, see `eight_bit`."""
+"""One iteration of a matmul's plain loop, and the values of quantised weights. `eight_bit` and `widening` have more."""
 
 from __future__ import annotations
 
@@ -13,35 +13,26 @@ from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, over, plus, triton_type
 from moe_compiler.codegen.parts.weights import load_scales, load_zeros
 from moe_compiler.lowering.ir.block import Experts
-from moe_compiler.lowering.ir.formats import BLOCK, Format
+from moe_compiler.lowering.ir.formats import BLOCK, FP8_BLOCK, Format
 from moe_compiler.lowering.schedule.program import Settings
-from moe_compiler.lowering.schedule.tiles import Loop
 
 
-def emit_iteration(source: Source, settings: Settings, loop: Loop, rows: Rows, totals: dict[PanelReader, str]) -> None:
+def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[PanelReader, str]) -> None:
     """Add the product at depth `start` to each reader's total."""
-    spec, tile = next(iter(totals)).spec, next(iter(totals)).tile
+    spec = next(iter(totals)).spec
     precision = tf32.precision(spec.dtype, settings)
     for reader in totals if spec.format else ():
         source.add(f"{reader.panel.name}_block = {reader.load()}")
-    with each_run(source, spec) as (run, start):
-        loaded = rows.load(start, tile.depth // len(runs_of(spec)))
-        source.add(f"rows = {tf32.rounded(loaded, spec.dtype, settings)}")
-        for reader, total in totals.items():
-            block = f"{reader.panel.name}_block" if spec.format else reader.load()
-            weights = widened(reader, f"{block}.T" if tile.swapped else block, run, start, tile.swapped)
-            weights = tf32.rounded(weights, spec.operands[reader.panel.view.operand].dtype, settings)
-            scales = group_scales(source, reader, start, tile.swapped)
-            if scales and (loop == "scaled_weights" or _splits_runs(spec)):
-                source.add(f"values = {weights}\nvalues *= {scales}.to({triton_type(spec.dtype)})")
-                weights, scales = "values", ""
-            factors = f"{weights}, rows.T" if tile.swapped else f"rows, {weights}"
-            if scales:
-                source.add(f"product = tl.dot({factors}{precision})\n{total} += product * {scales}")
-            else:
-                source.add(f"{total} = tl.dot({factors}, {total}{precision})")
-                if tile.swapped or settings.tf32:
-                    source.add(f"{total} = awaited({total})  # or the next iteration would overwrite its left factor")
+    source.add(f"rows = {tf32.rounded(rows.load('start'), spec.dtype, settings)}")
+    for reader, total in totals.items():
+        weights = widened(reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start")
+        weights = tf32.rounded(weights, spec.operands[reader.panel.view.operand].dtype, settings)
+        if scales := group_scales(source, reader, "start"):
+            source.add(f"product = tl.dot(rows, {weights}{precision})\n{total} += product * {scales}")
+        else:
+            source.add(f"{total} = tl.dot(rows, {weights}, {total}{precision})")
+            if settings.tf32:
+                source.add(f"{total} = awaited({total})  # or the next iteration would overwrite its left factor")
 
 
 @contextlib.contextmanager
@@ -60,11 +51,11 @@ def runs_of(spec: Experts) -> range:
 
 
 def _splits_runs(spec: Experts) -> bool:
-    """Has each half of a run a scale of its own? Then only the weights can be scaled, and not their product."""
+    """Has each half of a run a scale of its own?"""
     return spec.format is not None and 2 * spec.format.group == spec.format.storage.words
 
 
-def group_scales(source: Source, reader: PanelReader, start: str, transposed: bool = False) -> str:
+def group_scales(source: Source, reader: PanelReader, start: str) -> str:
     """Load the scales of the run at depth `start`. Empty if none change along the depth."""
     form = reader.spec.format
     if not form or not form.group:
@@ -72,13 +63,13 @@ def group_scales(source: Source, reader: PanelReader, start: str, transposed: bo
     projection = dict(reader.matmul.projections)[reader.panel.name]
     place, group = (reader.spec, projection, reader.matmul, reader.aligned, reader.columns), over(start, form.group)
     if not _splits_runs(reader.spec):
-        return load_scales(*place, group, transposed)
-    source.add(f"early_scales = {load_scales(*place, group, transposed)}")
-    source.add(f"late_scales = {load_scales(*place, over(plus(start, form.group), form.group), transposed)}")
-    return f"tl.where(k{'[None, :]' if transposed else '[:, None]'} < {form.group}, early_scales, late_scales)"
+        return load_scales(*place, group)
+    source.add(f"early_scales = {load_scales(*place, group)}")
+    source.add(f"late_scales = {load_scales(*place, over(plus(start, form.group), form.group))}")
+    return f"tl.where(k[:, None] < {form.group}, early_scales, late_scales)"
 
 
-def widened(reader: PanelReader, block: str, run: str, start: str, transposed: bool = False) -> str:
+def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
     """The values of the block's run at depth `start`, before any scale, in the tokens' dtype."""
     spec = reader.spec
     if form := spec.format:
@@ -86,7 +77,7 @@ def widened(reader: PanelReader, block: str, run: str, start: str, transposed: b
         if not projection.zeros:
             return values
         group = over(start, form.group) if form.group else ""
-        zeros = load_zeros(spec, projection, reader.matmul, reader.aligned, reader.columns, group, transposed)
+        zeros = load_zeros(spec, projection, reader.matmul, reader.aligned, reader.columns, group)
         return f"({values} - {zeros}.to({triton_type(spec.dtype)}))"
     is_stored_so = spec.operands[reader.panel.view.operand].dtype == spec.dtype
     return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
@@ -103,18 +94,26 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
 
 
 def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
-    """Define `widen`, if the weights have a format, and `scale_of`, if its scales are bytes."""
+    """Define `widen` and what else it takes to read the weights, if they have a format."""
     if spec.format and not source.defines("widen"):
         reader = reader_of(spec.format)
         dtype = reader.matvec_dtype(spec.dtype) if in_matvec else spec.dtype
         reader.emit_widen(source, Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx))
-        reader.emit_scale_of(source)
+        emit_scale_of(source, spec.format)
+
+
+def emit_scale_of(source: Source, form: Format) -> None:
+    if not source.defines("scale_of"):
+        reader_of(form).emit_scale_of(source)
 
 
 def emit_quantize(source: Source, form: Format) -> None:
+    if source.defines("quantize"):
+        return
     doc = "Each row in 8 bits, and its scale."
+    largest = FP8_BLOCK.largest if form.storage.is_packed else form.storage.largest
     with source.kernel("quantize", ["values"], doc):
-        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {float(form.storage.largest)}")
+        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {float(largest)}")
         if form.power_of_two:
             source.add(
                 "scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)"

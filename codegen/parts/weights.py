@@ -51,15 +51,7 @@ def load_bias(spec: Experts, bias: View, matmul: Matmul, aligned: bool, column: 
     return f"tl.load({plus(expert_start(spec, bias, aligned), offset)}).to(tl.float32)"
 
 
-def load_scales(
-    spec: Experts,
-    projection: Projection,
-    matmul: Matmul,
-    aligned: bool,
-    columns: int,
-    group: str,
-    transposed: bool = False,
-) -> str:
+def load_scales(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
     """Load the scales of the columns from `first_column` on: a number if they share one, or else a row."""
     assert spec.format and projection.scales
     place = (projection, matmul, aligned, columns)
@@ -67,15 +59,13 @@ def load_scales(
     scales = as_scale(spec.format, loaded)
     if projection.global_scales:
         scales = f"({scales} * {_load_for_columns(spec, projection.global_scales, *place, '')[0]})"
-    return scales + axes[transposed]
+    return scales + axes
 
 
-def load_zeros(
-    spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str, transposed: bool
-) -> str:
+def load_zeros(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
     assert projection.zeros
     loaded, axes = _load_for_columns(spec, projection.zeros, projection, matmul, aligned, columns, group)
-    return f"{loaded}.to(tl.float32){axes[transposed]}"
+    return f"{loaded}.to(tl.float32){axes}"
 
 
 def as_scale(form: Format, loaded: str) -> str:
@@ -85,8 +75,8 @@ def as_scale(form: Format, loaded: str) -> str:
 
 def _load_for_columns(
     spec: Experts, view: View, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str
-) -> tuple[str, tuple[str, str]]:
-    """The load, and the subscripts that make it a row and a column."""
+) -> tuple[str, str]:
+    """The load, and the subscript that makes it a row."""
     assert spec.format
     rows = spec.format.storage.scale_rows
     is_shared = rows % columns == 0 and projection.first_row % columns == 0
@@ -98,4 +88,4 @@ def _load_for_columns(
     address = plus(
         expert_start(spec, view, aligned), times(row, view.out_stride), group and times(group, view.in_stride)
     )
-    return f"tl.load({address})", ("", "") if is_shared else ("[None, :]", "[:, None]")
+    return f"tl.load({address})", "" if is_shared else "[None, :]"

@@ -80,14 +80,18 @@ _NORMAL_QUANTILES = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 MXFP4 = WeightFormat(
-    "mxfp4", 3, torch.int16, -6, 6, per_word=4, table=_E2M1, group=32, scale_axes=("groups", "rows"), scale_code="e8m0"
-)
+    "mxfp4", 3, torch.int16, -6, 6, per_word=4,
+    table=_E2M1, group=32, scale_axes=("groups", "rows"), activations=("float", "fp8"), scale_code="e8m0",
+)  # fmt: skip
 NF4 = WeightFormat(
     "nf4", 4, torch.int16, -1, 1, per_word=4,
     table=_NORMAL_QUANTILES, group=64, group_step=32, scale_axes=("groups", "rows"),
 )  # fmt: skip
 INT4_ASYMMETRIC = replace(INT4, name="int4_asymmetric", number=5, has_zeros=True, cpu_matmul_bits=0, can_round=False)
-NVFP4 = replace(MXFP4, name="nvfp4", number=6, group=16, scale_code="e4m3", has_global_scales=True, can_round=False)
+NVFP4 = replace(
+    MXFP4, name="nvfp4", number=6,
+    group=16, activations=("float",), scale_code="e4m3", has_global_scales=True, can_round=False,
+)  # fmt: skip
 FP8_CHANNEL = WeightFormat(
     "fp8_channel",
     7,

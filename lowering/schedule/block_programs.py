@@ -162,23 +162,26 @@ def _matvecs(spec: BlockSpec, schedule: Decode) -> list[Step]:
 
 def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[Step]:
     """From `x` and `ids` to the sorted pairs and `h`."""
-    tile, in_8_bits = schedule.up, schedule.in_8_bits
+    tile, loop = schedule.up, main_loop(schedule.up, schedule.in_8_bits)
+    in_8_bits = schedule.in_8_bits and not tile.swapped  # in groups, and `h` too
 
     def multiply(read: BlockSpec) -> list[Step]:
         steps = _allocate_rows(spec, "h", "pairs", spec.inner, in_8_bits)
         if keeps_pre:
             steps.append(Allocate("pre", "x", ("pairs", len(spec.branches) * spec.inner)))
-        steps.append(kernel.Up(read, up_matmul(read), tile, main_loop(read, tile, in_8_bits), keeps_pre))
+        steps.append(kernel.Up(read, up_matmul(read), tile, loop, keeps_pre))
         if not tile.tma_rows:
             return steps
         # TMA cannot gather, so it reads a copy of the tokens with a row for each pair.
-        tokens, width = ("x8", in_whole_groups(spec.hidden)) if in_8_bits else ("x", spec.hidden)
+        tokens, width = ("x8", in_whole_groups(spec.hidden)) if schedule.in_8_bits else ("x", spec.hidden)
         spread = kernel.Spread(spec, width, schedule.combine_columns, False, tokens)
         return [Allocate("y", tokens, ("pairs", width)), spread, *steps, Free(("y",))]
 
     steps: list[Step] = [kernel.Sort(spec, tile.rows, schedule.max_tokens, schedule.sort_chunk)]
     if in_8_bits:
         steps += [*_allocate_rows(spec, "x8", "tokens", spec.hidden, in_8_bits), kernel.QuantizeTokens(spec)]
+    elif schedule.in_8_bits:
+        steps += _quantize_rows(kernel.QuantizeRows(spec, "x", spec.hidden, "tokens"))
     steps += LowRankSteps(spec, up_matmul(spec), schedule).forward(Factor("x", spec.hidden, is_gathered=True))
     return steps + _reading_weights(spec, schedule, up_matmul, multiply)
 
@@ -187,7 +190,10 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
     """From `h` to `out`."""
 
     def multiply(read: BlockSpec) -> list[Step]:
-        return [kernel.Down(read, down_matmul(read), schedule.down, main_loop(read, schedule.down, schedule.in_8_bits))]
+        down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
+        if not down.widens_to_fp8:
+            return [down]
+        return [*_quantize_rows(kernel.QuantizeRows(spec, "h", spec.inner, "pairs")), down, Free(("h8",))]
 
     return [
         Allocate("y", "h", ("pairs", spec.out_features), spec.dtype),
@@ -227,6 +233,11 @@ def _allocate_rows(spec: BlockSpec, name: str, rows: str, width: int, in_8_bits:
         return [Allocate(name, "x", (rows, width))]
     values = Allocate(name, "x", (rows, in_whole_groups(width)), spec.format.storage.dtype)
     return [values, Allocate(f"{name}_scales", "x", (rows, ceil_div(width, BLOCK)), torch.float32)]
+
+
+def _quantize_rows(step: kernel.QuantizeRows) -> list[Step]:
+    values = Allocate(f"{step.tensor}8", "x", (step.count, in_whole_groups(step.width)), torch.float8_e4m3fn)
+    return [values, Allocate(f"{step.tensor}8_scales", "x", (step.count,), torch.float32), step]
 
 
 def _allocate_out(spec: BlockSpec, unless_given: bool) -> Step:

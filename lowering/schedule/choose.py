@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +23,7 @@ SCAN_PAIRS = 2048  # up to here one launch sorts the pairs; above, a counting so
 SORT_CHUNK = 1024  # pairs for each program of that sort
 COMBINE_COLUMNS = 1024  # of one token, for each program of `Spread` and `Combine`
 HOST_BOUND_ROWS = 96  # up to here, a training step would wait for the host to describe its rows to TMA
+MAX_ROW_IN_8_BITS = 2**15  # features that one program quantises with one scale
 DENSE_ROWS = tiles.MANY_ROWS  # above it, converting the weights once beats converting them in every tile
 
 
@@ -140,10 +142,11 @@ def grouped(
     spec: BlockSpec, target: Target, max_tokens: int, aligned: bool, tf32: bool, trains: bool = False
 ) -> Grouped:
     rows, form = spec.rows_per_expert(max_tokens), spec.format
-    has_8_bit_matmul = form and form.quantizes_tokens and (target.fp8 or not form.storage.dtype.is_floating_point)
-    in_8_bits = bool(has_8_bit_matmul and rows > 8 and spec.dtype.itemsize == 2 and not (trains or any(spec.ranks)))
+    in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.ranks))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
-    densifies = converts and not in_8_bits and not spec.shared and (rows > DENSE_ROWS or bool(trains and form))
+    widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2
+    repays_a_copy = bool(trains and form) or (rows > DENSE_ROWS and not widens_quickly)
+    densifies = converts and not in_8_bits and not spec.shared and repays_a_copy
     read, chosen = as_read(spec, densifies, in_8_bits), []
     for matmul in (up_matmul(read), down_matmul(read)):
         if read.format:
@@ -160,6 +163,17 @@ def grouped(
         in_8_bits=in_8_bits,
         **settings(spec, target, max_tokens, aligned, tf32)._asdict(),
     )
+
+
+def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned: bool) -> bool:
+    if not (spec.format and spec.format.quantizes_tokens and spec.dtype.itemsize == 2):
+        return False
+    if not spec.format.storage.is_packed:
+        return (target.fp8 or not spec.format.storage.dtype.is_floating_point) and rows_per_expert > 8
+    views = [each.weight for each in spec.projections]
+    in_fours = aligned and not any(math.gcd(each.expert_stride, each.in_stride, each.out_stride) % 4 for each in views)
+    fits = max(spec.hidden, spec.inner) <= MAX_ROW_IN_8_BITS
+    return target.tensor_cores == "wgmma" and in_fours and fits and rows_per_expert > 24
 
 
 def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32: bool) -> Settings:

@@ -8,7 +8,7 @@ from typing import Any
 
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.formats import BLOCK
-from moe_compiler.lowering.ir.matmuls import down_matmul, up_matmul
+from moe_compiler.lowering.ir.matmuls import Matmul, down_matmul, up_matmul
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.schedule.choose import Decode, Schedule, as_read
 from moe_compiler.lowering.schedule.target import Target
@@ -31,13 +31,13 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "depth": _powers(16, 512),
         "stages": (1, 2, 3, 4, 5, 6),
         "programs": tuple(target.multiprocessors * count for count in (0, 1, 2, 4)),
-        "rows": _powers(16, 128),
-        "tail_rows": (0, 16, 64),
+        "rows": _powers(16, 256),
+        "tail_rows": (0, 16, 32, 64),
         "warps": (2, 4, 8),
         "group": (1, 8, 16, 32),
-        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped", "halves"), (False, True)),
+        **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped", "ahead", "halves"), (False, True)),
         "pieces": (1, 2),
-        "sweep": (1, 16, 32),
+        "sweep": (1, 4, 8, 16, 32),
         "registers": (0,),
     }
 
@@ -62,22 +62,37 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
     read, first = as_read(spec, schedule.densifies, schedule.in_8_bits), schedule.up
     if first.rows != schedule.down.rows or first.halves or first.sweep > 1:
         return False
-    if schedule.in_8_bits and (first.columns, first.pieces) != (BLOCK, 1):
-        return False
     return all(
         tile.tail_rows < tile.rows
         and tile.rows * tile.columns * len(matmul.results) <= 32 * tile.warps * _MAX_ACCUMULATOR
         and tile.columns >= 16 * tile.pieces
-        and (not tile.swapped or (read.format is not None and not schedule.in_8_bits))
-        and (not tile.halves or (schedule.in_8_bits and (tile.rows, tile.tail_rows, tile.pieces) == (128, 0, 1)))
-        and (tile.sweep == 1 or (schedule.in_8_bits and matmul.depth <= 512 and not (tile.halves or tile.programs)))
-        and _fits_scales(read, tile)
+        and (tile.sweep == 1 or (matmul.depth <= 512 and not (tile.halves or tile.programs or matmul.low_rank)))
+        and (_can_widen if tile.swapped else _can_multiply)(read, target, matmul, tile)
         and tile == fitted(read, matmul, tile, target, schedule.aligned)
         for tile, matmul in ((first, up_matmul(read)), (schedule.down, down_matmul(read)))
     )
 
 
-def _fits_scales(spec: BlockSpec, tile: Tile) -> bool:
+def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:
+    """For a swapped tile. Only Hopper's has its own way to wait for a matmul, and PTX for 8-bit formats."""
+    if not spec.format or tile.halves or tile.programs:
+        return False
+    storage, is_hopper = spec.format.storage, target.tensor_cores == "wgmma"
+    has_loop = (is_hopper or not tile.ahead) if storage.is_packed else is_hopper and not spec.format.quantizes_tokens
+    return has_loop and (tile.depth == BLOCK or not storage.needs_whole_blocks)
+
+
+def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:
+    """For a tile whose rows are the left factor."""
+    in_8_bits = spec.format is not None and spec.format.quantizes_tokens
+    if tile.ahead or tile.rows > 128 or (spec.format and spec.format.storage.is_packed):
+        return False
+    if (tile.halves or tile.sweep > 1) and not in_8_bits:
+        return False
+    if tile.halves and (tile.rows, tile.tail_rows, tile.pieces) != (128, 0, 1):
+        return False
+    if in_8_bits and matmul.is_first and (tile.columns, tile.pieces) != (BLOCK, 1):
+        return False
     if not spec.format or not (spec.format.storage.needs_whole_blocks or spec.format.quantizes_tokens):
         return True
     return tile.depth == BLOCK and tile.columns <= BLOCK

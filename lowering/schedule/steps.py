@@ -114,6 +114,14 @@ class GroupedMatmul(KernelStep):
         return self.loop.startswith("8_bit")
 
     @property
+    def widens_to_fp8(self) -> bool:
+        return self.loop == "widening_to_fp8"
+
+    @property
+    def reads_8_bits(self) -> bool:
+        return self.in_8_bits or self.widens_to_fp8
+
+    @property
     def column_tiles(self) -> int:
         return ceil_div(self.matmul.width, self.tile.columns * self.tile.sweep)
 
@@ -183,6 +191,29 @@ class QuantizeTokens(KernelStep):
     @property
     def launch(self) -> Launch:
         return Launch("quantize_tokens", (Count("tokens", ceil_div(self.spec.hidden, BLOCK), self.groups),))
+
+
+@dataclass(frozen=True)
+class QuantizeRows(KernelStep):
+    """From a tensor to `{tensor}8` and `{tensor}8_scales`, with one scale for each of its `count` rows."""
+
+    spec: BlockSpec
+    tensor: str
+    width: int
+    count: Literal["tokens", "pairs"]
+
+    @property
+    def columns(self) -> int:
+        return power_of_two(max(self.width, BLOCK))
+
+    @property
+    def rows(self) -> int:
+        """For each program."""
+        return max(4096 // self.columns, 1)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(f"quantize_{self.tensor}", (Count(self.count, per=self.rows),), 4 if self.columns <= 4096 else 8)
 
 
 @dataclass(frozen=True)

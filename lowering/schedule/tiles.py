@@ -7,9 +7,9 @@ from typing import Literal
 
 import torch
 
-from moe_compiler.lowering.ir.block import Experts
+from moe_compiler.lowering.ir.block import BlockSpec, Experts
 from moe_compiler.lowering.ir.formats import BLOCK, Format
-from moe_compiler.lowering.ir.matmuls import Matmul
+from moe_compiler.lowering.ir.matmuls import Matmul, down_matmul
 from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
 from moe_compiler.lowering.schedule.target import Target
 
@@ -19,7 +19,11 @@ MANY_ROWS = 192  # for each expert; with more, it pays to convert weights once, 
 _STAYS_IN_L2 = 2**23  # weights of one expert
 
 # The main loops of a grouped matmul. docs/kernels.md has a table of them.
-Loop = Literal["plain", "scaled_weights", "8_bit", "8_bit_late", "8_bit_halves", "8_bit_sweep"]
+Loop = Literal[
+    "plain",
+    "widening", "widening_ahead", "widening_sweep", "widening_to_fp8",
+    "8_bit", "8_bit_late", "8_bit_halves", "8_bit_sweep",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    tail_rows: int = 0  # a shorter tile for what is left of an expert
+    tail_rows: int = 0  # the shortest tile for what is left of an expert
     programs: int = 0  # so many persistent programs loop over the tiles; 0 is a program for each tile
     tma_weights: bool = False
     tma_rows: bool = False  # the first matmul then reads a sorted copy of the tokens
@@ -39,9 +43,15 @@ class Tile:
     group: int = 8  # at most so many of an expert's row tiles run together, to share its weights in L2
     pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
     swapped: bool = False  # the weights are the left factor, which Hopper takes from registers, where they are unpacked
+    ahead: bool = False  # if swapped, on Hopper: the next loads are issued while the last matmul still runs
     halves: bool = False  # in 8 bits, the rows are multiplied in two turns, by half as many warps
-    sweep: int = 1  # in 8 bits, a program reads short rows once, and keeps them for so many runs of `columns`
+    sweep: int = 1  # a program reads short rows once, and keeps them for so many runs of `columns`
     registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
+
+    @property
+    def tails(self) -> list[int]:
+        """The heights of the shorter tiles, from the least up."""
+        return sorted({self.tail_rows, *[self.rows // 2] * (self.rows > 128)}) if self.tail_rows else []
 
 
 @dataclass(frozen=True)
@@ -81,9 +91,13 @@ def tile_rows(rows_per_expert: float) -> int:
     return 16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64 if rows_per_expert <= 48 else 128
 
 
-def main_loop(spec: Experts, tile: Tile, in_8_bits: bool) -> Loop:
-    if not in_8_bits:  # with many rows, a packed word's run of weights has fewer entries to scale than their product
-        return "scaled_weights" if tile.swapped and spec.format and spec.format.storage.is_packed else "plain"
+def main_loop(tile: Tile, in_8_bits: bool) -> Loop:
+    if tile.swapped and tile.sweep > 1:  # its stores bound it, so its rows stay in 16 bits
+        return "widening_sweep"
+    if tile.swapped:
+        return "widening_to_fp8" if in_8_bits else "widening_ahead" if tile.ahead else "widening"
+    if not in_8_bits:
+        return "plain"
     if tile.sweep > 1 or tile.halves:
         return "8_bit_halves" if tile.halves else "8_bit_sweep"
     # Triton cannot carry a running product into the next iteration of a loop that it merges with the loop over tiles.
@@ -130,10 +144,12 @@ def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
     return rows_per_expert > MANY_ROWS and matmul.width * len(matmul.results) > 4096
 
 
-def quantized_tile(spec: Experts, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
+def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
     assert spec.format
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
+    if spec.format.storage.is_packed or (is_hopper and rows_per_expert > 24 and not in_8_bits):
+        return _widening_tile(spec, matmul, rows_per_expert, is_hopper)
     if in_8_bits:
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
         if rows_per_expert <= 48:
@@ -148,18 +164,41 @@ def quantized_tile(spec: Experts, matmul: Matmul, target: Target, rows_per_exper
         if matmul.depth <= 512:
             return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         return replace(tile, warps=4, stages=3, halves=True)
-    is_packed, any_depth = spec.format.storage.is_packed, not spec.format.storage.needs_whole_blocks
+    any_depth = not spec.format.storage.needs_whole_blocks
     if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
-    if rows_per_expert <= 8 and is_packed and matmul.depth <= 512 and not matmul.low_rank:  # too few bytes each
-        return Tile(16, 64, BLOCK, warps=4, stages=3, programs=4 * target.multiprocessors)
-    if rows_per_expert <= 8 and not (is_packed or any_depth) and matmul.depth > 512:  # more bytes in flight
+    if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
         return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
-    if rows_per_expert <= 24 or not is_hopper:
-        return Tile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
-    rows, tail_rows = (64, 0) if rows_per_expert <= 48 else (128, 64)
-    columns = 64 if any_depth and (rows == 64 or not is_down) else 128
-    return Tile(rows, columns, 64 if any_depth else BLOCK, columns // 16, 4, tail_rows, tma_weights=True, swapped=True)
+    return Tile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
+
+
+def _widening_tile(spec: BlockSpec, matmul: Matmul, rows_per_expert: float, is_hopper: bool) -> Tile:
+    """A tile whose weights are widened in registers. Each is used once for all rows, so the tile should be high."""
+    assert spec.format
+    branches, rows = len(matmul.results), tile_rows(rows_per_expert)
+    depth = BLOCK if spec.format.storage.needs_whole_blocks else 64
+    tile = Tile(min(rows, 64), 128 // branches, depth, warps=4, stages=3, swapped=True)
+    if not is_hopper:
+        return tile
+    if _is_short(matmul):
+        tile = replace(tile, sweep=4, group=1)
+        large = replace(tile, rows=rows, columns=64, tail_rows=64, tma_weights=True, tma_store=True, sweep=32)
+        return large if rows == 128 else tile
+    if rows == 16:
+        return tile
+    tile = replace(tile, tail_rows=tile.rows // 2, tma_weights=True, ahead=True)
+    if rows < 128:
+        return tile
+    tma_rows = not matmul.is_first or _repays_a_sorted_copy(matmul, rows_per_expert)
+    tile = replace(tile, rows=128, columns=256 // branches, warps=8, stages=4, tail_rows=64, tma_rows=tma_rows)
+    if rows_per_expert > MANY_ROWS and not any(spec.ranks) and not _is_short(down_matmul(spec)):
+        return replace(tile, rows=256, columns=128 // branches, stages=6)
+    return tile
+
+
+def _is_short(matmul: Matmul) -> bool:
+    """Is the loop too short to hide its start and its store? Then a program should keep its rows for many columns."""
+    return not matmul.is_first and matmul.depth <= 2 * BLOCK and not matmul.low_rank
 
 
 def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expert: float) -> bool:
@@ -207,9 +246,8 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         columns = min(tile.columns, 64 // len(matmul.results))
         rows = min(tile.rows, 32 if spec.format else 64)  # Triton 3.6 gets int4 wrong in fp32 tiles of 64 x 32
-        tile = Tile(
-            rows, columns, BLOCK if spec.format else 32, warps=4, stages=min(tile.stages, 3), pieces=tile.pieces
-        )
+        depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
+        tile = Tile(rows, columns, depth, 4, min(tile.stages, 3), pieces=tile.pieces, swapped=is_packed)
     if tile.rows <= 64 and _stays_in_l2(matmul):
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2
@@ -217,7 +255,7 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
         tile,
         columns=tile.columns if spec.format else min(tile.columns, max(16, power_of_two(matmul.width))),
         depth=tile.depth if spec.format else max(16, min(tile.depth, power_of_two(matmul.depth))),
-        tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul),
+        tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul, tile.swapped),
         tma_rows=tile.tma_rows and tma and matmul.depth * 2 % TMA_ALIGNMENT == 0,
         tma_store=tile.tma_store and tma and matmul.width * 2 % TMA_ALIGNMENT == 0,
     )
@@ -226,7 +264,12 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
     return tile
 
 
-def _tma_can_read(spec: Experts, matmul: Matmul) -> bool:
+def _tma_can_read(spec: Experts, matmul: Matmul, swapped: bool) -> bool:
+    if spec.format and swapped:
+        view, storage = matmul.panels[0].view, spec.format.storage
+        steps = [view.expert_stride, view.out_stride, *[view.in_stride] * storage.is_packed]
+        is_aligned = all(step and step * storage.dtype.itemsize % TMA_ALIGNMENT == 0 for step in steps)
+        return is_aligned and (storage.is_packed or view.in_stride == 1)
     for panel in matmul.panels:
         view, operand = panel.view, spec.operands[panel.view.operand]
         inner, outer = sorted((view.in_stride, view.out_stride))
@@ -239,7 +282,7 @@ def _tma_can_read(spec: Experts, matmul: Matmul) -> bool:
             return False
         if operand.dtype != spec.dtype and not (spec.format and operand.dtype.itemsize == 1):
             return False
-        steps = (view.offset, view.expert_stride, outer, panel.gap)
+        steps = [view.offset, view.expert_stride, outer, panel.gap]
         if any(step * operand.dtype.itemsize % TMA_ALIGNMENT for step in steps):
             return False
     return True
@@ -250,10 +293,15 @@ def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
     stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
     stored = stored[: len(matmul.results)]
     column_bytes = sum(dtype.itemsize for dtype in stored) / (spec.format.storage.per_word if spec.format else 1)
-    row_bytes = 1 if spec.format and spec.format.quantizes_tokens else spec.dtype.itemsize
+    row_bytes = (
+        1
+        if spec.format and spec.format.quantizes_tokens and not (tile.swapped and tile.sweep > 1)
+        else spec.dtype.itemsize
+    )
     pipeline = int(tile.stages * tile.depth * (tile.rows * row_bytes + tile.columns * column_bytes))
     if tile.sweep > 1:
-        pipeline = ceil_div(matmul.depth, BLOCK) * BLOCK * (tile.rows + tile.stages * tile.columns)
+        for_each_feature = tile.rows * row_bytes + tile.stages * tile.columns * column_bytes
+        pipeline = int(ceil_div(matmul.depth, BLOCK) * BLOCK * for_each_feature)
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
     if tile.swapped or row_bytes == 1:  # only the scales
         converted = 8192

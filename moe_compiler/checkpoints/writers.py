@@ -118,7 +118,8 @@ class CompressedTensors(Writer):
         shared = {"num_bits": storage.bits, "type": kind, "symmetric": not storage.has_zeros}
         weights = {**shared, "strategy": strategy, "group_size": form.group or None, "dynamic": False}
         weights |= {"scale_dtype": str(E4M3 if storage.has_global_scales else torch.uint8)} if storage.table else {}
-        tokens = {**shared, "strategy": "token", "dynamic": True} if form.quantizes_tokens else None
+        has_8_bit_tokens = form.quantizes_tokens and not storage.is_packed  # beside 4-bit weights, none are read back
+        tokens = {**shared, "strategy": "token", "dynamic": True} if has_8_bit_tokens else None
         group = {
             "targets": ["Linear"],
             "weights": weights,

@@ -19,6 +19,8 @@ _KERNELS = {
     "count_pairs": "counts each expert's pairs",
     "sort_pairs": "sorts the (token, expert) pairs by expert",
     "quantize_tokens": "rounds the tokens to 8 bits",
+    "quantize_x": "rounds the tokens to 8 bits",
+    "quantize_h": "rounds the activations to 8 bits",
     "spread": "copies the tokens into that order",
     "up_densify": "converts the first weights",
     "up_matmul": "multiplies each expert's tokens, and applies {activation}",

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..lowering.ir.block import BlockSpec
-from ..lowering.schedule.choose import Schedule
+from ..lowering.schedule.choose import Grouped, Schedule
 from ..lowering.schedule.legal import is_legal
 from ..lowering.schedule.target import Target
 from . import cache
@@ -24,7 +24,9 @@ FORMAT_VERSION = 1
 def _key(spec: BlockSpec, device: torch.device, default: Schedule) -> dict[str, Any]:
     import triton
 
-    return {
+    # Tiles that were found for another main loop say nothing about the widening one, so its results have other files.
+    loop = {"loop": "widening"} if isinstance(default, Grouped) and default.up.swapped else {}
+    return loop | {
         "format_version": FORMAT_VERSION,
         "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter",
         "triton": triton.__version__,

@@ -47,9 +47,66 @@ IN_8_BITS = [
 def test_quantised_weights_match_their_dequantised_values(case, device, monkeypatch):
     monkeypatch.setattr(choose, "DENSE_ROWS", 96)
     layer = QuantizedLayer(case, device)
-    for tokens in (1, 80, 150):
+    for tokens in (1, 9, 150):
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[case.dtype])
+
+
+def routed_so(counts, device):
+    """Ids that give each expert so many rows, in the first slot. The second is dropped."""
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    return torch.stack([ids[torch.randperm(len(ids))], torch.full_like(ids, -1)], 1).to(device)
+
+
+@pytest.mark.parametrize(
+    ("format", "counts"), [("int4", (33, 2, 30)), ("int4", (321, 130, 64)), ("int8", (300, 0, 70))]
+)
+def test_each_height_of_a_widening_tile(format, counts, device):
+    layer = QuantizedLayer(Quantized(format, hidden=80, inner=272), device)
+    x, _, weights = layer.inputs(sum(counts))
+    inputs = (x, routed_so(counts, device), weights)
+    assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.float16])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int8"])
+def test_weights_and_scales_that_start_on_any_element(format, device):
+    layer = QuantizedLayer(Quantized(format, hidden=80, inner=48), device)
+    for name, tensor in layer.tensors.items():
+        layer.tensors[name] = tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    inputs = layer.inputs(60)
+    assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.float16])
+
+
+def skip_unless_hopper(device):
+    place = torch.empty(0, device=device).device
+    if not (loader.has_kernels(torch.float16, place) and loader.target_of(place).tensor_cores == "wgmma"):
+        pytest.skip("only Hopper's kernels widen to e4m3")
+
+
+@pytest.mark.parametrize(("hidden", "inner", "tokens"), [(200, 272, 60), (136, 72, 100), (128, 264, 300)])
+def test_mxfp4_with_rows_in_fp8(hidden, inner, tokens, device):
+    """A short second matmul keeps its rows in 16 bits."""
+    skip_unless_hopper(device)
+    layer = QuantizedLayer(Quantized("mxfp4", activations="fp8", hidden=hidden, inner=inner), device)
+    inputs = layer.inputs(tokens)
+    got, exact = layer(*inputs), layer.reference(*inputs)
+    rounded = layer.reference(*inputs, in_8_bits=True if inner > 256 else "first")
+    if loader.interpreting():  # it rounds to e4m3 wrongly, by up to a whole step
+        assert (rounded - exact).norm() / 2 < (got - exact).norm() < 4 * (rounded - exact).norm()
+    else:
+        assert (got - rounded).norm() < 0.25 * (rounded - exact).norm()
+
+
+def test_mxfp4_weights_stay_exact_in_fp8_however_far_their_scales_spread(device):
+    """The tokens are exact in e4m3 too. They are zero where the scales are huge, so the small weights decide."""
+    skip_unless_hopper(device)
+    layer = QuantizedLayer(Quantized("mxfp4", activations="fp8", hidden=160, inner=40), device)
+    scales = layer.tensors["w13_scale"]
+    scales[:, 0], scales[0, 1], scales[1, 4] = torch.randint_like(scales[:, 0], 120, 160), 0, 110
+    x, ids, weights = layer.inputs(50)
+    x = torch.randint_like(x, -7, 8) / 4
+    x[:, :32], x[:, 40] = 0, 7 / 4
+    assert_rows_close(layer(x, ids, weights), layer.reference(x, ids, weights), TOLERANCE[torch.float16])
 
 
 def test_long_fp8_rows_for_a_few_tokens(device):

@@ -8,7 +8,6 @@ from moe_compiler.codegen.formats import READERS
 from moe_compiler.codegen.formats.reader import FormatReader
 from moe_compiler.codegen.parts.source import triton_type
 from moe_compiler.lowering.ir.formats import FORMATS, WeightFormat
-from moe_compiler.lowering.schedule import choose
 from tests.support.cases import TOLERANCE, assert_rows_close
 
 _SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -34,14 +33,13 @@ def _e2m1_values(words, scales, depth):
 def test_a_format_is_one_record_and_one_reader(device, monkeypatch):
     monkeypatch.setitem(FORMATS, E2M1.name, E2M1)
     monkeypatch.setitem(READERS, E2M1, E2M1Reader)
-    monkeypatch.setattr(choose, "DENSE_ROWS", 96)
     experts, hidden, inner, tensors, matrices = 3, 200, 72, {}, []
     for name, shape in [("w13", (2 * inner, hidden)), ("w2", (hidden, inner))]:
         original = torch.randn(experts, *shape, device=device) * shape[1] ** -0.5
         tensors[name], tensors[f"{name}_scale"] = moe_compiler.quantize(original, E2M1.name)
         matrices.append(_e2m1_values(tensors[name], tensors[f"{name}_scale"], shape[1]))
         assert (matrices[-1] - original).norm() < 0.13 * original.norm()
-    for tokens in (1, 9, 80, 150):  # matrix-vector kernels, small tiles, swapped factors, and a dense copy
+    for tokens in (1, 9, 80, 150):  # matrix-vector kernels, and tiles of three heights
         x = torch.randn(tokens, hidden, dtype=torch.float16, device=device)
         weights, ids = torch.rand(tokens, experts, device=device).topk(2)
         gate, up = torch.einsum("th,tkoh->tko", x.double(), matrices[0][ids]).chunk(2, 2)

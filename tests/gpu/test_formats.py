@@ -10,11 +10,11 @@ from tests.support.quantized import FOUR_BITS, Quantized, QuantizedLayer
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("format", [*FOUR_BITS, "fp8_channel", "fp8_group"])
+@pytest.mark.parametrize("format", [*FOUR_BITS, "int4", "int8", "fp8_channel", "fp8_group"])
 def test_each_kernel_form_in_bf16(format):
     sizes = {"experts": 8, "hidden": 576, "inner": 320}
     layer = QuantizedLayer(Quantized(format, activations="float", **sizes, dtype=torch.bfloat16), "cuda")
-    for tokens in (1, 16, 300, 2000):  # matrix-vector kernels, small tiles, swapped factors, and a dense copy
+    for tokens in (1, 16, 150, 2000):  # matrix-vector kernels, and tiles of 16, 64 and 256 rows
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.bfloat16])
 

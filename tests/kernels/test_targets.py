@@ -25,20 +25,26 @@ OTHERS = [
     replace(QWEN, dtype=torch.float32),
 ]
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
-LEFT_FACTOR_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
+LEFT_FACTOR_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{([^}]*)\}")
+INNER_LOOP = re.compile(r"^(\$L__BB\w+):((?:(?!^\$L__BB).)*?)bra\s+\1;", re.MULTILINE | re.DOTALL)
 E4M3_CONVERSION = re.compile(r"cvt\.rn\.satfinite\.e4m3x2\.f32\s+(%\w+)")
 
 
-def qwen_in(format_name):
+def qwen_in(format_name, activations=None):
     """None is bf16."""
     spec = Layer(QWEN, "meta").spec
-    return quantized_spec(spec, make_format(format_name, None, None, False)) if format_name else spec
+    return quantized_spec(spec, make_format(format_name, None, activations, False)) if format_name else spec
 
 
 def assert_no_running_matmul_loses_its_registers(ptx):
     """Triton does not keep the next step from overwriting a left factor that an unfinished matmul has in registers."""
-    if LEFT_FACTOR_IN_REGISTERS.search(ptx):
-        assert set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) == {"0"}
+    if set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) <= {"0"}:
+        return
+    for matmul in LEFT_FACTOR_IN_REGISTERS.finditer(ptx):
+        before, after = ptx[: matmul.start()].rsplit("wgmma.wait_group.sync.aligned 0;", 1)
+        assert not re.search(r"^\$L__BB", after, re.MULTILINE), "the wait is not in the same iteration"
+        for register in re.findall(r"%\w+", matmul[1]):
+            assert re.search(rf"{register}\b", after) and not re.search(rf"{register}\b", before), register
 
 
 def assert_each_converted_e4m3_pair_has_one_use(ptx):
@@ -126,10 +132,18 @@ def test_fp8_rows_that_are_shorter_than_a_group_compile_soundly():
     assert all(E4M3_CONVERSION.search(kernels[name].asm["ptx"]) for name in ("quantize_tokens", "up_matmul"))
 
 
-def test_unpacked_weights_are_a_left_factor_that_is_awaited():
-    spec = qwen_in("int4")
-    kernels = compile_and_check(spec, "sm_90", 1024)
-    assert all(LEFT_FACTOR_IN_REGISTERS.search(kernels[name].asm["ptx"]) for name in ("up_matmul", "down_matmul"))
+@pytest.mark.parametrize(
+    ("name", "activations", "tokens"),
+    [("int4", None, 64), ("mxfp4", None, 256), ("nf4", None, 4096), ("int8", None, 4096), ("mxfp4", "fp8", 4096)],
+)
+def test_weights_are_widened_in_registers_and_their_scales_fetched_ahead(name, activations, tokens):
+    """Small changes to the loop make Triton store the widened weights in shared memory, or wait for each scale."""
+    kernels = compile_and_check(qwen_in(name, activations), "sm_90", tokens)
+    for kernel in (kernels["up_matmul"], kernels["down_matmul"]):
+        loops = [body for _, body in INNER_LOOP.findall(kernel.asm["ptx"]) if "wgmma.mma_async" in body]
+        assert loops and all(map(LEFT_FACTOR_IN_REGISTERS.search, loops))
+        assert not any(re.search(r"st\.shared|stmatrix|ld\.global", loop) for loop in loops)
+        assert spilled_bytes(kernel) == 0
 
 
 def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():
@@ -144,6 +158,11 @@ def test_quantised_kernels_fit_the_smallest_card(name):
     spec = qwen_in(name)
     for tokens in (1, 1024):
         compile_and_check(spec, "sm_86", tokens)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+def test_packed_weights_compile_for_other_cards(target):
+    compile_and_check(qwen_in("mxfp4", "fp8"), target, 512)
 
 
 @pytest.mark.parametrize(("weight_at", "target"), [("input", "sm_90"), ("output", "sm_86")])

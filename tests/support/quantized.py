@@ -110,6 +110,7 @@ class QuantizedLayer:
         return fused_experts(x, ids, weights, **self.tensors, format=name, **self.case.options)
 
     def reference(self, x, ids, weights, in_8_bits=False):
+        """`in_8_bits` rounds the rows of both matmuls, or of the "first"."""
         case = self.case
 
         def project(name, expert, rows):
@@ -120,7 +121,8 @@ class QuantizedLayer:
                 if case.format in NAMED
                 else dequantized(*stored[:2], *sizes)
             )
-            return (self._rounded(rows) if in_8_bits else rows) @ matrix.T + self.tensors[f"b{name}"][expert]
+            rounds = in_8_bits is True or (in_8_bits and name == "13")
+            return (self._rounded(rows) if rounds else rows) @ matrix.T + self.tensors[f"b{name}"][expert]
 
         out = torch.zeros_like(x, dtype=torch.float64)
         for expert in range(self.case.experts):
@@ -130,7 +132,8 @@ class QuantizedLayer:
         return out
 
     def _rounded(self, rows):
-        groups = F.pad(rows, (0, -rows.shape[1] % 128)).unflatten(1, (-1, 128))
+        size = rows.shape[1] if self.case.format == "mxfp4" else 128
+        groups = F.pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
         scale = groups.abs().amax(2, keepdim=True) / (127 if self.case.format == "int8" else 448)
         scale = 2 ** scale.log2().ceil() if self.case.power_of_two_scales else scale
         steps = (groups / scale).round() if self.case.format == "int8" else (groups / scale).to(torch.float8_e4m3fn)

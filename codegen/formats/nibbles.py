@@ -1,0 +1,26 @@
+"""What the readers of 4-bit codes share. A 16-bit word holds four codes, and PTX works on two words at a time."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import torch
+
+from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, Widening, emit_ptx
+from moe_compiler.codegen.parts.source import Source, triton_type
+
+
+class NibbleReader(FormatReader):
+    @abstractmethod
+    def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
+        """Return the values of the low four bits of `code`, in Triton's own ops."""
+
+    def emit_widen(self, source: Source, to: Widening) -> None:
+        with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "The value of one nibble of each word."):
+            if to.dtype not in PAIR_TYPES or not to.inline_ptx:
+                source.add("code = words >> SHIFT")
+                return self.emit_portable(source, to.dtype)
+            emit_ptx(source, ["mov.b32 words, $1; mov.b32 shift, $2;", *self.pair_ptx(to.dtype), "mov.b32 $0, values;"])
+            source.add("shift = tl.full(words.shape, SHIFT, tl.int32)")
+            dtype = triton_type(to.dtype)
+            source.add(f'return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, shift], {dtype}, True, 2)')

@@ -43,7 +43,9 @@ SUITES = {
     "skew": Suite(("ours",), _FASTEST, (16, 256, 4096), ("zipf", "hot")),
     "cublas": Suite(("ours",), ("bmm",), (4096, 16384)),
     "list": Suite(("ours-list",), ("ours",), (1, 16, 256, 4096, 16384), shapes=tuple(SHAPES)[:5]),
-    "quantised": Suite(("ours-fp8", "ours-int8", "ours-int4"), ("ours",), (1, 16, 256, 16384)),
+    "quantised": Suite(
+        ("ours-fp8", "ours-int8", "ours-int4", "ours-mxfp4", "ours-mxfp4-a8"), ("ours",), (1, 16, 256, 16384)
+    ),
     "fp8": Suite(("ours-fp8",), ("vllm-fp8",), (1, 16, 256, 16384)),
     "share": Suite(("ours-share",), ("vllm-share",), (16, 256, 4096, 16384), shapes=("dsv3-ep8",)),
 }

@@ -82,14 +82,14 @@ class ExpertList(torch.nn.Module):
         return out
 
 
-def ours(w13: Tensor, w2: Tensor, form: str = "", as_list: bool = False) -> Layer:
+def ours(w13: Tensor, w2: Tensor, form: str = "", as_list: bool = False, **options: Any) -> Layer:
     """What a user gets: transformers' expert loop after `rewrite`, or after `quantize`."""
     experts, reports = ExpertList(w13, w2) if as_list else hf("eager", w13, w2), []
 
     def layer(*inputs: Tensor) -> Tensor:
         if not reports:
             example = tuple(t[:64].detach() for t in inputs)
-            convert = partial(moe_compiler.quantize, format=form) if form else moe_compiler.rewrite
+            convert = partial(moe_compiler.quantize, format=form, **options) if form else moe_compiler.rewrite
             reports.append(convert(experts, example_inputs=example))
             assert reports[0].fused, reports[0]
         return experts(*inputs)
@@ -321,6 +321,8 @@ PEERS = {
     "ours-fp8": Peer(partial(ours, form="fp8_block"), max_error=0.08),
     "ours-int8": Peer(partial(ours, form="int8"), max_error=0.03),
     "ours-int4": Peer(partial(ours, form="int4"), max_error=0.2),
+    "ours-mxfp4": Peer(partial(ours, form="mxfp4"), max_error=0.25),
+    "ours-mxfp4-a8": Peer(partial(ours, form="mxfp4", activations="fp8"), max_error=0.25),
     "ours-share": Peer(our_share),
     "vllm-tuned": Peer(partial(vllm, tune=True), _VLLM_DTYPES),
     "vllm-fp8": Peer(partial(vllm, tune=True, fp8=True), _VLLM_DTYPES, max_error=0.08),

@@ -31,6 +31,7 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.Densify: conversions.DensifyPrinter,
     steps.QuantizeTokens: conversions.QuantizeTokensPrinter,
     steps.QuantizeRows: conversions.QuantizeRowsPrinter,
+    steps.ScaleRanges: conversions.ScaleRangesPrinter,
     steps.Spread: combine.SpreadPrinter,
     steps.Combine: combine.CombinePrinter,
     steps.Clear: combine.ClearPrinter,

@@ -9,7 +9,7 @@ import torch
 
 from moe_compiler.codegen.formats.fp8 import Fp8Reader
 from moe_compiler.codegen.formats.nibbles import NibbleReader
-from moe_compiler.codegen.formats.reader import BAND, HEADROOM, Widening, emit_ptx, times_ptx, twice
+from moe_compiler.codegen.formats.reader import BAND, HEADROOM, PairCode, Widening, emit_ptx
 from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.ir.formats import BLOCK
 
@@ -44,9 +44,8 @@ class E2M1Reader(NibbleReader):
             return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0).to({triton_type(dtype)})
         """)
 
-    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
-        power = twice(1 / torch.finfo(dtype).smallest_normal, dtype)
-        return [*_PLACES[dtype], f"mov.b32 a, {power}; {times_ptx('a', dtype)}"]
+    def pair_code(self, dtype: torch.dtype) -> PairCode:
+        return PairCode(_PLACES[dtype], factor=1 / torch.finfo(dtype).smallest_normal)
 
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
         if not inline_ptx and not source.defines("widen"):

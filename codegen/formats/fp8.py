@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.reader import FormatReader, Widening
+from moe_compiler.codegen.formats.reader import FormatReader, PairCode, Widening
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
@@ -23,12 +23,12 @@ class Fp8Reader(FormatReader):
                 return (bits.to(tl.float16, bitcast=True) * 256.0).to({triton_type(to.dtype)})
             """)
 
-    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
+    def pair_code(self, dtype: torch.dtype) -> PairCode:
         to_fp16 = ".reg .b16 low, high; cvt.u16.u32 low, words; cvt.rn.f16x2.e4m3x2 values, low;"
         to_bf16 = (
             "mov.b32 {low, high}, values; cvt.f32.f16 a, low; cvt.f32.f16 b, high; cvt.rn.bf16x2.f32 values, b, a;"
         )
-        return [to_fp16, to_bf16] if dtype == torch.bfloat16 else [to_fp16]
+        return PairCode([to_fp16, to_bf16] if dtype == torch.bfloat16 else [to_fp16])
 
     def emit_round(self, source: Source) -> None:
         source.add("return scaled.to(tl.float8e4nv), scale")

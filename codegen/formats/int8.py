@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, Widening, twice
+from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, PairCode, Widening, twice
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
@@ -25,13 +25,11 @@ class Int8Reader(FormatReader):
                 return tl.inline_asm_elementwise(CODE, "=r,=r,r", [block], {dtype}, True, 4)
             """)
 
-    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
+    def pair_code(self, dtype: torch.dtype) -> PairCode:
         """Under the exponent of `base`, the low seven bits and the top one each add to it. Subtract the second sum."""
         base = twice(1 / torch.finfo(dtype).eps, dtype)
-        return [
-            f"prmt.b32 c, words, 0, 0x4140; lop3.b32 a, c, 0x007F007F, {base}, 0xEA;",
-            f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;",
-        ]
+        low = f"prmt.b32 c, words, 0, 0x4140; lop3.b32 a, c, 0x007F007F, {base}, 0xEA;"
+        return PairCode([low, f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;"])
 
     def emit_round(self, source: Source) -> None:
         source.add("""

@@ -6,7 +6,7 @@ from abc import abstractmethod
 
 import torch
 
-from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, Widening, emit_ptx
+from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, Widening, emit_ptx, plus_ptx, times_ptx, twice
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
@@ -17,10 +17,14 @@ class NibbleReader(FormatReader):
 
     def emit_widen(self, source: Source, to: Widening) -> None:
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "The value of one nibble of each word."):
-            if to.dtype not in PAIR_TYPES or not to.inline_ptx:
+            pair = self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
+            if pair is None:
                 source.add("code = words >> SHIFT")
                 return self.emit_portable(source, to.dtype)
-            emit_ptx(source, ["mov.b32 words, $1; mov.b32 shift, $2;", *self.pair_ptx(to.dtype), "mov.b32 $0, values;"])
+            lines = ["mov.b32 words, $1; mov.b32 shift, $2;", *pair.lines]
+            lines += [plus_ptx(twice(-pair.offset, to.dtype), to.dtype)] if pair.offset else []
+            lines += [times_ptx(twice(pair.factor, to.dtype), to.dtype)] if pair.factor != 1 else []
+            emit_ptx(source, [*lines, "mov.b32 $0, values;"])
             source.add("shift = tl.full(words.shape, SHIFT, tl.int32)")
             dtype = triton_type(to.dtype)
             source.add(f'return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [words, shift], {dtype}, True, 2)')

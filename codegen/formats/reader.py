@@ -24,6 +24,17 @@ class Widening(NamedTuple):
     inline_ptx: bool
 
 
+class PairCode(NamedTuple):
+    """PTX that sets `values` from the codes at bit `shift` of the two `words`. It may use `a`, `b` and `c`.
+
+    The weights are `(values - offset) * factor`. The compiler folds whatever depends on `shift` alone.
+    """
+
+    lines: list[str]
+    offset: float = 0
+    factor: float = 1
+
+
 class FormatReader(ABC):
     """Prints the code that turns one format's codes into values. Addresses and scales follow from the record."""
 
@@ -38,13 +49,9 @@ class FormatReader(ABC):
     def emit_widen(self, source: Source, to: Widening) -> None:
         """Define `widen(block)`, or for a packed format `widen(words, SHIFT)`: the codes' values, with no scale."""
 
-    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
-        """Quicker than `widen`: PTX that sets `values` from the codes at bit `shift` of the two `words`.
-
-        It may use the registers `a`, `b` and `c`. The compiler folds whatever depends on `shift` alone. That of an
-        8-bit format runs only on Hopper.
-        """
-        return []
+    def pair_code(self, dtype: torch.dtype) -> PairCode | None:
+        """A quicker way than `widen`, two values at a time. That of an 8-bit format runs only on Hopper."""
+        return None
 
     def widened(self, block: str, run: int | str) -> str:
         """Call `widen` for the features whose codes come `run`th in their words."""
@@ -82,12 +89,16 @@ def twice(value: float, dtype: torch.dtype) -> str:
 
 
 def times_ptx(factor: str, dtype: torch.dtype) -> str:
-    """Multiply `values` by a register. It adds -0, since cards before Hopper cannot multiply bf16 otherwise."""
-    return f"mov.b32 c, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, {factor}, c;"
+    """Multiply `values` by a pair. Cards before Hopper have only this one instruction for arithmetic in bf16."""
+    return f"mov.b32 a, {factor}; mov.b32 b, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
+
+
+def plus_ptx(term: str, dtype: torch.dtype) -> str:
+    return f"mov.b32 a, {twice(1, dtype)}; mov.b32 b, {term}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
 
 
 def emit_ptx(source: Source, lines: list[str]) -> None:
-    """Define `CODE`, with the registers that `pair_ptx` expects."""
+    """Define `CODE`, with the registers that a `PairCode` expects."""
     with source.block("CODE: tl.constexpr = ("):
         for line in ["{ .reg .b32 words, shift, values, a, b, c;", *lines, "}"]:
             source.add(f'"{line} "')

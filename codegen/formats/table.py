@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from moe_compiler.codegen.formats.nibbles import NibbleReader
+from moe_compiler.codegen.formats.reader import PairCode
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
@@ -22,19 +23,15 @@ class TableReader(NibbleReader):
             values = [f"value{index}" for index in range(len(values) // 2)]
         source.add(f"return value0.to({triton_type(dtype)})")
 
-    def pair_ptx(self, dtype: torch.dtype) -> list[str]:
-        """Look up the four codes that share two bytes with the wanted ones. The compiler reuses that for the others.
-
-        A `prmt` picks four of eight bytes, so each byte of the values takes three: one for each half of the table, and
-        one that chooses by the codes' top bits.
-        """
-        planes = torch.tensor(self.storage.table, dtype=dtype, device="cpu").view(torch.uint8).view(16, 2).T
-        lines = [
-            ".reg .b32 at, top, low, high; shr.b32 a, shift, 3; mad.lo.s32 a, a, 0x11, 0x20; prmt.b32 a, words, 0, a;",
-            "and.b32 at, a, 0x7777; shr.b32 a, a, 1; lop3.b32 top, a, 0x4444, 0x3210, 0xEA;",
-        ]
-        for name, plane in zip(("low", "high"), planes, strict=True):
-            parts = [f"{part:#010x}" for part in plane.contiguous().view(torch.uint32).tolist()]
-            halves = f"prmt.b32 a, {parts[0]}, {parts[1]}, at; prmt.b32 b, {parts[2]}, {parts[3]}, at;"
-            lines += [halves, f"prmt.b32 {name}, a, b, top;"]
-        return [*lines, "bfe.u32 a, shift, 2, 1; mad.lo.s32 a, a, 0x1111, 0x6240; prmt.b32 values, low, high, a;"]
+    def pair_code(self, dtype: torch.dtype) -> PairCode:
+        """Each thread holds the value of the code that ends its lane's number, and the others fetch it from there."""
+        pairs = torch.tensor(self.storage.table, dtype=dtype, device="cpu").view(torch.uint32).tolist()
+        return PairCode(
+            [
+                ".reg .pred is_own; mov.u32 a, %laneid; bfe.u32 b, a, 1, 3; mov.b32 c, 0;",
+                *(f"setp.eq.u32 is_own, b, {n}; selp.b32 c, {bits:#010x}, c, is_own;" for n, bits in enumerate(pairs)),
+                "and.b32 a, a, 1; shl.b32 a, a, 4; shr.b32 c, c, a;",
+                "shr.b32 a, words, shift; add.s32 b, shift, 16; shr.b32 b, words, b;",
+                "shfl.sync.idx.b32 a, c, a, 31, -1; shfl.sync.idx.b32 b, c, b, 31, -1; prmt.b32 values, a, b, 0x5410;",
+            ]
+        )

@@ -1,7 +1,8 @@
-"""Kernels that only change a tensor's format: weights into the tokens' dtype, and tokens into 8 bits."""
+"""Kernels that prepare a matmul's factors: weights in the tokens' dtype, rows in 8 bits, and the ranges of scales."""
 
 from __future__ import annotations
 
+from moe_compiler.codegen.formats.reader import BAND
 from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import (
@@ -94,12 +95,12 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
         return by_name(tensor, f"{tensor}8", f"{tensor}8_scales", "pairs")
 
     def emit(self, source: Source) -> None:
-        step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.width)
+        step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.matmul.depth)
         assert spec.format
         emit_quantize(source, spec.format)
         is_wide = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
-        in_width = overhangs(step.width, step.columns) and before_padding("column", step.width, "pairs")
-        rows = load(f"{step.tensor} + {times('row[:, None]', step.width)} + column", "is_row[:, None]", in_width)
+        in_width = overhangs(step.matmul.depth, step.columns) and before_padding("column", step.matmul.depth, "pairs")
+        rows = load(f"{step.tensor} + {times('row[:, None]', step.matmul.depth)} + column", "is_row[:, None]", in_width)
         in_stored = mask("is_row[:, None]", overhangs(stored, step.columns) and f"(column < {stored})")
         with self.kernel(source, f"{counted(step.rows, 'row')} of `{step.tensor}`."):
             source.add(f"""
@@ -109,4 +110,37 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
                 values, scale = quantize({rows}.to(tl.float32))
                 tl.store({step.tensor}8 + row[:, None] * {stored} + column, values{in_stored})
                 tl.store({step.tensor}8_scales + row, scale, mask=is_row)
+            """)
+
+
+class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
+    @property
+    def _scales(self) -> View:
+        scales = self.step.matmul.projections[0][1].scales
+        assert scales
+        return scales
+
+    def arguments(self) -> dict[str, str]:
+        return by_name(*weight_parameters(self.step.spec, [self._scales]), f"{self.step.matmul.name}_ranges")
+
+    def emit(self, source: Source) -> None:
+        step, view = self.step, self._scales
+        assert step.spec.format
+        groups, start = ceil_div(step.matmul.depth, step.spec.format.group), expert_start(step.spec, view, True)
+        at_once = ceil_div(groups, ceil_div(groups, 32))
+        in_width = overhangs(step.outputs, step.columns) and f"output < {step.outputs}"
+        address = plus(start, times("output", view.out_stride), times("group", view.in_stride))
+        with self.kernel(source, f"The spread of {step.columns} outputs' exponents. One of 0 is too small to count."):
+            source.add(f"""
+                expert, output = tl.program_id(1), tl.program_id(0) * {step.columns} + tl.arange(0, {step.columns})
+                largest, least = tl.zeros_like(output), tl.zeros_like(output) + 255
+                for first in range(0, {groups}, {at_once}):
+                    for place in tl.static_range({at_once}):
+                        group = tl.minimum(first + place, {groups - 1})
+                        exponents = {load(address, in_width)}.to(tl.int32)
+                        largest = tl.maximum(largest, exponents)
+                        least = tl.minimum(least, tl.where(exponents == 0, 255, exponents))
+                last_band = tl.maximum(largest - least, 0) // {BAND}
+                at = {step.matmul.name}_ranges + expert * {step.outputs} + output
+                tl.store(at, largest | last_band << 8{mask(in_width)})
             """)

@@ -55,7 +55,14 @@ class MatmulPrinter(Printer[MatmulStep]):
         return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, stride)
 
     def gathered_rows(self, name: str) -> Rows:
-        return Rows(name, self._row_width, self.tile.depth, self.settings.max_tokens, index="token")
+        return Rows(
+            name,
+            self._row_width,
+            self.tile.depth,
+            self.settings.max_tokens,
+            index="token",
+            saves_registers=self.tile.swapped,
+        )
 
     def result_rows(self, name: str, tensor: str = "", stride: int = 0, copies: int = 1) -> Rows:
         width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.piece

@@ -129,10 +129,10 @@ class SortPrinter(_ListsTiles[steps.Sort]):
                 chosen = expert_of(ids, pair, pair < pairs)
                 tl.store(counts + chunk * {bins} + tl.arange(0, {bins}), {self._histogram})
             """)
-        doc = "Sort one chunk's pairs, and place them after those of earlier chunks."
+        doc = "List one expert's tiles. Sort one chunk's pairs, and place them after those of earlier chunks."
         with self.kernel(source, doc):
             source.add(f"""
-                chunk, chunks = tl.program_id(0), tl.num_programs(0)
+                chunk, chunks = tl.program_id(0), tl.cdiv(pairs, {size})
                 bins = tl.arange(0, {bins})
                 sizes = tl.zeros(({bins},), tl.int32)
                 earlier = tl.zeros(({bins},), tl.int32)
@@ -141,6 +141,11 @@ class SortPrinter(_ListsTiles[steps.Sort]):
                     counted = tl.load(counts + other * {bins} + bins[None, :], mask=other < chunks, other=0)
                     sizes += tl.sum(counted, 0)
                     earlier += tl.sum(tl.where(other < chunk, counted, 0), 0)
+                if chunk < {experts}:
+                    list_tiles(starts, tiles, chunk, sizes)
+                if chunk >= chunks:
+                    return
+
                 here, room = tl.load(counts + chunk * {bins} + bins), {self._padded("sizes")}
                 shift = (tl.cumsum(room, 0) - room) + earlier - (tl.cumsum(here, 0) - here)
 
@@ -151,6 +156,4 @@ class SortPrinter(_ListsTiles[steps.Sort]):
                 row = rank + tl.gather(shift, tl.where(routed, chosen, 0), 0)
                 tl.store(order + row, pair, mask=routed)
                 tl.store(position + pair, tl.where(routed, row, -1), mask=pair < pairs)
-                for expert in range(chunk, {experts}, chunks):
-                    list_tiles(starts, tiles, expert, sizes)
             """)

@@ -25,6 +25,7 @@ class Rows:
     stride: int = 0  # if it is not `width`
     index: str = "row"
     repeats_last: bool = False  # `index` does so past `end`, and the other factor's zeros cancel those rows
+    saves_registers: bool = False  # by adding up the offsets before they meet the pointer, in every iteration
     reach: int = 0  # blocks cover a multiple of so many columns, if that is more than one block
 
     def arguments(self, heights: dict[str, int]) -> dict[str, str]:
@@ -55,7 +56,8 @@ class Rows:
         stride, across = self.stride or self.width, f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
         in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
-        return f"{self.name} + {start} + {across}", "" if self.repeats_last else "(row < end)[:, None]", in_width
+        offsets = f"({start} + {across})" if self.saves_registers else f"{start} + {across}"
+        return f"{self.name} + {offsets}", "" if self.repeats_last else "(row < end)[:, None]", in_width
 
 
 def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:

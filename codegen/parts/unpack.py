@@ -2,54 +2,87 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 import torch
 
-from moe_compiler.codegen.formats import reader_of
-from moe_compiler.codegen.formats.reader import PAIR_TYPES, emit_ptx, times_ptx, twice
+from moe_compiler.codegen.formats.reader import PairCode, emit_ptx, plus_ptx, times_ptx, twice
 from moe_compiler.codegen.parts.source import Source, times, triton_type
 from moe_compiler.lowering.ir.formats import Format
 
 
-def emit_unpack(source: Source, form: Format, dtype: torch.dtype, in_pairs: bool) -> None:
-    """`in_pairs`: each element of a block holds two words, for the reader's PTX. Otherwise `widen` reads them."""
-    name, storage = "unpack_pairs" if in_pairs else "unpack", form.storage
-    if source.defines(name):
-        return
-    doc = "The weights in a block. Any zero points and scales have the axes output, run and word."
-    with source.kernel(name, ["block", *factors_of(form)], doc):
-        # With a reshape in place of these subscripts, Triton would pass the weights through shared memory.
-        source.add("words = block[:, None, :]")
-        source.add(f"shift = {storage.bits} * tl.arange(0, {storage.per_word})[None, :, None]")
-        in_ptx = factors_of(form) if in_pairs and storage.is_packed else []
-        left = [each for each in factors_of(form) if each not in in_ptx]
-        if in_pairs:  # a byte's scale may be too small for fp16, so it is applied in fp32
-            _emit_pairs(source, form, torch.float16 if left else dtype, in_ptx)
-        else:
-            source.add(f"values = widen({'(words >> shift).to(block.dtype), 0' if storage.is_packed else 'words'})")
-        if "zeros" in left:
-            source.add("values -= zeros")
-        if "scales" in left:
-            source.add(f"values *= scales{'[:, :, :, None]' * in_pairs}")
-        features = times("block.shape[1]", storage.per_word * (1 + in_pairs))
-        source.add(f"return values.to({triton_type(dtype)}).reshape(block.shape[0], {features})")
+@dataclass(frozen=True)
+class Unpack:
+    """Prints `unpack`, which calls `widen`; or with a `pair`, `unpack_pairs`, whose block has two words in an element.
 
+    Zero points and scales come in fp32, with the axes output, run and word.
+    """
 
-def factors_of(form: Format) -> list[str]:
-    return ["zeros"] * form.storage.has_zeros + ["scales"] * bool(form.group)
+    form: Format
+    dtype: torch.dtype
+    pair: PairCode | None
 
+    @property
+    def name(self) -> str:
+        return "unpack_pairs" if self.pair else "unpack"
 
-def _emit_pairs(source: Source, form: Format, dtype: torch.dtype, factors: list[str]) -> None:
-    """Apply 16-bit factors in the same piece of PTX. Outside it, Triton would pair the values otherwise."""
-    is_packed, kind = form.storage.is_packed, triton_type(dtype)
-    less_zero = f"mov.b32 b, {twice(-1, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, a, b, values;"
-    lines = [f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"]
-    lines += reader_of(form).pair_ptx(dtype)
-    for place, name in enumerate(factors, start=4):
-        lines.append(f"mov.b32 a, {{${place}, ${place}}}; {less_zero if name == 'zeros' else times_ptx('a', dtype)}")
-    emit_ptx(source, [*lines, "mov.b32 {$0, $1}, values;"])
-    constraints = f"=h,=h,{'r' if is_packed else 'h'},r{',h' * len(factors)}"
-    arguments = ", ".join(["words", "shift", *factors])
-    source.add(f"""
-        even, odd = tl.inline_asm_elementwise(CODE, "{constraints}", [{arguments}], ({kind}, {kind}), True, 1)
-        values = tl.join(even, odd)
-    """)
+    @property
+    def parameters(self) -> list[str]:
+        return ["block", *["zeros"] * self.form.storage.has_zeros, *["scales"] * bool(self.form.group)]
+
+    @property
+    def shortfall(self) -> float:
+        """What the product must still be multiplied by.
+
+        In bf16, the reader's factor is shared between this and the scales, which saves a multiplication of each weight.
+        """
+        shares = self.pair and self.form.group and self.dtype == torch.bfloat16
+        return math.sqrt(self.pair.factor) if self.pair and shares else 1
+
+    def emit(self, source: Source) -> None:
+        if source.defines(self.name):
+            return
+        storage, kind = self.form.storage, triton_type(self.dtype)
+        with source.kernel(self.name, self.parameters, "The weights in a block."):
+            # With a reshape in place of these subscripts, Triton would pass the weights through shared memory.
+            source.add("words = block[:, None, :]")
+            source.add(f"shift = {storage.bits} * tl.arange(0, {storage.per_word})[None, :, None]")
+            if self.pair and self.form.group and not storage.is_packed:  # its scale may be too small for 16 bits
+                self._emit_pairs(source, self.pair.lines, torch.float16, [])
+                source.add("values *= scales[:, :, :, None]")
+            elif self.pair:
+                self._emit_scaled_pairs(source, self.pair)
+            else:
+                values = f"widen({'(words >> shift).to(block.dtype), 0' if storage.is_packed else 'words'})"
+                values = f"({values} - zeros)" if storage.has_zeros else values
+                source.add(f"values = {values}{' * scales' * bool(self.form.group)}")
+            features = times("block.shape[1]", storage.per_word * (2 if self.pair else 1))
+            source.add(f"return values.to({kind}).reshape(block.shape[0], {features})")
+
+    def _emit_scaled_pairs(self, source: Source, pair: PairCode) -> None:
+        """All arithmetic is in one piece of PTX. Outside it, Triton would pair the values otherwise."""
+        dtype, kind, lines, names = self.dtype, triton_type(self.dtype), list(pair.lines), self.parameters[1:]
+        given = {name: f"{{${place}, ${place}}}" for place, name in enumerate(names, start=4)}
+        if "zeros" in given:
+            source.add(f"zeros = ({-pair.offset} - zeros).to({kind})")
+        if "zeros" in given or pair.offset:
+            lines.append(plus_ptx(given.get("zeros", twice(-pair.offset, dtype)), dtype))
+        if pair.factor != 1 and self.shortfall == 1:
+            lines.append(times_ptx(twice(pair.factor, dtype), dtype))
+        if "scales" in given:
+            scales = "scales" if self.shortfall == 1 else f"(scales * 2.0**{math.log2(self.shortfall):.0f})"
+            source.add(f"scales = {scales}.to({kind})")
+            lines.append(times_ptx(given["scales"], dtype))
+        self._emit_pairs(source, lines, dtype, names)
+
+    def _emit_pairs(self, source: Source, lines: list[str], dtype: torch.dtype, names: list[str]) -> None:
+        is_packed, kind = self.form.storage.is_packed, triton_type(dtype)
+        first = f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"
+        emit_ptx(source, [first, *lines, "mov.b32 {$0, $1}, values;"])
+        constraints = f"=h,=h,{'r' if is_packed else 'h'},r{',h' * len(names)}"
+        arguments = ", ".join(["words", "shift", *names])
+        source.add(f"""
+            even, odd = tl.inline_asm_elementwise(CODE, "{constraints}", [{arguments}], ({kind}, {kind}), True, 1)
+            values = tl.join(even, odd)
+        """)

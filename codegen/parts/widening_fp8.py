@@ -7,15 +7,21 @@ further, the loop runs again for each band.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from moe_compiler.codegen.formats import reader_of
 from moe_compiler.codegen.formats.reader import BAND, HEADROOM
+from moe_compiler.codegen.parts.printer import by_name
 from moe_compiler.codegen.parts.products import emit_scale_of
-from moe_compiler.codegen.parts.source import Source, over, plus, times
+from moe_compiler.codegen.parts.source import Source, over
+from moe_compiler.codegen.parts.weight_blocks import WeightBlocks
 from moe_compiler.codegen.parts.widening import WideningLoop, emit_after_last_matmul
-from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
 
 
 class WideningToFp8(WideningLoop):
+    def arguments(self) -> dict[str, str]:
+        return super().arguments() | by_name(f"{self.step.matmul.name}_ranges")
+
     def emit_helpers(self, source: Source) -> None:
         emit_after_last_matmul(source, self.settings)
         emit_scale_of(source, self.form)
@@ -23,41 +29,28 @@ class WideningToFp8(WideningLoop):
             reader_of(self.form).emit_unpack_to_fp8(source, self.settings.inline_ptx)
 
     def emit_loop(self, source: Source, header: str) -> None:
-        assert self._first.scales
+        assert self._blocks.first.scales
+        exponents = self._blocks.for_outputs(self._blocks.first.scales, over("start + run", self.form.group))
         self._emit_start(source)
-        self._emit_range(source)
-        with source.block(f"for band in range(tl.max(largest - least) // {BAND}, -1, -1):"):
-            source.add(f"total *= {2.0**-BAND}")
+        outputs = len(self.step.matmul.projections) * self.step.matmul.width
+        source.add(f"ranges = tl.load({self.step.matmul.name}_ranges + expert * {outputs} + output).to(tl.int32)")
+        source.add("largest = ranges & 255")
+        with source.block("for band in range(tl.max(ranges >> 8), -1, -1):"):
+            source.add(f"total *= 2.0**-{BAND}")
             with source.block(header):
                 source.add(f"""
-                    block = {self._block()}
-                    exponents = {self._for_outputs(self._first.scales, over("start + run", self.form.group))}
+                    block = {self._blocks.block()}
+                    exponents = {exponents}
                     rows = {self.rows.load("start")}
                     block = after_last_matmul(block, start)
                     values = unpack_to_fp8(block, largest - {BAND} * band - exponents.to(tl.int32))
                     total = tl.dot(values, rows.T, total)
                 """)
         index = "token" if self.step.matmul.is_first else "row"
-        source.add(f"total *= tl.load({self.rows.name}_scales + {index}, row < end, 0.0)[None, :] * {2.0**-HEADROOM}")
+        source.add(f"total *= tl.load({self.rows.name}_scales + {index}, row < end, 0.0)[None, :]")
         source.add("total *= scale_of(largest)")
-        self._emit_results(source)
+        self._emit_results(source, 2.0**-HEADROOM)
 
     @property
-    def _words_at_once(self) -> int:
-        return 4
-
-    def _emit_range(self, source: Source) -> None:
-        """Define each output's `largest` and `least` exponent. One of 0 is too small to count."""
-        view, groups = self._first.scales, ceil_div(self.step.matmul.depth, self.form.group)
-        assert view
-        at_once = min(power_of_two(groups), 32)
-        source.add("largest, least = tl.zeros_like(output), tl.full(output.shape, 255, tl.int32)")
-        with source.block(f"for first_group in range(0, {groups}, {at_once}):"):
-            address = plus(self._start(view), times("output", view.out_stride), times("group", view.in_stride))
-            source.add(f"""
-                group = tl.minimum(first_group + tl.arange(0, {at_once}), {groups - 1})[None, :]
-                seen = tl.load({address}).to(tl.int32)
-                largest = tl.maximum(largest, tl.max(seen, 1, keep_dims=True))
-                least = tl.minimum(least, tl.min(tl.where(seen == 0, 255, seen), 1, keep_dims=True))
-            """)
-        source.add("least = tl.minimum(least, largest)")
+    def _blocks(self) -> WeightBlocks:
+        return replace(self._single_words, words_at_once=4)

@@ -79,7 +79,8 @@ class Interpreter:
 
     def _follow_fills(self, name: str, op: Op, results: list[torch.Tensor]) -> None:
         """Keep track of which tensors hold one constant, through an op on known values."""
-        for operand in op.written:
+        is_idle = name.startswith(("index_", "scatter_")) and not all(each.tensor.numel() for each in op.inputs)
+        for operand in () if is_idle else op.written:  # an idle expert writes no rows
             self._fills.pop(storage_of(operand.tensor), None)
         if (
             name in ("index", "index_select", "gather", "clone", "repeat", "_to_copy")

@@ -181,7 +181,7 @@ def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[St
     if in_8_bits:
         steps += [*_allocate_rows(spec, "x8", "tokens", spec.hidden, in_8_bits), kernel.QuantizeTokens(spec)]
     elif schedule.in_8_bits:
-        steps += _quantize_rows(kernel.QuantizeRows(spec, "x", spec.hidden, "tokens"))
+        steps += _before_widening_to_fp8(spec, up_matmul(spec))
     steps += LowRankSteps(spec, up_matmul(spec), schedule).forward(Factor("x", spec.hidden, is_gathered=True))
     return steps + _reading_weights(spec, schedule, up_matmul, multiply)
 
@@ -193,7 +193,7 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
         down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
         if not down.widens_to_fp8:
             return [down]
-        return [*_quantize_rows(kernel.QuantizeRows(spec, "h", spec.inner, "pairs")), down, Free(("h8",))]
+        return [*_before_widening_to_fp8(spec, down.matmul), down, Free(("h8",))]
 
     return [
         Allocate("y", "h", ("pairs", spec.out_features), spec.dtype),
@@ -235,9 +235,15 @@ def _allocate_rows(spec: BlockSpec, name: str, rows: str, width: int, in_8_bits:
     return [values, Allocate(f"{name}_scales", "x", (rows, ceil_div(width, BLOCK)), torch.float32)]
 
 
-def _quantize_rows(step: kernel.QuantizeRows) -> list[Step]:
-    values = Allocate(f"{step.tensor}8", "x", (step.count, in_whole_groups(step.width)), torch.float8_e4m3fn)
-    return [values, Allocate(f"{step.tensor}8_scales", "x", (step.count,), torch.float32), step]
+def _before_widening_to_fp8(spec: BlockSpec, matmul: Matmul) -> list[Step]:
+    rows, ranges = kernel.QuantizeRows(spec, matmul), kernel.ScaleRanges(spec, matmul)
+    return [
+        Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.depth)), torch.float8_e4m3fn),
+        Allocate(f"{rows.tensor}8_scales", "x", (rows.count,), torch.float32),
+        rows,
+        Allocate(f"{matmul.name}_ranges", "x", (spec.experts, ranges.outputs), torch.int16),
+        ranges,
+    ]
 
 
 def _allocate_out(spec: BlockSpec, unless_given: bool) -> Step:

@@ -32,7 +32,7 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
         "stages": (1, 2, 3, 4, 5, 6),
         "programs": tuple(target.multiprocessors * count for count in (0, 1, 2, 4)),
         "rows": _powers(16, 256),
-        "tail_rows": (0, 16, 32, 64),
+        "tail_rows": (0, 8, 16, 32, 64),
         "warps": (2, 4, 8),
         "group": (1, 8, 16, 32),
         **dict.fromkeys(("tma_weights", "tma_rows", "tma_store", "swapped", "ahead", "halves"), (False, True)),
@@ -79,7 +79,7 @@ def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> b
         return False
     storage, is_hopper = spec.format.storage, target.tensor_cores == "wgmma"
     has_loop = (is_hopper or not tile.ahead) if storage.is_packed else is_hopper and not spec.format.quantizes_tokens
-    return has_loop and (tile.depth == BLOCK or not storage.needs_whole_blocks)
+    return has_loop and (tile.depth == BLOCK if storage.is_packed else tile.depth <= BLOCK)
 
 
 def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:

@@ -49,12 +49,12 @@ class Sort(ListTiles):
     @property
     def launch(self) -> Launch:
         if self.chunk:
-            return Launch("sort_pairs", (Count("chunks"),), warps=8)
+            return Launch("sort_pairs", (Count(f"max(chunks, {self.routing.all_experts})"),), warps=8)
         return Launch("sort_pairs", (self.routing.all_experts,), warps=4 if self.scanned <= 512 else 8)
 
     @property
     def launches(self) -> tuple[Launch, ...]:
-        return (self.launch._replace(kernel="count_pairs"), self.launch) if self.chunk else (self.launch,)
+        return (Launch("count_pairs", (Count("chunks"),), warps=8), self.launch) if self.chunk else (self.launch,)
 
 
 @dataclass(frozen=True)
@@ -195,16 +195,22 @@ class QuantizeTokens(KernelStep):
 
 @dataclass(frozen=True)
 class QuantizeRows(KernelStep):
-    """From a tensor to `{tensor}8` and `{tensor}8_scales`, with one scale for each of its `count` rows."""
+    """From a matmul's rows to `{tensor}8` and `{tensor}8_scales`, with one scale for each row."""
 
     spec: BlockSpec
-    tensor: str
-    width: int
-    count: Literal["tokens", "pairs"]
+    matmul: Matmul
+
+    @property
+    def tensor(self) -> str:
+        return "x" if self.matmul.is_first else "h"
+
+    @property
+    def count(self) -> str:
+        return "tokens" if self.matmul.is_first else "pairs"
 
     @property
     def columns(self) -> int:
-        return power_of_two(max(self.width, BLOCK))
+        return power_of_two(max(self.matmul.depth, BLOCK))
 
     @property
     def rows(self) -> int:
@@ -214,6 +220,23 @@ class QuantizeRows(KernelStep):
     @property
     def launch(self) -> Launch:
         return Launch(f"quantize_{self.tensor}", (Count(self.count, per=self.rows),), 4 if self.columns <= 4096 else 8)
+
+
+@dataclass(frozen=True)
+class ScaleRanges(KernelStep):
+    """Into `{matmul.name}_ranges`: each output's largest exponent, and above its 8 bits, its last band."""
+
+    spec: BlockSpec
+    matmul: Matmul
+    columns: int = 512
+
+    @property
+    def outputs(self) -> int:
+        return len(self.matmul.projections) * self.matmul.width
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(f"{self.matmul.name}_scale_ranges", (ceil_div(self.outputs, self.columns), self.spec.experts))
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
     if spec.format.storage.is_packed or (is_hopper and rows_per_expert > 24 and not in_8_bits):
-        return _widening_tile(spec, matmul, rows_per_expert, is_hopper)
+        return _widening_tile(spec, matmul, rows_per_expert, is_hopper, in_8_bits)
     if in_8_bits:
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
         if rows_per_expert <= 48:
@@ -167,33 +167,37 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     any_depth = not spec.format.storage.needs_whole_blocks
     if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
+    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 2 * BLOCK:  # too few bytes in each
+        return Tile(16, 128, BLOCK, warps=4, stages=3)
     if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
         return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
     return Tile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
 
-def _widening_tile(spec: BlockSpec, matmul: Matmul, rows_per_expert: float, is_hopper: bool) -> Tile:
-    """A tile whose weights are widened in registers. Each is used once for all rows, so the tile should be high."""
+def _widening_tile(spec: BlockSpec, matmul: Matmul, rows_per_expert: float, is_hopper: bool, in_8_bits: bool) -> Tile:
+    """A tile whose weights are widened in registers. Each is widened once for all its rows, so high tiles pay."""
     assert spec.format
     branches, rows = len(matmul.results), tile_rows(rows_per_expert)
-    depth = BLOCK if spec.format.storage.needs_whole_blocks else 64
+    depth = BLOCK if spec.format.storage.is_packed else 64
     tile = Tile(min(rows, 64), 128 // branches, depth, warps=4, stages=3, swapped=True)
     if not is_hopper:
         return tile
     if _is_short(matmul):
-        tile = replace(tile, sweep=4, group=1)
-        large = replace(tile, rows=rows, columns=64, tail_rows=64, tma_weights=True, tma_store=True, sweep=32)
-        return large if rows == 128 else tile
-    if rows == 16:
-        return tile
+        tile = replace(tile, tma_weights=True, sweep=4, group=1)
+        return replace(tile, rows=128, columns=64, tail_rows=64, tma_store=True, sweep=32) if rows == 128 else tile
+    sweeps = _is_short(down_matmul(spec))
     tile = replace(tile, tail_rows=tile.rows // 2, tma_weights=True, ahead=True)
+    if rows == 16:
+        return replace(tile, stages=4, tail_rows=0 if sweeps else 8)
     if rows < 128:
         return tile
     tma_rows = not matmul.is_first or _repays_a_sorted_copy(matmul, rows_per_expert)
-    tile = replace(tile, rows=128, columns=256 // branches, warps=8, stages=4, tail_rows=64, tma_rows=tma_rows)
-    if rows_per_expert > MANY_ROWS and not any(spec.ranks) and not _is_short(down_matmul(spec)):
-        return replace(tile, rows=256, columns=128 // branches, stages=6)
-    return tile
+    tile = replace(tile, rows=128, tail_rows=64, tma_rows=tma_rows)
+    if in_8_bits:  # two such programs fit on a multiprocessor, and each hides the other's start and store
+        return tile
+    if rows_per_expert > MANY_ROWS and not (any(spec.ranks) or sweeps):
+        return replace(tile, rows=256, warps=8, stages=6)
+    return replace(tile, columns=256 // branches, warps=8, stages=4)
 
 
 def _is_short(matmul: Matmul) -> bool:
@@ -244,9 +248,9 @@ def factor_gradient_tile(spec: Experts, rows_per_expert: float) -> Tile:
 def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
     """The tile, less what the dtype, the layout, the sizes or the card rule out."""
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
-        columns = min(tile.columns, 64 // len(matmul.results))
-        rows = min(tile.rows, 32 if spec.format else 64)  # Triton 3.6 gets int4 wrong in fp32 tiles of 64 x 32
         depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
+        rows = min(tile.rows, 32 if spec.format else 64)  # with that depth, more rows would not fit the registers
+        columns = min(tile.columns, 32 if is_packed else 64 // len(matmul.results))
         tile = Tile(rows, columns, depth, 4, min(tile.stages, 3), pieces=tile.pieces, swapped=is_packed)
     if tile.rows <= 64 and _stays_in_l2(matmul):
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles

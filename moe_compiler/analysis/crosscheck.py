@@ -60,10 +60,10 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
             with suppress(RuntimeError):  # its grouped_mm refuses odd sizes and autocast, and its loop does not
                 want = results(by_transformers)
         want = want or results(lambda call, sandbox: prepare_call(module, call, sandbox, lambda value: value)())
-        _compare(got, want, plan)
+        _compare(got, want, plan, convolves=any(each.dim() > 2 and each.shape[-1] == 1 for each in weights))
 
 
-def _compare(got: list[torch.Tensor], want: list[torch.Tensor], plan: Plan) -> None:
+def _compare(got: list[torch.Tensor], want: list[torch.Tensor], plan: Plan, convolves: bool) -> None:
     for ours, theirs in zip(got, want, strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             raise Decline(
@@ -71,13 +71,13 @@ def _compare(got: list[torch.Tensor], want: list[torch.Tensor], plan: Plan) -> N
             )
         wide = [each.cpu().double() for each in (ours, theirs)]  # not every device has float64
         error, size = (wide[0] - wide[1]).norm(), wide[1].norm()
-        if size.isfinite() and not error <= _tolerance(plan, theirs.dtype) * size:
+        if size.isfinite() and not error <= _tolerance(plan, theirs.dtype, theirs.is_cuda and convolves) * size:
             raise Decline(f"on random tokens the fused result differs from its own by {error / size:.1e}")
 
 
-def _tolerance(plan: Plan, dtype: torch.dtype) -> float:
+def _tolerance(plan: Plan, dtype: torch.dtype, uses_cudnn: bool) -> float:
     """Half the digits. This looks for mistakes; rounding is for the tests to measure."""
     dtypes = [plan.spec.dtype, *[dtype] * dtype.is_floating_point]
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if torch.backends.cuda.matmul.fp32_precision == "tf32" or uses_cudnn:  # which takes TF32 by default
         dtypes.append(torch.float16)
     return max(torch.finfo(each).eps for each in dtypes) ** 0.5

@@ -21,6 +21,7 @@ _KERNELS = {
     "quantize_tokens": "rounds the tokens to 8 bits",
     "quantize_x": "rounds the tokens to 8 bits",
     "quantize_h": "rounds the activations to 8 bits",
+    **dict.fromkeys(("up_scale_ranges", "down_scale_ranges"), "finds each output's largest scale"),
     "spread": "copies the tokens into that order",
     "up_densify": "converts the first weights",
     "up_matmul": "multiplies each expert's tokens, and applies {activation}",

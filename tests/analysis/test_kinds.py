@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
+from moe_compiler.analysis import crosscheck
 from tests.corpus import dropping, kinds
 from tests.corpus.dropping import Dropping
 from tests.support.helpers import (
@@ -213,3 +214,9 @@ def test_a_look_alike_is_reported():
 
     (declined,) = moe_compiler.explain(Mixture()).declined
     assert "no choice of experts" in declined.reason and "sum(expert(x)" in declined.source
+
+
+def test_a_failed_crosscheck_is_the_reason_given(monkeypatch):
+    """The statements that are tried next have known rows, on which idle experts' writes must leave the sum as zeros."""
+    monkeypatch.setattr(crosscheck, "_tolerance", lambda *_: -1)
+    assert "the fused result differs" in str(moe_compiler.rewrite(kinds.ConvolutionExperts()))

@@ -1,6 +1,11 @@
 import pytest
+import torch
 
-from tests.support.cases import Case, Layer
+from moe_compiler.ops.experts import run_experts
+from moe_compiler.quantization.convert import quantized, quantized_spec
+from moe_compiler.runtime.portable import Portable
+from moe_compiler.runtime.rounding import make_format
+from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}
 LOW_RANK_CASES = [
@@ -26,3 +31,13 @@ def test_lora_and_its_gradients_match_fp64(case, device):
 def test_each_of_loras_gradients_alone(wanted, device):
     layer = Layer(Case(ranks=(16, 16), experts=2, hidden=32, inner=16), device)
     layer.check_gradients(*layer.inputs(6), wanted)
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("mxfp4", 5), ("nf4", 80), ("int8", 80)])
+def test_lora_on_quantised_weights_in_inference(format, tokens, device):
+    """Against the PyTorch path, which tests/end_to_end/test_qlora.py compares with PEFT."""
+    layer, form = Layer(Case(experts=3, hidden=144, inner=40), device), make_format(format, None, None, False)
+    spec, tensors = quantized_spec(layer.spec, form).with_ranks((16, 32)), quantized(layer.spec, layer.tensors, form)
+    factors = [torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) :]]
+    inputs = (*layer.inputs(tokens), [*tensors.values(), *factors])
+    assert_rows_close(run_experts(*inputs, spec.text), Portable(spec)(*inputs).double(), 2 * TOLERANCE[spec.dtype])

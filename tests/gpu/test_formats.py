@@ -19,6 +19,17 @@ def test_each_kernel_form_in_bf16(format):
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.parametrize("activations", ["float", "fp8"])
+def test_long_loops_over_mxfp4_repeat_exactly(activations):
+    """They would not, if a matmul still read the registers that the next block is widened into."""
+    case = Quantized("mxfp4", activations=activations, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16)
+    layer, is_hopper = QuantizedLayer(case, "cuda"), torch.cuda.get_device_capability()[0] == 9
+    for tokens in (16, 190, 2000):
+        inputs, in_8_bits = layer.inputs(tokens), activations == "fp8" and is_hopper and tokens > 96
+        assert_rows_close(got := layer(*inputs), layer.reference(*inputs, in_8_bits), 3e-2 if in_8_bits else 1.5e-2)
+        assert all(torch.equal(layer(*inputs), got) for _ in range(40))
+
+
 def test_gradients_at_the_sizes_of_gpt_oss():
     layer = QuantizedLayer(Quantized("mxfp4", experts=4, hidden=2880, inner=2880, dtype=torch.bfloat16), "cuda")
     x, ids, weights = layer.inputs(600)

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.checks import kinds as checks
 from tests.corpus import kinds
-from tests.support.helpers import never_waiting, no_fallback, rewritten
+from tests.support.helpers import assert_fused_and_same, never_waiting, no_fallback, rewritten
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -16,11 +16,17 @@ pytestmark = [
 
 @pytest.mark.parametrize("name", checks.BLOCKS)
 def test_block_is_right_and_never_waits(name):
-    module, x = checks.check_block(name, "cuda", [(1, 1), (2, 150)])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        module, x = checks.check_block(name, "cuda", [(1, 1), (2, 150)])
     with no_fallback(), never_waiting():
         module(x.clone().requires_grad_()).sum().backward()
         with torch.no_grad():
             module(x)
+
+
+def test_convolutions_fuse_although_cudnn_rounds_to_tf32():
+    module, original = rewritten(kinds.ConvolutionExperts().cuda().eval())
+    assert_fused_and_same(module, original, torch.randn(2, 150, kinds.HIDDEN, device="cuda"), tolerance=5e-3)
 
 
 @checks.QUEUES

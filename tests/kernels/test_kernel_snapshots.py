@@ -24,6 +24,7 @@ WHOLE = {  # each file that is kept whole, with its group and its key there
     "int8_batch": ("forward qwen3_int8 sm_90", "768"),
     "int4_decode": ("forward qwen3_int4 sm_90", "2"),
     "int4_batch": ("forward qwen3_int4 sm_90", "768"),
+    "mxfp4_fp8_prefill": ("forward qwen3_mxfp4_fp8 sm_90", "12288"),
     "up_backward": ("up_backward qwen3 sm_90", "12288"),
     "down_backward": ("down_backward gpt_oss sm_90", "6144"),
     "sort": ("rows e128 sm_90", "sort_4096_16"),

@@ -53,12 +53,18 @@ def assert_each_converted_e4m3_pair_has_one_use(ptx):
         assert len(re.findall(rf"{register}\b", ptx)) == 2, register
 
 
+def assert_no_pair_of_int16_is_added_to(ptx):
+    """ptxas 12.8 and 13.0 can drop the constant of such an addition. Some int4 weights then come out as their codes."""
+    assert "add.s16x2" not in ptx
+
+
 def compile_and_check(spec, target, tokens, compile_all=compile_kernels):
     kernels = compile_all(spec, tokens, target)
     assert len(kernels) >= 2
     for name, kernel in kernels.items():
         assert_no_running_matmul_loses_its_registers(kernel.asm.get("ptx", ""))
         assert_each_converted_e4m3_pair_has_one_use(kernel.asm.get("ptx", ""))
+        assert_no_pair_of_int16_is_added_to(kernel.asm.get("ptx", ""))
         assert kernel.metadata.shared <= TARGETS[target].shared_memory, f"{name} at {tokens} tokens"
         assert (getattr(kernel.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS
     return kernels
@@ -158,6 +164,12 @@ def test_quantised_kernels_fit_the_smallest_card(name):
     spec = qwen_in(name)
     for tokens in (1, 1024):
         compile_and_check(spec, "sm_86", tokens)
+
+
+def test_int4_in_fp32_compiles_soundly():
+    plain = Layer(Case(experts=3, hidden=256, inner=128, dtype=torch.float32), "meta").spec
+    for tokens in (1, 80, 4096):
+        compile_and_check(quantized_spec(plain, make_format("int4", None, None, False)), "sm_90", tokens)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])

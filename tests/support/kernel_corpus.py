@@ -44,6 +44,9 @@ _FORMATS = {  # the format, its group size, its activations, and whether scales 
     "int8_int8": ("int8", None, "int8", False),
     "int4_g128": ("int4", 128, None, False),
     "int4_rows": ("int4", -1, None, False),
+    "mxfp4": ("mxfp4", None, None, False),
+    "mxfp4_fp8": ("mxfp4", None, "fp8", False),
+    "nf4": ("nf4", None, None, False),
 }
 
 

@@ -1,0 +1,155 @@
+"""Read quantised weights in blocks of `[outputs, depth]`, with their scales. Gate and up share one block.
+
+They alternate in runs of 8 outputs, which leaves both results for a column with the same thread.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times, triton_type, wide
+from moe_compiler.codegen.parts.weights import depth_step, expert_start, spans_int32, weight_parameters
+from moe_compiler.lowering.ir.formats import BLOCK, WeightFormat
+from moe_compiler.lowering.ir.operands import Projection, View
+from moe_compiler.lowering.ir.sizes import overhangs
+from moe_compiler.lowering.schedule.steps import GroupedMatmul
+
+_RUN = 8
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
+
+@dataclass(frozen=True)
+class WeightBlocks:
+    """Prints the addresses and the loads. The code in scope has `expert` and `first_column`."""
+
+    step: GroupedMatmul
+    storage: WeightFormat
+    aligned: bool
+    words_at_once: int = 1  # in each element of a block
+
+    def __post_init__(self) -> None:
+        first, width = self.first.weight, self.step.matmul.width
+        for index, (_, each) in enumerate(self.step.matmul.projections):
+            if each.weight != replace(first, offset=index * width * first.out_stride):
+                raise ValueError("quantised gate and up must lie in one tensor, one after the other")
+
+    @property
+    def first(self) -> Projection:
+        return self.step.matmul.projections[0][1]
+
+    @property
+    def outputs(self) -> int:
+        return self._copies * self.step.tile.columns
+
+    @property
+    def across(self) -> int:
+        """The elements in one output's row of a block."""
+        return self.step.tile.depth // self.storage.per_word // self.words_at_once
+
+    @property
+    def has_pairs(self) -> bool:
+        """Can two neighbouring words be loaded as one?"""
+        view = self.first.weight
+        if self.storage.is_packed:
+            return self._are_multiples(2, view.expert_stride, view.out_stride, view.in_stride)
+        return view.in_stride == 1 and self._are_multiples(
+            2, view.expert_stride, view.out_stride, self.step.matmul.depth
+        )
+
+    def arguments(self) -> dict[str, str]:
+        if self.step.tile.tma_weights:
+            return {f"{self.step.matmul.name}_blocks": self._descriptor()}
+        return {name: name for name in weight_parameters(self.step.spec, [self.first.weight])}
+
+    def emit_addresses(self, source: Source) -> None:
+        """Define `output`, the output feature of each row of a block."""
+        matmul, view = self.step.matmul, self._view
+        column = f"place // {2 * _RUN} * {_RUN} + place % {_RUN}" if self._copies == 2 else "place"
+        column = f"first_column + {column}"
+        column = f"({column}) % {matmul.width}" if overhangs(matmul.width, self.step.tile.columns) else column
+        source.add(f"place = tl.arange(0, {self.outputs})[:, None]")
+        source.add(f"output = {plus(column, self._copies == 2 and f'place // {_RUN} % 2 * {matmul.width}')}")
+        if self.step.tile.tma_weights:
+            return
+        start, is_wide = self._start(self.first.weight), spans_int32(view, matmul, matmul.width * view.out_stride)
+        start = _pointing_to(self._dtype, start) if self.words_at_once > 1 else start
+        across = "k" if self.storage.is_packed else times(wide("k", is_wide), view.in_stride)
+        source.add(f"k = tl.arange(0, {self.across})[None, :]")
+        source.add(f"block_at = {plus(start, times(wide('output', is_wide), view.out_stride), across)}")
+
+    def block(self) -> str:
+        """The block at depth `start`."""
+        matmul, tile, is_packed = self.step.matmul, self.step.tile, self.storage.is_packed
+        start = over("start", BLOCK if is_packed else self.words_at_once)
+        if not tile.tma_weights:
+            is_ragged = not is_packed and overhangs(matmul.depth, tile.depth)
+            in_depth = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
+            return load(plus("block_at", depth_step(self._view, matmul, start)), in_depth)
+        place = f"{start}, 0, first_column, 0" if is_packed else f"0, first_column, {start}"
+        block = f"{matmul.name}_blocks.load([expert, {place}])"
+        if self._copies == 2:
+            block += f".reshape(2, {tile.columns // _RUN}, {_RUN}, {self.across}).permute(1, 0, 2, 3)"
+        return f"{block}.reshape({self.outputs}, {self.across})"
+
+    def for_outputs(self, view: View, group: str = "") -> str:
+        """Load a scale or a zero point for each output, and for each run if `group` depends on that."""
+        dtype, in_group = self.step.spec.operands[view.operand].dtype, group and times(group, view.in_stride)
+        # Triton fetches nothing ahead of which a thread loads under four bytes. So it takes its neighbours' too.
+        is_too_short = self.outputs * self.storage.per_word < 4 * 32 * self.step.tile.warps
+        in_fours = self._are_multiples(4, view.expert_stride, view.in_stride, self.step.matmul.width)
+        if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
+            start = _pointing_to(torch.int32, plus(self._start(view), in_group))
+            return f"(tl.load({start} + output // 4) >> place % 4 * 8).to({triton_type(dtype)})"
+        row = grouped(over("output", self.storage.scale_rows))
+        return load(plus(self._start(view), times(row, view.out_stride), in_group))
+
+    def emit_results(self, source: Source, total: str) -> None:
+        """Define each projection's `[ROWS, columns]`, from a product of `[outputs, ROWS]`."""
+        names, columns = self.step.matmul.results, self.step.tile.columns
+        if self._copies == 1:
+            return source.add(f"{names[0]} = {total}.T")
+        source.add(f"""
+            both = {total}.reshape({columns // _RUN}, 2, {_RUN}, ROWS).permute(3, 0, 2, 1)
+            {", ".join(names)} = both.reshape(ROWS, {columns}, 2).split()
+        """)
+
+    @property
+    def _copies(self) -> int:
+        return len(self.step.matmul.projections)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return _INTEGERS[self.words_at_once * self.storage.dtype.itemsize]
+
+    @property
+    def _view(self) -> View:
+        """Of the first projection's weights, in elements of a block."""
+        view, unit = self.first.weight, self.words_at_once
+        in_stride = view.in_stride // unit if self.storage.is_packed else view.in_stride
+        return View(view.operand, 0, view.expert_stride // unit, view.out_stride // unit, in_stride)
+
+    def _are_multiples(self, unit: int, *steps: int) -> bool:
+        return self.aligned and math.gcd(*steps) % unit == 0
+
+    def _start(self, view: View) -> str:
+        return expert_start(self.step.spec, view, self.aligned)
+
+    def _descriptor(self) -> str:
+        spec, matmul, view = self.step.spec, self.step.matmul, self._view
+        # (size, stride, block) of each axis
+        outputs = [(self._copies, matmul.width * view.out_stride, self._copies)]
+        outputs.append((matmul.width, view.out_stride, self.step.tile.columns))
+        if self.storage.is_packed:
+            axes = [(math.ceil(matmul.depth / BLOCK), view.in_stride, 1), *outputs, (self.across, 1, self.across)]
+        else:
+            axes = [*outputs, (matmul.depth // self.words_at_once, 1, self.across)]
+        shape, strides, block = map(list, zip((spec.experts, view.expert_stride, 1), *axes, strict=True))
+        base = spec.names[view.operand] + (f".view({self._dtype})" if self.words_at_once > 1 else "")
+        return f"TensorDescriptor({base}, {shape}, {strides}, {block})"
+
+
+def _pointing_to(dtype: torch.dtype, pointer: str) -> str:
+    return f"({pointer}).to(tl.pointer_type({triton_type(dtype)}))"

@@ -102,7 +102,7 @@ class WeightBlocks:
         in_fours = self._are_multiples(4, view.expert_stride, view.in_stride, self.step.matmul.width)
         if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
             start = _pointing_to(torch.int32, plus(self._start(view), in_group))
-            return f"(tl.load({start} + output // 4) >> place % 4 * 8).to({triton_type(dtype)})"
+            return f"(tl.load({start} + (output >> 2)) >> place % 4 * 8).to({triton_type(dtype)})"
         row = grouped(over("output", self.storage.scale_rows))
         return load(plus(self._start(view), times(row, view.out_stride), in_group))
 

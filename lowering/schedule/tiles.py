@@ -307,7 +307,9 @@ def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
         for_each_feature = tile.rows * row_bytes + tile.stages * tile.columns * column_bytes
         pipeline = int(ceil_div(matmul.depth, BLOCK) * BLOCK * for_each_feature)
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
-    if tile.swapped or row_bytes == 1:  # only the scales
+    # Unless its words come in pairs, a widened block passes through shared memory. Only the largest tiles mind that.
+    has_pairs = tile.tma_weights and spec.format and spec.format.storage.per_word in (1, 4)
+    if (tile.swapped and (has_pairs or tile.warps < 8)) or row_bytes == 1:  # only the scales
         converted = 8192
     result = tile.rows * tile.columns * spec.dtype.itemsize // tile.pieces
     barriers = 1024

@@ -18,6 +18,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], quantize: str | None
     Args:
         name_or_folder: a Hugging Face id, or a folder.
         quantize: a format of `moe_compiler.quantize`, to which a 16-bit checkpoint's experts are rounded as they load.
+            A quantised checkpoint's own format may be named too, in order to choose `activations`.
         kwargs: that function's `group_size`, `activations` and `power_of_two_scales`. The rest are for transformers'
             `from_pretrained`, such as `dtype` and `device_map`.
 

@@ -6,7 +6,16 @@ from abc import abstractmethod
 
 import torch
 
-from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, Widening, emit_ptx, plus_ptx, times_ptx, twice
+from moe_compiler.codegen.formats.reader import (
+    PAIR_TYPES,
+    FormatReader,
+    PairCode,
+    Widening,
+    emit_ptx,
+    plus_ptx,
+    times_ptx,
+    twice,
+)
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
@@ -15,15 +24,20 @@ class NibbleReader(FormatReader):
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
         """Return the values of the low four bits of `code`, in Triton's own ops."""
 
+    def left_out(self, to: Widening) -> float:
+        return pair.factor if to.in_matvec and (pair := self._pair(to)) else 1
+
+    def _pair(self, to: Widening) -> PairCode | None:
+        return self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
+
     def emit_widen(self, source: Source, to: Widening) -> None:
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "The value of one nibble of each word."):
-            pair = self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
-            if pair is None:
+            if (pair := self._pair(to)) is None:
                 source.add("code = words >> SHIFT")
                 return self.emit_portable(source, to.dtype)
             lines = ["mov.b32 words, $1; mov.b32 shift, $2;", *pair.lines]
             lines += [plus_ptx(twice(-pair.offset, to.dtype), to.dtype)] if pair.offset else []
-            lines += [times_ptx(twice(pair.factor, to.dtype), to.dtype)] if pair.factor != 1 else []
+            lines += [times_ptx(twice(pair.factor, to.dtype), to.dtype)] if pair.factor != self.left_out(to) else []
             emit_ptx(source, [*lines, "mov.b32 $0, values;"])
             source.add("shift = tl.full(words.shape, SHIFT, tl.int32)")
             dtype = triton_type(to.dtype)

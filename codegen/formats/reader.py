@@ -49,6 +49,10 @@ class FormatReader(ABC):
     def emit_widen(self, source: Source, to: Widening) -> None:
         """Define `widen(block)`, or for a packed format `widen(words, SHIFT)`: the codes' values, with no scale."""
 
+    def left_out(self, to: Widening) -> float:
+        """A factor that `widen` leaves to its caller. A matvec applies it once, to its sums."""
+        return 1
+
     def pair_code(self, dtype: torch.dtype) -> PairCode | None:
         """A quicker way than `widen`, two values at a time. That of an 8-bit format runs only on Hopper."""
         return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.formats import reader_of
-from moe_compiler.codegen.parts.products import runs_of
+from moe_compiler.codegen.parts.products import runs_of, widening
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times
 from moe_compiler.codegen.parts.weights import as_scale, depth_step, expert_start, matrix_offsets
 from moe_compiler.lowering.ir.block import BlockSpec
@@ -48,13 +48,16 @@ class QuantizedStrips:
             with source.block(f"for start in range({self.strip.depth}, {self.matmul.depth}, {self.strip.depth}):"):
                 self._emit_loads(source, "start")
                 self._emit_products(source, "start")
+        factor = reader_of(self.form).left_out(widening(self.spec, self.form, self.settings, in_matvec=True))
         for name, projection in self.matmul.projections:
             terms = f"{name}_terms" if self.form.group else f"{name}_terms * tl.load({name}_scales_at).to(tl.float32)"
             if projection.global_scales:
                 terms += f" * tl.load({name}_global_scales_at)"
             chunks = f"tl.sum({terms}, 3)"
             total = f"tl.sum({chunks}, 2).T" if self.columns_first else f"tl.sum({chunks}, 0)"
-            source.add(f"{name} = {total if self._has_slots else f'tl.sum({total}, 0)'}")
+            source.add(
+                f"{name} = {total if self._has_slots else f'tl.sum({total}, 0)'}{f' * {factor}' * (factor != 1)}"
+            )
 
     @property
     def _has_slots(self) -> bool:
@@ -137,8 +140,8 @@ class QuantizedStrips:
             source.add(f"values = {load(plus('rows_at', start, skip), routed, in_depth)}.to(tl.float32)")
             for name in self.matmul.results:
                 weights = f"{reader_of(self.form).widened(f'{name}_block', run)}.to(tl.float32)"
-                weights = f"({weights} - {name}_zero{run})" if self.form.storage.has_zeros else weights
+                term = f"tl.sum(values * {weights}, 3, keep_dims=True)"
+                if self.form.storage.has_zeros:
+                    term = f"({term} - tl.sum(values, 3, keep_dims=True) * {name}_zero{run})"
                 scale = f" * {name}_scale{run}" if self.form.group else ""
-                source.add(
-                    f"{name}_terms {'+=' if start or run else '='} tl.sum(values * {weights}, 3, keep_dims=True){scale}"
-                )
+                source.add(f"{name}_terms {'+=' if start or run else '='} {term}{scale}")

@@ -93,12 +93,15 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
             source.add(f"return {nothing if settings.inline_ptx else 'total'}")
 
 
+def widening(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Widening:
+    dtype = reader_of(form).matvec_dtype(spec.dtype) if in_matvec else spec.dtype
+    return Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
+
+
 def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
     """Define `widen` and what else it takes to read the weights, if they have a format."""
     if spec.format and not source.defines("widen"):
-        reader = reader_of(spec.format)
-        dtype = reader.matvec_dtype(spec.dtype) if in_matvec else spec.dtype
-        reader.emit_widen(source, Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx))
+        reader_of(spec.format).emit_widen(source, widening(spec, spec.format, settings, in_matvec))
         emit_scale_of(source, spec.format)
 
 

@@ -74,7 +74,11 @@ Schedule = Decode | Grouped
 
 def token_buckets(spec: BlockSpec) -> list[int]:
     """The largest token count of each bucket. The last is also the size of a chunk."""
-    return _buckets(spec, (spec.inner + spec.out_features) * spec.dtype.itemsize)
+    buckets = _buckets(spec, (spec.inner + spec.out_features) * spec.dtype.itemsize)
+    if spec.format and spec.format.storage.is_packed:  # so few bytes that the tensor cores' idle rows cost time
+        few = tiles.FEW_ROWS * spec.experts * spec.sparsity // spec.top_k
+        return sorted({*buckets, min(max(few, buckets[0]), buckets[-1])})
+    return buckets
 
 
 def _buckets(spec: Routing, pair_bytes: int) -> list[int]:
@@ -96,7 +100,10 @@ def choose_forward(
         return grouped(spec, target, max_tokens, aligned, tf32)
     up, down = up_matmul(spec), down_matmul(spec)
     if spec.format:
-        strips = tiles.quantized_strip(spec.format, up, 1), tiles.quantized_strip(spec.format, down, spec.slots)
+        strips = (
+            tiles.quantized_strip(spec.format, up, spec.slots),
+            tiles.quantized_strip(spec.format, down, spec.slots),
+        )
     else:
         strips = tiles.strip_for(up, 1), tiles.strip_for(down, spec.slots)
     return Decode(

@@ -34,6 +34,8 @@ class Target:
     # Triton spreads a load's threads along the contiguous axis, and then along the others: from the last one backwards,
     # or before Triton 3.7 from the first one on.
     spreads_backwards: bool = True
+    # Triton 3.9 puts a fence before a Hopper matmul whose rows were gathered, which makes TMA pay sooner. 3.6 does not.
+    fences_matmuls: bool = True
 
     @property
     def is_nvidia(self) -> bool:

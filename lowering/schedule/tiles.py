@@ -15,6 +15,7 @@ from moe_compiler.lowering.schedule.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
 LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
+FEW_ROWS = 2  # for each expert; up to here, nearly all of them have at most 8
 MANY_ROWS = 192  # for each expert; with more, it pays to convert weights once, and for programs to persist
 _STAYS_IN_L2 = 2**23  # weights of one expert
 
@@ -76,14 +77,19 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
     return replace(strip, depth=min(strip.depth, power_of_two(matmul.depth)))
 
 
-def quantized_strip(form: Format, matmul: Matmul, slots: int) -> Strip:
-    storage = form.storage
+def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
+    """`pairs` are one token's. A program of the second matmul takes them all."""
+    storage, slots = form.storage, 1 if matmul.is_first else pairs
     if matmul.is_first:  # `loads` are each thread's, for a column in one iteration
         columns, warps, loads = (4, 4, 1) if storage.scale_rows > 1 else (2, 4, 2)
     else:
         columns, warps, loads = 4 if storage.is_packed else 8, 8, 1
     for_each_warp = 32 * loads * LANES * storage.per_word
     depth = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
+    if storage.is_packed and matmul.is_first and matmul.width * pairs >= 8192:
+        depth = min(depth, 1024)  # with so many programs, one warp each is enough, and it sums without a barrier
+    while storage.is_packed and not matmul.is_first and depth > 1024 and -matmul.depth % depth > matmul.depth // 4:
+        depth //= 2  # unpacking bounds these kernels, and the padding is unpacked too
     return Strip(columns, depth, warps=min(max(depth * power_of_two(slots) // for_each_warp, 1), 16))
 
 
@@ -149,7 +155,7 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
     if spec.format.storage.is_packed or (is_hopper and rows_per_expert > 24 and not in_8_bits):
-        return _widening_tile(spec, matmul, rows_per_expert, is_hopper, in_8_bits)
+        return _widening_tile(spec, matmul, target, rows_per_expert, in_8_bits)
     if in_8_bits:
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
         if rows_per_expert <= 48:
@@ -167,35 +173,38 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     any_depth = not spec.format.storage.needs_whole_blocks
     if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 2 * BLOCK:  # too few bytes in each
+    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 6 * BLOCK:  # too few bytes in each
         return Tile(16, 128, BLOCK, warps=4, stages=3)
     if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
         return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
     return Tile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
 
-def _widening_tile(spec: BlockSpec, matmul: Matmul, rows_per_expert: float, is_hopper: bool, in_8_bits: bool) -> Tile:
+def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
     """A tile whose weights are widened in registers. Each is widened once for all its rows, so high tiles pay."""
     assert spec.format
     branches, rows = len(matmul.results), tile_rows(rows_per_expert)
     depth = BLOCK if spec.format.storage.is_packed else 64
     tile = Tile(min(rows, 64), 128 // branches, depth, warps=4, stages=3, swapped=True)
-    if not is_hopper:
+    if target.tensor_cores != "wgmma":
         return tile
+    if rows_per_expert <= FEW_ROWS and not target.fences_matmuls:
+        return replace(tile, tail_rows=8, sweep=4 if _is_short(matmul) else 1)
+    if rows_per_expert <= FEW_ROWS and not _is_short(matmul):
+        return replace(tile, tail_rows=8, stages=4, tma_weights=True)
     if _is_short(matmul):
         tile = replace(tile, tma_weights=True, sweep=4, group=1)
         return replace(tile, rows=128, columns=64, tail_rows=64, tma_store=True, sweep=32) if rows == 128 else tile
-    sweeps = _is_short(down_matmul(spec))
     tile = replace(tile, tail_rows=tile.rows // 2, tma_weights=True, ahead=True)
     if rows == 16:
-        return replace(tile, stages=4, tail_rows=0 if sweeps else 8)
+        return replace(tile, stages=4, tail_rows=0)
     if rows < 128:
         return tile
     tma_rows = not matmul.is_first or _repays_a_sorted_copy(matmul, rows_per_expert)
     tile = replace(tile, rows=128, tail_rows=64, tma_rows=tma_rows)
     if in_8_bits:  # two such programs fit on a multiprocessor, and each hides the other's start and store
         return tile
-    if rows_per_expert > MANY_ROWS and not (any(spec.ranks) or sweeps):
+    if rows_per_expert > MANY_ROWS and not (any(spec.ranks) or _is_short(down_matmul(spec))):
         return replace(tile, rows=256, warps=8, stages=6)
     return replace(tile, columns=256 // branches, warps=8, stages=4)
 
@@ -273,7 +282,7 @@ def _tma_can_read(spec: Experts, matmul: Matmul, swapped: bool) -> bool:
         view, storage = matmul.panels[0].view, spec.format.storage
         steps = [view.expert_stride, view.out_stride, *[view.in_stride] * storage.is_packed]
         is_aligned = all(step and step * storage.dtype.itemsize % TMA_ALIGNMENT == 0 for step in steps)
-        return is_aligned and (storage.is_packed or view.in_stride == 1)
+        return is_aligned and (storage.is_packed or view.in_stride == 1) and not spec.has_shared
     for panel in matmul.panels:
         view, operand = panel.view, spec.operands[panel.view.operand]
         inner, outer = sorted((view.in_stride, view.out_stride))

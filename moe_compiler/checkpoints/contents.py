@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -130,6 +131,10 @@ class BlockContents:
             raise ValueError(f"{plain} is not quantised, and other weights of its block's experts are")
         self._packed = PackedExperts(spec, rows) if any(found) else None  # type: ignore[arg-type]
         self.form = self._packed.form if self._packed else wanted
+        if self.form and wanted:  # packed weights take only its choice of activations
+            if self.form.label != wanted.label:
+                raise ValueError(f"quantize: the checkpoint is quantised already, as {self.form.label}")
+            self.form = replace(self.form, quantizes_tokens=wanted.quantizes_tokens)
         weights = {projection.weight.operand for projection in spec.projections} if self._packed else set()
         self._plain = [name for index, group in spec.group(targets).items() if index not in weights for name in group]
         for target in self._plain:

@@ -32,8 +32,6 @@ def load(source: Checkpoint, wanted: Format | None, options: dict[str, Any]) -> 
     is_remote = type(config).__module__.startswith("transformers_modules.")
     cls, scheme = model_class(config, is_remote), source.scheme(config)
     options["output_loading_info"] = True
-    if scheme and wanted:
-        raise ValueError(f"quantize: expected None, since {source.name} is quantised already ({scheme.method})")
     if scheme or wanted:
         return _load_packed(source, cls, config, scheme, wanted, options)
     options |= {"config": config, "trust_remote_code": source.trust_remote_code}

@@ -80,7 +80,8 @@ def target_of(device: torch.device) -> Target:
 
 
 def for_this_triton(target: Target) -> Target:
-    return replace(target, spreads_backwards=triton_release() >= (3, 7))
+    is_newer = triton_release() >= (3, 7)
+    return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer)
 
 
 def triton_release() -> tuple[int, ...]:

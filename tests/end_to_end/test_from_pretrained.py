@@ -57,6 +57,16 @@ def test_a_checkpoint_loads_packed_and_is_saved_as_a_standard_one(layout, family
         assert_same_logits(stock_load(saved), plain, 1e-5 if layout == "fp8" else 1e-2)  # it expands into 16 bits
 
 
+def test_a_checkpoints_own_format_can_be_named_to_choose_its_activations(tmp_path):
+    plain = write_checkpoint(tmp_path, tiny("gpt_oss", inner=64), "gpt_oss")
+    model = moe_compiler.from_pretrained(tmp_path, quantize="mxfp4", activations="fp8")
+    assert [module.form.quantizes_tokens for module in model.modules() if hasattr(module, "form")] == [True]
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_logits(moe_compiler.from_pretrained(tmp_path / "saved"), plain, 1e-5)
+    with pytest.raises(ValueError, match="is quantised already, as mxfp4"):
+        moe_compiler.from_pretrained(tmp_path, quantize="int4")
+
+
 @pytest.mark.parametrize(("family", "format", "inner"), [("gpt_oss", "nf4", 64), ("qwen3_moe", "fp8_block", 96)])
 def test_quantising_while_loading_equals_quantising_afterwards(family, format, inner, tmp_path):
     (model := tiny(family, 64, inner)).save_pretrained(tmp_path)

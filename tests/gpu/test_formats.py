@@ -25,8 +25,14 @@ def test_long_loops_over_mxfp4_repeat_exactly(activations):
     case = Quantized("mxfp4", activations=activations, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16)
     layer, is_hopper = QuantizedLayer(case, "cuda"), torch.cuda.get_device_capability()[0] == 9
     for tokens in (16, 190, 2000):
-        inputs, in_8_bits = layer.inputs(tokens), activations == "fp8" and is_hopper and tokens > 96
-        assert_rows_close(got := layer(*inputs), layer.reference(*inputs, in_8_bits), 3e-2 if in_8_bits else 1.5e-2)
+        inputs = layer.inputs(tokens)
+        got, exact = layer(*inputs), layer.reference(*inputs)
+        if activations == "fp8" and is_hopper and tokens > 96:
+            # A row's largest value moves all its roundings, so the sizes of the errors are compared.
+            ours, theirs = ((each - exact).norm(dim=1) for each in (got, layer.reference(*inputs, in_8_bits=True)))
+            assert ours.norm() < 1.05 * theirs.norm() and (ours < 1.5 * theirs).all()
+        else:
+            assert_rows_close(got, exact, 1.5e-2)
         assert all(torch.equal(layer(*inputs), got) for _ in range(40))
 
 

@@ -140,3 +140,16 @@ def test_a_version_1_spec_is_read_and_written_unchanged():
         '"bias":null},"activation":["maximum","up",0.0],"weight_at":"output","scale":1.0}'
     )
     assert BlockSpec.parse(text).text == text
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_each_formats_default_schedules_are_legal_and_have_neighbours(target):
+    """The tuner starts from them."""
+    for sizes, (name, storage) in itertools.product([(2880, 2880), (7168, 256)], FORMATS.items()):
+        plain = Layer(Case(experts=32, top_k=4, hidden=sizes[0], inner=sizes[1], dtype=torch.bfloat16), "meta").spec
+        for activations in storage.activations:
+            spec = quantized_spec(plain, with_options(name, None, activations, False))
+            for tokens in token_buckets(spec):
+                schedule = choose_forward(spec, TARGETS[target], tokens)
+                assert is_legal(spec, TARGETS[target], schedule), (name, activations, tokens)
+                assert generate(forward_program(spec, next(neighbours(spec, TARGETS[target], schedule))))

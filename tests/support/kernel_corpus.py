@@ -100,8 +100,10 @@ def _forward(spec, target):
         for label, options in _variants(spec, target)
         for tokens in token_buckets(spec)
     }
-    older = replace(target, spreads_backwards=False)
+    older = replace(target, spreads_backwards=False, fences_matmuls=False)
     files["older_triton"] = generate(forward_program(spec, choose_forward(spec, older, 1)))
+    if spec.format:
+        files["older_triton_few_rows"] = generate(forward_program(spec, choose_forward(spec, older, 16)))
     return files | {"selfcheck": generate(forward_program(spec, choose_forward(spec, target, 16)), 16)}
 
 

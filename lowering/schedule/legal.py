@@ -79,7 +79,7 @@ def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> b
         return False
     storage, is_hopper = spec.format.storage, target.tensor_cores == "wgmma"
     has_loop = (is_hopper or not tile.ahead) if storage.is_packed else is_hopper and not spec.format.quantizes_tokens
-    return has_loop and (tile.depth == BLOCK if storage.is_packed else tile.depth <= BLOCK)
+    return has_loop and (tile.depth == BLOCK if storage.is_packed else tile.depth <= (spec.format.group or tile.depth))
 
 
 def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:

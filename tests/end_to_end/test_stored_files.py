@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import moe_compiler
+from moe_compiler.lowering.schedule.choose import choose_forward
+from moe_compiler.lowering.schedule.legal import neighbours
+from moe_compiler.lowering.schedule.target import TARGETS
+from moe_compiler.lowering.schedule.tiles import Tile
+from moe_compiler.quantization.convert import quantized_spec
+from moe_compiler.runtime import tuned
+from moe_compiler.runtime.rounding import make_format
 from tests.corpus import stored
+from tests.support.cases import Case, Layer
 from tests.support.helpers import assert_trains_fused_and_same, fused_calls, no_fallback
 from tests.support.interpreter import require_interpreter
 
@@ -176,3 +185,15 @@ def test_a_pickled_report():
     old, new = pickle.loads((FOLDER / "report.pickle").read_bytes()), moe_compiler.explain(original())
     assert "2 of 2 MoE blocks fused" in repr(old)
     assert old.fused == new.fused  # in every field but `bytes`, which that release did not count
+
+
+def test_a_tuning_result_for_another_loop_over_packed_weights_gives_way(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setenv("MOE_COMPILER_CACHE", str(tmp_path))
+    spec = quantized_spec(Layer(Case(hidden=256, inner=128), "meta").spec, make_format("int4", None, None, False))
+    target, device = TARGETS["sm_90"], torch.device("cpu")
+    default, earlier = choose_forward(spec, target, 16), Tile(16, 64, 128, warps=4, stages=3, group=1)
+    stored = tuned.store(spec, device, replace(default, up=earlier, down=earlier))
+    assert "loop" not in json.loads(stored.read_text())
+    assert tuned.lookup(spec, device, target, default) == default and not recwarn.list
+    tuned.store(spec, device, winner := next(neighbours(spec, target, default)))
+    assert tuned.lookup(spec, device, target, default) == winner != default

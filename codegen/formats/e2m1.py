@@ -50,7 +50,7 @@ class E2M1Reader(NibbleReader):
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
         if not inline_ptx and not source.defines("widen"):
             self.emit_widen(source, Widening(torch.float32, False, False, False))
-        with source.kernel("unpack_to_fp8", ["block", "drops"], "The weights in a block, each run's `drops` halved."):
+        with source.kernel("unpack_to_fp8", ["block", "drops"], "A block's weights, each run halved `drops` times."):
             source.add(f"""
                 words, drops, run = block[:, None, :], drops[:, :, None], tl.arange(0, 4)[None, :, None]
                 is_in_band = drops.to(tl.uint32) < {BAND}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.fp8 import Fp8Reader
 from moe_compiler.codegen.formats.nibbles import NibbleReader
 from moe_compiler.codegen.formats.reader import BAND, HEADROOM, PairCode, Widening, emit_ptx
 from moe_compiler.codegen.parts.source import Source, triton_type
@@ -81,6 +80,3 @@ class E2M1Reader(NibbleReader):
             odd = tl.join((fours >> 8).to(tl.int8), (fours >> 24).to(tl.int8))
             values = tl.join(even, odd).to(tl.float8e4nv, bitcast=True)
         """)
-
-    def emit_round(self, source: Source) -> None:
-        Fp8Reader(self.storage).emit_round(source)

@@ -83,7 +83,7 @@ class FormatReader(ABC):
         raise ValueError(f"{self.storage.name} cannot be widened to e4m3")
 
     def emit_round(self, source: Source) -> None:
-        """Return `scaled` in this format, and `scale`. Only a format that quantises tokens too needs this."""
+        """Return `scaled` in this format, and `scale`. Only a format that tokens are rounded to needs this."""
         raise ValueError(f"tokens cannot be rounded to {self.storage.name}")
 
 

@@ -128,7 +128,7 @@ class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
         assert step.spec.format
         groups, start = ceil_div(step.matmul.depth, step.spec.format.group), expert_start(step.spec, view, True)
         at_once = ceil_div(groups, ceil_div(groups, 32))
-        in_width = overhangs(step.outputs, step.columns) and f"output < {step.outputs}"
+        in_width = overhangs(step.matmul.outputs, step.columns) and f"output < {step.matmul.outputs}"
         address = plus(start, times("output", view.out_stride), times("group", view.in_stride))
         with self.kernel(source, f"The spread of {step.columns} outputs' exponents. One of 0 is too small to count."):
             source.add(f"""
@@ -141,6 +141,6 @@ class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
                         largest = tl.maximum(largest, exponents)
                         least = tl.minimum(least, tl.where(exponents == 0, 255, exponents))
                 last_band = tl.maximum(largest - least, 0) // {BAND}
-                at = {step.matmul.name}_ranges + expert * {step.outputs} + output
+                at = {step.matmul.name}_ranges + expert * {step.matmul.outputs} + output
                 tl.store(at, largest | last_band << 8{mask(in_width)})
             """)

@@ -107,7 +107,7 @@ class PreActivations:
     """A tensor with the columns of `columns_of`, as a matmul over the inner features sees it."""
 
     def __init__(self, user: MatmulPrinter[steps.GroupedMatmul], up: Matmul, tensor: str) -> None:
-        self.width, self._piece = len(up.projections) * up.width, user.piece
+        self.width, self._piece = up.outputs, user.piece
         self.parts: dict[tuple[str, ...], Rows] = {}
         if (segment := segments(up)[0]).pairing == "interleaved":
             self.parts[segment.names] = user.result_rows(tensor, copies=2)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from moe_compiler.codegen.formats import reader_of
+from moe_compiler.codegen.formats import READERS, reader_of
 from moe_compiler.codegen.formats.reader import Widening
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.panels import PanelReader
@@ -13,7 +13,7 @@ from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, over, plus, triton_type
 from moe_compiler.codegen.parts.weights import load_scales, load_zeros
 from moe_compiler.lowering.ir.block import Experts
-from moe_compiler.lowering.ir.formats import BLOCK, FP8_BLOCK, Format
+from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.schedule.program import Settings
 
 
@@ -113,16 +113,15 @@ def emit_scale_of(source: Source, form: Format) -> None:
 def emit_quantize(source: Source, form: Format) -> None:
     if source.defines("quantize"):
         return
-    doc = "Each row in 8 bits, and its scale."
-    largest = FP8_BLOCK.largest if form.storage.is_packed else form.storage.largest
+    doc, tokens = "Each row in 8 bits, and its scale.", form.token_storage
     with source.kernel("quantize", ["values"], doc):
-        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {float(largest)}")
+        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {float(tokens.largest)}")
         if form.power_of_two:
             source.add(
                 "scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)"
             )
         source.add("scaled = values * (1.0 / scale)[:, None]")
-        reader_of(form).emit_round(source)
+        READERS[tokens](tokens).emit_round(source)
 
 
 def before_padding(column: str, width: int, count: str) -> str:

@@ -36,11 +36,10 @@ class Rows:
         blocks = {self.name + suffix: [rows, self.columns] for suffix, rows in heights.items()}
         return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}
 
-    def load(self, column: str, columns: int = 0, rows: str | int = "ROWS") -> str:
-        columns = columns or self.columns
+    def load(self, column: str, rows: str | int = "ROWS") -> str:
         if self.tma:
-            return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {columns})"
-        address, *conditions = self._address(column, columns)
+            return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {self.columns})"
+        address, *conditions = self._address(column)
         return load(address, *conditions)
 
     def store(self, source: Source, column: str, value: str) -> None:
@@ -49,10 +48,11 @@ class Rows:
                 f"{self.name}.store([outer, middle, inner, {column}], {value}.reshape(1, 1, ROWS, {self.columns}))"
             )
         else:
-            address, *conditions = self._address(column, self.columns)
+            address, *conditions = self._address(column)
             source.add(f"tl.store({address}, {value}{mask(*conditions)})")
 
-    def _address(self, column: str, columns: int) -> tuple[str, str, str]:
+    def _address(self, column: str) -> tuple[str, str, str]:
+        columns = self.columns
         stride, across = self.stride or self.width, f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
         in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""

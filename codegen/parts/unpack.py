@@ -48,7 +48,7 @@ class Unpack:
             # With a reshape in place of these subscripts, Triton would pass the weights through shared memory.
             source.add("words = block[:, None, :]")
             source.add(f"shift = {storage.bits} * tl.arange(0, {storage.per_word})[None, :, None]")
-            if self.pair and self.form.group and not storage.is_packed:  # its scale may be too small for 16 bits
+            if self.pair and self.form.scales_in_fp32:
                 self._emit_pairs(source, self.pair.lines, torch.float16, [])
                 source.add("values *= scales[:, :, :, None]")
             elif self.pair:

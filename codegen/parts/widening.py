@@ -101,8 +101,9 @@ class WideningLoop:
     def _unpack(self) -> Unpack:
         dtype = self.step.spec.dtype
         in_pairs = self.settings.inline_ptx and dtype in PAIR_TYPES and self._single_words.has_pairs
-        has_fp32_scales = self.form.group and not self.form.storage.is_packed
-        pair = reader_of(self.form).pair_code(torch.float16 if has_fp32_scales else dtype) if in_pairs else None
+        pair = (
+            reader_of(self.form).pair_code(torch.float16 if self.form.scales_in_fp32 else dtype) if in_pairs else None
+        )
         return Unpack(self.form, dtype, pair)
 
     def _rounded(self, factor: str) -> str:

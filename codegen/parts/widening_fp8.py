@@ -32,7 +32,7 @@ class WideningToFp8(WideningLoop):
         assert self._blocks.first.scales
         exponents = self._blocks.for_outputs(self._blocks.first.scales, over("start + run", self.form.group))
         self._emit_start(source)
-        outputs = len(self.step.matmul.projections) * self.step.matmul.width
+        outputs = self.step.matmul.outputs
         source.add(f"ranges = tl.load({self.step.matmul.name}_ranges + expert * {outputs} + output).to(tl.int32)")
         source.add("largest = ranges & 255")
         with source.block("for band in range(tl.max(ranges >> 8), -1, -1):"):

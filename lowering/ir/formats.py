@@ -138,6 +138,16 @@ class Format:
         return FORMATS[self.name]
 
     @property
+    def token_storage(self) -> WeightFormat:
+        """A format with the codes that tokens are rounded to: e4m3 beside packed weights, or else the weights' own."""
+        return FP8_BLOCK if self.storage.is_packed else self.storage
+
+    @property
+    def scales_in_fp32(self) -> bool:
+        """Must each weight be scaled in fp32? A byte's scale may be too small for 16 bits."""
+        return self.group > 0 and not self.storage.is_packed
+
+    @property
     def label(self) -> str:
         return f"{self.name}, groups of {self.group}" if self.storage.group_step and self.group else self.name
 

@@ -54,6 +54,11 @@ class Matmul:
         return [self.name] if self.summed else [name for name, _ in self.projections]
 
     @property
+    def outputs(self) -> int:
+        """Of all projections together."""
+        return len(self.projections) * self.width
+
+    @property
     def views(self) -> list[View]:
         own = [view for _, each in self.projections for view in (each.weight, each.bias, *each.scaling) if view]
         return own + self.factors

@@ -241,7 +241,7 @@ def _before_widening_to_fp8(spec: BlockSpec, matmul: Matmul) -> list[Step]:
         Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.depth)), torch.float8_e4m3fn),
         Allocate(f"{rows.tensor}8_scales", "x", (rows.count,), torch.float32),
         rows,
-        Allocate(f"{matmul.name}_ranges", "x", (spec.experts, ranges.outputs), torch.int16),
+        Allocate(f"{matmul.name}_ranges", "x", (spec.experts, matmul.outputs), torch.int16),
         ranges,
     ]
 

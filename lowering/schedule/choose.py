@@ -151,8 +151,7 @@ def grouped(
     rows, form = spec.rows_per_expert(max_tokens), spec.format
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.ranks))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
-    scales_in_fp32 = form and form.group and not form.storage.is_packed  # too slow to repeat in every tile
-    widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2 and not scales_in_fp32
+    widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2 and not form.scales_in_fp32
     repays_a_copy = bool(trains and form) or (rows > DENSE_ROWS and not widens_quickly)
     densifies = converts and not in_8_bits and not spec.shared and repays_a_copy
     read, chosen = as_read(spec, densifies, in_8_bits), []

@@ -231,12 +231,10 @@ class ScaleRanges(KernelStep):
     columns: int = 512
 
     @property
-    def outputs(self) -> int:
-        return len(self.matmul.projections) * self.matmul.width
-
-    @property
     def launch(self) -> Launch:
-        return Launch(f"{self.matmul.name}_scale_ranges", (ceil_div(self.outputs, self.columns), self.spec.experts))
+        return Launch(
+            f"{self.matmul.name}_scale_ranges", (ceil_div(self.matmul.outputs, self.columns), self.spec.experts)
+        )
 
 
 @dataclass(frozen=True)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
+from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..lowering.ir.sizes import ceil_div
 from .loader import triton_release
 
 Run = Callable[..., Any]
+Grid = tuple[int, ...]
+Description = functools.partial  # of a TMA descriptor: the call that makes it, whose first argument is the tensor
 
-NEWEST_KNOWN_TRITON = (3, 9)  # `CompiledKernel.run` is not public, so later releases go through its wrapper
+NEWEST_KNOWN_TRITON = (3, 9)  # its launcher is not public, so later releases go through its wrapper
 MAX_GRIDS = 256
+MAX_ADDRESSES = 1024  # for each descriptor of a kernel; layers of one shape share it
+_DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 
 
 def with_quick_launches(run: Run, device_index: int) -> Run:
@@ -26,58 +31,84 @@ def with_quick_launches(run: Run, device_index: int) -> Run:
     quick: dict[str, Any] = {
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
+    quick |= {name: functools.partial(Description, scope[name]) for name in _DESCRIBERS if name in scope}
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
-    if _is_known_triton():
-        quick["TensorDescriptor"] = _unchecked_descriptor
-        if ragged := scope.get("create_ragged_descriptor"):
-            quick[ragged.__name__] = functools.partial(_ragged_descriptor, ragged, {})
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)
 
 
-class QuickLaunch(dict[tuple[int, ...], Run]):
+class QuickLaunch(dict[Grid, Run]):
     """Stands for a kernel in `kernel[grid](...)`, with a function for each grid."""
 
     def __init__(self, kernel: Any, current_stream: Callable[[], int]) -> None:
-        self._kernel, self._current_stream, self._compiled = kernel, current_stream, None
+        self._kernel, self._current_stream = kernel, current_stream
+        self._compiled: Any = None
+        self._direct: _DirectLaunch | None = None
 
-    def __missing__(self, grid: tuple[int, ...]) -> Run:
-        compiled: Any = self._compiled
-        if compiled is None:
+    def __missing__(self, grid: Grid) -> Run:
+        if self._compiled is None:
             return functools.partial(self._compile, grid)
         x, y, z = (*grid, 1, 1)[:3]
-        stream, knobs, is_known = self._current_stream, triton.knobs.runtime, _is_known_triton()
-        direct = (compiled.run, compiled.function, compiled.packed_metadata) if is_known else None
+        compiled, direct, stream, knobs = self._compiled, self._direct, self._current_stream, triton.knobs.runtime
 
         def launch(*arguments: Any, **options: Any) -> None:
             before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # a profiler's: a chain, or a function
             if direct is None or getattr(before, "calls", before) or getattr(after, "calls", after):
-                return compiled[x, y, z](*arguments, stream=stream())
-            direct[0](x, y, z, stream(), direct[1], direct[2], None, None, None, *arguments)
+                return compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
+            given = direct.encoded(arguments) if direct.descriptors else arguments
+            if direct.takes_a_sequence:
+                return direct.launch(x, y, z, stream(), *direct.settings, given)
+            return direct.launch(x, y, z, stream(), *direct.settings, *given)
 
         if len(self) >= MAX_GRIDS:
             self.clear()
         self[grid] = launch
         return launch
 
-    def _compile(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        self._compiled = self._kernel[grid](*arguments, **options)
+    def _compile(self, grid: Grid, *arguments: Any, **options: Any) -> None:
+        compiled = self._kernel[grid](*_with_descriptors(arguments), **options)
+        places = [place for place, each in enumerate(arguments) if type(each) is Description]
+        self._direct = _DirectLaunch(compiled, places) if _DirectLaunch.serves(compiled, places) else None
+        self._compiled = compiled
 
 
-def _is_known_triton() -> bool:
-    return triton_release() <= NEWEST_KNOWN_TRITON
+def _with_descriptors(arguments: Sequence[Any]) -> list[Any]:
+    return [each() if type(each) is Description else each for each in arguments]
 
 
-def _unchecked_descriptor(base: Any, shape: list[int], strides: list[int], block_shape: list[int]) -> Any:
-    """The schedule has seen to the alignment of the strides, and the driver refuses a base that lacks it."""
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__ = {"base": base, "shape": shape, "strides": strides, "block_shape": block_shape}
-    return descriptor
+class _DirectLaunch:
+    """The C function under Triton's launcher, and what Triton passes it before a kernel's own arguments."""
 
+    @staticmethod
+    def serves(compiled: Any, descriptors: list[int]) -> bool:
+        """Not if the launcher has more to do than to pass arguments on, as for an instrumented kernel."""
+        if triton_release() > NEWEST_KNOWN_TRITON or type(launcher := compiled.run) is not nvidia.CudaLauncher:
+            return False
+        if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+            return False
+        return len(compiled.metadata.tensordesc_meta or ()) == len(descriptors)
 
-def _ragged_descriptor(create: Run, known: dict[Any, Any], rows: Any, block_shape: list[int]) -> Any:
-    """All but its base follows from the rows' width and stride, and not from their number."""
-    key = (rows.shape[1], rows.stride(0), *block_shape)
-    if (layout := known.get(key)) is None:
-        first = create(rows, block_shape)
-        layout = known[key] = first.shape, first.strides, first.block_shape
-    return _unchecked_descriptor(rows, *layout)
+    def __init__(self, compiled: Any, descriptors: list[int]) -> None:
+        launcher, metadata = compiled.run, compiled.packed_metadata
+        self.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if descriptors else launcher.launch
+        self.takes_a_sequence = triton_release() >= (3, 7)
+        no_scratch, no_hooks = (None, None), (None, None, None)
+        self.settings = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl) + (
+            (metadata, *no_hooks, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
+            if self.takes_a_sequence
+            else (*no_scratch, metadata, *no_hooks)
+        )
+        layouts = zip(descriptors, compiled.metadata.tensordesc_meta or (), strict=True)
+        self.descriptors = [(place, layout, dict[Any, list[Any]]()) for place, layout in layouts][::-1]
+
+    def encoded(self, arguments: Sequence[Any]) -> list[Any]:
+        """With several values in place of each description. They hold no tensor, so they are kept for its address."""
+        result = list(arguments)
+        for place, layout, known in self.descriptors:
+            tensor = result[place].args[0]
+            if (values := known.get(key := (tensor.data_ptr(), tensor.stride()))) is None:
+                if len(known) >= MAX_ADDRESSES:
+                    known.clear()
+                unused = [None] * (triton_release() >= (3, 8))
+                values = known[key] = nvidia.make_tensordesc_arg(result[place](), layout, *unused)
+            result[place : place + 1] = values
+        return result

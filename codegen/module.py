@@ -6,7 +6,7 @@ from typing import Any
 
 from moe_compiler.codegen.kernels import backward, combine, conversions, forward, matvec, router, sort, weight_gradient
 from moe_compiler.codegen.parts.printer import Printer
-from moe_compiler.codegen.parts.source import Source, python_tuple
+from moe_compiler.codegen.parts.source import Source
 from moe_compiler.codegen.selfcheck import generate_selfcheck
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec
@@ -46,9 +46,13 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
     printers = [PRINTERS[type(step)](step, program.settings) for step in program.steps if isinstance(step, KernelStep)]
     for printer in printers:
         printer.emit(source)
+    source.define_empty()
     with source.function("run", program.parameters, program.doc):
         for step in program.steps:
-            printers.pop(0).launch(source) if isinstance(step, KernelStep) else source.add(_host_code(step))
+            if isinstance(step, KernelStep):
+                printers.pop(0).launch(source)
+            else:
+                source.allocate(step) if isinstance(step, Allocate) else source.add(_host_code(step))
         if program.result:
             source.add(f"return {program.result}")
     ending = generate_selfcheck(spec, check_tokens) if spec and check_tokens else ""
@@ -58,13 +62,8 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
 def _host_code(step: Step) -> str:
     if isinstance(step, Let):
         return f"{step.name} = {step.value}"
-    if isinstance(step, Free):
-        return f"del {', '.join(step.names)}" + (f"  # {step.why}" if step.why else "")
-    assert isinstance(step, Allocate)
-    shape, dtype = python_tuple(step.shape), f", dtype={step.dtype}" if step.dtype else ""
-    call = f"new_empty_strided({shape}, {step.strides}{dtype})" if step.strides else f"new_empty({shape}{dtype})"
-    line = f"{step.name} = {step.like}.{call}"
-    return f"if {step.name} is None:\n    {line}" if step.unless_given else line
+    assert isinstance(step, Free)
+    return f"del {', '.join(step.names)}" + (f"  # {step.why}" if step.why else "")
 
 
 def _header(spec: BlockSpec) -> str:

@@ -27,6 +27,13 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_observed() -> bool:
+    """Is a compiler, a tracer, a dispatch mode or a transform at work? Each call asks it, so it calls no helper."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test, in C++, that as many tensors have the classes, dtypes, devices, shapes and strides of these.
 

@@ -19,7 +19,7 @@ from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, un
 from .lowering.example import bind
 from .lowering.guards import STORE
 from .lowering.plan.block import Plan
-from .lowering.privates import has_function_mode, is_transformed
+from .lowering.privates import has_function_mode, is_observed, is_transformed
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting_to_onnx, is_profiling
 
@@ -115,7 +115,7 @@ def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) 
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
-    reason = _why_no_plan_can_run()
+    reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
     chosen = None if reason else _first_match(plans, module, values, keywords)
     if not chosen and (plans[-1].is_shortcut or (reason == _ONNX and store_of(module) is None)):
         return None  # the statements reach the experts' own run, or are what is to be exported
@@ -130,7 +130,7 @@ def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) 
             reason, plans = state.adapt(module, run, values, keywords), run.plans
         chosen = _first_match(plans, module, values, keywords)
     if chosen and not (chosen[0].untrainable and _need_gradients(module, values, chosen[1])):
-        return _run_plan(module, chosen, values)
+        return _run_plan(module, chosen, values, is_compiling)
     if not is_compiling:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1
     _fall_back(module, state, f"this call needs gradients, and {chosen[0].untrainable}" if chosen else reason)
@@ -145,16 +145,16 @@ def _why_no_plan_can_run() -> str:
     return "a TorchFunctionMode is active, which would not see the experts' torch calls" if has_function_mode() else ""
 
 
-def _run_plan(module: nn.Module, chosen: Choice, values: Values) -> tuple[Any]:
+def _run_plan(module: nn.Module, chosen: Choice, values: Values, is_compiling: bool) -> tuple[Any]:
     plan, weights = chosen
     block: Any = module._modules[plan.holder] if plan.holder else module
     if (state := getattr(block, STATE, None)) is not None:
-        if torch.compiler.is_dynamo_compiling():
+        if is_compiling:
             compiling.note_graph(state.key, "", "")
         else:
             state.tallies.get(id(block), _UNCOUNTED).calls += 1
     weights = Adapted(module, weights, plan.adapters) if plan.adapters else weights
-    if not torch.compiler.is_dynamo_compiling() and is_profiling():
+    if not is_compiling and is_profiling():
         with torch.profiler.record_function(f"moe_compiler::{type(module).__name__}"):
             return (plan.run(module, weights, values),)
     return (plan.run(module, weights, values),)
@@ -178,10 +178,9 @@ def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:
 
 def _may_take(shortcut: Plan, module: nn.Module, values: Values) -> bool:
     """An exported program is to run anywhere. In a compiled graph that trains, Inductor fuses the router."""
-    if torch.compiler.is_exporting():
-        return False
-    is_for_inference = shortcut.untrainable or torch.compiler.is_compiling()
-    return not (is_for_inference and _need_gradients(module, values))
+    if torch.compiler.is_compiling():
+        return not (torch.compiler.is_exporting() or _need_gradients(module, values))
+    return not (shortcut.untrainable and _need_gradients(module, values))
 
 
 def _has_no_tokens(values: Values) -> bool:

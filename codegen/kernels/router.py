@@ -54,7 +54,7 @@ def scatter_add(places, values, SIZE: tl.constexpr, COUNT: tl.constexpr):
 
 class RoutePrinter(Printer[Route]):
     def arguments(self) -> dict[str, str]:
-        return by_name(*self.step.tensors)
+        return by_name(*self.step.inputs, *self.step.outputs)
 
     def emit(self, source: Source) -> None:
         ops = self.step.router.ops

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+import torch
+
 from moe_compiler.codegen.parts.epilogue import emit_expert_of
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.source import Source
 from moe_compiler.lowering.ir.pairs import MIN_TILE_ROWS, SortedPairs, tiles_size
 from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule.program import Allocate
 
 TilesStep = TypeVar("TilesStep", bound=steps.ListTiles, covariant=True)
 
@@ -19,10 +22,9 @@ class _ListsTiles(Printer[TilesStep]):
 
     def allocate_tiles(self, source: Source, like: str) -> None:
         experts = self.step.routing.all_experts
-        source.add(f"""
-            starts = {like}.new_empty({experts + 1}, dtype=torch.int32)
-            tiles = {like}.new_empty(4 * (pairs // {MIN_TILE_ROWS} + {tiles_size(0, experts) // 4}), dtype=torch.int32)
-        """)
+        entries = f"pairs // {MIN_TILE_ROWS} + {tiles_size(0, experts) // 4}"
+        source.allocate(Allocate("starts", like, (experts + 1,), torch.int32))
+        source.allocate(Allocate("tiles", like, (f"4 * ({entries})",), torch.int32))
 
     def emit_tile_list(self, source: Source) -> None:
         rows, doc = self.step.tile_rows, "List one expert's tiles; return its first row."
@@ -82,14 +84,12 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     def launch(self, source: Source) -> None:
         if not self.step.multiple:
-            source.add("order = ids.new_empty(pairs, dtype=torch.int32)")
-        source.add("position = ids.new_empty(pairs, dtype=torch.int32)")
+            source.allocate(Allocate("order", "ids", ("pairs",), torch.int32))
+        source.allocate(Allocate("position", "ids", ("pairs",), torch.int32))
         self.allocate_tiles(source, "ids")
         if self.step.chunk:
-            source.add(f"""
-                chunks = triton.cdiv(pairs, {self.step.chunk})
-                counts = ids.new_empty((chunks, {self.step.bins}), dtype=torch.int32)
-            """)
+            source.add(f"chunks = triton.cdiv(pairs, {self.step.chunk})")
+            source.allocate(Allocate("counts", "ids", ("chunks", self.step.bins), torch.int32))
             source.launch(self.step.launches[0], ["ids", "counts", "pairs"], self.settings.dependent_launch)
         super().launch(source)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import torch
 
 from moe_compiler.codegen.parts.wrap import outermost, wrapped
 from moe_compiler.lowering.ir.operands import dtype_name
-from moe_compiler.lowering.schedule.program import Count, Launch, RowTiles
+from moe_compiler.lowering.schedule.program import Allocate, Count, Launch, RowTiles
 
 _WIDTH = 120
 _SIZE = re.compile(r"<(\w+)=(\d+)>")  # a `Size` in an f-string
@@ -80,6 +81,16 @@ class Source:
         if dependent_launch:
             self.add("gdc_wait()\ngdc_launch_dependents()")
 
+    def define_empty(self) -> None:
+        doc = "Every allocation goes through this function, so that a caller can put a quicker one in its place."
+        with self.function("empty", ["like", "shape", "strides", "dtype"], doc):
+            self.add("return like.new_empty_strided(shape, strides, dtype=dtype)")
+
+    def allocate(self, step: Allocate) -> None:
+        shape, strides = python_tuple(step.shape), python_tuple(step.strides or _dense_strides(step.shape))
+        line = f"{step.name} = empty({step.like}, {shape}, {strides}, {step.dtype or f'{step.like}.dtype'})"
+        self.add(f"if {step.name} is None:\n    {line}" if step.unless_given else line)
+
     def launch(self, launch: Launch, arguments: Sequence[str], dependent_launch: bool) -> None:
         kernel, grid = launch.kernel, python_tuple([_extent(each) for each in launch.grid])
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
@@ -105,6 +116,15 @@ def _extent(extent: int | Count | RowTiles) -> int | str:
         count = times(extent.of, extent.times)
         return count if extent.per == 1 else f"triton.cdiv({count}, {extent.per})"
     return extent
+
+
+def _dense_strides(shape: Sequence[int | str]) -> list[int | str]:
+    def product(sizes: Sequence[int | str]) -> int | str:
+        names = [grouped(size) for size in sizes if isinstance(size, str)]
+        number = math.prod(size for size in sizes if isinstance(size, int))
+        return times(" * ".join(names), number) if names else number
+
+    return [product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def python_tuple(items: Sequence[int | str]) -> str:

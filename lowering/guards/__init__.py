@@ -104,7 +104,8 @@ class _GuardWriter(Writer):
             self.require(f"torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
         self.require(f"torch.get_default_dtype() == {torch.get_default_dtype()}")
         self.lines[f"device, grad = {main}.device, torch.is_grad_enabled()"] = None
-        self.require(f"device.type in ({device_type!r}, 'meta')")
+        is_there = f"{main}.is_{device_type}" if device_type in ("cpu", "cuda") else f"device.type == {device_type!r}"
+        self.require(f"{is_there} or {main}.is_meta")  # a device's name is slow to make
         products: dict[Axes, str] = {}
         for index, value in enumerate(example.values):
             name = f"a{index}"
@@ -288,9 +289,9 @@ class _GuardWriter(Writer):
         lines = [
             f"weights = [{', '.join(map(self.variable, weights))}]",
             "is_traced_now = torch.compiler.is_dynamo_compiling()",
-            f"if is_traced_now or not {known}.include(weights, device):",
+            f"if is_traced_now or not {known}.get(weights, device):",
             *tests,
-            f"    if not is_traced_now: {known}.add(weights, device)",
+            f"    if not is_traced_now: {known}.add(weights, device, True)",
         ]
         self.lines |= dict.fromkeys(lines)
 

@@ -1,36 +1,47 @@
-"""Remember the layouts of weights that have passed a guard. In Python, testing them takes most of its time."""
+"""Remember the layouts of tensors that have passed a test. In Python, testing them again would take much longer."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from moe_compiler.lowering import privates
 
-MAX_KNOWN = 8  # for each device; they differ in the modes, and in which weights are frozen
+MAX_KEYS = 1024
+MAX_KNOWN = 8  # for each key; they differ in their sizes, in the modes, or in which tensors are frozen
+
+Value = TypeVar("Value")
 
 
-class KnownLayouts:
+class KnownLayouts(Generic[Value]):
+    """A mapping from a key and the layouts of some tensors. It holds no tensor."""
+
     def __init__(self) -> None:
-        self._tests: dict[torch.device, tuple[Callable[..., bool], ...]] = {}
+        self._known: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
 
-    def include(self, weights: Sequence[Tensor], device: torch.device) -> bool:
-        for test in self._tests.get(device, ()):  # noqa: SIM110  (a generator is slow)
-            if test(*weights):
-                return True
-        return False
+    def get(self, tensors: Sequence[Tensor], key: Hashable) -> Value | None:
+        for test, value in self._known.get(key, ()):
+            if test(*tensors):
+                return value
+        return None
 
-    def add(self, weights: Sequence[Tensor], device: torch.device) -> None:
-        if all(type(each) in (Tensor, nn.Parameter) for each in weights) and _layout_test_works():
-            self._tests[device] = (privates.layout_test(weights), *self._tests.get(device, ()))[:MAX_KNOWN]
+    def add(self, tensors: Sequence[Tensor], key: Hashable, value: Value) -> None:
+        if all(type(each) in (Tensor, nn.Parameter) for each in tensors) and _layout_test_works():
+            if len(self._known) >= MAX_KEYS:
+                self.clear()
+            self._known[key] = ((privates.layout_test(tensors), value), *self._known.get(key, ()))[:MAX_KNOWN]
+
+    def clear(self) -> None:
+        self._known.clear()
 
 
 @functools.cache
 def _layout_test_works() -> bool:
-    """If this torch's is missing or overlooks a change, the guard's own tests run on every call."""
+    """If this torch's is missing or overlooks a change, the callers' own tests run on every call."""
     with privates.outside():
         like = torch.zeros(2, 2, device="cpu")
         others = [like.T, like[:1], like.int(), like.to("meta"), nn.Parameter(like, requires_grad=False)]

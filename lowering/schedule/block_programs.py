@@ -33,7 +33,7 @@ from moe_compiler.lowering.schedule.steps import Factor
 from moe_compiler.lowering.schedule.tiles import main_loop
 
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
-D_WEIGHTS = Let("d_weights", "weights.new_empty(weights.shape)")
+D_WEIGHTS = Allocate("d_weights", "weights", ("weights.shape[0]", "weights.shape[1]"))
 _SORTED = SortedPairs._fields
 
 

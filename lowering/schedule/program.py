@@ -101,8 +101,7 @@ class Program:
         return [launch for step in self.steps if isinstance(step, KernelStep) for launch in step.launches]
 
 
-@dataclass(frozen=True)
-class Needs:
+class Needs(NamedTuple):
     """The gradients that the backward of one layer is asked for."""
 
     rows: bool

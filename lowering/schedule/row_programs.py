@@ -12,7 +12,7 @@ from moe_compiler.lowering.ir.sizes import Size
 from moe_compiler.lowering.schedule import choose, tiles
 from moe_compiler.lowering.schedule import steps as kernel
 from moe_compiler.lowering.schedule.block_programs import D_WEIGHTS
-from moe_compiler.lowering.schedule.program import Let, Program, Settings, Step
+from moe_compiler.lowering.schedule.program import Allocate, Let, Program, Settings, Step
 from moe_compiler.lowering.schedule.target import Target
 
 
@@ -87,7 +87,11 @@ def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32
 def router_program(target: Target, router: RouterGraph) -> Program:
     step, settings = kernel.Route(router), Settings(dependent_launch=target.dependent_launch)
     doc = "Route each token, from its logits to its choice of experts. All tensors are contiguous."
-    return Program(doc, step.tensors, (step,), settings)
+    leading = [f"input0.shape[{axis}]" for axis in range(router.token_axes)]
+    steps: list[Step] = [Let("tokens", " * ".join(leading) or "1")]
+    for name, (op, tail, keeps_axes) in zip(step.outputs, router.outputs, strict=True):
+        steps.append(Allocate(name, "input0", (*(leading if keeps_axes else ["tokens"]), *tail), router.ops[op].dtype))
+    return Program(doc, step.inputs, (*steps, step), settings, f"[{', '.join(step.outputs)}]")
 
 
 def _by_token(target: Target, top_k: int, doc: str, inputs: list[str], steps: list[Step], result: str = "") -> Program:

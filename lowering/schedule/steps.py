@@ -399,12 +399,13 @@ class Route(KernelStep):
     router: RouterGraph
 
     @property
-    def tensors(self) -> tuple[str, ...]:
-        inputs = [f"input{index}" for index in range(sum(op.kind == "input" for op in self.router.ops))]
-        return *inputs, *(f"output{index}" for index in range(len(self.router.outputs)))
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(f"input{index}" for index in range(sum(op.kind == "input" for op in self.router.ops)))
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(f"output{index}" for index in range(len(self.router.outputs)))
 
     @property
     def launch(self) -> Launch:
-        first = next(op for op in self.router.ops if op.kind == "input")
-        tokens = Count(f"input0.numel() // {math.prod(first.shape)}")
-        return Launch("route", (tokens,), warps=1, fuses_multiply_add=False)
+        return Launch("route", (Count("tokens"),), warps=1, fuses_multiply_add=False)

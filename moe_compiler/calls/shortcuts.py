@@ -22,7 +22,7 @@ from ..lowering.example import Example, autocast_of
 from ..lowering.paths import Item
 from ..lowering.privates import is_transformed
 from ..runtime.loader import interpreting, why_no_kernels
-from ..runtime.torch_state import constant_when_compiling, is_exporting_to_onnx
+from ..runtime.torch_state import constant_when_compiling, is_autocasting, is_exporting_to_onnx
 from .state import SHORTCUT, Keywords, State, Values, example_of, why_not_now
 
 _log = logging.getLogger("moe_compiler")
@@ -44,7 +44,7 @@ def prepare_shortcuts(state: State, module: nn.Module, values: Values, keywords:
     x = values[0] if values else None
     if not isinstance(x, torch.Tensor) or not (x.is_cuda or interpreting()):
         return
-    kind = (x.dtype, x.is_cuda, x.dim(), len(values), module.training, autocast_of(x.device))
+    kind = (x.dtype, x.is_cuda, x.dim(), len(values), module.training, is_autocasting() and autocast_of(x.device))
     has_gradients = torch.is_grad_enabled()
     if (kind, has_gradients) in state.shortcut_kinds or not can_take_shortcuts(x) or why_not_now(values):
         return

@@ -17,6 +17,7 @@ from ..lowering.schedule.block_programs import forward_program
 from ..lowering.schedule.choose import Schedule, choose_forward, token_buckets
 from ..lowering.schedule.legal import neighbours
 from ..lowering.schedule.program import Program
+from ..lowering.schedule.target import Target
 from ..quantization.convert import random_packed
 from ..runtime import tuned
 from ..runtime.launch import Launcher
@@ -85,18 +86,18 @@ class Tuner:
             bucket.best = candidate
             tuned.store(self.spec, self.device, candidate)  # at once, so that an interrupted search loses nothing
 
+    def _program(self, target: Target, candidate: Schedule) -> Program:
+        if target != self.target:
+            raise ValueError("it needs more shared memory than the card has")
+        return forward_program(self.spec, candidate)
+
     def _timer(self, tokens: int, candidate: Schedule) -> Callable[[], float]:
         """Compiles the candidate, and raises `ValueError` if its result is wrong."""
         operands, calls = self.launcher.operands(self.tensors)[1], self._calls(tokens)
 
-        def schedule(target: Any) -> Program:
-            if target != self.target:
-                raise ValueError("it needs more shared memory than the card has")
-            return forward_program(self.spec, candidate)
-
         def run() -> None:
             for call in calls:
-                self.launcher.kernels(candidate, schedule, *call[:3], *operands, call[3])
+                self.launcher.kernels(self._program, (candidate,), *call[:3], *operands, call[3])
 
         run()
         rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=self.device).long()

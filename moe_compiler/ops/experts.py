@@ -11,6 +11,8 @@ from torch import Tensor
 from ..arguments import ID_DTYPES
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
+from ..runtime.launch import Launcher
+from ..runtime.repeats import remember, repeat
 from ..runtime.runners import runner
 from ..runtime.torch_state import below_autograd, is_watched
 from .cuda_graphs import keep_fallback_out_of_graphs
@@ -39,6 +41,8 @@ def run_experts(
     """
     if not isinstance(tensors, list):
         return tensors.run(x, ids, weights, spec)
+    if out is None and (result := repeat(spec, (x, ids, weights), tensors)) is not None:
+        return result
     trains = need_gradients(x, weights, tensors)
     if is_watched(x) or (out is not None and (trains or not _is_writable(out))):
         result = experts(x, ids, weights, tensors, spec)
@@ -48,7 +52,10 @@ def run_experts(
         return _for_training(x, ids, weights, tensors, spec)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    return runner(spec, x.device)(x, ids, weights, tensors, out)
+    result = (chosen := runner(spec, x.device))(x, ids, weights, tensors, out)
+    if out is None and isinstance(chosen, Launcher) and not torch.is_grad_enabled():
+        remember(spec, (x, ids, weights), chosen.bound(x, ids, weights, tensors))
+    return result
 
 
 def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> bool:

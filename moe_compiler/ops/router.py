@@ -10,21 +10,31 @@ from torch import Tensor
 
 from ..lowering.ir import router_gradient
 from ..lowering.ir.router import ROUTERS
+from ..lowering.schedule.program import Program
 from ..lowering.schedule.row_programs import router_program
+from ..lowering.schedule.target import Target
 from ..runtime import portable_router
 from ..runtime.loader import Kernels
-from ..runtime.torch_state import is_watched
+from ..runtime.repeats import remember, repeat
+from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 
 
 def run_router(inputs: list[Tensor], program: str) -> list[Tensor]:
     """`program` is a router's key. With gradients, further results may follow the router's own."""
+    if (outputs := repeat(program, inputs)) is not None:
+        return outputs
     if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
         recording, sources = _recording(program)
         inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
         if any(each.requires_grad for each in inputs):
-            return _Differentiable.apply(recording, *inputs)
-    return route(inputs, program) if is_watched(inputs[0]) else _route(inputs, program)
+            return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, *inputs)
+    if is_watched(inputs[0]):
+        return route(inputs, program)
+    outputs = _route(inputs, program)
+    if inputs[0].numel():
+        remember(program, inputs, _kernels(inputs[0].device).bound(_program, (program,), *inputs))
+    return outputs
 
 
 class _Differentiable(torch.autograd.Function):
@@ -49,8 +59,12 @@ class _Differentiable(torch.autograd.Function):
                 rows = run_router(arguments, program)
             for index, gradient in zip(inputs, rows, strict=True):
                 is_shared = not ROUTERS[ctx.program].ops[index].detail[1]
-                results[index] = (gradient.sum(0) if is_shared else gradient).reshape(ctx.shapes[index])
+                gradient, shape = gradient.sum(0) if is_shared else gradient, ctx.shapes[index]
+                results[index] = gradient if gradient.shape == shape else gradient.reshape(shape)
         return None, *results
+
+
+_apply_directly = bare_apply(_Differentiable)
 
 
 @functools.cache
@@ -84,11 +98,13 @@ def _allocate(inputs: list[Tensor], program: str) -> list[Tensor]:
 
 
 def _route(inputs: list[Tensor], program: str) -> list[Tensor]:
-    outputs = _allocate(inputs, program)
-    if inputs[0].numel():
-        arguments = (*map(Tensor.contiguous, inputs), *outputs)
-        _kernels(inputs[0].device)(program, lambda on: router_program(on, ROUTERS[program]), *arguments)
-    return outputs
+    if not inputs[0].numel():
+        return _allocate(inputs, program)
+    return _kernels(inputs[0].device)(_program, (program,), *map(Tensor.contiguous, inputs))
+
+
+def _program(target: Target, key: str) -> Program:
+    return router_program(target, ROUTERS[key])
 
 
 @functools.cache

@@ -27,7 +27,7 @@ def _kernels(device: torch.device) -> Kernels:
 
 
 def _launch(schedule: Callable[..., Program], options: tuple[Hashable, ...], *tensors: Tensor) -> Any:
-    return _kernels(tensors[0].device)((schedule, options), lambda target: schedule(target, *options), *tensors)
+    return _kernels(tensors[0].device)(schedule, options, *tensors)
 
 
 def _by_token(schedule: Callable[..., Program], x: Tensor, row_map: Tensor, flags: Any, *tensors: Tensor | None) -> Any:

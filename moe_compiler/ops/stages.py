@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
 
     rows: bool
     routing: bool
-    tensors: Sequence[bool]
+    tensors: tuple[bool, ...]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,19 +47,19 @@ def matmuls(spec: str) -> tuple[Matmul, Matmul]:
 
 def backward_reads_tokens(spec: str, weights: Tensor, tensors: Tensors) -> bool:
     """Must the tokens be saved? Only the gradients of the first matrices, and of weights on the input, read them."""
-    return weights.requires_grad or any(any_require_gradients(tensors[part]) for part in _first_matrices(spec))
+    return weights.requires_grad or any_require_gradients(map(tensors.__getitem__, _first_matrices(spec)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _first_matrices(spec: str) -> list[slice]:
+def _first_matrices(spec: str) -> list[int]:
     """Where they lie among the first layer's tensors, which include biases and scales."""
     block, matmul = BlockSpec.parse(spec), matmuls(spec)[0]
     places = block.group(range(block.tensor_count), matmul.operands)
     operands = {view.operand for view in (*(each.weight for _, each in matmul.projections), *matmul.factors)}
-    return [slice(places[index][0], places[index][-1] + 1) for index in operands]
+    return [place for index in operands for place in places[index]]
 
 
-def any_require_gradients(tensors: Tensors) -> bool:
+def any_require_gradients(tensors: Iterable[Tensor]) -> bool:
     return any(map(_requires_grad, tensors))
 
 
@@ -142,16 +142,22 @@ def _gradient_shapes(stage: int, rows: Tensor, weights: Tensor, spec: str, bits:
 
 def _gradients(spec: str, stage: int, op: Callable[[int], list[Tensor]], wanted: Wanted) -> Gradients:
     """Call a backward op for what is wanted, and hand out its results."""
-    block = BlockSpec.parse(spec)
-    groups = block.group(wanted.tensors, matmuls(spec)[stage].operands)
-    flags = [wanted.rows, wanted.routing, *map(any, groups.values())]
-    results = iter(op(sum([flag << bit for bit, flag in enumerate(flags)])))
-    d_rows, d_weights, *stacked = [next(results) if flag else None for flag in flags]
-    d_tensors: list[Tensor | None] = []
-    for (index, group), whole in zip(groups.items(), stacked, strict=True):
-        parts = whole.unbind() if whole is not None and block.operands[index].per_expert else [whole] * len(group)
-        d_tensors += [part if flag else None for part, flag in zip(parts, group, strict=True)]
-    return d_rows, d_weights, d_tensors
+    bits, places = _places(spec, stage, wanted)
+    gradients: list[Any] = [None] * (2 + len(wanted.tensors))
+    for place, result in zip(places, op(bits), strict=True):
+        gradients[place] = result if type(place) is int else result.unbind()
+    return gradients[0], gradients[1], gradients[2:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(spec: str, stage: int, wanted: Wanted) -> tuple[int, list[int | slice]]:
+    """A backward op's `needs`, and for each of its results, which of the stage's inputs it is the gradient of."""
+    block, flags = BlockSpec.parse(spec), (wanted.rows, wanted.routing, *wanted.tensors)
+    places: list[int | slice] = [0, 1]
+    for index, group in block.group(range(2, len(flags)), matmuls(spec)[stage].operands).items():
+        places.append(slice(group[0], group[-1] + 1) if block.operands[index].per_expert else group[0])
+    asked = [bit for bit, place in enumerate(places) if (flags[place] if isinstance(place, int) else any(flags[place]))]
+    return sum(1 << bit for bit in asked), [places[bit] for bit in asked]
 
 
 def up_gradients(spec: str, d_pre: Tensor | None, wanted: Wanted, x: Tensor | None, *saved: Tensor) -> Gradients:
@@ -196,7 +202,7 @@ def _save_up(ctx: Any, inputs: Any, output: Any) -> None:
 def _differentiate_up(ctx: Any, d_pre: Tensor | None, *_: None) -> tuple[Any, ...]:
     for_x, _ids, for_weights, for_tensors, _spec = ctx.needs_input_grad
     d_x, d_weights, d_tensors = up_gradients(
-        ctx.spec, d_pre, Wanted(for_x, for_weights, for_tensors), *ctx.saved_tensors
+        ctx.spec, d_pre, Wanted(for_x, for_weights, tuple(for_tensors)), *ctx.saved_tensors
     )
     return d_x, None, d_weights, d_tensors, None
 
@@ -209,7 +215,7 @@ def _save_down(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _differentiate_down(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
     for_pre, _, _, for_weights, _, for_tensors, _ = ctx.needs_input_grad
-    wanted = Wanted(for_pre, for_weights, for_tensors)
+    wanted = Wanted(for_pre, for_weights, tuple(for_tensors))
     d_pre, d_weights, d_tensors = down_gradients(ctx.spec, d_out, wanted, *ctx.saved_tensors)
     return d_pre, None, None, d_weights, [None] * 4, d_tensors, None
 

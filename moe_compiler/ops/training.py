@@ -35,12 +35,11 @@ class TrainingCall:
                 )
         elif not _fills_operands(spec) and any_require_gradients(tensors):
             block, tensors = with_plain_copies(block, tensors)
-        groups, self._spec, self._routed = block.group(tensors), block.text, weights
+        self._spec, self._routed = block.text, weights
         self._keeps_ids, self._weighs_input = backward_reads_ids(block, weights), block.weight_at == "input"
         self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
-        self._first, self._second = (
-            [tensor for index in each.operands for tensor in groups[index]] for each in stages.matmuls(block.text)
-        )
+        first, second = _places_by_layer(block.text)
+        self._first, self._second = [*map(tensors.__getitem__, first)], [*map(tensors.__getitem__, second)]
 
     def run(self, x: Tensor) -> Tensor:
         if is_watched(x):
@@ -83,7 +82,8 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-        (spec, count, weighs_input), (_, for_x, for_weights, *for_tensors) = ctx.layout, ctx.needs_input_grad
+        (spec, count, weighs_input), needs = ctx.layout, ctx.needs_input_grad
+        for_x, for_weights, for_tensors = needs[1], needs[2], needs[3:]
         x, ids, pre, *saved = ctx.saved_tensors
         routing, first, second = saved[:5], saved[5 : 5 + count], saved[5 + count :]
         up = Wanted(for_x, for_weights and weighs_input, for_tensors[:count])
@@ -99,6 +99,14 @@ class _Whole(torch.autograd.Function):
 
 
 _apply_whole = bare_apply(_Whole)
+
+
+@functools.lru_cache(maxsize=1024)
+def _places_by_layer(spec: str) -> list[list[int]]:
+    """Where each layer's tensors lie among all."""
+    block = BlockSpec.parse(spec)
+    groups = block.group(range(block.tensor_count))
+    return [[place for index in each.operands for place in groups[index]] for each in stages.matmuls(spec)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,10 @@ from ..lowering.schedule.target import INTERPRETER, Target, target_for
 from ..lowering.schedule.tiles import TMA_ALIGNMENT
 from ..strict import refuse_if_strict
 from . import cache
+from .repeats import Bound
 from .torch_state import current_card
 
+Schedule = Callable[..., Program]  # of a target and options
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -103,36 +105,46 @@ class Kernels:
     """The generated files of one op on one device. Each is written and compiled at its first use."""
 
     def __init__(self, stem: str, device: torch.device) -> None:
-        self._stem, self._device, self._is_card = stem, device, device.type == "cuda"
+        self._stem, self._device, self._card = stem, device, device.index if device.type == "cuda" else None
         self._runs: dict[Hashable, Callable[..., Any]] = {}
 
-    def __call__(self, key: Hashable, schedule: Callable[[Target], Program], *arguments: torch.Tensor) -> Any:
-        """Run the program that `schedule` makes for this device. `key` stands for that program."""
-        device = self._device
-        if self._is_card and current_card() != device.index:
-            with torch.cuda.device(device):
-                return self(key, schedule, *arguments)
-        signature = (key, *map(_dtype_of, arguments))  # with the alignments, all that Triton looks at
+    def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
+        """Run the program `schedule(target, *options)`."""
+        if self._card is not None and current_card() != self._card:
+            with torch.cuda.device(self._card):
+                return self(schedule, options, *arguments)
+        key = (schedule, options, *map(_dtype_of, arguments))  # with the alignments, all that Triton looks at
         if math.gcd(*map(torch.Tensor.data_ptr, arguments)) % 16:
-            signature += tuple(tensor.data_ptr() % 16 for tensor in arguments)
-        if run := self._runs.get(signature):
+            key += tuple(tensor.data_ptr() % 16 for tensor in arguments)
+        if run := self._runs.get(key):
             return run(*arguments)
+        return self._first_call(key, lambda target: schedule(target, *options), arguments)
+
+    def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Bound | None:
+        """The same program for aligned arguments, if it has run with such."""
+        run = self._runs.get((schedule, options, *map(_dtype_of, arguments)))
+        return Bound(run, self._card) if run else None
+
+    def _first_call(
+        self, key: Hashable, schedule: Callable[[Target], Program], arguments: Sequence[torch.Tensor]
+    ) -> Any:
         from triton import OutOfResources
 
-        from .quick_launch import with_quick_launches
-
         failure: Exception | None = None
-        for target, source in _smaller_and_smaller(schedule, target_of(device)):
+        for target, source in _smaller_and_smaller(schedule, target_of(self._device)):
             if failure:  # a release of Triton may lay out shared memory unlike those tested
                 warnings.warn(f"moe-compiler falls back on smaller tiles: {failure}", stacklevel=2)
             run = cache.load(source, self._stem).run
-            run = with_quick_launches(run, device.index) if target.is_nvidia and not interpreting() else run
+            if target.is_nvidia and not interpreting():
+                from .quick_launch import with_quick_launches
+
+                run = with_quick_launches(run, self._device.index)
             try:
                 result = run(*arguments)
             except OutOfResources as error:
                 failure = error
             else:
-                self._runs[signature] = run
+                self._runs[key] = run
                 return result
         assert failure
         raise failure

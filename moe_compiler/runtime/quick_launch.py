@@ -14,6 +14,7 @@ from triton.runtime import driver
 
 from ..lowering.ir.sizes import ceil_div
 from .loader import triton_release
+from .torch_state import empty_on_current_card
 
 Run = Callable[..., Any]
 Grid = tuple[int, ...]
@@ -32,6 +33,7 @@ def with_quick_launches(run: Run, device_index: int) -> Run:
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
     quick |= {name: functools.partial(Description, scope[name]) for name in _DESCRIBERS if name in scope}
+    quick["empty"] = empty_on_current_card
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)
 

@@ -9,16 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..lowering.privates import has_dispatch_mode, is_transformed
+from ..lowering.privates import is_observed
 
+Sizes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
     """Is a compiler, a tracer, a dispatch mode, a subclass or a transform at work, which must see a real op?"""
-    if torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta:
-        return True
-    return has_dispatch_mode() or torch._C._is_tracing() or is_transformed()
+    return is_observed() or type(tensor) is not torch.Tensor or tensor.is_meta
 
 
 def is_exporting_to_onnx() -> bool:
@@ -26,9 +25,19 @@ def is_exporting_to_onnx() -> bool:
     return is_traced and _in_onnx_export()
 
 
+def is_autocasting() -> bool:
+    """On any device. To ask about one takes its name, which torch is slow to make and to parse."""
+    return torch._C._is_any_autocast_enabled()
+
+
 def current_card() -> int:
     """`torch.cuda.current_device` for callers that hold a CUDA tensor, so need no check that CUDA has started."""
     return torch._C._cuda_getDevice()
+
+
+def empty_on_current_card(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+    """As Inductor's code allocates: past the dispatcher, in a third of the time."""
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
 
 def is_on_default_stream(device: torch.device) -> bool:

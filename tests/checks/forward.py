@@ -25,6 +25,8 @@ def poisoned_scratch(monkeypatch):
 
     for name in ("new_empty", "new_empty_strided"):
         monkeypatch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))
+    guards = torch._C._dynamo.guards
+    monkeypatch.setattr(guards, "_empty_strided_cuda", poisoned(guards._empty_strided_cuda))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -11,7 +11,7 @@ from moe_compiler.lowering.schedule import choose
 from moe_compiler.lowering.schedule.target import INTERPRETER
 from moe_compiler.ops import rows as row_ops
 from moe_compiler.runtime import loader as kernels
-from moe_compiler.runtime import runners
+from moe_compiler.runtime import repeats, runners
 from tests.checks import *  # noqa: F403
 from tests.checks import kinds
 from tests.checks.shortcuts import *  # noqa: F403
@@ -33,6 +33,7 @@ def short_sorts(request, monkeypatch):
         monkeypatch.setattr(choose, "SCAN_PAIRS", 128)
         monkeypatch.setattr(choose, "SORT_CHUNK", 64)
     runners._runner.cache_clear()  # a launcher remembers its buckets
+    repeats._recent.clear()
 
 
 @pytest.fixture(autouse=True)

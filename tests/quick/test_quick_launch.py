@@ -1,4 +1,4 @@
-"""A quick launch gives Triton's C function what Triton itself would. That function is a stand-in, so no GPU is needed."""
+"""A quick launch gives Triton's C function what Triton itself would. That is a stand-in, so no GPU is needed."""
 
 import weakref
 from functools import partial

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from moe_compiler.codegen.kernels import backward, combine, conversions, forward, matvec, router, sort, weight_gradient
+from moe_compiler.codegen.kernels import (
+    backward,
+    combine,
+    conversions,
+    forward,
+    matvec,
+    narrow,
+    router,
+    sort,
+    weight_gradient,
+)
 from moe_compiler.codegen.parts.printer import Printer
 from moe_compiler.codegen.parts.source import Source
 from moe_compiler.codegen.selfcheck import generate_selfcheck
@@ -23,7 +33,7 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.SumPairs: matvec.SumPairsPrinter,
     steps.Up: forward.UpPrinter,
     steps.Down: forward.DownPrinter,
-    steps.Narrow: forward.NarrowPrinter,
+    steps.Narrow: narrow.NarrowPrinter,
     steps.InnerGradient: backward.InnerGradientPrinter,
     steps.TokenGradient: backward.TokenGradientPrinter,
     steps.WeightGradient: weight_gradient.WeightGradientPrinter,

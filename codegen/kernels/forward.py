@@ -90,19 +90,6 @@ class DownPrinter(_Forward[steps.Down]):
         self.others[0].store(source, "first_column", f"down.to({triton_type(self.spec.dtype)})")
 
 
-class NarrowPrinter(MatmulPrinter[steps.Narrow]):
-    """Multiply each expert's rows by one of LoRA's factors, down to its rank."""
-
-    def __init__(self, step: steps.Narrow, settings: Settings) -> None:
-        super().__init__(step, settings)
-        self.reads_tokens = step.rows.is_gathered
-        self.inputs = [(self.gathered_rows if self.reads_tokens else self.sorted_rows)(step.rows.name)]
-        self.others = [self.result_rows("narrowed")]
-
-    def finish(self, source: Source) -> None:
-        self.others[0].store(source, "first_column", f"total.to({triton_type(self.spec.dtype)})")
-
-
 class PreActivations:
     """A tensor with the columns of `columns_of`, as a matmul over the inner features sees it."""
 

@@ -98,6 +98,8 @@ class MatmulPrinter(Printer[MatmulStep]):
 
     def _emit_helpers(self, source: Source) -> None:
         emit_dot_helpers(source, self.settings, awaits=self.step.loop in ("widening", "8_bit_halves"))
+        if self.low_rank:
+            self.low_rank.emit_helpers(source)
         if self.step.loop == "8_bit_late":
             emit_finished(source, self.settings)
         if self._widening:
@@ -180,7 +182,7 @@ class MatmulPrinter(Printer[MatmulStep]):
                 EightBitLoop(rows, index, self._readers).emit_loop(source, self.step.loop, f"for start in {starts}:")
                 continue
             with source.block(f"for start in {starts}:"):
-                emit_iteration(source, self.settings, rows, products)
+                self.emit_iteration(source, rows, products)
         if self.low_rank and not self.spec.format:
             self.low_rank.emit(source, tile.columns)
         for panel in matmul.panels:
@@ -188,6 +190,9 @@ class MatmulPrinter(Printer[MatmulStep]):
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")
             elif panel.pairing == "apart":
                 source.add(f"{', '.join(panel.names)} = {split_columns(panel.name, 'ROWS', 2 * tile.columns)}")
+
+    def emit_iteration(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+        emit_iteration(source, self.settings, rows, totals)
 
     def _emit_sweep(self, source: Source) -> None:
         tile, rows = self.tile, self.inputs[0]

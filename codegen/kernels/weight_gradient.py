@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from moe_compiler.codegen.kernels.matmul import emit_split
 from moe_compiler.codegen.parts import tf32
+from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
-from moe_compiler.codegen.parts.products import emit_dot_helpers
+from moe_compiler.codegen.parts.products import emit_awaited_dot, emit_dot_helpers
 from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
 from moe_compiler.codegen.parts.source import Source, counted, mask, over, plus, times, triton_type
 from moe_compiler.lowering.ir.block import Item
@@ -79,11 +80,14 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
             block = [1, *self._as_stored(tile.rows, tile.columns // tile.pieces)]
             gradient = f"TensorDescriptor({gradient}, {shape}, {strides}, {block})"
         arguments = left.arguments({"": tile.depth}) | right.arguments({"": tile.depth}) | {"gradient": gradient}
-        return arguments | self.routing_arguments(self._matrices)
+        seed = by_name(seed_parameter(self.step.spec, self.step.dropout)) if self.step.dropout else {}
+        return arguments | self.routing_arguments(self._matrices) | seed
 
     def emit(self, source: Source) -> None:
         tile, (left, right), (down, across) = self.step.tile, self._matrices, self.step.tiles
-        emit_dot_helpers(source, self.settings)
+        emit_dot_helpers(source, self.settings, awaits=bool(self.step.dropout))
+        if self.step.dropout:
+            emit_dropout(source)
         count = self.step.tiles_per_program
         doc = f"{counted(count, 'tile')} of one expert's matrix. A tile loads while the one before it is stored."
         with self.kernel(source, doc):
@@ -109,6 +113,11 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
                 self._emit_store(source)
 
     def _emit_product(self, source: Source) -> None:
+        if self.step.dropout:
+            spec, rank = self.step.spec, f"(first_column + tl.arange(0, {self.step.tile.columns}))[None, :]"
+            for dropped, own in masked_terms(spec, self.step.dropout, "top", rank):
+                emit_awaited_dot(source, f"{dropped.format('left')}.T", own.format("right"), spec.dtype, self.settings)
+            return
         left, right = (tf32.rounded(factor, self.step.spec.dtype, self.settings) for factor in ("left.T", "right"))
         source.add(f"total = tl.dot({left}, {right}, total{tf32.precision(self.step.spec.dtype, self.settings)})")
         if self.settings.tf32:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.parts import tf32
+from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, plus, times, wide
 from moe_compiler.lowering.ir.block import Experts
@@ -32,7 +33,12 @@ class LowRankTerm:
 
     @property
     def parameters(self) -> list[str]:
-        return [self.rows.name, self.spec.names[self.factors.wide.operand]]
+        seed = [seed_parameter(self.spec, self.factors)] if self.factors.masks_outputs else []
+        return [self.rows.name, self.spec.names[self.factors.wide.operand], *seed]
+
+    def emit_helpers(self, source: Source) -> None:
+        if self.factors.masks_outputs:
+            emit_dropout(source)
 
     def emit(self, source: Source, columns: int) -> None:
         """Add the product for `columns` outputs of each projection."""
@@ -44,14 +50,19 @@ class LowRankTerm:
     def _emit_block(self, source: Source, columns: int, start: str) -> None:
         view, rows, dtype = self.factors.wide, self.rows, self.spec.dtype
         expert = times(wide("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
-        ranks = times(f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]", view.in_stride)
+        rank = f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]"
         source.add(f"low_rank_rows = {tf32.rounded(rows.load(start), dtype, self.settings)}")
         totals = {self.matmul.name: None} if self.matmul.summed else {each.name: each for each in self.matmul.panels}
         for total, panel in totals.items():
             outputs = times(f"({self._outputs(panel, columns)})[None, :]", view.out_stride)
-            factor = f"tl.load({plus(self.parameters[1], expert, ranks, outputs)})"
+            factor = f"tl.load({plus(self.parameters[1], expert, times(rank, view.in_stride), outputs)})"
             source.add(f"low_rank_factor = {tf32.rounded(factor, dtype, self.settings)}")
             precision = tf32.precision(dtype, self.settings)
+            if self.factors.masks_outputs:
+                for dropped, own in masked_terms(self.spec, self.factors, "first_column", rank):
+                    source.add(f"product = tl.dot(low_rank_rows, {own.format('low_rank_factor')}{precision})")
+                    source.add(f"{total} += {dropped.format('product')}")
+                continue
             source.add(f"{total} = tl.dot(low_rank_rows, low_rank_factor, {total}{precision})")
             if self.settings.tf32:
                 source.add(f"{total} = awaited({total})  # or the next block would overwrite its left factor")

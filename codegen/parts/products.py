@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from moe_compiler.codegen.formats import READERS, reader_of
 from moe_compiler.codegen.formats.reader import Widening
 from moe_compiler.codegen.parts import tf32
@@ -81,6 +83,12 @@ def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
         return f"({values} - {zeros}.to({triton_type(spec.dtype)}))"
     is_stored_so = spec.operands[reader.panel.view.operand].dtype == spec.dtype
     return block if is_stored_so else f"{block}.to({triton_type(spec.dtype)})"
+
+
+def emit_awaited_dot(source: Source, left: str, right: str, dtype: torch.dtype, settings: Settings) -> None:
+    """Add to `total` a product whose left factor is computed in registers, which the next one would overwrite."""
+    left, right = (tf32.rounded(factor, dtype, settings) for factor in (left, right))
+    source.add(f"total = awaited(tl.dot({left}, {right}, total{tf32.precision(dtype, settings)}))")
 
 
 def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeVar
@@ -20,7 +21,7 @@ import torch
 
 from moe_compiler.lowering.ir import pointwise, serial
 from moe_compiler.lowering.ir.formats import BLOCK, Format
-from moe_compiler.lowering.ir.low_rank import RANK_STEP, LowRank, factor_operands
+from moe_compiler.lowering.ir.low_rank import SEED, LowRank, Terms, factor_operands, has_dropout, padded_rank
 from moe_compiler.lowering.ir.operands import Operand, Projection, View
 from moe_compiler.lowering.ir.sizes import Size, ceil_div, span
 
@@ -98,23 +99,25 @@ class BlockSpec(Experts):
     weight_at: WeightAt = "output"
     scale: float = 1.0
     shared: tuple[View, ...] = ()  # for each projection, the matrix of one more expert that all tokens get, unweighted
-    ranks: tuple[int, int] = (0, 0)  # of LoRA in each layer
-    factors_at: int = 0  # the first of the operands that are LoRA's factors
+    terms: tuple[Terms, Terms] = ((), ())  # of LoRA in each layer
+    factors_at: int = 0  # the first of the operands that are LoRA's: its factors, and then any seed
 
     @property
     def has_shared(self) -> bool:
         return bool(self.shared)
 
     def low_rank(self, layer: int) -> LowRank | None:
-        operand = self.factors_at + 2 * (layer == 1 and self.ranks[0] > 0)
-        return LowRank.at(operand, self.ranks[layer], *self._layer_sizes[layer]) if self.ranks[layer] else None
+        if not self.terms[layer]:
+            return None
+        operand, seed = (self.factors_at + 2 * sum(map(bool, self.terms[:before])) for before in (layer, 2))
+        return LowRank.at(operand, self.terms[layer], *self._layer_sizes[layer], layer, seed)
 
-    def with_ranks(self, ranks: tuple[int, int]) -> BlockSpec:
-        """The spec with LoRA, whose factors follow its own tensors."""
-        layers = [(rank, *sizes) for rank, sizes in zip(ranks, self._layer_sizes, strict=True) if rank]
-        factors = [each for layer in layers for each in factor_operands(self.experts, *layer, self.dtype)]
-        own = self.operands[: self.factors_at or None]
-        return dataclasses.replace(self, operands=(*own, *factors), ranks=ranks, factors_at=len(own))
+    def with_terms(self, terms: tuple[Terms, Terms]) -> BlockSpec:
+        """The spec with LoRA, whose operands follow its own."""
+        layers = [(padded_rank(each), *sizes) for each, sizes in zip(terms, self._layer_sizes, strict=True) if each]
+        added = [each for layer in layers for each in factor_operands(self.experts, *layer, self.dtype)]
+        own, seed = self.operands[: self.factors_at or None], [SEED] * any(map(has_dropout, terms))
+        return dataclasses.replace(self, operands=(*own, *added, *seed), terms=terms, factors_at=len(own))
 
     @property
     def _layer_sizes(self) -> list[tuple[int, int]]:
@@ -165,9 +168,11 @@ def _checked(spec: BlockSpec) -> BlockSpec:
     """Raise `ValueError` if a view reaches outside its tensor, since kernels trust the spec."""
     if not (1 <= spec.experts <= MAX_EXPERTS and 1 <= spec.top_k <= MAX_TOP_K):
         raise ValueError(f"the limits are {MAX_EXPERTS} experts and {MAX_TOP_K} for each token")
-    has_odd_rank = any(rank % RANK_STEP or rank < 0 for rank in spec.ranks)
-    if any(spec.ranks) and (has_odd_rank or spec.shared or spec != spec.with_ranks(spec.ranks)):
-        raise ValueError(f"the ranks {spec.ranks} do not fit its operands")
+    for term in (term for layer in spec.terms for term in layer):
+        if not (term.rank > 0 and math.isfinite(term.scale) and 0 <= term.dropout <= 1):
+            raise ValueError(f"LoRA needs a positive rank, a finite scale and a dropout from 0 to 1, got {term}")
+    if any(spec.terms) and (spec.shared or spec != spec.with_terms(spec.terms)):
+        raise ValueError(f"LoRA's {spec.terms} do not fit its operands")
     form, sizes = spec.format, [(spec.inner, spec.hidden)] * len(spec.branches) + [(spec.out_features, spec.inner)]
     extents = [(view, 1, *size) for view, size in zip(spec.shared, sizes, strict=bool(spec.shared))]
     for projection, (width, depth) in zip(spec.projections, sizes, strict=True):

@@ -1,36 +1,96 @@
-"""LoRA in a spec: a layer may add `rows @ narrow[e].T @ wide[e].T` to its product.
+"""LoRA in a spec: for each of its terms, a layer adds `scale * dropout(rows) @ narrow[e].T @ wide[e].T` to its product.
 
-`narrow` is `[experts, rank, inputs]` and `wide` is `[experts, outputs, rank]`. Both are contiguous, and have the
-tokens' dtype. The first layer's outputs are in the order of `columns_of`.
-Several adapters are one, of the sum of their ranks.
+`narrow` is `[experts, rank, inputs]` and `wide` is `[experts, outputs, rank]`. Both are contiguous, have the tokens'
+dtype, and hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
+
+Dropout's masks are never stored. Philox4x32-10, keyed by the operand `seed`, gives 128 bits for the counter
+`(feature // 8, sorted row, term, layer)`. From the lowest up, each feature takes 16, and is kept if they reach the
+term's threshold.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from moe_compiler.lowering.ir.operands import Operand, View
+from moe_compiler.lowering.ir.sizes import ceil_div
 
 RANK_STEP = 16  # a rank is padded with zeros to a multiple of this, the least depth of a tensor core's matmul
+DRAWS = 2**16  # the values that a feature may draw
+SEED = Operand((1,), (1,), torch.int64)
+
+
+class Term(NamedTuple):
+    """One adapter on one matrix."""
+
+    rank: int
+    scale: float = 1.0
+    dropout: float = 0.0
+
+    @property
+    def threshold(self) -> int:
+        return round(self.dropout * DRAWS)
+
+    @property
+    def factor(self) -> float:
+        """The scale, and what makes up for the dropped features."""
+        return self.scale / (1 - self.threshold / DRAWS) if self.threshold < DRAWS else 0.0
+
+
+Terms = tuple[Term, ...]
 
 
 @dataclass(frozen=True)
 class LowRank:
-    rank: int
+    terms: Terms
     narrow: View
     wide: View
+    layer: int
+    seed: View | None = None  # if a term has dropout
+    is_transposed: bool = False  # then the masks belong to the outputs
 
     @classmethod
-    def at(cls, operand: int, rank: int, inputs: int, outputs: int) -> LowRank:
+    def at(cls, operand: int, terms: Terms, inputs: int, outputs: int, layer: int, seed: int) -> LowRank:
         """The factors that are this operand and the next."""
-        return cls(rank, View(operand, 0, rank * inputs, inputs, 1), View(operand + 1, 0, outputs * rank, rank, 1))
+        rank = padded_rank(terms)
+        views = View(operand, 0, rank * inputs, inputs, 1), View(operand + 1, 0, outputs * rank, rank, 1)
+        return cls(terms, *views, layer, View(seed, 0, 0, 0) if has_dropout(terms) else None)
+
+    @property
+    def rank(self) -> int:
+        return padded_rank(self.terms)
+
+    @property
+    def places(self) -> list[range]:
+        """Each term's ranks. The last has the padding too."""
+        starts = [0, *itertools.accumulate(term.rank for term in self.terms[:-1]), self.rank]
+        return [range(*bounds) for bounds in itertools.pairwise(starts)]
+
+    @property
+    def masks_inputs(self) -> bool:
+        return bool(self.seed) and not self.is_transposed
+
+    @property
+    def masks_outputs(self) -> bool:
+        return bool(self.seed) and self.is_transposed
 
     @property
     def transposed(self) -> LowRank:
         """What takes the gradient of the outputs back to the inputs."""
-        return LowRank(self.rank, flipped(self.wide), flipped(self.narrow))
+        return replace(self, narrow=flipped(self.wide), wide=flipped(self.narrow), is_transposed=True)
+
+
+def padded_rank(terms: Sequence[Term]) -> int:
+    return ceil_div(sum(term.rank for term in terms), RANK_STEP) * RANK_STEP
+
+
+def has_dropout(terms: Sequence[Term]) -> bool:
+    return any(term.threshold for term in terms)
 
 
 def factor_operands(experts: int, rank: int, inputs: int, outputs: int, dtype: torch.dtype) -> tuple[Operand, Operand]:

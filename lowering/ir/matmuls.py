@@ -61,7 +61,7 @@ class Matmul:
     @property
     def views(self) -> list[View]:
         own = [view for _, each in self.projections for view in (each.weight, each.bias, *each.scaling) if view]
-        return own + self.factors
+        return own + self.factors + ([self.low_rank.seed] if self.low_rank and self.low_rank.seed else [])
 
     @property
     def factors(self) -> list[View]:

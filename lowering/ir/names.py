@@ -19,6 +19,7 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
     roles += [(name, "shared", view) for name, view in zip(projections, spec.shared, strict=False)]
     for name, factors in [("up", spec.low_rank(0)), ("down", spec.low_rank(1))]:
         roles += [(name, "lora_a", factors.narrow), (name, "lora_b", factors.wide)] if factors else []
+        roles += [(name, "seed", factors.seed)] if factors else []
     names = list(spec.names)
     for index in range(len(names), len(spec.operands)):
         own = [(name, kind) for name, kind, view in roles if view and view.operand == index] or [("unused", str(index))]

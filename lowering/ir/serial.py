@@ -9,10 +9,11 @@ import torch
 
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.formats import FORMATS, Format
+from moe_compiler.lowering.ir.low_rank import Term
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, Operand, Projection, View, dtype_name
 
 # A spec is written in the earliest version that can hold it.
-# Version 2 adds `format`, scales, `shared` and `sparsity`, and version 3 `ranks`, `factors_at` and `_LATER_VIEWS`.
+# Version 2 adds `format`, scales, `shared` and `sparsity`, and version 3 `terms`, `factors_at` and `_LATER_VIEWS`.
 FORMAT_VERSION = 3
 _LATER_VIEWS = ("zeros", "global_scales")  # of a projection; written only where it has them
 _KEYS = (  # in the order in which they are written
@@ -22,11 +23,11 @@ _KEYS = (  # in the order in which they are written
 
 
 def to_json(fields: dict[str, Any]) -> str:
-    version = 3 if any(fields["ranks"]) else 2 if fields["format"] or fields["shared"] or fields["sparsity"] > 1 else 1
+    version = 3 if any(fields["terms"]) else 2 if fields["format"] or fields["shared"] or fields["sparsity"] > 1 else 1
     for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
         projection |= (later := {name: view for name in _LATER_VIEWS if (view := projection.pop(name))})
         version = 3 if later else version
-    fields = {key: fields[key] for key in (*_KEYS, *(("ranks", "factors_at") if version > 2 else ()))}
+    fields = {key: fields[key] for key in (*_KEYS, *(("terms", "factors_at") if version > 2 else ()))}
     if version == 1:
         del fields["format"], fields["shared"], fields["sparsity"]
         for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
@@ -40,7 +41,8 @@ def from_json(text: str) -> dict[str, Any]:
     if (version := fields.pop("version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
     dtypes = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
-    stored_dtypes = dtypes | {dtype_name(each.dtype): each.dtype for each in FORMATS.values()} | {"uint8": torch.uint8}
+    stored_dtypes = dtypes | {dtype_name(each.dtype): each.dtype for each in FORMATS.values()}
+    stored_dtypes |= {"uint8": torch.uint8, "int64": torch.int64}
 
     # Every number goes through int() or float(): a spec may come from a file, and is printed into code.
     def view(data: dict[str, Any]) -> View:
@@ -53,6 +55,9 @@ def from_json(text: str) -> dict[str, Any]:
     def format_of(data: dict[str, Any]) -> Format:
         options = bool(data["quantizes_tokens"]), bool(data["power_of_two"]), str(data["packing"])
         return Format(data["name"], int(data["group"]), *options)
+
+    def term(rank: Any, scale: Any, dropout: Any) -> Term:
+        return Term(int(rank), float(scale), float(dropout))
 
     def operand(data: dict[str, Any]) -> Operand:
         shape, strides = tuple(map(int, data["shape"])), tuple(map(int, data["strides"]))
@@ -74,6 +79,6 @@ def from_json(text: str) -> dict[str, Any]:
         format=format_of(fields["format"]) if fields.get("format") else None,
         shared=tuple(map(view, fields.get("shared", ()))),
         sparsity=max(1, int(fields.get("sparsity", 1))),
-        ranks=tuple(map(int, fields.get("ranks", (0, 0)))),
+        terms=tuple(tuple(term(*each) for each in layer) for layer in fields.get("terms", ((), ()))),
         factors_at=int(fields.get("factors_at", 0)),
     )

@@ -96,7 +96,7 @@ def choose_forward(
     """Choose the form and the tiles for inference. `aligned`: every weight tensor starts on a 16-byte boundary."""
     buckets = token_buckets(spec)
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
-    if max_tokens > buckets[0] or any(spec.ranks):
+    if max_tokens > buckets[0] or any(spec.terms):
         return grouped(spec, target, max_tokens, aligned, tf32)
     up, down = up_matmul(spec), down_matmul(spec)
     if spec.format:
@@ -149,7 +149,7 @@ def grouped(
     spec: BlockSpec, target: Target, max_tokens: int, aligned: bool, tf32: bool, trains: bool = False
 ) -> Grouped:
     rows, form = spec.rows_per_expert(max_tokens), spec.format
-    in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.ranks))
+    in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
     widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2 and not form.scales_in_fp32
     repays_a_copy = bool(trains and form) or (rows > DENSE_ROWS and not widens_quickly)

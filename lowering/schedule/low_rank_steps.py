@@ -40,18 +40,20 @@ class LowRankSteps:
             return []
         spec, narrowed, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
         tile = tiles.factor_gradient_tile(spec, spec.rows_per_expert(self.schedule.max_tokens))
-        for view, rows, before in [
-            (flipped(factors.narrow), inputs, []),
-            (factors.wide, d_outputs, self.forward(inputs)),
+        for view, rows, dropout, before in [
+            (flipped(factors.narrow), inputs, factors if factors.seed else None, []),
+            (factors.wide, d_outputs, None, self.forward(inputs)),
         ]:
             if view.operand in needs.operands:
                 name = f"{spec.names[view.operand]}_gradient"
-                steps += [*before, WeightGradient.fitted(spec, name, view, weighted, rows, narrowed, tile)]
+                gradient = WeightGradient.fitted(spec, name, view, weighted, rows, narrowed, tile)
+                steps += [*before, replace(gradient, dropout=dropout)]
         return steps
 
     def _narrow(self, matmul: Matmul, rows: Factor) -> list[Step]:
-        if not matmul.low_rank:
+        if not (factors := matmul.low_rank):
             return []
         spec, matmul = replace(self.spec, format=None), narrowing(matmul)
         tile = tiles.narrowing_tile(spec, self.schedule.up.rows, matmul)
-        return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), Narrow(spec, matmul, tile, "plain", rows)]
+        narrow = Narrow(spec, matmul, tile, "plain", rows, factors)
+        return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), narrow]

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
 from moe_compiler.lowering.ir.formats import BLOCK
+from moe_compiler.lowering.ir.low_rank import LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul
 from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.ir.router import RouterGraph
@@ -145,9 +146,10 @@ class Down(GroupedMatmul):
 
 @dataclass(frozen=True)
 class Narrow(GroupedMatmul):
-    """LoRA's first product, from `rows` to `narrowed`."""
+    """LoRA's first product, from `rows` to `narrowed`, with each term's dropout and scale."""
 
     rows: Factor
+    factors: LowRank
 
 
 @dataclass(frozen=True)
@@ -330,6 +332,7 @@ class WeightGradient(KernelStep):
     left: Factor
     right: Factor
     tile: Tile  # its rows and columns are the gradient's, and its depth runs over the expert's rows
+    dropout: LowRank | None = None  # whose masks `left` takes, where `right` has its ranks
 
     @classmethod
     def fitted(

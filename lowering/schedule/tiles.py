@@ -204,7 +204,7 @@ def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     tile = replace(tile, rows=128, tail_rows=64, tma_rows=tma_rows)
     if in_8_bits:  # two such programs fit on a multiprocessor, and each hides the other's start and store
         return tile
-    if rows_per_expert > MANY_ROWS and not (any(spec.ranks) or _is_short(down_matmul(spec))):
+    if rows_per_expert > MANY_ROWS and not (any(spec.terms) or _is_short(down_matmul(spec))):
         return replace(tile, rows=256, warps=8, stages=6)
     return replace(tile, columns=256 // branches, warps=8, stages=4)
 
@@ -261,6 +261,8 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
         rows = min(tile.rows, 32 if spec.format else 64)  # with that depth, more rows would not fit the registers
         columns = min(tile.columns, 32 if is_packed else 64 // len(matmul.results))
         tile = Tile(rows, columns, depth, 4, min(tile.stages, 3), pieces=tile.pieces, swapped=is_packed)
+    if matmul.low_rank and matmul.low_rank.masks_outputs:  # a masked product needs an accumulator of its own
+        tile = replace(tile, columns=min(tile.columns, 128))
     if tile.rows <= 64 and _stays_in_l2(matmul):
         tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2

@@ -1,6 +1,6 @@
 """Experts with LoRA: gather PEFT's factors, and hand them to the kernels beside the weights.
 
-Factors with dropout, or in a wider dtype than the tokens', go through thin grouped matmuls of their own instead.
+Factors in a wider dtype than the tokens' go through thin grouped matmuls of their own instead.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..lowering import lora as peft
 from ..lowering.ir import pointwise
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.low_rank import RANK_STEP
+from ..lowering.ir.low_rank import RANK_STEP, Term, Terms, has_dropout
 from ..lowering.ir.matmuls import columns_of, segments, up_matmul
 from ..lowering.lora import Adapters
 from ..lowering.paths import resolve
@@ -25,16 +25,17 @@ from . import rows as row_ops
 from .experts import run_experts
 from .training import TrainingCall
 
-SECOND_LAYER = -1  # as a term's place; those of the first layer are the numbers of its segments
+SECOND_LAYER = -1  # as an adapter's place; those of the first layer are the numbers of its segments
 
 
-class Term(NamedTuple):
+class Adapter(NamedTuple):
     """What one adapter adds to one operand's product."""
 
     place: int
     narrow: Tensor  # [experts, rank, inputs]
-    wide: Tensor  # [experts, outputs, rank], scaled
+    wide: Tensor  # [experts, outputs, rank]
     dropout: float
+    scale: float
 
 
 class Adapted:
@@ -52,15 +53,16 @@ class Adapted:
         base_spec, tensors = (spec, self.base) if isinstance(self.base, list) else self.base.packed(spec)
         if tensors[0].device != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the experts on {tensors[0].device}")
-        places, flat, dropouts = [], [], []
+        places, flat, dropouts, scales = [], [], [], []
         for operand, layers, name in active:
             is_transposed, place, moves, outputs = _layout(spec, base_spec, operand)
-            narrow, wide = _factors(layers, name, is_transposed, x)
+            narrow, wide, scale = _factors(layers, name, is_transposed, x)
             flat += [narrow, _with_rows_moved(wide, moves, outputs) if moves else wide]
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
+            scales.append(float(scale))
         run = torch.ops.moe_compiler.adapted_experts if is_watched(x) else _run
-        return run(x, ids, weights, tensors, base_spec, places, flat, dropouts)
+        return run(x, ids, weights, tensors, base_spec, places, flat, dropouts, scales)
 
 
 Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # from one slice of rows to another
@@ -101,7 +103,7 @@ def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Ten
     return moved
 
 
-def _factors(layers: list[Any], name: str, is_transposed: bool, x: Tensor) -> tuple[Tensor, Tensor]:
+def _factors(layers: list[Any], name: str, is_transposed: bool, x: Tensor) -> tuple[Tensor, Tensor, float]:
     if hasattr(layers[0], "parameter_name"):
         left, right, scale = layers[0].get_delta_factors(name)
     else:
@@ -109,7 +111,9 @@ def _factors(layers: list[Any], name: str, is_transposed: bool, x: Tensor) -> tu
         scale = layers[0].scaling[name]
     narrow, wide = (left.mT, right.mT) if is_transposed else (right, left)
     dtype = _arithmetic_dtype(x, narrow.dtype)
-    return narrow.to(dtype).contiguous(), (wide if scale == 1 else wide * scale).to(dtype).contiguous()
+    if narrow.dtype != dtype:  # one copy for both changes
+        narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
+    return narrow.contiguous(), wide.contiguous(), scale
 
 
 def _arithmetic_dtype(x: Tensor, stored: torch.dtype) -> torch.dtype:
@@ -127,25 +131,37 @@ def _run(
     places: list[int],
     flat: list[Tensor],
     dropouts: Sequence[float] | None = None,
+    scales: Sequence[float] | None = None,
 ) -> Tensor:
-    terms = [*map(Term, places, flat[::2], flat[1::2], dropouts or [0.0] * len(places))]
-    if any(term.dropout or term.narrow.dtype != x.dtype for term in terms):
-        return _run_beside_kernels(x, ids, weights, tensors, spec, terms)
-    first, second = ([term for term in terms if (term.place == SECOND_LAYER) is layer] for layer in (False, True))
-    factors = _joined(first, _segment_count(spec)), _joined(second, 1)
-    ranks = tuple(pair[0].shape[1] if pair else 0 for pair in factors)
-    return run_experts(x, ids, weights, [*tensors, *factors[0], *factors[1]], _with_ranks(spec, *map(int, ranks)))
+    count = len(places)
+    adapters = [*map(Adapter, places, flat[::2], flat[1::2], dropouts or [0.0] * count, scales or [1.0] * count)]
+    if any(each.narrow.dtype != x.dtype for each in adapters):
+        return _run_beside_kernels(x, ids, weights, tensors, spec, adapters)
+    first, second = ([each for each in adapters if (each.place == SECOND_LAYER) is layer] for layer in (False, True))
+    tensors, terms = (
+        [*tensors, *_joined(first, _segment_count(spec)), *_joined(second, 1)],
+        (_terms(first), _terms(second)),
+    )
+    if not any(map(has_dropout, terms)):
+        return run_experts(x, ids, weights, tensors, _with_terms(spec, terms))
+    # Inference would cut many tokens into chunks, and so give a checkpointed call other masks than its recomputation.
+    seed = torch.randint(torch.iinfo(torch.int64).max, (1,), device=x.device)
+    return TrainingCall(ids, weights, [*tensors, seed], _with_terms(spec, terms)).run(x)
 
 
-def _joined(terms: list[Term], count: int) -> list[Tensor]:
-    """One pair of factors for a layer of `count` segments, with the ranks of all its terms side by side."""
-    if not terms:
+def _terms(adapters: list[Adapter]) -> Terms:
+    return tuple(Term(int(each.narrow.shape[1]), each.scale, each.dropout) for each in adapters)
+
+
+def _joined(adapters: list[Adapter], count: int) -> list[Tensor]:
+    """One pair of factors for a layer of `count` segments, with the ranks of all its adapters side by side."""
+    if not adapters:
         return []
-    narrows, wides = [term.narrow for term in terms], [term.wide for term in terms]
+    narrows, wides = [each.narrow for each in adapters], [each.wide for each in adapters]
     if count > 1:
         rows = wides[0].shape[1]
-        wides = [F.pad(each.wide, (0, 0, each.place * rows, (count - 1 - each.place) * rows)) for each in terms]
-    narrow, wide = (narrows[0], wides[0]) if len(terms) == 1 else (torch.cat(narrows, 1), torch.cat(wides, 2))
+        wides = [F.pad(each.wide, (0, 0, each.place * rows, (count - 1 - each.place) * rows)) for each in adapters]
+    narrow, wide = (narrows[0], wides[0]) if len(adapters) == 1 else (torch.cat(narrows, 1), torch.cat(wides, 2))
     if padding := -narrow.shape[1] % RANK_STEP:
         narrow, wide = F.pad(narrow, (0, 0, 0, padding)), F.pad(wide, (0, padding))
     # A contiguous tensor may have any stride along an axis of one.
@@ -158,29 +174,30 @@ def _segment_count(spec: str) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _with_ranks(spec: str, first: int, second: int) -> str:
-    return BlockSpec.parse(spec).with_ranks((first, second)).text
+def _with_terms(spec: str, terms: tuple[Terms, Terms]) -> str:
+    return BlockSpec.parse(spec).with_terms(terms).text
 
 
 def _run_beside_kernels(
-    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, terms: list[Term]
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, adapters: list[Adapter]
 ) -> Tensor:
-    """Add the terms between the block's two halves, in ops that autograd sees."""
+    """Add the adapters' products between the block's two halves, in ops that autograd sees."""
     block, call = BlockSpec.parse(spec), TrainingCall(ids, weights, tensors, spec)
     (pre, _), weights = call.up(x), call.weights
     row_map, offsets = call.pairs.position.view(ids.shape), call.pairs.starts
 
-    def product(rows: Tensor, term: Term) -> Tensor:
-        rows = F.dropout(rows.to(term.narrow.dtype), term.dropout)
-        return row_ops.grouped_gemm(row_ops.grouped_gemm(rows, term.narrow, offsets), term.wide, offsets)
+    def product(rows: Tensor, adapter: Adapter) -> Tensor:
+        rows = F.dropout(rows.to(adapter.narrow.dtype), adapter.dropout)
+        narrowed = row_ops.grouped_gemm(rows, adapter.narrow, offsets) * adapter.scale
+        return row_ops.grouped_gemm(narrowed, adapter.wide, offsets)
 
     def products(rows: Tensor, place: int) -> list[Tensor]:
-        return [product(rows, term) for term in terms if term.place == place]
+        return [product(rows, each) for each in adapters if each.place == place]
 
     def weights_at(place: str) -> Tensor | None:
         return weights if block.weight_at == place else None
 
-    if any(term.place != SECOND_LAYER for term in terms):
+    if any(each.place != SECOND_LAYER for each in adapters):
         tokens = call.tokens_to_save(x) if block.weight_at == "input" and weights.requires_grad else x
         rows = row_ops.spread(tokens, row_map, weights_at("input"), ids.numel(), None)
         parts = pre.chunk(_segment_count(spec), 1)

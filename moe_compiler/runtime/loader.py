@@ -138,7 +138,7 @@ class Kernels:
             if target.is_nvidia and not interpreting():
                 from .quick_launch import with_quick_launches
 
-                run = with_quick_launches(run, self._device.index)
+                run = with_quick_launches(run, self._card)
             try:
                 result = run(*arguments)
             except OutOfResources as error:

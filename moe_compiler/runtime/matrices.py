@@ -14,9 +14,14 @@ from ..lowering.ir.low_rank import LowRank
 from ..lowering.ir.matmuls import Matmul, Panel, columns_of, segments, single_panels
 from ..lowering.ir.operands import View
 from ..lowering.ir.sizes import ceil_div
-from . import packed_cpu, rounding
+from . import dropout, packed_cpu, rounding
 
-Sizes = dict[int, int]  # how many rows each expert has, in order
+
+class Sizes(dict[int, int]):
+    """How many rows each expert has, in order, in the run of sorted rows from `first_row` on."""
+
+    def __init__(self, first_row: int) -> None:
+        self.first_row = first_row
 
 
 def part_of(group: Sequence[Tensor], view: View, expert: int, *shape: int) -> Tensor:
@@ -78,7 +83,28 @@ class Matrices:
         return sum(terms[1:], terms[0])
 
     def low_rank_product(self, factors: LowRank, rows: Tensor, sizes: Sizes, width: int) -> Tensor:
-        return self.times(factors.wide, self.times(factors.narrow, rows, sizes, factors.rank), sizes, width)
+        narrowed = self.narrowed(factors, rows, sizes)
+        if not factors.masks_outputs:
+            return self.times(factors.wide, narrowed, sizes, width)
+        products = (self.times(factors.wide, each, sizes, width) for each in each_term(factors, narrowed))
+        return sum(self.dropped(factors, term, product, sizes) for term, product in enumerate(products))
+
+    def narrowed(self, factors: LowRank, rows: Tensor, sizes: Sizes) -> Tensor:
+        """LoRA's first product, with each term's dropout and scale."""
+        parts, product = [], None
+        for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
+            if product is None or factors.masks_inputs:
+                inputs = self.dropped(factors, index, rows, sizes) if factors.masks_inputs else rows
+                product = self.times(factors.narrow, inputs, sizes, factors.rank)
+            parts.append(product[:, own.start : own.stop] * term.factor)
+        return torch.cat(parts, 1)
+
+    def dropped(self, factors: LowRank, term: int, rows: Tensor, sizes: Sizes) -> Tensor:
+        """A layer's inputs, or their gradients, with zeros for the features that the term drops."""
+        if not (factors.seed and (threshold := factors.terms[term].threshold)):
+            return rows
+        (seed,), places = self._groups[factors.seed.operand], range(sizes.first_row, sizes.first_row + len(rows))
+        return rows.where(dropout.draws(seed, places, rows.shape[1], term, factors.layer) >= threshold, 0)
 
     def times(self, view: View, rows: Tensor, sizes: Sizes, width: int) -> Tensor:
         """Each expert's rows by its plain matrix of `width` outputs."""
@@ -113,6 +139,12 @@ class Matrices:
         return tensor.as_strided(
             (self.spec.experts, *shape), strides[: 1 + len(shape)], tensor.storage_offset() + view.offset
         )
+
+
+def each_term(factors: LowRank, narrowed: Tensor) -> Iterator[Tensor]:
+    """The rows with zeros in all ranks but one term's."""
+    for own in factors.places:
+        yield F.pad(narrowed[:, own.start : own.stop], (own.start, factors.rank - own.stop))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from ..lowering.ir.matmuls import Matmul, columns_of, down_matmul, segments, up_
 from ..lowering.ir.operands import View
 from ..lowering.ir.pairs import SortedPairs, tiles_size
 from ..lowering.schedule.program import Needs
-from .matrices import Matrices, Sizes, part_of
+from .matrices import Matrices, Sizes, each_term, part_of
 
 BATCH_ELEMENTS = 2**17  # experts with few rows share their pointwise ops, in batches that stay in cache
 
@@ -193,8 +193,7 @@ class Portable:
         batches: list[tuple[slice, Sizes]] = []
         end = 0
         for expert, count in ((expert, count) for expert, count in enumerate(counts.tolist()) if count):
-            sizes: Sizes = {}
-            start, end = end, end + count
+            sizes, start, end = Sizes(end), end, end + count
             if batches and end - batches[-1][0].start <= self._batch_rows:
                 rows, sizes = batches.pop()
                 start = rows.start
@@ -225,10 +224,10 @@ class _Gradients:
         for segment, part in zip(segments(matmul), parts, strict=True):
             self._fill_matrix(segment.view, part, inputs, sizes)
         if factors := matmul.low_rank:
-            d_narrowed = matrices.times(factors.transposed.narrow, d_results, sizes, factors.rank)
-            self._fill_matrix(factors.narrow, d_narrowed, inputs, sizes)
-            narrowed = matrices.times(factors.narrow, inputs, sizes, factors.rank)
-            self._fill_matrix(factors.wide, d_results, narrowed, sizes)
+            d_narrowed = matrices.narrowed(factors.transposed, d_results, sizes)
+            for term, part in enumerate(each_term(factors, d_narrowed) if factors.seed else [d_narrowed]):
+                self._fill_matrix(factors.narrow, part, matrices.dropped(factors, term, inputs, sizes), sizes)
+            self._fill_matrix(factors.wide, d_results, matrices.narrowed(factors, inputs, sizes), sizes)
         for name, projection in matmul.projections:
             if projection.bias and (group := self._groups.get(projection.bias.operand)):
                 terms = d_results[:, columns[name]].to(self._wide) * bias_factor
@@ -239,4 +238,4 @@ class _Gradients:
         if group := self._groups.get(view.operand):
             counts = list(sizes.values())
             for expert, left, right in zip(sizes, d_results.split(counts), inputs.split(counts), strict=True):
-                part_of(group, view, expert, left.shape[1], right.shape[1]).copy_(left.T @ right)
+                part_of(group, view, expert, left.shape[1], right.shape[1]).add_(left.T @ right)

@@ -26,14 +26,15 @@ MAX_ADDRESSES = 1024  # for each descriptor of a kernel; layers of one shape sha
 _DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 
 
-def with_quick_launches(run: Run, device_index: int) -> Run:
+def with_quick_launches(run: Run, card: int | None) -> Run:
     """A generated file's `run`, which from its second call on trusts the arguments to be like those of the first."""
-    stream, scope = functools.partial(driver.active.get_current_stream, device_index), run.__globals__
+    stream, scope = functools.partial(driver.active.get_current_stream, card), run.__globals__
     quick: dict[str, Any] = {
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
     quick |= {name: functools.partial(Description, scope[name]) for name in _DESCRIBERS if name in scope}
-    quick["empty"] = empty_on_current_card
+    if card is not None:
+        quick["empty"] = empty_on_current_card
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)
 
@@ -69,7 +70,7 @@ class QuickLaunch(dict[Grid, Run]):
     def _compile(self, grid: Grid, *arguments: Any, **options: Any) -> None:
         compiled = self._kernel[grid](*_with_descriptors(arguments), **options)
         places = [place for place, each in enumerate(arguments) if type(each) is Description]
-        self._direct = _DirectLaunch(compiled, places) if _DirectLaunch.serves(compiled, places) else None
+        self._direct = _DirectLaunch(compiled, places) if compiled and _DirectLaunch.serves(compiled, places) else None
         self._compiled = compiled
 
 

@@ -5,7 +5,7 @@ from moe_compiler.ops.experts import run_experts
 from moe_compiler.quantization.convert import quantized, quantized_spec
 from moe_compiler.runtime.portable import Portable
 from moe_compiler.runtime.rounding import make_format
-from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close
+from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, terms_of
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}
 LOW_RANK_CASES = [
@@ -14,6 +14,10 @@ LOW_RANK_CASES = [
     Case("interleaved_transposed", ranks=(32, 96), scale=1.5, **_SMALL),
     Case("modules", ranks=(16, 16), weight_at="inner", **_SMALL),
     Case("transposed", ranks=(0, 16), activation="relu2", **_SMALL),
+    Case(ranks=(((5, 2.0), (8, 2.0), (8, -0.25)), ((3, 0.5),)), **_SMALL),
+    Case("modules", ranks=(((16, 0.5, 0.25), (16, 0.5, 0.25)), ((16, 2.0, 0.5),)), experts=2, hidden=136),
+    Case("separate", ranks=(((8, 1.0, 0.5), (8, 1.0), (64, 0.5, 0.125)), 0), weight_at="input", **_SMALL),
+    Case(ranks=(16, ((4, 1.0, 1.0), (4, 1.0, 0.25))), weight_at="inner", experts=3, hidden=67, inner=37),
 ]
 
 
@@ -37,7 +41,8 @@ def test_each_of_loras_gradients_alone(wanted, device):
 def test_lora_on_quantised_weights_in_inference(format, tokens, device):
     """Against the PyTorch path, which tests/end_to_end/test_qlora.py compares with PEFT."""
     layer, form = Layer(Case(experts=3, hidden=144, inner=40), device), make_format(format, None, None, False)
-    spec, tensors = quantized_spec(layer.spec, form).with_ranks((16, 32)), quantized(layer.spec, layer.tensors, form)
+    spec = quantized_spec(layer.spec, form).with_terms(terms_of((16, 32)))
+    tensors = quantized(layer.spec, layer.tensors, form)
     factors = [torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) :]]
     inputs = (*layer.inputs(tokens), [*tensors.values(), *factors])
     assert_rows_close(run_experts(*inputs, spec.text), Portable(spec)(*inputs).double(), 2 * TOLERANCE[spec.dtype])

@@ -215,6 +215,13 @@ def test_lora_at_real_sizes_in_bf16(tokens):
     layer.check_gradients(*layer.inputs(tokens))
 
 
+@pytest.mark.parametrize("tokens", [150, 1500, 4000])
+def test_loras_dropout_at_real_sizes_in_bf16(tokens):
+    terms = ((16, 0.5, 0.125),) * 2, ((16, 0.5, 0.125),)
+    layer = Layer(Case("modules", experts=8, hidden=2048, inner=768, dtype=torch.bfloat16, ranks=terms), "cuda")
+    layer.check_gradients(*layer.inputs(tokens))
+
+
 @pytest.mark.parametrize(("layout", "hidden", "ranks"), [("separate", 256, (64, 32)), ("transposed", 64, (48, 128))])
 def test_lora_after_a_loop_that_is_short_enough_to_unroll(layout, hidden, ranks):
     layer = Layer(Case(layout, experts=2, hidden=hidden, inner=hidden // 2, ranks=ranks), "cuda")

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from moe_compiler.lowering.ir.block import BlockSpec
+from moe_compiler.lowering.ir.low_rank import Term, padded_rank
 from moe_compiler.lowering.ir.operands import Operand, Projection, View
 from moe_compiler.lowering.ir.pointwise import GATE, UP, call
+from moe_compiler.runtime.dropout import draws
 
 LAYOUTS = [
     "stacked",
@@ -50,18 +52,23 @@ class Case:
     weight_at: str = "output"
     scale: float = 1.0
     shared: bool = False
-    ranks: tuple = (0, 0)
+    ranks: tuple = (0, 0)  # for each layer a rank, or (rank, scale, dropout) for each of its terms
 
     def __str__(self):
         changed = [f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k)]
         return ",".join(changed).replace("torch.", "") or "default"
 
 
+def terms_of(ranks):
+    layers = [[(each,)] * bool(each) if isinstance(each, int) else each for each in ranks]
+    return tuple(tuple(Term(*term) for term in layer) for layer in layers)
+
+
 class Layer:
     """`matrices[name]` is a list of each expert's matrix or bias: views of the tensors in `tensors`."""
 
     def __init__(self, case, device="cpu"):
-        self.case, self.device = case, device
+        self.case, self.device, self.seeds = case, device, []
         self.tensors, self.operands, self.views, self.matrices = [], [], {}, {}
         gated = ACTIVATIONS[case.activation][0].has(GATE)
         self._allocate(["gate", "up"] if gated else ["up"], case.inner, case.hidden)
@@ -81,7 +88,8 @@ class Layer:
         """The first layer's wide factor has its rows in the order of the base's."""
         case, names = self.case, [name for name in self.views if name in ("gate", "up")]
         layers = [(names, case.hidden, case.inner), (["down"], case.inner, case.hidden)]
-        for rank, (names, depth, width) in zip(case.ranks, layers, strict=True):
+        self.terms = terms_of(case.ranks)
+        for rank, (names, depth, width) in zip(map(padded_rank, self.terms), layers, strict=True):
             for part, shape in [("a", (rank, depth)), ("b", (len(names) * width, rank))] if rank else ():
                 tensor = torch.randn(case.experts, *shape, device=self.device, dtype=case.dtype) * shape[1] ** -0.5
                 for index, name in enumerate(names):
@@ -95,7 +103,9 @@ class Layer:
                     self.matrices[f"{name}_{part}"] = rows.unbind()
                 self.operands.append(Operand.of(tensor))
                 self.tensors.append(tensor)
-        self.spec = self.spec.with_ranks(case.ranks)
+        self.spec = self.spec.with_terms(self.terms)
+        self.seed = torch.randint(2**62, (1,), device=self.device)
+        self.seeds = [self.seed] * (len(self.spec.operands) - len(self.operands))
 
     def _add_shared_expert(self):
         views = []
@@ -152,7 +162,7 @@ class Layer:
         return x, ids, weights
 
     def __call__(self, x, ids, weights):
-        return torch.ops.moe_compiler.experts(x, ids, weights, self.tensors, self.spec.text)
+        return torch.ops.moe_compiler.experts(x, ids, weights, self.tensors + self.seeds, self.spec.text)
 
     def reference(self, x, ids, weights):
         case, out = self.case, torch.zeros_like(x, dtype=torch.float64)
@@ -161,12 +171,9 @@ class Layer:
             if name not in self.matrices:
                 return None
             bias = self.matrices[f"{name}_bias"][expert].double() if case.bias else 0
-            matrix = self.matrices[name][expert].double()
-            if f"{name}_a" in self.matrices:
-                matrix = (
-                    matrix + self.matrices[f"{name}_b"][expert].double() @ self.matrices[f"{name}_a"][expert].double()
-                )
-            return rows @ matrix.T + bias
+            result = rows @ self.matrices[name][expert].double().T + bias
+            first_row = int(((ids >= 0) & (ids < expert)).sum())
+            return result + self._lora(name, expert, rows, first_row) if f"{name}_a" in self.matrices else result
 
         if case.shared:
             ids, weights = (
@@ -182,6 +189,17 @@ class Layer:
             inner = ACTIVATIONS[case.activation][1](project("gate", expert, rows), project("up", expert, rows))
             out.index_add_(0, token, project("down", expert, inner * factor["inner"]) * factor["output"])
         return out * case.scale
+
+    def _lora(self, name, expert, rows, first_row):
+        """The draws are the product's, and have tests of their own."""
+        narrow, wide = (self.matrices[f"{name}_{part}"][expert].double() for part in "ab")
+        layer, total, start = int(name == "down"), 0, 0
+        for index, (rank, scale, chance) in enumerate(self.terms[layer]):
+            own = slice(start, None if index == len(self.terms[layer]) - 1 else (start := start + rank))
+            drawn = draws(self.seed, range(first_row, first_row + len(rows)), rows.shape[1], index, layer)
+            kept = rows * (drawn >= chance * 2**16) / (1 - chance) if chance < 1 else rows * 0
+            total = total + scale * kept @ narrow[own].T @ wide[:, own].T
+        return total
 
     def gradients(self, x, ids, weights, d_out, wanted=None):
         """Ours and the reference's, of the tokens, the routing weights and each tensor; or of those in `wanted`."""

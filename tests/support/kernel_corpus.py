@@ -19,7 +19,7 @@ from moe_compiler.lowering.schedule.target import INTERPRETER, TARGETS
 from moe_compiler.ops import rows as row_ops
 from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime.rounding import make_format
-from tests.support.cases import CASES, Case, Layer
+from tests.support.cases import CASES, Case, Layer, terms_of
 
 CARDS = TARGETS | {"interpreter": INTERPRETER}
 _SOME_CARDS = ("sm_86", "sm_90", "gfx942")
@@ -69,7 +69,8 @@ def _specs():
     for name, spec in models.items():
         yield name, spec, CARDS
     yield "qwen3_sparse", replace(models["qwen3"], sparsity=8), ["sm_90"]
-    yield "qwen3_lora", models["qwen3"].with_ranks((32, 16)), ["sm_80", "sm_90"]
+    yield "qwen3_lora", models["qwen3"].with_terms(terms_of((32, 16))), ["sm_80", "sm_90"]
+    yield "qwen3_dropout", models["qwen3"].with_terms(terms_of([[(16, 2, 0.05)] * 2, [(16, 2, 0.05)]])), ["sm_90"]
     yield "all_functions", replace(models["odd_fp16"], activation=_all_functions()), ["sm_90"]
     for case in CASES:
         yield str(case), Layer(case, "meta").spec, ["sm_90"]

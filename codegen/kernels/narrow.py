@@ -1,0 +1,49 @@
+"""LoRA's first product, in either direction."""
+
+from __future__ import annotations
+
+from moe_compiler.codegen.kernels.matmul import MatmulPrinter
+from moe_compiler.codegen.parts.activation import literal
+from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
+from moe_compiler.codegen.parts.panels import PanelReader
+from moe_compiler.codegen.parts.products import emit_awaited_dot, emit_dot_helpers
+from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.source import Source, triton_type
+from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule.program import Settings
+
+
+class NarrowPrinter(MatmulPrinter[steps.Narrow]):
+    """Multiply each expert's rows by one of LoRA's factors, down to its rank."""
+
+    def __init__(self, step: steps.Narrow, settings: Settings) -> None:
+        super().__init__(step, settings)
+        self.reads_tokens, self._factors = step.rows.is_gathered, step.factors
+        self.inputs = [(self.gathered_rows if self.reads_tokens else self.sorted_rows)(step.rows.name)]
+        self.others = [self.result_rows("narrowed")]
+        self.tensors = (step.factors.masks_inputs and seed_parameter(step.spec, step.factors),)
+        self._rank = f"(first_column + tl.arange(0, {self.piece}))[None, :]"
+
+    def emit(self, source: Source) -> None:
+        if self._factors.masks_inputs:
+            emit_dot_helpers(source, self.settings, awaits=True)
+            emit_dropout(source)
+        super().emit(source)
+
+    def emit_iteration(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+        if not self._factors.masks_inputs:
+            return super().emit_iteration(source, rows, totals)
+        (reader,) = totals
+        source.add(f"rows = {rows.load('start')}\nfactor = {reader.load()}")
+        for dropped, own in masked_terms(self.spec, self._factors, "start", self._rank):
+            emit_awaited_dot(source, dropped.format("rows"), own.format("factor"), self.spec.dtype, self.settings)
+
+    def finish(self, source: Source) -> None:
+        terms, places = self._factors.terms, self._factors.places
+        if any(term.factor != 1 for term in terms):
+            source.add(f"scale = {literal(terms[0].factor)}")
+            for before, term, own in zip(terms, terms[1:], places[1:], strict=False):
+                if term.factor != before.factor:
+                    source.add(f"scale = tl.where({self._rank} < {own.start}, scale, {literal(term.factor)})")
+            source.add("total *= scale")
+        self.others[0].store(source, "first_column", f"total.to({triton_type(self.spec.dtype)})")

@@ -1,0 +1,40 @@
+"""LoRA's dropout. Each kernel draws its masks again, as `ir/low_rank.py` lays down. The code in scope has `row`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from moe_compiler.codegen.parts.source import Source
+from moe_compiler.lowering.ir.block import Experts
+from moe_compiler.lowering.ir.low_rank import LowRank
+
+
+def seed_parameter(spec: Experts, factors: LowRank) -> str:
+    assert factors.seed
+    return spec.names[factors.seed.operand]
+
+
+def emit_dropout(source: Source) -> None:
+    if source.defines("dropout"):
+        return
+    parameters = ["block", "seed", "row", "first_feature", "term", "layer", "threshold"]
+    with source.kernel("dropout", parameters, "The block, with zeros for the features that the term drops."):
+        source.add("""
+            eighth = first_feature // 8 + tl.arange(0, block.shape[1] // 8)
+            eighth, row = tl.broadcast(eighth[None, :], row[:, None])
+            first, second, third, fourth = tl.philox(tl.load(seed), eighth, row, term, layer)
+            words = tl.join(tl.join(first, third), tl.join(second, fourth))
+            draws = tl.join(words & 0xFFFF, words >> 16).reshape(block.shape)
+            return tl.where(draws >= threshold, block, tl.zeros_like(block))
+        """)
+
+
+def masked_terms(spec: Experts, factors: LowRank, first_feature: str, rank: str) -> Iterator[tuple[str, str]]:
+    """For each term, two templates: of a block of features after its dropout, and of a block with its ranks alone."""
+    for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
+        place = f"{seed_parameter(spec, factors)}, row, {first_feature}, {index}, {factors.layer}"
+        bounds = [f"({rank} >= {own.start})"] * (own.start > 0) + [f"({rank} < {own.stop})"] * (own.stop < factors.rank)
+        yield (
+            f"dropout({{0}}, {place}, {term.threshold})" if term.threshold else "{0}",
+            f"tl.where({' & '.join(bounds)}, {{0}}, tl.zeros_like({{0}}))" if bounds else "{0}",
+        )

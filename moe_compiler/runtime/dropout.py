@@ -1,0 +1,28 @@
+"""LoRA's dropout in PyTorch's own ops, with the masks that the kernels draw. `ir/low_rank.py` defines them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+_WORD = 0xFFFFFFFF
+_ROUNDS = 10
+_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)  # Philox4x32's
+
+
+def draws(seed: Tensor, rows: range, features: int, term: int, layer: int) -> Tensor:
+    """`[rows, features]` numbers of 16 bits."""
+    eighth, row = torch.arange(-(-features // 8), device=seed.device), torch.arange(len(rows), device=seed.device)
+    words = torch.stack(philox(seed, eighth[None, :], row[:, None] + rows.start, term, layer), -1)
+    return torch.stack([words & 0xFFFF, words >> 16], -1).flatten(1)[:, :features]
+
+
+def philox(seed: Tensor, *counter: Tensor | int) -> list[Tensor]:
+    """Four words of 32 bits, each held in an int64, whose products keep their low 64 bits."""
+    words = list(torch.broadcast_tensors(*(each + torch.zeros_like(seed) for each in counter)))
+    for step in range(_ROUNDS):
+        low_key, high_key = seed + step * _KEY_STEPS[0], (seed >> 32) + step * _KEY_STEPS[1]
+        first, second = words[0] * _MULTIPLIERS[0], words[2] * _MULTIPLIERS[1]
+        mixed = (second >> 32) ^ words[1] ^ low_key, second, (first >> 32) ^ words[3] ^ high_key, first
+        words = [each & _WORD for each in mixed]
+    return words

@@ -18,7 +18,7 @@ from .lowering.ir.operands import FLOAT_DTYPES, Operand
 from .lowering.ir.sizes import overlaps
 from .lowering.ir.stacked import stacked_fields
 from .ops.experts import run_experts
-from .ops.named_weights import as_cached_text, layouts_of
+from .ops.named_weights import as_cached_text
 from .runtime.rounding import layouts as stored_layouts
 from .runtime.rounding import with_options
 
@@ -87,14 +87,13 @@ def fused_experts(
         check_tensor(name, tensor, "?" * _rank(name, storage), dtypes, x)
         if tensor.requires_grad and torch.is_grad_enabled() and not tensor.is_contiguous():
             parameters[name] = _without_overlap(name, tensor)
-    layouts = layouts_of(parameters)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation: expected one of {', '.join(ACTIVATIONS)}, got {activation!r}")
     scale = 1.0 if routed_scaling_factor is None else routed_scaling_factor
     if not isinstance(scale, (int, float)) or not math.isfinite(scale):
         raise ValueError(f"routed_scaling_factor: expected a finite number, got {scale!r}")
     options = (activation, bool(apply_router_weight_on_input), scale, format, group_size, activations)
-    spec = _spec_text(layouts, 1 if no_combine else top_k, x.dtype, *options, power_of_two_scales)
+    spec = _spec_text(parameters, 1 if no_combine else top_k, x.dtype, *options, power_of_two_scales)
     if out is not None:
         check_tensor("out", out, (x.shape[0], *[top_k] * no_combine, x.shape[1]), [x.dtype], x)
     if not no_combine:

@@ -62,11 +62,14 @@ class FormatReader(ABC):
         shift = self.storage.bits * run if isinstance(run, int) else f"{self.storage.bits} * {run}"
         return f"widen({block}, {shift})" if self.storage.is_packed else f"widen({block})"
 
-    def emit_scale_of(self, source: Source) -> None:
+    def emit_scale_of(self, source: Source, converts_fp8: bool) -> None:
         """Define `scale_of(byte)`, if the scales are bytes."""
         if self.storage.scale_code == "e8m0":
             with source.kernel("scale_of", ["byte"], "2^(byte - 127). The least of these is subnormal."):
                 source.add("return tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)")
+        elif self.storage.scale_code == "e4m3" and converts_fp8:
+            with source.kernel("scale_of", ["byte"], "An e4m3's value."):
+                source.add("return byte.to(tl.float8e4nv, bitcast=True).to(tl.float32)")
         elif self.storage.scale_code == "e4m3":
             with source.kernel("scale_of", ["byte"], "Move an e4m3's bits into fp16's, which any card can do."):
                 source.add("""

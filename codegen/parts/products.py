@@ -113,9 +113,10 @@ def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: boo
         emit_scale_of(source, spec.format)
 
 
-def emit_scale_of(source: Source, form: Format) -> None:
+def emit_scale_of(source: Source, form: Format, converts_fp8: bool = False) -> None:
+    """The card's own conversion saves a matmul instructions, and slows a matrix-vector kernel."""
     if not source.defines("scale_of"):
-        reader_of(form).emit_scale_of(source)
+        reader_of(form).emit_scale_of(source, converts_fp8)
 
 
 def emit_quantize(source: Source, form: Format) -> None:

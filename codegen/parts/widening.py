@@ -53,7 +53,7 @@ class WideningLoop:
     def emit_helpers(self, source: Source) -> None:
         if self.step.loop == "widening_ahead":
             emit_after_last_matmul(source, self.settings)
-        emit_scale_of(source, self.form)
+        emit_scale_of(source, self.form, self.settings.native_fp8)
         if not self._unpack.pair:
             emit_widen(source, self.step.spec, self.settings)
         self._unpack.emit(source)

@@ -187,6 +187,10 @@ def _checked(spec: BlockSpec) -> BlockSpec:
         else:
             depth_in_entries = depth
         extents.append((projection.weight, spec.experts, width, depth_in_entries))
+        if copy := projection.copy:
+            if form or spec.shared or copy != dataclasses.replace(projection.weight, operand=copy.operand):
+                raise ValueError(f"{projection} has a copy that is unlike its weight")
+            extents.append((copy, spec.experts, width, depth))
         if projection.bias:
             extents.append((projection.bias, spec.experts, width, depth))
         if form and projection.scales:

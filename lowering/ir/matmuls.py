@@ -60,8 +60,8 @@ class Matmul:
 
     @property
     def views(self) -> list[View]:
-        own = [view for _, each in self.projections for view in (each.weight, each.bias, *each.scaling) if view]
-        return own + self.factors + ([self.low_rank.seed] if self.low_rank and self.low_rank.seed else [])
+        own = [view for _, each in self.projections for view in (each.weight, each.copy, each.bias, *each.scaling)]
+        return [view for view in (*own, *self.factors, self.low_rank and self.low_rank.seed) if view]
 
     @property
     def factors(self) -> list[View]:
@@ -161,6 +161,23 @@ def densified(spec: BlockSpec) -> BlockSpec:
                 copies[name] = Projection(view, dict(matmul.projections)[name].bias)
             operands.append(Operand((spec.experts, rows, depth), (rows * depth, depth, 1), spec.dtype))
     return replace(spec, operands=tuple(operands), format=None, **copies)  # type: ignore[arg-type]
+
+
+def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
+    """The spec with a further operand for each that holds matrices: its copy in `spec.dtype`. Also, which those are."""
+    named = (*up_matmul(spec).projections, *down_matmul(spec).projections)
+    copied = sorted({each.weight.operand for _, each in named})
+    places = {operand: place for place, operand in enumerate(copied, len(spec.operands))}
+    changes = {name: replace(it, copy=replace(it.weight, operand=places[it.weight.operand])) for name, it in named}
+    operands = (*spec.operands, *(replace(spec.operands[index], dtype=spec.dtype) for index in copied))
+    return replace(spec, operands=operands, **changes), copied  # type: ignore[arg-type]
+
+
+def through_copies(spec: BlockSpec) -> BlockSpec:
+    """The spec in which any copies stand for the weights."""
+    named = (*up_matmul(spec).projections, *down_matmul(spec).projections)
+    changes = {name: replace(each, weight=each.copy, copy=None) for name, each in named if each.copy}
+    return replace(spec, **changes)  # type: ignore[arg-type]
 
 
 def fills_operands(spec: BlockSpec) -> bool:

@@ -14,12 +14,12 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
     """An equal spec whose operands are named for their roles, and whose sizes are `Size`s. Given names are kept."""
     projections = {symbol.name: each for symbol, each in spec.branches.items()} | {"down": spec.down}
     roles = [(name, kind_of_weights, each.weight) for name, each in projections.items()]
-    kinds = ("scales", "zeros", "global_scales", "bias")
+    kinds = ("scales", "zeros", "global_scales", "bias", "copy")
     roles += [(name, kind, getattr(each, kind)) for kind in kinds for name, each in projections.items()]
     roles += [(name, "shared", view) for name, view in zip(projections, spec.shared, strict=False)]
     for name, factors in [("up", spec.low_rank(0)), ("down", spec.low_rank(1))]:
         roles += [(name, "lora_a", factors.narrow), (name, "lora_b", factors.wide)] if factors else []
-        roles += [(name, "seed", factors.seed)] if factors else []
+        roles += [(name, "seed", factors.seed)] if factors and factors.seed else []
     names = list(spec.names)
     for index in range(len(names), len(spec.operands)):
         own = [(name, kind) for name, kind, view in roles if view and view.operand == index] or [("unused", str(index))]

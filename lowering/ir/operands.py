@@ -58,6 +58,7 @@ class Projection:
     first_row: int = 0
     zeros: View | None = None  # laid out like the scales
     global_scales: View | None = None  # entry [first_row + o] multiplies the scales of output `o`
+    copy: View | None = None  # of `weight` in the tokens' dtype, which kernels read in its place. It has no gradient
 
     @property
     def scaling(self) -> list[View]:

@@ -15,7 +15,7 @@ from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, Operand, Projection,
 # A spec is written in the earliest version that can hold it.
 # Version 2 adds `format`, scales, `shared` and `sparsity`, and version 3 `terms`, `factors_at` and `_LATER_VIEWS`.
 FORMAT_VERSION = 3
-_LATER_VIEWS = ("zeros", "global_scales")  # of a projection; written only where it has them
+_LATER_VIEWS = ("zeros", "global_scales", "copy")  # of a projection; written only where it has them
 _KEYS = (  # in the order in which they are written
     *("experts", "top_k", "hidden", "inner", "out_features", "dtype", "out_dtype", "operands", "gate", "up", "down"),
     *("activation", "weight_at", "scale", "format", "shared", "sparsity"),

@@ -19,6 +19,7 @@ from moe_compiler.lowering.ir.matmuls import (
     down_matmul,
     segments,
     single_panels,
+    through_copies,
     transposed,
     up_matmul,
 )
@@ -211,7 +212,7 @@ def _reading_weights(
     """The steps of `multiply`, between those that get a layer's weights ready and those that let them go."""
     steps = _as_bytes(spec, schedule, layer(spec))
     if not schedule.densifies:
-        return steps + multiply(spec)
+        return steps + multiply(through_copies(spec))
     dense = with_names(densified(spec), "dense")
     copies = {dense.names[each.weight.operand]: each.weight.operand for _, each in layer(dense).projections}
     for name, index in sorted(copies.items(), key=lambda copy: copy[1]):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
-from moe_compiler.lowering.ir.matmuls import densified, down_matmul, transposed, up_matmul
+from moe_compiler.lowering.ir.matmuls import densified, down_matmul, through_copies, transposed, up_matmul
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.schedule import tiles
 from moe_compiler.lowering.schedule.program import Settings
@@ -145,12 +145,19 @@ def choose_training(
     )
 
 
+def repays_kept_copies(spec: BlockSpec, tokens: int) -> bool:
+    """Should a step convert its weights once, and keep them for the backward? A list would take too many launches."""
+    operands = [spec.operands[each.weight.operand] for each in spec.projections]
+    are_stacks_to_convert = all(each.dtype != spec.dtype and not each.per_expert for each in operands)
+    return are_stacks_to_convert and not (spec.format or any(spec.terms)) and spec.rows_per_expert(tokens) > DENSE_ROWS
+
+
 def grouped(
     spec: BlockSpec, target: Target, max_tokens: int, aligned: bool, tf32: bool, trains: bool = False
 ) -> Grouped:
     rows, form = spec.rows_per_expert(max_tokens), spec.format
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
-    converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in spec.projections)
+    converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in through_copies(spec).projections)
     widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2 and not form.scales_in_fp32
     repays_a_copy = bool(trains and form) or (rows > DENSE_ROWS and not widens_quickly)
     densifies = converts and not in_8_bits and not spec.shared and repays_a_copy
@@ -198,4 +205,4 @@ def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
     """The spec of what the matmuls themselves read."""
     if densifies:
         return densified(spec)
-    return replace(spec, format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))
+    return replace(through_copies(spec), format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))

@@ -82,6 +82,7 @@ def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
     storage, slots = form.storage, 1 if matmul.is_first else pairs
     if matmul.is_first:  # `loads` are each thread's, for a column in one iteration
         columns, warps, loads = (4, 4, 1) if storage.scale_rows > 1 else (2, 4, 2)
+        columns = 4 if storage.has_zeros else columns  # they share the sums of the input that zero points multiply
     else:
         columns, warps, loads = 4 if storage.is_packed else 8, 8, 1
     for_each_warp = 32 * loads * LANES * storage.per_word

@@ -14,6 +14,7 @@ from ..lowering.ir.matmuls import fills_operands
 from ..lowering.ir.pairs import SortedPairs
 from ..runtime.torch_state import bare_apply, free_saved_tensors, is_watched
 from . import stages
+from .kept_copies import with_kept_copies
 from .plain_copies import with_plain_copies
 from .snapshots import snapshot, snapshot_of_tokens
 from .stages import Wanted, any_require_gradients, backward_reads_ids, backward_reads_tokens
@@ -35,6 +36,8 @@ class TrainingCall:
                 )
         elif not _fills_operands(spec) and any_require_gradients(tensors):
             block, tensors = with_plain_copies(block, tensors)
+        elif tensors[0].dtype != block.dtype and not is_watched(weights):
+            block, tensors = with_kept_copies(block, tensors, len(weights))
         self._spec, self._routed = block.text, weights
         self._keeps_ids, self._weighs_input = backward_reads_ids(block, weights), block.weight_at == "input"
         self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)

@@ -16,7 +16,7 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import Operand
 from ..ops.experts import run_experts
-from ..ops.named_weights import as_cached_text, layouts_of
+from ..ops.named_weights import as_cached_text
 from ..quantization.store import QuantizedWeights, apply_to_bytes
 from . import modes, shards
 from .checkpoints import Pieces
@@ -110,7 +110,7 @@ class ShardedWeights(Store):
                 ids,
                 weights,
                 list(tensors.values()),
-                _spec_text(layouts_of(tensors), spec, self.options, self.share, self.team.mode),
+                _spec_text(tensors, spec, self.options, self.share, self.team.mode),
             )
         else:  # zeros that depend on all inputs: the other ranks expect this one in their backward
             block, inputs = BlockSpec.parse(spec), [t for t in (x, weights, *tensors.values()) if t.requires_grad]

@@ -17,7 +17,7 @@ from ..lowering.ir.formats import BLOCK, FORMATS, Format
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
 from ..lowering.ir.stacked import stacked_spec
 from ..ops.experts import run_experts
-from ..ops.named_weights import as_cached_text, layouts_of
+from ..ops.named_weights import as_cached_text
 from ..runtime import packed_cpu, rounding
 from .adapters import watch_for_tuners
 
@@ -70,7 +70,7 @@ class QuantizedWeights(Store):
     def packed(self, spec: str) -> tuple[str, list[Tensor]]:
         """The plan's spec over the tensors as they lie now, and those tensors."""
         tensors = self.tensors
-        return _spec_text(layouts_of(tensors), spec, self.options, self.packing), list(tensors.values())
+        return _spec_text(tensors, spec, self.options, self.packing), list(tensors.values())
 
     def stored(self) -> dict[str, Tensor]:
         """The tensors in their documented layout."""

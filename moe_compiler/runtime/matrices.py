@@ -87,7 +87,8 @@ class Matrices:
         if not factors.masks_outputs:
             return self.times(factors.wide, narrowed, sizes, width)
         products = (self.times(factors.wide, each, sizes, width) for each in each_term(factors, narrowed))
-        return sum(self.dropped(factors, term, product, sizes) for term, product in enumerate(products))
+        first, *rest = (self.dropped(factors, term, product, sizes) for term, product in enumerate(products))
+        return sum(rest, first)
 
     def narrowed(self, factors: LowRank, rows: Tensor, sizes: Sizes) -> Tensor:
         """LoRA's first product, with each term's dropout and scale."""

@@ -9,6 +9,7 @@ from moe_compiler.lowering.ir.pointwise import UP
 from moe_compiler.lowering.schedule import choose, tiles
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
 from moe_compiler.lowering.schedule.target import TARGETS
+from moe_compiler.runtime.loader import has_kernels
 from tests.support.cases import CASES, Case, Layer
 
 
@@ -52,6 +53,20 @@ def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
         layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
         layer.check(*layer.inputs(30))
         layer.check_gradients(*layer.inputs(30))
+
+
+@pytest.mark.parametrize(
+    ("layout", "trains", "copies"), [("up_first", True, 2), ("up_first", False, 0), ("modules", True, 0)]
+)
+def test_stacked_fp32_weights_that_train_are_converted_once_a_step(layout, trains, copies, device, monkeypatch):
+    monkeypatch.setattr(choose, "DENSE_ROWS", 8)
+    layer = Layer(Case(layout, experts=3, hidden=40, inner=24, stored=torch.float32), device)
+    (x, ids, weights), saved = layer.inputs(30), []
+    layer.tensors = [tensor.requires_grad_(trains) for tensor in layer.tensors]
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        layer(x.requires_grad_(), ids, weights)
+    kept = [each for each in saved if each.dim() == 3 and each.dtype == x.dtype]
+    assert len(kept) == copies * has_kernels(x.dtype, x.device)
 
 
 @pytest.mark.parametrize(

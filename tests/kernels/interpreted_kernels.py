@@ -14,6 +14,7 @@ from moe_compiler.runtime import loader as kernels
 from moe_compiler.runtime import repeats, runners
 from tests.checks import *  # noqa: F403
 from tests.checks import kinds
+from tests.checks.repeats import *  # noqa: F403
 from tests.checks.shortcuts import *  # noqa: F403
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
 from tests.support.cases import Case, Layer

@@ -174,6 +174,8 @@ class MatmulPrinter(Printer[MatmulStep]):
             reader.emit_addresses(source)
         for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
             source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
+        if self.low_rank and not self.spec.format:  # after the loop, it would make the first matmul a fifth slower
+            self.low_rank.emit(source, tile.columns)
         # Two matmuls into one accumulator would wait for each other in one loop.
         loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]
         for rows, products in zip(self.inputs, loops, strict=True):
@@ -183,8 +185,6 @@ class MatmulPrinter(Printer[MatmulStep]):
                 continue
             with source.block(f"for start in {starts}:"):
                 self.emit_iteration(source, rows, products)
-        if self.low_rank and not self.spec.format:
-            self.low_rank.emit(source, tile.columns)
         for panel in matmul.panels:
             if panel.pairing == "interleaved":
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.columns}, 2).split()")

@@ -128,7 +128,7 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=tma_rows, tma_store=True)
     persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
-    # Triton overlaps a tile with the next only if each iteration has one matmul. LoRA's would stall every tile's end.
+    # Triton overlaps a tile with the next only if each iteration has one matmul. LoRA's would stall every tile.
     can_persist = len(matmul.panels) == 1 and not matmul.low_rank
     if can_persist and rows_per_expert > MANY_ROWS:
         # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.

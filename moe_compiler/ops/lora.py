@@ -1,6 +1,7 @@
 """Experts with LoRA: gather PEFT's factors, and hand them to the kernels beside the weights.
 
-Factors in a wider dtype than the tokens' go through thin grouped matmuls of their own instead.
+Factors in a wider dtype than the tokens' go through thin grouped matmuls of their own instead. So do those with dropout
+where there are no kernels, since torch's own masks are quicker there.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from ..lowering.ir.low_rank import RANK_STEP, Term, Terms, has_dropout
 from ..lowering.ir.matmuls import columns_of, segments, up_matmul
 from ..lowering.lora import Adapters
 from ..lowering.paths import resolve
+from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
 from .experts import run_experts
@@ -135,7 +137,8 @@ def _run(
 ) -> Tensor:
     count = len(places)
     adapters = [*map(Adapter, places, flat[::2], flat[1::2], dropouts or [0.0] * count, scales or [1.0] * count)]
-    if any(each.narrow.dtype != x.dtype for each in adapters):
+    drops_slowly = any(each.dropout for each in adapters) and why_no_kernels(x.dtype, x.device)
+    if drops_slowly or any(each.narrow.dtype != x.dtype for each in adapters):
         return _run_beside_kernels(x, ids, weights, tensors, spec, adapters)
     first, second = ([each for each in adapters if (each.place == SECOND_LAYER) is layer] for layer in (False, True))
     tensors, terms = (

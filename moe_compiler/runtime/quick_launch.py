@@ -14,7 +14,7 @@ from triton.runtime import driver
 
 from ..lowering.ir.sizes import ceil_div
 from .loader import triton_release
-from .torch_state import empty_on_current_card
+from .torch_state import empty_on_current_card, has_quick_allocator
 
 Run = Callable[..., Any]
 Grid = tuple[int, ...]
@@ -33,7 +33,7 @@ def with_quick_launches(run: Run, card: int | None) -> Run:
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
     quick |= {name: functools.partial(Description, scope[name]) for name in _DESCRIBERS if name in scope}
-    if card is not None:
+    if card is not None and has_quick_allocator():
         quick["empty"] = empty_on_current_card
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -38,6 +39,16 @@ def current_card() -> int:
 def empty_on_current_card(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
     """As Inductor's code allocates: past the dispatcher, in a third of the time."""
     return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def has_quick_allocator() -> bool:
+    """Does `empty_on_current_card` work with this torch?"""
+    try:
+        found = empty_on_current_card(torch.empty(0, device="cpu"), (2, 3), (1, 2), torch.int32)
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+    return found.is_cuda and (found.shape, found.stride(), found.dtype) == ((2, 3), (1, 2), torch.int32)
 
 
 def is_on_default_stream(device: torch.device) -> bool:

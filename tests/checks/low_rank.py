@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from moe_compiler.ops.experts import run_experts
 from moe_compiler.quantization.convert import quantized, quantized_spec
 from moe_compiler.runtime.portable import Portable
 from moe_compiler.runtime.rounding import make_format
-from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, terms_of
+from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, assert_slices_close, terms_of
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}
 LOW_RANK_CASES = [
@@ -46,3 +48,24 @@ def test_lora_on_quantised_weights_in_inference(format, tokens, device):
     factors = [torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) :]]
     inputs = (*layer.inputs(tokens), [*tensors.values(), *factors])
     assert_rows_close(run_experts(*inputs, spec.text), Portable(spec)(*inputs).double(), 2 * TOLERANCE[spec.dtype])
+
+
+def test_loras_dropout_on_quantised_weights_in_training(device):
+    layer, form = Layer(Case(experts=2, hidden=128, inner=32), device), make_format("nf4", None, None, False)
+    spec = quantized_spec(layer.spec, form).with_terms(terms_of([[(16, 0.5, 0.25)]] * 2))
+    tensors = list(quantized(layer.spec, layer.tensors, form).values())
+    factors = [
+        torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) : -1]
+    ]
+    (x, ids, weights), seed = layer.inputs(20), torch.tensor([7], device=device)
+    leaves = [each.requires_grad_() for each in (x, *factors)]
+    out = run_experts(x, ids, weights, [*tensors, *factors, seed], spec.text)
+    with torch.no_grad():
+        want = Portable(spec)(x, ids, weights, [*tensors, *factors, seed])
+    assert_rows_close(out, want.double(), 2 * TOLERANCE[spec.dtype])
+    got = torch.autograd.grad(out, leaves, want, retain_graph=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "moe-compiler takes second")
+        by_autograd = torch.autograd.grad(out, leaves, want, create_graph=True)
+    for ours, theirs in zip(got, by_autograd, strict=True):
+        assert_slices_close(ours, theirs, 2 * TOLERANCE[spec.dtype])

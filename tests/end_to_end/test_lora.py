@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
 import moe_compiler
+from moe_compiler.ops import lora as lora_ops
 from tests.checks.shortcuts import Ops
 from tests.corpus import hf_zoo
 from tests.corpus.idioms import PlainMlpWithBias, WeightOnInput, WhereIndexAdd
@@ -125,7 +126,42 @@ def test_several_active_adapters_of_other_ranks_and_layers():
     assert_trains_fused_and_same(*models, torch.randn(2, 9, 32, device=DEVICE))
 
 
-def test_dropout_has_torchs_distribution_and_follows_its_seed():
+@pytest.fixture(params=["inside", "beside"])
+def dropout_path(request, monkeypatch):
+    """The masks are drawn inside the fused ops where there are kernels. Take either way on any device."""
+    monkeypatch.setattr(lora_ops, "why_no_kernels", lambda *_: request.param == "beside")
+
+
+def seeded_step(model, x, create_graph=False):
+    torch.manual_seed(1)
+    leaves = [x, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
+    y = model(x)
+    return y, *torch.autograd.grad(y.square().sum(), leaves, create_graph=create_graph)
+
+
+@pytest.mark.filterwarnings("ignore:moe-compiler takes second")
+def test_gradients_use_the_masks_of_their_forward(dropout_path):
+    model, _ = pair(WhereIndexAdd(experts=2).to(DEVICE), target_modules=["a", "b", "c"], lora_dropout=0.5)
+    x, step = torch.randn(2, 9, 32, device=DEVICE, requires_grad=True), torch.randn(2, 9, 32, device=DEVICE) * 1e-3
+    results = seeded_step(model, x)
+    higher, lower = (seeded_step(model, x + each)[0].double().square().sum() for each in (step, -step))
+    torch.testing.assert_close((higher - lower) / 2, (results[1] * step).sum().double(), rtol=0.02, atol=0)
+    assert_close_gradients(dict(enumerate(seeded_step(model, x, create_graph=True))), dict(enumerate(results)))
+
+
+def test_dropout_in_a_compiled_model(dropout_path):
+    model, _ = pair(WhereIndexAdd(experts=2).to(DEVICE), target_modules=["a", "c"], lora_dropout=0.5)
+    x = torch.randn(2, 9, 32, device=DEVICE, requires_grad=True)
+    with no_fallback():
+        want = seeded_step(model, x)
+        got = seeded_step(torch.compile(model, backend="aot_eager", fullgraph=True), x)
+        compiled = torch.compile(model, fullgraph=True)
+        assert torch.equal(seeded_step(compiled, x)[1], seeded_step(compiled, x)[1])
+        assert not torch.equal(compiled(x), compiled(x))
+    assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
+
+
+def test_dropout_has_torchs_distribution_and_follows_its_seed(dropout_path):
     model, original = pair(WhereIndexAdd(experts=2).to(DEVICE), target_modules=["a", "b", "c"], lora_dropout=0.3)
     x = torch.randn(1, 1, 32, device=DEVICE).repeat(1, 8000, 1).requires_grad_()
     with no_fallback():

@@ -13,7 +13,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 from triton.tools.ragged_tma import create_ragged_descriptor
 
-from moe_compiler.runtime import quick_launch
+from moe_compiler.runtime import quick_launch, torch_state
 from moe_compiler.runtime.quick_launch import QuickLaunch
 
 STREAM = 77
@@ -133,3 +133,12 @@ def test_a_kernel_that_needs_scratch_memory_gets_it(monkeypatch):
     monkeypatch.setattr(nvidia._allocation, "_allocator", allocator)
     warmed(compiled, 5)[3,](5, num_warps=4)
     assert "24 bytes" in compiled.launches[0]
+
+
+def test_the_quick_allocator_is_used_only_if_it_works(monkeypatch):
+    works = torch_state.has_quick_allocator.__wrapped__
+    assert works() == torch.cuda.is_available()
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: torch.empty(2, 3))
+    assert not works()
+    monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
+    assert not works()

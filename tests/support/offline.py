@@ -69,7 +69,9 @@ def compile_training(spec, tokens, target_name):
     x, ids, weights, groups = _arguments(spec, tokens)
     launcher, layers = Launcher(spec, x.device), [up_matmul(spec).operands, down_matmul(spec).operands]
     first, second = ([tensor for index in layer for tensor in groups[index]] for layer in layers)
-    trained = [() if spec.format else tuple(layer) for layer in layers]
+    trained = [
+        tuple(n for n in layer if not spec.format and spec.operands[n].dtype.is_floating_point) for layer in layers
+    ]
     with compiling_for(target_name) as compiled:
         pre, h, *pairs = launcher.up(x, ids, weights, first)
         out = launcher.down(h, weights, pairs, second)

@@ -27,7 +27,7 @@ _recent = KnownLayouts[Bound]()
 
 def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> Any:
     """The result, or None if the call has to go the long way. The caller vouches for the layouts of `weights`."""
-    if is_observed() or torch.is_grad_enabled() or (bound := _recent.get(rows, program)) is None:
+    if torch.is_grad_enabled() or is_observed() or (bound := _recent.get(rows, program)) is None:
         return None
     run, card, operands = bound
     if (card is not None and current_card() != card) or math.gcd(*map(Tensor.data_ptr, rows)) % 16:

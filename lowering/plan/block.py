@@ -131,6 +131,9 @@ def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
     graphs = [replace(region, verified.fusion, example, ops.route) for region in (first, second)]
     if str(graphs[0]) != str(graphs[1]):
         raise Decline("its router depends on the number of tokens")
+    for node in graphs[0].find_nodes(op="call_function", target=ops.route):
+        private = [each.args[1] for each in node.users if [user.target for user in each.users] == [ops.experts]]
+        node.args = (*node.args, tuple(private))
     return graphs[0]
 
 

@@ -18,17 +18,21 @@ from ..runtime.loader import Kernels
 from ..runtime.repeats import remember, repeat
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
+from .snapshots import mark_private
 
 
-def run_router(inputs: list[Tensor], program: str) -> list[Tensor]:
-    """`program` is a router's key. With gradients, further results may follow the router's own."""
+def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()) -> list[Tensor]:
+    """`program` is a router's key. With gradients, further results may follow the router's own.
+
+    Only the experts get the results at the places in `private`, so their backward needs no copy of those.
+    """
     if (outputs := repeat(program, inputs)) is not None:
         return outputs
     if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
         recording, sources = _recording(program)
         inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
         if any(each.requires_grad for each in inputs):
-            return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, *inputs)
+            return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, private, *inputs)
     if is_watched(inputs[0]):
         return route(inputs, program)
     outputs = _route(inputs, program)
@@ -39,9 +43,10 @@ def run_router(inputs: list[Tensor], program: str) -> list[Tensor]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: str, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, program: str, private: tuple[int, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, flows = run_router(list(inputs), program), _flows(program)
         ctx.program, ctx.shapes = program, [each.shape for each in inputs]
+        mark_private(ctx, private)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[output for output, flow in zip(outputs, flows, strict=True) if not flow])
         ctx.save_for_backward(*outputs[len(outputs) - ROUTERS[program].saved :])
@@ -61,7 +66,7 @@ class _Differentiable(torch.autograd.Function):
                 is_shared = not ROUTERS[ctx.program].ops[index].detail[1]
                 gradient, shape = gradient.sum(0) if is_shared else gradient, ctx.shapes[index]
                 results[index] = gradient if gradient.shape == shape else gradient.reshape(shape)
-        return None, *results
+        return None, None, *results
 
 
 _apply_directly = bare_apply(_Differentiable)

@@ -12,11 +12,19 @@ import torch
 from torch import Tensor
 
 _MAX_NODES = 32  # of autograd's graph, from the routing weights back to the router's matmul
+_PRIVATE = "_moe_compiler_private_outputs"
 _SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # by a matmul without a bias, and with one
 
 
+def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
+    """Note on an autograd node that the model's own code never gets these outputs, and so cannot change them."""
+    setattr(node, _PRIVATE, outputs)
+
+
 def snapshot(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format) if _is_recorded_eagerly(tensor) else tensor
+    if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn, _PRIVATE, ()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def snapshot_of_tokens(x: Tensor, weights: Tensor) -> Tensor:

@@ -168,6 +168,28 @@ def test_a_router_trains_as_two_kernels_unless_it_hides_a_gradient(choose, devic
     assert trained_ops(module, x[:, :1]).count("route") == 2 * (choose in _TRAINED)
 
 
+class ReturnsItsWeights(MoE):
+    def forward(self, x):
+        weights, ids = self.router(rows := x.reshape(-1, 32))
+        return self.experts(rows, ids, weights).view(x.shape), weights
+
+
+@pytest.mark.parametrize("block", [MoE, ReturnsItsWeights])
+def test_a_fused_routers_weights_are_copied_only_if_the_model_can_change_them(block, device):
+    x, results = torch.randn(1, 2, 32, device=device, requires_grad=True), []
+    for module in reversed(rewritten(block(normalised).to(device))):
+        module(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            out = module(x)
+        if block is ReturnsItsWeights:
+            out, _ = out[0], out[1].mul_(3)
+        results.append(torch.autograd.grad(out.square().sum(), x))
+    (fused,) = (event for event in profile.events() if event.name.startswith("moe_compiler::"))
+    names = [event.name for event in fused.cpu_children]
+    assert "_Differentiable" in names and names.count("aten::clone") == (block is ReturnsItsWeights)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:moe-compiler takes second")
 def test_a_fused_router_has_second_derivatives_and_lets_its_bias_change_before_the_backward(device):
     results = []

@@ -171,7 +171,7 @@ def _checked(spec: BlockSpec) -> BlockSpec:
     for term in (term for layer in spec.terms for term in layer):
         if not (term.rank > 0 and math.isfinite(term.scale) and 0 <= term.dropout <= 1):
             raise ValueError(f"LoRA needs a positive rank, a finite scale and a dropout from 0 to 1, got {term}")
-    if any(spec.terms) and (spec.shared or spec != spec.with_terms(spec.terms)):
+    if (any(spec.terms) or spec.factors_at) and (spec.shared or spec != spec.with_terms(spec.terms)):
         raise ValueError(f"LoRA's {spec.terms} do not fit its operands")
     form, sizes = spec.format, [(spec.inner, spec.hidden)] * len(spec.branches) + [(spec.out_features, spec.inner)]
     extents = [(view, 1, *size) for view, size in zip(spec.shared, sizes, strict=bool(spec.shared))]

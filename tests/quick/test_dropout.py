@@ -1,5 +1,7 @@
 """The numbers behind LoRA's dropout. tests/checks/low_rank.py shows that the kernels draw the same."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -39,3 +41,9 @@ def test_a_spec_refuses_an_impossible_term(term):
     spec = Layer(Case(), "meta").spec.with_terms(terms_of([[term], 16]))
     with pytest.raises(ValueError, match="LoRA needs a positive rank"):
         BlockSpec.parse(spec.text)
+
+
+def test_a_spec_refuses_factors_that_no_term_uses():
+    spec = replace(Layer(Case(ranks=(16, 16)), "meta").spec, terms=((), ()))
+    with pytest.raises(ValueError, match="do not fit its operands"):
+        BlockSpec.parse(spec.text.replace('"version":1', '"version":3,"factors_at":2'))

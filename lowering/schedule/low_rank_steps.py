@@ -55,5 +55,7 @@ class LowRankSteps:
             return []
         spec, matmul = replace(self.spec, format=None), narrowing(matmul)
         tile = tiles.narrowing_tile(spec, self.schedule.up.rows, matmul)
+        if factors.masks_inputs and not self.schedule.inline_ptx:
+            tile = replace(tile, stages=1)  # for AMD's cards, Triton 3.6 cannot fetch ahead what two matmuls read
         narrow = Narrow(spec, matmul, tile, "plain", rows, factors)
         return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), narrow]

@@ -101,6 +101,7 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
         (replace(QWEN, weight_at="input", bias=True), "sm_90"),
         (replace(QWEN, experts=16, hidden=64), "sm_90"),
         (replace(QWEN, layout="modules", ranks=(((16, 0.5, 0.1),) * 2, ((32, 2.0, 0.1),))), "sm_90"),
+        (replace(QWEN, ranks=(((8, 0.5, 0.1),) * 2, 0)), "gfx942"),
         (OTHERS[1], "sm_86"),
     ],
     ids=str,

@@ -59,21 +59,21 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
     source.define_empty()
     with source.function("run", program.parameters, program.doc):
         for step in program.steps:
-            if isinstance(step, KernelStep):
-                printers.pop(0).launch(source)
-            else:
-                source.allocate(step) if isinstance(step, Allocate) else source.add(_host_code(step))
+            printers.pop(0).launch(source) if isinstance(step, KernelStep) else _emit_host_step(source, step)
         if program.result:
             source.add(f"return {program.result}")
     ending = generate_selfcheck(spec, check_tokens) if spec and check_tokens else ""
     return source.file(_header(spec) if spec else program.doc, ending)
 
 
-def _host_code(step: Step) -> str:
+def _emit_host_step(source: Source, step: Step) -> None:
     if isinstance(step, Let):
-        return f"{step.name} = {step.value}"
-    assert isinstance(step, Free)
-    return f"del {', '.join(step.names)}" + (f"  # {step.why}" if step.why else "")
+        source.add(f"{step.name} = {step.value}")
+    elif isinstance(step, Free):
+        source.add(f"del {', '.join(step.names)}" + (f"  # {step.why}" if step.why else ""))
+    else:
+        assert isinstance(step, Allocate)
+        source.allocate(step)
 
 
 def _header(spec: BlockSpec) -> str:

@@ -128,6 +128,11 @@ class BlockSpec(Experts):
     def projections(self) -> list[Projection]:
         return [*self.branches.values(), self.down]
 
+    @property
+    def named_projections(self) -> dict[str, Projection]:
+        """By the names of their fields."""
+        return {symbol.name: each for symbol, each in self.branches.items()} | {"down": self.down}
+
     def shared_twin(self, view: View) -> View | None:
         return dict(zip((projection.weight for projection in self.projections), self.shared, strict=False)).get(view)
 

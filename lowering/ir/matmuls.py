@@ -165,8 +165,7 @@ def densified(spec: BlockSpec) -> BlockSpec:
 
 def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
     """The spec with a further operand for each that holds matrices: its copy in `spec.dtype`. Also, which those are."""
-    named = (*up_matmul(spec).projections, *down_matmul(spec).projections)
-    copied = sorted({each.weight.operand for _, each in named})
+    copied, named = sorted({each.weight.operand for each in spec.projections}), spec.named_projections.items()
     places = {operand: place for place, operand in enumerate(copied, len(spec.operands))}
     changes = {name: replace(it, copy=replace(it.weight, operand=places[it.weight.operand])) for name, it in named}
     operands = (*spec.operands, *(replace(spec.operands[index], dtype=spec.dtype) for index in copied))
@@ -175,8 +174,7 @@ def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
 
 def through_copies(spec: BlockSpec) -> BlockSpec:
     """The spec in which any copies stand for the weights."""
-    named = (*up_matmul(spec).projections, *down_matmul(spec).projections)
-    changes = {name: replace(each, weight=each.copy, copy=None) for name, each in named if each.copy}
+    changes = {name: replace(it, weight=it.copy, copy=None) for name, it in spec.named_projections.items() if it.copy}
     return replace(spec, **changes)  # type: ignore[arg-type]
 
 

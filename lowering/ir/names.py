@@ -12,7 +12,7 @@ from moe_compiler.lowering.ir.sizes import Size
 
 def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
     """An equal spec whose operands are named for their roles, and whose sizes are `Size`s. Given names are kept."""
-    projections = {symbol.name: each for symbol, each in spec.branches.items()} | {"down": spec.down}
+    projections = spec.named_projections
     roles = [(name, kind_of_weights, each.weight) for name, each in projections.items()]
     kinds = ("scales", "zeros", "global_scales", "bias", "copy")
     roles += [(name, kind, getattr(each, kind)) for kind in kinds for name, each in projections.items()]

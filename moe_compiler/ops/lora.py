@@ -141,15 +141,14 @@ def _run(
     if drops_slowly or any(each.narrow.dtype != x.dtype for each in adapters):
         return _run_beside_kernels(x, ids, weights, tensors, spec, adapters)
     first, second = ([each for each in adapters if (each.place == SECOND_LAYER) is layer] for layer in (False, True))
-    tensors, terms = (
-        [*tensors, *_joined(first, _segment_count(spec)), *_joined(second, 1)],
-        (_terms(first), _terms(second)),
-    )
+    terms = _terms(first), _terms(second)
+    tensors = [*tensors, *_joined(first, _segment_count(spec)), *_joined(second, 1)]
+    spec = _with_terms(spec, terms)
     if not any(map(has_dropout, terms)):
-        return run_experts(x, ids, weights, tensors, _with_terms(spec, terms))
+        return run_experts(x, ids, weights, tensors, spec)
     # Inference would cut many tokens into chunks, and so give a checkpointed call other masks than its recomputation.
     seed = torch.randint(torch.iinfo(torch.int64).max, (1,), device=x.device)
-    return TrainingCall(ids, weights, [*tensors, seed], _with_terms(spec, terms)).run(x)
+    return TrainingCall(ids, weights, [*tensors, seed], spec).run(x)
 
 
 def _terms(adapters: list[Adapter]) -> Terms:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_compiler.codegen.formats.reader import PairCode, emit_ptx, plus_ptx, times_ptx, twice
+from moe_compiler.codegen.formats.reader import PAIR_TYPES, PairCode, emit_ptx, plus_ptx, times_ptx, twice
 from moe_compiler.codegen.parts.source import Source, times, triton_type
 from moe_compiler.lowering.ir.formats import Format
 
@@ -49,8 +49,7 @@ class Unpack:
             source.add("words = block[:, None, :]")
             source.add(f"shift = {storage.bits} * tl.arange(0, {storage.per_word})[None, :, None]")
             if self.pair and self.form.scales_in_fp32:
-                self._emit_pairs(source, self.pair.lines, torch.float16, [])
-                source.add("values *= scales[:, :, :, None]")
+                self._emit_pairs(source, [*self.pair.lines, *self._scaling_in_fp32], {"scales": "r"})
             elif self.pair:
                 self._emit_scaled_pairs(source, self.pair)
             else:
@@ -74,14 +73,23 @@ class Unpack:
             scales = "scales" if self.shortfall == 1 else f"(scales * 2.0**{math.log2(self.shortfall):.0f})"
             source.add(f"scales = {scales}.to({kind})")
             lines.append(times_ptx(given["scales"], dtype))
-        self._emit_pairs(source, lines, dtype, names)
+        self._emit_pairs(source, lines, dict.fromkeys(names, "h"))
 
-    def _emit_pairs(self, source: Source, lines: list[str], dtype: torch.dtype, names: list[str]) -> None:
-        is_packed, kind = self.form.storage.is_packed, triton_type(dtype)
+    @property
+    def _scaling_in_fp32(self) -> list[str]:
+        """From a pair in fp16 to the pair of weights."""
+        return [
+            "{ .reg .b16 even, odd; mov.b32 {even, odd}, values; cvt.f32.f16 a, even; cvt.f32.f16 b, odd; }",
+            f"mul.f32 a, a, $4; mul.f32 b, b, $4; cvt.rn.{PAIR_TYPES[self.dtype]}.f32 values, b, a;",
+        ]
+
+    def _emit_pairs(self, source: Source, lines: list[str], registers: dict[str, str]) -> None:
+        """`registers` has the further arguments of the PTX, each with its constraint."""
+        is_packed, kind = self.form.storage.is_packed, triton_type(self.dtype)
         first = f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"
         emit_ptx(source, [first, *lines, "mov.b32 {$0, $1}, values;"])
-        constraints = f"=h,=h,{'r' if is_packed else 'h'},r{',h' * len(names)}"
-        arguments = ", ".join(["words", "shift", *names])
+        constraints = ",".join(["=h", "=h", "r" if is_packed else "h", "r", *registers.values()])
+        arguments = ", ".join(["words", "shift", *registers])
         source.add(f"""
             even, odd = tl.inline_asm_elementwise(CODE, "{constraints}", [{arguments}], ({kind}, {kind}), True, 1)
             values = tl.join(even, odd)

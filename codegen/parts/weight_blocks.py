@@ -103,8 +103,11 @@ class WeightBlocks:
         if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
             start = _pointing_to(torch.int32, plus(self._start(view), in_group))
             return f"(tl.load({start} + (output >> 2)) >> place % 4 * 8).to({triton_type(dtype)})"
+        return load(self.address_for_outputs(view, group))
+
+    def address_for_outputs(self, view: View, group: str) -> str:
         row = grouped(over("output", self.storage.scale_rows))
-        return load(plus(self._start(view), times(row, view.out_stride), in_group))
+        return plus(self._start(view), times(row, view.out_stride), group and times(group, view.in_stride))
 
     def emit_results(self, source: Source, total: str) -> None:
         """Define each projection's `[ROWS, columns]`, from a product of `[outputs, ROWS]`."""

@@ -38,6 +38,14 @@ def emit_after_last_matmul(source: Source, settings: Settings) -> None:
         """)
 
 
+def emit_load_directly(source: Source) -> None:
+    if not source.defines("load_directly"):
+        with source.kernel("load_directly", ["at"], "Load fp32 values into registers, unseen by Triton's pipeline."):
+            source.add(
+                'return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [at], tl.float32, True, 1)'
+            )
+
+
 @dataclass(frozen=True)
 class WideningLoop:
     """Prints the loop, which defines each projection's result. The code in scope has `expert` and `first_column`."""
@@ -53,6 +61,8 @@ class WideningLoop:
     def emit_helpers(self, source: Source) -> None:
         if self.step.loop == "widening_ahead":
             emit_after_last_matmul(source, self.settings)
+        if self._fetches_scales_itself:
+            emit_load_directly(source)
         emit_scale_of(source, self.form, self.settings.native_fp8)
         if not self._unpack.pair:
             emit_widen(source, self.step.spec, self.settings)
@@ -60,8 +70,10 @@ class WideningLoop:
 
     def emit_loop(self, source: Source, header: str) -> None:
         self._emit_start(source)
+        if self._fetches_scales_itself:
+            source.add(f"start = 0\nnext_scales = {self._scales('start')}")
         with source.block(header):
-            self._emit_loads(source)
+            self._emit_loads(source, scales_ahead=self._fetches_scales_itself)
             source.add(f"rows = {self._rounded(self.rows.load('start'))}")
             if self.step.loop == "widening_ahead":
                 source.add("block = after_last_matmul(block, start)")
@@ -87,6 +99,13 @@ class WideningLoop:
     def _iterations(self) -> dict[str, int]:
         starts = range(0, self.step.matmul.depth, self.step.tile.depth)
         return {f"rows{index}": start for index, start in enumerate(starts)}
+
+    @property
+    def _fetches_scales_itself(self) -> bool:
+        """If a block has fewer scales than the program has threads, Triton 3.6 fetches each 16 times over."""
+        view, are_few = self._blocks.first.scales, self._blocks.outputs < 32 * self.step.tile.warps
+        is_fp32 = view is not None and self.step.spec.operands[view.operand].dtype == torch.float32
+        return self.form.scales_in_fp32 and is_fp32 and are_few and self._unpack.pair is not None
 
     @property
     def _single_words(self) -> WeightBlocks:
@@ -116,7 +135,7 @@ class WideningLoop:
             source.add(f"run = tl.arange(0, {storage.per_word})[None, :] * {storage.words}  # its first feature")
         source.add(f"total = tl.zeros(({self._blocks.outputs}, ROWS), tl.float32)")
 
-    def _emit_loads(self, source: Source) -> None:
+    def _emit_loads(self, source: Source, scales_ahead: bool = False) -> None:
         blocks, form = self._blocks, self.form
         feature = "start + run" if form.storage.is_packed else "start"
         source.add(f"block = {blocks.block()}")
@@ -127,6 +146,9 @@ class WideningLoop:
                 is_early = tl.arange(0, {blocks.across})[None, None, :] < {blocks.across // 2}
                 scales = tl.where(is_early, early_scales, late_scales)
             """)
+        elif scales_ahead:
+            following = f"tl.minimum(start + {self.step.tile.depth}, {self.step.matmul.depth} - 1)"
+            source.add(f"scales = next_scales\nnext_scales = {self._scales(following)}")
         elif form.group:
             source.add(f"scales = {self._scales(feature)}")
         if view := blocks.first.zeros:
@@ -134,9 +156,11 @@ class WideningLoop:
             source.add(f"zeros = {zeros}.to(tl.float32)[:, :, None]")
 
     def _scales(self, feature: str) -> str:
-        assert self._blocks.first.scales
-        stored = self._blocks.for_outputs(self._blocks.first.scales, over(feature, self.form.group))
-        return f"{as_scale(self.form, stored)}[:, :, None]"
+        view, group = self._blocks.first.scales, over(feature, self.form.group)
+        assert view
+        if self._fetches_scales_itself:
+            return f"load_directly({self._blocks.address_for_outputs(view, group)})[:, :, None]"
+        return f"{as_scale(self.form, self._blocks.for_outputs(view, group))}[:, :, None]"
 
     def _emit_product(self, source: Source, rows: str) -> None:
         values = f"{self._unpack.name}({', '.join(self._unpack.parameters)})"

@@ -25,6 +25,7 @@ COMBINE_COLUMNS = 1024  # of one token, for each program of `Spread` and `Combin
 HOST_BOUND_ROWS = 96  # up to here, a training step would wait for the host to describe its rows to TMA
 MAX_ROW_IN_8_BITS = 2**15  # features that one program quantises with one scale
 DENSE_ROWS = tiles.MANY_ROWS  # above it, converting the weights once beats converting them in every tile
+LONG_ROWS = 768  # where the last bucket starts
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def token_buckets(spec: BlockSpec) -> list[int]:
 def _buckets(spec: Routing, pair_bytes: int) -> list[int]:
     experts = spec.experts * spec.sparsity
     decode = max(1, experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, 768)]
+    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, LONG_ROWS)]
     pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * experts)
     chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
     return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.slots, chunk]})
@@ -158,8 +159,7 @@ def grouped(
     rows, form = spec.rows_per_expert(max_tokens), spec.format
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in through_copies(spec).projections)
-    widens_quickly = form and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2 and not form.scales_in_fp32
-    repays_a_copy = bool(trains and form) or (rows > DENSE_ROWS and not widens_quickly)
+    repays_a_copy = bool(trains and form) or rows > _most_rows_without_a_copy(spec, target)
     densifies = converts and not in_8_bits and not spec.shared and repays_a_copy
     read, chosen = as_read(spec, densifies, in_8_bits), []
     for matmul in (up_matmul(read), down_matmul(read)):
@@ -177,6 +177,13 @@ def grouped(
         in_8_bits=in_8_bits,
         **settings(spec, target, max_tokens, aligned, tf32)._asdict(),
     )
+
+
+def _most_rows_without_a_copy(spec: BlockSpec, target: Target) -> float:
+    """For each expert. Hopper widens most formats so quickly in each tile that `densify` never pays."""
+    if not (spec.format and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2):
+        return DENSE_ROWS
+    return LONG_ROWS if spec.format.scales_in_fp32 else math.inf
 
 
 def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned: bool) -> bool:

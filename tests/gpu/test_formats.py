@@ -19,6 +19,16 @@ def test_each_kernel_form_in_bf16(format):
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.parametrize(("inner", "dtype"), [(320, torch.bfloat16), (200, torch.bfloat16), (384, torch.float16)])
+def test_fp8_blocks_with_float_activations_and_many_rows(inner, dtype):
+    """Up to an inner size of 256, the second matmul keeps its rows."""
+    case = Quantized("fp8_block", activations="float", experts=4, hidden=576, inner=inner, dtype=dtype)
+    layer = QuantizedLayer(case, "cuda")
+    for tokens in (1000, 2000):  # widened in each tile, and densified
+        inputs = layer.inputs(tokens)
+        assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("activations", ["float", "fp8"])
 def test_long_loops_over_mxfp4_repeat_exactly(activations):
     """They would not, if a matmul still read the registers that the next block is widened into."""

@@ -160,6 +160,15 @@ def test_weights_are_widened_in_registers_and_their_scales_fetched_ahead(name, a
         assert not any(re.search(r"st\.shared|stmatrix|ld\.global", loop) for loop in loops)
 
 
+@pytest.mark.parametrize("inner", [256, 768])
+def test_fp8s_few_scales_go_straight_to_registers(inner):
+    """Through shared memory, Triton 3.6 copies each of them 16 times in every iteration."""
+    plain = Layer(replace(QWEN, inner=inner), "meta").spec
+    spec = quantized_spec(plain, make_format("fp8_block", None, "float", False))
+    ptx = compile_and_check(spec, "sm_90", 4096)["down_matmul"].asm["ptx"]
+    assert LEFT_FACTOR_IN_REGISTERS.search(ptx) and "ld.global.nc" in ptx and not re.search(r"cp\.async\.c[ag]", ptx)
+
+
 def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():
     plain = Layer(replace(QWEN, experts=256, hidden=7168, inner=256), "meta").spec
     spec = quantized_spec(plain, make_format("fp8_block", None, None, False))

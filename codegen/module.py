@@ -42,6 +42,7 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.QuantizeTokens: conversions.QuantizeTokensPrinter,
     steps.QuantizeRows: conversions.QuantizeRowsPrinter,
     steps.ScaleRanges: conversions.ScaleRangesPrinter,
+    steps.Transpose: conversions.TransposePrinter,
     steps.Spread: combine.SpreadPrinter,
     steps.Combine: combine.CombinePrinter,
     steps.Clear: combine.ClearPrinter,

@@ -1,4 +1,4 @@
-"""Kernels that prepare a matmul's factors: weights in the tokens' dtype, rows in 8 bits, and the ranges of scales."""
+"""Kernels that prepare a matmul's factors: in another dtype or order, in 8 bits, and the ranges of their scales."""
 
 from __future__ import annotations
 
@@ -64,6 +64,25 @@ class DensifyPrinter(Printer[steps.Densify]):
                     source.add(f"at = {address}")
                     source.add(f"values = {values}.to(tl.float32) * {scales}" if scales else f"values = {values}")
                     source.add(f"tl.store(at, values{masked})")
+
+
+class TransposePrinter(Printer[steps.Transpose]):
+    def arguments(self) -> dict[str, str]:
+        return by_name("matrix", "out")
+
+    def emit(self, source: Source) -> None:
+        rows, columns, block = self.step.rows, self.step.columns, self.step.block
+        program, across = wide("tl.program_id(0)", needs_int64(rows * columns)), ceil_div(columns, block)
+        inside = mask(
+            overhangs(rows, block) and f"(row < {rows})", overhangs(columns, block) and f"(column < {columns})"
+        )
+        with self.kernel(source, f"A block of {block} by {block}."):
+            source.add(f"""
+                row = {over(program, across)} * {block} + tl.arange(0, {block})[:, None]
+                column = {plus(block_start(program, across, block), f"tl.arange(0, {block})[None, :]")}
+                values = tl.load(matrix + row * {columns} + column{inside})
+                tl.store(out + column * {rows} + row, values{inside})
+            """)
 
 
 class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):

@@ -12,7 +12,7 @@ from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_awaited_dot, emit_dot_helpers
 from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
-from moe_compiler.codegen.parts.source import Source, counted, mask, over, plus, times, triton_type
+from moe_compiler.codegen.parts.source import Source, counted, grouped, mask, over, plus, times, triton_type
 from moe_compiler.lowering.ir.block import Item
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule import steps
@@ -128,7 +128,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
         piece, dtype = tile.columns // tile.pieces, triton_type(self.step.spec.operands[self.step.view.operand].dtype)
         emit_split(source, "total", tile.rows, tile.columns, tile.pieces)
         with source.block(f"for piece in tl.static_range({tile.pieces}):"):
-            source.add(f"result = total_pieces[piece].to({dtype})")
+            source.add(f"result = {grouped(scaled('total_pieces[piece]', self.step.scale))}.to({dtype})")
             if tile.tma_store:
                 place = ", ".join(self._as_stored("top", f"first_column + piece * {piece}"))
                 result = "result" if self.step.right.gradient_stride == 1 else "result.T"

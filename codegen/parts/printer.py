@@ -33,8 +33,13 @@ class Printer(ABC, Generic[StepType]):
     def kernel(self, source: Source, doc: str, waits: bool = True) -> Iterator[None]:
         """Open the step's kernel. Unless it `waits` at once, it must call `follow_previous_kernel` itself."""
         with source.kernel(self.step.launch.kernel, list(self.arguments()), doc):
-            source.follow_previous_kernel(waits and self.settings.dependent_launch)
-            yield
+            if self.step.overlaps_previous and self.settings.dependent_launch:
+                source.add("gdc_launch_dependents()")
+                yield
+                source.add("gdc_wait()  # the next kernel waits for this one alone")
+            else:
+                source.follow_previous_kernel(waits and self.settings.dependent_launch)
+                yield
 
 
 def by_name(*names: str | bool) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""The programs that run a block: one for inference, and four for training.
+"""The programs that run a block: one for inference, and those for training.
 
-Training cuts the block at the pre-activations, so that autograd can free them early.
+The backward is cut at the pre-activations, so that they can be freed early. So is the forward of a compiled graph.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ from moe_compiler.lowering.schedule.tiles import main_loop
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
 D_WEIGHTS = Allocate("d_weights", "weights", ("weights.shape[0]", "weights.shape[1]"))
 _SORTED = SortedPairs._fields
+_SIZES = Let("tokens, pairs", "weights.shape[0], weights.numel()")
 
 
 def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
@@ -51,6 +52,18 @@ def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
     return Program(doc, parameters, tuple(steps), _settings(schedule), "out", spec)
 
 
+def training_program(spec: BlockSpec, schedule: Training) -> Program:
+    """Both layers. After the result comes what the backward needs, with LoRA's first product for each layer or None."""
+    spec = with_names(spec)
+    first = _first_layer(spec, schedule.forward, keeps_pre=True)
+    second = _second_layer(spec, schedule.forward, takes_out=False)
+    kept = [name if terms else "None" for name, terms in zip(("up_narrowed", "narrowed"), spec.terms, strict=True)]
+    steps = [_SIZES, *first, *[Let("up_narrowed", "narrowed")] * bool(spec.terms[0]), *second]
+    parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))))
+    doc, result = "From the tokens to the result, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
+    return Program(doc, parameters, tuple(steps), _settings(schedule.forward), result, spec)
+
+
 def up_program(spec: BlockSpec, schedule: Training) -> Program:
     spec = with_names(spec)
     steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "From the tokens to the activations."
@@ -63,7 +76,7 @@ def down_program(spec: BlockSpec, schedule: Training) -> Program:
     return _training(spec, schedule, down_matmul, doc, ["h", "weights", *_SORTED], steps, "out")
 
 
-def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> Program:
+def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_kept: bool = False) -> Program:
     spec = with_names(spec)
     down, tile, is_weighted = spec.down, schedule.inner_gradient, spec.weight_at == "output"
     trains_matrix, d_out = down.weight.operand in needs.operands, Factor("d_out", spec.out_features, is_gathered=True)
@@ -93,7 +106,7 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> 
         bias_of = spec if down.bias and is_weighted else None
         steps += [D_WEIGHTS, kernel.RoutingGradient(spec, spec.out_features, partials, False, bias_of, spec.scale)]
     steps += _allocate_gradients(spec, needs)
-    steps += lora.gradients(needs, h := Factor("h", spec.inner), d_out, weighted=False)
+    steps += lora.gradients(needs, h := Factor("h", spec.inner), d_out, is_kept)
     if trains_matrix:
         wanted = schedule.weight_gradient
         steps.append(kernel.WeightGradient.fitted(spec, "down_gradient", down.weight, False, d_out, h, wanted))
@@ -102,11 +115,12 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> 
         steps.append(
             kernel.BiasGradient(spec, "down_bias_gradient", down.bias, is_weighted, d_out, columns, spec.scale)
         )
-    inputs, doc = ["d_out", "pre", "ids", "weights", *_SORTED], "From the result's gradient to the pre-activations'."
+    inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *["kept"] * is_kept]
+    doc = "From the result's gradient to the pre-activations'."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
 
 
-def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> Program:
+def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_kept: bool = False) -> Program:
     spec = with_names(spec)
     forward, matmul, is_weighted = schedule.forward, up_matmul(spec), spec.weight_at == "input"
 
@@ -128,7 +142,7 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> Pr
         if needs.routing:
             steps += [D_WEIGHTS, kernel.RoutingGradient(spec, spec.hidden, dots_rows=True)]
         steps.append(Free(("y",), "before the weights' gradients take its place"))
-    steps += [*_allocate_gradients(spec, needs), *lora.gradients(needs, x, Factor("d_pre", width), is_weighted)]
+    steps += [*_allocate_gradients(spec, needs), *lora.gradients(needs, x, Factor("d_pre", width), is_kept)]
     for segment in (segment for segment in segments(matmul) if segment.view.operand in needs.operands):
         start, name = min(columns[name].start for name in segment.names), f"{segment.name}_gradient"
         d_pre, wanted = (
@@ -140,7 +154,8 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs) -> Pr
         if (bias := projection.bias) and bias.operand in needs.operands:
             d_pre, own = Factor("d_pre", width), range(width)[columns[name]]
             steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own))
-    inputs, doc = ["d_pre", "x", "weights", *_SORTED], "From the pre-activations' gradient to the tokens'."
+    inputs = ["d_pre", "x", "weights", *_SORTED, *["kept"] * is_kept]
+    doc = "From the pre-activations' gradient to the tokens'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))
 
 
@@ -182,7 +197,9 @@ def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[St
     if in_8_bits:
         steps += [*_allocate_rows(spec, "x8", "tokens", spec.hidden, in_8_bits), kernel.QuantizeTokens(spec)]
     elif schedule.in_8_bits:
-        steps += _before_widening_to_fp8(spec, up_matmul(spec))
+        steps += [*_quantize_rows(spec, up_matmul(spec)), *_scale_ranges(spec, up_matmul(spec))]
+    if main_loop(schedule.down, schedule.in_8_bits) == "widening_to_fp8":  # here, it runs beside the sort
+        steps += _scale_ranges(spec, down_matmul(spec))
     steps += LowRankSteps(spec, up_matmul(spec), schedule).forward(Factor("x", spec.hidden, is_gathered=True))
     return steps + _reading_weights(spec, schedule, up_matmul, multiply)
 
@@ -194,7 +211,7 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
         down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
         if not down.widens_to_fp8:
             return [down]
-        return [*_before_widening_to_fp8(spec, down.matmul), down, Free(("h8",))]
+        return [*_quantize_rows(spec, down.matmul), down, Free(("h8",))]
 
     return [
         Allocate("y", "h", ("pairs", spec.out_features), spec.dtype),
@@ -236,15 +253,18 @@ def _allocate_rows(spec: BlockSpec, name: str, rows: str, width: int, in_8_bits:
     return [values, Allocate(f"{name}_scales", "x", (rows, ceil_div(width, BLOCK)), torch.float32)]
 
 
-def _before_widening_to_fp8(spec: BlockSpec, matmul: Matmul) -> list[Step]:
-    rows, ranges = kernel.QuantizeRows(spec, matmul), kernel.ScaleRanges(spec, matmul)
+def _quantize_rows(spec: BlockSpec, matmul: Matmul) -> list[Step]:
+    rows = kernel.QuantizeRows(spec, matmul)
     return [
         Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.depth)), torch.float8_e4m3fn),
         Allocate(f"{rows.tensor}8_scales", "x", (rows.count,), torch.float32),
         rows,
-        Allocate(f"{matmul.name}_ranges", "x", (spec.experts, matmul.outputs), torch.int16),
-        ranges,
     ]
+
+
+def _scale_ranges(spec: BlockSpec, matmul: Matmul) -> list[Step]:
+    ranges = Allocate(f"{matmul.name}_ranges", "x", (spec.experts, matmul.outputs), torch.int16)
+    return [ranges, kernel.ScaleRanges(spec, matmul)]
 
 
 def _allocate_out(spec: BlockSpec, unless_given: bool) -> Step:
@@ -264,9 +284,8 @@ def _gradients(spec: BlockSpec, rows: str, needs: Needs) -> str:
 def _training(
     spec: BlockSpec, schedule: Training, layer: Layer, doc: str, inputs: list[str], steps: Sequence[Step], result: str
 ) -> Program:
-    sizes = Let("tokens, pairs", "weights.shape[0], weights.numel()")
     parameters = (*inputs, *spec.parameters(layer(spec).operands))
-    return Program(doc, parameters, (sizes, *steps), _settings(schedule.forward), result, spec)
+    return Program(doc, parameters, (_SIZES, *steps), _settings(schedule.forward), result, spec)
 
 
 def _settings(schedule: Schedule) -> Settings:

@@ -1,7 +1,7 @@
 """The steps that LoRA adds to a layer.
 
 Each direction narrows its rows to the rank, into `narrowed`, and the layer's own matmul widens them in its accumulator.
-The backward narrows the layer's inputs once more, for the wide factor's gradient, so that the forward saves nothing.
+The wide factor's gradient needs the forward's `narrowed`. An eager step keeps it; a compiled one narrows again.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.low_rank import flipped
 from moe_compiler.lowering.ir.matmuls import Matmul, narrowing, transposed
+from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.schedule import tiles
 from moe_compiler.lowering.schedule.choose import Grouped
 from moe_compiler.lowering.schedule.program import Allocate, Needs, Step
@@ -34,21 +35,28 @@ class LowRankSteps:
     def backward(self, d_outputs: Factor) -> list[Step]:
         return self._narrow(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
 
-    def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, weighted: bool) -> list[Step]:
-        """These follow `backward`, whose result the first of them reads."""
+    def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, is_kept: bool) -> list[Step]:
+        """These follow `backward`, whose result the first of them reads. `is_kept`: the tensor `kept` is given."""
         if not (factors := self.matmul.low_rank):
             return []
         spec, narrowed, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
         tile = tiles.factor_gradient_tile(spec, spec.rows_per_expert(self.schedule.max_tokens))
-        for view, rows, dropout, before in [
-            (flipped(factors.narrow), inputs, factors if factors.seed else None, []),
-            (factors.wide, d_outputs, None, self.forward(inputs)),
-        ]:
-            if view.operand in needs.operands:
-                name = f"{spec.names[view.operand]}_gradient"
-                gradient = WeightGradient.fitted(spec, name, view, weighted, rows, narrowed, tile)
-                steps += [*before, replace(gradient, dropout=dropout)]
-        return steps
+        on_input = self.matmul.is_first and spec.weight_at == "input"
+
+        def gradient(view: View, weighted: bool, rows: Factor, thin: Factor) -> WeightGradient:
+            return WeightGradient.fitted(spec, f"{spec.names[view.operand]}_gradient", view, weighted, rows, thin, tile)
+
+        if factors.narrow.operand in needs.operands:
+            narrow = gradient(flipped(factors.narrow), on_input, inputs, narrowed)
+            steps.append(replace(narrow, dropout=factors if factors.seed else None))
+        if factors.wide.operand not in needs.operands:
+            return steps
+        if not is_kept:
+            return [*steps, *self.forward(inputs), gradient(factors.wide, on_input, d_outputs, narrowed)]
+        # The backward's `h` has the routing weight and the block's scale in it, and the forward's had not.
+        on_output = not self.matmul.is_first and spec.weight_at == "output"
+        wide = gradient(factors.wide, on_input or on_output, d_outputs, replace(narrowed, name="kept"))
+        return [*steps, wide if self.matmul.is_first else replace(wide, scale=spec.scale)]
 
     def _narrow(self, matmul: Matmul, rows: Factor) -> list[Step]:
         if not (factors := matmul.low_rank):

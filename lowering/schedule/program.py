@@ -60,6 +60,11 @@ class KernelStep(Step, ABC):
     def launches(self) -> tuple[Launch, ...]:
         return (self.launch,)
 
+    @property
+    def overlaps_previous(self) -> bool:
+        """May it run beside the steps before it, back to the sort? It must touch none of their tensors but `x`."""
+        return False
+
 
 @dataclass(frozen=True)
 class Let(Step):

@@ -50,6 +50,12 @@ def row_dots_program(target: Target, top_k: int, width: int) -> Program:
     return _by_token(target, top_k, doc, ["x", "y", "position", "weights"], steps, "d_weights")
 
 
+def transpose_program(target: Target, rows: int, columns: int) -> Program:
+    step = kernel.Transpose(Size(rows, "rows"), Size(columns, "columns"))
+    doc = f"Write the {rows} by {columns} entries at `matrix` to `out`, column after column."
+    return Program(doc, ("matrix", "out"), (step,), Settings(dependent_launch=target.dependent_launch))
+
+
 def grouped_gemm_program(target: Target, weight: Operand, max_rows: int, aligned: bool, tf32: bool) -> Program:
     experts, matmul = _one_layer(weight)
     wanted = tiles.forward_tile(matmul, target, experts.rows_per_expert(max_rows))

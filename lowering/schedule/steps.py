@@ -189,6 +189,7 @@ class QuantizeTokens(KernelStep):
 
     spec: BlockSpec
     groups: int = 32  # for each program
+    overlaps_previous = True
 
     @property
     def launch(self) -> Launch:
@@ -201,6 +202,10 @@ class QuantizeRows(KernelStep):
 
     spec: BlockSpec
     matmul: Matmul
+
+    @property
+    def overlaps_previous(self) -> bool:
+        return self.matmul.is_first
 
     @property
     def tensor(self) -> str:
@@ -231,12 +236,26 @@ class ScaleRanges(KernelStep):
     spec: BlockSpec
     matmul: Matmul
     columns: int = 512
+    overlaps_previous = True
 
     @property
     def launch(self) -> Launch:
         return Launch(
             f"{self.matmul.name}_scale_ranges", (ceil_div(self.matmul.outputs, self.columns), self.spec.experts)
         )
+
+
+@dataclass(frozen=True)
+class Transpose(KernelStep):
+    """From `matrix`, of `rows` by `columns`, to `out`, of `columns` by `rows`."""
+
+    rows: int
+    columns: int
+    block: int = 64  # rows and columns for each program
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("transpose", (ceil_div(self.rows, self.block) * ceil_div(self.columns, self.block),))
 
 
 @dataclass(frozen=True)
@@ -333,6 +352,7 @@ class WeightGradient(KernelStep):
     right: Factor
     tile: Tile  # its rows and columns are the gradient's, and its depth runs over the expert's rows
     dropout: LowRank | None = None  # whose masks `left` takes, where `right` has its ranks
+    scale: float = 1.0
 
     @classmethod
     def fitted(

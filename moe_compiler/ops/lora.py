@@ -26,6 +26,7 @@ from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
 from .experts import run_experts
 from .training import TrainingCall
+from .transposes import with_experts_first
 
 SECOND_LAYER = -1  # as an adapter's place; those of the first layer are the numbers of its segments
 
@@ -59,6 +60,7 @@ class Adapted:
         for operand, layers, name in active:
             is_transposed, place, moves, outputs = _layout(spec, base_spec, operand)
             narrow, wide, scale = _factors(layers, name, is_transposed, x)
+            wide = with_experts_first(wide, ids)
             flat += [narrow, _with_rows_moved(wide, moves, outputs) if moves else wide]
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
@@ -115,7 +117,7 @@ def _factors(layers: list[Any], name: str, is_transposed: bool, x: Tensor) -> tu
     dtype = _arithmetic_dtype(x, narrow.dtype)
     if narrow.dtype != dtype:  # one copy for both changes
         narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
-    return narrow.contiguous(), wide.contiguous(), scale
+    return narrow.contiguous(), wide, scale
 
 
 def _arithmetic_dtype(x: Tensor, stored: torch.dtype) -> torch.dtype:

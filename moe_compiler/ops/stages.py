@@ -2,7 +2,7 @@
 
 Between forward and backward there remain the pre-activations, the sorted pairs and, if a gradient needs them, the
 tokens. Their shapes do not depend on the routing. The ops' schemas, which exported graphs hold, call the sorted
-pairs `plan`.
+pairs `plan`. After them, a backward's `plan` may have LoRA's first product, as the forward kept it.
 """
 
 from __future__ import annotations
@@ -45,9 +45,9 @@ def matmuls(spec: str) -> tuple[Matmul, Matmul]:
     return up_matmul(BlockSpec.parse(spec)), down_matmul(BlockSpec.parse(spec))
 
 
-def backward_reads_tokens(spec: str, weights: Tensor, tensors: Tensors) -> bool:
+def backward_reads_tokens(spec: str, trains_weights: bool, tensors: Tensors) -> bool:
     """Must the tokens be saved? Only the gradients of the first matrices, and of weights on the input, read them."""
-    return weights.requires_grad or any_require_gradients(map(tensors.__getitem__, _first_matrices(spec)))
+    return trains_weights or any_require_gradients(map(tensors.__getitem__, _first_matrices(spec)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,8 +109,8 @@ def _down_backward(
     spec: str,
     needs: int,
 ) -> list[Tensor]:
-    pairs, wanted = SortedPairs(*plan), _needs(needs, spec, 1)
-    gradients = stage_runner(spec, weights).down_backward(d_out, pre, ids, weights, pairs, tensors, wanted)
+    pairs, wanted = SortedPairs._make(plan[:4]), _needs(needs, spec, 1)
+    gradients = stage_runner(spec, weights).down_backward(d_out, pre, ids, weights, pairs, tensors, wanted, *plan[4:])
     if wanted.rows and torch.is_anomaly_enabled():  # it would stop at the rows that nothing writes or reads
         gradients[0].masked_fill_(torch.arange(len(pre), device=pre.device)[:, None] >= pairs.starts[-1], 0)
     return gradients
@@ -119,8 +119,8 @@ def _down_backward(
 def _up_backward(
     d_pre: Tensor, x: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str, needs: int
 ) -> list[Tensor]:
-    wanted = _needs(needs, spec, 0)
-    return stage_runner(spec, weights).up_backward(d_pre, x, weights, SortedPairs(*plan), tensors, wanted)
+    pairs, wanted = SortedPairs._make(plan[:4]), _needs(needs, spec, 0)
+    return stage_runner(spec, weights).up_backward(d_pre, x, weights, pairs, tensors, wanted, *plan[4:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -140,11 +140,11 @@ def _gradient_shapes(stage: int, rows: Tensor, weights: Tensor, spec: str, bits:
     return like + [rows.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
 
 
-def _gradients(spec: str, stage: int, op: Callable[[int], list[Tensor]], wanted: Wanted) -> Gradients:
+def _gradients(spec: str, stage: int, wanted: Wanted, op: Callable[..., list[Tensor]], *inputs: Any) -> Gradients:
     """Call a backward op for what is wanted, and hand out its results."""
     bits, places = _places(spec, stage, wanted)
     gradients: list[Any] = [None] * (2 + len(wanted.tensors))
-    for place, result in zip(places, op(bits), strict=True):
+    for place, result in zip(places, op(*inputs, spec, bits), strict=True):
         gradients[place] = result if type(place) is int else result.unbind()
     return gradients[0], gradients[1], gradients[2:]
 
@@ -160,30 +160,44 @@ def _places(spec: str, stage: int, wanted: Wanted) -> tuple[int, list[int | slic
     return sum(1 << bit for bit in asked), [places[bit] for bit in asked]
 
 
-def up_gradients(spec: str, d_pre: Tensor | None, wanted: Wanted, x: Tensor | None, *saved: Tensor) -> Gradients:
-    """`saved` has the routing weights, the sorted pairs and the first layer's tensors."""
+def up_gradients(
+    spec: str,
+    d_pre: Tensor | None,
+    wanted: Wanted,
+    x: Tensor | None,
+    weights: Tensor,
+    plan: list[Tensor],
+    tensors: list[Tensor],
+) -> Gradients:
     if d_pre is None:
         return None, None, [None] * len(wanted.tensors)
-    weights, pairs, tensors, block = saved[0], saved[1:5], saved[5:], BlockSpec.parse(spec)
     if is_higher_order(d_pre):
+        block = BlockSpec.parse(spec)
         if x is None:  # the stage is linear in the tokens, so any will do
             x = weights.new_zeros((len(weights), block.hidden), dtype=d_pre.dtype, requires_grad=wanted.rows)
-        stage = functools.partial(Portable(block).to_pre_activations, SortedPairs(*pairs))
+        stage = functools.partial(Portable(block).to_pre_activations, SortedPairs._make(plan[:4]))
         return _replayed(stage, d_pre, wanted, x, weights, *tensors)
     run = up_backward if is_watched(d_pre) else _up_backward
-    x = d_pre.new_empty((0, block.hidden)) if x is None else x
-    return _gradients(spec, 0, functools.partial(run, d_pre, x, weights, [*pairs], [*tensors], spec), wanted)
+    x = d_pre.new_empty((0, BlockSpec.parse(spec).hidden)) if x is None else x
+    return _gradients(spec, 0, wanted, run, d_pre, x, weights, plan, tensors)
 
 
-def down_gradients(spec: str, d_out: Tensor, wanted: Wanted, pre: Tensor, ids: Any, *saved: Tensor) -> Gradients:
-    """`saved` has the routing weights, the sorted pairs and the second layer's tensors."""
-    weights, pairs, tensors = saved[0], saved[1:5], saved[5:]
+def down_gradients(
+    spec: str,
+    d_out: Tensor,
+    wanted: Wanted,
+    pre: Tensor,
+    ids: Tensor | None,
+    weights: Tensor,
+    plan: list[Tensor],
+    tensors: list[Tensor],
+) -> Gradients:
     if is_higher_order(d_out):
-        stage = functools.partial(Portable(BlockSpec.parse(spec)).from_pre_activations, SortedPairs(*pairs))
+        stage = functools.partial(Portable(BlockSpec.parse(spec)).from_pre_activations, SortedPairs._make(plan[:4]))
         return _replayed(stage, d_out, wanted, pre, weights, *tensors)
     run = down_backward if is_watched(d_out) else _down_backward
-    ids = pairs[0] if ids is None else ids  # not read then
-    return _gradients(spec, 1, functools.partial(run, d_out, pre, ids, weights, [*pairs], [*tensors], spec), wanted)
+    ids = plan[0] if ids is None else ids  # not read then
+    return _gradients(spec, 1, wanted, run, d_out, pre, ids, weights, plan, tensors)
 
 
 def _replayed(stage: Callable[..., Tensor], gradient: Tensor, wanted: Wanted, *inputs: Tensor) -> Gradients:
@@ -195,15 +209,14 @@ def _save_up(ctx: Any, inputs: Any, output: Any) -> None:
     x, _, weights, tensors, ctx.spec = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    is_read = backward_reads_tokens(ctx.spec, weights, tensors)
+    is_read = backward_reads_tokens(ctx.spec, weights.requires_grad, tensors)
     ctx.save_for_backward(x if is_read else None, weights, *output[2:], *tensors)
 
 
 def _differentiate_up(ctx: Any, d_pre: Tensor | None, *_: None) -> tuple[Any, ...]:
     for_x, _ids, for_weights, for_tensors, _spec = ctx.needs_input_grad
-    d_x, d_weights, d_tensors = up_gradients(
-        ctx.spec, d_pre, Wanted(for_x, for_weights, tuple(for_tensors)), *ctx.saved_tensors
-    )
+    wanted, (x, weights, *rest) = Wanted(for_x, for_weights, tuple(for_tensors)), ctx.saved_tensors
+    d_x, d_weights, d_tensors = up_gradients(ctx.spec, d_pre, wanted, x, weights, rest[:4], rest[4:])
     return d_x, None, d_weights, d_tensors, None
 
 
@@ -215,8 +228,8 @@ def _save_down(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _differentiate_down(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
     for_pre, _, _, for_weights, _, for_tensors, _ = ctx.needs_input_grad
-    wanted = Wanted(for_pre, for_weights, tuple(for_tensors))
-    d_pre, d_weights, d_tensors = down_gradients(ctx.spec, d_out, wanted, *ctx.saved_tensors)
+    wanted, (pre, ids, weights, *rest) = Wanted(for_pre, for_weights, tuple(for_tensors)), ctx.saved_tensors
+    d_pre, d_weights, d_tensors = down_gradients(ctx.spec, d_out, wanted, pre, ids, weights, rest[:4], rest[4:])
     return d_pre, None, None, d_weights, [None] * 4, d_tensors, None
 
 

@@ -41,28 +41,32 @@ class TrainingCall:
         self._spec, self._routed = block.text, weights
         self._keeps_ids, self._weighs_input = backward_reads_ids(block, weights), block.weight_at == "input"
         self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
-        first, second = _places_by_layer(block.text)
-        self._first, self._second = [*map(tensors.__getitem__, first)], [*map(tensors.__getitem__, second)]
+        self._tensors = tensors
 
     def run(self, x: Tensor) -> Tensor:
         if is_watched(x):
             return self.down(*self.up(x))
-        self._keeps_tokens = backward_reads_tokens(self._spec, self._weights_of(0), self._first)
+        self._keeps_tokens = self._reads_tokens(self._tensors_of(0))
         x = self.tokens_to_save(x) if self._keeps_tokens else x
-        return _apply_whole(self, x, self.weights, *self._first, *self._second)[0]
+        return _apply_whole(self, x, self.weights, *self._tensors)[0]
 
     def up(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights = self._weights_of(0)
-        x = self.tokens_to_save(x) if backward_reads_tokens(self._spec, weights, self._first) else x
-        pre, h, *pairs = stages.up(x, self._ids, weights, self._first, self._spec)
+        x = self.tokens_to_save(x) if self._reads_tokens(tensors := self._tensors_of(0)) else x
+        pre, h, *pairs = stages.up(x, self._ids, self._weights_of(0), tensors, self._spec)
         self.pairs = SortedPairs(*pairs)
         return pre, h
 
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
-        return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._second, self._spec)
+        return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._tensors_of(1), self._spec)
 
     def tokens_to_save(self, x: Tensor) -> Tensor:
         return snapshot_of_tokens(x, self._routed)
+
+    def _reads_tokens(self, first: list[Tensor]) -> bool:
+        return backward_reads_tokens(self._spec, self._weighs_input and self.weights.requires_grad, first)
+
+    def _tensors_of(self, stage: int) -> list[Tensor]:
+        return [*map(self._tensors.__getitem__, _places_by_layer(self._spec)[stage])]
 
     def _weights_of(self, stage: int) -> Tensor:
         """One stage gives the routing weights all of their gradient."""
@@ -74,31 +78,30 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        runner = stages.stage_runner(call._spec, weights)
-        pre, h, *pairs = runner.up(x, call._ids, weights, call._first)
-        out = runner.down(h, weights, SortedPairs(*pairs), call._second)
-        ctx.layout = call._spec, len(call._first), call._weighs_input
+        out, pre, *for_backward = stages.stage_runner(call._spec, weights).forward(x, call._ids, weights, tensors)
+        ctx.spec = call._spec
         ctx.set_materialize_grads(False)
-        kept = (x if call._keeps_tokens else None, call._ids if call._keeps_ids else None)
-        ctx.save_for_backward(*kept, pre, weights, *pairs, *tensors)
+        inputs = (x if call._keeps_tokens else None, call._ids if call._keeps_ids else None, weights)
+        ctx.save_for_backward(*inputs, pre, *for_backward, *tensors)
         return out, pre
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-        (spec, count, weighs_input), needs = ctx.layout, ctx.needs_input_grad
-        for_x, for_weights, for_tensors = needs[1], needs[2], needs[3:]
-        x, ids, pre, *saved = ctx.saved_tensors
-        routing, first, second = saved[:5], saved[5 : 5 + count], saved[5 + count :]
-        up = Wanted(for_x, for_weights and weighs_input, for_tensors[:count])
-        down = Wanted(up.rows or up.routing or any(up.tensors), for_weights and not weighs_input, for_tensors[count:])
-        d_weights, d_second = None, list[Tensor | None]([None] * len(second))
+        x, ids, weights, pre, *saved = ctx.saved_tensors
+        spec, pairs, kept, tensors = ctx.spec, saved[:4], saved[4:6], saved[6:]
+        (first, second), (up, down) = _places_by_layer(spec), _wanted_by_layer(spec, ctx.needs_input_grad)
+        up_plan, down_plan = [pairs if each is None else [*pairs, each] for each in kept]
+        d_weights, d_second = None, list[Tensor | None]()
         if d_out is not None:
-            through, d_weights, d_second = stages.down_gradients(spec, d_out, down, pre, ids, *routing, *second)
+            own = [*map(tensors.__getitem__, second)]
+            through, d_weights, d_second = stages.down_gradients(spec, d_out, down, pre, ids, weights, down_plan, own)
             d_pre = through if d_pre is None or through is None else through + d_pre
         del pre
         free_saved_tensors(ctx)  # so that the first layer's gradients can take the pre-activations' place
-        d_x, d_input_weights, d_first = stages.up_gradients(spec, d_pre if down.rows else None, up, x, *routing, *first)
-        return None, d_x, d_input_weights if weighs_input else d_weights, *d_first, *d_second
+        d_pre, own = d_pre if down.rows else None, [*map(tensors.__getitem__, first)]
+        d_x, d_input_weights, d_first = stages.up_gradients(spec, d_pre, up, x, weights, up_plan, own)
+        d_tensors = dict(zip(first + second, d_first + d_second, strict=False))
+        return None, d_x, d_input_weights if up.routing else d_weights, *map(d_tensors.get, range(len(tensors)))
 
 
 _apply_whole = bare_apply(_Whole)
@@ -110,6 +113,15 @@ def _places_by_layer(spec: str) -> list[list[int]]:
     block = BlockSpec.parse(spec)
     groups = block.group(range(block.tensor_count))
     return [[place for index in each.operands for place in groups[index]] for each in stages.matmuls(spec)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _wanted_by_layer(spec: str, needs: tuple[bool, ...]) -> tuple[Wanted, Wanted]:
+    """From the inputs of `_Whole` that need gradients."""
+    (_, for_x, for_weights, *for_tensors), weighs_input = needs, BlockSpec.parse(spec).weight_at == "input"
+    first, second = (tuple(for_tensors[place] for place in places) for places in _places_by_layer(spec))
+    up = Wanted(for_x, for_weights and weighs_input, first)
+    return up, Wanted(up.rows or up.routing or any(first), for_weights and not weighs_input, second)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,7 +24,7 @@ from .loader import Kernels, for_tma, uses_tf32
 from .repeats import Bound
 
 Tensors = Sequence[Tensor]
-Stage = tuple[Any, ...]  # a function of `programs`, and for a backward its `Needs`
+Stage = tuple[Any, ...]  # a function of `programs`, and its further arguments
 MAX_BINDINGS = 1024  # a model needs up to three for each layer, and more if its weights move
 
 
@@ -60,6 +60,10 @@ class Launcher:
         bound = self.kernels.bound(self._forward_program, options, x, ids, weights, *self.operands(tensors)[1])
         return bound and bound._replace(operands=self.operands)
 
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
+        """`up` and `down` in one: the result, `pre`, the sorted pairs, and what each layer's backward may be given."""
+        return self._train((programs.training_program,), None, tensors, weights, x, ids, weights)
+
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
         return self._train((programs.up_program,), self._first, tensors, weights, x, ids, weights)
 
@@ -75,16 +79,24 @@ class Launcher:
         pairs: SortedPairs,
         tensors: Tensors,
         needs: Needs,
+        *kept: Tensor,
     ) -> list[Tensor]:
         d_out = d_out if d_out.dtype is self.spec.dtype else d_out.to(self.spec.dtype)
-        rows = d_out, for_tma(pre), ids, weights, *pairs
-        return self._train((programs.down_backward_program, needs), self._second, tensors, weights, *rows)
+        rows = d_out, for_tma(pre), ids, weights, *pairs, *kept
+        return self._train((programs.down_backward_program, needs, bool(kept)), self._second, tensors, weights, *rows)
 
     def up_backward(
-        self, d_pre: Tensor, x: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors, needs: Needs
+        self,
+        d_pre: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        pairs: SortedPairs,
+        tensors: Tensors,
+        needs: Needs,
+        *kept: Tensor,
     ) -> list[Tensor]:
-        rows = for_tma(d_pre), x, weights, *pairs
-        return self._train((programs.up_backward_program, needs), self._first, tensors, weights, *rows)
+        rows = for_tma(d_pre), x, weights, *pairs, *kept
+        return self._train((programs.up_backward_program, needs, bool(kept)), self._first, tensors, weights, *rows)
 
     def operands(self, tensors: Tensors, indices: tuple[int, ...] | None = None) -> tuple[bool, Tensors]:
         """Whether all tensors are aligned, and the kernels' arguments for them."""
@@ -95,7 +107,9 @@ class Launcher:
             binding = self._bindings[key] = Binding(self.spec, *key, self.device)
         return binding.aligned, binding.arguments(tensors)
 
-    def _train(self, stage: Stage, layer: tuple[int, ...], tensors: Tensors, weights: Tensor, *rows: Tensor) -> Any:
+    def _train(
+        self, stage: Stage, layer: tuple[int, ...] | None, tensors: Tensors, weights: Tensor, *rows: Tensor
+    ) -> Any:
         (aligned, operands), bucket = self.operands(tensors, layer), bisect.bisect_left(self._buckets, weights.shape[0])
         options = bucket, aligned, uses_tf32(self.spec.dtype), *stage
         return self.kernels(self._training_program, options, *map(Tensor.contiguous, rows), *operands)

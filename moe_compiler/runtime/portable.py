@@ -69,6 +69,12 @@ class Portable:
             total.index_add_(0, token, self._second_layer(matrices, h, weight, sizes))
         return self._finished(total) if out is None else out.copy_(self._finished(total))
 
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
+        groups = self.spec.group(tensors)
+        first, second = ([it for index in each.operands for it in groups[index]] for each in (self._up, self._down))
+        pre, h, *pairs = self.up(x, ids, weights, first)
+        return self.down(h, weights, SortedPairs(*pairs), second), pre, *pairs, None, None
+
     @without_autocast
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
         spec, pairs, (order, counts) = self.spec, ids.numel(), sort_pairs(ids, self.spec.experts)
@@ -100,6 +106,7 @@ class Portable:
         pairs: SortedPairs,
         tensors: Tensors,
         needs: Needs,
+        *kept: Tensor,
     ) -> list[Tensor]:
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._down.operands)
         d_pre, d_weights = pre.new_zeros(pre.shape if needs.rows else 0), weights.new_zeros(weights.shape)
@@ -125,7 +132,14 @@ class Portable:
 
     @without_autocast
     def up_backward(
-        self, d_pre: Tensor, x: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors, needs: Needs
+        self,
+        d_pre: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        pairs: SortedPairs,
+        tensors: Tensors,
+        needs: Needs,
+        *kept: Tensor,
     ) -> list[Tensor]:
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._up.operands)
         d_x, d_weights = x.new_zeros((len(weights), spec.hidden), dtype=self._wide), weights.new_zeros(weights.shape)

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from moe_compiler.ops.experts import run_experts
+from moe_compiler.ops.transposes import with_experts_first
 from moe_compiler.quantization.convert import quantized, quantized_spec
+from moe_compiler.runtime.loader import has_kernels
 from moe_compiler.runtime.portable import Portable
 from moe_compiler.runtime.rounding import make_format
+from tests.checks.shortcuts import Ops
 from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, assert_slices_close, terms_of
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}
@@ -31,6 +34,28 @@ def test_lora_and_its_gradients_match_fp64(case, device):
         ids[1:2, 0] = -1  # not a lone token's: its routing gradient would be one number, whose terms may cancel
         layer.check(x, ids, weights)
         layer.check_gradients(x, ids, weights)
+
+
+@pytest.mark.parametrize("case", [LOW_RANK_CASES[1], LOW_RANK_CASES[2], LOW_RANK_CASES[6]], ids=str)
+def test_loras_gradients_through_the_ops_of_a_compiled_graph(case, device):
+    """Their forward keeps no first product, so their backward computes it again."""
+    layer = Layer(case, device)
+    with Ops() as ops:
+        layer.check_gradients(*layer.inputs(9))
+    assert {"up", "down_backward"} <= set(ops.names)
+
+
+@pytest.mark.parametrize(("experts", "outputs", "rank"), [(3, 37, 5), (64, 8, 16), (70, 40, 3)])
+def test_a_factor_with_its_experts_last_is_transposed_exactly(experts, outputs, rank, device):
+    stored = torch.randn(outputs, rank * experts, device=device, dtype=torch.float16, requires_grad=True)
+    factor, ids = stored.view(outputs, rank, experts).permute(2, 0, 1), torch.empty(100 * experts, 1)
+    moved, d_moved = with_experts_first(factor, ids), torch.randn_like(factor, memory_format=torch.contiguous_format)
+    assert moved.is_contiguous() and torch.equal(moved, factor)
+    (gradient,) = torch.autograd.grad(moved, factor, d_moved, retain_graph=True)
+    assert torch.equal(gradient, d_moved)
+    assert (gradient.stride() == factor.stride()) == has_kernels(stored.dtype, stored.device)
+    (gradient,) = torch.autograd.grad(moved, factor, d_moved.requires_grad_(), create_graph=True)
+    assert torch.equal(torch.autograd.grad(gradient, d_moved, moved)[0], moved)
 
 
 @pytest.mark.parametrize("wanted", [[0], [4], [5], [6], [7]], ids=str)

@@ -95,6 +95,11 @@ def test_lora_on_stacked_weights_builds_no_delta_and_loads_into_the_stock_model(
 
 
 @stacked_only
+def test_lora_on_stacked_weights_with_so_many_tokens_that_a_kernel_transposes_a_factor():
+    base, input_ids = tiny("mixtral")
+    assert_trains_fused_and_same(*pair(base, **STACKED), input_ids.repeat(-(-512 // input_ids.numel()), 1))
+
+
 def test_lora_compiles_as_one_graph():
     torch.compiler.reset()
     model, original = pair(WhereIndexAdd(experts=3).to(DEVICE), target_modules=["a", "c"])

@@ -11,7 +11,8 @@ from moe_compiler.codegen.parts import source
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
-from moe_compiler.lowering.schedule.steps import Down
+from moe_compiler.lowering.schedule.program import Free, KernelStep
+from moe_compiler.lowering.schedule.steps import Down, Sort
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime.rounding import make_format
@@ -38,6 +39,18 @@ def test_a_file_launches_what_its_program_lists(name):
         assert [(each["num_warps"], each.get("num_stages", 0)) for each in options] == [
             (launch.warps, launch.stages) for launch in program.launches
         ]
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp4"])
+def test_kernels_that_overlap_follow_the_sort_and_end_by_waiting_for_it(name):
+    """Later, they might get memory that a running kernel reads. Without the wait, the matmul would not wait either."""
+    spec = quantized_spec(Layer(QWEN, "meta").spec, make_format(name, None, "fp8", False))
+    program = program_for(spec, 1024)
+    steps = [step for step in program.steps if isinstance(step, (KernelStep, Free))]
+    overlapping = [step for step in steps if isinstance(step, KernelStep) and step.overlaps_previous]
+    assert type(steps[0]) is Sort and steps[1 : 1 + len(overlapping)] == overlapping != []
+    bodies = {each.name: each.body for each in ast.parse(generate(program)).body if isinstance(each, ast.FunctionDef)}
+    assert {ast.unparse(bodies[step.launch.kernel][-1]) for step in overlapping} == {"gdc_wait()"}
 
 
 def test_a_changed_step_changes_the_file():

@@ -120,6 +120,10 @@ def _training(name, spec, card):
     if name in ("qwen3", "gpt_oss"):
         stages["tokens_only"] = (block_programs.up_backward_program, Needs(True, False, ()))
         stages["routing_only"] = (block_programs.down_backward_program, Needs(False, True, ()))
+    if name in ("qwen3", "gpt_oss") or any(spec.terms):
+        stages["training"] = (block_programs.training_program,)
+    if any(spec.terms):
+        stages |= {f"{stage}_kept": (*stages[stage], True) for stage in ("up_backward", "down_backward")}
     schedules = {
         f"{tokens}{label}": choose_training(spec, CARDS[card], tokens, **options)
         for label, options in _variants(spec, CARDS[card])
@@ -147,6 +151,7 @@ def _row_ops(card, target):
             files[f"spread{label}"] = file("spread", top_k, width, flag, not flag)
             files[f"combine{label}"] = file("combine", top_k, width, flag)
         files["row_dots"] = file("row_dots", top_k, width)
+        files["transpose"] = file("transpose", 16 * width, experts)
         yield f"rows e{experts} {card}", files
 
         for dtype in (torch.bfloat16, torch.float32):

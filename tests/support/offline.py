@@ -73,10 +73,9 @@ def compile_training(spec, tokens, target_name):
         tuple(n for n in layer if not spec.format and spec.operands[n].dtype.is_floating_point) for layer in layers
     ]
     with compiling_for(target_name) as compiled:
-        pre, h, *pairs = launcher.up(x, ids, weights, first)
-        out = launcher.down(h, weights, pairs, second)
-        launcher.down_backward(
-            out, pre, ids, weights, pairs, second, Needs(True, spec.weight_at != "input", trained[1])
-        )
-        launcher.up_backward(pre, x, weights, pairs, first, Needs(True, spec.weight_at == "input", trained[0]))
+        out, pre, *saved = launcher.forward(x, ids, weights, [tensor for group in groups for tensor in group])
+        pairs, kept = saved[:4], [[] if each is None else [each] for each in saved[4:]]
+        on_input = spec.weight_at == "input"
+        launcher.down_backward(out, pre, ids, weights, pairs, second, Needs(True, not on_input, trained[1]), *kept[1])
+        launcher.up_backward(pre, x, weights, pairs, first, Needs(True, on_input, trained[0]), *kept[0])
     return compiled

@@ -1,0 +1,59 @@
+"""PEFT stores LoRA's second factor for stacked weights with the experts as its last axis. Put them first.
+
+torch's own copy takes seven times as long on the device as a transposing kernel, though less on the host.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..lowering.schedule.choose import HOST_BOUND_ROWS
+from ..lowering.schedule.row_programs import transpose_program
+from ..runtime.loader import Kernels, why_no_kernels
+from ..runtime.torch_state import bare_apply, is_watched
+from .higher_order import is_higher_order
+
+
+def with_experts_first(factor: Tensor, ids: Tensor) -> Tensor:
+    """`factor.contiguous()`, for an `[experts, outputs, rank]` that a call with these ids reads."""
+    if is_watched(factor) or ids.numel() <= HOST_BOUND_ROWS * len(factor) or factor.is_contiguous():
+        return factor.contiguous()
+    if factor.stride() != _experts_last(factor) or why_no_kernels(factor.dtype, factor.device):
+        return factor.contiguous()
+    return _apply(factor)
+
+
+class _ExpertsFirst(torch.autograd.Function):
+    """The gradient gets the factor's own layout, so that the views between it and the parameter copy nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, factor: Tensor) -> Tensor:
+        out, (experts, outputs, rank) = factor.new_empty(factor.shape), factor.shape
+        _kernels(factor.device)(transpose_program, (outputs * rank, experts), factor, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        if is_higher_order(gradient) or is_watched(gradient):
+            return gradient
+        out = gradient.new_empty_strided(gradient.shape, _experts_last(gradient))
+        experts, outputs, rank = gradient.shape
+        _kernels(gradient.device)(transpose_program, (experts, outputs * rank), gradient.contiguous(), out)
+        return out
+
+
+_apply = bare_apply(_ExpertsFirst)
+
+
+def _experts_last(factor: Tensor) -> tuple[int, int, int]:
+    experts, _, rank = factor.shape
+    return 1, rank * experts, experts
+
+
+@functools.cache
+def _kernels(device: torch.device) -> Kernels:
+    return Kernels("moe_transpose", device)

@@ -189,6 +189,10 @@ def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     tile = Tile(min(rows, 64), 128 // branches, depth, warps=4, stages=3, swapped=True)
     if target.tensor_cores != "wgmma":
         return tile
+    has_byte_scales = spec.format.storage.scale_code or spec.format.storage.has_zeros  # which narrow tiles read slowly
+    if rows_per_expert <= FEW_ROWS and not (_is_short(matmul) or has_byte_scales):
+        tile = replace(tile, tail_rows=8)
+        return replace(tile, tma_weights=True) if matmul.is_first else replace(tile, columns=64, stages=4)
     if rows_per_expert <= FEW_ROWS and not target.fences_matmuls:
         return replace(tile, tail_rows=8, sweep=4 if _is_short(matmul) else 1)
     if rows_per_expert <= FEW_ROWS and not _is_short(matmul):

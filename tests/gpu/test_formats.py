@@ -19,6 +19,26 @@ def test_each_kernel_form_in_bf16(format):
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.parametrize(
+    ("format", "hidden", "inner", "dtype"),
+    [
+        ("int4", 576, 320, torch.bfloat16),
+        ("nf4", 600, 328, torch.bfloat16),
+        ("int4", 600, 328, torch.float16),
+        ("nf4", 576, 320, torch.float16),
+    ],
+)
+def test_under_two_rows_for_each_expert(format, hidden, inner, dtype):
+    case = Quantized(format, activations="float", experts=16, hidden=hidden, inner=inner, dtype=dtype)
+    layer = QuantizedLayer(case, "cuda")
+    x, ids, weights = layer.inputs(14)
+    for _ in range(2):
+        got = layer(x, ids, weights)
+        assert_rows_close(got, layer.reference(x, ids, weights), TOLERANCE[dtype])
+        assert all(torch.equal(layer(x, ids, weights), got) for _ in range(20))
+        ids[:, 0] = 0  # too many rows for the shortest tile
+
+
 @pytest.mark.parametrize(("inner", "dtype"), [(320, torch.bfloat16), (200, torch.bfloat16), (384, torch.float16)])
 def test_fp8_blocks_with_float_activations_and_many_rows(inner, dtype):
     """Up to an inner size of 256, the second matmul keeps its rows."""

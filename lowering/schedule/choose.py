@@ -25,7 +25,6 @@ COMBINE_COLUMNS = 1024  # of one token, for each program of `Spread` and `Combin
 HOST_BOUND_ROWS = 96  # up to here, a training step would wait for the host to describe its rows to TMA
 MAX_ROW_IN_8_BITS = 2**15  # features that one program quantises with one scale
 DENSE_ROWS = tiles.MANY_ROWS  # above it, converting the weights once beats converting them in every tile
-LONG_ROWS = 768  # where the last bucket starts
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def token_buckets(spec: BlockSpec) -> list[int]:
 def _buckets(spec: Routing, pair_bytes: int) -> list[int]:
     experts = spec.experts * spec.sparsity
     decode = max(1, experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, LONG_ROWS)]
+    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, tiles.LONG_ROWS)]
     pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * experts)
     chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
     return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.slots, chunk]})
@@ -183,7 +182,7 @@ def _most_rows_without_a_copy(spec: BlockSpec, target: Target) -> float:
     """For each expert. Hopper widens most formats so quickly in each tile that `densify` never pays."""
     if not (spec.format and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2):
         return DENSE_ROWS
-    return LONG_ROWS if spec.format.scales_in_fp32 else math.inf
+    return tiles.LONG_ROWS if spec.format.scales_in_fp32 else math.inf
 
 
 def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned: bool) -> bool:

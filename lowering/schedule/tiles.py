@@ -17,6 +17,7 @@ TMA_ALIGNMENT = 16  # bytes
 LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
 FEW_ROWS = 2  # for each expert; up to here, nearly all of them have at most 8
 MANY_ROWS = 192  # for each expert; with more, it pays to convert weights once, and for programs to persist
+LONG_ROWS = 768  # for each expert; the last bucket starts here
 _STAYS_IN_L2 = 2**23  # weights of one expert
 
 # The main loops of a grouped matmul. docs/kernels.md has a table of them.
@@ -221,7 +222,7 @@ def _is_short(matmul: Matmul) -> bool:
 
 def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expert: float) -> bool:
     """Should a program keep its rows? Two such must fit on a multiprocessor, and there must be work for many."""
-    results = spec.experts * min(rows_per_expert, 768) * matmul.width  # the last bucket starts at 768
+    results = spec.experts * min(rows_per_expert, LONG_ROWS) * matmul.width
     return matmul.depth <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
 
 
@@ -240,7 +241,7 @@ def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) 
     if target.tensor_cores == "mma" or target.shared_memory < 230_000:
         return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
     # After a short loop, the second piece would wait for TMA to take the first.
-    is_long = rows_per_expert > 768
+    is_long = rows_per_expert > LONG_ROWS
     return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, pieces=2 if is_long else 4)
 
 

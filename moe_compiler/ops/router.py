@@ -14,7 +14,7 @@ from ..lowering.schedule.program import Program
 from ..lowering.schedule.row_programs import router_program
 from ..lowering.schedule.target import Target
 from ..runtime import portable_router
-from ..runtime.loader import Kernels
+from ..runtime.loader import kernels_of
 from ..runtime.repeats import remember, repeat
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
@@ -37,7 +37,7 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
         return route(inputs, program)
     outputs = _route(inputs, program)
     if inputs[0].numel():
-        remember(program, inputs, _kernels(inputs[0].device).bound(_program, (program,), *inputs))
+        remember(program, inputs, kernels_of("moe_router", inputs[0].device).bound(_program, (program,), *inputs))
     return outputs
 
 
@@ -105,16 +105,11 @@ def _allocate(inputs: list[Tensor], program: str) -> list[Tensor]:
 def _route(inputs: list[Tensor], program: str) -> list[Tensor]:
     if not inputs[0].numel():
         return _allocate(inputs, program)
-    return _kernels(inputs[0].device)(_program, (program,), *map(Tensor.contiguous, inputs))
+    return kernels_of("moe_router", inputs[0].device)(_program, (program,), *map(Tensor.contiguous, inputs))
 
 
 def _program(target: Target, key: str) -> Program:
     return router_program(target, ROUTERS[key])
-
-
-@functools.cache
-def _kernels(device: torch.device) -> Kernels:
-    return Kernels("moe_router", device)
 
 
 route = torch.library.custom_op("moe_compiler::route", _route, mutates_args=())

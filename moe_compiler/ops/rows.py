@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,18 +15,13 @@ from ..lowering.schedule import row_programs as programs
 from ..lowering.schedule.choose import unchunked_bucket
 from ..lowering.schedule.program import Program
 from ..lowering.schedule.tiles import TMA_ALIGNMENT
-from ..runtime.loader import Kernels, for_tma, has_kernels, uses_tf32
+from ..runtime.loader import for_tma, has_kernels, kernels_of, uses_tf32
 from ..runtime.portable import sort_pairs, without_autocast
 from .cuda_graphs import keep_fallback_out_of_graphs
 
 
-@functools.cache
-def _kernels(device: torch.device) -> Kernels:
-    return Kernels("moe_rows", device)
-
-
 def _launch(schedule: Callable[..., Program], options: tuple[Hashable, ...], *tensors: Tensor) -> Any:
-    return _kernels(tensors[0].device)(schedule, options, *tensors)
+    return kernels_of("moe_rows", tensors[0].device)(schedule, options, *tensors)
 
 
 def _by_token(schedule: Callable[..., Program], x: Tensor, row_map: Tensor, flags: Any, *tensors: Tensor | None) -> Any:

@@ -5,7 +5,6 @@ torch's own copy takes seven times as long on the device as a transposing kernel
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from ..lowering.schedule.choose import HOST_BOUND_ROWS
 from ..lowering.schedule.row_programs import transpose_program
-from ..runtime.loader import Kernels, why_no_kernels
+from ..runtime.loader import kernels_of, why_no_kernels
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 
@@ -33,7 +32,7 @@ class _ExpertsFirst(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, factor: Tensor) -> Tensor:
         out, (experts, outputs, rank) = factor.new_empty(factor.shape), factor.shape
-        _kernels(factor.device)(transpose_program, (outputs * rank, experts), factor, out)
+        kernels_of("moe_transpose", factor.device)(transpose_program, (outputs * rank, experts), factor, out)
         return out
 
     @staticmethod
@@ -42,7 +41,9 @@ class _ExpertsFirst(torch.autograd.Function):
             return gradient
         out = gradient.new_empty_strided(gradient.shape, _experts_last(gradient))
         experts, outputs, rank = gradient.shape
-        _kernels(gradient.device)(transpose_program, (experts, outputs * rank), gradient.contiguous(), out)
+        kernels_of("moe_transpose", gradient.device)(
+            transpose_program, (experts, outputs * rank), gradient.contiguous(), out
+        )
         return out
 
 
@@ -52,8 +53,3 @@ _apply = bare_apply(_ExpertsFirst)
 def _experts_last(factor: Tensor) -> tuple[int, int, int]:
     experts, _, rank = factor.shape
     return 1, rank * experts, experts
-
-
-@functools.cache
-def _kernels(device: torch.device) -> Kernels:
-    return Kernels("moe_transpose", device)

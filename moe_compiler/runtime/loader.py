@@ -150,6 +150,12 @@ class Kernels:
         raise failure
 
 
+@functools.cache
+def kernels_of(stem: str, device: torch.device) -> Kernels:
+    """For an op whose files belong to no spec."""
+    return Kernels(stem, device)
+
+
 def _smaller_and_smaller(schedule: Callable[[Target], Program], target: Target) -> Iterator[tuple[Target, str]]:
     """The file for the target, and then each other file that less shared memory leads to."""
     seen = set()

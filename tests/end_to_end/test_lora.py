@@ -100,6 +100,7 @@ def test_lora_on_stacked_weights_with_so_many_tokens_that_a_kernel_transposes_a_
     assert_trains_fused_and_same(*pair(base, **STACKED), input_ids.repeat(-(-512 // input_ids.numel()), 1))
 
 
+@stacked_only
 def test_lora_compiles_as_one_graph():
     torch.compiler.reset()
     model, original = pair(WhereIndexAdd(experts=3).to(DEVICE), target_modules=["a", "c"])

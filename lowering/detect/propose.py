@@ -94,10 +94,11 @@ class _Proposer:
         others = [each for each in others if each.form is not Form.GATES or self._is_tested(each.nodes[0])]
         found = self.candidates(choices.repeated_choices(usual))[0][:MAX_OF_A_FORM]
         found += self.candidates(usual, with_masks=True)[0][:MAX_OF_A_FORM]
+        single = _one_view_of_each(each for each in reversed(usual) if each.width == 1)
+        found += self.candidates(single, around_moves=True)[0][:MAX_OF_A_FORM]
         for form in (Form.SEQUENCES, Form.LISTS, Form.TABLE, Form.LAST, Form.GATES):
-            alike = (each for each in others if each.form is form)
-            distinct = {storage_of(tensor(each.nodes[0])): each for each in alike}  # the earliest view of each
-            groups = (self.candidates([each])[0] or self.candidates([each], True)[0] for each in distinct.values())
+            distinct = _one_view_of_each(each for each in others if each.form is form)
+            groups = (self.candidates([each])[0] or self.candidates([each], True)[0] for each in distinct)
             found += [each for group in itertools.islice(filter(None, groups), MAX_OF_A_FORM) for each in group[:2]]
         return found
 
@@ -106,7 +107,9 @@ class _Proposer:
         flags = (node for node in flow.nodes if tensor_of(node) is not None and not is_float(node))
         return any(flow.feeds(gates, node) for node in flags)
 
-    def candidates(self, options: Iterable[Choice], with_masks: bool = False) -> tuple[list[Candidate], list[Decline]]:
+    def candidates(
+        self, options: Iterable[Choice], with_masks: bool = False, around_moves: bool = False
+    ) -> tuple[list[Candidate], list[Decline]]:
         flow = self.flow
         found, failures, fused, too_many = [], [], _inputs_of_fused_blocks(flow), None
         for choice in options:
@@ -117,7 +120,7 @@ class _Proposer:
             if storage_of(tensor(ids)) in fused or not (experts := self._experts_after(ids)):
                 continue
             count = min(*(self.projections[node] for node in experts), provenance.choices or MAX_EXPERTS + 1)
-            cuts = _Cuts(self.trace, flow, self.tokens, choice, experts, count)
+            cuts = _Cuts(self.trace, flow, self.tokens, choice, experts, count, around_moves)
             try:
                 for rank, region in enumerate(cuts.regions(self.extent, self.is_replaced, with_masks)):
                     # Ids are best cut where they are chosen; computed ones, where the arithmetic ends.
@@ -149,6 +152,11 @@ class _Proposer:
         return [node for node in later if 2 * self.projections[node] > most]
 
 
+def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:
+    """Of the choices that share memory, the earliest."""
+    return {storage_of(tensor(each.nodes[0])): each for each in latest_first}.values()
+
+
 def _inputs_of_fused_blocks(flow: Dataflow) -> set[int]:
     """Storages. In a graph, some blocks may be fused already."""
     ops = (op for node in flow.nodes for op in facts(node).ops if getattr(op.target, "namespace", "") == "moe_compiler")
@@ -162,20 +170,31 @@ def _first_two_layers(flow: Dataflow, projections: list[Node]) -> list[Node]:
 
 
 class _Cuts:
-    """Given the ids and the experts' matmuls, where the tokens, the weights and the result may be."""
+    """Given the ids and the experts' matmuls, where the tokens, the weights and the result may be.
+
+    With one expert for each token, rows in the experts' order have the tokens' shape too. `around_moves` passes over
+    those: it cuts before the ids are sorted or picked from, and after the results are moved back.
+    """
 
     def __init__(
-        self, trace: Trace, flow: Dataflow, tokens: int, choice: Choice, experts: list[Node], count: int
+        self,
+        trace: Trace,
+        flow: Dataflow,
+        tokens: int,
+        choice: Choice,
+        experts: list[Node],
+        count: int,
+        around_moves: bool,
     ) -> None:
         self.trace, self.flow, self.tokens = trace, flow, tokens
         self.choice, self.ids, self.experts, self.count = choice, choice.nodes[0], experts, count
-        self.expert_bits = flow.bits(experts)
+        self.expert_bits, self.around_moves = flow.bits(experts), around_moves
+        dispatch = [node for node in flow.nodes if around_moves and (_sorts_integers(node) or facts(node).ragged)]
+        inside = self.expert_bits | (flow.bits(dispatch) & ~flow.ancestors([self.ids]))
         rows = [
             node for node in reversed(flow.nodes) if is_float(node) and columns(node, tokens) and not facts(node).ragged
         ]
-        self.before = [
-            node for node in rows if flow.any_of(node, flow.dynamic) and not flow.any_of(node, self.expert_bits)
-        ]
+        self.before = [node for node in rows if flow.any_of(node, flow.dynamic) and not flow.any_of(node, inside)]
         self.unrouted = [node for node in self.before if not flow.feeds(self.ids, node) and tensor(node).dim() > 1]
 
     def regions(self, extent: Extent, is_replaced: bool, with_masks: bool) -> Iterator[Region]:
@@ -251,6 +270,8 @@ class _Cuts:
 
     def _results(self) -> list[Node]:
         complete = [node for node in self.flow.nodes if facts(node).ops and self.flow.all_of(node, self.expert_bits)]
+        if self.around_moves:
+            complete = list(itertools.dropwhile(lambda node: not _moves_rows(node), complete))
         results = ((node, holder(self.trace, node)) for node in complete)
         return [
             node for node, result in results if is_float(result) and tensor(result).shape[:-1].numel() == self.tokens
@@ -320,6 +341,17 @@ class _Cuts:
             seen.add(node)
             pending += [read for read in facts(node).reads if is_float(read) or facts(read).writes]
         return None
+
+
+def _sorts_integers(node: Node) -> bool:
+    sorts = (op for op in facts(node).ops if getattr(op.target, "overloadpacket", None) in (aten.sort, aten.argsort))
+    return any(not op.inputs[0].tensor.is_floating_point() for op in sorts)
+
+
+def _moves_rows(node: Node) -> bool:
+    """Does it pick or place values by a tensor of positions, or by a mask?"""
+    names = (getattr(op.target, "__name__", "") for op in facts(node).ops)
+    return any(name.startswith(("index", "gather", "scatter")) for name in names)
 
 
 def _contracted_sizes(op: Op) -> set[int]:

@@ -18,6 +18,23 @@ def test_idiom_fuses_and_is_right_at_other_sizes(block):
     assert_trains_fused_and_same(module, original, torch.randn(2, 9, 32, device=DEVICE))
 
 
+@pytest.mark.parametrize("block", [idioms.SortSplit, idioms.SortNumpyOffsets])
+def test_sorted_rows_of_top_1_are_told_from_the_tokens(block):
+    module, original = rewritten(block(top_k=1).eval())
+    for length in (1, 37):
+        assert_fused_and_same(module, original, torch.randn(2, length, 32))
+    assert_trains_fused_and_same(module, original, torch.randn(2, 9, 32))
+
+
+@pytest.mark.parametrize(
+    "block", [idioms.SkipEmpty, idioms.LoopOverUnique, idioms.SlotThenExpert, idioms.SortSplit, idioms.SortNumpyOffsets]
+)
+def test_an_example_may_send_every_token_to_one_expert(block):
+    experts = type("Experts", (block,), {"forward": block.mix})(top_k=1).eval()
+    module, original = rewritten(experts, (torch.randn(1, 32), torch.tensor([[2]]), torch.rand(1, 1)))
+    assert_fused_and_same(module, original, torch.randn(37, 32), torch.randint(8, (37, 1)), torch.rand(37, 1))
+
+
 REASONS = {
     idioms.Overwrites: ("a token loses an expert's result", "out[token] = "),
     idioms.MixesTokens: ("mixes values of different tokens", "rows.mean(0)"),

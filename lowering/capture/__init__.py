@@ -126,6 +126,16 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(young, *older)
 
 
+@contextmanager
+def collecting_afterwards() -> Iterator[None]:
+    """For an analysis in the middle of a model's call.
+
+    It leaves tracebacks in cycles. They hold each caller's frame, and so its tensors and their autograd graphs.
+    """
+    yield
+    gc.collect()
+
+
 def is_analysing() -> bool:
     return _analysing.get()
 

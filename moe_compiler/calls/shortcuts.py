@@ -15,7 +15,7 @@ from torch import nn
 from ..analysis.inputs import invent, largest_weight
 from ..analysis.planner import discover
 from ..analysis.stores import as_before
-from ..lowering.capture import one_at_a_time
+from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import Example, autocast_of
@@ -68,6 +68,7 @@ def prepare_ahead(state: State, module: nn.Module) -> None:
             prepare_shortcuts(state, module, blank.values, blank.keywords)
 
 
+@collecting_afterwards()
 def _add(state: State, module: nn.Module, example: Example, extent: Extent) -> bool:
     holder = vars(module)[SHORTCUT]
     try:

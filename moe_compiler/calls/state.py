@@ -16,7 +16,7 @@ from torch import nn
 from ..analysis.outlines import Outline, Run
 from ..analysis.planner import Fingerprints, call_fingerprint, discover, new_plan
 from ..analysis.stores import as_before
-from ..lowering.capture import one_at_a_time
+from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.capture.forwards import original_forward
 from ..lowering.decline import Decline, Unexamined
 from ..lowering.example import CONSTANTS, Example
@@ -28,6 +28,7 @@ from ..strict import refuse_if_strict
 STATE = "_moe_compiler_state"
 SHORTCUT = "_moe_compiler_shortcut"  # on a module that may have shortcuts: the child with the experts, or ""
 MAX_ANALYSES = 32  # a model that changes on every call must not be analysed on every call
+_CHANGES_TOO_OFTEN = f"it or its inputs have changed more than {MAX_ANALYSES} times"
 
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
@@ -91,13 +92,13 @@ class State:
 
     def discover(self, module: nn.Module, example: Example) -> Decline | None:
         """Search the forward for the loop that this call reaches."""
-        with one_at_a_time:
+        with one_at_a_time, collecting_afterwards():
             try:
                 self._count_analysis()
                 self.add(module, located := discover(module, example, self.outline))
             except Decline as decline:
                 self.remember(module, example, None, decline.described)
-                return decline
+                return type(decline)(decline.reason, decline.source)  # without its traceback
             self.remember(module, example, located)
             return None
 
@@ -124,15 +125,16 @@ class State:
             fits = (plan.guard(module, values, keywords) is not None for plan in run.plain_plans)
             if key in self._reasons or any(fits):
                 return self._reasons.get(key, "")  # or another thread has just made one
-            try:
-                self._count_analysis()
-                plan = new_plan(module, site, example)
-                if plan.guard(module, values, keywords) is None:
-                    raise Decline(_why_unfit(module, values))
-            except Decline as decline:
-                if self._analyses <= MAX_ANALYSES:
-                    self._reasons[key] = decline.described
-                return decline.described
+            if self._analyses >= MAX_ANALYSES:
+                return _CHANGES_TOO_OFTEN
+            with collecting_afterwards():
+                try:
+                    self._count_analysis()
+                    plan = new_plan(module, site, example)
+                    if plan.guard(module, values, keywords) is None:
+                        raise Decline(_why_unfit(module, values))
+                except Decline as decline:
+                    return self._reasons.setdefault(key, decline.described)
             run.add(plan)
             return ""
 
@@ -146,7 +148,9 @@ class State:
         with one_at_a_time:
             if key not in self._reasons and self._analyses < MAX_ANALYSES:
                 sites = [run.site for run in self.outline.runs.values() if run.forms]
-                if not runs_experts_elsewhere(as_before(module), example, sites):
+                with collecting_afterwards():
+                    runs_elsewhere = runs_experts_elsewhere(as_before(module), example, sites)
+                if not runs_elsewhere:
                     self._reasons[key] = self.outline.kinds.get(kind, "") if not sites else ""
                 elif decline := self.outline.kinds.get(kind) or self.discover(module, example):
                     self._reasons[key] = decline if isinstance(decline, str) else decline.described
@@ -175,7 +179,7 @@ class State:
     def _count_analysis(self) -> None:
         self._analyses += 1
         if self._analyses > MAX_ANALYSES:
-            raise Unexamined(f"it or its inputs have changed more than {MAX_ANALYSES} times")
+            raise Unexamined(_CHANGES_TOO_OFTEN)
 
 
 def kind_of(module: nn.Module, values: Values, keywords: Keywords, grad: bool) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ import moe_compiler
 from moe_compiler import dispatch
 from tests.corpus.idioms import GatedSharedExpert, InterleavedClamped, LoopOverHit, PlainMlpWithBias, SortSplit
 from tests.support.helpers import (
+    assert_call_holds_no_tensor,
     assert_fused_and_same,
     assert_same,
     assert_trains_fused_and_same,
@@ -270,6 +271,16 @@ def test_experts_with_no_visible_weights_are_reported():
     module = torch.ao.quantization.quantize_dynamic(LoopOverHit().eval(), {"experts"})
     report = moe_compiler.rewrite(module)
     assert not report.fused and len(report.declined) == 1
+
+
+@pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+@pytest.mark.parametrize("is_pickled", [False, True])
+@pytest.mark.parametrize("change", [nn.Module.bfloat16, CHANGES["has hooks"]], ids=["fuses", "declines"])
+def test_an_analysis_during_a_call_keeps_no_tensor_alive(change, is_pickled):
+    module, _ = pair()
+    module = save_and_load(module) if is_pickled else module
+    change(module)
+    assert_call_holds_no_tensor(module, tokens(dtype=module.router.weight.dtype))
 
 
 def test_removing_a_hook_fuses_again():

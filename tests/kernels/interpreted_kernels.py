@@ -13,12 +13,12 @@ from moe_compiler.ops import rows as row_ops
 from moe_compiler.runtime import loader as kernels
 from moe_compiler.runtime import repeats, runners
 from tests.checks import *  # noqa: F403
-from tests.checks import kinds
+from tests.checks import kinds, shortcuts
 from tests.checks.repeats import *  # noqa: F403
 from tests.checks.shortcuts import *  # noqa: F403
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
 from tests.support.cases import Case, Layer
-from tests.support.helpers import assert_fused_and_same, rewritten
+from tests.support.helpers import assert_call_holds_no_tensor, assert_fused_and_same, rewritten
 from tests.support.tf32 import assert_tf32_rounds_each_kind_of_value
 
 
@@ -61,6 +61,13 @@ def test_rewritten_block(block):
     module, original = rewritten(block().eval())
     for tokens in (1, 40):
         assert_fused_and_same(module, original, 8 * torch.randn(1, tokens, 32))
+
+
+def test_fusing_a_router_during_a_call_keeps_no_tensor_alive():
+    module, _ = rewritten(shortcuts.MoE(shortcuts.softmax_last).train())
+    x = torch.randn(1, 3, 32)
+    assert_call_holds_no_tensor(module, x)
+    assert "route" in shortcuts.ops_of(module, x).names
 
 
 @pytest.mark.parametrize("name", ["capacity", "convolution", "norm"])

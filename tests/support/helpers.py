@@ -1,5 +1,7 @@
 import copy
+import gc
 import warnings
+import weakref
 from contextlib import contextmanager
 
 import torch
@@ -67,6 +69,21 @@ def assert_fused_and_same(module, original, *args, **kwargs):
         assert_same(module, original, *args, **kwargs)
         kwargs.pop("tolerance", None)
         assert fused_calls(module, *args, **kwargs) > 0
+
+
+def assert_call_holds_no_tensor(module, x):
+    """Trainers often switch the garbage collector off. A caller's tensors must still be freed when it returns."""
+
+    def caller():
+        own = x.clone()
+        module(own)
+        return weakref.ref(own)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()
 
 
 def gradients(module, *args, **kwargs):

@@ -117,6 +117,9 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 8:  # bound by weight bytes: the longer the depth, the narrower and deeper the tile
         if matmul.depth <= 512:
             return Tile(16, 128 // branches, 128, warps=4, stages=3)
+        if not (matmul.panels[0].depth_is_contiguous or matmul.panels[0].pairing == "interleaved"):
+            # Transposed weights lie along the columns, and memory is slow to deliver runs of under 128 bytes.
+            return Tile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
         if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
             return Tile(16, 32, 256, warps=4, stages=3)
         return Tile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)

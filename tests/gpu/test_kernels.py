@@ -37,6 +37,7 @@ def needs_gib(amount):
         Case("interleaved_transposed", 32, 4, 2880, 2880, activation="clamped", bias=True),
         Case("modules", 64, 6, 2048, 1408),
         Case("transposed", 16, 1, 1024, 2048, weight_at="input"),
+        Case("transposed", 4, 1, 768, 4352, activation="relu2"),
         Case("transposed", hidden=1025, inner=37),
         replace(CASES[0], stored=torch.float32, hidden=512, inner=512),
     ],
@@ -227,6 +228,12 @@ def test_loras_dropout_at_real_sizes_in_bf16(tokens):
 def test_lora_after_a_loop_that_is_short_enough_to_unroll(layout, hidden, ranks):
     layer = Layer(Case(layout, experts=2, hidden=hidden, inner=hidden // 2, ranks=ranks), "cuda")
     layer.check_gradients(*layer.inputs(200))
+
+
+@pytest.mark.parametrize("layout", ["stacked", "transposed"])
+def test_gradients_of_few_rows_through_deep_matmuls(layout):
+    layer = Layer(Case(layout, experts=4, hidden=4352, inner=2304, dtype=torch.bfloat16), "cuda")
+    layer.check_gradients(*layer.inputs(12))
 
 
 def test_forty_training_steps_are_bit_identical():

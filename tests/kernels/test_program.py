@@ -53,6 +53,15 @@ def test_kernels_that_overlap_follow_the_sort_and_end_by_waiting_for_it(name):
     assert {ast.unparse(bodies[step.launch.kernel][-1]) for step in overlapping} == {"gdc_wait()"}
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize(("hidden", "inner"), [(2048, 768), (2880, 2880), (5120, 8192)])
+def test_transposed_weights_are_read_in_runs_of_128_bytes(hidden, inner, activation):
+    spec = Layer(Case("transposed", 16, 1, hidden, inner, activation=activation), "meta").spec
+    for tokens in token_buckets(spec)[1:]:
+        schedule = choose_forward(spec, TARGETS["sm_90"], tokens)
+        assert min(schedule.up.columns, schedule.down.columns) * spec.dtype.itemsize >= 128, tokens
+
+
 def test_a_changed_step_changes_the_file():
     program = program_for(Layer(QWEN, "meta").spec, 64)
     steps = [replace(step, tile=replace(step.tile, stages=7)) if type(step) is Down else step for step in program.steps]

@@ -46,7 +46,7 @@ def digest(text):
 
 
 def test_no_kernel_has_changed(fixed_kinks):
-    groups = dict(kernel_corpus.groups())
+    groups = {name: {key: write() for key, write in files.items()} for name, files in kernel_corpus.groups()}
     hashes = {name: " ".join(f"{key}:{digest(text)}" for key, text in files.items()) for name, files in groups.items()}
     whole = {FOLDER / f"{name}.txt": groups[group][key] for name, (group, key) in WHOLE.items()}
     if os.environ.get("RENEW_KERNELS") == "1":

@@ -76,14 +76,11 @@ def test_names_are_distinct_and_leave_the_spec_as_it_was(case):
 
 
 def test_every_file_is_tidy_and_wrapping_changes_no_meaning(monkeypatch):
-    def sample():
-        groups = [files for name, files in kernel_corpus.groups() if not name.startswith("router")]
-        return [list(files.values())[index] for files in groups for index in (0, -1)]
-
-    wrapped = sample()
+    groups = [list(files.values()) for name, files in kernel_corpus.groups() if not name.startswith("router")]
+    writers = {write(): write for files in groups for write in (files[0], files[-1])}
     monkeypatch.setattr(source, "_WIDTH", 10**6)
     residue = re.compile(r"^ *(\w+) = \1$|(\*|//|%) 1(?![\d.e])|\b1 columns|\bw\d\b|<[A-Z_]+=", re.MULTILINE)
-    for text, unwrapped in dict(zip(wrapped, sample(), strict=True)).items():
+    for text, write_unwrapped in writers.items():
         assert not residue.search(text)
         assert max(map(len, text[text.index("\nimport ") :].splitlines())) <= 120
-        assert ast.dump(ast.parse(text)) == ast.dump(ast.parse(unwrapped))
+        assert ast.dump(ast.parse(text)) == ast.dump(ast.parse(write_unwrapped()))

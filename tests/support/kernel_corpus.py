@@ -1,6 +1,7 @@
 """The generated files whose text is pinned: many specs, formats, cards and buckets. No analysis, Triton or GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -51,7 +52,7 @@ _FORMATS = {  # the format, its group size, its activations, and whether scales 
 
 
 def groups():
-    """Pairs of a group's name and its files, which are keyed by their bucket or their options."""
+    """Pairs of a group's name and a function for each of its files, keyed by the bucket or the options."""
     for name, spec, cards in _specs():
         for card in cards:
             yield f"forward {name} {card}", _forward(spec, CARDS[card])
@@ -61,7 +62,12 @@ def groups():
         yield from _row_ops(card, target)
     for name, program in {"softmax": _softmax_router(), "grouped": _grouped_router()}.items():
         cards = {"plain": CARDS["sm_80"], "dependent": CARDS["sm_90"]}
-        yield f"router {name}", {key: generate(row_programs.router_program(on, program)) for key, on in cards.items()}
+        yield f"router {name}", {key: _writer(row_programs.router_program(on, program)) for key, on in cards.items()}
+
+
+def _writer(*arguments):
+    """Writing the text takes most of the time, and not every test reads every file."""
+    return partial(generate, *arguments)
 
 
 def _specs():
@@ -97,15 +103,15 @@ def _variants(spec, target):
 
 def _forward(spec, target):
     files = {
-        f"{tokens}{label}": generate(forward_program(spec, choose_forward(spec, target, tokens, **options)))
+        f"{tokens}{label}": _writer(forward_program(spec, choose_forward(spec, target, tokens, **options)))
         for label, options in _variants(spec, target)
         for tokens in token_buckets(spec)
     }
     older = replace(target, spreads_backwards=False, fences_matmuls=False)
-    files["older_triton"] = generate(forward_program(spec, choose_forward(spec, older, 1)))
+    files["older_triton"] = _writer(forward_program(spec, choose_forward(spec, older, 1)))
     if spec.format:
-        files["older_triton_few_rows"] = generate(forward_program(spec, choose_forward(spec, older, 16)))
-    return files | {"selfcheck": generate(forward_program(spec, choose_forward(spec, target, 16)), 16)}
+        files["older_triton_few_rows"] = _writer(forward_program(spec, choose_forward(spec, older, 16)))
+    return files | {"selfcheck": _writer(forward_program(spec, choose_forward(spec, target, 16)), 16)}
 
 
 def _training(name, spec, card):
@@ -132,13 +138,13 @@ def _training(name, spec, card):
     for stage, (write, *needs) in stages.items():
         yield (
             f"{stage} {name} {card}",
-            {key: generate(write(spec, chosen, *needs)) for key, chosen in schedules.items()},
+            {key: _writer(write(spec, chosen, *needs)) for key, chosen in schedules.items()},
         )
 
 
 def _row_ops(card, target):
     def file(name, *options):
-        return generate(getattr(row_programs, f"{name}_program")(target, *options))
+        return _writer(getattr(row_programs, f"{name}_program")(target, *options))
 
     for experts, top_k, width in [(128, 8, 2048), (5, 3, 67)]:
         routing = Routing(experts, top_k)

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,16 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     first, step = map(int, config.getoption("--part").split("/"))
     items[:] = items[first::step]
+
+
+def pytest_runtest_setup():
+    """Analyses collect garbage, which would otherwise walk through all of torch and transformers each time."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 @pytest.fixture(autouse=True)

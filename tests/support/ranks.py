@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import sys
 import warnings
 
@@ -262,6 +263,7 @@ if __name__ == "__main__":
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous{WORLD}", limit, WORLD, RANK)
     for check in sys.argv[4:]:
+        gc.freeze()  # as in conftest.py, so that the collections of analyses are quick
         globals()[f"check_{check}"]()
         print("passed", check, flush=True)
     dist.barrier()

@@ -28,7 +28,6 @@ from examples.blocks import Expert
 from moe_compiler import functional
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.ops.experts import run_experts
-from moe_compiler.ops.named_weights import layouts_of
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # x[T,H], topk_ids[T,K], topk_weights[T,K]
 
@@ -103,7 +102,7 @@ def our_share(w13: Tensor, w2: Tensor) -> Layer:
     @cache
     def spec(top_k: int) -> str:
         options = ("silu", False, 1.0, None, None, None, False)
-        text = functional._spec_text(layouts_of({"w13": w13, "w2": w2}), top_k, w2.dtype, *options)
+        text = functional._spec_text({"w13": w13, "w2": w2}, top_k, w2.dtype, *options)
         return replace(BlockSpec.parse(text), sparsity=RANKS).text
 
     return lambda x, ids, weights: run_experts(x, ids, weights, [w13, w2], spec(ids.shape[1]))

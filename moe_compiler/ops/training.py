@@ -38,20 +38,20 @@ class TrainingCall:
             block, tensors = with_plain_copies(block, tensors)
         elif tensors[0].dtype != block.dtype and not is_watched(weights):
             block, tensors = with_kept_copies(block, tensors, len(weights))
-        self._spec, self._routed = block.text, weights
-        self._keeps_ids, self._weighs_input = backward_reads_ids(block, weights), block.weight_at == "input"
-        self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
-        self._tensors = tensors
+        self._spec, self._block, self._tensors = block.text, block, tensors
+        self._ids, self._routed = ids, weights
 
     def run(self, x: Tensor) -> Tensor:
         if is_watched(x):
             return self.down(*self.up(x))
-        self._keeps_tokens = self._reads_tokens(self._tensors_of(0))
-        x = self.tokens_to_save(x) if self._keeps_tokens else x
+        with torch.no_grad():  # the kernels go first, so that they run while the host prepares the backward
+            runner = stages.stage_runner(self._spec, self._routed)
+            self._results = runner.forward(x, self._ids, self._routed, self._tensors)
+        x = self._take_snapshots(x)
         return _apply_whole(self, x, self.weights, *self._tensors)[0]
 
     def up(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.tokens_to_save(x) if self._reads_tokens(tensors := self._tensors_of(0)) else x
+        x, tensors = self._take_snapshots(x), self._tensors_of(0)
         pre, h, *pairs = stages.up(x, self._ids, self._weights_of(0), tensors, self._spec)
         self.pairs = SortedPairs(*pairs)
         return pre, h
@@ -62,23 +62,28 @@ class TrainingCall:
     def tokens_to_save(self, x: Tensor) -> Tensor:
         return snapshot_of_tokens(x, self._routed)
 
-    def _reads_tokens(self, first: list[Tensor]) -> bool:
-        return backward_reads_tokens(self._spec, self._weighs_input and self.weights.requires_grad, first)
+    def _take_snapshots(self, x: Tensor) -> Tensor:
+        """Of the inputs that the backward reads. Returns the tokens to go on with."""
+        self._keeps_ids = backward_reads_ids(self._block, self._routed)
+        self._ids, self.weights = snapshot(self._ids) if self._keeps_ids else self._ids, snapshot(self._routed)
+        trains_input_weights = self._block.weight_at == "input" and self.weights.requires_grad
+        self._keeps_tokens = backward_reads_tokens(self._spec, trains_input_weights, self._tensors_of(0))
+        return self.tokens_to_save(x) if self._keeps_tokens else x
 
     def _tensors_of(self, stage: int) -> list[Tensor]:
         return [*map(self._tensors.__getitem__, _places_by_layer(self._spec)[stage])]
 
     def _weights_of(self, stage: int) -> Tensor:
         """One stage gives the routing weights all of their gradient."""
-        return self.weights if self._weighs_input == (stage == 0) else self.weights.detach()
+        return self.weights if (self._block.weight_at == "input") == (stage == 0) else self.weights.detach()
 
 
 class _Whole(torch.autograd.Function):
-    """Its second result, the pre-activations, is there for a second derivative to go through."""
+    """Records a call that has run. Its second result, the pre-activations, is there for a second derivative."""
 
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        out, pre, *for_backward = stages.stage_runner(call._spec, weights).forward(x, call._ids, weights, tensors)
+        out, pre, *for_backward = call._results
         ctx.spec = call._spec
         ctx.set_materialize_grads(False)
         inputs = (x if call._keeps_tokens else None, call._ids if call._keeps_ids else None, weights)

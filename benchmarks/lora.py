@@ -34,6 +34,8 @@ def main() -> None:
     blocks = {
         "Frozen": filled(stacked).requires_grad_(False),
         "LoRA, stacked": with_lora(filled(stacked), target_modules=[], target_parameters=matrices),
+        "Frozen, list": filled(Listed).requires_grad_(False),
+        "LoRA, list": with_lora(filled(Listed), target_modules=["w1", "w2", "w3"]),
         "LoRA, list, dropout": with_lora(filled(Listed), target_modules=["w1", "w2", "w3"], lora_dropout=0.05),
     }
     steps = [step_of(block.train()) for block in blocks.values()]

@@ -24,10 +24,11 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
         spec, self.partials = step.spec, step.partials
         self.pre = PreActivations(self, up_matmul(spec), "pre")
         self.d_pre = PreActivations(self, up_matmul(spec), "d_pre") if step.stores_d_pre else None
-        self.d_h, self.h = self.result_rows("d_h"), self.result_rows("h") if step.stores_h else None
+        d_pre = [*self.d_pre.parts.values()] if self.d_pre else []
+        self.d_h = d_pre.pop(0) if step.works_in_place else self.result_rows("d_h")
+        self.h = self.result_rows("h") if step.stores_h else None
         self.inputs = [self.gathered_rows("d_out")]
-        self.others = [self.d_h, *self.pre.parts.values(), *(self.d_pre.parts.values() if self.d_pre else ())]
-        self.others += [self.h] if self.h else []
+        self.others = [self.d_h, *self.pre.parts.values(), *d_pre, *([self.h] if self.h else [])]
         self.tensors = ("weights", "factors", bool(step.partials) and "partials")
         self._passed = [*(rows.name for rows in self.others), *by_name(*self.tensors[1:]), "first_column", "first"]
 
@@ -47,7 +48,8 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
     def emit(self, source: Source) -> None:
         spec, dtype = self.step.spec, triton_type(self.step.spec.dtype)
         emit_slopes(source, spec)
-        names, doc = [symbol.name for symbol in spec.branches], "From `d_h` to all that is asked for, ROWS at a time."
+        names = [symbol.name for symbol in spec.branches]
+        doc = f"From the product in `{self.d_h.name}` to all that is asked for, ROWS at a time."
         with (
             source.kernel("through_activation", [*self._passed, "end", "ROWS: tl.constexpr"], doc),
             source.block(f"for start in tl.range(first, end, ROWS, num_stages={self.tile.stages}):"),

@@ -20,11 +20,17 @@ def emit_dropout(source: Source) -> None:
     parameters = ["block", "seed", "row", "first_feature", "term", "layer", "threshold"]
     with source.kernel("dropout", parameters, "The block, with zeros for the features that the term drops."):
         source.add("""
-            eighth = first_feature // 8 + tl.arange(0, block.shape[1] // 8)
-            eighth, row = tl.broadcast(eighth[None, :], row[:, None])
-            first, second, third, fourth = tl.philox(tl.load(seed), eighth, row, term, layer)
-            words = tl.join(tl.join(first, third), tl.join(second, fourth))
-            draws = tl.join(words & 0xFFFF, words >> 16).reshape(block.shape)
+            counter = first_feature // 32 * 4 + tl.arange(0, (block.shape[1] + 31) // 32 * 4)
+            counter, row = tl.broadcast(counter[None, :], row[:, None])
+            first, second, third, fourth = tl.philox(tl.load(seed), counter, row, term, layer)
+            if block.shape[1] == 16:
+                is_early = first_feature % 32 == 0
+                words = tl.join(tl.where(is_early, first, third), tl.where(is_early, second, fourth))
+                words = words.reshape(block.shape[0], 1, 4, 2)
+            else:
+                words = tl.join(tl.join(first, third), tl.join(second, fourth))
+                words = words.reshape(block.shape[0], block.shape[1] // 32, 4, 4)
+            draws = tl.join(words & 0xFFFF, words >> 16).permute(0, 1, 3, 2, 4).reshape(block.shape)
             return tl.where(draws >= threshold, block, tl.zeros_like(block))
         """)
 

@@ -3,9 +3,10 @@
 `narrow` is `[experts, rank, inputs]` and `wide` is `[experts, outputs, rank]`. Both are contiguous, have the tokens'
 dtype, and hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
 
-Dropout's masks are never stored. Philox4x32-10, keyed by the operand `seed`, gives 128 bits for the counter
-`(feature // 8, sorted row, term, layer)`. From the lowest up, each feature takes 16, and is kept if they reach the
-term's threshold.
+Dropout's masks are never stored. Philox4x32-10, keyed by the operand `seed`, gives four words for the counter
+`(feature // 32 * 4 + feature % 8 // 2, sorted row, term, layer)`. A feature takes word `feature % 32 // 8`, the low
+half if it is even, and is kept if those 16 bits reach the term's threshold. A counter so serves the eight features that
+one thread holds in a tensor core's matmul.
 """
 
 from __future__ import annotations

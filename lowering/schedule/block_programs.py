@@ -86,17 +86,17 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
 
     def inner_gradient(read: BlockSpec) -> list[Step]:
         matmul, rows = transposed(down_matmul(read), "back"), max(tile.rows // tile.pieces, 1)
-        steps: list[Step] = [Allocate("d_h", "pre", ("pairs", spec.inner))]
-        steps.append(Allocate("factors", "pre", ("pairs",), torch.float32))
+        whole = replace(tile, pieces=1)
+        step = kernel.InnerGradient(read, matmul, whole, "plain", rows, needs.rows, stores_h, partials)
+        steps: list[Step] = [Allocate("factors", "pre", ("pairs",), torch.float32)]
         for name, width, dtype in [
+            ("d_h", not step.works_in_place and spec.inner, None),
             ("d_pre", needs.rows and len(spec.branches) * spec.inner, None),
             ("h", stores_h and spec.inner, None),
             ("partials", partials, torch.float32),
         ]:
             steps += [Allocate(name, "pre", ("pairs", width), dtype)] if width else []
-        whole = replace(tile, pieces=1)
-        steps.append(kernel.InnerGradient(read, matmul, whole, "plain", rows, needs.rows, stores_h, partials))
-        return [*steps, Free(("d_h",))]
+        return [*steps, step] if step.works_in_place else [*steps, step, Free(("d_h",))]
 
     steps: list[Step] = []
     if needs.rows or needs.routing or stores_h:

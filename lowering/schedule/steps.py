@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.low_rank import LowRank
-from moe_compiler.lowering.ir.matmuls import Matmul
+from moe_compiler.lowering.ir.matmuls import Matmul, segments, up_matmul
 from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.ir.router import RouterGraph
 from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
@@ -17,6 +17,7 @@ from moe_compiler.lowering.schedule.program import Count, KernelStep, Launch, Ro
 from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Loop, Strip, Tile
 
 _GRADIENT_PROGRAMS = 2048  # enough that the last wave, and an overloaded expert, cost little
+_WIDEST_WARP = 64  # threads, on AMD's cards
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,13 @@ class InnerGradient(GroupedMatmul):
     stores_d_pre: bool
     stores_h: bool
     partials: int  # sums for each row that `RoutingGradient` completes, or 0
+
+    @property
+    def works_in_place(self) -> bool:
+        """May `d_h` wait in `d_pre`? Each entry must be read by one thread, and give way to a value made from it."""
+        has_no_spare_threads = self.rows_at_once * self.tile.columns >= _WIDEST_WARP * self.tile.warps
+        is_interleaved = segments(up_matmul(self.spec))[0].pairing == "interleaved"
+        return self.stores_d_pre and has_no_spare_threads and not is_interleaved
 
 
 class TokenGradient(GroupedMatmul):

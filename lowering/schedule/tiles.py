@@ -126,7 +126,8 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 24:
         return Tile(32, 128 // branches, 128, warps=4, stages=3)
     if rows_per_expert <= 48:
-        return Tile(64, 128 // branches, 128, warps=4, stages=3, tail_rows=16, tma_weights=True)
+        depth, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
+        return Tile(64, 128 // branches, depth, warps=4, stages=stages, tail_rows=16, tma_weights=True)
     if target.tensor_cores == "mma":  # the factors take registers too, which leaves room for a smaller accumulator
         return Tile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
     tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)

@@ -12,8 +12,9 @@ _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)  #
 
 def draws(seed: Tensor, rows: range, features: int, term: int, layer: int) -> Tensor:
     """`[rows, features]` numbers of 16 bits."""
-    eighth, row = torch.arange(-(-features // 8), device=seed.device), torch.arange(len(rows), device=seed.device)
-    words = torch.stack(philox(seed, eighth[None, :], row[:, None] + rows.start, term, layer), -1)
+    counter = torch.arange(-(-features // 32) * 4, device=seed.device).view(-1, 4)
+    row = torch.arange(rows.start, rows.stop, device=seed.device)[:, None, None]
+    words = torch.stack(philox(seed, counter, row, term, layer), 2)
     return torch.stack([words & 0xFFFF, words >> 16], -1).flatten(1)[:, :features]
 
 

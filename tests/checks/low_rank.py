@@ -1,8 +1,10 @@
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
+from moe_compiler.lowering.schedule import tiles
 from moe_compiler.ops.experts import run_experts
 from moe_compiler.ops.transposes import with_experts_first
 from moe_compiler.quantization.convert import quantized, quantized_spec
@@ -73,6 +75,13 @@ def test_lora_on_quantised_weights_in_inference(format, tokens, device):
     factors = [torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) :]]
     inputs = (*layer.inputs(tokens), [*tensors.values(), *factors])
     assert_rows_close(run_experts(*inputs, spec.text), Portable(spec)(*inputs).double(), 2 * TOLERANCE[spec.dtype])
+
+
+def test_loras_dropout_in_blocks_that_take_half_of_each_counters_bits(device, monkeypatch):
+    usual = tiles.narrowing_tile
+    monkeypatch.setattr(tiles, "narrowing_tile", lambda *arguments: replace(usual(*arguments), depth=16))
+    layer = Layer(Case(experts=2, hidden=56, inner=16, ranks=(((16, 1.0, 0.5),),) * 2), device)
+    layer.check_gradients(*layer.inputs(20))
 
 
 def test_loras_dropout_on_quantised_weights_in_training(device):

@@ -9,9 +9,9 @@ import pytest
 from moe_compiler.codegen import generate
 from moe_compiler.codegen.parts import source
 from moe_compiler.lowering.ir.names import with_names
-from moe_compiler.lowering.schedule.block_programs import forward_program
-from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
-from moe_compiler.lowering.schedule.program import Free, KernelStep
+from moe_compiler.lowering.schedule.block_programs import down_backward_program, forward_program
+from moe_compiler.lowering.schedule.choose import choose_forward, choose_training, token_buckets
+from moe_compiler.lowering.schedule.program import Allocate, Free, KernelStep, Needs
 from moe_compiler.lowering.schedule.steps import Down, Sort
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
@@ -60,6 +60,21 @@ def test_transposed_weights_are_read_in_runs_of_128_bytes(hidden, inner, activat
     for tokens in token_buckets(spec)[1:]:
         schedule = choose_forward(spec, TARGETS["sm_90"], tokens)
         assert min(schedule.up.columns, schedule.down.columns) * spec.dtype.itemsize >= 128, tokens
+
+
+@pytest.mark.parametrize(
+    ("layout", "needs_rows", "has_own_memory"),
+    [
+        ("stacked", True, False),
+        ("modules", True, False),
+        ("stacked", False, True),
+        ("interleaved_transposed", True, True),
+    ],
+)
+def test_the_activations_gradient_waits_in_the_next_ones_memory_where_it_can(layout, needs_rows, has_own_memory):
+    spec = Layer(replace(QWEN, layout=layout), "meta").spec
+    program = down_backward_program(spec, choose_training(spec, TARGETS["sm_90"], 8192), Needs(needs_rows, True, ()))
+    assert ("d_h" in [step.name for step in program.steps if isinstance(step, Allocate)]) == has_own_memory
 
 
 def test_a_changed_step_changes_the_file():

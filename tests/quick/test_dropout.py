@@ -26,11 +26,18 @@ def test_the_generator_is_philox(key, counter, want):
     assert [int(word) for word in philox(torch.tensor([key]), *counter)] == want
 
 
+def test_each_feature_takes_the_bits_that_the_spec_gives_it():
+    seed = torch.tensor([77])
+    for feature, drawn in enumerate(draws(seed, range(5, 6), 70, 2, 1)[0]):
+        word = philox(seed, feature // 32 * 4 + feature % 8 // 2, 5, 2, 1)[feature % 32 // 8]
+        assert drawn == (word >> 16 * (feature % 2)) & 0xFFFF
+
+
 def test_masks_have_their_rate_and_are_independent():
     seed, rows = torch.tensor([2**40 + 5]), range(400)
     sources = [(seed, rows, 0, 0), (seed, rows, 1, 0), (seed, rows, 0, 1), (seed + 1, rows, 0, 0)]
     masks = [draws(key, rows, 251, *rest) >= 0.3 * 2**16 for key, rows, *rest in sources]
-    masks += [masks[0].roll(shift, axis) for axis, shift in [(0, 1), (1, 1), (1, 2), (1, 8)]]
+    masks += [masks[0].roll(shift, axis) for axis, shift in [(0, 1), (1, 1), (1, 2), (1, 8), (1, 32)]]
     values = torch.stack(masks).flatten(1).double()
     assert (values.mean(1) - 0.7).abs().max() < 0.006  # four standard deviations, as below
     assert (values.corrcoef() - torch.eye(len(masks))).abs().max() < 0.013

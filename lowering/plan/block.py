@@ -29,6 +29,7 @@ from moe_compiler.lowering.paths import Path, dotted, resolve
 from moe_compiler.lowering.plan.listing import Listing, listing
 from moe_compiler.lowering.replace.fusion import Ops as Ops
 from moe_compiler.lowering.replace.graph import replace
+from moe_compiler.lowering.replace.handover import hand_over
 from moe_compiler.lowering.verify.verifier import Verified, verify
 
 MAX_CANDIDATES = 8
@@ -93,7 +94,7 @@ def lower_block(
             if Extent.ROUTER not in extent:
                 return _finish(module, example, verified, verified.graph, extent, block)
             plan = _finish(module, example, verified, graph := _with_router(verified, on, ops), extent, block)
-            (key,) = (node.args[1] for node in graph.nodes if node.target is ops.route)
+            (key,) = (node.args[1] for node in graph.nodes if node.target in (ops.route, ops.routed))
             reason = plan.untrainable or why_router_untrainable(verified.regions[0], key)
             return dataclasses.replace(plan, untrainable=reason)
 
@@ -131,9 +132,7 @@ def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
     graphs = [replace(region, verified.fusion, example, ops.route) for region in (first, second)]
     if str(graphs[0]) != str(graphs[1]):
         raise Decline("its router depends on the number of tokens")
-    for node in graphs[0].find_nodes(op="call_function", target=ops.route):
-        private = [each.args[1] for each in node.users if [user.target for user in each.users] == [ops.experts]]
-        node.args = (*node.args, tuple(private))
+    hand_over(graphs[0], ops)
     return graphs[0]
 
 

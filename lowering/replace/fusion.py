@@ -36,6 +36,7 @@ class Ops:
     route: Callable[..., list[torch.Tensor]] | None = None
     within_capacity: TensorFunction | None = None
     rows: RowOps | None = None  # without them, experts must be two-layer MLPs
+    routed: Callable[..., list[torch.Tensor]] | None = None  # `route` and then `experts`, in one call
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def run_experts(
     if is_watched(x) or (out is not None and (trains or not _is_writable(out))):
         result = experts(x, ids, weights, tensors, spec)
         return result if out is None else out.copy_(result)
-    _check_rows(x, ids, weights, BlockSpec.parse(spec))
+    check_rows(x, ids, weights, BlockSpec.parse(spec))
     if trains:
         return _for_training(x, ids, weights, tensors, spec)
     if out is not None:
@@ -65,7 +65,7 @@ def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> boo
 
 
 def _for_training(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
-    return TrainingCall(ids, weights, tensors, spec).run(x)
+    return TrainingCall(x, tensors, spec).run(ids, weights)
 
 
 def _is_writable(out: Tensor) -> bool:
@@ -106,7 +106,7 @@ keep_fallback_out_of_graphs("experts_without_backward", "x")
 
 
 def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], spec: BlockSpec) -> None:
-    _check_rows(x, ids, weights, spec)
+    check_rows(x, ids, weights, spec)
     if len(tensors) != spec.tensor_count:
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
     for operand, group in zip(spec.operands, spec.group(tensors).values(), strict=True):
@@ -115,7 +115,7 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
                 raise ValueError(f"tensors: expected {operand} on {x.device}, got {found} on {tensor.device}")
 
 
-def _check_rows(x: Tensor, ids: Tensor, weights: Tensor, spec: BlockSpec) -> None:
+def check_rows(x: Tensor, ids: Tensor, weights: Tensor, spec: BlockSpec) -> None:
     shape = x.shape
     if len(shape) != 2 or shape[1] != spec.hidden:
         raise ValueError(f"x: expected shape [tokens, {spec.hidden}], got {list(shape)}")

@@ -25,6 +25,7 @@ from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
 from .experts import run_experts
+from .snapshots import snapshot_of_tokens
 from .training import TrainingCall
 from .transposes import with_experts_first
 
@@ -150,7 +151,7 @@ def _run(
         return run_experts(x, ids, weights, tensors, spec)
     # Inference would cut many tokens into chunks, and so give a checkpointed call other masks than its recomputation.
     seed = torch.randint(torch.iinfo(torch.int64).max, (1,), device=x.device)
-    return TrainingCall(ids, weights, [*tensors, seed], spec).run(x)
+    return TrainingCall(x, [*tensors, seed], spec).run(ids, weights)
 
 
 def _terms(adapters: list[Adapter]) -> Terms:
@@ -186,8 +187,8 @@ def _run_beside_kernels(
     x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, adapters: list[Adapter]
 ) -> Tensor:
     """Add the adapters' products between the block's two halves, in ops that autograd sees."""
-    block, call = BlockSpec.parse(spec), TrainingCall(ids, weights, tensors, spec)
-    (pre, _), weights = call.up(x), call.weights
+    block, call = BlockSpec.parse(spec), TrainingCall(x, tensors, spec)
+    (pre, _), routed, weights = call.up(ids, weights), weights, call.weights
     row_map, offsets = call.pairs.position.view(ids.shape), call.pairs.starts
 
     def product(rows: Tensor, adapter: Adapter) -> Tensor:
@@ -202,7 +203,7 @@ def _run_beside_kernels(
         return weights if block.weight_at == place else None
 
     if any(each.place != SECOND_LAYER for each in adapters):
-        tokens = call.tokens_to_save(x) if block.weight_at == "input" and weights.requires_grad else x
+        tokens = snapshot_of_tokens(x, routed) if block.weight_at == "input" and weights.requires_grad else x
         rows = row_ops.spread(tokens, row_map, weights_at("input"), ids.numel(), None)
         parts = pre.chunk(_segment_count(spec), 1)
         pre = torch.cat([sum(products(rows, place), part).to(x.dtype) for place, part in enumerate(parts)], 1)

@@ -28,11 +28,8 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
     """
     if (outputs := repeat(program, inputs)) is not None:
         return outputs
-    if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
-        recording, sources = _recording(program)
-        inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
-        if any(each.requires_grad for each in inputs):
-            return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, private, *inputs)
+    if torch.is_grad_enabled() and router_trains(inputs, program):
+        return record_router(inputs, program, private, None)
     if is_watched(inputs[0]):
         return route(inputs, program)
     outputs = _route(inputs, program)
@@ -41,10 +38,30 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
     return outputs
 
 
+def router_trains(inputs: list[Tensor], program: str) -> bool:
+    trained = [index for index, each in enumerate(inputs) if each.requires_grad]
+    return bool(trained) and any(index in _recording(program)[1] for index in trained)
+
+
+def launch_router(inputs: list[Tensor], program: str) -> list[Tensor]:
+    """With gradients off, for a router that trains. `record_router` then gives the results their history."""
+    return run_router(inputs, _recording(program)[0])
+
+
+def record_router(
+    inputs: list[Tensor], program: str, private: tuple[int, ...], launched: list[Tensor] | None
+) -> list[Tensor]:
+    recording, sources = _recording(program)
+    inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
+    return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, private, launched, *inputs)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: str, private: tuple[int, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, flows = run_router(list(inputs), program), _flows(program)
+    def forward(
+        ctx: Any, program: str, private: tuple[int, ...], launched: list[Tensor] | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs, flows = launched or run_router(list(inputs), program), _flows(program)
         ctx.program, ctx.shapes = program, [each.shape for each in inputs]
         mark_private(ctx, private)
         ctx.set_materialize_grads(False)
@@ -66,7 +83,7 @@ class _Differentiable(torch.autograd.Function):
                 is_shared = not ROUTERS[ctx.program].ops[index].detail[1]
                 gradient, shape = gradient.sum(0) if is_shared else gradient, ctx.shapes[index]
                 results[index] = gradient if gradient.shape == shape else gradient.reshape(shape)
-        return None, None, *results
+        return None, None, None, *results
 
 
 _apply_directly = bare_apply(_Differentiable)

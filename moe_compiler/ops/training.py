@@ -21,9 +21,9 @@ from .stages import Wanted, any_require_gradients, backward_reads_ids, backward_
 
 
 class TrainingCall:
-    """`run(x)`, or for callers that add to the pre-activations, `down(*up(x))`."""
+    """Call `run`, or its halves `launch` and `record`. To add to the pre-activations, call `up` and `down`."""
 
-    def __init__(self, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], spec: str) -> None:
+    def __init__(self, x: Tensor, tensors: Sequence[Tensor], spec: str) -> None:
         block = BlockSpec.parse(spec)
         if block.shared:
             raise RuntimeError("a block that was fused with its shared expert has no backward")
@@ -36,22 +36,27 @@ class TrainingCall:
                 )
         elif not _fills_operands(spec) and any_require_gradients(tensors):
             block, tensors = with_plain_copies(block, tensors)
-        elif tensors[0].dtype != block.dtype and not is_watched(weights):
-            block, tensors = with_kept_copies(block, tensors, len(weights))
-        self._spec, self._block, self._tensors = block.text, block, tensors
-        self._ids, self._routed = ids, weights
+        elif tensors[0].dtype != block.dtype and not is_watched(x):
+            block, tensors = with_kept_copies(block, tensors, len(x))
+        self._x, self._spec, self._block, self._tensors = x, block.text, block, tensors
 
-    def run(self, x: Tensor) -> Tensor:
-        if is_watched(x):
-            return self.down(*self.up(x))
-        with torch.no_grad():  # the kernels go first, so that they run while the host prepares the backward
-            runner = stages.stage_runner(self._spec, self._routed)
-            self._results = runner.forward(x, self._ids, self._routed, self._tensors)
-        x = self._take_snapshots(x)
+    def run(self, ids: Tensor, weights: Tensor) -> Tensor:
+        if is_watched(self._x):
+            return self.down(*self.up(ids, weights))
+        with torch.no_grad():
+            self.launch(ids, weights)
+        return self.record(ids, weights)
+
+    def launch(self, ids: Tensor, weights: Tensor) -> None:
+        """With gradients off. The kernels go first, so that they run while the host prepares the backward."""
+        self._results = stages.stage_runner(self._spec, weights).forward(self._x, ids, weights, self._tensors)
+
+    def record(self, ids: Tensor, weights: Tensor) -> Tensor:
+        x = self._take_snapshots(ids, weights)
         return _apply_whole(self, x, self.weights, *self._tensors)[0]
 
-    def up(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x, tensors = self._take_snapshots(x), self._tensors_of(0)
+    def up(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        x, tensors = self._take_snapshots(ids, weights), self._tensors_of(0)
         pre, h, *pairs = stages.up(x, self._ids, self._weights_of(0), tensors, self._spec)
         self.pairs = SortedPairs(*pairs)
         return pre, h
@@ -59,16 +64,13 @@ class TrainingCall:
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
         return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._tensors_of(1), self._spec)
 
-    def tokens_to_save(self, x: Tensor) -> Tensor:
-        return snapshot_of_tokens(x, self._routed)
-
-    def _take_snapshots(self, x: Tensor) -> Tensor:
+    def _take_snapshots(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Of the inputs that the backward reads. Returns the tokens to go on with."""
-        self._keeps_ids = backward_reads_ids(self._block, self._routed)
-        self._ids, self.weights = snapshot(self._ids) if self._keeps_ids else self._ids, snapshot(self._routed)
+        self._keeps_ids = backward_reads_ids(self._block, weights)
+        self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
         trains_input_weights = self._block.weight_at == "input" and self.weights.requires_grad
         self._keeps_tokens = backward_reads_tokens(self._spec, trains_input_weights, self._tensors_of(0))
-        return self.tokens_to_save(x) if self._keeps_tokens else x
+        return snapshot_of_tokens(self._x, weights) if self._keeps_tokens else self._x
 
     def _tensors_of(self, stage: int) -> list[Tensor]:
         return [*map(self._tensors.__getitem__, _places_by_layer(self._spec)[stage])]

@@ -1,0 +1,29 @@
+"""Shorten the way from a fused router's results to the experts."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import Graph
+
+from moe_compiler.lowering.replace.fusion import Ops
+
+
+def hand_over(graph: Graph, ops: Ops) -> None:
+    """Tell the router which results only the experts get. If nothing runs between the two, make them one call."""
+    (router,) = graph.find_nodes(op="call_function", target=ops.route)
+    places: dict[Any, Any] = {result: result.args[1] for result in router.users}
+    private = [place for result, place in places.items() if [user.target for user in result.users] == [ops.experts]]
+    router.args = (*router.args, tuple(private))
+    experts = router.next
+    while experts in places:
+        experts = experts.next
+    if experts.target is not ops.experts:
+        return
+    x, ids, weights, tensors, spec = experts.args
+    if ops.routed and ids in places and weights in places and x not in places:
+        router.target, router.args = ops.routed, (*router.args, places[ids], places[weights], x, tensors, spec)
+        experts.target, experts.args = operator.getitem, (router, -1)
+        for result in [each for each in places if not each.users]:
+            graph.erase_node(result)

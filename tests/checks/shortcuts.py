@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from moe_compiler.offline import tune
 from moe_compiler.offline.command import main
 from moe_compiler.runtime import tuned
+from moe_compiler.runtime.launch import Launcher
 from tests.corpus.idioms import SwiGLU, WhereIndexAdd
 from tests.support.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, rewritten
 
@@ -187,6 +189,45 @@ def test_a_fused_routers_weights_are_copied_only_if_the_model_can_change_them(bl
     (fused,) = (event for event in profile.events() if event.name.startswith("moe_compiler::"))
     names = [event.name for event in fused.cpu_children]
     assert "_Differentiable" in names and names.count("aten::clone") == (block is ReturnsItsWeights)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+class ChangesItsLogits(MoE):
+    """The router's kernel must not wait for the experts, since its input changes in between."""
+
+    def forward(self, x):
+        weights, ids = normalised(logits := self.router.linear(rows := x.reshape(-1, 32)), None)
+        logits.neg_()
+        return self.experts(rows, ids, weights).view(x.shape), logits
+
+
+class ChangesItsTokens(MoE):
+    def forward(self, x):
+        weights, ids = self.router(x.reshape(-1, 32))
+        return self.experts(x.reshape(-1, 32).clone().neg_(), ids, weights).view(x.shape)
+
+
+@pytest.mark.parametrize("block", [MoE, ReturnsItsWeights, ChangesItsLogits, ChangesItsTokens])
+def test_the_experts_launch_before_the_router_is_recorded_if_nothing_runs_in_between(block, device, monkeypatch):
+    module, original = rewritten(block(normalised).to(device))
+    assert_trains_fused_and_same(module, original, x := torch.randn(1, 2, 32, device=device))
+    forward, was_recorded = Launcher.forward, []
+
+    def noting(self, x, ids, weights, tensors):
+        was_recorded.append(weights.requires_grad)
+        return forward(self, x, ids, weights, tensors)
+
+    monkeypatch.setattr(Launcher, "forward", noting)
+    module(x)
+    assert was_recorded == [block in (ChangesItsLogits, ChangesItsTokens)]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_fused_router_trains_under_checkpointing(is_reentrant, device):
+    x, results = torch.randn(1, 2, 32, device=device), []
+    for module in rewritten(MoE(normalised).to(device)):
+        checkpoint(module, own := x.clone().requires_grad_(), use_reentrant=is_reentrant).square().sum().backward()
+        results.append([own.grad, *(each.grad for each in module.parameters())])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 

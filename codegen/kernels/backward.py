@@ -30,7 +30,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
         self.inputs = [self.gathered_rows("d_out")]
         self.others = [self.d_h, *self.pre.parts.values(), *d_pre, *([self.h] if self.h else [])]
         self.tensors = ("weights", "factors", bool(step.partials) and "partials")
-        self._passed = [*(rows.name for rows in self.others), *by_name(*self.tensors[1:]), "first_column", "first"]
+        self._passed = [*by_name(*(rows.pointer for rows in self.others), *self.tensors[1:]), "first_column", "first"]
 
     def finish(self, source: Source) -> None:
         weight = "1.0" if self.step.spec.weight_at == "input" else routing_weight(self.step.spec)
@@ -49,7 +49,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
         spec, dtype = self.step.spec, triton_type(self.step.spec.dtype)
         emit_slopes(source, spec)
         names = [symbol.name for symbol in spec.branches]
-        doc = f"From the product in `{self.d_h.name}` to all that is asked for, ROWS at a time."
+        doc = f"From the product in `{self.d_h.pointer}` to all that is asked for, ROWS at a time."
         with (
             source.kernel("through_activation", [*self._passed, "end", "ROWS: tl.constexpr"], doc),
             source.block(f"for start in tl.range(first, end, ROWS, num_stages={self.tile.stages}):"),
@@ -83,7 +83,7 @@ class TokenGradientPrinter(MatmulPrinter[steps.TokenGradient]):
         matmul = step.matmul
         depth, stride = matmul.depth, matmul.depth * len(matmul.panels)
         self.inputs = [
-            self.sorted_rows(f"d_{panel.name}", f"d_pre[:, {index * depth}:{(index + 1) * depth}]", stride)
+            self.sorted_rows(f"d_{panel.name}", "d_pre", (index * depth, stride))
             for index, panel in enumerate(matmul.panels)
         ]
         self.others = [self.result_rows("y")]

@@ -100,8 +100,7 @@ class PreActivations:
             self.parts[segment.names] = user.result_rows(tensor, copies=2)
             return
         for name, columns in columns_of(up).items():
-            part = f"{tensor}[:, {columns.start}:{columns.stop}]"
-            self.parts[(name,)] = user.result_rows(f"{tensor}_{name}", part, self.width)
+            self.parts[(name,)] = user.result_rows(f"{tensor}_{name}", tensor, (columns.start, self.width))
 
     def load(self, source: Source) -> None:
         for names, rows in self.parts.items():

@@ -51,8 +51,8 @@ class MatmulPrinter(Printer[MatmulStep]):
     def finish(self, source: Source) -> None:
         """Store `piece` columns from `first_column` on. The fp32 results are named as in `matmul.results`."""
 
-    def sorted_rows(self, name: str, tensor: str = "", stride: int = 0) -> Rows:
-        return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, stride)
+    def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> Rows:
+        return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, part_of)
 
     def gathered_rows(self, name: str) -> Rows:
         return Rows(
@@ -64,10 +64,10 @@ class MatmulPrinter(Printer[MatmulStep]):
             saves_registers=self.tile.swapped,
         )
 
-    def result_rows(self, name: str, tensor: str = "", stride: int = 0, copies: int = 1) -> Rows:
+    def result_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None, copies: int = 1) -> Rows:
         width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.piece
         return Rows(
-            name, width, columns, self.max_rows, self.tile.tma_store, tensor, stride, reach=columns * self.tile.pieces
+            name, width, columns, self.max_rows, self.tile.tma_store, tensor, part_of, reach=columns * self.tile.pieces
         )
 
     def emit(self, source: Source) -> None:

@@ -25,9 +25,7 @@ class _Gradient(Printer[GradientStep]):
         if factor.is_gathered:
             return Rows(factor.name, factor.width, columns, self.settings.max_tokens, index="token")
         max_rows = self.settings.max_tokens * self.step.spec.top_k + 128
-        start, stride = factor.part_of or (0, 0)
-        tensor = f"{factor.name}[:, {start}:{start + factor.width}]" if factor.part_of else ""
-        return Rows(factor.name, factor.width, columns, max_rows, factor.tma, tensor, stride)
+        return Rows(factor.name, factor.width, columns, max_rows, factor.tma, part_of=factor.part_of)
 
     @property
     def expert_start(self) -> str:

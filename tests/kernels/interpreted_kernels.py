@@ -18,9 +18,14 @@ from tests.checks import *  # noqa: F403
 from tests.checks import kinds, shortcuts
 from tests.checks.repeats import *  # noqa: F403
 from tests.checks.shortcuts import *  # noqa: F403
-from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias
+from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias, WhereIndexAdd
 from tests.support.cases import Case, Layer
-from tests.support.helpers import assert_call_holds_no_tensor, assert_fused_and_same, rewritten
+from tests.support.helpers import (
+    assert_call_holds_no_tensor,
+    assert_fused_and_same,
+    assert_trains_fused_and_same,
+    rewritten,
+)
 from tests.support.tf32 import assert_tf32_rounds_each_kind_of_value
 
 
@@ -76,6 +81,13 @@ def test_rewritten_block(block):
     module, original = rewritten(block().eval())
     for tokens in (1, 40):
         assert_fused_and_same(module, original, 8 * torch.randn(1, tokens, 32))
+
+
+def test_loras_gradients_match_pefts():
+    from tests.end_to_end.test_lora import pair  # which skips without PEFT
+
+    models = pair(WhereIndexAdd(experts=3), "lora", target_modules=["a", "c"])
+    assert_trains_fused_and_same(*models, torch.randn(1, 5, 32))
 
 
 def test_fusing_a_router_during_a_call_keeps_no_tensor_alive():

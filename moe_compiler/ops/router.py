@@ -39,8 +39,7 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
 
 
 def router_trains(inputs: list[Tensor], program: str) -> bool:
-    trained = [index for index, each in enumerate(inputs) if each.requires_grad]
-    return bool(trained) and any(index in _recording(program)[1] for index in trained)
+    return any(each.requires_grad and index in _recording(program)[1] for index, each in enumerate(inputs))
 
 
 def launch_router(inputs: list[Tensor], program: str) -> list[Tensor]:

@@ -64,6 +64,10 @@ class CannotRun(Unexamined):
     is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python
 
 
+class Raises(CannotRun):
+    """The module's own code raised an error on purpose, as an assertion does."""
+
+
 class NoExperts(Unexamined):
     """The module ran, and is no mixture of experts."""
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +14,11 @@ import torch
 
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.paths import Path
+from moe_compiler.lowering.size_expressions import Axes, Count, Expression, apply
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 SMALL_WIDTH = 128  # a floating argument no wider than this may hold routing weights, so it gets values
 
-Axes = tuple[int, ...]  # the token axes that a size is proportional to: (0,) is the batch, and (0, 1) all tokens
 Growth = tuple[Axes, ...]  # for each size of a value; empty if none of them grows
 
 
@@ -122,9 +124,20 @@ class Example:
         return math.prod(self.counts)
 
     @property
+    def visible_axes(self) -> list[Axes]:
+        """List the products of token axes that the arguments' sizes show."""
+        return list(dict.fromkeys(axes for growth in self.growth for axes in growth if axes))
+
+    @property
+    def token_count(self) -> Expression:
+        """Express the number of tokens in the sizes of the argument that holds them."""
+        counts = [Count(axes) for axes in self.growth[self.main] if axes]
+        return functools.reduce(functools.partial(apply, operator.mul), counts) if counts else 1
+
+    @property
     def sees_sequences(self) -> bool:
-        """Does any size tell the batch from the length?"""
-        return any(0 < len(axes) < len(self.counts) for growth in self.growth for axes in growth)
+        """Tell whether any size shows the batch apart from the length."""
+        return any(len(axes) < len(self.counts) for axes in self.visible_axes)
 
     def is_traced(self, index: int) -> bool:
         value = self.values[index]
@@ -146,8 +159,12 @@ class Example:
 
     def resized(self, batch: int, length: int) -> Example:
         """The same call for `batch` sequences of `length` tokens."""
+        return self.with_counts(self.shape_of(batch, length))
+
+    def shape_of(self, batch: int, length: int) -> tuple[int, ...]:
+        """Return the sizes of the token axes for `batch` sequences of `length` tokens."""
         rank = len(self.counts)
-        return self.with_counts((batch * length,) if rank == 1 else (batch, *[1] * (rank - 2), length))
+        return (batch * length,) if rank == 1 else (batch, *[1] * (rank - 2), length)
 
     def with_counts(self, counts: tuple[int, ...]) -> Example:
         return self._filled([self.factors(index) for index in range(len(self.values))], counts)
@@ -187,9 +204,14 @@ class Example:
             pairs = zip(sizes_of(values[index]), self.factors(index), strict=True) if self.growth[index] else ()
             return [(size // products[axes] if products.get(axes) else old, axes) for size, (old, axes) in pairs]
 
-        tokens = max(math.prod(sizes_of(values[self.main])[:-1]), 1)
+        counts = [1] * len(self.counts)
+        for axes in sorted(filter(None, products), key=len):  # what a product leaves open goes to its last open axis
+            if unknown := [axis for axis in axes if len(axes) == 1 or (axis,) not in products]:
+                counts[unknown[-1]] *= max(products[axes] // _product(counts, axes), 1)
+        if len(products) == 1:
+            counts[-1] = max(math.prod(sizes_of(values[self.main])[:-1]), 1)
         example = replace(self, values=values).map_tensors(without_activations)
-        return example._filled(list(map(factors, range(len(values)))), (*[1] * (len(self.counts) - 1), tokens))
+        return example._filled(list(map(factors, range(len(values)))), tuple(counts))
 
 
 def _product(counts: Sequence[int], axes: Axes) -> int:

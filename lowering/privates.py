@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +32,31 @@ def is_observed() -> bool:
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """Return the innermost pair of hooks that pack and unpack the tensors which autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def active_checkpoint() -> tuple[Any, Any] | None:
+    """Return the state of the non-reentrant checkpoint that is running, if one is, and its recomputation or None."""
+    if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is None:
+        return None
+    pack = getattr(hooks[0], "__wrapped__", hooks[0])
+    if getattr(pack, "__module__", "") != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, None
+    return (cells["target_frame_ref"].cell_contents(), pack) if "target_frame_ref" in cells else None
+
+
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """Keep what autograd saves from the caller's hooks, such as a checkpoint's, which counts the tensors."""
+    if saved_tensor_hooks() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

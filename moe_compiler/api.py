@@ -35,6 +35,7 @@ from .lowering.paths import child_of, dotted
 from .lowering.plan.block import Lowered, Plan
 from .lowering.plan.fx_pass import lower_graph
 from .ops.experts import experts
+from .lowering.thread_state import interruptible
 from .quantization.adapters import prepare_adapters
 from .quantization.convert import bytes_of, quantized_spec
 from .report import DeclinedBlock, FusedBlock, NotFusedError, Report
@@ -246,6 +247,7 @@ def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings)
     return finding
 
 
+@interruptible
 def _search(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool) -> Findings:
     model = as_in_a_call(as_before(model))
     try:

@@ -12,14 +12,14 @@ from torch import nn
 
 from .analysis.outlines import Outline, Run, Twin
 from .analysis.stores import store_of
-from .calls import compiling
+from .calls import checkpointing, compiling
 from .calls.shortcuts import can_take_shortcuts, prepare_shortcuts
 from .calls.state import SHORTCUT, STATE, Keywords, State, Tally, Values, example_of, kind_of, why_not_now
 from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, unfused
 from .lowering.example import bind
 from .lowering.guards import STORE
 from .lowering.plan.block import Plan
-from .lowering.privates import has_function_mode, is_observed, is_transformed
+from .lowering.privates import active_checkpoint, has_function_mode, is_observed, is_transformed
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting_to_onnx, is_profiling
 
@@ -114,27 +114,54 @@ def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) 
     """The result of a plan for the run, in a tuple; or None, for the user's own statements."""
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
+    checkpoint = None if is_compiling or not torch.is_grad_enabled() else active_checkpoint()
+    if checkpoint and checkpoint[1]:
+        path = checkpointing.recall(*checkpoint, (id(module), run))
+        if path.plan:
+            weights = path.plan.guard(module, values, keywords)
+            with path.modes():
+                return _run_plan(module, (path.plan, path.weights if weights is None else weights), values, False)
+        if store_of(module) is None:
+            return _leave_to_the_loop(module, state, run, path.reason)
+        checkpoint = None  # its weights have moved into a store since, so there is no loop to run
+    chosen, reason = _choose(module, state, run, values, keywords, is_compiling)
+    if checkpoint:
+        checkpointing.record(checkpoint[0], (id(module), run), *chosen or (None, None), reason)
+    if chosen:
+        return _run_plan(module, chosen, values, is_compiling)
+    return _leave_to_the_loop(module, state, run, reason)
+
+
+def _choose(
+    module: nn.Module, state: State, run: Run, values: Values, keywords: Keywords, is_compiling: bool
+) -> tuple[Choice | None, str]:
+    """Pick a plan for the call, making one if need be. With none, the reason is empty unless it is a fallback."""
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
     reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
     chosen = None if reason else _first_match(plans, module, values, keywords)
     if not chosen and (plans[-1].is_shortcut or (reason == _ONNX and store_of(module) is None)):
-        return None  # the statements reach the experts' own run, or are what is to be exported
+        return None, ""  # the statements reach the experts' own run, or are what is to be exported
     if not chosen and not reason:
         if is_compiling:
             name, reason = compiling.replan(state.key, run.number)
             plans = getattr(state.shelf, name)
         elif store_of(module) is None and _has_no_tokens(values):
-            state.tallies.get(id(module), _UNCOUNTED).calls += 1
-            return None  # nothing to learn from, and nothing to gain
+            return None, ""  # nothing to learn from, and nothing to gain
         else:
             reason, plans = state.adapt(module, run, values, keywords), run.plans
         chosen = _first_match(plans, module, values, keywords)
-    if chosen and not (chosen[0].untrainable and _need_gradients(module, values, chosen[1])):
-        return _run_plan(module, chosen, values, is_compiling)
-    if not is_compiling:
+    if not chosen:
+        return None, reason or "no plan fits this call"
+    if chosen[0].untrainable and _need_gradients(module, values, chosen[1]):
+        return None, f"this call needs gradients, and {chosen[0].untrainable}"
+    return chosen, ""
+
+
+def _leave_to_the_loop(module: nn.Module, state: State, run: Run, reason: str) -> None:
+    if not torch.compiler.is_dynamo_compiling() and not run.plans[-1].is_shortcut:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1
-    _fall_back(module, state, f"this call needs gradients, and {chosen[0].untrainable}" if chosen else reason)
-    return None
+    if reason:
+        _fall_back(module, state, reason)
 
 
 def _why_no_plan_can_run() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import sys
 import threading
@@ -25,7 +26,7 @@ from moe_compiler.lowering.capture.mirror import Member
 from moe_compiler.lowering.capture.recorder import Override, Recorder
 from moe_compiler.lowering.capture.sandbox import Sandbox, Spy
 from moe_compiler.lowering.capture.trace import Place, Trace, facts
-from moe_compiler.lowering.decline import CannotRun, Decline, SourceLine
+from moe_compiler.lowering.decline import CannotRun, Decline, Raises, SourceLine
 from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.paths import Origin, Path, resolve
 
@@ -62,12 +63,13 @@ def capture(
                 undo.callback(delattr, Ghost, name)
         try:
             with recorder.ghosts, recorder:
-                recorder.add_output(call())
+                recorder.finish(call())
         except Decline as decline:
             raise type(decline)(decline.reason, decline.source or _last_user_line(decline)) from None
         except (Exception, SystemExit) as error:
             summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
-            failure = CannotRun(f"it raised {summary}", _last_user_line(error))
+            kind = Raises if _is_deliberate(error) else CannotRun
+            failure = kind(f"it raised {summary}", _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
             is_guessing = any(facts(node).from_values for node in recorder.graph.nodes)
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
@@ -103,6 +105,7 @@ def isolated(example: Example) -> Iterator[None]:
         _collecting_rarely(),
         privates.without_dynamo(),
         privates.without_modes(),
+        privates.without_saved_tensor_hooks(),
         torch.inference_mode(False),
         torch.set_grad_enabled(example.grad),
         torch.autocast("cpu", enabled=False),
@@ -138,6 +141,18 @@ def collecting_afterwards() -> Iterator[None]:
 
 def is_analysing() -> bool:
     return _analysing.get()
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Tell whether the error comes from an assertion, one of torch's checks or a `raise` in the user's code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or isinstance(error, AssertionError) or any(f.f_code.co_name == "_check_with" for f in frames):
+        return True
+    code = last.tb_frame.f_code
+    return is_user_file(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:

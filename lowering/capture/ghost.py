@@ -191,6 +191,7 @@ class GhostMode(TorchDispatchMode):
     def __init__(self, expects_router: bool) -> None:
         super().__init__()
         self.log: list[Op] = []
+        self.views: list[Op] = []
         self._overwritten: dict[int, torch.Tensor] = {}  # CPU storages that unknown values were written to
         self._layouts: dict[Any, Any] = {}
         # Until something is chosen, a matmul may be a router's: invent its logits, so that routing weights are real.
@@ -214,10 +215,12 @@ class GhostMode(TorchDispatchMode):
         device = next(filter(None, [*devices, *(tensor.device for tensor in tensors)]), torch.device("cpu"))
         call = Op(op, map_leaves(args, torch.Tensor, self.operand), map_leaves(kwargs, torch.Tensor, self.operand))
         if torch.Tag.inplace_view in op.tags:
+            self.views.append(call)
             vars(args[0])["backing"] = op(aten.alias(args[0].backing), *args[1:], **kwargs)
             return return_and_correct_aliasing(op, args, kwargs, args[0])
         if op.is_view or op is aten._unsafe_view.default:
             result = _run(call, lambda operand: operand.tensor, None)
+            self.views.append(call)
         else:
             result = self._execute(call)
             call.result = map_leaves(result, torch.Tensor, lambda tensor: Argument(tensor, None))

@@ -22,13 +22,13 @@ from moe_compiler.lowering.capture.ghost import Argument, Ghost, GhostMode, Op, 
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.library import is_user_file
 from moe_compiler.lowering.capture.mirror import real_class
-from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, is_sandboxed
-from moe_compiler.lowering.capture.scalars import Integer, Real, Scalar
+from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, current_line, is_sandboxed
+from moe_compiler.lowering.capture.scalars import CountArray, Integer, Real, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
-from moe_compiler.lowering.capture.trace import Call, Facts, Frame, Opaque, Place, facts, tensor_of
+from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Frame, Opaque, Place, facts, tensor_of
 from moe_compiler.lowering.decline import OverBudget, SourceLine
 from moe_compiler.lowering.example import Example, autocast_of
-from moe_compiler.lowering.paths import ABSENT, Path
+from moe_compiler.lowering.paths import ABSENT, Path, dotted
 from moe_compiler.lowering.privates import outside
 
 MAX_NODES = 100_000
@@ -38,6 +38,8 @@ Override = Callable[[torch.Tensor], object]  # changes a node's values in place
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
 _GATHERS = {aten.index, aten.index_select, aten.gather}  # if one keeps its source's shape, that is chance
+_PARTIAL_VIEWS = {aten.slice, aten.select, aten.split}
+_DETACHES = {aten.detach, aten.detach_}
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 _AUTOGRAD_EFFECTS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "requires_grad_"}
 
@@ -56,6 +58,8 @@ class Recorder(TorchFunctionMode, Listener):
         self.idle = IdleCalls()
         self.names_writes = False
         self.refusal: Exception | None = None  # the last error that a torch call raised
+        self._errors: list[Effect] = []  # if the run ends well, the code has caught them
+        self._stored_containers: list[tuple[Any, Any, Effect]] = []  # each with its contents when it was stored
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
@@ -64,17 +68,19 @@ class Recorder(TorchFunctionMode, Listener):
         self._grad_enabled = example.grad
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(function)
+        kwargs, name = kwargs or {}, name_of(function)
         if name in _ADDRESSES:
             self.sandbox.note_effect("it hands a tensor's address to code outside PyTorch")
             return Skipped()
         if name in _AUTOGRAD_EFFECTS or getattr(function, "__name__", "") == "__set__":
             self.sandbox.note_effect(f"it changes a tensor through `{name}`")
             return args[0] if name == "requires_grad_" else Skipped()
+        if name == "__len__" and id(args[0]) not in self._stored and isinstance(args[0], Ghost) and args[0].backing.dim():
+            return int(self._sizes(args[0], "size", args[0].backing.shape[0], 0))
         name = "item" if name == "_local_scalar_dense" else name
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
-        self.ghosts.log = []
+        self.ghosts.log, self.ghosts.views = [], []
         if name == "one_hot" and args:
             self._check_classes(
                 args[0], *map_leaves((*args[1:], *kwargs.values()), Scalar, lambda scalar: scalar.value)
@@ -86,6 +92,8 @@ class Recorder(TorchFunctionMode, Listener):
                 self._log_dropout(result, *plain_args, **plain_kwargs)
         except Exception as error:
             self.refusal = error
+            if not isinstance(error, TypeError):  # Python's operators raise and catch those by design
+                self._errors.append(Effect(self.call, f"it catches an error of `{name}`", current_line()))
             raise
         if name in _SIZES and id(args[0]) not in self._stored:
             return self._sizes(args[0], name, result, *plain_args[1:], **plain_kwargs)
@@ -106,9 +114,18 @@ class Recorder(TorchFunctionMode, Listener):
             facts(node).value = value
             return self._bind(node, value)
 
-    def add_output(self, result: Any) -> None:
+    def finish(self, result: Any) -> None:
+        """Record the output, and note the effects that only show at the end of the run."""
+        effects = self.sandbox.seen.effects
         with outside():
             self._add("output", "output", self._as_arguments(result))
+            returned = Effect(self.call, "it hands on one list or dict under two names", None)
+            given = [*self._stored_containers, *((each, _contents(each), returned) for each in _containers(result))]
+            names = Counter(id(container) for container, *_ in given)
+            for container, contents, effect in given:
+                if names[id(container)] > 1 or not _are_the_same(contents, _contents(container)):
+                    effects.append(effect)
+        effects += self._errors
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Ghost:
         with outside():
@@ -120,6 +137,10 @@ class Recorder(TorchFunctionMode, Listener):
     def assign(self, path: Path, value: Any) -> None:
         with outside():
             facts(self._add("call_function", trace.assignment, value)).path = path
+            # A plan builds a new list or dict for each use, with the items that it has here.
+            reason = f"it stores a list or dict in `{dotted(path)}`, and goes on to fill or use it"
+            effect = Effect(self.call, reason, current_line())
+            self._stored_containers += [(each, _contents(each), effect) for each in _containers(value)]
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.observer:
@@ -241,7 +262,15 @@ class Recorder(TorchFunctionMode, Listener):
                 return self._bind(node, result)
             facts(node).escapes = True
             facts(node).value = result if isinstance(result, bool) else values.max().item() if values.numel() else 0
-            return result
+            is_counts = name == "numpy" and values.dim() == 1 and result.dtype.kind == "i"
+            return CountArray.of(result, node, self) if is_counts else result
+
+    def array_item(self, array: Node, value: int) -> Any:
+        """Track one integer of a NumPy array that was made from a tensor."""
+        with outside():
+            node = self._add("call_function", trace.array_item, array)
+        facts(node).from_values = facts(node).is_item = True
+        return self._track(node, value)
 
     def _record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         ops, self.ghosts.log = self.ghosts.log, []
@@ -253,7 +282,10 @@ class Recorder(TorchFunctionMode, Listener):
         else:
             node = self._add("call_function", function, *args, **kwargs)
         about = facts(node)
-        about.ops = ops
+        about.ops, views = ops, [(view.target.overloadpacket, view) for view in self.ghosts.views]
+        about.views = [view for packet, view in views if packet in _PARTIAL_VIEWS]
+        about.detaches = name in ("data", "detach_") or any(packet in _DETACHES for packet, _ in views)
+        self.ghosts.views = []
         fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
         is_alike = isinstance(result, Ghost) and any(t is not None and t.shape == result.backing.shape for t in fixed)
         if is_alike and not any(getattr(op.target, "overloadpacket", None) in _GATHERS for op in ops):
@@ -276,7 +308,8 @@ class Recorder(TorchFunctionMode, Listener):
         self._writers.update(dict.fromkeys(about.writes, node))
 
         if not leaves(result, torch.Tensor):
-            about.value, about.escapes = result, result is not None  # as `torch.equal` does
+            is_read = any(op.target is aten._local_scalar_dense.default for op in ops) and not about.writes
+            about.value, about.escapes = result, result is not None or is_read  # as by `torch.equal`, or `torch._assert`
             return result
         reshaped_in_place = name.endswith("_") and not ops
         if isinstance(result, Ghost) and id(result) in self._nodes and not reshaped_in_place:
@@ -365,6 +398,25 @@ class Recorder(TorchFunctionMode, Listener):
         return tuple(site[::-1]), tuple(invocations[::-1]), source
 
 
+def _containers(value: Any) -> list[Any]:
+    """List the lists and dicts that the code has made, at any depth of a value."""
+    if type(value) not in (tuple, list, dict) and not dataclasses.is_dataclass(real_class(type(value))):
+        return []
+    own = [] if type(value) is tuple else [value]
+    return [*own, *(inner for item in _contents(value) for inner in _containers(item))]
+
+
+def _contents(container: Any) -> list[Any]:
+    if type(container) in (tuple, list):
+        return list(container)
+    items = container if type(container) is dict else object.__getattribute__(container, "__dict__")
+    return [*items, *items.values()]
+
+
+def _are_the_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
 def _span(frame: FrameType) -> Any:
     """Tells the calls on one line apart. `f_lasti` cannot: it moves when Python specialises an instruction."""
     positions = _positions(frame.f_code)
@@ -383,7 +435,8 @@ def _tensor_methods() -> dict[Any, str]:
     return methods | {method: name for name, method in vars(torch._C.TensorBase).items() if callable(method)}
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
+    """Name what a torch function mode is handed: a function, a method or the accessor of a property."""
     if getattr(function, "__name__", "") in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") or function.__self__.fget.__name__
     return _tensor_methods().get(function) or getattr(function, "overloadpacket", function).__name__

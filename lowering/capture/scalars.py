@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 
@@ -18,6 +19,7 @@ class Listener(Protocol):
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
     def escape(self, scalar: Scalar) -> Any: ...
+    def array_item(self, array: torch.fx.Node, value: int) -> Any: ...
 
 
 class Scalar:
@@ -45,6 +47,10 @@ class Scalar:
     def __round__(self, ndigits: Any = None) -> Any:
         return self.listener.compute(round, self, ndigits)
 
+    def item(self) -> Scalar:
+        """Return the number itself, for code that takes it for one of NumPy's."""
+        return self
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, other), operator.mod(self, other)
 
@@ -56,6 +62,33 @@ class Integer(Scalar, torch.SymInt):  # type: ignore[misc, unused-ignore]
 
 class Real(Scalar, torch.SymFloat):  # type: ignore[misc, unused-ignore]
     pass
+
+
+class CountArray(numpy.ndarray):
+    """A NumPy array made from a tensor of integers. Its items are tracked, so that tests of them are recorded."""
+
+    _source: tuple[torch.fx.Node, Listener] | None
+
+    @classmethod
+    def of(cls, array: numpy.ndarray, origin: torch.fx.Node, listener: Listener) -> CountArray:
+        tracked = array.view(cls)
+        tracked._source = origin, listener
+        return tracked
+
+    def __array_finalize__(self, template: Any) -> None:
+        self._source = getattr(template, "_source", None)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        if self._source is None or not isinstance(item, numpy.integer):
+            return item
+        return self._source[1].array_item(self._source[0], int(item))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def tolist(self) -> Any:
+        return list(self) if self.ndim == 1 else super().tolist()
 
 
 def _binary(function: Callable[..., Any], reflected: bool = False, compares: bool = False) -> Callable[..., Any]:

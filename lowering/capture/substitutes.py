@@ -31,6 +31,7 @@ CACHED = type(functools.lru_cache(len))
 _ANNOTATIONS = {"torch.autograd.profiler.record_function", "torch.cuda.nvtx.range"}
 _MARKERS = {"torch.cuda.nvtx.range_push", "torch.cuda.nvtx.range_pop", "torch.cuda.nvtx.mark"}
 _EINOPS = {f"einops.einops.{name}" for name in ("rearrange", "repeat", "reduce")}
+_INTEGERS = (torch.int16, torch.int32, torch.int64)
 _OWN_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")
 
 
@@ -167,6 +168,12 @@ def _is_only_called(name: str, frame: types.FrameType) -> bool:
 
 def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Arithmetic on sizes goes into the graph, so that a capacity stays right at any number of tokens."""
+    if function in (int, float) and len(args) == 1 and not kwargs:
+        number = args[0]
+        if isinstance(number, Ghost) and number.backing.numel() == 1 and number.backing.dtype in _INTEGERS:
+            number = number.item()
+        if isinstance(number, Scalar):  # a count stays tracked too
+            return number.listener.compute(function, number)
     sizes = [arg for arg in args if isinstance(arg, Scalar)]
     is_plain = not kwargs and all(isinstance(arg, Scalar) or type(arg) in (int, float) for arg in args)
     if not sizes or not is_plain or any(facts(size.origin).from_values for size in sizes):

@@ -65,11 +65,13 @@ class Facts:
     invocations: tuple[int, ...]  # for each frame of the site, which call of its function this was
     value: Any = None  # the tensor behind the ghost, a number, or a tuple of sizes
     ops: list[Op] = field(default_factory=list)
+    views: list[Op] = field(default_factory=list)  # those that take a part of an axis
     reads: list[Node] = field(default_factory=list)  # the nodes whose values it uses, in-place writers included
     writes: list[int] = field(default_factory=list)  # storages
     path: Path | None = None  # of the parameter or buffer that it is, or the attribute that it sets
     no_grad: bool = False  # the code has switched gradients off
     with_grad: bool = False  # or on
+    detaches: bool = False  # its result has no history, as after `detach`, `.data` or `torch.tensor`
     is_item: bool = False  # of the sequence that another node returned
     escapes: bool = False  # Python saw its value
     ragged: bool = False  # its shape may depend on values
@@ -148,4 +150,5 @@ def outside_tensor() -> None: ...
 def assignment() -> None: ...
 def module_call() -> None: ...
 def escape() -> None: ...
+def array_item() -> None: ...
 def query() -> None: ...  # Python asked for a tensor's property, which is the node's second argument

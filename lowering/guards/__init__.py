@@ -5,6 +5,7 @@ It is plain Python with few calls, so it is quick in eager mode, and torch.compi
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -27,12 +28,14 @@ from moe_compiler.lowering.capture.forwards import (
 from moe_compiler.lowering.capture.library import is_patched
 from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, Call, facts
 from moe_compiler.lowering.decline import Decline, Impure
+from moe_compiler.lowering.detect.kept_calls import relied_on
 from moe_compiler.lowering.detect.region import Region
-from moe_compiler.lowering.example import Axes, Example, Held
+from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
 from moe_compiler.lowering.guards.writer import Writer
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
+from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
 STORE = "fused_weights"
@@ -53,7 +56,7 @@ def guard_source(
     example: Example,
     regions: Sequence[Region],
     weights: Sequence[Path],
-    max_tokens: int | None,
+    size_tests: Sequence[Expression],
     store_at: Path | None,
 ) -> tuple[str, dict[str, Any]]:
     """The source of `guard`, and its globals. Declines if the module is in a state that cannot be fused.
@@ -61,7 +64,7 @@ def guard_source(
     `store_at` leads to the module that has a `STORE` in place of the weights, if they have been quantised or sharded.
     """
     writer = _GuardWriter(module, example, set(weights))
-    writer.arguments(max_tokens)
+    writer.arguments(size_tests)
     for region in regions:
         writer.region(region)
     writer.tensor_methods()
@@ -70,11 +73,13 @@ def guard_source(
     roll(writer, weights)
     if store_at is not None:
         writer.store(store_at, weights)
+    # No probe is without tokens, so such a call runs the user's loop, which then has next to nothing to do.
+    writer.require(f"torch.compiler.is_compiling() or a{example.main}.numel()")
     writer.layouts(weights)
     body = "".join(f"        {line}\n" for line in writer.lines)
     source = (
         f"def guard(module, values, keywords):\n    try:\n{body}        return weights\n"
-        "    except (AttributeError, LookupError, TypeError, ValueError):\n        return None\n"
+        "    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):\n        return None\n"
     )
     return source, writer.namespace
 
@@ -94,7 +99,7 @@ class _GuardWriter(Writer):
         self._methods: set[str] = set()
         self._states: dict[Hashable, Hashable] = {}
 
-    def arguments(self, max_tokens: int | None) -> None:
+    def arguments(self, size_tests: Sequence[Expression]) -> None:
         example = self.example
         self.lines[f"{', '.join(f'a{index}' for index in range(len(example.values)))}, = values"] = None
         self.require(f"keywords == {example.keywords!r}")
@@ -120,8 +125,8 @@ class _GuardWriter(Writer):
         for axes, product in products.items():
             if len(axes) > 1 and all((axis,) in products for axis in axes):
                 self.require(f"{product} == {' * '.join(products[axis,] for axis in axes)}")
-        if max_tokens:
-            self.require(f"{main}.numel() <= {max_tokens * example.values[example.main].shape[-1]}")
+        for test in size_tests:
+            self.require(to_source(test, functools.partial(_product_name, products), self.constant))
 
     def _sizes(self, sizes: str, factors: list[tuple[int, Axes]], products: dict[Axes, str]) -> None:
         """The first size that grows with some token axes gives their product, and all later ones must agree."""
@@ -147,6 +152,7 @@ class _GuardWriter(Writer):
                 self._call(call)
         self._own_forward((), "it")
         self._reads(region)
+        self._kept_calls(region)
         for question in seen.questions:
             if question.by in region.inlined and question.function is torch.is_grad_enabled:
                 self.require(f"grad is {self.example.grad}")
@@ -219,11 +225,26 @@ class _GuardWriter(Writer):
                 self.test(path)
             except Impure as decline:
                 raise Impure(decline.reason, decline.source or line) from None
-        for read in seen.reads:  # the dtype of a kept call's result is likely to follow its weights'
-            if read.by not in region.inlined and is_in_block(read.path) and read.path not in self.weights:
-                value = self.lookup(read.path)
-                if isinstance(value, torch.Tensor) and not read.written_by and read.path not in assignments:
-                    self.require(f"{self.variable(read.path)}.dtype == {value.dtype}")
+
+    def _kept_calls(self, region: Region) -> None:
+        """Test what decides the dtype and the shape of a result that the plan relies on, such as a router's logits.
+
+        It is too late to fall back once the module has run, so a hook that might change either is refused here.
+        """
+        calls, nodes = relied_on(region), region.trace.graph.nodes
+        for call in (call for call in region.trace.calls if call in calls):
+            module, own = self.lookup(call.path), self.variable((*call.path, "__dict__"))
+            if module._forward_hooks or module._forward_pre_hooks:
+                source = facts(call.marker).source if call.marker else None
+                raise Impure(f"`{dotted(call.path)}` has hooks, which might change what the fused block reads", source)
+            self.forbid(f"{own}['_forward_hooks'] or {own}['_forward_pre_hooks']")
+            self.require(f"type({self.variable(call.path)}) is {self.constant(type(module))}")
+        assigned = {facts(node).path for node in nodes if node.target is targets.assignment}
+        for read in region.trace.seen.reads:
+            path = read.path
+            if read.by in calls and is_in_block(path) and path not in assigned and not read.written_by:
+                if isinstance(value := self.lookup(path), torch.Tensor) or type(value) in (int, torch.dtype):
+                    self.test(path)
 
     def _nodes(self, region: Region) -> None:
         inputs = {storage: name for name, storage in zip(self._inputs, region.input_storages, strict=False)}
@@ -294,6 +315,13 @@ class _GuardWriter(Writer):
             f"    if not is_traced_now: {known}.add(weights, device, True)",
         ]
         self.lines |= dict.fromkeys(lines)
+
+
+def _product_name(products: dict[Axes, str], axes: Axes) -> str:
+    """Spell the product of some token axes in the guard's variables."""
+    if axes in products:
+        return products[axes]
+    return f"({' * '.join(products[axis,] for axis in axes)})"
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.ir.selection import Comparison
 from moe_compiler.lowering.lift import algebra, indexing
 from moe_compiler.lowering.lift.field import Buffer, Field, Memory
-from moe_compiler.lowering.lift.formulas import FORMULAS
+from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
 from moe_compiler.lowering.lift.terms import TERM_SHIFT, RoutingWeight, Terms, Total, Unset, feature_axis, is_stored
 from moe_compiler.lowering.paths import Path
 
@@ -151,7 +151,7 @@ class Interpreter:
             self.memory.define(result, field)
 
     def _pointwise(self, name: str, op: Op, shape: Sequence[int]) -> Field:
-        formula: Callable[..., sympy.Expr] = FORMULAS[name]
+        formula: Callable[..., sympy.Expr] = formula_of(name, op.target)
         if name == "add" and op.kwargs.get("alpha", 1) == 1 and len(op.args) == 2:
             formula = lambda left, right, alpha=1: self.terms.add(left, right)  # noqa: E731
         given = [*op.args, *op.kwargs.values()]

@@ -22,7 +22,7 @@ from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.router import MAX_CHOICES, MAX_WIDTH, ROUTERS, RouterGraph, RowOp, Shape, symbol
 from moe_compiler.lowering.ir.router_gradient import check_trainable
-from moe_compiler.lowering.lift.formulas import FORMULAS
+from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FULLS = ("full", "full_like", "new_full")
@@ -91,8 +91,11 @@ def find_router(region: Region) -> Router:
 def why_router_untrainable(region: Region, key: str) -> str:
     """Empty if the kernels of the region's router, which has this key, give the gradients that its own ops would."""
     try:
-        if _hides_history(find_router(region).nodes, list(region.trace.graph.nodes)):
+        own = find_router(region).nodes
+        if _hides_history(own, list(region.trace.graph.nodes)):
             raise Decline("its router detaches a value, or changes one under `no_grad`")
+        if any(_name(op) == "amax" for node in own for op in facts(node).ops):
+            raise Decline("its router takes an `amax`, whose gradient is shared among equal values")
         check_trainable(ROUTERS[key])
     except Decline as decline:
         return decline.reason
@@ -110,11 +113,10 @@ def _hides_history(own: list[Node], nodes: list[Node]) -> bool:
             if not without_history.issuperset(about.writes):
                 return True
         elif node in own:
-            if cut_off.intersection(sources):
+            if cut_off.intersection(sources) or about.detaches:
                 return True
         elif is_float(node) and sources and is_alias(sources[0], node):
-            name = str(getattr(node.target, "__name__", node.target))
-            if about.no_grad or sources[0] in cut_off or name.startswith("detach") or "data" in node.args[1:2]:
+            if about.no_grad or sources[0] in cut_off or about.detaches:
                 cut_off.add(node)
     return False
 
@@ -240,7 +242,8 @@ class _Reader:
                 return symbol(operands[value])
             return pointwise.number(value) if isinstance(value, (int, float)) else value
 
-        formula = FORMULAS[_name(op)](*map(term, op.args), **{key: term(value) for key, value in op.kwargs.items()})
+        keywords = {key: term(value) for key, value in op.kwargs.items()}
+        formula = formula_of(_name(op), op.target)(*map(term, op.args), **keywords)
         return self._add("formula", shape, result.dtype, *operands.values(), detail=sympy.sympify(formula))
 
     def _top(self, source: int, count: int, dtype: torch.dtype) -> list[int]:
@@ -279,7 +282,8 @@ class _Reader:
         shape, power = self.steps[step].shape, pointwise.call("abs", symbol(step)) ** int(order)
         terms = self._add("formula", shape, torch.float32, step, detail=power)
         total = self._add("sum", (shape[0], 1), torch.float32, terms)
-        root = pointwise.call("sqrt", symbol(total)) if order == 2 else symbol(total)
+        # The relu changes no value. It makes the slope zero where the norm is, as torch has it.
+        root = pointwise.call("sqrt", pointwise.call("relu", symbol(total))) if order == 2 else symbol(total)
         return [self._add("formula", (shape[0], 1), results[0].dtype, total, detail=root)]
 
     def _aten_topk(

@@ -24,10 +24,11 @@ from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import CannotRun, NoExperts
 from moe_compiler.lowering.detect.dataflow import arithmetic_behind
 from moe_compiler.lowering.detect.region import Region, tensor
-from moe_compiler.lowering.example import Axes, Example, Growth, Held, guess_growth, sizes_of, without_activations
+from moe_compiler.lowering.example import Example, Growth, Held, guess_growth, sizes_of, without_activations
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.paths import is_in_block
 from moe_compiler.lowering.privates import outside
+from moe_compiler.lowering.size_expressions import Axes
 
 Key = str | int  # a variable's name, or an argument's position
 Report = Callable[[Mapping[Any, Any]], None]

@@ -26,7 +26,8 @@ def _live_before(statement: ast.stmt, live: set[str]) -> set[str]:
         return read_in([statement.test, *statement.orelse]) | live_before(statement.body, live) | live
     if isinstance(statement, ast.With):
         names = _plainly_assigned(item.optional_vars for item in statement.items if item.optional_vars)
-        return read_in(statement.items) | (live_before(statement.body, live) - names)
+        # The context may swallow an error, which skips the rest of the body.
+        return read_in(statement.items) | ((live_before(statement.body, live) | live) - names)
     if isinstance(statement, ast.Return):
         return read_in([statement])
     if isinstance(statement, ast.Assign):
@@ -69,6 +70,11 @@ def assigned_in(nodes: Iterable[ast.AST]) -> set[str]:
         elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
             names |= assigned_in(ast.iter_child_nodes(node))
     return names
+
+
+def assigned_by_closures(tree: ast.AST) -> set[str]:
+    """Collect the variables that inner functions declare `nonlocal`. Any call of one may assign them."""
+    return {name for node in ast.walk(tree) if isinstance(node, ast.Nonlocal) for name in node.names}
 
 
 def read_later(nodes: Iterable[ast.AST]) -> set[str]:

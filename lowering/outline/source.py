@@ -65,10 +65,29 @@ def _source_of(code: types.CodeType, text: str, file: str) -> Syntax | None:
     holders = [each for each in module.body if each.end_lineno and each.end_lineno >= code.co_firstlineno][:1]
     # A method of an imported name compiles differently, but a notebook compiles each statement alone.
     for imports in (list(_imports(module.body)), []):
-        source = Syntax(code, ast.Module([*imports, *holders], []))
+        source = Syntax(code, ast.Module([*imports, *map(_with_private_names, holders)], []))
         if len(_definitions(source.module, code)) == 1 and source.compiled() == code:
             return source
     return None
+
+
+def _with_private_names(statement: ast.stmt) -> ast.stmt:
+    """Copy a statement, and spell each variable `__name` inside a class as Python does, `_Class__name`."""
+
+    def visit(node: ast.AST, owner: str) -> None:
+        def spelled(name: str) -> str:
+            return f"_{owner}{name}" if owner and name.startswith("__") and not name.endswith("__") else name
+
+        if isinstance(node, ast.Name):
+            node.id = spelled(node.id)
+        elif isinstance(node, (ast.Nonlocal, ast.Global)):
+            node.names = list(map(spelled, node.names))
+        for child in ast.iter_child_nodes(node):
+            is_in_class = isinstance(node, ast.ClassDef) and child in node.body
+            visit(child, node.name.lstrip("_") if is_in_class else owner)  # type: ignore[attr-defined]
+
+    visit(copied := copy.deepcopy(statement), "")
+    return copied
 
 
 @functools.lru_cache(maxsize=4)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moe_compiler.lowering.outline.liveness import assigned_in, live_before, read_in, read_later
+from moe_compiler.lowering.outline.liveness import assigned_by_closures, assigned_in, live_before, read_in, read_later
 from moe_compiler.lowering.outline.source import Syntax, with_code
 
 Position = tuple[int, int]  # a line and a column
@@ -45,7 +45,9 @@ class Statements:
         run, outer = body[part], next(outer for each, outer in _bodies(tree) if each is body)
         later = live_before(body[part.stop :], outer) | read_later(_outside(tree, run))
         own = {*source.code.co_varnames, *source.code.co_cellvars}
-        outputs = assigned_in(run) & later & own
+        assigned = assigned_in(run) | assigned_by_closures(ast.Module(run, []))
+        private = tuple(name for name in assigned if name.startswith("__"))  # of a `def`, which the class prefixes
+        outputs = {name for name in later & own if name in assigned or name.endswith(private)}
         inputs = live_before(run, outputs) & own
         if "super" in read_in(run) and source.code.co_argcount:
             inputs.add(source.code.co_varnames[0])

@@ -30,6 +30,7 @@ from moe_compiler.lowering.plan.listing import Listing, listing
 from moe_compiler.lowering.replace.fusion import Ops as Ops
 from moe_compiler.lowering.replace.graph import replace
 from moe_compiler.lowering.replace.handover import hand_over
+from moe_compiler.lowering.size_expressions import Expression
 from moe_compiler.lowering.verify.verifier import Verified, verify
 
 MAX_CANDIDATES = 8
@@ -60,6 +61,8 @@ class Plan(Lowered):
     untrainable: str  # why a call that needs gradients cannot use it, if so
     shares_weights: bool  # the code around the experts reads their weights too
     has_effects: bool  # it draws random numbers, or calls an op that is not known to be pure
+    largest_value: int  # the elements of the largest tensor that the user's loop makes, for each token
+    size_tests: tuple[Expression, ...]  # what the guard requires of a call's sizes
     guard: Guard
     forward: Callable[..., Any]  # (module, the weights, *the arguments that are tensors or sizes)
     traced: tuple[int, ...]  # which arguments those are
@@ -143,6 +146,9 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
     layers = [path for path in calls if is_adapter(type(resolve(module, path)))]
     if layers and isinstance(fusion.spec, Chain):
         raise Decline("its experts have adapters, and are more than two matmuls with an activation between them")
+    if verified.untrainable and any(op.is_random for node in verified.regions[0].nodes for op in facts(node).ops):
+        # A reentrant checkpoint would draw our masks in its forward, and the loop's own when it recomputes.
+        raise Decline(f"it applies dropout, and {verified.untrainable}")
     return Plan(
         fusion.spec,
         graph,
@@ -155,8 +161,10 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         "a shared expert is fused only for inference" if fusion.spec.shared else verified.untrainable,
         verified.shares_weights,
         any(op.is_random or op.has_effect for node in verified.regions[0].trace.graph.nodes for op in facts(node).ops),
+        verified.largest_value,
+        tuple(verified.size_tests),
         _define(
-            "guard", *guard_source(module, example, verified.regions, fusion.tensors, verified.max_tokens, store_at)
+            "guard", *guard_source(module, example, verified.regions, fusion.tensors, verified.size_tests, store_at)
         ),
         _define("forward", code.src.replace("(self, ", "(", 1), code.globals),
         tuple(filter(example.is_traced, range(len(example.values)))),

@@ -24,6 +24,7 @@ from moe_compiler.lowering.plan.block import Lowered, first_verified
 from moe_compiler.lowering.plan.listing import listing
 from moe_compiler.lowering.replace.fusion import Ops
 from moe_compiler.lowering.replace.graph import replace as replace_region
+from moe_compiler.lowering.thread_state import interruptible
 from moe_compiler.lowering.verify.verifier import Verified
 
 _LIFTED = "moe_compiler_inputs"  # holds, for the analysis, the parameters that a graph takes as arguments
@@ -37,6 +38,7 @@ class Outcome:
     declined: list[Decline]
 
 
+@interruptible
 def lower_graph(
     original: GraphModule, inputs: Sequence[Any], op: Callable[..., torch.Tensor], op_without_backward: Any
 ) -> Outcome:

@@ -13,6 +13,7 @@ from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.selection import Comparison, Queue, Ranges
 from moe_compiler.lowering.paths import Path
+from moe_compiler.lowering.replace.strides import Strides
 
 TensorFunction = Callable[..., torch.Tensor]
 
@@ -73,6 +74,7 @@ class Fusion:
     drops: Drops = field(default_factory=Drops)
     ids_wrap: bool = False  # negative ids count from the end
     drops_repeats: bool = False  # an expert that a token chooses twice counts once, in its last slot
+    strides: Strides = field(default_factory=Strides)  # of the result
     sequences_from: str = ""  # the edge whose first axis counts sequences, if one does
     # For each view of the result, which tensor's token axes it has. The first probe decides: at one token, all fit.
     token_axes: dict[Hashable, int | None] = field(default_factory=dict)

@@ -15,11 +15,13 @@ from moe_compiler.lowering.capture.ghost import leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import Call, Facts, Opaque, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
+from moe_compiler.lowering.detect.kept_calls import relied_on
 from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.example import CONSTANTS, Example
 from moe_compiler.lowering.ir.selection import running_count
 from moe_compiler.lowering.lift.router import Router, find_router
 from moe_compiler.lowering.paths import Item, Path, dotted, is_in_block
+from moe_compiler.lowering.replace import effects, strides
 from moe_compiler.lowering.replace.contexts import applying, expect, under_autocast, without_gradients
 from moe_compiler.lowering.replace.experts import ExpertNodes, capacity_node
 from moe_compiler.lowering.replace.fusion import Fusion
@@ -44,8 +46,13 @@ class _Builder:
         self.in_place = region.edges.base is not None and is_alias(region.result, region.edges.base)
         if self.in_place and not fusion.adds_base:
             raise Decline("it overwrites a tensor that it is given", facts(region.out).source)
+        self.relied_on = relied_on(region)
+        place = None if self.in_place else fusion.strides.source
+        self.strides_source = next((node for node in self.trace.graph.nodes if facts(node).place == place), None)
+        self.restrided: Node | None = None
 
     def build(self) -> Graph:
+        effects.check_weights_are_constant(self.region)
         live = self._live()
         for node in live:  # up front, in case the forward assigns to one of them
             path = call.path if (call := self._folded(node)) else facts(node).path
@@ -90,11 +97,9 @@ class _Builder:
 
     def _live(self) -> list[Node]:
         region, nodes = self.region, list(self.trace.graph.nodes)
-        outer = {
-            storage_of(tensor(node))
-            for node in nodes
-            if node in self.inputs or node.target in (targets.stored_tensor, targets.outside_tensor)
-        }
+        outer, total = effects.lasting_storages(region), storage_of(tensor(region.result))
+        if not self.in_place:
+            outer.discard(total)
         pending = [
             node
             for node in nodes
@@ -102,6 +107,7 @@ class _Builder:
             or node.target is targets.assignment
             or (node.target is targets.module_call and self._folded(node))
             or outer.intersection(facts(node).writes)
+            or (effects.may_divide_by_zero(node) and node not in self.inside)
             or any((op.is_random and node not in self.inside) or op.has_effect for op in facts(node).ops)
         ]
         live: set[Node] = set()
@@ -114,15 +120,14 @@ class _Builder:
                 live.add(self.router.nodes[0])
                 pending += [source for source in self.router.inputs for source in self._with_writers(source)]
                 continue
-            if node in live or (
-                self.in_place and node in self.inside and facts(node).writes and node is not region.out
-            ):
+            is_summing = self.in_place and node in self.inside and total in facts(node).writes
+            if node in live or (is_summing and node is not region.out):
                 continue
             live.add(node)
             if node is region.out:
                 edges = list(region.edges)
                 storages = {storage_of(tensor(edge)) for edge in edges}
-                pending += filter(None, [capacity_node(region, self.fusion)])
+                pending += filter(None, [capacity_node(region, self.fusion), self.strides_source])
                 earlier = nodes[: facts(node).index - 1]
                 pending += edges + [
                     n for n in earlier if n not in self.inside and storages.intersection(facts(n).writes)
@@ -130,6 +135,8 @@ class _Builder:
             elif self._feature_count(node) is None:
                 sources = [*node.all_input_nodes, *facts(node).reads]
                 pending += [region.out if self._is_replaced(source, node) else source for source in sources]
+        ordered = [node for node in nodes if node in live]
+        effects.check_sum_is_private(region, ordered, self.in_place)
         paths = set(self.fusion.tensors)
         for node in live & self.inside - {region.out}:
             if facts(node).ops and any(facts(source).path in paths for source in self._stored_behind(node)):
@@ -141,7 +148,7 @@ class _Builder:
                 raise Decline(
                     "an expert's own result is used outside the weighted sum", facts(next(outside, node)).source
                 )
-        return [node for node in nodes if node in live]
+        return ordered
 
     def _with_writers(self, source: Node) -> list[Node]:
         assert self.router
@@ -181,6 +188,8 @@ class _Builder:
         about = facts(node)
         if node.target is targets.outside_tensor:
             raise Decline("it uses a tensor that is neither an argument nor kept in the module", about.source)
+        if node.target in (targets.escape, targets.array_item):
+            raise Impure("it uses counts outside the sum that have passed through NumPy", about.source)
         if (count := self._feature_count(node)) is not None:
             self.copies[node] = count  # type: ignore[assignment]
             return
@@ -215,7 +224,7 @@ class _Builder:
 
     def _unpack(self, call: Call, result: Any, node: Node) -> None:
         if isinstance(result, Node):
-            if not self.example.is_graph and not call.function:
+            if not self.example.is_graph and call in self.relied_on:
                 self.graph.call_function(expect, (node, tensor(result).dtype, tensor(result).dim(), dotted(call.path)))
             if call in facts(result).call.chain:
                 self.copies.setdefault(result, node)
@@ -253,7 +262,23 @@ class _Builder:
                 )
 
     def _result_like(self, alias: Node) -> Node:
-        """The fused result, in the shape of one of the accumulator's views."""
+        """Return the fused result with the shape and the strides of one of the accumulator's views."""
+        order, result = self.fusion.strides.order, tensor(self.region.result)
+        if not (self.strides_source or order) or tensor(alias).shape != result.shape:
+            return self._viewed_like(alias)
+        if tensor(alias).stride() != result.stride() and not result.is_contiguous():
+            raise Decline("it keeps a view of a part of its result", facts(alias).source)
+        if self.restrided is None:
+            view = self._viewed_like(self.region.result)
+            if self.strides_source:
+                self.restrided = self.graph.call_function(
+                    strides.with_strides_like, (view, self.copies[self.strides_source])
+                )
+            else:
+                self.restrided = self.graph.call_function(strides.with_axis_order, (view, order))
+        return self.restrided
+
+    def _viewed_like(self, alias: Node) -> Node:
         value, result, width = tensor(alias), tensor(self.region.result), self.fusion.spec.out_features
         is_whole = alias is self.region.result or (
             value.is_contiguous() and result.is_contiguous() and value.numel() == result.numel()

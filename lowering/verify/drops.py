@@ -20,6 +20,7 @@ from moe_compiler.lowering.lift import Lifted, pairs
 from moe_compiler.lowering.lift.experts import AnyExpert, Identity, Summand
 from moe_compiler.lowering.lift.terms import distinct_rows
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit
+from moe_compiler.lowering.size_expressions import Counts
 
 MAX_LEAST_CAPACITY = 64
 
@@ -30,8 +31,10 @@ _ORDERS = (Queue(), Queue(by_slot=True), Queue("slot", True), Queue("sequence"),
 class Run:
     """One probe: the pairs that were chosen, and those that came out. Its tables are all [tokens, slots]."""
 
-    def __init__(self, region: Region, lifted: Lifted, sequences: int, trusts_zeros: bool) -> None:
-        self.region, self.lifted, self.sequences, self.trusts_zeros = region, lifted, sequences, trusts_zeros
+    def __init__(self, region: Region, lifted: Lifted, counts: Counts, trusts_zeros: bool, is_usual: bool) -> None:
+        """`counts` are the sizes of the token axes. With `is_usual`, every id and flag is one that a router gives."""
+        self.region, self.lifted, self.trusts_zeros = region, lifted, trusts_zeros
+        self.counts, self.sequences, self.has_usual_ids = counts, counts[0] if len(counts) > 1 else 1, is_usual
         self._places: dict[object, torch.Tensor] = {}
 
     @cached_property

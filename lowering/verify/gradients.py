@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from torch.fx import Node
 
+from moe_compiler.lowering.capture.ghost import Op
 from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, facts, query, stored_tensor, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import Region, is_alias
+
+_GRADIENT_OPTIONS = ("padding_idx", "scale_grad_by_freq", "sparse", "sparse_grad")
 
 
 def why_untrainable(region: Region, trusts_zeros: bool, true_derivatives: set[type]) -> Decline | None:
@@ -24,15 +27,17 @@ def why_untrainable(region: Region, trusts_zeros: bool, true_derivatives: set[ty
             return Decline("it asks whether a tensor has a gradient", facts(node).source)
     if facts(region.out).no_grad:  # the fused op runs so too
         return None
+    for node in region.nodes:
+        if node in flow.from_floats and (option := next(filter(None, map(_gradient_option, facts(node).ops)), "")):
+            return Decline(f"it looks values up with `{option}`, which changes their gradient", facts(node).source)
 
     def stops(node: Node) -> bool:
-        detaches = str(getattr(node.target, "__name__", node.target)).startswith("detach") or "data" in node.args[1:2]
         if any(
             call.function in true_derivatives and call.marker and not facts(call.marker).no_grad
             for call in facts(node).call.chain
         ):
             return False
-        return node in flow.from_floats and (detaches or facts(node).no_grad)
+        return node in flow.from_floats and (facts(node).detaches or facts(node).no_grad)
 
     def is_cut_off(view: Node) -> bool:
         return stops(view) or any(is_cut_off(read) for read in view.all_input_nodes[:1] if is_alias(read, view))
@@ -48,6 +53,16 @@ def why_untrainable(region: Region, trusts_zeros: bool, true_derivatives: set[ty
         for node in filter(stops, _floating_sources(weights, set(flow.nodes))):
             return Decline("its gates may pass gradients to experts that were not chosen", facts(node).source)
     return None
+
+
+def _gradient_option(op: Op) -> str:
+    """Name an argument with which the op's gradient is not the derivative of its result, if it has one."""
+    schema = getattr(op.target, "_schema", None)
+    for index, formal in enumerate(schema.arguments if schema else ()):
+        value = op.args[index] if index < len(op.args) else op.kwargs.get(formal.name, formal.default_value)
+        if formal.name in _GRADIENT_OPTIONS and value != formal.default_value:
+            return formal.name
+    return ""
 
 
 def check_grad_mode(region: Region) -> None:

@@ -14,7 +14,7 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.replace.fusion import Fusion
 from moe_compiler.lowering.verify.drops import DropFinder, Run
-from moe_compiler.lowering.verify.probes import Probe, Routings, halves
+from moe_compiler.lowering.verify.probes import Probe, Routings, in_turn
 
 MAX_CROWDS = 16
 MAX_CROWD_TOKENS = 16384
@@ -38,14 +38,18 @@ def passing(tests: Sequence[Comparison]) -> list[float]:
     return [(1 + highest) * (1 + step / 64) for step in range(64)]
 
 
-def around_tests(routings: Routings, finder: DropFinder) -> Iterator[tuple[Probe, bool]]:
-    """Each probe, and whether the block must be able to run it."""
-    first = finder.runs[0]
-    region, tests = first.region, finder.weight_tests
+def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) -> Iterator[tuple[Probe, bool]]:
+    """Yield probes for each test of the weights or of a mask, and whether the block must be able to run them.
+
+    `constants` are those that the code compares integers with, which a mask's labels may be.
+    """
+    region, tests = finder.runs[0].region, finder.weight_tests
     if region.weights and tests:
         high, values = passing(tests)[0], _neighbours(tests, tensor(region.weights).dtype)
         for value in values:
-            yield replace(routings.shared(f"routing weights of {value:g}"), weights=halves(value, high)), False
+            yield replace(routings.shared(f"routing weights of {value:g}"), weights=in_turn([value, high])), False
+        probe = routings.every_expert_repeated("weights around its threshold for every expert", len(values) + 1)
+        yield replace(probe, weights=in_turn([*values, high])), False
         for some in ([0.0], [-1.0], [*values, high], [*(value for value in values if value >= 0), high]):
             yield replace(routings.varied("weights around its threshold", 24), weights=routings.drawing(some)), False
     if flags := region.flags or (region.layout.form is Form.LAST and region.ids):
@@ -53,10 +57,17 @@ def around_tests(routings: Routings, finder: DropFinder) -> Iterator[tuple[Probe
         if not is_table:
             for some in ([0.0], [1.0], [0.0, 1.0]):
                 yield replace(routings.varied("a mask", 12), flags=routings.drawing(some)), len(some) > 1
+            probe = routings.every_expert_repeated("a mask for every expert", 2)
+            yield replace(probe, flags=in_turn([0, 1])), True
         if not is_boolean:
-            numbers = [1, 2] if is_table else [-1, 0, 1, 2, 3, *first.constants()]
-            probe = routings.varied("other flags than 0 and 1", 2 * max(8, 3 * len(numbers)))
-            yield replace(probe, flags=routings.drawing(numbers)), False
+            near = {constant + step for constant in (0, 2, *constants) for step in (-1, 0, 1)}
+            limits = torch.iinfo(dtype) if not (dtype := tensor(flags).dtype).is_floating_point else torch.finfo(dtype)
+            labels = [1, 2] if is_table else sorted(each for each in near if limits.min <= each <= limits.max)
+            probe = routings.varied("other flags than 0 and 1", 2 * max(8, 3 * len(labels)))
+            yield replace(probe, flags=routings.drawing(labels), is_usual=False), False
+            if not is_table and len(labels) * routings.experts <= MAX_CROWD_TOKENS:
+                probe = routings.every_expert_repeated("other flags than 0 and 1 for every expert", len(labels))
+                yield replace(probe, flags=in_turn(labels), is_usual=False), False
 
 
 def _neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
@@ -94,6 +105,10 @@ def around_capacity(
 
     for batch, extra, levels in ((1, 1, 64), (3, 0, 4), (2, 5, 64), (1, 2 * least + 7, 64)):
         yield crowd(everyone[: top_k + (batch == 3)], batch, min(least + extra, MAX_CROWD_TOKENS // batch), levels)
+    if region.weights and (tests := finder.weight_tests):  # does a pair that is too light take up a place?
+        values = [*_neighbours(tests, tensor(region.weights).dtype), *passing(tests)[:24]]
+        probe = crowd(everyone[:top_k], 1, min(2 * least + 7, MAX_CROWD_TOKENS))
+        yield replace(probe, weights=routings.drawing(values))
     if not (limit := fusion().drops.limit) or region.layout.form is Form.LISTS:
         return
     if isinstance(limit.source, int):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from moe_compiler.lowering.detect.region import Boundary, Layout, Region, locate
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.ir.sizes import ceil_div
+from moe_compiler.lowering.size_expressions import Counts
 
 MAX_SEQUENCES = 64
 
@@ -29,6 +31,8 @@ class Probe:
     ids: torch.Tensor  # [tokens, top_k]
     weights: Override | None = None
     flags: Override | None = None  # for a mask
+    counts: Counts | None = None  # the sizes of the token axes, if `batch` and the ids do not say enough
+    is_usual: bool = True  # no id is out of range, and no flag is other than 0 or 1
 
     def fitted(self, tokens: int) -> list[Probe]:
         """For a graph that takes one number of tokens: the same routings, repeated or in several runs."""
@@ -37,8 +41,13 @@ class Probe:
 
 
 class Routings:
-    def __init__(self, experts: int, top_k: int) -> None:
-        self.experts, self.top_k = experts, top_k
+    """Makes the probes for one block."""
+
+    def __init__(self, experts: int, top_k: int, form: Form) -> None:
+        self.experts, self.top_k, self._form = experts, top_k, form
+        self.shows_every_slot = experts <= 32  # in the first probe, for every expert
+        starts = [0] if form in (Form.LISTS, Form.SLABS) else range(0, experts, top_k)  # those forms have no ids to set
+        self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
         self._random = torch.Generator().manual_seed(0)
 
     def _among(self, pool: int, tokens: int) -> torch.Tensor:
@@ -49,18 +58,50 @@ class Routings:
 
     def every_expert(self, rounds: int = 1) -> Probe:
         """Each expert has two tokens or more; where there are few, each is seen in each slot."""
-        shifts = torch.arange(self.experts) if self.experts <= 32 else torch.arange(0, 2 * self.experts, self.top_k)
+        shifts = torch.arange(self.experts) if self.shows_every_slot else torch.arange(0, 2 * self.experts, self.top_k)
         order = torch.randperm(self.experts, generator=self._random)
         ids = order[(shifts[:, None] + torch.arange(self.top_k)) % self.experts]
         ids = torch.cat([ids, self._among(self.top_k + 2, 5 * (len(ids) // 5 + 3) - len(ids))])
         ids = torch.cat([ids.roll(turn, 1) for turn in range(rounds)])
         return Probe("every expert in use", 5, ids[torch.randperm(len(ids), generator=self._random)])
 
+    def every_expert_at(self, counts: Counts) -> list[Probe]:
+        """Make as many probes of one shape as it takes to have every expert in use."""
+        rows, probe = self._rows(counts), self.every_expert()
+        description = f"every expert in use, and tokens of the shape {list(counts)}"
+        return [replace(each, description=description, counts=counts) for each in probe.fitted(rows)]
+
+    def every_expert_repeated(self, description: str, times: int) -> Probe:
+        probe = self.every_expert()
+        return replace(probe, description=description, ids=probe.ids.repeat(times, 1))
+
+    def doubled(self, ids: torch.Tensor, counts: Counts, sees_sequences: bool) -> Probe:
+        """Repeat a probe's ids along every token axis, so that each count of tokens grows and nothing else does."""
+        has_batch = sees_sequences or self._form is Form.SEQUENCES
+        larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)
+        if self._form is Form.SEQUENCES:
+            ids = ids.repeat(2, 1)
+        elif self._form is not Form.SLABS:
+            places = torch.meshgrid(*(torch.arange(n) % m for n, m in zip(larger, counts, strict=True)), indexing="ij")
+            ids = ids.view(*counts, -1)[places].flatten(0, -2)
+        return Probe(f"tokens of the shape {list(larger)}", larger[0], ids, counts=larger)
+
     def small(self, with_sequences: bool) -> list[Probe]:
-        """The last two differ only in their number of tokens."""
-        one, shapes = self._among(self.top_k, 1), [("idle experts", 3, 6), *[("one sequence", 1, 7)] * with_sequences]
-        others = [Probe(name, batch, self._among(self.top_k + 2, tokens)) for name, batch, tokens in shapes]
-        return [*others, Probe("one token", 1, one), Probe("sequences of one token", 2, one.repeat(2, 1))]
+        """Make probes in which each expert is idle before one that is not. The last two differ only in their size."""
+        last = torch.arange(self.experts - self.top_k, self.experts)[None]
+        first_and_last = torch.cat([torch.arange(self.top_k - 1), last[0, -1:]])[None]
+        probes = [Probe("idle experts", 3, torch.arange(self.top_k).repeat(6, 1))]
+        probes.append(Probe("idle experts in between", 1, first_and_last.repeat(5, 1)))
+        probes.append(Probe("one sequence" if with_sequences else "few tokens", 1, self._among(self.top_k + 2, 7)))
+        return [*probes, Probe("one token", 1, last), Probe("sequences of one token", 2, last.repeat(2, 1))]
+
+    def alike_at(self, counts: Counts, group: Sequence[int]) -> Probe:
+        description = f"tokens of the shape {list(counts)} that all choose the experts {list(group)}"
+        return Probe(description, counts[0], torch.tensor(group).repeat(self._rows(counts), 1), counts=counts)
+
+    def _rows(self, counts: Counts) -> int:
+        """Count the rows of ids that tokens of this shape have."""
+        return counts[0] if self._form is Form.SEQUENCES else math.prod(counts)
 
     def alike(self, tokens: int) -> Probe:
         ids = self._among(self.top_k, 1).repeat(tokens, 1)
@@ -97,7 +138,7 @@ class Routings:
     def stray(self, value: int) -> Probe:
         ids = self._among(self.top_k + 2, 6)
         ids[1, 0], ids[4] = value, value
-        return Probe(f"the id {value}", 2, ids)
+        return Probe(f"the id {value}", 2, ids, is_usual=False)
 
     def shared(self, description: str) -> Probe:
         """The first token shares its experts with the second, in another order, so that a test of the weights runs."""
@@ -116,22 +157,24 @@ class Routings:
         return force
 
 
-def halves(first: float, second: float) -> Override:
+def in_turn(values: Sequence[float]) -> Override:
+    """Make an override that gives each value to an equal share of the tensor, in their order."""
+
     def force(tensor: torch.Tensor) -> None:
-        is_first = 2 * torch.arange(tensor.numel()).view(tensor.shape) < tensor.numel()
-        tensor.copy_(torch.tensor([second, first], dtype=torch.float64)[is_first.long()])
+        share = torch.arange(tensor.numel()).view(tensor.shape) * len(values) // tensor.numel()
+        tensor.copy_(torch.tensor(values, dtype=torch.float64)[share])
 
     return force
 
 
 def joined(probes: list[Probe]) -> Probe:
-    return Probe("unusual ids", 2, torch.cat([probe.ids for probe in probes]))
+    return Probe("unusual ids", 2, torch.cat([probe.ids for probe in probes]), is_usual=False)
 
 
-def run(module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls) -> tuple[Region, int]:
-    """With the number of sequences."""
+def run(module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls) -> tuple[Region, Counts]:
+    """Trace the block with the probe's ids forced in. Returns the region, and the sizes of the token axes."""
     layout, batch, length = boundary.layout, probe.batch, len(probe.ids) // probe.batch
-    if layout.form is Form.SEQUENCES:  # each row of ids is for a sequence; many equal rows stand for long ones
+    if layout.form is Form.SEQUENCES and not probe.counts:  # each row of ids is for a sequence; many equal rows stand for long ones
         is_alike = bool((probe.ids == probe.ids[0]).all())
         batch = min(len(probe.ids), MAX_SEQUENCES) if is_alike else len(probe.ids)
         probe, length = replace(probe, ids=probe.ids[:batch]), len(probe.ids) // batch if is_alike else 3
@@ -146,8 +189,9 @@ def run(module: nn.Module, example: Example, boundary: Boundary, probe: Probe, i
     if probe.flags and edges.mask:
         overrides[edges.mask] = probe.flags
     if not example.is_graph:
-        example = example.resized(batch, length)
-    return locate(capture(module, example, overrides, idle=idle), boundary), 1 if len(example.counts) < 2 else batch
+        example = example.with_counts(probe.counts or example.shape_of(batch, length))
+    region = locate(capture(module, example, overrides, idle=idle), boundary)
+    return region, (region.tokens,) if example.is_graph else example.counts
 
 
 def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Tensor) -> None:

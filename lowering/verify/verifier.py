@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import operator
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,11 +25,11 @@ from moe_compiler.lowering.decline import (
     Impure,
     NotTwoLayers,
     OverBudget,
+    Raises,
     Refuted,
     SourceLine,
     Undefined,
 )
-from moe_compiler.lowering.detect.dataflow import arithmetic_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
@@ -40,12 +43,13 @@ from moe_compiler.lowering.lift import Reading, lift
 from moe_compiler.lowering.lift.experts import Expert, Identity, with_shared_expert
 from moe_compiler.lowering.lift.terms import MAX_TOKENS
 from moe_compiler.lowering.paths import Path, dotted, resolve
-from moe_compiler.lowering.replace.experts import capacity_node
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Ops
 from moe_compiler.lowering.replace.graph import replace
+from moe_compiler.lowering.replace.strides import strides_of_result
+from moe_compiler.lowering.size_expressions import Count, Counts, Expression, apply, evaluate
 from moe_compiler.lowering.verify import limits, probes
+from moe_compiler.lowering.verify.account import Account
 from moe_compiler.lowering.verify.backwards import true_derivatives
-from moe_compiler.lowering.verify.branches import Decisions
 from moe_compiler.lowering.verify.drops import DropFinder, Run
 from moe_compiler.lowering.verify.gradients import check_grad_mode, why_untrainable
 from moe_compiler.lowering.verify.identify import identify, ranges_of, spec_of
@@ -64,7 +68,7 @@ class Verified:
     fusion: Fusion
     graph: Graph
     regions: list[Region]
-    max_tokens: int | None  # if Python could branch, unseen, beyond the largest probe; or if the plan stops paying
+    size_tests: list[Expression]  # what must be true of a call's sizes
     untrainable: str  # why a call that needs gradients cannot run fused, if so
 
     @property
@@ -74,6 +78,13 @@ class Verified:
         storages = {storage_of(tensor(node)) for node in inside if facts(node).path in paths}
         others = (op for node in region.trace.graph.nodes if node not in inside for op in facts(node).ops)
         return any(storage_of(operand.tensor) in storages for op in others for operand in op.inputs)
+
+    @property
+    def largest_value(self) -> int:
+        """Count the elements of the largest tensor that the loop makes, for each token of the smallest probe."""
+        region = min(self.regions, key=lambda each: each.tokens)
+        results = (each for node in region.nodes for op in facts(node).ops for each in leaves(op.result, Argument))
+        return max((each.tensor.numel() for each in results), default=0) // region.tokens
 
     @property
     def routing_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
@@ -139,8 +150,7 @@ class _Verifier:
         self.boundary, self.form = region.boundary, region.layout.form
         rows = len(tensor(region.ids)) if self.form is Form.SEQUENCES else region.tokens
         self.top_k = len(region.edges.ids) * tensor(region.ids).numel() // rows if self.form.has_ids else 1
-        self.routings = Routings(count, self.top_k)
-        self.decisions = Decisions(count, 1 if candidate.ids.distinct else self.top_k, not example.is_graph)
+        self.routings = Routings(count, self.top_k, self.form)
         self.idle = IdleCalls()
         self.usual_probe: dict[str, Any] = {}  # the weights and the mask with which no pair is dropped
         # What may make another reading worth a try, if this one fails:
@@ -155,27 +165,83 @@ class _Verifier:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
         with _conclusively():
-            for probe in self.routings.small(self.example.sees_sequences):
-                with suppress(*[CannotRun] * self._needs_many_tokens(first)):
-                    self._probe(probe)
+            self._open_account(first)
+            needs_tokens = self._probe_small(first)
         if self.form in (Form.TABLE, Form.LAST, Form.GATES):
             self._probe(self.routings.any_number())
         with _conclusively():
-            tokens = self._probe_large(first)
+            self._probe_large(first)
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
-        for probe, is_needed in limits.around_tests(self.routings, self.finder):
+        constants = self.account.ids_in_code(self.finder.runs)
+        for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
             with suppress(*[CannotRun] * (not is_needed)):
                 self._probe(probe)
         with _conclusively(), self._blaming(first.region):
-            for probe in limits.around_capacity(self.routings, self.finder, lambda: self.fusion, self.usual_probe):
-                self._probe(probe)
-            self._check_decisions(tokens)
+            size_tests = self._settle_account(first)
+        if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
+            is_by_sequence = self.fusion.drops.limit and self.fusion.drops.limit.queue.scope == "sequence"
+            ranked = Count(tuple(range(1, len(first.counts)))) if is_by_sequence else self.example.token_count
+            size_tests.append(apply(operator.le, capacity, ranked))  # or else its top-k of the tokens raises
+        if self.fusion.spec.shared:
+            rows = apply(operator.mul, first.region.tokens // math.prod(first.counts), self.example.token_count)
+            size_tests.append(apply(operator.le, rows, SHARED_EXPERT_TOKENS))
         if self.form.has_slot_for_each_expert:
             self._note_sparsity()
-        needs_limit = self.decisions.needs_probe_of_each_size
-        limit = SHARED_EXPERT_TOKENS if self.fusion.spec.shared else tokens if needs_limit else None
-        return Verified(self.fusion, self.graph, self.regions, limit, self._why_untrainable())
+        return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable())
+
+    def _open_account(self, first: Run) -> None:
+        """Probe the first routing again with more tokens, which shows the quantities that grow with them."""
+        spec, example, doubled = self.fusion.spec, self.example, None
+        if example.is_graph:  # its own arguments may be anything, so the account goes by the block's rows
+            example = Example.of((tensor(first.region.x).flatten(0, -2),), (), example.device)
+        else:
+            self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
+            doubled = self.finder.runs[-1]
+        fixed = {size for path in self.fusion.tensors for size in self._stored(path).shape}
+        fixed |= {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features, self.count, self.top_k}
+        self.account = Account(example, self.routings, first, doubled, fixed)
+
+    def _probe_small(self, first: Run) -> bool:
+        """Probe a few tokens. Returns whether some were too few for code that takes the best so many."""
+        before, small = len(self.finder.runs), self.routings.small(self.example.sees_sequences)
+        for probe in small:
+            self._probe_if_enough_tokens(first, probe)
+        return len(self.finder.runs) < before + len(small)
+
+    def _probe_if_enough_tokens(self, first: Run, probe: Probe) -> None:
+        takes_the_best = self.form is Form.LISTS or bool(first.lifted.rankings)
+        with suppress(*[CannotRun] * takes_the_best):
+            self._probe(probe)
+
+    def _settle_account(self, first: Run) -> list[Expression]:
+        """Probe until every bound is claimed. Returns the tests that the claims need of a call's sizes."""
+        account, overfilled = self.account, None
+        while True:
+            if overfilled != self.fusion.drops:
+                for probe in limits.around_capacity(self.routings, self.finder, lambda: self.fusion, self.usual_probe):
+                    self._probe(probe)
+                overfilled = self.fusion.drops
+            if wanted := account.review(self.finder.runs, self.fusion):
+                for probe in wanted:
+                    self._probe_if_enough_tokens(first, probe)
+                continue
+            counts = self.example.counts
+            failed = [test for test in account.size_tests if self.example.is_graph or not evaluate(test[0], counts)]
+            if not failed:
+                return [test.condition for test in account.size_tests]
+            rounded = tuple(map(power_of_two, counts))
+            if self.example.is_graph or account.largest == rounded:
+                raise failed[0].refusal
+            self._probe_own_size(rounded, failed[0].refusal)
+
+    def _probe_own_size(self, counts: Counts, refusal: Decline) -> None:
+        """Overload some experts at the size of the call that is analysed, which the probes so far do not cover."""
+        tokens = math.prod(counts)
+        if tokens > MAX_TOKENS or tokens * self.nodes_per_token > MAX_NODES:
+            raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
+        self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
+        self.account.largest = counts
 
     def _why_untrainable(self) -> str:
         functions = true_derivatives(self.module, self.example, self.regions[0])
@@ -220,6 +286,7 @@ class _Verifier:
             self.candidate.ids.choices == self.count,
             lifted.adds_base,
             Drops(next(iter(lifted.weight_tests), None), limits.usual_mask_test(region, self.usual_probe)),
+            strides=strides_of_result(region),
             sequences_from=next(iter(edges), ""),
         )
         self.graph = replace(region, self.fusion, self.example)
@@ -239,17 +306,15 @@ class _Verifier:
             self.usual_probe["weights"] = self.routings.drawing(limits.passing(tests), by_row=True)
             runs = self._lift(probe)
         found = identify([(run.region, run.lifted) for run in runs], self.count)
-        is_partial = any(found) and not all(found)
-        return self._lift(self.routings.every_expert(rounds=4)) if is_partial or self._is_starved(runs[0]) else runs
+        if (any(found) and not all(found)) or self._is_starved(runs[0]):
+            runs = self._lift(probe := self.routings.every_expert(rounds=4))
+        self.first_ids = probe.ids
+        return runs
 
     def _is_starved(self, run: Run) -> bool:
         """So few tokens may leave an expert no place at all, and without weights, too few to tell experts apart."""
         count = sum(len(run.lifted.mixtures[index]) for index in run.lifted.mixture_of.tolist())
         return not count or (not run.region.weights and count < int((run.lifted.ids < self.count).sum()))
-
-    def _needs_many_tokens(self, first: Run) -> bool:
-        """Code that takes the best so many tokens has no result for fewer."""
-        return self.form is Form.LISTS or bool(first.lifted.rankings)
 
     def _stored(self, path: Path) -> torch.Tensor:
         return resolve(self.module, path)
@@ -259,13 +324,6 @@ class _Verifier:
         if not self.boundary.edges.weights or len(unweighted) != 1 or not isinstance(unweighted[0], Expert):
             raise Decline("it has no single shared expert")
         return [unweighted[0]]
-
-    def _check_decisions(self, tokens: int) -> None:
-        spec, capacity = self.fusion.spec, capacity_node(self.regions[0], self.fusion)
-        sizes = {size for path in self.fusion.tensors for size in self._stored(path).shape}
-        repeated = [node for node in arithmetic_behind(capacity) if node.target in (min, max)] if capacity else []
-        sizes |= {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features}
-        self.decisions.check(tokens, sizes, {facts(node).place.site for node in repeated})
 
     def _note_sparsity(self) -> None:
         """A token has a slot for each expert. Schedules should expect as many rows as there will be."""
@@ -278,18 +336,28 @@ class _Verifier:
             self._adjust(spec=dataclasses.replace(spec, sparsity=round(1 / max(share, 1 / self.count))))
 
     def _probe_unusual_ids(self, usual: Provenance) -> None:
-        """Repeated and out-of-range ids, unless their source rules them out. They are tried together first."""
-        choices, count, dtype = self.candidate.ids.choices, self.count, tensor(self.candidate.region.ids).dtype
-        strays = (
-            [-1, -2, count, count + 1] if choices is None else sorted({count, choices - 1} & {*range(count, choices)})
-        )
-        strays = [value for value in strays if torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max]
+        """Probe repeated and out-of-range ids, unless their source rules them out. They are tried together first."""
         repeats = [self.routings.repeated()] if not self.candidate.ids.distinct and self.top_k > 1 else []
+        strays = self._stray_ids(usual)
         if (strays or repeats) and not self._passes(probes.joined([*repeats, *map(self.routings.stray, strays)])):
             self._probe_each_unusual_id(repeats, strays, usual)
-        if repeats and self.decisions.has_bounds:  # only repeats can give an expert more pairs than there are tokens
+        if repeats:
+            self.account.most_repeats = self.top_k
+        if repeats and self.account.has_bounds(self.finder.runs):  # repeats give an expert more pairs than tokens
             with suppress(CannotRun, *[Undefined] * usual.distinct):
                 self._probe(self.routings.one_expert(6))
+
+    def _stray_ids(self, usual: Provenance) -> list[int]:
+        """List the ids outside the experts' range that may occur, or that the code or the module's names mention."""
+        count, choices = self.count, self.candidate.ids.choices
+        strays = set(range(count, min(choices or usual.choices or 0, 2 * MAX_EXPERTS)))
+        names = {name for module in self.module.modules() for name in [*module._modules, *module._parameters]}
+        mentioned = self.account.ids_in_code(self.finder.runs) | {count}
+        mentioned |= {int(digits) for name in names for digits in re.findall("[0-9]{1,9}", name)}
+        strays |= {-2, -1, *(each + step for each in mentioned for step in (-1, 0, 1))}
+        limits = torch.iinfo(tensor(self.candidate.region.ids).dtype)
+        low, high = (limits.min, limits.max) if choices is None else (0, choices - 1)
+        return sorted((each for each in strays if low <= each <= high and not 0 <= each < count), key=abs)
 
     def _probe_each_unusual_id(self, repeats: list[Probe], strays: list[int], usual: Provenance) -> None:
         if -1 in strays and self._wraps():
@@ -300,13 +368,15 @@ class _Verifier:
                 self._adjust(drops_repeats=True)
             with suppress(CannotRun, *[Undefined] * usual.distinct):  # the original has no result here to preserve
                 self._probe(probe, explains=False)
+        choices = self.candidate.ids.choices or usual.choices or 0
         for value in strays:
+            excused = [] if 0 <= value < choices else [CannotRun, *[Undefined] * (usual.choices == self.count)]
             try:
-                with suppress(CannotRun, *[Undefined] * (usual.choices == self.count)):
+                with suppress(*excused):
                     self._probe(self.routings.stray(value), explains=False)
             except Decline as decline:
                 if type(decline) is Decline and self.count <= value:  # more ids may name experts without matrices
-                    self.offered = self.candidate.ids.choices or usual.choices or self._first_unused_id()
+                    self.offered = choices or self._first_unused_id()
                 raise
 
     def _first_unused_id(self) -> int:
@@ -340,12 +410,11 @@ class _Verifier:
         self.fusion = dataclasses.replace(self.fusion, **changes)
         self.graph = replace(self.regions[0], self.fusion, self.example)
 
-    def _probe_large(self, first: Run) -> int:
-        """Overload a few experts with as many tokens as is quick; if counts leak, with as many as the example has."""
+    def _probe_large(self, first: Run) -> None:
+        """Overload a few experts with as many tokens as is quick."""
         region, lifted = first.region, first.lifted
         if self.example.is_graph:
-            self._probe(self.routings.alike(region.tokens))
-            return region.tokens
+            return self._probe(self.routings.alike(region.tokens))
         made = [
             result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
         ]
@@ -359,18 +428,10 @@ class _Verifier:
             region.tokens * 4 * MAX_KNOWN_FLOATS // integers,
             MAX_KNOWN_FLOATS // self.count,
         ]
-        nodes_per_token = self._nodes_per_token()
-        tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (nodes_per_token or 1e-3))), 16))
+        self.nodes_per_token = self._nodes_per_token()
+        tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (self.nodes_per_token or 1e-3))), 16))
         self._probe(self.routings.alike(tokens))
-        if self.decisions.needs_probe_of_each_size and self.example.tokens > tokens:
-            tokens = power_of_two(self.example.tokens)
-            if tokens > MAX_TOKENS or tokens * nodes_per_token > MAX_NODES:
-                raise Decline(
-                    "it hands counts to Python, or limits them, so each size needs a probe, "
-                    f"and {tokens:,} tokens are too many for one"
-                )
-            self._probe(self.routings.alike(tokens))
-        return tokens
+        self.account.largest = self.finder.runs[-1].counts
 
     def _nodes_per_token(self) -> float:
         """More than none for a loop over tokens."""
@@ -380,23 +441,25 @@ class _Verifier:
         few, more = (self._run(self.routings.alike(n))[0] for n in (4, 8))
         return max(_working_nodes(more) - _working_nodes(few), 0) / 4
 
-    def _run(self, probe: Probe) -> tuple[Region, int]:
+    def _run(self, probe: Probe) -> tuple[Region, Counts]:
         probe = dataclasses.replace(probe, **{k: v for k, v in self.usual_probe.items() if not getattr(probe, k)})
-        region, sequences = probes.run(self.module, self.example, self.boundary, probe, self.idle)
+        region, counts = probes.run(self.module, self.example, self.boundary, probe, self.idle)
         known = [values for values in map(tensor, region.edges.weights) if not values.is_meta and not probe.weights]
         self.saw_zero_weights |= any((values == 0).any() for values in known)
-        return region, sequences
+        return region, counts
 
     def _lift(self, probe: Probe) -> list[Run]:
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         regions, reading = [self._run(part) for part in parts], self.reading
-        return [Run(region, lift(region, reading), sequences, reading.trusts_zeros) for region, sequences in regions]
+        return [Run(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual) for each, counts in regions]
 
     def _probe(self, probe: Probe, explains: bool = True) -> None:
         """With `explains`, pairs that are lost may lead to another rule for dropping them."""
         try:
             for run in self._lift(probe):
                 self._check(run, explains)
+        except Raises as error:  # no caller may excuse it, since the fused block would give a result
+            raise Impure(f"with {probe.description}, {error.reason}", error.source) from None
         except Decline as decline:
             raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
 
@@ -422,7 +485,6 @@ class _Verifier:
                 self.graph = replace(unchecked[0], self.fusion, self.example)
             for each in unchecked:
                 self._check_graph(each)
-        self.decisions.note(region)
         self.finder.runs.append(run)
         for call in region.inlined if self.count >= MIN_EXPERTS else ():
             self.idle.learn(call)

@@ -16,6 +16,7 @@ from ..lowering.example import Example
 from ..lowering.outline import Located
 from ..lowering.outline.sites import holds
 from ..lowering.paths import dotted, is_in_block, resolve
+from ..lowering.thread_state import interruptible
 from .inputs import has_forward, invent, is_near
 from .planner import Fingerprints
 from .stores import as_before
@@ -41,6 +42,7 @@ class Callers:
                     return self._uses[kind]
         return None
 
+    @interruptible
     def _search(self, caller: nn.Module, way: str, located: Located) -> SourceLine | None:
         names, subject = {f"{way}.{dotted(tensor)}" for tensor in located.plan.tensors}, as_before(caller)
 

@@ -1,83 +1,171 @@
-"""The last check on a plan: where the weights are real, it must give the original's numbers, less adapters."""
+"""The last check on a plan: with random weights and tokens, it must give the numbers of the code that it replaces.
+
+Both run on the CPU in fp32, whatever the model's dtype and device, and neither touches the model's own tensors.
+"""
 
 from __future__ import annotations
 
+import math
+import types
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..lowering import budget
 from ..lowering.capture import isolated, prepare_call
 from ..lowering.capture.forwards import original_forward, picks_implementation
 from ..lowering.capture.ghost import leaves
 from ..lowering.capture.sandbox import Listener, Sandbox
 from ..lowering.decline import Decline
 from ..lowering.example import Example
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.router import ROUTERS
 from ..lowering.paths import Path, resolve
 from ..lowering.plan.block import Plan
+from ..lowering.replace.contexts import expect
+from ..lowering.size_expressions import evaluate
+from ..ops.routed import run_routed
+from ..ops.router import run_router
+from ..runtime import portable_router
+from ..runtime.portable import Portable
+from . import random_weights
+from .float32 import InFloat32, widened
+from .replicas import replica
 
-
-class _Copies(Listener):
-    """Shares only the experts' weights: the statements may update other tensors in place."""
-
-    def __init__(self, weights: list[torch.Tensor]) -> None:
-        super().__init__()
-        self._shared = set(map(id, weights))
-
-    def tensor(self, tensor: torch.Tensor, path: Path) -> torch.Tensor:
-        return tensor if id(tensor) in self._shared else tensor.detach().clone()
+MAX_ELEMENTS = budget.MAX_BYTES // 4  # of any one tensor
+MAX_READ = 2**29  # with more weights than this for ten tokens to read, two are run
 
 
 def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
-    """Statements that draw random numbers or call other libraries' ops are not run, since that would leave a trace."""
-    stored = [*module.parameters(), *module.buffers()]
-    if plan.has_effects or any(each.is_meta or type(each) not in (nn.Parameter, torch.Tensor) for each in stored):
+    """Decline a plan whose numbers differ from the original's.
+
+    Statements that draw random numbers or call other libraries' ops are not run, since that would leave a trace.
+    """
+    is_plain = all(type(each) in (nn.Parameter, Tensor) for each in [*module.parameters(), *module.buffers()])
+    if plan.has_effects or not is_plain or (call := _affordable_call(module, example, plan)) is None:
         return
-    weights = [resolve(module, path) for path in plan.tensors]
-    generator = torch.Generator().manual_seed(0)
-
-    def real(tensor: torch.Tensor) -> torch.Tensor:
-        values = torch.randn(tensor.shape, generator=generator, device="cpu") if tensor.is_meta else tensor
-        return values.to(example.device, tensor.dtype)
-
-    def results(run: Callable[[Example, Sandbox], Any]) -> list[torch.Tensor]:
-        """With the arguments, which it may have written to."""
-        call = example.map_tensors(torch.clone)
-        return [*leaves(run(call, Sandbox(_Copies(weights), example.inference)), torch.Tensor), *call.tensors]
-
-    def by_transformers(call: Example, _: Sandbox) -> Any:
-        args, kwargs = replace(call, values=(module, *call.values[1:])).call_arguments()
-        return original_forward(type(module))(*args, **kwargs)
-
     with isolated(example), torch.no_grad():
-        example = example.resized(2, 5).map_tensors(real)
-        got = results(lambda call, sandbox: plan.run(sandbox.of(module), weights, call.values))
-        want = None
-        if picks_implementation(type(module)):
-            with suppress(RuntimeError):  # its grouped_mm refuses odd sizes and autocast, and its loop does not
-                want = results(by_transformers)
-        want = want or results(lambda call, sandbox: prepare_call(module, call, sandbox, lambda value: value)())
-        _compare(got, want, plan, convolves=any(each.dim() > 2 and each.shape[-1] == 1 for each in weights))
+        try:
+            want = _original_results(module, call, plan)
+        except Exception:  # made-up weights may not suit the code, and then there is nothing to compare
+            return
+        got = _Execution(module, call, plan).of_plan()
+    _compare(got, want)
 
 
-def _compare(got: list[torch.Tensor], want: list[torch.Tensor], plan: Plan, convolves: bool) -> None:
+def _affordable_call(module: nn.Module, example: Example, plan: Plan) -> Example | None:
+    """Resize the example to a few tokens, or return None if even those would take too much memory."""
+    layouts = random_weights.layouts_of(random_weights.overlapping(plan.spec))
+    weights = {id(resolve(module, path)) for path in plan.tensors}
+    others = sum(each.numel() for each in [*module.parameters(), *module.buffers()] if id(each) not in weights)
+    stacked = 0 if isinstance(plan.spec, BlockSpec) else plan.spec.experts * _expert_size(plan)
+    if max(random_weights.pool_size(layouts), others, stacked) > MAX_ELEMENTS:
+        return None
+    is_quick = min(10 * plan.spec.top_k, plan.spec.experts) * _expert_size(plan) <= MAX_READ
+    for call in [example.resized(2, 5), example.resized(1, 2)][0 if is_quick else 1 :]:
+        is_admitted = all(evaluate(test, call.counts) for test in plan.size_tests)
+        if is_admitted and plan.largest_value * call.tokens <= MAX_ELEMENTS:
+            return call
+    return None
+
+
+def _expert_size(plan: Plan) -> int:
+    return sum(math.prod(each.shape) for each in random_weights.layouts_of(plan.spec)) // plan.spec.experts
+
+
+def _original_results(module: nn.Module, call: Example, plan: Plan) -> list[Tensor]:
+    """Run the user's statements, or the implementation that transformers would choose in their place."""
+    if picks_implementation(type(module)) and call.tokens * plan.spec.top_k * _expert_size(plan) <= MAX_ELEMENTS:
+        with suppress(RuntimeError):  # its grouped_mm refuses odd sizes, and its loop does not
+            return _Execution(module, call, plan).of_transformers()
+    return _Execution(module, call, plan).of_statements()
+
+
+class _Execution(Listener):
+    """One run on random tensors. Each run gets the same values, in tensors of its own."""
+
+    def __init__(self, module: nn.Module, call: Example, plan: Plan) -> None:
+        super().__init__()
+        self._module, self._plan, self._mode = module, plan, InFloat32(call.device)
+        self._spec, self._sandbox = random_weights.overlapping(plan.spec), Sandbox(self, call.inference)
+        self._weights = random_weights.expert_weights(random_weights.layouts_of(self._spec), self._spec.hidden**-0.5)
+        self._made = {id(resolve(module, path)): made for path, made in zip(plan.tensors, self._weights, strict=True)}
+        self._seeds = {id(each): seed for seed, each in enumerate([*module.parameters(), *module.buffers()], start=1)}
+        generator = torch.Generator().manual_seed(0)
+
+        def argument(given: Tensor) -> Tensor:
+            values = torch.randn(given.shape, generator=generator, device="cpu") if given.is_meta else given
+            return self._mode.standing_for(values.to(widened(given.dtype), copy=True), given.dtype)
+
+        self._call = call.map_tensors(argument)
+
+    def tensor(self, tensor: Tensor, path: Path) -> Tensor:
+        if id(tensor) not in self._made:
+            self._made[id(tensor)] = random_weights.other_tensor(tensor, self._seeds.get(id(tensor), 0))
+        return self._mode.standing_for(self._made[id(tensor)], tensor.dtype)
+
+    def of_statements(self) -> list[Tensor]:
+        return self._results(prepare_call(self._module, self._call, self._sandbox, lambda value: value))
+
+    def of_transformers(self) -> list[Tensor]:
+        copy = replica(self._module)
+        for registry in (table for each in copy.modules() for table in (each._parameters, each._buffers)):
+            registry.update({name: self.tensor(each, ()) for name, each in registry.items() if each is not None})
+        args, kwargs = replace(self._call, values=(copy, *self._call.values[1:])).call_arguments()
+        return self._results(lambda: original_forward(type(copy))(*args, **kwargs))
+
+    def of_plan(self) -> list[Tensor]:
+        """Run the plan's graph with torch's own ops in place of the kernels."""
+        swaps: dict[int, Any] = {id(run_router): _route, id(run_routed): _route_and_run, id(expect): lambda *_: None}
+        names = {name: swaps.get(id(value), value) for name, value in self._plan.forward.__globals__.items()}
+        plan = replace(self._plan, forward=types.FunctionType(self._plan.forward.__code__, names))
+        root, weights = self._sandbox.of(self._module), self if isinstance(self._spec, BlockSpec) else self._weights
+        return self._results(lambda: plan.run(root, weights, self._call.values))
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        """Compute the experts, as a store does that the plan is given in place of its weights."""
+        assert isinstance(self._spec, BlockSpec)
+        return Portable(self._spec)(x, ids, weights, self._weights)
+
+    def _results(self, run: Callable[[], Any]) -> list[Tensor]:
+        """List the tensors that a run returns, and then its arguments, which it may have written to."""
+        with self._mode:
+            return [*leaves(run(), Tensor), *self._call.tensors]
+
+
+def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:
+    router = ROUTERS[key]
+    leading = inputs[0].shape[: router.token_axes]
+    is_per_token = [op.detail[1] for op in router.ops if op.kind == "input"]
+    rows = [
+        each.reshape(leading.numel() if has_rows else 1, -1).expand(leading.numel(), -1)
+        for each, has_rows in zip(inputs, is_per_token, strict=True)
+    ]
+    results = zip(portable_router.evaluate(router, rows), router.outputs, strict=True)
+    return [each.reshape(*leading, *tail) if keeps_axes else each for each, (_, tail, keeps_axes) in results]
+
+
+def _route_and_run(
+    inputs: list[Tensor], key: str, private: Any, ids_at: int, weights_at: int, x: Tensor, tensors: Any, spec: str
+) -> list[Tensor]:
+    routed = _route(inputs, key)
+    return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
+
+
+def _compare(got: list[Tensor], want: list[Tensor]) -> None:
     for ours, theirs in zip(got, want, strict=True):
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise Decline(
-                f"its result is {theirs.dtype} {list(theirs.shape)}, and the fused one {ours.dtype} {list(ours.shape)}"
-            )
-        wide = [each.cpu().double() for each in (ours, theirs)]  # not every device has float64
-        error, size = (wide[0] - wide[1]).norm(), wide[1].norm()
-        if size.isfinite() and not error <= _tolerance(plan, theirs.dtype, theirs.is_cuda and convolves) * size:
+        if ours.shape != theirs.shape:
+            raise Decline(f"its result has the shape {list(theirs.shape)}, and the fused one {list(ours.shape)}")
+        error, size = (ours.double() - theirs.double()).norm(), theirs.double().norm()
+        if size.isfinite() and not error <= _tolerance() * size:
             raise Decline(f"on random tokens the fused result differs from its own by {error / size:.1e}")
 
 
-def _tolerance(plan: Plan, dtype: torch.dtype, uses_cudnn: bool) -> float:
-    """Half the digits. This looks for mistakes; rounding is for the tests to measure."""
-    dtypes = [plan.spec.dtype, *[dtype] * dtype.is_floating_point]
-    if torch.backends.cuda.matmul.fp32_precision == "tf32" or uses_cudnn:  # which takes TF32 by default
-        dtypes.append(torch.float16)
-    return max(torch.finfo(each).eps for each in dtypes) ** 0.5
+def _tolerance() -> float:
+    """Allow half the digits to differ. This looks for mistakes; rounding is for the tests to measure."""
+    is_reduced = torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32")  # type: ignore[attr-defined, unused-ignore]
+    return torch.finfo(torch.bfloat16 if is_reduced else torch.float32).eps ** 0.5

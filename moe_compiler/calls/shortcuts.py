@@ -21,6 +21,7 @@ from ..lowering.detect.propose import Extent
 from ..lowering.example import Example, autocast_of
 from ..lowering.paths import Item
 from ..lowering.privates import is_transformed
+from ..lowering.thread_state import interruptible
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_autocasting, is_exporting_to_onnx
 from .state import SHORTCUT, Keywords, State, Values, example_of, why_not_now
@@ -59,6 +60,7 @@ def prepare_shortcuts(state: State, module: nn.Module, values: Values, keywords:
         _add(state, module, example, Extent.SHARED_EXPERT | (Extent.ROUTER if has_router else Extent.EXPERTS))
 
 
+@interruptible
 def prepare_ahead(state: State, module: nn.Module) -> None:
     weight = largest_weight(module)
     if not state.shortcut_kinds and not module.training and can_take_shortcuts(weight):
@@ -68,6 +70,7 @@ def prepare_ahead(state: State, module: nn.Module) -> None:
             prepare_shortcuts(state, module, blank.values, blank.keywords)
 
 
+@interruptible
 @collecting_afterwards()
 def _add(state: State, module: nn.Module, example: Example, extent: Extent) -> bool:
     holder = vars(module)[SHORTCUT]

@@ -23,6 +23,7 @@ from ..lowering.example import CONSTANTS, Example
 from ..lowering.guards import STORE
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.privates import is_transformed
+from ..lowering.thread_state import interruptible
 from ..strict import refuse_if_strict
 
 STATE = "_moe_compiler_state"
@@ -90,6 +91,7 @@ class State:
         values = tuple(each if isinstance(each, (torch.Tensor, *CONSTANTS)) else None for each in example.values)
         self.last_example = replace(example, values=values)
 
+    @interruptible
     def discover(self, module: nn.Module, example: Example) -> Decline | None:
         """Search the forward for the loop that this call reaches."""
         with one_at_a_time, collecting_afterwards():
@@ -130,7 +132,7 @@ class State:
             with collecting_afterwards():
                 try:
                     self._count_analysis()
-                    plan = new_plan(module, site, example)
+                    plan = interruptible(new_plan)(module, site, example)
                     if plan.guard(module, values, keywords) is None:
                         raise Decline(_why_unfit(module, values))
                 except Decline as decline:
@@ -149,7 +151,7 @@ class State:
             if key not in self._reasons and self._analyses < MAX_ANALYSES:
                 sites = [run.site for run in self.outline.runs.values() if run.forms]
                 with collecting_afterwards():
-                    runs_elsewhere = runs_experts_elsewhere(as_before(module), example, sites)
+                    runs_elsewhere = interruptible(runs_experts_elsewhere)(as_before(module), example, sites)
                 if not runs_elsewhere:
                     self._reasons[key] = self.outline.kinds.get(kind, "") if not sites else ""
                 elif decline := self.outline.kinds.get(kind) or self.discover(module, example):

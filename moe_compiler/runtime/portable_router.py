@@ -37,9 +37,11 @@ def _value(op: RowOp, operands: list[Tensor], device: torch.device) -> Tensor:
         return first.softmax(2)
     if op.kind == "sum":
         return first.sum(2, keepdim=True)
+    if op.kind == "top":
+        return first.topk(op.shape[1], 2).indices
     if op.kind == "gather":
         return first.gather(2, operands[1].long())
     if op.kind == "scatter":
         return first.scatter(2, operands[1].long(), operands[2])
-    assert op.kind == "scatter_add", op.kind  # a backward has no top-k: it is given the forward's choices
+    assert op.kind == "scatter_add", op.kind
     return operands[1].new_zeros(len(first), *op.shape).scatter_add(2, first.long(), operands[1])

@@ -218,5 +218,5 @@ def test_a_look_alike_is_reported():
 
 def test_a_failed_crosscheck_is_the_reason_given(monkeypatch):
     """The statements that are tried next have known rows, on which idle experts' writes must leave the sum as zeros."""
-    monkeypatch.setattr(crosscheck, "_tolerance", lambda *_: -1)
+    monkeypatch.setattr(crosscheck, "_tolerance", lambda: -1)
     assert "the fused result differs" in str(moe_compiler.rewrite(kinds.ConvolutionExperts()))

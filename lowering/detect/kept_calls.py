@@ -1,0 +1,26 @@
+"""Find the modules that a plan still calls, and whose results it takes to have a certain dtype and shape."""
+
+from __future__ import annotations
+
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.trace import Call, facts
+from moe_compiler.lowering.detect.region import Region, is_alias
+
+
+def relied_on(region: Region) -> set[Call]:
+    """Collect the kept calls whose results reach the fused op, or a question about a tensor, with those inside them.
+
+    A router is one. A shared expert whose result is only added afterwards is not, and may return anything.
+    """
+    trace, base = region.trace, region.edges.base
+    edges = [edge for edge in region.edges if edge is not base or not is_alias(region.result, edge)]
+    asked = [node for node in trace.graph.nodes if node.target is targets.query and facts(node).call in region.inlined]
+    escapes = [node for node in region.nodes if facts(node).escapes and not facts(node).ragged]
+    sources = [*edges, *asked, *escapes]
+    seen = set(sources)
+    for node in sources:
+        new = {*node.all_input_nodes, *facts(node).reads} - seen - {region.out}
+        sources += new
+        seen |= new
+    kept = {call for node in sources for call in facts(node).call.chain if call not in region.inlined}
+    return {call for call in trace.calls if not call.function and kept.intersection(call.chain)}

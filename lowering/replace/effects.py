@@ -1,0 +1,61 @@
+"""Find the nodes whose effects outlast a call, and decline those that one fused node could not keep in order."""
+
+from __future__ import annotations
+
+import operator
+
+from torch.fx import Node
+
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.ghost import storage_of
+from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.decline import Decline, Impure
+from moe_compiler.lowering.detect.region import Region, tensor
+from moe_compiler.lowering.paths import dotted
+
+
+def lasting_storages(region: Region) -> set[int]:
+    """Collect the storages that can be seen after the call: the arguments', the module's and those stored on it."""
+    trace = region.trace
+    given = [node for node in trace.graph.nodes if node.target in (targets.stored_tensor, targets.outside_tensor)]
+    stored = [each for node in trace.graph.nodes if node.target is targets.assignment for each in node.all_input_nodes]
+    return {storage_of(value) for value in map(tensor_of, [*trace.inputs, *given, *stored]) if value is not None}
+
+
+def may_divide_by_zero(node: Node) -> bool:
+    """Tell whether the node is Python's division by a size or a count, which raises even if nothing uses it."""
+    return node.target in (operator.truediv, operator.floordiv, operator.mod) and isinstance(node.args[1], Node)
+
+
+def check_weights_are_constant(region: Region) -> None:
+    """Decline if a tensor that the experts read is changed, or replaced, before their sum is complete."""
+    read = {storage_of(tensor(node)): node for node in region.nodes if node.target is targets.stored_tensor}
+    for node in region.trace.graph.nodes:
+        about = facts(node)
+        if about.index > facts(region.out).index:
+            return
+        for source in (read[storage] for storage in about.writes if storage in read):
+            if storage_of(tensor(source)) != storage_of(tensor(region.result)):
+                raise Decline(f"it changes `{dotted(facts(source).path or ())}` while the experts use it", about.source)
+
+
+def check_sum_is_private(region: Region, live: list[Node], is_in_place: bool) -> None:
+    """Decline if a node that the plan keeps sees or changes the sum before it is complete.
+
+    The fused node adds all experts at once. Unless it does so in place, its result is another tensor too.
+    """
+    total, end = storage_of(tensor(region.result)), facts(region.out).index
+    inside = set(region.nodes)
+    writes = [facts(node).index for node in region.nodes if total in facts(node).writes]
+    for node in live:
+        about = facts(node)
+        if about.index >= end or not writes:
+            continue
+        operands = [operand.tensor for op in about.ops for operand in op.inputs]
+        held = [value for value in map(tensor_of, node.all_input_nodes) if value is not None]
+        if node.target is targets.assignment:
+            if not is_in_place and total in map(storage_of, held):
+                raise Impure("it stores its sum on the module before the experts have added to it", about.source)
+        elif about.index > writes[0] and total in map(storage_of, held if node.target is targets.module_call else operands):
+            reader = next((each for each in live if each not in inside and node in facts(each).reads), node)
+            raise Decline("it reads or changes its sum before that is complete", facts(reader).source)

@@ -1,0 +1,396 @@
+"""Account for every bound in the probes' traces, so that what no probe triggered is not taken to be absent.
+
+A bound on a quantity that grows with the tokens must be claimed by one of these, or it declines the block:
+
+- the capacity of the drop rule, if it is the same arithmetic at every size;
+- probes that take every expert past it and still give the right pairs, if it only slices, shifts or divides;
+- a test in the guard, which keeps calls too small to reach it.
+
+A branch or a mask that a probe does reach, and that is not the capacity, is never claimed.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.capture.ghost import FACTORIES
+from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.decline import Decline, SourceLine
+from moe_compiler.lowering.detect.dataflow import Dataflow
+from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.replace.experts import capacity_node
+from moe_compiler.lowering.replace.fusion import Fusion
+from moe_compiler.lowering.size_expressions import Apply, Counts, Expression, apply, evaluate, is_constant, parts
+from moe_compiler.lowering.verify.bounds import Bound, Kind, bounds_in
+from moe_compiler.lowering.verify.drops import Run
+from moe_compiler.lowering.verify.probes import Probe, Routings
+from moe_compiler.lowering.verify.size_branches import SizeBranches, SizeTest, steps_in
+from moe_compiler.lowering.verify.sizes import Sizes, grows, is_number
+
+MIN_GUARDED_TOKENS = 1024  # a plan for fewer would fall back on most real calls, so the block is declined
+FEW_GROUPS = 8  # up to so many probes take all experts in turn, even for code that is the same for each
+MANY_SEQUENCES = 32
+_TESTS = (Kind.COMPARISON, Kind.EQUALITY)
+
+
+@dataclass
+class Limit:
+    """All uses of one bound at one place in the code."""
+
+    bound: Expression | None  # None if it follows the routing
+    uses: list[tuple[Run, Bound]] = field(default_factory=list)
+
+    @property
+    def first(self) -> Bound:
+        return self.uses[0][1]
+
+    @property
+    def source(self) -> SourceLine | None:
+        return facts(self.first.node).source
+
+    @property
+    def is_reached(self) -> bool:
+        return any(use.is_reached for _, use in self.uses)
+
+
+class Account:
+    """Decides which further probes a block needs, and which sizes its guard may admit."""
+
+    def __init__(self, example: Example, routings: Routings, first: Run, doubled: Run | None, fixed: set[int]) -> None:
+        """Every expert is in use in `first`, and has at least twice as many tokens in `doubled`.
+
+        `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
+        """
+        self._example, self._routings, self._fixed = example, routings, fixed
+        self._first, self._doubled, self._flow = first, doubled, Dataflow(first.region.trace)
+        self._bounds: dict[Run, list[Bound]] = {}
+        self._asked: set[Hashable] = set()
+        self.largest: Counts = first.counts  # the shape of the largest probe that overloads its experts
+        self.most_repeats = 1  # how often a token may choose one expert
+        self.size_tests: list[SizeTest] = []
+        self.capacity: Expression | None = None
+
+    def ids_in_code(self, runs: Sequence[Run]) -> set[int]:
+        """Collect the constants that ids, or other integers of a fixed range, are compared or combined with."""
+        bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_axis and not bound.is_routed)
+        bounds = (bound for bound in bounds if bound.largest <= self._routings.experts and math.isfinite(bound.value))
+        return {int(each) for bound in bounds if bound.kind is not Kind.SLICE for each in (bound.value, *bound.table)}
+
+    def has_bounds(self, runs: Sequence[Run]) -> bool:
+        """Tell whether the code slices or compares by a number that it has computed."""
+        bounds = (bound for run in runs for bound in self._bounds_of(run))
+        return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
+
+    def review(self, runs: Sequence[Run], fusion: Fusion) -> list[Probe]:
+        """Claim each bound in the runs, and return the probes that must still pass. Raises `Decline`.
+
+        Once it returns none, `size_tests` are the conditions under which the claims hold.
+        """
+        self._sizes = Sizes(self._example, runs, self._fixed)
+        self.capacity = self._capacity_of(runs, fusion)
+        self._known = set() if self.capacity is None else set(parts(self.capacity))
+        self._wanted: list[Probe] = []
+        self.size_tests = []
+        tests = self._tests_on_sizes(runs)
+        self._branches = SizeBranches(tests, self._example.counts, self._fixed)
+
+        sites: dict[Hashable, list[tuple[Run, Bound]]] = defaultdict(list)
+        for run in runs:
+            for bound in self._bounds_of(run):
+                if bound.quantity is None or self._sizes.of(bound.quantity) is None:
+                    sites[bound.site].append((run, bound))
+        for uses in sites.values():
+            self._claim_site(uses)
+
+        for expression, source in self._sizes_in_use(runs):
+            for step in steps_in(expression, self._known, len(self._example.counts)):
+                tests.setdefault(step, source)
+        self._claim_ways(SizeBranches(tests, self._example.counts, self._fixed))
+        return self._wanted
+
+    def _bounds_of(self, run: Run) -> list[Bound]:
+        if run not in self._bounds:
+            self._bounds[run] = bounds_in(run.region, self._routings.top_k)
+        return self._bounds[run]
+
+    def _capacity_of(self, runs: Sequence[Run], fusion: Fusion) -> Expression | None:
+        if (limit := fusion.drops.limit) is None:
+            return None
+        node = capacity_node(runs[0].region, fusion)
+        source = self._sizes.of(node) if node else limit.source
+        if source is None:
+            raise Decline("its capacity does not follow from the sizes of its inputs", node and facts(node).source)
+        return apply(max, apply(operator.add, source, limit.offset), limit.least)
+
+    def _tests_on_sizes(self, runs: Sequence[Run]) -> dict[Expression, SourceLine | None]:
+        tests: dict[Expression, SourceLine | None] = {}
+        for node in (node for run in runs for node in run.region.nodes if facts(node).escapes):
+            if node.target is not targets.escape and (test := self._sizes.of(node)) is not None and grows(test):
+                tests.setdefault(test, facts(node).source)
+        return tests
+
+    def _sizes_in_use(self, runs: Sequence[Run]) -> Iterator[tuple[Expression, SourceLine | None]]:
+        """Yield each size that reaches a tensor's values or a count, and not just a tensor's shape."""
+        for node in (node for run in runs for node in run.region.nodes):
+            about, made = facts(node), tensor_of(node)
+            is_factory = any(getattr(op.target, "overloadpacket", None) in FACTORIES for op in about.ops)
+            if about.ops or about.views or (is_number(node) and about.from_values):
+                for number in filter(is_number, node.all_input_nodes):
+                    is_shape = is_factory and made is not None and facts(number).value in made.shape
+                    if (size := self._sizes.of(number)) is not None and grows(size) and not is_shape:
+                        yield size, about.source
+
+    # The claims.
+
+    def _claim_site(self, uses: list[tuple[Run, Bound]]) -> None:
+        is_growing = self._grows(uses)
+        if uses[0][1].kind is Kind.LEAK:
+            if is_growing and self._doubled:  # another tracer's graph has no Python left
+                self._claim_leak(uses)
+            return
+        limits = self._limits(uses)
+        constants = [abs(each.first.value) for each in limits if each.bound is not None and not grows(each.bound)]
+        for limit in limits:
+            if not is_growing:
+                self._claim_on_ids(limit)
+            elif limit.bound is None:
+                self._claim_routed(limit)
+            elif self._is_capacity(limit):
+                continue
+            elif grows(limit.bound):
+                self._claim_size(limit)
+            else:  # where each expert has a constant of its own, the probes past the largest pass the others too
+                self._claim_constant(limit, max(constants))
+
+    def _limits(self, uses: list[tuple[Run, Bound]]) -> list[Limit]:
+        """Group a site's uses by their bound. Plain numbers that differ with the routing came from Python's counts."""
+        plain = [{use.value for run, use in uses if run is each} for each in (self._first, self._doubled)]
+        has_leaked = all(plain) and plain[0] != plain[1]
+        limits: dict[Expression | None, Limit] = {}
+        for run, use in uses:
+            bound: Expression | None = None if use.is_routed or has_leaked else use.value
+            if use.number is not None and (bound := self._sizes.of(use.number)) is not None and use.offset:
+                bound = apply(operator.add, bound, use.offset)
+            limits.setdefault(bound, Limit(bound)).uses.append((run, use))
+        return list(limits.values())
+
+    def _grows(self, uses: list[tuple[Run, Bound]]) -> bool:
+        """Tell whether the quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
+        largest: dict[Run, float] = defaultdict(float)
+        for run, use in uses:
+            if use.is_count:
+                return True
+            if run.has_usual_ids:
+                largest[run] = max(largest[run], use.largest)
+        use, size = uses[0][1], max(largest.values(), default=0)
+        is_large = size > self._routings.experts + 2 and not (use.is_axis and size in self._fixed)
+        if is_large and not use.of_activations:
+            return True
+        if self._first in largest and self._doubled in largest:
+            return largest[self._first] != largest[self._doubled]
+        if not use.is_axis:
+            return False
+        is_all_tokens = self._doubled is None and size and not size % self._first.region.tokens
+        return len(set(largest.values())) > 1 or bool(is_all_tokens) or (is_large and facts(use.node).ragged)
+
+    def _claim_on_ids(self, limit: Limit) -> None:
+        """Claim a bound on a quantity of a fixed range, all of which the first probe has shown."""
+        use, routings = limit.first, self._routings
+        if grows(limit.bound) and use.kind is not Kind.ARITHMETIC and not self._is_capacity(limit):
+            raise Decline("it limits its ids, slots or features by the number of tokens", limit.source)
+        if limit.bound is None or grows(limit.bound):
+            return
+        values = {each.largest for _, each in limit.uses}
+        if use.kind is Kind.EQUALITY and use.elements == 1 and min(values) < use.value < max(values):
+            if use.value not in values and use.value < routings.experts:
+                raise Decline("it branches on a value of the routing that no probe has", limit.source)
+        elif use.kind is Kind.ARITHMETIC and abs(use.value) > routings.experts and abs(use.value) not in self._fixed:
+            self._claim_constant(limit, abs(use.value))  # it makes room beside each id, for so many positions
+        is_of_slots = max(values) == routings.top_k - (not use.is_axis) and routings.top_k > 2
+        if is_of_slots and not routings.shows_every_slot:
+            self._want("slots", routings.every_expert(rounds=routings.top_k))
+
+    def _claim_routed(self, limit: Limit) -> None:
+        """Claim a bound that is itself a count. One may bound another, as a segment's start does its end."""
+        signs = {math.copysign(1, use.largest - use.value) for _, use in limit.uses if use.largest != use.value}
+        is_branch = limit.first.kind in _TESTS and all(use.elements == 1 for _, use in limit.uses)
+        if (is_branch and len(signs) > 1) or limit.first.kind is Kind.OTHER:
+            raise self._unclaimed(limit)
+
+    def _is_capacity(self, limit: Limit) -> bool:
+        """Tell whether the bound is the drop rule's at every size, and not only at those of the probes."""
+        use = limit.first
+        if self.capacity is None or limit.bound is None or use.kind is Kind.OTHER:
+            return False
+        if use.is_axis:
+            distances = {1}
+        elif use.kind in _TESTS and self._is_on_counts(limit):
+            distances = {0, 1} if use.kind is Kind.COMPARISON else set()
+        else:  # places may count from one or have a spare, and the probes that overfill an expert have them all
+            distances = {-1, 0, 1, 2, 3}
+        shapes = self._branches.shapes_like(list({run.counts for run, _ in limit.uses}))
+        bound, capacity = limit.bound, self.capacity
+        if all(use.first_beyond(evaluate(bound, shape)) - evaluate(capacity, shape) in distances for shape in shapes):
+            self._known.update(parts(bound))
+            return True
+        return False
+
+    def _is_on_counts(self, limit: Limit) -> bool:
+        """Tell whether the quantity has a value for each expert at most, where a mask has one for each pair."""
+        return max(use.elements for _, use in limit.uses) <= self._routings.experts + 1
+
+    def _claim_constant(self, limit: Limit, largest: float) -> None:
+        use = limit.first
+        size, kind = abs(use.value), use.kind
+        if kind is Kind.OTHER or (kind not in _TESTS and not float(size).is_integer()):
+            raise self._unclaimed(limit)
+        if kind in _TESTS:
+            asks_if_empty = use.first_beyond(size) <= 1 and (kind is Kind.COMPARISON or use.value <= 0)
+            if not asks_if_empty:
+                self._keep_out_of_reach(limit)
+            elif not self._is_on_counts(limit):
+                self._probe_each_expert(limit, [3])
+        elif kind is Kind.DIVISION:
+            if size not in (1, self._routings.top_k) or (use.quantity and use.is_count):
+                self._probe_past(limit, [size - 1, size, size + 1, 2 * size + 1])
+        elif kind is Kind.ARITHMETIC:
+            if size and not (size > 1 and size in self._fixed and use.is_product):
+                self._probe_past(limit, [largest, largest + 2])
+        elif self._probe_past(limit, [largest + 2]):
+            for axis in range(len(self.largest) - 1):
+                if not self._wanted and not limit.is_reached and self._example.sees_sequences:
+                    self._probe_each_expert(limit, [largest + 2], axis)
+            if not self._wanted and not limit.is_reached:
+                self._keep_out_of_reach(limit)
+
+    def _claim_size(self, limit: Limit) -> None:
+        use, bound = limit.first, limit.bound
+        assert bound is not None
+        has_offset = any(abs(each) > 2 for each in _offsets(bound, self._known))
+        if use.kind in (Kind.ARITHMETIC, Kind.DIVISION) and not has_offset and not use.is_difference:
+            return  # it turns one numbering of the pairs into another
+        if not limit.is_reached:
+            if has_offset or not self._is_tight(limit):
+                self._keep_out_of_reach(limit)
+        elif has_offset or use.kind is Kind.OTHER or (use.kind in _TESTS and self._is_on_counts(limit)):
+            raise self._unclaimed(limit)
+        else:
+            self._probe_each_expert(limit, [5])
+
+    def _is_tight(self, limit: Limit) -> bool:
+        """Tell whether the bound is the most that the quantity can be, since probes of other shapes come up to it."""
+        assert limit.bound is not None
+        shapes = {run.counts for run, use in limit.uses if 0 <= use.first_beyond(use.value) - use.largest <= 2}
+        varies = all(len({math.prod(each[n] for n in axes) for each in shapes}) > 1 for axes in self._example.visible_axes)
+        is_smooth = not any(steps_in(limit.bound, self._known, len(self.largest)))
+        return is_smooth and bool(shapes) and (self._doubled is None or (varies and self.largest in shapes))
+
+    def _keep_out_of_reach(self, limit: Limit) -> None:
+        """Have the guard refuse calls that are large enough to reach the bound."""
+        use, tokens = limit.first, self._example.token_count
+        assert limit.bound is not None
+        rows = self._first.region.tokens * self.most_repeats / evaluate(tokens, self._first.counts)
+        most = max(rows, *(each.largest / evaluate(tokens, run.counts) for run, each in limit.uses))
+        bound = limit.bound if use.value >= 0 else apply(operator.neg, limit.bound)
+        test = apply(operator.le if use.is_inclusive else operator.lt, apply(operator.mul, math.ceil(most), tokens), bound)
+        fewest = min(MIN_GUARDED_TOKENS, math.prod(self.largest))
+        shapes = self._branches.shapes_like([run.counts for run, _ in limit.uses])
+        is_distant = all(evaluate(test, shape) for shape in shapes if math.prod(shape) <= fewest)
+        if not is_distant or (limit.is_reached and use.kind in _TESTS):
+            raise self._unclaimed(limit)
+        self._known.update(parts(limit.bound))
+        reason = "it has a limit" + ("" if grows(bound) else f" of {abs(use.value):,}") + ", which no probe reaches"
+        self.size_tests.append(SizeTest(test, Decline(reason, limit.source)))
+
+    def _claim_leak(self, uses: list[tuple[Run, Bound]]) -> None:
+        """Hold calls to the sizes that were probed, since Python may do anything with a count that it is handed."""
+        largest: dict[Counts, float] = defaultdict(float)
+        for run, use in uses:
+            largest[run.counts] = max(largest[run.counts], use.largest)
+        limit, tokens = Limit(None, uses), math.prod(self.largest)
+        refusal = Decline("it hands a count to Python, so each size needs a probe", limit.source)
+        size = self._sizes.fit(set(largest.items()))
+        if size is not None and grows(size):
+            self.size_tests.append(SizeTest(apply(operator.le, size, max(largest.values())), refusal))
+            for axis in range(len(self.largest) - 1):
+                if evaluate(size, self._long(MANY_SEQUENCES, axis)) > evaluate(size, self._long(MANY_SEQUENCES, -1)):
+                    self._want_alike(self._long(MANY_SEQUENCES, axis), each_expert=False)
+        else:
+            most = evaluate(self._example.token_count, self.largest)
+            self.size_tests.append(SizeTest(apply(operator.le, self._example.token_count, most), refusal))
+        self._want_alike(self._long(tokens, -1), each_expert=len(self._routings.groups) <= FEW_GROUPS)
+
+    def _claim_ways(self, branches: SizeBranches) -> None:
+        """Probe each way through the branches on sizes, with every expert in use and with each one overloaded."""
+        most = math.prod(self.largest)
+        ways = branches.within(lambda shape: math.prod(shape) <= most and self._can_have(shape))
+        for way, shapes in ways.items():
+            if not way == branches.way(self._first.counts) == branches.way(self.largest):
+                shape = max(shapes, key=lambda each: (math.prod(each), each[-1]))
+                for index, probe in enumerate(self._routings.every_expert_at(shape)):
+                    self._want(("every expert", shape, index), probe)
+                self._want_alike(shape, each_expert=len(self._routings.groups) <= FEW_GROUPS)
+                self._want_alike(min(shapes, key=math.prod), each_expert=False)
+        self.size_tests += branches.guard(list(ways))
+
+    # The probes that the claims rest on.
+
+    def _probe_past(self, limit: Limit, lengths: list[float]) -> bool:
+        """Ask for probes of these lengths, or leave the bound to the guard if they are too long. True for the first."""
+        if max(lengths) > math.prod(self.largest):
+            self._keep_out_of_reach(limit)
+            return False
+        self._probe_each_expert(limit, lengths)
+        return True
+
+    def _probe_each_expert(self, limit: Limit, lengths: Sequence[float], axis: int = -1) -> None:
+        each_expert = len(self._routings.groups) <= FEW_GROUPS or not self._is_alike_for_all(limit)
+        for length in lengths:
+            self._want_alike(self._long(max(int(length), 1), axis), each_expert)
+
+    def _is_alike_for_all(self, limit: Limit) -> bool:
+        """Tell whether every expert runs this code, or it runs once before all of them."""
+        nodes = [use.node for run, use in limit.uses if run is self._first]
+        if len(nodes) != 1:
+            return bool(nodes) and not len(nodes) % self._routings.experts
+        matmuls = [
+            node for node in self._first.region.nodes if any(isinstance(op.target, Contraction) for op in facts(node).ops)
+        ]
+        return all(self._flow.feeds(nodes[0], matmul) for matmul in matmuls)
+
+    def _long(self, length: int, axis: int) -> Counts:
+        """Return a shape with one long token axis. Another tracer's graph takes only its own."""
+        rank = len(self.largest)
+        return tuple(length if each == axis % rank else 1 for each in range(rank)) if self._doubled else self.largest
+
+    def _can_have(self, shape: Counts) -> bool:
+        return self._doubled is not None or shape == self._example.counts
+
+    def _want_alike(self, shape: Counts, each_expert: bool) -> None:
+        for group in self._routings.groups[: None if each_expert else 1]:
+            self._want((shape, group), self._routings.alike_at(shape, group))
+
+    def _want(self, key: Hashable, probe: Probe) -> None:
+        if key not in self._asked:
+            self._asked.add(key)
+            self._wanted.append(probe)
+
+    @staticmethod
+    def _unclaimed(limit: Limit) -> Decline:
+        reason = f"it {limit.first.kind.value} a count or a position, other than for one capacity that all experts have"
+        return Decline(reason, limit.source)
+
+
+def _offsets(expression: Expression, known: set[Expression]) -> Iterator[float]:
+    """Yield the constants that are added within the expression, other than within its `known` parts."""
+    if isinstance(expression, Apply) and expression not in known:
+        for operand in expression.operands:
+            if is_constant(operand) and expression.function in (operator.add, operator.sub):
+                yield operand
+            yield from _offsets(operand, known)

@@ -1,0 +1,81 @@
+"""Random fp32 stand-ins for a block's tensors. The experts' weights overlap, so they take the memory of one matrix."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.chain import Chain
+from ..lowering.ir.operands import Operand, Projection, View
+from ..lowering.ir.sizes import ceil_div, span
+from .float32 import widened
+
+_SHIFT = 208  # elements between the starts of two matrices; a multiple of what grouped matmuls must be aligned to
+_SMALL = 2**20  # a stack of up to so many elements keeps its strides, so that any view of it works
+_DRAWN = 2**20 + 7  # so many numbers are drawn, and then repeated
+
+
+def overlapping(spec: BlockSpec | Chain) -> BlockSpec | Chain:
+    """Make the spec of the same experts in fp32, with the experts of a large stack close together."""
+    operands = [dataclasses.replace(operand, dtype=widened(operand.dtype)) for operand in spec.operands]
+    if isinstance(spec, Chain):
+        return dataclasses.replace(spec, operands=tuple(operands))
+    views = [view for each in spec.projections for view in (each.weight, each.bias) if view]
+    shortened = set()
+    for index, operand in enumerate(operands):
+        is_stack = len(operand.shape) > 2 and span(operand.shape, operand.strides) > _SMALL
+        own = [view for view in views if view.operand == index]
+        if is_stack and all(view.offset < view.expert_stride == operand.strides[0] for view in own):
+            operands[index] = dataclasses.replace(operand, strides=(_SHIFT, *operand.strides[1:]))
+            shortened.add(index)
+
+    def moved(view: View) -> View:
+        return dataclasses.replace(view, expert_stride=_SHIFT) if view.operand in shortened else view
+
+    def projection(each: Projection) -> Projection:
+        return dataclasses.replace(each, weight=moved(each.weight), bias=each.bias and moved(each.bias))
+
+    return dataclasses.replace(
+        spec,
+        dtype=widened(spec.dtype),
+        out_dtype=widened(spec.out_dtype),
+        operands=tuple(operands),
+        gate=spec.gate and projection(spec.gate),
+        up=projection(spec.up),
+        down=projection(spec.down),
+    )
+
+
+def layouts_of(spec: BlockSpec | Chain) -> list[Operand]:
+    """List the layout of each tensor that the spec takes."""
+    return [operand for operand in spec.operands for _ in range(spec.experts if operand.per_expert else 1)]
+
+
+def pool_size(layouts: Sequence[Operand]) -> int:
+    """Count the elements that `expert_weights` allocates."""
+    return max(span(each.shape, each.strides) for each in layouts) + _SHIFT * len(layouts)
+
+
+def expert_weights(layouts: Sequence[Operand], scale: float) -> list[Tensor]:
+    """Make a tensor of each layout. They are views of one pool, each at an offset of its own."""
+    pools = {dtype: _drawn(pool_size(layouts), 0, scale, dtype) for dtype in {each.dtype for each in layouts}}
+    return [pools[each.dtype].as_strided(each.shape, each.strides, _SHIFT * n) for n, each in enumerate(layouts)]
+
+
+def other_tensor(like: Tensor, seed: int) -> Tensor:
+    """Make a stand-in for a tensor that is no expert's weight. Integers keep their values."""
+    if not like.is_floating_point():
+        return torch.zeros_like(like, device="cpu") if like.is_meta else like.detach().to("cpu", copy=True)
+    scale = like.shape[-1] ** -0.5 if like.dim() > 1 and like.numel() else 0.1
+    values = _drawn(span(like.shape, like.stride()), seed, scale, widened(like.dtype))
+    return (values if like.dim() > 1 else values + 1).as_strided(like.shape, like.stride())  # a vector may be a scale
+
+
+def _drawn(count: int, seed: int, scale: float, dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    values = scale * torch.randn(min(count, _DRAWN), generator=generator, dtype=dtype, device="cpu")
+    return values.repeat(ceil_div(count, _DRAWN))

@@ -1,4 +1,4 @@
-"""Arithmetic on the sizes of a call's token axes, in a form that can be evaluated for any call and printed in a guard."""
+"""Arithmetic on the sizes of a call's token axes, which can be evaluated for any call and printed in a guard."""
 
 from __future__ import annotations
 

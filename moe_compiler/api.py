@@ -34,8 +34,8 @@ from .lowering.ir.operands import dtype_name
 from .lowering.paths import child_of, dotted
 from .lowering.plan.block import Lowered, Plan
 from .lowering.plan.fx_pass import lower_graph
-from .ops.experts import experts
 from .lowering.thread_state import interruptible
+from .ops.experts import experts
 from .quantization.adapters import prepare_adapters
 from .quantization.convert import bytes_of, quantized_spec
 from .report import DeclinedBlock, FusedBlock, NotFusedError, Report

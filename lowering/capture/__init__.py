@@ -68,7 +68,7 @@ def capture(
             raise type(decline)(decline.reason, decline.source or _last_user_line(decline)) from None
         except (Exception, SystemExit) as error:
             summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
-            kind = Raises if _is_deliberate(error) else CannotRun
+            kind = Raises if _is_deliberate(error, recorder) else CannotRun
             failure = kind(f"it raised {summary}", _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
             is_guessing = any(facts(node).from_values for node in recorder.graph.nodes)
@@ -143,16 +143,17 @@ def is_analysing() -> bool:
     return _analysing.get()
 
 
-def _is_deliberate(error: BaseException) -> bool:
-    """Tell whether the error comes from an assertion, one of torch's checks or a `raise` in the user's code."""
+def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
+    """Tell whether the code may have meant to raise. It did not if torch refused a call's arguments, or a lookup failed."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or isinstance(error, AssertionError) or any(f.f_code.co_name == "_check_with" for f in frames):
+    if isinstance(error, AssertionError) or any(frame.f_code.co_name == "_check_with" for frame in frames):
         return True
-    code = last.tb_frame.f_code
-    return is_user_file(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if error is recorder.refusal:
+        return False
+    code = frames[-1].f_code
+    is_raised = is_user_file(code.co_filename) and dis.opname[code.co_code[frames[-1].f_lasti]] == "RAISE_VARARGS"
+    # A call that was skipped may have been on the way to a `raise`, as one that formats the message is.
+    return is_raised or recorder.sandbox.seen.has_skipped or not isinstance(error, (LookupError, AttributeError))
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:

@@ -75,18 +75,21 @@ class Recorder(TorchFunctionMode, Listener):
         if name in _AUTOGRAD_EFFECTS or getattr(function, "__name__", "") == "__set__":
             self.sandbox.note_effect(f"it changes a tensor through `{name}`")
             return args[0] if name == "requires_grad_" else Skipped()
-        if name == "__len__" and id(args[0]) not in self._stored and isinstance(args[0], Ghost) and args[0].backing.dim():
+        if (
+            name == "__len__"
+            and id(args[0]) not in self._stored
+            and isinstance(args[0], Ghost)
+            and args[0].backing.dim()
+        ):
             return int(self._sizes(args[0], "size", args[0].backing.shape[0], 0))
         name = "item" if name == "_local_scalar_dense" else name
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.ghosts.log, self.ghosts.views = [], []
-        if name == "one_hot" and args:
-            self._check_classes(
-                args[0], *map_leaves((*args[1:], *kwargs.values()), Scalar, lambda scalar: scalar.value)
-            )
         plain_args, plain_kwargs = map_leaves((args, kwargs), Scalar, lambda scalar: scalar.value)
         try:
+            if name == "one_hot" and args:
+                self._check_classes(*plain_args, *plain_kwargs.values())
             result = contractions.run(self.ghosts, name, function, plain_args, plain_kwargs)
             if name in ("dropout", "dropout_") and any(op.is_random for op in self.ghosts.log):
                 self._log_dropout(result, *plain_args, **plain_kwargs)
@@ -309,7 +312,10 @@ class Recorder(TorchFunctionMode, Listener):
 
         if not leaves(result, torch.Tensor):
             is_read = any(op.target is aten._local_scalar_dense.default for op in ops) and not about.writes
-            about.value, about.escapes = result, result is not None or is_read  # as by `torch.equal`, or `torch._assert`
+            about.value, about.escapes = (
+                result,
+                result is not None or is_read,
+            )  # as by `torch.equal`, or `torch._assert`
             return result
         reshaped_in_place = name.endswith("_") and not ops
         if isinstance(result, Ghost) and id(result) in self._nodes and not reshaped_in_place:

@@ -116,8 +116,8 @@ def _hides_history(own: list[Node], nodes: list[Node]) -> bool:
             if cut_off.intersection(sources) or about.detaches:
                 return True
         elif is_float(node) and sources and is_alias(sources[0], node):
-            if about.no_grad or sources[0] in cut_off or about.detaches:
-                cut_off.add(node)
+            is_cut_off = about.no_grad or about.detaches or sources[0] in cut_off
+            cut_off.update([node] if is_cut_off else [])
     return False
 
 

@@ -56,6 +56,8 @@ def check_sum_is_private(region: Region, live: list[Node], is_in_place: bool) ->
         if node.target is targets.assignment:
             if not is_in_place and total in map(storage_of, held):
                 raise Impure("it stores its sum on the module before the experts have added to it", about.source)
-        elif about.index > writes[0] and total in map(storage_of, held if node.target is targets.module_call else operands):
+        elif about.index > writes[0] and total in map(
+            storage_of, held if node.target is targets.module_call else operands
+        ):
             reader = next((each for each in live if each not in inside and node in facts(each).reads), node)
             raise Decline("it reads or changes its sum before that is complete", facts(reader).source)

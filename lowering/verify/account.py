@@ -184,10 +184,12 @@ class Account:
         """Tell whether the quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
         largest: dict[Run, float] = defaultdict(float)
         for run, use in uses:
-            if use.is_count:
-                return True
             if run.has_usual_ids:
                 largest[run] = max(largest[run], use.largest)
+        if len({use.largest for _, use in uses}) == 1 and len({run.counts for run in largest}) > 2:
+            return False
+        if any(use.is_count for _, use in uses):
+            return True
         use, size = uses[0][1], max(largest.values(), default=0)
         is_large = size > self._routings.experts + 2 and not (use.is_axis and size in self._fixed)
         if is_large and not use.of_activations:
@@ -287,7 +289,9 @@ class Account:
         """Tell whether the bound is the most that the quantity can be, since probes of other shapes come up to it."""
         assert limit.bound is not None
         shapes = {run.counts for run, use in limit.uses if 0 <= use.first_beyond(use.value) - use.largest <= 2}
-        varies = all(len({math.prod(each[n] for n in axes) for each in shapes}) > 1 for axes in self._example.visible_axes)
+        varies = all(
+            len({math.prod(each[n] for n in axes) for each in shapes}) > 1 for axes in self._example.visible_axes
+        )
         is_smooth = not any(steps_in(limit.bound, self._known, len(self.largest)))
         return is_smooth and bool(shapes) and (self._doubled is None or (varies and self.largest in shapes))
 
@@ -298,7 +302,9 @@ class Account:
         rows = self._first.region.tokens * self.most_repeats / evaluate(tokens, self._first.counts)
         most = max(rows, *(each.largest / evaluate(tokens, run.counts) for run, each in limit.uses))
         bound = limit.bound if use.value >= 0 else apply(operator.neg, limit.bound)
-        test = apply(operator.le if use.is_inclusive else operator.lt, apply(operator.mul, math.ceil(most), tokens), bound)
+        test = apply(
+            operator.le if use.is_inclusive else operator.lt, apply(operator.mul, math.ceil(most), tokens), bound
+        )
         fewest = min(MIN_GUARDED_TOKENS, math.prod(self.largest))
         shapes = self._branches.shapes_like([run.counts for run, _ in limit.uses])
         is_distant = all(evaluate(test, shape) for shape in shapes if math.prod(shape) <= fewest)
@@ -324,7 +330,12 @@ class Account:
         else:
             most = evaluate(self._example.token_count, self.largest)
             self.size_tests.append(SizeTest(apply(operator.le, self._example.token_count, most), refusal))
-        self._want_alike(self._long(tokens, -1), each_expert=len(self._routings.groups) <= FEW_GROUPS)
+        if len(self.largest) > 1 and self._example.sees_sequences:
+            self._want_alike(self._long(tokens, -1), each_expert=False)
+        if (
+            len(self._routings.groups) <= FEW_GROUPS
+        ):  # a loop over tokens, whose largest probe is small, is slow to trace
+            self._want_alike(self._long(tokens if tokens >= MIN_GUARDED_TOKENS else 8, -1), each_expert=True)
 
     def _claim_ways(self, branches: SizeBranches) -> None:
         """Probe each way through the branches on sizes, with every expert in use and with each one overloaded."""
@@ -360,7 +371,9 @@ class Account:
         if len(nodes) != 1:
             return bool(nodes) and not len(nodes) % self._routings.experts
         matmuls = [
-            node for node in self._first.region.nodes if any(isinstance(op.target, Contraction) for op in facts(node).ops)
+            node
+            for node in self._first.region.nodes
+            if any(isinstance(op.target, Contraction) for op in facts(node).ops)
         ]
         return all(self._flow.feeds(nodes[0], matmul) for matmul in matmuls)
 

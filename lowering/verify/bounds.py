@@ -195,7 +195,9 @@ class _Finder:
             for part, value in parts.items():
                 yield from self._in_slice(node, (index, part), sliced, axis, _argument_with(node, value))
 
-    def _in_slice(self, node: Node, role: tuple[Any, str], sliced: torch.Tensor, axis: int, end: Any) -> Iterator[Bound]:
+    def _in_slice(
+        self, node: Node, role: tuple[Any, str], sliced: torch.Tensor, axis: int, end: Any
+    ) -> Iterator[Bound]:
         part = role[1]
         if end is None or not sliced.dim() or (part, end) in (("start", 0), ("step", 1)):
             return
@@ -238,7 +240,7 @@ class _Finder:
                 )
 
     def _is_bound_of(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Tell whether the first of two tensors is the bound: it does not follow the routing, or else is the smaller."""
+        """Tell whether the first of two tensors is the bound: it ignores the routing, or else is the smaller."""
         is_routed = [storage_of(each) in self._routed for each in (first, second)]
         if is_routed[0] != is_routed[1]:
             return is_routed[1]

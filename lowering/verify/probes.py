@@ -171,10 +171,14 @@ def joined(probes: list[Probe]) -> Probe:
     return Probe("unusual ids", 2, torch.cat([probe.ids for probe in probes]), is_usual=False)
 
 
-def run(module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls) -> tuple[Region, Counts]:
+def run(
+    module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls
+) -> tuple[Region, Counts]:
     """Trace the block with the probe's ids forced in. Returns the region, and the sizes of the token axes."""
     layout, batch, length = boundary.layout, probe.batch, len(probe.ids) // probe.batch
-    if layout.form is Form.SEQUENCES and not probe.counts:  # each row of ids is for a sequence; many equal rows stand for long ones
+    if (
+        layout.form is Form.SEQUENCES and not probe.counts
+    ):  # each row of ids is for a sequence; many equal rows stand for long ones
         is_alike = bool((probe.ids == probe.ids[0]).all())
         batch = min(len(probe.ids), MAX_SEQUENCES) if is_alike else len(probe.ids)
         probe, length = replace(probe, ids=probe.ids[:batch]), len(probe.ids) // batch if is_alike else 3

@@ -31,10 +31,15 @@ class Sizes:
         self._expressions: dict[Node, Expression | None] = {}
         values: dict[Hashable, set[tuple[Counts, float]]] = defaultdict(set)
         numbers = [(run, node) for run in runs for node in run.region.nodes if is_number(node)]
+        ragged: dict[Hashable, set[float]] = defaultdict(set)
         for run, node in numbers:
             if _is_size(node) and not facts(node).from_values:
                 values[_identity(node)].add((run.counts, facts(node).value))
+            elif node.target == "size":
+                ragged[_identity(node)].add(facts(node).value)
         self._fits = {identity: self.fit(seen) for identity, seen in values.items()}
+        # An expert's rows vary in number, but not in their features.
+        self._features = {identity: min(seen) for identity, seen in ragged.items() if len(seen) == 1 and seen <= fixed}
 
         # A buffer's size may be one that the code has computed, such as a capacity.
         computed = {self.of(node) for _, node in numbers if not _is_size(node)} - {None}
@@ -49,10 +54,10 @@ class Sizes:
         return self._expressions[node]
 
     def _build(self, node: Node) -> Expression | None:
-        if not is_number(node) or facts(node).from_values:
+        if not is_number(node) or facts(node).ops:
             return None
         if _is_size(node):
-            return self._fits.get(_identity(node))
+            return (self._features if facts(node).from_values else self._fits).get(_identity(node))
         if any(self.of(source) is None for source in node.all_input_nodes):
             return None
         operands = [self.of(arg) if isinstance(arg, Node) else arg for arg in node.args]

@@ -451,7 +451,9 @@ class _Verifier:
     def _lift(self, probe: Probe) -> list[Run]:
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         regions, reading = [self._run(part) for part in parts], self.reading
-        return [Run(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual) for each, counts in regions]
+        return [
+            Run(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual) for each, counts in regions
+        ]
 
     def _probe(self, probe: Probe, explains: bool = True) -> None:
         """With `explains`, pairs that are lost may lead to another rule for dropping them."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LOWERING = (
-    "decline paths budget privates thread_state ir schedule size_expressions example lora capture detect lift replace guards verify "
-    "plan outline"
+    "decline paths budget privates thread_state ir schedule size_expressions example lora capture detect lift "
+    "replace guards verify plan outline"
 )
 ABOVE = (
     "codegen report strict arguments runtime ops analysis quantization checkpoints calls dispatch install search api "

@@ -144,7 +144,7 @@ def is_analysing() -> bool:
 
 
 def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
-    """Tell whether the code may have meant to raise. It did not if torch refused a call's arguments, or a lookup failed."""
+    """Tell whether the code may have meant to raise. It did not if torch refused a call, or a lookup failed."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, AssertionError) or any(frame.f_code.co_name == "_check_with" for frame in frames):
         return True

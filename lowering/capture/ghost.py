@@ -44,6 +44,9 @@ _MATMULS = {aten.mm, aten.addmm, aten.bmm}
 _MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
+_MAX_INFERRED = 8192
+_inferred: dict[Any, Any] = {}  # results on the meta device, by the op and its operands' layouts
+
 # Told of each Python attribute that code sets on a ghost, or fails to find on it: (ghost, name, whether it is set).
 attribute_watcher: ContextVar[Callable[[Ghost, str, bool], Any] | None] = ContextVar("attribute_watcher", default=None)
 
@@ -193,7 +196,6 @@ class GhostMode(TorchDispatchMode):
         self.log: list[Op] = []
         self.views: list[Op] = []
         self._overwritten: dict[int, torch.Tensor] = {}  # CPU storages that unknown values were written to
-        self._layouts: dict[Any, Any] = {}
         # Until something is chosen, a matmul may be a router's: invent its logits, so that routing weights are real.
         self._awaits_routing = expects_router
         self.random = torch.Generator().manual_seed(0)  # the global one is shared with other threads
@@ -285,15 +287,17 @@ class GhostMode(TorchDispatchMode):
         return self._invent(inferred) if is_logits and inferred.numel() <= MAX_KNOWN_FLOATS else inferred
 
     def _infer(self, call: Op) -> Any:
-        """The result on the meta device. Meta kernels are slow, and experts repeat the same calls."""
+        """The result on the meta device. Meta kernels are slow, and experts and probes repeat the same calls."""
         if call.target.overloadpacket in _MASK_INDEXED:
             call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs)
         given = (call.args, {name: value for name, value in call.kwargs.items() if name != "generator"})
         layouts = map_leaves(given, Argument, lambda o: (*o.tensor.shape, o.tensor.stride(), o.tensor.dtype))
-        key = (call.target, repr(layouts))
-        if key not in self._layouts:
-            self._layouts[key] = _run(call, lambda operand: to_meta(operand.tensor), "meta")
-        return map_leaves(self._layouts[key], torch.Tensor, to_meta)
+        key = (call.target, repr(layouts), torch.get_default_dtype())
+        if key not in _inferred:
+            if len(_inferred) >= _MAX_INFERRED:
+                _inferred.clear()
+            _inferred[key] = _run(call, lambda operand: to_meta(operand.tensor), "meta")
+        return map_leaves(_inferred[key], torch.Tensor, to_meta)
 
     def stand_in(self, tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
         """What goes behind the ghost of a real tensor. Integers keep their values, and vectors get some."""

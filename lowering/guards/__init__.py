@@ -242,9 +242,10 @@ class _GuardWriter(Writer):
         assigned = {facts(node).path for node in nodes if node.target is targets.assignment}
         for read in region.trace.seen.reads:
             path = read.path
-            if read.by in calls and is_in_block(path) and path not in assigned and not read.written_by:
-                if isinstance(value := self.lookup(path), torch.Tensor) or type(value) in (int, torch.dtype):
-                    self.test(path)
+            if read.by not in calls or not is_in_block(path) or path in assigned or read.written_by:
+                continue
+            if isinstance(value := self.lookup(path), torch.Tensor) or type(value) in (int, torch.dtype):
+                self.test(path)
 
     def _nodes(self, region: Region) -> None:
         inputs = {storage: name for name, storage in zip(self._inputs, region.input_storages, strict=False)}

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.ghost import FACTORIES
+from moe_compiler.lowering.capture.ghost import FACTORIES, aten
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import Decline, SourceLine
 from moe_compiler.lowering.detect.dataflow import Dataflow
@@ -36,6 +36,7 @@ from moe_compiler.lowering.verify.sizes import Sizes, grows, is_number
 MIN_GUARDED_TOKENS = 1024  # a plan for fewer would fall back on most real calls, so the block is declined
 FEW_GROUPS = 8  # up to so many probes take all experts in turn, even for code that is the same for each
 MANY_SEQUENCES = 32
+_TESTS_OF_PLACES = (aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar)
 _TESTS = (Kind.COMPARISON, Kind.EQUALITY)
 
 
@@ -93,7 +94,7 @@ class Account:
         Once it returns none, `size_tests` are the conditions under which the claims hold.
         """
         self._sizes = Sizes(self._example, runs, self._fixed)
-        self.capacity = self._capacity_of(runs, fusion)
+        self.capacity, self._has_rule = self._capacity_of(runs, fusion), fusion.drops.limit is not None
         self._known = set() if self.capacity is None else set(parts(self.capacity))
         self._wanted: list[Probe] = []
         self.size_tests = []
@@ -121,12 +122,24 @@ class Account:
 
     def _capacity_of(self, runs: Sequence[Run], fusion: Fusion) -> Expression | None:
         if (limit := fusion.drops.limit) is None:
-            return None
+            return self._capacity_in_weights() if self._first.trusts_zeros else None
         node = capacity_node(runs[0].region, fusion)
         source = self._sizes.of(node) if node else limit.source
         if source is None:
             raise Decline("its capacity does not follow from the sizes of its inputs", node and facts(node).source)
         return apply(max, apply(operator.add, source, limit.offset), limit.least)
+
+    def _capacity_in_weights(self) -> Expression | None:
+        """Find the capacity by which code that the plan keeps gives the dropped pairs a weight of zero."""
+        region = self._first.region
+        for node in reversed(self._flow.nodes):
+            if any(self._flow.feeds(node, weights) for weights in region.edges.weights):
+                for op in (op for op in facts(node).ops if op.target in _TESTS_OF_PLACES):
+                    numbers = list(filter(is_number, node.all_input_nodes))
+                    capacity = self._sizes.of(numbers[0]) if numbers else op.args[1]
+                    if capacity is not None and (grows(capacity) or op.args[1] > 1):
+                        return capacity
+        return None
 
     def _tests_on_sizes(self, runs: Sequence[Run]) -> dict[Expression, SourceLine | None]:
         tests: dict[Expression, SourceLine | None] = {}
@@ -162,7 +175,8 @@ class Account:
             elif limit.bound is None:
                 self._claim_routed(limit)
             elif self._is_capacity(limit):
-                continue
+                if not self._has_rule:  # or else `limits` has overfilled each expert
+                    self._overfill(limit)
             elif grows(limit.bound):
                 self._claim_size(limit)
             else:  # where each expert has a constant of its own, the probes past the largest pass the others too
@@ -170,7 +184,8 @@ class Account:
 
     def _limits(self, uses: list[tuple[Run, Bound]]) -> list[Limit]:
         """Group a site's uses by their bound. Plain numbers that differ with the routing came from Python's counts."""
-        plain = [{use.value for run, use in uses if run is each} for each in (self._first, self._doubled)]
+        plain_uses = [(run, use) for run, use in uses if use.number is None and not use.is_routed]
+        plain = [{use.value for run, use in plain_uses if run is each} for each in (self._first, self._doubled)]
         has_leaked = all(plain) and plain[0] != plain[1]
         limits: dict[Expression | None, Limit] = {}
         for run, use in uses:
@@ -242,6 +257,15 @@ class Account:
             self._known.update(parts(bound))
             return True
         return False
+
+    def _overfill(self, limit: Limit) -> None:
+        """Claim a capacity that the drop rule does not have, since the kept code applies it to the weights."""
+        assert self.capacity is not None
+        lengths = (2**power for power in range(3, math.prod(self.largest).bit_length()))
+        if length := next((n for n in lengths if n > evaluate(self.capacity, self._long(n, -1)) + 2), None):
+            self._probe_each_expert(limit, [length])
+        elif limit.first.kind in (Kind.SLICE, *_TESTS) and not self._is_tight(limit):
+            self._keep_out_of_reach(limit)
 
     def _is_on_counts(self, limit: Limit) -> bool:
         """Tell whether the quantity has a value for each expert at most, where a mask has one for each pair."""
@@ -335,7 +359,9 @@ class Account:
         if (
             len(self._routings.groups) <= FEW_GROUPS
         ):  # a loop over tokens, whose largest probe is small, is slow to trace
-            self._want_alike(self._long(tokens if tokens >= MIN_GUARDED_TOKENS else 8, -1), each_expert=True)
+            self._want_alike(
+                self._long(MIN_GUARDED_TOKENS if tokens >= MIN_GUARDED_TOKENS else 8, -1), each_expert=True
+            )
 
     def _claim_ways(self, branches: SizeBranches) -> None:
         """Probe each way through the branches on sizes, with every expert in use and with each one overloaded."""

@@ -65,7 +65,7 @@ class CannotRun(Unexamined):
 
 
 class Raises(CannotRun):
-    """The module's own code raised an error that is more than a failed lookup, as an assertion does."""
+    """The module's own code raised an error on purpose, as an assertion does."""
 
 
 class NoExperts(Unexamined):

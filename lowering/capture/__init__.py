@@ -144,16 +144,18 @@ def is_analysing() -> bool:
 
 
 def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
-    """Tell whether the code may have meant to raise. It did not if torch refused a call, or a lookup failed."""
+    """Tell whether the code may have meant to raise. It did not if a call refused its arguments."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, AssertionError) or any(frame.f_code.co_name == "_check_with" for frame in frames):
+    if isinstance(error, (AssertionError, SystemExit)) or any(
+        frame.f_code.co_name == "_check_with" for frame in frames
+    ):
         return True
     if error is recorder.refusal:
         return False
     code = frames[-1].f_code
     is_raised = is_user_file(code.co_filename) and dis.opname[code.co_code[frames[-1].f_lasti]] == "RAISE_VARARGS"
     # A call that was skipped may have been on the way to a `raise`, as one that formats the message is.
-    return is_raised or recorder.sandbox.seen.has_skipped or not isinstance(error, (LookupError, AttributeError))
+    return is_raised or recorder.sandbox.seen.has_skipped
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:

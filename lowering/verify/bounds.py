@@ -217,7 +217,7 @@ class _Finder:
         for result in (each.tensor for each in leaves(op.result, Argument)):
             if result.dtype in _LARGEST_WHOLE_NUMBER and not result.is_meta:
                 yield Bound(node, (index, "dtype"), Kind.SLICE, _largest(result), _LARGEST_WHOLE_NUMBER[result.dtype])
-        if name in _UNIFORM:
+        if name in _UNIFORM or not op.inputs:
             return
         operands = [arg for arg in op.args if isinstance(arg, (Argument, int, float))]
         for place, quantity in enumerate(operands):

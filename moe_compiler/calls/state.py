@@ -176,7 +176,7 @@ class State:
         refuse_if_strict(class_name, reason)
         if (message := f"moe-compiler runs the original {class_name}.forward: {reason}") not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
 
     def _count_analysis(self) -> None:
         self._analyses += 1

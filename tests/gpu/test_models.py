@@ -62,9 +62,11 @@ def test_a_branch_on_the_device_is_followed():
 
 
 def test_float64_says_that_it_has_no_kernels():
+    module, original = rewritten(LoopOverHit().cuda().double().eval())
+    x = torch.randn(2, 9, 32, device="cuda").double()
     with pytest.warns(UserWarning, match="no kernels for float64"):
-        module, original = rewritten(LoopOverHit().cuda().double().eval())
-    assert_fused_and_same(module, original, torch.randn(2, 9, 32, device="cuda").double(), tolerance=1e-12)
+        module(x)
+    assert_fused_and_same(module, original, x, tolerance=1e-12)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,206 @@
+"""Each bound in a loop is claimed, or declines the block with its line, whether or not a usual probe reaches it."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import moe_compiler
+from tests.support.helpers import assert_fused_and_same, assert_same, rewritten
+
+pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+HIDDEN = 4
+
+
+class Picking(nn.Module):
+    """`pick(expert, token, x)` gives the index of the pairs that an expert keeps."""
+
+    def __init__(self, pick, experts=4, top_k=2):
+        super().__init__()
+        self.pick, self.top_k, self.router = pick, top_k, nn.Linear(HIDDEN, experts)
+        self.up, self.down = (nn.Parameter(torch.randn(experts, HIDDEN, HIDDEN)) for _ in range(2))
+
+    def forward(self, x):
+        rows = x.reshape(-1, HIDDEN)
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        out = torch.zeros_like(rows)
+        for index in range(len(self.up)):
+            token, slot = torch.where(ids == index)
+            kept = self.pick(index, token, x)
+            token, slot = token[kept], slot[kept]
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out.view_as(x)
+
+
+ALL, NONE = slice(None), slice(0)
+
+
+def crowding(module, expert, *shape):
+    """Tokens that all choose this expert first."""
+    with torch.no_grad():
+        module.router.bias.copy_(50 * F.one_hot(torch.tensor(expert), len(module.up)))
+    return torch.randn(*shape, HIDDEN)
+
+
+def one_count(e, token, x):
+    return NONE if len(token) == 37 else ALL
+
+
+def one_count_of_one_expert(e, token, x):
+    return NONE if e == 3 and int((token >= 0).sum()) == 1 else ALL
+
+
+def one_count_through_numpy(e, token, x):
+    return NONE if torch.tensor([len(token)]).numpy()[0] == 37 else ALL
+
+
+def one_position_of_one_expert(e, token, x):
+    return token != 0 if e == 3 else ALL
+
+
+def window_of_positions(e, token, x):
+    return (token < 300) | (token > 302) | (e != 3)
+
+
+def multiple_of_a_count(e, token, x):
+    return slice(len(token) // 64 * 64 or None)
+
+
+def one_size(e, token, x):
+    return NONE if e == 3 and x.shape[1] == 777 else ALL
+
+
+def many_sequences(e, token, x):
+    return slice(1) if x.shape[0] > 40 else ALL
+
+
+def limit_by_the_length(e, token, x):
+    return slice(40 * x.shape[1])
+
+
+def distance_to_a_constant(e, token, x):
+    return slice(700 - len(token) if e == 3 else None)
+
+
+def narrow_positions(e, token, x):
+    return torch.arange(len(token)).to(torch.uint8).long() if e == 3 else ALL
+
+
+def caught_error(e, token, x):
+    try:
+        token[200 if e == 3 else 10**6]
+    except IndexError:
+        return ALL
+    return NONE
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        *(one_count, one_count_of_one_expert, one_count_through_numpy, one_position_of_one_expert, window_of_positions),
+        *(multiple_of_a_count, one_size, many_sequences, limit_by_the_length, distance_to_a_constant, narrow_positions),
+        caught_error,
+    ],
+)
+def test_a_rule_for_less_than_all_experts_and_sizes_is_declined_with_a_line(pick):
+    with torch.device("meta"):
+        (declined,) = moe_compiler.explain(Picking(pick, experts=6)).declined
+    assert "analysis failed" not in declined.reason and "test_account.py" in declined.source
+
+
+def test_the_line_is_that_of_the_bound():
+    (declined,) = moe_compiler.explain(Picking(one_count)).declined
+    assert "tests a count" in declined.reason and declined.source.endswith(
+        inspect.getsource(one_count).split("  ")[-1].strip()
+    )
+
+
+def test_one_of_many_experts_is_probed_too():
+    pick = lambda e, token, x: slice(20 if e == 21 else None)  # noqa: E731
+    assert "loses an expert's result" in moe_compiler.explain(Picking(pick, experts=24)).declined[0].reason
+
+
+def test_a_harmless_branch_on_a_size_stays_fused_on_both_sides():
+    module, original = rewritten(Picking(lambda e, token, x: slice(0, None) if x.shape[1] > 100 else ALL))
+    for shape in [(1, 1), (300, 1), (2, 100), (2, 101)]:
+        assert_fused_and_same(module, original, torch.randn(*shape, HIDDEN))
+
+
+def test_a_least_capacity_may_be_an_if():
+    def pick(e, token, x):
+        capacity = x.shape[0] * x.shape[1] // 3
+        return slice(4 if capacity < 4 else capacity)  # noqa: FURB136
+
+    module, original = rewritten(Picking(pick))
+    for length in (3, 6, 11, 12, 15, 90):
+        x = crowding(module, 3, 1, length)
+        original.load_state_dict(module.state_dict())
+        assert_fused_and_same(module, original, x)
+
+
+@pytest.mark.parametrize(
+    ("pick", "beyond"),
+    [
+        (lambda e, token, x: NONE if x.shape[0] > 20_000 else ALL, (20_001, 1)),
+        (lambda e, token, x: slice(x.shape[1] // 20_000, None), (1, 20_001)),
+        (lambda e, token, x: slice(min(len(x) * x.shape[1] // 2, 9_000)), (1, 20_001)),
+    ],
+)
+def test_a_distant_size_fuses_below_it_and_holds_beyond(pick, beyond):
+    module = Picking(pick)
+    x, original = crowding(module, 0, *beyond), copy.deepcopy(module)
+    moe_compiler.rewrite(module)
+    assert_same(module, original, x, tolerance=1e-4)
+    assert_same(module, original, x[:9, :9])
+
+
+def test_a_pair_that_is_too_light_takes_up_a_place_or_not():
+    from tests.corpus.dropping import Dropping, late_threshold, thresholded
+
+    for spelling in (late_threshold, thresholded):
+        module, original = rewritten(Dropping(4, spelling))
+        for _ in range(5):
+            assert_fused_and_same(module, original, 2 * torch.randn(1, 1, 12) + torch.randn(2, 30, 12), tolerance=1e-4)
+
+
+class Labelled(Picking):
+    def forward(self, rows, labels):
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        out = torch.zeros_like(rows)
+        for index in range(len(self.up)):
+            token, slot = torch.where((ids == index) & self.pick(index, labels)[:, None])
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda e, labels: (labels != 0) & (labels != -100), lambda e, labels: (labels != 0) & ((labels != 7) | (e != 3))],
+)
+def test_a_label_that_the_example_lacks(pick):
+    module, x = Labelled(pick), torch.randn(60, HIDDEN)
+    original = copy.deepcopy(module)
+    moe_compiler.rewrite(module, (x, torch.arange(60) % 2))
+    assert_same(module, original, x, torch.tensor([0, 1, 7, -100]).repeat(15))
+
+
+def test_an_id_that_only_the_code_mentions():
+    class Experts(Picking):
+        def forward(self, rows, ids, weights):
+            out = torch.zeros_like(rows)
+            for index in range(len(self.up)):
+                token, slot = torch.where((ids == index) | ((ids == 100) & (index == 0)))
+                y = F.silu(rows[token] @ self.up[index]) @ self.down[index]
+                out.index_add_(0, token, y * weights[token, slot, None])
+            return out
+
+    original = copy.deepcopy(module := Experts(None))
+    moe_compiler.rewrite(module)
+    assert_same(module, original, torch.randn(2, HIDDEN), torch.tensor([[1, 100], [2, 3]]), torch.rand(2, 2))

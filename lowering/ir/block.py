@@ -101,6 +101,7 @@ class BlockSpec(Experts):
     shared: tuple[View, ...] = ()  # for each projection, the matrix of one more expert that all tokens get, unweighted
     terms: tuple[Terms, Terms] = ((), ())  # of LoRA in each layer
     factors_at: int = 0  # the first of the operands that are LoRA's: its factors, and then any seed
+    recomputes: bool = False  # a training step keeps only its inputs. It changes no kernel
 
     @property
     def has_shared(self) -> bool:

@@ -61,7 +61,7 @@ class Chain:
 
     @property
     def text(self) -> str:
-        """Tells chains apart. It is never stored: a graph holds a chain as its steps' own nodes."""
+        """Tells chains apart. It is never stored: an exported graph holds a chain as its steps' own nodes."""
         return repr(self)
 
     @property

@@ -14,7 +14,8 @@ from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, Operand, Projection,
 
 # A spec is written in the earliest version that can hold it.
 # Version 2 adds `format`, scales, `shared` and `sparsity`, and version 3 `terms`, `factors_at` and `_LATER_VIEWS`.
-FORMAT_VERSION = 3
+# Version 4 adds `recomputes`, which only the calls of a training step have.
+FORMAT_VERSION = 4
 _LATER_VIEWS = ("zeros", "global_scales", "copy")  # of a projection; written only where it has them
 _KEYS = (  # in the order in which they are written
     *("experts", "top_k", "hidden", "inner", "out_features", "dtype", "out_dtype", "operands", "gate", "up", "down"),
@@ -27,7 +28,9 @@ def to_json(fields: dict[str, Any]) -> str:
     for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
         projection |= (later := {name: view for name in _LATER_VIEWS if (view := projection.pop(name))})
         version = 3 if later else version
-    fields = {key: fields[key] for key in (*_KEYS, *(("terms", "factors_at") if version > 2 else ()))}
+    version = 4 if fields["recomputes"] else version
+    added = {3: ("terms", "factors_at"), 4: ("terms", "factors_at", "recomputes")}.get(version, ())
+    fields = {key: fields[key] for key in (*_KEYS, *added)}
     if version == 1:
         del fields["format"], fields["shared"], fields["sparsity"]
         for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
@@ -81,4 +84,5 @@ def from_json(text: str) -> dict[str, Any]:
         sparsity=max(1, int(fields.get("sparsity", 1))),
         terms=tuple(tuple(term(*each) for each in layer) for layer in fields.get("terms", ((), ()))),
         factors_at=int(fields.get("factors_at", 0)),
+        recomputes=bool(fields.get("recomputes", False)),
     )

@@ -1,4 +1,4 @@
-"""The nodes of a chain: sort the pairs, take each step on all their rows at once, and sum each token's."""
+"""Build the function that runs a chain: sort the pairs, take each step on all their rows at once, and sum them."""
 
 from __future__ import annotations
 
@@ -11,20 +11,39 @@ import sympy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.chain import Chain, Link, value
 from moe_compiler.lowering.replace.fusion import RowOps
 
 
-class ChainNodes:
-    def __init__(self, call: Callable[..., Node], chain: Chain, ops: RowOps, tensors: Node) -> None:
-        """`call` adds a node, given its function and arguments."""
-        self.call, self.chain, self.ops, self.tensors = call, chain, ops, tensors
+@functools.cache
+def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
+    """Return a function of `(x, ids, weights, other rows or None, tensors)`. Equal chains get the same one.
+
+    The steps are in a function of their own, and not in the plan's graph, so that a backward can take them again.
+    """
+    graph = Graph()
+    x, ids, weights, other, tensors = map(graph.placeholder, ("x", "ids", "weights", "other", "tensors"))
+    graph.output(_ChainNodes(graph, chain, ops, tensors).build(x, ids, weights, other))
+    steps, is_random = type(GraphModule({}, graph)).forward, any(step.kind == "dropout" for step in chain.steps)
+
+    def run_chain(x: Tensor, ids: Tensor, weights: Tensor, other: Tensor | None, tensors: list[Tensor]) -> Tensor:
+        return ops.run(functools.partial(steps, None), x, ids, weights, other, tensors, is_random)
+
+    return run_chain
+
+
+class _ChainNodes:
+    def __init__(self, graph: Graph, chain: Chain, ops: RowOps, tensors: Node) -> None:
+        self.graph, self.chain, self.ops, self.tensors = graph, chain, ops, tensors
         self.values: dict[sympy.Expr, Node] = {}
 
-    def build(self, x: Node, ids: Node, weights: Node | None, other: Node | None) -> Node:
+    def call(self, function: Callable[..., Any], *args: Any) -> Node:
+        return self.graph.call_function(function, args)
+
+    def build(self, x: Node, ids: Node, weights: Node, other: Node) -> Node:
         chain, call, start = self.chain, self.call, 0
         operands = []
         for operand in chain.operands:

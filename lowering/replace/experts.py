@@ -15,9 +15,9 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir import selection
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.selection import Form
-from moe_compiler.lowering.replace.chains import ChainNodes
+from moe_compiler.lowering.replace.chains import chain_function
 from moe_compiler.lowering.replace.contexts import without_gradients
-from moe_compiler.lowering.replace.fusion import Fusion, Limit
+from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit, Skipping
 
 
 def capacity_node(region: Region, fusion: Fusion) -> Node | None:
@@ -38,18 +38,24 @@ class ExpertNodes:
         region, fusion, spec = self.region, self.fusion, self.fusion.spec
         rows = self._rows(region.x, spec.hidden)
         chosen, weights = self._pairs(rows)
-        ids = self._after_drops(chosen, weights)
-        own = (
-            ids if fusion.computing == ((0, spec.experts),) else self._call(selection.renumbered, ids, fusion.computing)
-        )
+        ids = self._after_drops(chosen, weights, fusion.drops)
+        own, x, other = self._renumbered(ids), rows, None
         if isinstance(spec, Chain):
             assert fusion.ops.rows
             other = self._rows(region.edges.base, tensor(region.edges.base).shape[-1]) if region.edges.base else None
-            nodes = ChainNodes(self._in_mode, spec, fusion.ops.rows, tensors)
-            total = nodes.build(rows, own, weights if region.weights else None, other)
+            steps = chain_function(spec, fusion.ops.rows)
+            total = self._in_mode(steps, x, own, weights, other, tensors)
         else:
             x = rows if tensor(region.x).dtype == spec.dtype else self._method("to", rows, spec.dtype)
-            total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, spec.text)
+            text: Node | str = spec.text
+            if fusion.recomputes and fusion.ops.recomputing_spec:
+                text = self._in_mode(fusion.ops.recomputing_spec, text)
+            total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, text)
+        if rule := fusion.skipping:
+            busy = (
+                own if rule.drops == fusion.drops else self._renumbered(self._after_drops(chosen, weights, rule.drops))
+            )
+            total = self._skipping_idle(rule, total, busy, tensors, (x, weights, other))
         passed = []
         if fusion.identities:
             passed.append(self._method("ge", self._call(selection.renumbered, ids, fusion.identities), 0))
@@ -59,6 +65,24 @@ class ExpertNodes:
         for is_passed in passed:
             total = self._in_mode(selection.passed_through, total, rows, weights, is_passed)
         return total
+
+    def _renumbered(self, ids: Node) -> Node:
+        """Number the ids as the spec does, which has only the experts that compute something."""
+        computing = self.fusion.computing
+        return (
+            ids if computing == ((0, self.fusion.spec.experts),) else self._call(selection.renumbered, ids, computing)
+        )
+
+    def _skipping_idle(
+        self, rule: Skipping, total: Node, ids: Node, tensors: Node, inputs: tuple[Node, Node, Node | None]
+    ) -> Node:
+        """Add the node that leaves idle experts without gradients. `inputs` are tokens, weights and other rows."""
+        assert self.fusion.ops.skip_idle
+        module = next(iter(self.graph.nodes))
+        flags = (rule.tokens, rule.weights, rule.other)
+        unused = [node for node, is_unused in zip(inputs, flags, strict=True) if node and is_unused]
+        selected = (self.fusion.spec.experts, tensors, rule.starts, rule.adapted, rule.shared)
+        return self._call(self.fusion.ops.skip_idle, module, total, ids, *selected, [*filter(None, inputs)], unused)
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         return self.graph.call_function(function, args, kwargs)
@@ -110,8 +134,8 @@ class ExpertNodes:
             return self._call(selection.at_ids, table, ids, self.fusion.ids_in_range)
         return table if width == self.fusion.spec.top_k else self._method("expand_as", table, ids)
 
-    def _after_drops(self, ids: Node, weights: Node) -> Node:
-        region, fusion, drops = self.region, self.fusion, self.fusion.drops
+    def _after_drops(self, ids: Node, weights: Node, drops: Drops) -> Node:
+        region, fusion = self.region, self.fusion
 
         def keeping(is_kept: Node) -> Node:
             return self._call(torch.where, is_kept, ids, fusion.choices)

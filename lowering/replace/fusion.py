@@ -26,6 +26,7 @@ class RowOps(NamedTuple):
     vector: TensorFunction
     linear: TensorFunction
     combine: TensorFunction
+    run: TensorFunction  # calls the function that takes all steps
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Ops:
     within_capacity: TensorFunction | None = None
     rows: RowOps | None = None  # without them, experts must be two-layer MLPs
     routed: Callable[..., list[torch.Tensor]] | None = None  # `route` and then `experts`, in one call
+    recomputing_spec: Callable[[str], str] | None = None  # without it, pre-activations are always kept
+    skip_idle: TensorFunction | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,20 @@ class Drops:
 
 
 @dataclass(frozen=True)
+class Skipping:
+    """Says which tensors get no gradient, as opposed to zeros, while experts are idle."""
+
+    drops: Drops  # an expert is idle if these rules leave it no pair. The loop may drop more after its test
+    starts: tuple[int, ...]  # for each skipped operand with a tensor for each expert, its first place among all tensors
+    adapted: tuple[int, ...]  # the operands whose LoRA factors are skipped
+    # What else is skipped if all experts are idle:
+    shared: tuple[int, ...] = ()  # the places of tensors that serve all experts
+    tokens: bool = False
+    weights: bool = False
+    other: bool = False  # the further rows that a chain reads
+
+
+@dataclass(frozen=True)
 class Fusion:
     ops: Ops
     spec: BlockSpec | Chain
@@ -74,5 +91,7 @@ class Fusion:
     ids_wrap: bool = False  # negative ids count from the end
     drops_repeats: bool = False  # an expert that a token chooses twice counts once, in its last slot
     sequences_from: str = ""  # the edge whose first axis counts sequences, if one does
+    skipping: Skipping | None = None
+    recomputes: bool = False  # the backward computes the pre-activations again
     # For each view of the result, which tensor's token axes it has. The first probe decides: at one token, all fit.
     token_axes: dict[Hashable, int | None] = field(default_factory=dict)

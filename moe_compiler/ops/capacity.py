@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..lowering.ir.selection import Scope
+from .chunks import fits_one_sort
 from .rows import sort
 
 
@@ -35,6 +36,11 @@ def within_capacity(
 
 def _places(queues: Tensor, experts: int) -> Tensor:
     """How many pairs of the same expert come earlier in the same row. Our sort keeps their order, and so tells."""
+    if not fits_one_sort(queues.numel()):
+        ordered, order = queues.long().sort(dim=1, stable=True)
+        ordered = ordered.contiguous()
+        places = torch.arange(queues.shape[1], device=queues.device) - torch.searchsorted(ordered, ordered)
+        return torch.empty_like(places).scatter_(1, order, places)
     rows, starts, _ = sort(queues.reshape(-1, 1), experts, 1)
     rows = rows.view(queues.shape)
     if len(queues) == 1:

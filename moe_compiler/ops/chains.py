@@ -6,12 +6,18 @@ neither a token nor a gradient.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..lowering.replace.fusion import RowOps
 from . import rows as row_ops
+from .chunks import in_chunks
+from .experts import need_gradients
+from .recompute import checkpointed
+from .snapshots import snapshot
 
 Pairs = tuple[Tensor, ...]  # the row map, each expert's first row, the pair in each row, and the expert of each row
 
@@ -49,4 +55,27 @@ def sum_rows(rows: Tensor, pairs: Pairs, weights: Tensor | None, dtype: torch.dt
     return row_ops.combine(rows.to(torch.promote_types(rows.dtype, dtype)), pairs[0], weights).to(dtype)
 
 
-ROW_OPS = RowOps(sort_pairs, rows_of_tokens, rows_of_weights, rows_of_vectors, linear, sum_rows)
+def run_steps(
+    steps: Callable[..., Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    other: Tensor | None,
+    tensors: list[Tensor],
+    is_random: bool,
+) -> Tensor:
+    """Run a chain's steps. Training keeps only their inputs, since steps stack weights and have a row for each slot."""
+    others = [] if other is None else [other]
+
+    def take_steps(x: Tensor, ids: Tensor, weights: Tensor, *rest: Tensor) -> Tensor:
+        return steps(x, ids, weights, rest[0] if others else None, list(rest[len(others) :]))
+
+    def run(x: Tensor, ids: Tensor, weights: Tensor, *rows: Tensor) -> Tensor:
+        if not need_gradients(x, weights, [*rows, *tensors]):
+            return take_steps(x, ids, weights, *rows, *tensors)
+        return checkpointed(take_steps, x, ids, weights, [*map(snapshot, rows), *tensors], is_random)
+
+    return in_chunks(run, x, ids, weights, *others)
+
+
+ROW_OPS = RowOps(sort_pairs, rows_of_tokens, rows_of_weights, rows_of_vectors, linear, sum_rows, run_steps)

@@ -15,6 +15,7 @@ from ..runtime.launch import Launcher
 from ..runtime.repeats import remember, repeat
 from ..runtime.runners import runner
 from ..runtime.torch_state import below_autograd, is_watched
+from .chunks import in_chunks
 from .cuda_graphs import keep_fallback_out_of_graphs
 from .training import TrainingCall
 
@@ -65,7 +66,7 @@ def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> boo
 
 
 def _for_training(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
-    return TrainingCall(x, tensors, spec).run(ids, weights)
+    return in_chunks(lambda x, *routing: TrainingCall(x, tensors, spec).run(*routing), x, ids, weights)
 
 
 def _is_writable(out: Tensor) -> bool:

@@ -24,7 +24,9 @@ from ..lowering.paths import resolve
 from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
-from .experts import run_experts
+from .chunks import fits_one_sort, in_chunks
+from .experts import need_gradients, run_experts
+from .recompute import checkpointed
 from .snapshots import snapshot_of_tokens
 from .training import TrainingCall
 from .transposes import with_experts_first
@@ -47,6 +49,7 @@ class Adapted:
         """`base` is a list of the weights, or the store that has them."""
         self.base = base
         self.layers = [(operand, [resolve(module, path) for path in paths]) for operand, paths in adapters]
+        self.factors: list[tuple[int, list[Tensor]]] = []  # after `run`: an operand, and one factor of each expert
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         active = [(operand, layers, name) for operand, layers in self.layers for name in peft.active(layers[0])]
@@ -60,7 +63,7 @@ class Adapted:
         places, flat, dropouts, scales = [], [], [], []
         for operand, layers, name in active:
             is_transposed, place, moves, outputs = _layout(spec, base_spec, operand)
-            narrow, wide, scale = _factors(layers, name, is_transposed, x)
+            narrow, wide, scale = self._stacked_factors(operand, layers, name, is_transposed, x)
             wide = with_experts_first(wide, ids)
             flat += [narrow, _with_rows_moved(wide, moves, outputs) if moves else wide]
             places.append(place)
@@ -68,6 +71,21 @@ class Adapted:
             scales.append(float(scale))
         run = torch.ops.moe_compiler.adapted_experts if is_watched(x) else _run
         return run(x, ids, weights, tensors, base_spec, places, flat, dropouts, scales)
+
+    def _stacked_factors(
+        self, operand: int, layers: list[Any], name: str, is_transposed: bool, x: Tensor
+    ) -> tuple[Tensor, Tensor, float]:
+        if hasattr(layers[0], "parameter_name"):
+            left, right, scale = layers[0].get_delta_factors(name)
+        else:
+            groups = [[peft.factor_of(each, part, name) for each in layers] for part in peft.FACTORS]
+            self.factors += [(operand, group) for group in groups]
+            right, left, scale = torch.stack(groups[0]), torch.stack(groups[1]), layers[0].scaling[name]
+        narrow, wide = (left.mT, right.mT) if is_transposed else (right, left)
+        dtype = _arithmetic_dtype(x, narrow.dtype)
+        if narrow.dtype != dtype:  # one copy for both changes
+            narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
+        return narrow.contiguous(), wide, scale
 
 
 Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # from one slice of rows to another
@@ -108,19 +126,6 @@ def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Ten
     return moved
 
 
-def _factors(layers: list[Any], name: str, is_transposed: bool, x: Tensor) -> tuple[Tensor, Tensor, float]:
-    if hasattr(layers[0], "parameter_name"):
-        left, right, scale = layers[0].get_delta_factors(name)
-    else:
-        right, left = (torch.stack([peft.factor_of(each, part, name) for each in layers]) for part in peft.FACTORS)
-        scale = layers[0].scaling[name]
-    narrow, wide = (left.mT, right.mT) if is_transposed else (right, left)
-    dtype = _arithmetic_dtype(x, narrow.dtype)
-    if narrow.dtype != dtype:  # one copy for both changes
-        narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
-    return narrow.contiguous(), wide, scale
-
-
 def _arithmetic_dtype(x: Tensor, stored: torch.dtype) -> torch.dtype:
     """The tokens' dtype, unless it is fp16 and PEFT would multiply in a wider range, where small gradients survive."""
     is_too_narrow = x.dtype == torch.float16 and stored != torch.float16
@@ -138,11 +143,17 @@ def _run(
     dropouts: Sequence[float] | None = None,
     scales: Sequence[float] | None = None,
 ) -> Tensor:
+    if not fits_one_sort(ids.numel()):
+        rest = tensors, spec, places, flat, dropouts, scales
+        return in_chunks(lambda rows, chosen, shares: _run(rows, chosen, shares, *rest), x, ids, weights)
     count = len(places)
     adapters = [*map(Adapter, places, flat[::2], flat[1::2], dropouts or [0.0] * count, scales or [1.0] * count)]
     drops_slowly = any(each.dropout for each in adapters) and why_no_kernels(x.dtype, x.device)
     if drops_slowly or any(each.narrow.dtype != x.dtype for each in adapters):
-        return _run_beside_kernels(x, ids, weights, tensors, spec, adapters)
+        run = functools.partial(_run_beside_kernels, tensors=tensors, spec=spec, adapters=adapters)
+        if BlockSpec.parse(spec).recomputes and need_gradients(x, weights, [*tensors, *flat]) and not is_watched(x):
+            return checkpointed(run, x, ids, weights, [], is_random=any(each.dropout for each in adapters))
+        return run(x, ids, weights)
     first, second = ([each for each in adapters if (each.place == SECOND_LAYER) is layer] for layer in (False, True))
     terms = _terms(first), _terms(second)
     tensors = [*tensors, *_joined(first, _segment_count(spec)), *_joined(second, 1)]

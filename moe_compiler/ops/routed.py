@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..lowering.ir.block import BlockSpec
 from ..runtime.torch_state import is_watched
+from .chunks import fits_one_sort
 from .experts import Weights, check_rows, run_experts
 from .router import launch_router, record_router, router_trains, run_router
 from .training import TrainingCall
@@ -23,9 +24,11 @@ def run_routed(
     spec: str,
 ) -> list[Tensor]:
     """The results of `run_router`, and last that of `run_experts`, which takes two of them."""
-    if not (torch.is_grad_enabled() and isinstance(tensors, list) and router_trains(inputs, program)) or is_watched(x):
+    trains = torch.is_grad_enabled() and isinstance(tensors, list) and router_trains(inputs, program)
+    if not trains or is_watched(x) or not fits_one_sort(len(x) * BlockSpec.parse(spec).top_k):
         routed = run_router(inputs, program, private)
         return [*routed, run_experts(x, routed[ids_at], routed[weights_at], tensors, spec)]
+    assert isinstance(tensors, list)
     call = TrainingCall(x, tensors, spec)
     with torch.no_grad():
         routed = launch_router(inputs, program)

@@ -80,6 +80,25 @@ def _up(
     return pre, h, order, position, starts, tiles
 
 
+def _up_again(
+    d_out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Run `up` in a backward. The unread `d_out` keeps a compiler from merging it with the forward's."""
+    return _up(x, ids, weights, tensors, spec)
+
+
+def recompute_up(
+    spec: str, gradient: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the pre-activations and the sorted pairs, for the backward of a call that did not keep them."""
+    if is_higher_order(gradient):
+        with torch.enable_grad():
+            pre, _, *pairs = up(x, ids, weights, tensors, spec)
+    else:
+        pre, _, *pairs = (up_again if is_watched(gradient) else _up_again)(gradient, x, ids, weights, tensors, spec)
+    return pre, pairs
+
+
 def _up_shapes(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> tuple[Tensor, ...]:
     block, pairs = BlockSpec.parse(spec), ids.numel()
     rows = [x.new_empty((pairs, copies * block.inner)) for copies in (len(block.branches), 1)]
@@ -239,11 +258,14 @@ up.register_fake(_up_shapes)
 down.register_fake(_down_shape)
 up.register_autograd(_differentiate_up, setup_context=_save_up)
 down.register_autograd(_differentiate_down, setup_context=_save_down)
+up_again = torch.library.custom_op("moe_compiler::up_again", _up_again, mutates_args=())
+up_again.register_fake(lambda d_out, *inputs: _up_shapes(*inputs))
 up_backward = torch.library.custom_op("moe_compiler::up_backward", _up_backward, mutates_args=())
 down_backward = torch.library.custom_op("moe_compiler::down_backward", _down_backward, mutates_args=())
 up_backward.register_fake(lambda d_pre, x, weights, plan, tensors, *rest: _gradient_shapes(0, x, weights, *rest))
 down_backward.register_fake(lambda d, pre, ids, weights, plan, tensors, *rest: _gradient_shapes(1, pre, weights, *rest))
 keep_fallback_out_of_graphs("up", "x")
+keep_fallback_out_of_graphs("up_again", "x")
 keep_fallback_out_of_graphs("down", "h")
 keep_fallback_out_of_graphs("up_backward", "d_pre")
 keep_fallback_out_of_graphs("down_backward", "pre")

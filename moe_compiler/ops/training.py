@@ -25,6 +25,8 @@ class TrainingCall:
 
     def __init__(self, x: Tensor, tensors: Sequence[Tensor], spec: str) -> None:
         block = BlockSpec.parse(spec)
+        self._originals: tuple[str, Sequence[Tensor]] | None = None  # if the kernels read plain copies
+        self._results: Sequence[Any] = ()
         if block.shared:
             raise RuntimeError("a block that was fused with its shared expert has no backward")
         if block.format:
@@ -35,14 +37,17 @@ class TrainingCall:
                     f"{block.format.name} weights have no gradient: freeze them, or train them unquantised"
                 )
         elif not _fills_operands(spec) and any_require_gradients(tensors):
+            self._originals = spec, tensors
             block, tensors = with_plain_copies(block, tensors)
-        elif tensors[0].dtype != block.dtype and not is_watched(x):
+        elif tensors[0].dtype != block.dtype and not block.recomputes and not is_watched(x):
             block, tensors = with_kept_copies(block, tensors, len(x))
         self._x, self._spec, self._block, self._tensors = x, block.text, block, tensors
 
     def run(self, ids: Tensor, weights: Tensor) -> Tensor:
         if is_watched(self._x):
-            return self.down(*self.up(ids, weights))
+            if not self._recomputes(weights):
+                return self.down(*self.up(ids, weights))
+            return _Recomputed.apply(self, *self._inputs_to_recompute_from(ids, weights), *self._tensors)
         with torch.no_grad():
             self.launch(ids, weights)
         return self.record(ids, weights)
@@ -52,6 +57,8 @@ class TrainingCall:
         self._results = stages.stage_runner(self._spec, weights).forward(self._x, ids, weights, self._tensors)
 
     def record(self, ids: Tensor, weights: Tensor) -> Tensor:
+        if self._recomputes(weights):
+            return _apply_recomputed(self, *self._inputs_to_recompute_from(ids, weights), *self._tensors)
         x = self._take_snapshots(ids, weights)
         return _apply_whole(self, x, self.weights, *self._tensors)[0]
 
@@ -63,6 +70,22 @@ class TrainingCall:
 
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
         return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._tensors_of(1), self._spec)
+
+    def _recomputes(self, weights: Tensor) -> bool:
+        """Tell whether to keep only the inputs. A loop keeps no pre-activations either if no gradient passes them."""
+        if self._block.recomputes:
+            return True
+        if self._x.requires_grad or (weights.requires_grad and self._block.weight_at == "input"):
+            return False
+        return not any_require_gradients(map(self._tensors.__getitem__, _places_by_layer(self._spec)[0]))
+
+    def _inputs_to_recompute_from(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return snapshot_of_tokens(self._x, weights), snapshot(ids), snapshot(weights)
+
+    def _weights_to_save(self, ctx: Any) -> Sequence[Tensor]:
+        """Return the experts' tensors for `save_for_backward`. Plain copies are not kept, but made again."""
+        ctx.spec, (ctx.copied_spec, tensors) = self._spec, self._originals or (None, self._tensors)
+        return tensors
 
     def _take_snapshots(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Of the inputs that the backward reads. Returns the tokens to go on with."""
@@ -86,32 +109,82 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         out, pre, *for_backward = call._results
-        ctx.spec = call._spec
         ctx.set_materialize_grads(False)
         inputs = (x if call._keeps_tokens else None, call._ids if call._keeps_ids else None, weights)
-        ctx.save_for_backward(*inputs, pre, *for_backward, *tensors)
+        ctx.save_for_backward(*inputs, pre, *for_backward, *call._weights_to_save(ctx))
         return out, pre
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, ids, weights, pre, *saved = ctx.saved_tensors
-        spec, pairs, kept, tensors = ctx.spec, saved[:4], saved[4:6], saved[6:]
-        (first, second), (up, down) = _places_by_layer(spec), _wanted_by_layer(spec, ctx.needs_input_grad)
-        up_plan, down_plan = [pairs if each is None else [*pairs, each] for each in kept]
-        d_weights, d_second = None, list[Tensor | None]()
-        if d_out is not None:
-            own = [*map(tensors.__getitem__, second)]
-            through, d_weights, d_second = stages.down_gradients(spec, d_out, down, pre, ids, weights, down_plan, own)
-            d_pre = through if d_pre is None or through is None else through + d_pre
-        del pre
-        free_saved_tensors(ctx)  # so that the first layer's gradients can take the pre-activations' place
-        d_pre, own = d_pre if down.rows else None, [*map(tensors.__getitem__, first)]
-        d_x, d_input_weights, d_first = stages.up_gradients(spec, d_pre, up, x, weights, up_plan, own)
-        d_tensors = dict(zip(first + second, d_first + d_second, strict=False))
-        return None, d_x, d_input_weights if up.routing else d_weights, *map(d_tensors.get, range(len(tensors)))
+        x, ids, weights, *saved = ctx.saved_tensors
+        pre, pairs, kept, tensors = saved[:1], saved[1:5], saved[5:7], _saved_weights(ctx, saved[7:])
+        del saved
+        plans = [pairs if each is None else [*pairs, each] for each in kept]
+        return None, *_backward(ctx, ctx.needs_input_grad[1:], d_out, d_pre, x, ids, weights, pre, plans, tensors)
 
 
-_apply_whole = bare_apply(_Whole)
+class _Recomputed(torch.autograd.Function):
+    """Records a call that keeps only its inputs. Its backward runs the sort and the first matmul again."""
+
+    @staticmethod
+    def forward(ctx: Any, call: TrainingCall, x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, ids, weights, *call._weights_to_save(ctx))
+        return call._results[0] if call._results else call.down(*call.up(ids, weights))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_out is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (x, ids, weights, *saved), (_, for_x, _, *for_rest) = ctx.saved_tensors, ctx.needs_input_grad
+        tensors = _saved_weights(ctx, saved)
+        first = [*map(tensors.__getitem__, _places_by_layer(ctx.spec)[0])]
+        own = weights if BlockSpec.parse(ctx.spec).weight_at == "input" else weights.detach()
+        *pre, pairs = stages.recompute_up(ctx.spec, d_out, x, ids, own, first)
+        d_x, *rest = _backward(ctx, (for_x, *for_rest), d_out, None, x, ids, weights, pre, [pairs, pairs], tensors)
+        return None, d_x, None, *rest
+
+
+_apply_whole, _apply_recomputed = bare_apply(_Whole), bare_apply(_Recomputed)
+
+
+def _saved_weights(ctx: Any, saved: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the tensors that the kernels read, from those that `_weights_to_save` gave."""
+    if not ctx.copied_spec:
+        return saved
+    with torch.enable_grad():  # a second or batched derivative differentiates by the copies
+        return with_plain_copies(BlockSpec.parse(ctx.copied_spec), saved)[1]
+
+
+def _backward(
+    ctx: Any,
+    needs: tuple[bool, ...],
+    d_out: Tensor | None,
+    d_pre: Tensor | None,
+    x: Tensor | None,
+    ids: Tensor | None,
+    weights: Tensor,
+    pre: list[Tensor],
+    plans: list[list[Tensor]],
+    tensors: Sequence[Tensor],
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of the tokens, the routing weights and the tensors, for those that `needs` flags.
+
+    `pre` holds the pre-activations and is emptied, so that the first layer's gradients can take their place.
+    """
+    spec, (up_plan, down_plan) = ctx.spec, plans
+    (first, second), (up, down) = _places_by_layer(spec), _wanted_by_layer(spec, needs)
+    d_weights, d_second = None, list[Tensor | None]()
+    if d_out is not None:
+        own = [*map(tensors.__getitem__, second)]
+        through, d_weights, d_second = stages.down_gradients(spec, d_out, down, pre[0], ids, weights, down_plan, own)
+        d_pre = through if d_pre is None or through is None else through + d_pre
+    pre.clear()
+    free_saved_tensors(ctx)
+    d_pre, own = d_pre if down.rows else None, [*map(tensors.__getitem__, first)]
+    d_x, d_input_weights, d_first = stages.up_gradients(spec, d_pre, up, x, weights, up_plan, own)
+    d_tensors = dict(zip(first + second, d_first + d_second, strict=False))
+    return d_x, d_input_weights if up.routing else d_weights, *map(d_tensors.get, range(len(tensors)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,8 +197,8 @@ def _places_by_layer(spec: str) -> list[list[int]]:
 
 @functools.lru_cache(maxsize=1024)
 def _wanted_by_layer(spec: str, needs: tuple[bool, ...]) -> tuple[Wanted, Wanted]:
-    """From the inputs of `_Whole` that need gradients."""
-    (_, for_x, for_weights, *for_tensors), weighs_input = needs, BlockSpec.parse(spec).weight_at == "input"
+    """Split by layer the flags that say whether the tokens, the routing weights and each tensor need gradients."""
+    (for_x, for_weights, *for_tensors), weighs_input = needs, BlockSpec.parse(spec).weight_at == "input"
     first, second = (tuple(for_tensors[place] for place in places) for places in _places_by_layer(spec))
     up = Wanted(for_x, for_weights and weighs_input, first)
     return up, Wanted(up.rows or up.routing or any(first), for_weights and not weighs_input, second)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import torch
 
@@ -25,6 +26,8 @@ def runner(spec: str, device: torch.device) -> Launcher | Portable:
 @functools.lru_cache(maxsize=1024)
 def _runner(spec: str, device: torch.device, interpreted: bool) -> Launcher | Portable:
     block = BlockSpec.parse(spec)
+    if block.recomputes:  # the same kernels and tuning results serve it
+        return _runner(replace(block, recomputes=False).text, device, interpreted)
     if block.format and (packing := block.format.packing):
         if device.type != "cpu" or packing != packed_cpu.packing():
             raise RuntimeError(f"these int4 weights were packed for a CPU with {packing}: export the model again here")

@@ -56,6 +56,11 @@ def is_on_default_stream(device: torch.device) -> bool:
     return device.type != "cuda" or not torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Tell whether work on this tensor goes into a CUDA graph, where nothing may reach the host."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

@@ -1,0 +1,26 @@
+"""Decide whether a fused block must recompute its pre-activations in the backward, to keep as little as the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from moe_compiler.lowering.detect.choices import Provenance
+from moe_compiler.lowering.replace.fusion import Drops, Fusion
+from moe_compiler.lowering.verify.drops import Run
+
+
+def must_recompute(runs: Sequence[Run], fusion: Fusion, sources: Iterable[Provenance]) -> bool:
+    """Tell whether the loop may keep less than a row of pre-activations for each slot.
+
+    It does if it checkpoints its experts, or if slots may be empty: the fused block cannot size its buffers to the
+    pairs without waiting for the device. `sources` is what is known of the code that made the ids.
+    """
+    regions = [run.region for run in runs]
+    return (
+        any(call in region.inlined for region in regions for call in region.trace.seen.checkpoints)
+        or regions[0].layout.form.has_slot_for_each_expert
+        or fusion.drops != Drops()
+        or runs[0].trusts_zeros
+        or fusion.computing != ((0, fusion.choices),)
+        or any(source.is_masked or (source.choices or 0) > fusion.choices for source in sources)
+    )

@@ -1,0 +1,29 @@
+"""Cut a call into chunks of tokens if it has more (token, expert) pairs than one sort can take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..lowering.schedule import choose
+
+
+def fits_one_sort(pairs: int) -> bool:
+    """Tell whether a call needs no chunks. An exported graph must hold for all sizes, so it is never cut."""
+    if not torch.compiler.is_compiling():
+        return pairs <= choose.MAX_UNCHUNKED_PAIRS
+    # A size that depends on values cannot be guarded.
+    fits = torch.fx.experimental.symbolic_shapes.guard_or_true
+    return torch.compiler.is_exporting() or fits(pairs <= choose.MAX_UNCHUNKED_PAIRS)
+
+
+def in_chunks(function: Callable[..., Tensor], x: Tensor, ids: Tensor, *others: Tensor) -> Tensor:
+    """Return `function(x, ids, *others)`, for a function that treats each token by itself. All have a row for each."""
+    if fits_one_sort(ids.numel()):
+        return function(x, ids, *others)
+    tokens = choose.MAX_UNCHUNKED_PAIRS // ids.shape[1]
+    return torch.cat(
+        [function(*chunk) for chunk in zip(*(each.split(tokens) for each in (x, ids, *others)), strict=True)]
+    )

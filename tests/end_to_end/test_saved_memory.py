@@ -1,0 +1,162 @@
+"""A fused step keeps about as little for its backward as the loop, and recomputing changes no gradient."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import moe_compiler
+from benchmarks import saved_memory
+from benchmarks.kinds import Dropless, ExpertChoice
+from benchmarks.saved_memory import ChainOfSteps, CheckpointedExperts, Padding, Threshold, TightCapacity
+from moe_compiler.lowering.schedule import choose
+from moe_compiler.runtime.runners import runner
+from tests.support.cases import Case, Layer
+from tests.support.helpers import (
+    assert_close_gradients,
+    assert_trains_fused_and_same,
+    gradients,
+    no_fallback,
+    rewritten,
+)
+
+HIDDEN = 16
+
+
+class CheckpointedLoop(Dropless):
+    def forward(self, x):
+        def loop(rows):
+            total = torch.zeros_like(rows)
+            for index in range(self.experts):
+                token, slot = torch.where(ids == index)
+                total.index_add_(0, token, self.expert(index, rows[token]) * weights[token, slot, None])
+            return total
+
+        weights, ids = self.router(x).softmax(-1).topk(self.top_k)
+        return checkpoint(loop, x, use_reentrant=False)
+
+
+class WithUnusedRows(Dropless):
+    """Its weights leave gaps, so a step copies them."""
+
+    def expert(self, index, rows):
+        return F.linear(F.linear(rows, self.gate_up[index]).chunk(2, -1)[0].relu(), self.down[index])
+
+
+@functools.cache
+def pair(kind):
+    torch.manual_seed(0)
+    return rewritten(kind(HIDDEN, 96, 6, 2), (tokens(),))
+
+
+def tokens(count=120):
+    return torch.randn(count, HIDDEN, generator=torch.Generator().manual_seed(0))
+
+
+def kept(block, x):
+    return saved_memory.saved_bytes(block, lambda: block(x))[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        *((kind, 120) for kind in (ExpertChoice, Threshold, TightCapacity, Padding, CheckpointedExperts)),
+        (CheckpointedLoop, 120),
+        (ChainOfSteps, 6),  # the weights outweigh the rows
+        pytest.param(WithUnusedRows, 6, marks=pytest.mark.filterwarnings("ignore:moe-compiler copies")),
+    ],
+)
+def test_a_step_keeps_no_more_than_the_loop(kind, count):
+    (module, original), x = pair(kind), tokens(count).requires_grad_()
+    assert_close_gradients(gradients(module, x), gradients(original, x))
+    assert_trains_fused_and_same(module, original, x)
+    with no_fallback():
+        assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+
+
+def test_dense_top_k_keeps_its_pre_activations_only_if_a_gradient_passes_through_them():
+    module, original = rewritten(Dropless(HIDDEN, 96, 6, 2), (x := tokens(),))
+    assert kept(module, x) > 120 * 2 * 192 * 4
+    for block in (module, original):
+        block.gate_up.requires_grad_(False)
+        block.down.requires_grad_(False)
+        block(x).square().sum().backward()
+    torch.testing.assert_close(module.router.weight.grad, original.router.weight.grad, rtol=1e-4, atol=1e-4)
+    assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+
+
+@pytest.mark.parametrize("kind", [ExpertChoice, ChainOfSteps])
+def test_a_compiled_step_keeps_as_little(kind):
+    torch.compiler.reset()
+    (module, original), x = pair(kind), tokens(24).requires_grad_()
+    compiled = torch.compile(module, backend="aot_eager_decomp_partition", fullgraph=True)
+    got, want = (torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()]) for each in (compiled, original))
+    assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
+    assert kept(compiled, x) <= 1.5 * kept(module, x)
+
+
+@pytest.mark.parametrize("kind", [TightCapacity, ChainOfSteps])
+def test_a_residual_in_place_and_a_gradient_penalty_through_a_recomputation(kind):
+    x, results = tokens(24).requires_grad_(), []
+    for block in pair(kind):
+        block.router.requires_grad_(False)
+        h = x.clone()
+        h += block(h)
+        (slope,) = torch.autograd.grad(h.square().sum(), x, create_graph=True)
+        leaves = [x, *(each for each in block.parameters() if each.requires_grad)]
+        results.append(dict(enumerate(torch.autograd.grad(slope.square().sum(), leaves, materialize_grads=True))))
+        block.router.requires_grad_()
+    assert_close_gradients(*results)
+
+
+@pytest.mark.parametrize("weight_at", ["input", "inner", "output"])
+def test_gradcheck_of_a_recomputing_spec(weight_at):
+    layer = Layer(Case("modules", 3, 2, 4, 3, torch.float64, bias=True, weight_at=weight_at))
+    (x, ids, weights), spec = layer.inputs(5), replace(layer.spec, recomputes=True).text
+    ids[0, 0] = -1
+
+    def run(x, weights, *tensors):
+        return torch.ops.moe_compiler.experts(x, ids, weights, list(tensors), spec)
+
+    leaves = [each.requires_grad_() for each in (x, weights.double(), *layer.tensors)]
+    assert torch.autograd.gradcheck(run, leaves, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, leaves, fast_mode=True)
+    assert runner(spec, x.device) is runner(layer.spec.text, x.device)  # and so are its tuning results
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_lora_under_a_tight_capacity(dropout):
+    """On a CPU, dropout makes the factors run beside the kernels."""
+    peft = pytest.importorskip("peft")
+
+    class Listed(ChainOfSteps, TightCapacity):
+        def expert(self, index, rows):
+            return self.second[index](F.gelu(self.first[index](rows)))
+
+    config = peft.LoraConfig(r=4, target_modules=r"(first|second)\.\d", init_lora_weights=False, lora_dropout=dropout)
+    x = tokens().requires_grad_()
+    module, original = rewritten(peft.inject_adapter_in_model(config, Listed(HIDDEN, 96, 4, 2)), (x.detach(),))
+    with no_fallback():
+        got, want = (
+            torch.autograd.grad(block(x).square().sum(), [x, *(p for p in block.parameters() if p.requires_grad)])
+            for block in (module, original)
+        )
+        assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
+        assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+
+
+def test_quantised_experts_recompute_too():
+    module, original = TightCapacity(HIDDEN, 96, 6, 2), TightCapacity(HIDDEN, 96, 6, 2).requires_grad_(False)
+    moe_compiler.quantize(module, "int8", example_inputs=(tokens(),))
+    x = tokens().requires_grad_()
+    assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+
+
+@pytest.mark.parametrize("kind", [TightCapacity, ChainOfSteps])
+def test_a_call_with_more_pairs_than_one_sort_takes(kind, monkeypatch):
+    module, original = pair(kind)
+    monkeypatch.setattr(choose, "MAX_UNCHUNKED_PAIRS", 100)
+    assert_trains_fused_and_same(module, original, tokens())

@@ -1,0 +1,181 @@
+"""Read from the probes which tensors a loop leaves out of autograd's graph when an expert gets no token.
+
+A loop that skips an idle expert leaves its gradients `None`. One that calls it on no rows, adds `0 * weight.sum()` or
+stacks the weights gives zeros. Optimisers tell the two apart, so the fused block must too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from moe_compiler.lowering.capture.ghost import leaves, storage_of
+from moe_compiler.lowering.capture.trace import facts, stored_tensor
+from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.detect.dataflow import is_float
+from moe_compiler.lowering.detect.region import tensor
+from moe_compiler.lowering.ir import selection
+from moe_compiler.lowering.ir.selection import Comparison, Form
+from moe_compiler.lowering.paths import Item, Path, dotted
+from moe_compiler.lowering.replace.fusion import Drops, Fusion, Skipping
+from moe_compiler.lowering.verify.drops import DropFinder, Run
+from moe_compiler.lowering.verify.probes import Probe
+
+
+class _History(NamedTuple):
+    """What one run's result depends on, as autograd would record it."""
+
+    tensors: dict[Path, Node]  # each stored tensor, with a node that reads it
+    layers: dict[Path, Node]  # each module that was called, with a node inside it
+    storages: set[int]  # of all floating values
+
+
+def probes_with_idle_experts(
+    finder: DropFinder, fusion: Fusion, top_k: int, are_distinct: bool
+) -> Iterator[tuple[Probe, bool]]:
+    """Yield probes that leave each expert idle at least once, and whether the block must be able to run each.
+
+    `are_distinct` says that a token never chooses an expert twice.
+    """
+    form = finder.runs[0].region.layout.form
+    if form in (Form.LISTS, Form.SLABS) or not any(operand.per_expert for operand in fusion.spec.operands):
+        return
+    everyone = [expert for start, stop in fusion.computing for expert in range(start, stop)]
+    unseen = set(everyone).intersection(*(run.chosen(fusion).unique().tolist() for run in finder.runs))
+    while unseen and fusion.choices > top_k:
+        chosen = sorted(range(fusion.choices), key=unseen.__contains__)[:top_k]
+        unseen &= set(chosen)
+        yield Probe("other experts idle", 2, torch.tensor([chosen] * 6)), True
+    if unseen and not are_distinct:  # there are as many slots as experts, so only repeats leave one idle
+        for expert in everyone[:2]:
+            yield Probe("one expert in every slot", 2, torch.full((6, top_k), expert)), False
+    if not (form.has_ids and fusion.ids_in_range):
+        yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices)), False
+
+
+def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:
+    """Return the rule by which the loop skips idle experts, or None if it skips none.
+
+    Raises `Decline` if no rule fits all runs, and the block must then not train fused.
+    """
+    if not any(operand.per_expert for operand in fusion.spec.operands):
+        return None
+    histories = [_history_of(run) for run in finder.runs]
+    failures = []
+    for drops in _stages(fusion.drops, finder.runs[0].trusts_zeros):
+        kept = [finder.kept(run, replace(fusion, drops=drops)) for run in finder.runs]
+        seen = [
+            (history, set(selection.renumbered(ids, fusion.computing).unique().tolist()) - {-1})
+            for history, ids in zip(histories, kept, strict=True)
+            if ids is not None
+        ]
+        try:
+            return _skipping(finder.runs, histories, seen, fusion, drops) if seen else None
+        except Decline as decline:
+            failures.append(decline)
+    raise failures[0]
+
+
+def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
+    """List the sets of drop rules that may come before the loop's test for an idle expert, the fullest first."""
+    weight_tests = [drops.weight_test, None, *([Comparison("ne", 0)] if trusts_zeros else [])]
+    options = itertools.product((drops.mask_test, None), weight_tests, (drops.limit, None))
+    stages = (replace(drops, mask_test=mask, weight_test=weight, limit=limit) for mask, weight, limit in options)
+    return list(dict.fromkeys(stages))
+
+
+def _skipping(
+    runs: Sequence[Run],
+    histories: Sequence[_History],
+    seen: Sequence[tuple[_History, set[int]]],
+    fusion: Fusion,
+    drops: Drops,
+) -> Skipping | None:
+    """Build the rule from `seen`, which pairs runs with the experts that have a token after `drops`."""
+    starts, adapted, shared, start = [], [], [], 0
+    for index, operand in enumerate(fusion.spec.operands):
+        paths = fusion.tensors[start : start + (fusion.spec.experts if operand.per_expert else 1)]
+        if not operand.per_expert:
+            shared.append(start)
+        elif _is_skipped(paths, [(history.tensors, busy) for history, busy in seen]):
+            starts.append(start)
+        if operand.per_expert and all(Item("base_layer") in path for path in paths):  # LoRA runs if its layer does
+            layers = [path[:-2] for path in paths]
+            if _is_skipped(layers, [(history.layers, busy) for history, busy in seen]):
+                adapted.append(index)
+        start += len(paths)
+    if not starts and not adapted:
+        return None
+    if not (empty := [history for history, busy in seen if not busy]):
+        return Skipping(drops, tuple(starts), tuple(adapted))
+    edges = [run.region.edges for run, history in zip(runs, histories, strict=True) if any(history is e for e in empty)]
+
+    def is_unused(nodes: Iterable[Node | None]) -> bool:
+        return not any(storage_of(tensor(node)) in each.storages for node in nodes if node for each in empty)
+
+    return Skipping(
+        drops,
+        tuple(starts),
+        tuple(adapted),
+        shared=tuple(place for place in shared if not any(fusion.tensors[place] in each.tensors for each in empty)),
+        tokens=is_unused(each.x for each in edges),
+        weights=is_unused(node for each in edges for node in each.weights),
+        other=is_unused(each.base for each in edges),
+    )
+
+
+def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], set[int]]]) -> bool:
+    """Tell whether idle experts' `paths` are never used (True) or always are (False). Raise for anything between."""
+    used, skipped = dict[Path, Node](), dict[Path, None]()
+    for reached, busy in seen:
+        in_use = {paths[expert] for expert in busy}  # experts may be tied
+        for path in paths:
+            if path not in reached:
+                skipped[path] = None
+                if path in in_use:
+                    line = next((facts(each[path]).source for each, _ in seen if path in each), None)
+                    raise Decline(f"`{dotted(path)}` does not always get a gradient when its expert is chosen", line)
+            elif path not in in_use:
+                used.setdefault(path, reached[path])
+    if used and skipped:
+        path, reader = next(iter(used.items()))
+        others = "not always" if path in skipped else f"`{dotted(next(iter(skipped)))}` does not"
+        raise Decline(f"`{dotted(path)}` gets a gradient while its expert is idle, but {others}", facts(reader).source)
+    return bool(skipped)
+
+
+def _history_of(run: Run) -> _History:
+    history = _History({}, {}, set())
+    _follow(history, [run.region.out], 0)
+    return history
+
+
+def _follow(history: _History, results: list[Node], first_index: int) -> None:
+    """Add to `history` what reaches `results` through floating values, from the node at `first_index` on."""
+    visited, pending = set(results), list(results)
+    while pending:
+        about = facts(node := pending.pop())
+        if is_float(node):
+            history.storages.add(storage_of(tensor(node)))
+        for call in about.call.chain:
+            history.layers.setdefault(call.path, node)
+        sources = about.reads
+        if (recorded := about.repeats) and recorded.marker:
+            _follow(history, leaves(recorded.result, Node), facts(recorded.marker).index)
+            sources = node.all_input_nodes
+        for source in sources:
+            if source.target is stored_tensor:
+                history.tensors.setdefault(facts(source).path or (), node)
+            elif source not in visited and facts(source).index >= first_index and _carries_gradients(source):
+                visited.add(source)
+                pending.append(source)
+
+
+def _carries_gradients(node: Node) -> bool:
+    """Tell floating values, writes and tuples of tensors from integers, flags and sizes."""
+    return is_float(node) or facts(node).value is None

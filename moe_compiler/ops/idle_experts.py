@@ -1,0 +1,237 @@
+"""Give an idle expert's parameters no gradient, as a loop that skips the expert does.
+
+The backward kernels write zeros for an idle expert. Hooks on autograd's nodes replace those by `None` on their way to
+the parameters. The parameters stay in the graph, so DistributedDataParallel still hears of each.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime import autograd_state
+from ..runtime.torch_state import is_capturing, is_watched
+from .lora import Adapted
+
+Gradients = tuple[Tensor | None, ...]
+Edges = Sequence[tuple[Any, int]]  # an autograd node's `next_functions`
+
+
+def skip_idle_experts(
+    module: nn.Module,
+    total: Tensor,
+    ids: Tensor,
+    experts: int,
+    weights: Any,
+    starts: tuple[int, ...],
+    adapted: tuple[int, ...],
+    shared: tuple[int, ...],
+    inputs: list[Tensor],
+    unused: list[Tensor],
+) -> Tensor:
+    """Return the experts' result `total`, with a backward that skips each expert that `ids` does not name.
+
+    `starts`, `adapted` and `shared` select among `weights`, as in `Skipping`. `inputs` are the other floating tensors
+    that `total` was computed from, and `unused` those of them that get no gradient if all experts are idle.
+    """
+    autograd_state.note_active_ddp()
+    if not total.requires_grad or autograd_state.is_sharded_by_fsdp(module):
+        return total
+    groups = []
+    if isinstance(weights, Adapted):
+        groups += [group for operand, group in weights.factors if operand in adapted]
+        weights = weights.base
+    if isinstance(weights, list):  # a store has stacked them
+        groups += [weights[start : start + experts] for start in starts]
+        unused = [*unused, *(weights[place] for place in shared)]
+    if not is_watched(total):
+        _watch(total, ids, experts, groups, inputs, unused)
+        return total
+    tensors = [tensor for group in groups if any(each.requires_grad for each in group) for tensor in group]
+    return torch.ops.moe_compiler.skip_idle_experts(total, ids, experts, tensors, inputs, unused)
+
+
+def _watch(
+    total: Tensor, ids: Tensor, experts: int, groups: list[list[Tensor]], inputs: list[Tensor], unused: list[Tensor]
+) -> None:
+    if groups and not is_capturing(ids):
+        _Pruner(total.grad_fn, _BusyExperts(ids, experts), groups, inputs, unused)
+
+
+class _BusyExperts:
+    """Tells which experts have a token. The flags travel to the host while the rest of the forward runs."""
+
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        places = ids.flatten().long().clamp(-1, experts)  # both ends index the spare flag
+        self._flags = ids.new_zeros(experts + 1, dtype=torch.bool).index_fill_(0, places, True)
+        self._arrival = None
+        if ids.is_cuda:
+            self._flags = self._flags.to("cpu", non_blocking=True)  # into pinned memory
+            self._arrival = torch.cuda.current_stream(ids.device).record_event()
+
+    @functools.cached_property
+    def flags(self) -> list[bool]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._flags.tolist()[:-1]
+
+
+class _Pruner:
+    """Hooks the last node of a fused call, and drops idle experts' gradients there and in the nodes before it.
+
+    It reads the flags only once that node has launched its kernels, and does no more if all experts are busy.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        busy: _BusyExperts,
+        groups: list[list[Tensor]],
+        inputs: Sequence[Tensor] = (),
+        unused: Sequence[Tensor] = (),
+        peers: list[tuple[_BusyExperts, list[list[Tensor]]]] | None = None,
+    ) -> None:
+        """Each group has one tensor for each expert. If `root` is a compiled graph, `peers` are all calls in it."""
+        self._busy, self._groups, self._peers = busy, groups, peers
+        self._boundary = {each.grad_fn for each in inputs}
+        self._unused = {_edge_to(each) for each in unused if each.requires_grad}
+        # The hook must not keep its own node alive. A Python node's edges, which may be hundreds, are listed later.
+        self._root = weakref.ref(root) if isinstance(root, torch.autograd.function.BackwardCFunction) else None
+        self._edges: Edges = () if self._root else root.next_functions
+        self._places: list[int] | None = None
+        root.register_hook(self._after_root)
+
+    def _after_root(self, gradients: Gradients, _: Gradients) -> Gradients | None:
+        if self._places is None:
+            self._places = self._hook_earlier_nodes()
+        return _drop(self._places, bool(self._peers), gradients) if self._places else None
+
+    def _hook_earlier_nodes(self) -> list[int]:
+        """Hook each earlier node that has a gradient to drop, and return the places of the root's own."""
+        if not (idle := self._idle_edges()):
+            return []
+        root: Any = self._root and self._root()
+        edges = root.next_functions if root else self._edges
+        boundary = self._boundary | {each.grad_fn for group in self._groups for each in group}
+        missing = idle - set(map(_edge, edges))
+        for node in _nodes_behind(edges, boundary):
+            if self._peers and not missing:  # DDP may have cut a compiled graph in two, but the rest is not ours
+                break
+            if places := _places_of(idle, node.next_functions):
+                node.register_hook(functools.partial(_drop, places, bool(self._peers)))
+                missing -= set(map(_edge, node.next_functions))
+        if not any(self._busy.flags):  # the router may then get no gradient either
+            for node in _nodes_behind(edges, {None}):
+                autograd_state.silence_hooks_without_gradient(node)
+        return _places_of(idle, edges)
+
+    def _idle_edges(self) -> set[Hashable]:
+        if all(self._busy.flags):
+            return set()
+        tensors = [each for group in self._groups for each in group]
+        if autograd_state.reducer_needs_gradients(tensors):
+            return set()
+        idle = {_edge_to(each) for each in tensors if each.requires_grad}
+        idle |= set() if any(self._busy.flags) else self._unused
+        for busy, groups in self._peers or [(self._busy, self._groups)]:  # a tensor may serve several experts or calls
+            idle -= {_edge_to(each) for group in groups for each, flag in zip(group, busy.flags, strict=True) if flag}
+        return idle
+
+
+def _drop(places: list[int], is_compiled: bool, gradients: Gradients, *_: Gradients) -> Gradients:
+    """Replace the gradients at `places` by None.
+
+    A compiled graph has already added what its other code gives the same tensors, so there only zeros are dropped.
+    """
+    given = {place: gradient for place in places if (gradient := gradients[place]) is not None}
+    dropped = set(given)
+    if is_compiled and given:
+        is_used = torch.stack([gradient.any() for gradient in given.values()]).tolist()
+        dropped = {place for place, flag in zip(given, is_used, strict=True) if not flag}
+    return tuple(None if place in dropped else gradient for place, gradient in enumerate(gradients))
+
+
+def _edge_to(tensor: Tensor) -> Hashable:
+    """Name the edge that leads to a tensor. A leaf goes by its address, since compiled code may see an alias of it."""
+    return tensor.data_ptr() if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def _edge(edge: tuple[Any, int]) -> Hashable:
+    leaf: Any = getattr(edge[0], "variable", None)
+    return _edge_to(leaf) if type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided else edge
+
+
+def _places_of(idle: set[Hashable], edges: Edges) -> list[int]:
+    """Return the places of the idle edges among `edges`, and keep their leaves' hooks from being called with None."""
+    places = [place for place, edge in enumerate(edges) if _edge(edge) in idle]
+    for place in places:
+        autograd_state.silence_hooks_without_gradient(edges[place][0])
+    return places
+
+
+def _nodes_behind(edges: Edges, boundary: set[Any]) -> Iterator[Any]:
+    """Yield the nodes that `edges` lead to, the nearest first, up to but without those in `boundary`."""
+    seen, pending = {None, *boundary}, deque(edges)
+    while pending:
+        if (node := pending.popleft()[0]) not in seen:
+            seen.add(node)
+            yield node
+            pending += node.next_functions
+
+
+def _in_groups(tensors: list[Tensor], experts: int) -> list[list[Tensor]]:
+    return [tensors[start : start + experts] for start in range(0, len(tensors), experts)]
+
+
+def _skip_while_watched(
+    total: Tensor, ids: Tensor, experts: int, tensors: list[Tensor], inputs: list[Tensor], unused: list[Tensor]
+) -> Tensor:
+    """Hook the nodes if the tensors are real. While a graph is compiled, leave an op in it that will do so."""
+    if type(total) is Tensor and not total.is_meta:
+        if total.requires_grad:
+            autograd_state.note_active_ddp()
+            _watch(total, ids, experts, _in_groups(tensors, experts), inputs, unused)
+        return total.view_as(total)
+    if not tensors:
+        return total.view_as(total)
+    # Adding the op's result changes no bit, and keeps the op from being removed as dead code.
+    return total + torch.ops.moe_compiler.watch_idle_experts(ids, experts, tensors, total.dtype)
+
+
+def _watch_compiled(ids: Tensor, experts: int, tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Hook the autograd node of the compiled graph that is running, whose backward cannot return None by itself."""
+    autograd_state.note_active_ddp()
+    if (root := autograd_state.node_being_recorded()) is not None:
+        if not is_capturing(ids):
+            call = _BusyExperts(ids, experts), _in_groups(tensors, experts)
+            (peers := vars(root).setdefault("_moe_compiler_calls", [])).append(call)
+            _Pruner(root, *call, peers=peers)
+    elif not autograd_state.is_in_backward():
+        warnings.warn(
+            "moe-compiler cannot find this graph's autograd node, so idle experts get zeros in place of None.",
+            stacklevel=2,
+        )
+    return ids.new_full((), -0.0, dtype=dtype)
+
+
+_library = torch.library.Library("moe_compiler", "FRAGMENT")
+_library.define(f"skip_idle_experts{torch.library.infer_schema(_skip_while_watched, mutates_args=())}")
+_library.impl("skip_idle_experts", _skip_while_watched, "CompositeImplicitAutograd")
+_library.define(
+    f"watch_idle_experts{torch.library.infer_schema(_watch_compiled, mutates_args=())}",
+    tags=(torch.Tag.cudagraph_unsafe,),  # a replay would not run it
+)
+_library.impl("watch_idle_experts", _watch_compiled, "CompositeExplicitAutograd")
+_library.impl("watch_idle_experts", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(
+    "moe_compiler::watch_idle_experts",
+    lambda ids, experts, tensors, dtype: ids.new_empty((), dtype=dtype),
+    lib=_library,
+)

@@ -1,0 +1,110 @@
+"""Idle experts' gradients and recomputed pre-activations, on a real card."""
+
+import pytest
+import torch
+
+from benchmarks import saved_memory
+from benchmarks.kinds import ExpertChoice
+from benchmarks.saved_memory import ChainOfSteps, TightCapacity
+from tests.corpus import kinds
+from tests.support.helpers import assert_close_gradients, gradients, never_waiting, no_fallback, rewritten
+from tests.support.idle import Steered, assert_same_gradients, tokens_for
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("ignore:Synchronization debug mode"),
+]
+ROUTINGS = [(0, 1), (1, 2), (0, 3), (2, 3)]
+
+
+def step(block, x):
+    block.zero_grad()
+    with no_fallback():
+        block(x).square().sum().backward()
+
+
+def test_idle_experts_get_none_and_no_stream_is_synchronised():
+    module, original = rewritten(Steered().cuda())
+    step(module, tokens_for(0, 1, "cuda"))
+    for experts in ROUTINGS:
+        x = tokens_for(*experts, "cuda")
+        torch.cuda._sleep(20_000_000)  # so that the host reaches the backward before the flags reach it
+        with never_waiting():
+            step(module, x)
+        step(original, x)
+        assert assert_same_gradients(module, original) == 8
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_idle_experts_get_none_in_a_compiled_step(mode):
+    torch.compiler.reset()
+    module, original = rewritten(Steered().cuda())
+    compiled = torch.compile(module, mode=mode, fullgraph=True)
+    for experts in ROUTINGS:
+        torch.compiler.cudagraph_mark_step_begin()
+        for block in (compiled, original):
+            step(block, tokens_for(*experts, "cuda"))
+        assert assert_same_gradients(module, original) == 8
+
+
+def captured_step(module, x):
+    """Return a graph of forward and backward, and the tensors in which a replay leaves the parameters' gradients."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            step(module, x)
+    torch.cuda.current_stream().wait_stream(stream)
+    module.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        step(module, x)
+    return graph, {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def test_a_captured_step_gives_idle_experts_zeros():
+    module, original = rewritten(Steered().cuda())
+    graph, got = captured_step(module, x := tokens_for(0, 1, "cuda"))
+    for experts in ROUTINGS:
+        x.copy_(tokens_for(*experts, "cuda"))
+        graph.replay()
+        step(original, x)
+        want = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in original.named_parameters()}
+        assert_close_gradients(got, want)
+
+
+class RareDropout(kinds.DropoutInExperts):
+    """Draws masks, but at a rate that drops nothing."""
+
+    def make_expert(self, index):
+        expert = super().make_expert(index)
+        expert.drop.p = 1e-12
+        return expert
+
+
+@pytest.mark.parametrize("block", [kinds.DropsOverflow, kinds.ExpertsEndInSoftmax, RareDropout])
+def test_a_step_that_recomputes_can_be_captured(block):
+    module, original = rewritten(block().cuda())
+    graph, got = captured_step(module, x := torch.randn(2, 500, kinds.HIDDEN, device="cuda"))
+    x.normal_()
+    graph.replay()
+    step(original, x)
+    want = {name: parameter.grad for name, parameter in original.named_parameters()}
+    assert_close_gradients(got, want)
+
+
+@pytest.mark.parametrize("kind", [ExpertChoice, TightCapacity, ChainOfSteps])
+def test_a_step_that_recomputes_is_right_and_keeps_little(kind):
+    torch.compiler.reset()
+    x = torch.randn(600, 64, device="cuda")
+    module, original = rewritten(kind(64, 256, 8, 2).cuda(), (x,))
+    want, compiled = gradients(original, x), torch.compile(lambda rows: module(rows), fullgraph=True)
+    with no_fallback():
+        assert_close_gradients(gradients(module, x), want)
+    x.requires_grad_()
+    got, want = (
+        torch.autograd.grad(f(x).square().sum(), [x, *m.parameters()]) for f, m in [(compiled, module), (original,) * 2]
+    )
+    assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
+    most = saved_memory.MOST * saved_memory.saved_bytes(original, lambda: original(x))[0]
+    assert saved_memory.saved_bytes(module, lambda: module(x))[0] <= most
+    assert saved_memory.saved_bytes(module, lambda: compiled(x))[0] <= most

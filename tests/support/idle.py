@@ -1,0 +1,53 @@
+"""A block whose routing the tokens dictate, and a comparison of gradients that tells None from zeros."""
+
+import torch
+from torch import nn
+
+from tests.support.helpers import assert_close_gradients
+
+
+class Steered(nn.Module):
+    """Skips idle experts. A token chooses the two experts whose numbers its largest features have."""
+
+    count, hidden = 4, 48
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(self.hidden, self.count, bias=False)
+        self.experts = nn.ModuleList(self.make_expert() for _ in range(self.count))
+        nn.init.eye_(self.router.weight)
+
+    def make_expert(self):
+        return nn.Sequential(nn.Linear(self.hidden, 24), nn.GELU(), nn.Linear(24, self.hidden))
+
+    def route(self, x):
+        return self.router(x).softmax(-1).topk(2)
+
+    def add_expert(self, out, expert, x, token, weight):
+        return out.index_add(0, token, (expert(x[token]) * weight).to(out.dtype)) if len(token) else out
+
+    def mix(self, x, weights, ids):
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            out = self.add_expert(out, expert, x, token, weights[token, slot, None])
+        return out
+
+    def forward(self, x):
+        return self.mix(x, *self.route(x))
+
+
+def tokens_for(first, second, device="cpu"):
+    """Return five tokens that all choose these two experts."""
+    x = torch.rand(5, Steered.hidden, generator=torch.Generator().manual_seed(first + 10 * second))
+    x[:, first], x[:, second] = 3, 2
+    return x.to(device)
+
+
+def assert_same_gradients(module, original, tolerance=1e-4):
+    """Compare the parameters' gradients, and return how many are None."""
+    got, want = ({n: p.grad for n, p in each.named_parameters() if p.grad is not None} for each in (module, original))
+    assert got.keys() == want.keys()
+    if want:
+        assert_close_gradients(got, want, tolerance)
+    return len(list(original.parameters())) - len(want)

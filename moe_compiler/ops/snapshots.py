@@ -30,9 +30,12 @@ def snapshot(tensor: Tensor) -> Tensor:
 def snapshot_of_tokens(x: Tensor, weights: Tensor) -> Tensor:
     """Copy the tokens, unless the router has saved them too: then the loop's backward forbids a change as well.
 
-    Ordinary training so pays for no copy. Routing weights that are themselves a trained leaf come from no loop.
+    Ordinary training so pays for no copy. Nor do tokens and weights that are trained leaves, which autograd itself
+    keeps from being changed.
     """
-    if not _is_recorded_eagerly(x) or (weights.is_leaf and weights.requires_grad) or _is_saved(x, weights.grad_fn):
+    if not _is_recorded_eagerly(x):
+        return x
+    if (x.is_leaf and x.requires_grad and weights.is_leaf and weights.requires_grad) or _is_saved(x, weights.grad_fn):
         return x
     return snapshot(x)
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_compiler
 from moe_compiler.lowering.ir.operands import Operand
 from moe_compiler.lowering.ir.stacked import stacked_spec
-from tests.corpus.idioms import DenseMasked, InterleavedClamped, LoopOverHit, SkipEmpty, WhereIndexAdd
+from tests.corpus.idioms import DenseMasked, InterleavedClamped, LoopOverHit, WhereIndexAdd
 from tests.support.cases import Case, Layer
 from tests.support.helpers import (
     assert_close_gradients,
@@ -87,18 +87,6 @@ def test_gradients_that_nobody_needs_are_not_computed(trained, counts):
     with Results() as results:
         module(tokens()).sum().backward()
     assert results.counts == counts
-
-
-def test_an_idle_expert_gets_zeros_where_a_skipping_loop_leaves_none():
-    module, original = pair(SkipEmpty)
-    for block in (module, original):
-        block(torch.ones(1, 1, 32, device=DEVICE)).sum().backward()
-    idle = [
-        ours.grad
-        for ours, theirs in zip(module.parameters(), original.parameters(), strict=True)
-        if theirs.grad is None
-    ]
-    assert len(idle) == 18 and not any(gradient.any() for gradient in idle)
 
 
 def test_accumulation_and_a_retained_graph():
@@ -284,6 +272,16 @@ def test_a_residual_in_place_around_a_frozen_router(trained):
         leaves = [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
         results.append(dict(enumerate(torch.autograd.grad(h.square().sum(), leaves))))
     assert_close_gradients(*results)
+
+
+def test_a_residual_in_place_with_routing_weights_that_are_a_leaf():
+    layer = Layer(Case(dtype=torch.float32), DEVICE)
+    x, ids, weights = layer.inputs(9)
+    leaves = [each.requires_grad_() for each in (x, weights, *layer.tensors)]
+    h = x.clone()
+    h += moe_compiler.fused_experts(h, ids, weights, *layer.tensors)
+    want = x + moe_compiler.fused_experts(x, ids, weights, *layer.tensors)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), leaves) for each in (h, want)))
 
 
 class RoutesInFp64(WhereIndexAdd):

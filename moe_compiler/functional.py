@@ -13,7 +13,7 @@ from torch import Tensor
 from .arguments import ID_DTYPES, check_count, check_tensor
 from .lowering.ir import pointwise
 from .lowering.ir.block import MAX_EXPERTS, MAX_TOP_K, BlockSpec
-from .lowering.ir.formats import FORMATS, WeightFormat, format_stored_as
+from .lowering.ir.formats import FORMATS, INT4, NF4, Format, WeightFormat, format_stored_as
 from .lowering.ir.operands import FLOAT_DTYPES, Operand
 from .lowering.ir.sizes import overlaps
 from .lowering.ir.stacked import stacked_fields
@@ -62,7 +62,8 @@ def fused_experts(
         b13, b2: optional biases, `[E, 2 * I]` and `[E, H]`.
         w13_scale, w2_scale: the scales of quantised weights.
         w13_zero, w2_zero, w13_global_scale, w2_global_scale: for the formats that have them.
-        format: of quantised weights. Without it, their dtype stands for "fp8_block", "int8" or "int4".
+        format: of quantised weights. Without it, their dtype stands for "fp8_block", "int8" or "int4". It is
+            needed if they could be "nf4" as well.
         group_size, activations, power_of_two_scales: as for `quantize`.
         apply_router_weight_on_input: weigh the tokens, and not the experts' results.
         routed_scaling_factor: multiplies the result.
@@ -113,6 +114,14 @@ def _rank(name: str, storage: WeightFormat | None) -> int:
     if storage is None:
         return 3
     return 1 + len(storage.scale_axes) if "_" in name else 3 + storage.is_packed
+
+
+def _could_be_nf4(operands: dict[str, Operand], form: Format, group_size: int | None, *depths: int) -> bool:
+    """Tell whether weights that were taken for int4 have exactly the layout that nf4 has with the same options."""
+    if form.storage is not INT4 or operands["w13_scale"].dtype != torch.float32:
+        return False
+    other = with_options(NF4.name, group_size, None, False)
+    return all(other.groups(depth) == form.groups(depth) for depth in depths)
 
 
 def _without_overlap(name: str, tensor: Tensor) -> Tensor:
@@ -168,6 +177,8 @@ def _spec_text(
         allowed = FLOAT_DTYPES[:3] if key in ("w13_scale", "w2_scale") and stored.is_floating_point else (stored,)
         if operand.dtype not in allowed:
             raise TypeError(f"{key}: expected dtype {' or '.join(map(str, allowed))}, got {operand.dtype}{hint}")
+    if form and not options[0] and _could_be_nf4(operands, form, options[1], hidden, inner):
+        raise ValueError('format: expected "int4" or "nf4", since these weights and scales fit both')
 
     return BlockSpec(
         experts, top_k, hidden=hidden, inner=inner, out_features=hidden, dtype=dtype, out_dtype=dtype,

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe_compiler import fused_experts
+from moe_compiler import fused_experts, quantize
 from tests.support.cases import Case, Layer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -113,3 +113,14 @@ def test_op_passes_opcheck_and_checks_its_weights():
         op(*inputs, layer.tensors[1:], layer.spec.text)
     with pytest.raises(ValueError, match="tensors: expected"):
         op(*inputs, [tensor[:4] for tensor in layer.tensors], layer.spec.text)
+
+
+def test_weights_that_fit_two_formats_need_theirs_named():
+    inputs = torch.randn(3, 128), torch.tensor([[0], [1], [0]]), torch.ones(3, 1)
+    dense = torch.randn(2, 256, 128) / 11, torch.randn(2, 128, 128) / 11
+    (w13, w13_scale), (w2, w2_scale) = (quantize(each, "nf4") for each in dense)
+    options = {"w13_scale": w13_scale, "w2_scale": w2_scale, "group_size": 64}
+    with pytest.raises(ValueError, match='format: expected "int4" or "nf4"'):
+        fused_experts(*inputs, w13, w2, **options)
+    got, want = fused_experts(*inputs, w13, w2, format="nf4", **options), fused_experts(*inputs, *dense)
+    assert (got - want).norm() < 0.25 * want.norm()  # what 4 bits cost

@@ -21,25 +21,26 @@ class IdleCalls:
     """A call is skipped only after the same module has been recorded on the same input, and `learn` was told of it."""
 
     def __init__(self) -> None:
-        self._results: dict[Hashable, tuple[torch.Size, torch.dtype]] = {}
+        self._results: dict[Hashable, tuple[torch.Size, torch.dtype, Call]] = {}
 
     def learn(self, call: Call) -> None:
         given = call.marker.args if call.marker and not call.marker.kwargs and not call.function else ()
         if len(given) == 1 and isinstance(given[0], Node) and isinstance(call.result, Node):
             rows, result = tensor_of(given[0]), tensor_of(call.result)
             if rows is not None and result is not None and not rows.numel() and not result.numel():
-                self._results[self._identity(call.path), rows.shape, rows.dtype] = result.shape, result.dtype
+                self._results[self._identity(call.path), rows.shape, rows.dtype] = result.shape, result.dtype, call
 
     def finished(self, call: Call) -> None:
         """Told of each call as it returns."""
 
-    def result(self, path: Path, args: Any, kwargs: Any) -> torch.Tensor | None:
+    def result(self, path: Path, args: Any, kwargs: Any) -> tuple[torch.Tensor, Call] | None:
+        """Return an empty result and the recorded call that it stands for, if this call can be skipped."""
         if len(args) != 1 or kwargs or not isinstance(args[0], Ghost):
             return None
         with outside():
             rows = args[0].backing
             known = None if rows.numel() else self._results.get((self._identity(path), rows.shape, rows.dtype))
-        return known and args[0].new_empty(known[0], dtype=known[1])
+        return known and (args[0].new_empty(known[0], dtype=known[1]), known[2])
 
     def _identity(self, path: Path) -> Hashable:
         return path

@@ -126,7 +126,8 @@ class Recorder(TorchFunctionMode, Listener):
             with outside():
                 self.observer(path, args, kwargs)
         if (known := self.idle.result(path, args, kwargs)) is not None:
-            return known
+            facts(self._nodes[id(known[0])][1]).repeats = known[1]
+            return known[0]
         result = self._within(call := Call(path, self.call), forward, args, kwargs)
         with outside():
             self.idle.finished(call)

@@ -57,7 +57,7 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
             return lambda *args, **kwargs: contextlib.nullcontext()
         if name in _EINOPS:  # as one torch call, it gets plain sizes, which its caches may keep
             return functools.partial(_as_one_call, value)
-        return _without_checkpoint if name.endswith("checkpoint") else value
+        return functools.partial(_without_checkpoint, sandbox) if name.endswith("checkpoint") else value
     if inner := compiled_from(value):
         return sandbox.function(inner)
     if home_of(value) == "torch.nn.functional":
@@ -81,7 +81,8 @@ def _as_one_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return torch.overrides.handle_torch_function(function, tensors, *args, **kwargs)
 
 
-def _without_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _without_checkpoint(sandbox: Sandbox, /, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    sandbox.seen.checkpoints.append(sandbox.listener.call)
     return function(*args, **{name: value for name, value in kwargs.items() if name not in _OWN_CHECKPOINT_OPTIONS})
 
 

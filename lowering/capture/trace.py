@@ -74,6 +74,7 @@ class Facts:
     escapes: bool = False  # Python saw its value
     ragged: bool = False  # its shape may depend on values
     from_values: bool = False  # a number that came out of a tensor, and not from a size
+    repeats: Call | None = None  # the call in an earlier trace that it stands for, as an idle expert's empty result
 
 
 def facts(node: Node) -> Facts:
@@ -126,6 +127,7 @@ class Observations:
     changes: list[Path] = field(default_factory=list)  # containers and objects that it changed in place
     aliases: dict[Path, Path] = field(default_factory=dict)  # a second way to an object, and the first
     functions: dict[int, FunctionType] = field(default_factory=dict)  # those that it reached, by their code's id
+    checkpoints: list[Call] = field(default_factory=list)  # the calls that use activation checkpointing
     has_skipped: bool = False
 
     def asks(self, function: Callable[..., Any]) -> bool:

@@ -24,6 +24,7 @@ class Provenance:
 
     choices: int | None = None  # the ids are in range(choices)
     distinct: bool = False
+    is_masked: bool = False  # some ids have been overwritten, as padding's are with one that names no expert
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,9 @@ def _maker(trace: Trace, ids: Node) -> Op | None:
 
 def _provenance(trace: Trace, ids: Node) -> Provenance:
     if (op := _maker(trace, ids)) is None:
-        return Provenance()
+        return Provenance(is_masked=any(storage_of(tensor(ids)) in facts(node).writes for node in trace.graph.nodes))
+    if getattr(op.target, "overloadpacket", None) in (aten.where, aten.masked_fill, aten.index_put):
+        return Provenance(is_masked=True)
     if getattr(op.target, "overloadpacket", None) is aten.remainder and isinstance(op.args[1], int) and op.args[1] > 0:
         return Provenance(op.args[1])
     source = op.inputs[0].tensor

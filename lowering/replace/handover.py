@@ -14,7 +14,8 @@ def hand_over(graph: Graph, ops: Ops) -> None:
     """Tell the router which results only the experts get. If nothing runs between the two, make them one call."""
     (router,) = graph.find_nodes(op="call_function", target=ops.route)
     places: dict[Any, Any] = {result: result.args[1] for result in router.users}
-    private = [place for result, place in places.items() if [user.target for user in result.users] == [ops.experts]]
+    users = {result: [user.target for user in result.users if user.target is not ops.skip_idle] for result in places}
+    private = [place for result, place in places.items() if users[result] == [ops.experts]]
     router.args = (*router.args, tuple(private))
     experts = router.next
     while experts in places:

@@ -122,7 +122,7 @@ class DropFinder:
 
     def mismatch(self, run: Run, fusion: Fusion) -> str:
         """Empty if the fused block would sum exactly what this run has."""
-        if (ids := self._kept(run, fusion)) is None:
+        if (ids := self.kept(run, fusion)) is None:
             return "it drops pairs by values that the analysis cannot follow"
         weights, columns, slots = run.weights(fusion), run.columns(fusion), ids.shape[1]
         if fusion.drops.passes_token:
@@ -144,7 +144,8 @@ class DropFinder:
                 )
         return ""
 
-    def _kept(self, run: Run, fusion: Fusion) -> torch.Tensor | None:
+    def kept(self, run: Run, fusion: Fusion) -> torch.Tensor | None:
+        """Return the ids after all drops, or None if the values that decide them are not known."""
         ids, limit = run.tested(fusion), fusion.drops.limit
         if ids is None or limit is None:
             return ids

@@ -49,7 +49,9 @@ from moe_compiler.lowering.verify.branches import Decisions
 from moe_compiler.lowering.verify.drops import DropFinder, Run
 from moe_compiler.lowering.verify.gradients import check_grad_mode, why_untrainable
 from moe_compiler.lowering.verify.identify import identify, ranges_of, spec_of
+from moe_compiler.lowering.verify.idle_experts import find_skipping, probes_with_idle_experts
 from moe_compiler.lowering.verify.probes import Probe, Routings
+from moe_compiler.lowering.verify.saved_memory import must_recompute
 
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
@@ -173,9 +175,26 @@ class _Verifier:
             self._check_decisions(tokens)
         if self.form.has_slot_for_each_expert:
             self._note_sparsity()
+        untrainable = self._prepare_training(usual)
         needs_limit = self.decisions.needs_probe_of_each_size
         limit = SHARED_EXPERT_TOKENS if self.fusion.spec.shared else tokens if needs_limit else None
-        return Verified(self.fusion, self.graph, self.regions, limit, self._why_untrainable())
+        return Verified(self.fusion, self.graph, self.regions, limit, self._why_untrainable() or untrainable)
+
+    def _prepare_training(self, usual: Provenance) -> str:
+        """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
+        are_distinct = usual.distinct or self.candidate.ids.distinct
+        for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
+            with suppress(*[] if is_needed else [CannotRun, Undefined]):
+                self._probe(probe, explains=False)
+        try:
+            skipping = find_skipping(self.finder, self.fusion)
+        except Decline as decline:
+            return decline.described
+        if skipping and not self.fusion.ops.skip_idle:
+            return "it skips idle experts, whose gradients a lowered graph cannot leave out"
+        recomputes = must_recompute(self.finder.runs, self.fusion, (usual, self.candidate.ids))
+        self._adjust(skipping=skipping, recomputes=recomputes)
+        return ""
 
     def _why_untrainable(self) -> str:
         functions = true_derivatives(self.module, self.example, self.regions[0])

@@ -25,6 +25,8 @@ from ..lowering.plan.block import Ops, Plan, lower_block
 from ..ops import chains
 from ..ops.capacity import within_capacity
 from ..ops.experts import run_experts
+from ..ops.idle_experts import skip_idle_experts
+from ..ops.recompute import recomputing_spec
 from ..ops.routed import run_routed
 from ..ops.router import run_router
 from .crosscheck import crosscheck
@@ -68,7 +70,8 @@ def new_plan(
     """`example` is a call of the site's statements. Raises `Decline`, whatever went wrong."""
     rows = None if owns_weights or store_of(resolve(module, block)) is not None else chains.ROW_OPS
     example = with_local_ids(module, example)
-    module, ops = as_before(module), Ops(run_experts, run_router, within_capacity, rows, run_routed)
+    ops = Ops(run_experts, run_router, within_capacity, rows, run_routed, recomputing_spec, skip_idle_experts)
+    module = as_before(module)
     example = example.map_tensors(torch.Tensor.contiguous)  # as the guard takes them to be, where that matters
     with budget.one_block():
         plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_slabs)

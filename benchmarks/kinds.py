@@ -7,59 +7,19 @@ from __future__ import annotations
 
 import argparse
 import copy
-import math
 import sys
 import time
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moe_compiler
 from benchmarks import timing
 from benchmarks.table import markdown
+from tests.corpus.sized import Capacity, Dropless, ExpertChoice
 
 TOLERANCE = 2e-2  # relative L2, in bfloat16
-
-
-class Dropless(nn.Module):
-    def __init__(self, hidden: int, inner: int, experts: int, top_k: int) -> None:
-        super().__init__()
-        self.experts, self.top_k = experts, top_k
-        self.router = nn.Linear(hidden, experts, bias=False)
-        self.gate_up = nn.Parameter(torch.randn(experts, 2 * inner, hidden) / hidden**0.5)
-        self.down = nn.Parameter(torch.randn(experts, hidden, inner) / inner**0.5)
-
-    def expert(self, index: int, rows: Tensor) -> Tensor:
-        gate, up = F.linear(rows, self.gate_up[index]).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, self.down[index])
-
-    def served(self, pairs: Tensor, tokens: int) -> Tensor:
-        return pairs
-
-    def forward(self, x: Tensor) -> Tensor:
-        weights, ids = self.router(x).float().softmax(-1).topk(self.top_k)
-        total = torch.zeros_like(x)
-        for index in range(self.experts):
-            token, slot = self.served((ids == index).nonzero(), len(x)).unbind(1)
-            total.index_add_(0, token, (self.expert(index, x[token]) * weights[token, slot, None]).to(x.dtype))
-        return total
-
-
-class Capacity(Dropless):
-    def served(self, pairs: Tensor, tokens: int) -> Tensor:
-        return pairs[: math.ceil(1.05 * tokens * self.top_k / self.experts)]
-
-
-class ExpertChoice(Dropless):
-    def forward(self, x: Tensor) -> Tensor:
-        scores = self.router(x).float().softmax(-1)
-        weights, tokens = scores.t().topk(max(len(x) * self.top_k // self.experts, 1))
-        total = torch.zeros_like(x)
-        for index, token in enumerate(tokens):
-            total.index_add_(0, token, (self.expert(index, x[token]) * weights[index, :, None]).to(x.dtype))
-        return total
 
 
 def host_us(block: nn.Module, x: Tensor) -> float:

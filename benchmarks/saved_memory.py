@@ -11,88 +11,27 @@ import copy
 import functools
 import sys
 import warnings
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from benchmarks import timing
-from benchmarks.kinds import Dropless, ExpertChoice
 from benchmarks.table import markdown
+from tests.corpus.sized import (
+    Autocast,
+    ChainOfSteps,
+    CheckpointedExperts,
+    Dropless,
+    ExpertChoice,
+    Padding,
+    Threshold,
+    TightCapacity,
+)
+from tests.support.memory import MOST, saved_bytes
 
-MOST = 1.25
 TOLERANCE = 3e-2  # relative L2 of the tokens' gradient, in bfloat16
-
-
-class Autocast(Dropless):
-    """Keeps fp32 weights, and runs under autocast."""
-
-
-class TightCapacity(Dropless):
-    def served(self, pairs: Tensor, tokens: int) -> Tensor:
-        return pairs[: max(tokens * self.top_k // (4 * self.experts), 1)]
-
-
-class CheckpointedExperts(Dropless):
-    def expert(self, index: int, rows: Tensor) -> Tensor:
-        return checkpoint(super().expert, index, rows, use_reentrant=False)
-
-
-class Threshold(Dropless):
-    def forward(self, x: Tensor) -> Tensor:
-        gates, total = self.router(x).sigmoid(), torch.zeros_like(x)
-        for index in range(self.experts):
-            is_open = gates[:, index] > 0.6875
-            total[is_open] += self.expert(index, x[is_open]) * gates[is_open][:, index, None]
-        return total
-
-
-class Padding(Dropless):
-    """Three tokens in four are padding, and get an id that names no expert."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        weights, ids = self.router(x).float().softmax(-1).topk(self.top_k)
-        ids = ids.masked_fill(x[:, :1] < 0.67, -1)
-        total = torch.zeros_like(x)
-        for index in range(self.experts):
-            token, slot = torch.where(ids == index)
-            total.index_add_(0, token, (self.expert(index, x[token]) * weights[token, slot, None]).to(x.dtype))
-        return total
-
-
-class ChainOfSteps(Dropless):
-    """Each expert has Linears of its own, with a norm between them."""
-
-    def __init__(self, hidden: int, inner: int, experts: int, top_k: int) -> None:
-        super().__init__(hidden, inner, experts, top_k)
-        del self.gate_up, self.down
-        self.first = nn.ModuleList(nn.Linear(hidden, inner) for _ in range(experts))
-        self.second = nn.ModuleList(nn.Linear(inner, hidden) for _ in range(experts))
-
-    def expert(self, index: int, rows: Tensor) -> Tensor:
-        rows = F.gelu(self.first[index](rows))
-        return self.second[index](F.layer_norm(rows, (self.first[index].out_features,)))
-
-
 KINDS = (Dropless, Autocast, ExpertChoice, Threshold, TightCapacity, Padding, CheckpointedExperts, ChainOfSteps)
-
-
-def saved_bytes(block: nn.Module, forward: Callable[[], Tensor]) -> tuple[int, Tensor]:
-    """Run `forward`. Return the bytes that autograd keeps beyond the block's parameters, and the result."""
-    storages = {}
-
-    def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        result = forward()
-    for parameter in block.parameters():
-        storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values()), result
 
 
 def measure(block: nn.Module, x: Tensor) -> tuple[int, Tensor, float]:

@@ -9,11 +9,17 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
-from benchmarks import saved_memory
-from benchmarks.kinds import Dropless, ExpertChoice
-from benchmarks.saved_memory import ChainOfSteps, CheckpointedExperts, Padding, Threshold, TightCapacity
 from moe_compiler.lowering.schedule import choose
 from moe_compiler.runtime.runners import runner
+from tests.corpus.sized import (
+    ChainOfSteps,
+    CheckpointedExperts,
+    Dropless,
+    ExpertChoice,
+    Padding,
+    Threshold,
+    TightCapacity,
+)
 from tests.support.cases import Case, Layer
 from tests.support.helpers import (
     assert_close_gradients,
@@ -22,6 +28,7 @@ from tests.support.helpers import (
     no_fallback,
     rewritten,
 )
+from tests.support.memory import MOST, saved_bytes
 
 HIDDEN = 16
 
@@ -57,7 +64,7 @@ def tokens(count=120):
 
 
 def kept(block, x):
-    return saved_memory.saved_bytes(block, lambda: block(x))[0]
+    return saved_bytes(block, lambda: block(x))[0]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +81,7 @@ def test_a_step_keeps_no_more_than_the_loop(kind, count):
     assert_close_gradients(gradients(module, x), gradients(original, x))
     assert_trains_fused_and_same(module, original, x)
     with no_fallback():
-        assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+        assert kept(module, x) <= MOST * kept(original, x)
 
 
 def test_dense_top_k_keeps_its_pre_activations_only_if_a_gradient_passes_through_them():
@@ -85,7 +92,7 @@ def test_dense_top_k_keeps_its_pre_activations_only_if_a_gradient_passes_through
         block.down.requires_grad_(False)
         block(x).square().sum().backward()
     torch.testing.assert_close(module.router.weight.grad, original.router.weight.grad, rtol=1e-4, atol=1e-4)
-    assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+    assert kept(module, x) <= MOST * kept(original, x)
 
 
 @pytest.mark.parametrize("kind", [ExpertChoice, ChainOfSteps])
@@ -145,14 +152,14 @@ def test_lora_under_a_tight_capacity(dropout):
             for block in (module, original)
         )
         assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
-        assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+        assert kept(module, x) <= MOST * kept(original, x)
 
 
 def test_quantised_experts_recompute_too():
     module, original = TightCapacity(HIDDEN, 96, 6, 2), TightCapacity(HIDDEN, 96, 6, 2).requires_grad_(False)
     moe_compiler.quantize(module, "int8", example_inputs=(tokens(),))
     x = tokens().requires_grad_()
-    assert kept(module, x) <= saved_memory.MOST * kept(original, x)
+    assert kept(module, x) <= MOST * kept(original, x)
 
 
 @pytest.mark.parametrize("kind", [TightCapacity, ChainOfSteps])

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from benchmarks import saved_memory
-from benchmarks.kinds import ExpertChoice
-from benchmarks.saved_memory import ChainOfSteps, TightCapacity
 from tests.corpus import kinds
+from tests.corpus.sized import ChainOfSteps, ExpertChoice, TightCapacity
 from tests.support.helpers import assert_close_gradients, gradients, never_waiting, no_fallback, rewritten
 from tests.support.idle import Steered, assert_same_gradients, tokens_for
+from tests.support.memory import MOST, saved_bytes
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -105,6 +104,6 @@ def test_a_step_that_recomputes_is_right_and_keeps_little(kind):
         torch.autograd.grad(f(x).square().sum(), [x, *m.parameters()]) for f, m in [(compiled, module), (original,) * 2]
     )
     assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
-    most = saved_memory.MOST * saved_memory.saved_bytes(original, lambda: original(x))[0]
-    assert saved_memory.saved_bytes(module, lambda: module(x))[0] <= most
-    assert saved_memory.saved_bytes(module, lambda: compiled(x))[0] <= most
+    most = MOST * saved_bytes(original, lambda: original(x))[0]
+    assert saved_bytes(module, lambda: module(x))[0] <= most
+    assert saved_bytes(module, lambda: compiled(x))[0] <= most

@@ -184,8 +184,10 @@ class _Verifier:
         """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
         are_distinct = usual.distinct or self.candidate.ids.distinct
         for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
-            with suppress(*[] if is_needed else [CannotRun, Undefined]):
+            if is_needed:
                 self._probe(probe, explains=False)
+            else:
+                self._passes(probe)
         try:
             skipping = find_skipping(self.finder, self.fusion)
         except Decline as decline:

@@ -53,7 +53,9 @@ from moe_compiler.lowering.verify.backwards import true_derivatives
 from moe_compiler.lowering.verify.drops import DropFinder, Run
 from moe_compiler.lowering.verify.gradients import check_grad_mode, why_untrainable
 from moe_compiler.lowering.verify.identify import identify, ranges_of, spec_of
+from moe_compiler.lowering.verify.idle_experts import find_skipping, probes_with_idle_experts
 from moe_compiler.lowering.verify.probes import Probe, Routings
+from moe_compiler.lowering.verify.saved_memory import must_recompute
 
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
@@ -188,7 +190,8 @@ class _Verifier:
             size_tests.append(apply(operator.le, rows, SHARED_EXPERT_TOKENS))
         if self.form.has_slot_for_each_expert:
             self._note_sparsity()
-        return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable())
+        untrainable = self._prepare_training(usual)
+        return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
 
     def _open_account(self, first: Run) -> None:
         """Probe the first routing again with more tokens, which shows the quantities that grow with them."""
@@ -242,6 +245,24 @@ class _Verifier:
             raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
         self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
         self.account.largest = counts
+
+    def _prepare_training(self, usual: Provenance) -> str:
+        """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
+        are_distinct = usual.distinct or self.candidate.ids.distinct
+        for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
+            if is_needed:
+                self._probe(probe, explains=False)
+            else:
+                self._passes(probe)
+        try:
+            skipping = find_skipping(self.finder, self.fusion)
+        except Decline as decline:
+            return decline.described
+        if skipping and not self.fusion.ops.skip_idle:
+            return "it skips idle experts, whose gradients a lowered graph cannot leave out"
+        recomputes = must_recompute(self.finder.runs, self.fusion, (usual, self.candidate.ids))
+        self._adjust(skipping=skipping, recomputes=recomputes)
+        return ""
 
     def _why_untrainable(self) -> str:
         functions = true_derivatives(self.module, self.example, self.regions[0])

@@ -11,12 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import moe_compiler
 from moe_compiler.lowering.schedule.choose import choose_forward
@@ -57,23 +54,6 @@ def assert_gives_the_stored_result(model, name):
     with no_fallback():
         torch.testing.assert_close(model(RESULTS["x"]), RESULTS[name], rtol=1e-4, atol=1e-5)
         assert fused_calls(model, RESULTS["x"]) == 2
-
-
-@pytest.fixture
-def as_rank():
-    """Joins a group whose collectives do nothing, so that one process can play each rank in turn."""
-
-    def join(rank, world):
-        leave()
-        dist.init_process_group("fake", rank=rank, world_size=world, store=FakeStore())
-        return init_device_mesh("cpu", (world,))
-
-    def leave():
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-    yield join
-    leave()
 
 
 def test_pickled_blocks_run_train_and_can_be_restored():

@@ -106,7 +106,8 @@ class CompressedTensors(Writer):
         packed = paired(matrix.codes) if storage.is_packed else matrix.codes.view(torch.uint8) ^ 0x80
         tensors = {f"{key}_packed": F.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32), scale: matrix.scales}
         if matrix.zeros is not None:
-            tensors[f"{key}_zero_point"] = paired((matrix.zeros.T + 8).to(torch.uint8), 8).view(torch.int32).T
+            zeros = paired((matrix.zeros.T + 8).to(torch.uint8), 8)  # a single group leaves it with an odd stride
+            tensors[f"{key}_zero_point"] = zeros.flatten().view(torch.int32).view(len(zeros), -1).T
         return tensors | {f"{key}_shape": torch.tensor(matrix.codes.shape, device="cpu")}
 
     def config(self, skipped: list[str]) -> dict[str, Any]:

@@ -179,3 +179,9 @@ def test_the_command_goes_by_the_quantization_config(tmp_path, capsys):
     assert run("dump", str(tmp_path), "--tokens", "1", "--out", str(tmp_path / "out"))[0] == 0
     assert "global_scales" in next((tmp_path / "out").glob("*/kernels_1.py")).read_text()
     assert "is quantised already" in run("explain", str(tmp_path), "--quantize", "int4")[1]
+
+
+def test_zero_points_for_a_single_group_are_saved(tmp_path):
+    plain = write_checkpoint(tmp_path, tiny(hidden=32, inner=32), "int4_zeros", others=False)
+    moe_compiler.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    assert_same_logits(moe_compiler.from_pretrained(tmp_path / "saved"), plain)

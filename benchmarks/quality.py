@@ -37,7 +37,7 @@ FORMATS = [
 def rounded(rows: torch.Tensor, activations: str) -> torch.Tensor:
     """As the GPU's 8-bit kernels round them: a CPU uses the weights alone."""
     groups = rows.float().unflatten(1, (-1, 128))
-    scale = groups.abs().amax(2, keepdim=True).clamp(min=1e-10) / (448 if activations == "fp8" else 127)
+    scale = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / (448 if activations == "fp8" else 127)
     steps = (groups / scale).to(torch.float8_e4m3fn).float() if activations == "fp8" else (groups / scale).round()
     return (steps * scale).flatten(1).to(rows.dtype)
 

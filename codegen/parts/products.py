@@ -124,7 +124,7 @@ def emit_quantize(source: Source, form: Format) -> None:
         return
     doc, tokens = "Each row in 8 bits, and its scale.", form.token_storage
     with source.kernel("quantize", ["values"], doc):
-        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / {float(tokens.largest)}")
+        source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / {float(tokens.largest)}")
         if form.power_of_two:
             source.add(
                 "scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)"

@@ -6,16 +6,13 @@ import warnings
 from dataclasses import replace
 from typing import overload
 
-import torch
 from torch import Tensor, nn
 
 from ..analysis.stores import names_of, store_of
 from ..api import ExampleInputs, prepare_libraries, replaceable_blocks, summarise
-from ..arguments import check_tensor
 from ..lowering.decline import Decline
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
-from ..lowering.ir.operands import FLOAT_DTYPES
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..report import Report
@@ -51,13 +48,7 @@ def quantize(  # type: ignore[misc]
     """
     form = rounding.make_format(format, group_size, activations, power_of_two_scales)
     if isinstance(model, Tensor):
-        check_tensor("model", model, ("E", "outputs", "inputs"), FLOAT_DTYPES)
-        if model.is_meta:
-            raise ValueError("model: expected a tensor with values, got one on the meta device")
-        if not model.numel() or not model.isfinite().all():
-            raise ValueError("model: expected finite weights, and no size 0")
-        values, scales = zip(*(rounding.quantize(matrix, form) for matrix in model.detach()), strict=True)
-        return torch.stack(values), torch.stack(scales)
+        return convert.quantized_stack("model", model, form)
 
     findings = replaceable_blocks(
         model, example_inputs, "quantise", lambda store: getattr(store, "form", None) == form, keeps_adapters=True

@@ -39,14 +39,25 @@ def attach_quantized(
 
 
 def quantized_stack(name: str, weights: Tensor, form: Format) -> tuple[Tensor, Tensor]:
-    """The values and the scales of the argument `name`, `[E, outputs, inputs]`. Meta weights give meta results."""
+    """Return the values and scales of the argument `name`, `[E, outputs, inputs]`. Meta weights give meta results."""
     check_tensor(name, weights, ("E", "outputs", "inputs"), FLOAT_DTYPES)
     if not weights.numel() or not (weights.is_meta or weights.isfinite().all()):
         raise ValueError(f"{name}: expected finite weights, and no size 0")
     values, scales = _allocated(weights, form, *weights.shape).values()
     for expert, matrix in enumerate(() if weights.is_meta else weights.detach()):
         values[expert], scales[expert] = rounding.quantize(matrix, form)
+    if not _stay_finite(values, scales, form, weights.shape[2], weights.dtype):
+        raise ValueError(f"{name}: some weights are so large that {form.name} rounds them beyond {weights.dtype}")
     return values, scales
+
+
+def _stay_finite(values: Tensor, scales: Tensor, form: Format, depth: int, dtype: torch.dtype) -> bool:
+    """Return whether all weights that a stack's values and scales stand for are finite in this dtype."""
+    if values.is_meta:
+        return True
+    largest = rounding.scale_values(scales, form.storage).abs().max().item() * -form.storage.least
+    matrices = each_expert({"w": values, "w_scale": scales}, "w", form, depth)
+    return largest <= torch.finfo(dtype).max or all(each.weights(form, dtype).isfinite().all() for each in matrices)
 
 
 def _allocated(like: Tensor, form: Format, experts: int, width: int, depth: int) -> dict[str, Tensor]:
@@ -64,8 +75,8 @@ def quantized(spec: BlockSpec, tensors: Sequence[Tensor], form: Format) -> dict[
         parts = _allocated(like, form, spec.experts, len(matmul.projections) * matmul.width, matmul.depth)
         for expert in range(0 if like.is_meta else spec.experts):
             parts[""][expert], parts["_scale"][expert] = rounding.quantize(_matrix(matrices, matmul, expert), form)
-        if not like.is_meta and not rounding.scale_values(parts["_scale"], form.storage).isfinite().all():
-            raise ValueError("its weights are not all finite")
+        if not _stay_finite(parts[""], parts["_scale"], form, matmul.depth, like.dtype):
+            raise ValueError(f"its weights are not all finite, or {form.name} would round some beyond {like.dtype}")
         result |= {f"w{suffix}{kind}": part for kind, part in parts.items()}
     return with_biases(spec, result, tensors)
 

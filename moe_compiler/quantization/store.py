@@ -18,7 +18,7 @@ from ..lowering.ir.operands import FLOAT_DTYPES, Operand
 from ..lowering.ir.stacked import stacked_spec
 from ..ops.experts import run_experts
 from ..ops.named_weights import as_cached_text
-from ..runtime import packed_cpu, rounding
+from ..runtime import packed_cpu, rounding, scale_range
 from .adapters import watch_for_tuners
 
 _MATRICES = ("w13", "w2")
@@ -147,7 +147,10 @@ class QuantizedWeights(Store):
         if given and (problem := self.why_not_loadable(header, given)):
             errors.append(f"{prefix.rstrip('.')}: {problem}")
             return
+        scale_range.forget()
         with self.unpacked() if given else nullcontext():
+            own = self.tensors
+            self._replace({name: own[name].float() for name in given if would_round(name, given[name], own[name])})
             super()._load_from_state_dict(state_dict | {prefix + _WITNESS: self._parameters[_WITNESS]}, prefix, *rest)
         if self._parameters[_WITNESS].device != self.tensors["w2"].device:  # type: ignore[union-attr]
             self.dtype = self.dtype
@@ -181,6 +184,13 @@ class QuantizedWeights(Store):
         self._pack()
         self.dtype = vars(self).pop("dtype", None) or self.dtype  # earlier releases kept it as an attribute
         watch_for_tuners()
+
+
+def would_round(name: str, given: Tensor, own: Tensor) -> bool:
+    """Return whether these are scales that would change if they were loaded into a store's own 16-bit tensor."""
+    if not name.endswith("_scale") or given.is_meta or given.dtype == own.dtype or own.dtype.itemsize != 2:
+        return False
+    return not torch.equal(given.to(own.dtype).to(given.dtype), given)
 
 
 def apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from . import tuned
 from .binding import Binding
 from .loader import Kernels, for_tma, uses_tf32
 from .repeats import Bound
+from .scale_range import ScaleCheck
 
 Tensors = Sequence[Tensor]
 Stage = tuple[Any, ...]  # a function of `programs`, and its further arguments
@@ -38,10 +39,12 @@ class Launcher:
         sizes = f"e{spec.experts}_k{spec.top_k}_h{spec.hidden}_i{spec.inner}"
         self.kernels = Kernels(f"moe_{sizes}_{dtype_name(spec.dtype)}", device)
         self._bindings: dict[Hashable, Binding] = {}
+        self._scale_check = ScaleCheck(spec)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         tokens, limit = x.shape[0], self._buckets[-1]
-        rows, (aligned, operands) = (x.contiguous(), ids.contiguous(), weights.contiguous()), self.operands(tensors)
+        rows = x.contiguous(), ids.contiguous(), weights.contiguous()
+        aligned, operands = self._operands_for(tokens)(tensors)
         options = bisect.bisect_left(self._buckets, min(tokens, limit)), aligned, uses_tf32(self.spec.dtype)
         if 0 < tokens <= limit:
             return self.kernels(self._forward_program, options, *rows, *operands, *(() if out is None else (out,)))
@@ -58,7 +61,7 @@ class Launcher:
             return None
         options = bisect.bisect_left(self._buckets, x.shape[0]), True, False
         bound = self.kernels.bound(self._forward_program, options, x, ids, weights, *self.operands(tensors)[1])
-        return bound and bound._replace(operands=self.operands)
+        return bound and bound._replace(operands=self._operands_for(x.shape[0]))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
         """`up` and `down` in one: the result, `pre`, the sorted pairs, and what each layer's backward may be given."""
@@ -106,6 +109,16 @@ class Launcher:
                 self._bindings.clear()
             binding = self._bindings[key] = Binding(self.spec, *key, self.device)
         return binding.aligned, binding.arguments(tensors)
+
+    def _operands_for(self, tokens: int) -> Callable[[Tensors], tuple[bool, Tensors]]:
+        """Return the form of `operands` for inference on so many tokens. Only the grouped matmuls limit the scales."""
+        uses_matvecs = tokens <= self._buckets[0] and not any(self.spec.terms)
+        return self.operands if uses_matvecs or not self.spec.format else self._operands_with_checked_scales
+
+    def _operands_with_checked_scales(self, tensors: Tensors) -> tuple[bool, Tensors]:
+        """Call the weights unaligned if their scales are extreme, since those kernels scale each weight in fp32."""
+        aligned, operands = self.operands(tensors)
+        return aligned and self._scale_check.fits(tensors), operands
 
     def _train(
         self, stage: Stage, layer: tuple[int, ...] | None, tensors: Tensors, weights: Tensor, *rows: Tensor

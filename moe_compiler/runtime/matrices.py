@@ -46,7 +46,7 @@ class Matrices:
         if form is None:
             matrix = self.read(segment.view, expert, width, matmul.depth)
             return matrix if matrix.dtype == self.spec.dtype else matrix.to(self.spec.dtype)
-        values, scales = (stacked[expert] for stacked in self._quantized(matmul, segment))
+        values, scales = (stacked[expert] for stacked in self.quantized(matmul, segment))
         values = packed_cpu.unpack(values) if form.packing else values
         projection = dict(matmul.projections)[segment.names[0]]
         zeros = self.read(projection.zeros, expert, *scales.shape) if projection.zeros else None
@@ -118,14 +118,14 @@ class Matrices:
     def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
         form, owner = self.spec.format, self._groups[segment.view.operand][0]
         packed = (
-            packed_cpu.PackedMatrices(*self._quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
+            packed_cpu.PackedMatrices(*self.quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
         )
         for expert, rows in inputs:
             product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # it has no gradient
             yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
 
-    def _quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
-        """All experts' values, and scales as `[E, blocks of rows, groups]`. A segment starts at its scales' row 0."""
+    def quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
+        """Return all experts' values, and scales as `[E, blocks of rows, groups]`. A segment starts at scale row 0."""
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
         assert form and projection.scales and not projection.first_row

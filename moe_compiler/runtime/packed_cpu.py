@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..lowering.ir.formats import BLOCK, INT4, Format
 from . import rounding
+from .torch_state import version_of
 
 _FEW_ROWS = 2  # only bf16 is vectorised; in other dtypes, more rows than this are quicker by dequantising
 _arm_packs = WeakIdKeyDictionary()
@@ -78,6 +79,8 @@ class PackedMatrices:
         form, (count, features), dtype = self._form, rows.shape, rows.dtype
         is_quick = dtype == torch.bfloat16 or (count <= _FEW_ROWS and dtype != torch.float64)
         bits = form.storage.cpu_matmul_bits
+        if bits and is_quick and dtype == torch.float16:  # it lacks the range for every scale, and for unscaled sums
+            rows = rows.float()
         if bits == 8 and is_quick and features % 64 == 0 and (values := self._values[expert]).is_contiguous():
             product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
             return (product * (self._scales[expert].T * 2**7)).to(dtype)  # the matmul would round the scales to 16 bits
@@ -86,8 +89,8 @@ class PackedMatrices:
         depth = form.padded(features)
         rows = rows.contiguous() if features == depth else F.pad(rows, (0, depth - features))
         if form.packing and is_quick:
-            scales = self._with_zeros[expert].to(dtype)
-            return torch._weight_int4pack_mm_for_cpu(rows, self._bytes[expert], form.group, scales)
+            scales = self._with_zeros[expert].to(rows.dtype)
+            return torch._weight_int4pack_mm_for_cpu(rows, self._bytes[expert], form.group, scales).to(dtype)
         if is_arm() and not form.packing and dtype != torch.float64 and depth % (form.group or depth) == 0:
             sizes = (form.group or depth, depth, self._scales.shape[1])
             packed = _arm_pack(self._values[expert], self._scales[expert], self._owner, *sizes)
@@ -97,7 +100,7 @@ class PackedMatrices:
 
 def _arm_pack(values: Tensor, scales: Tensor, owner: Tensor, group: int, depth: int, width: int) -> Tensor:
     """Kept beside the stored values: nothing gets those back out of it."""
-    version, place = 0 if owner.is_inference() else owner._version, (values.data_ptr(), scales.data_ptr())
+    version, place = version_of(owner), (values.data_ptr(), scales.data_ptr())
     if _arm_packs.get(owner, (None,))[0] != version:
         _arm_packs[owner] = version, {}
     packs = _arm_packs[owner][1]

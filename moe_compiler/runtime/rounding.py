@@ -13,6 +13,7 @@ from ..lowering.ir.sizes import ceil_div
 from ..lowering.ir.stacked import row_axis
 
 MAX_GROUP = 2**30  # kernels divide by it in 32 bits
+_FOR_ZEROS = 1e-30  # stands for the largest weight of a group of zeros, whose scale must not be 0
 _SCALE_CODES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 
 
@@ -90,11 +91,12 @@ def quantize(matrix: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     padded = F.pad(matrix.float(), (0, groups * group - depth, 0, row_blocks * storage.scale_rows - width))
     blocks = padded.reshape(row_blocks, storage.scale_rows, groups, group)
     if storage.fits_scales:
-        scales = _fitted_scales(blocks, storage).to(dtype)
+        scales = _without_underflow(_fitted_scales(blocks, storage), dtype)
     elif storage.scale_code:
         scales = _powers_of_two(blocks, storage)
     else:
-        scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / storage.largest
+        largest = blocks.abs().amax((1, 3), keepdim=True)
+        scales = (largest.where(largest != 0, _FOR_ZEROS) / storage.largest).clamp(min=torch.finfo(torch.float32).tiny)
         scales = (torch.exp2(scales.log2().ceil()) if form.power_of_two else scales).to(dtype)
     steps = blocks / scale_values(scales, storage)
     values = _encoded(steps.nan_to_num_(0).view(padded.shape)[:width, :columns], storage)
@@ -109,6 +111,12 @@ def _fitted_scales(blocks: Tensor, storage: WeightFormat) -> Tensor:
     largest = blocks.gather(3, blocks.abs().argmax(3, keepdim=True))
     steps = (blocks * (storage.least / largest)).nan_to_num_(0).round_().clamp_(storage.least, storage.largest)
     return (blocks * steps).sum(3, keepdim=True) / steps.square().sum(3, keepdim=True).clamp(min=1)
+
+
+def _without_underflow(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert scales to a dtype, and give its least number to those that would round to zero."""
+    least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    return scales.where(scales.abs() >= least, scales.sign() * least).to(dtype)
 
 
 def _powers_of_two(blocks: Tensor, storage: WeightFormat) -> Tensor:

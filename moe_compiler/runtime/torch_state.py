@@ -56,6 +56,11 @@ def is_on_default_stream(device: torch.device) -> bool:
     return device.type != "cuda" or not torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that grows with each change of the tensor in place, or 0 if it was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

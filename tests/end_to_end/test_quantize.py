@@ -9,9 +9,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 import moe_compiler
-from moe_compiler.quantization import convert
 from moe_compiler.runtime import packed_cpu as cpu
-from moe_compiler.runtime.rounding import make_format
 from tests.corpus.idioms import InterleavedClamped, MixesTokens, PlainMlpWithBias, WeightOnInput, WhereIndexAdd
 from tests.corpus.kinds import HIDDEN, _Block
 from tests.support.cases import assert_rows_close
@@ -248,10 +246,24 @@ def test_a_group_that_is_longer_than_a_row_is_the_row():
     assert torch.equal(*(each.state_dict()["fused_weights.w2_scale"] for each in (module, original)))
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@torch.no_grad()
+def test_int4_scales_beyond_fp16_load_into_a_model_in_fp16_and_keep_their_values():
+    wide = WhereIndexAdd(64, 32, experts=3).eval()
+    for expert in wide.experts:
+        expert.a.weight *= 2**-17
+    moe_compiler.quantize(wide, "int4")
+    moe_compiler.quantize(model := WhereIndexAdd(64, 32, experts=3).eval().half(), "int4")
+    model.load_state_dict(wide.state_dict())
+    for name in ("fused_weights.w13_scale", "fused_weights.w2_scale"):
+        assert torch.equal(model.state_dict()[name].float(), wide.state_dict()[name])
+    x = 2**8 * torch.randn(1, 1, 64).half()  # one token takes the CPU's packed matmul
+    assert_rows_close(model(x), wide(x.float()), 3e-3)
+
+
+@pytest.mark.parametrize("form", [*FORMATS, "mxfp4", "nf4"])
 def test_a_meta_tensor_gives_meta_values_and_scales(form):
     weight = torch.randn(2, 200, 300, dtype=torch.bfloat16)
-    got = convert.quantized_stack("model", weight.to("meta"), make_format(form, None, None, False))
+    got = moe_compiler.quantize(weight.to("meta"), form)
     want = moe_compiler.quantize(weight, form)
     assert [(each.shape, each.dtype, each.is_meta) for each in got] == [(e.shape, e.dtype, True) for e in want]
 

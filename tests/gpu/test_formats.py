@@ -5,7 +5,8 @@ import torch
 
 import moe_compiler
 from tests.support.cases import TOLERANCE, assert_rows_close, assert_slices_close
-from tests.support.quantized import FOUR_BITS, Quantized, QuantizedLayer
+from tests.support.helpers import never_waiting
+from tests.support.quantized import EXTREME_SCALES, FOUR_BITS, Quantized, QuantizedLayer, make_scales_extreme
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -64,6 +65,33 @@ def test_long_loops_over_mxfp4_repeat_exactly(activations):
         else:
             assert_rows_close(got, exact, 1.5e-2)
         assert all(torch.equal(layer(*inputs), got) for _ in range(40))
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(("format", "dtype", "change", "fits"), EXTREME_SCALES, ids=str)
+@torch.no_grad()
+def test_extreme_scales_are_right_and_are_checked_once(format, dtype, change, fits):
+    layer = QuantizedLayer(Quantized(format, experts=8, hidden=576, inner=320, dtype=dtype), "cuda")
+    layer(*layer.inputs(16))  # a verdict on the earlier scales must not outlive them
+    factor = make_scales_extreme(layer, *change)
+    for tokens in (1, 16, 150, 2000):  # matrix-vector kernels, and tiles of 16, 64 and 256 rows
+        x, *routing = layer.inputs(tokens)
+        got = layer(x := x * factor, *routing)
+        assert_rows_close(got, layer.reference(x, *routing), 2 * TOLERANCE[dtype])
+        with never_waiting():
+            repeats = [layer(x, *routing) for _ in range(10)]
+        assert all(torch.equal(each, got) for each in repeats)
+
+
+@pytest.mark.parametrize("change", [case[2] for case in EXTREME_SCALES if case[1] == torch.bfloat16], ids=str)
+def test_extreme_mxfp4_scales_with_fp8_activations_and_in_training(change):
+    case = Quantized("mxfp4", activations="fp8", experts=8, hidden=576, inner=320, dtype=torch.bfloat16)
+    layer = QuantizedLayer(case, "cuda")
+    factor, (x, ids, weights) = make_scales_extreme(layer, *change), layer.inputs(150)
+    exact = layer.reference(x := x * factor, ids, weights)
+    ours, theirs = ((each - exact).norm() for each in (layer(x, ids, weights), layer.reference(x, ids, weights, True)))
+    assert ours < 1.1 * theirs
+    assert_rows_close(layer(x, ids, weights.requires_grad_()), exact, 2 * TOLERANCE[torch.bfloat16])
 
 
 def test_gradients_at_the_sizes_of_gpt_oss():

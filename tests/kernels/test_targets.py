@@ -14,6 +14,7 @@ from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime import launch
 from moe_compiler.runtime.rounding import make_format
+from moe_compiler.runtime.scale_range import ScaleCheck
 from tests.support.cases import Case, Layer
 from tests.support.offline import compile_kernels, compile_training, spilled_bytes
 
@@ -138,6 +139,14 @@ def test_fp8_rows_that_are_shorter_than_a_group_compile_soundly():
     plain = Layer(Case(hidden=125, inner=72), "meta").spec
     kernels = compile_and_check(quantized_spec(plain, make_format("fp8_block", None, None, False)), "sm_90", 300)
     assert all(E4M3_CONVERSION.search(kernels[name].asm["ptx"]) for name in ("quantize_tokens", "up_matmul"))
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 16), (torch.float16, 4096)])
+def test_the_kernels_for_extreme_scales_compile_soundly(dtype, tokens, monkeypatch):
+    monkeypatch.setattr(ScaleCheck, "fits", lambda self, tensors: False)
+    plain = Layer(replace(QWEN, dtype=dtype), "meta").spec
+    kernels = compile_and_check(quantized_spec(plain, make_format("mxfp4", None, "fp8", False)), "sm_90", tokens)
+    assert not any("e4m3" in kernel.asm["ptx"] for kernel in kernels.values())
 
 
 WIDENED = [("int4", None, 64), ("mxfp4", None, 256), ("nf4", None, 4096), ("int8", None, 4096), ("mxfp4", "fp8", 4096)]

@@ -138,3 +138,37 @@ class QuantizedLayer:
         scale = 2 ** scale.log2().ceil() if self.case.power_of_two_scales else scale
         steps = (groups / scale).round() if self.case.format == "int8" else (groups / scale).to(torch.float8_e4m3fn)
         return (steps.double() * scale).flatten(1)[:, : rows.shape[1]]
+
+
+# The format, the tokens' dtype, what is done to the first matmul's scales, and whether the quick kernels can take them.
+EXTREME_SCALES = [
+    ("mxfp4", torch.bfloat16, ("times", -40), True),
+    ("mxfp4", torch.bfloat16, ("times", 50), True),
+    ("mxfp4", torch.bfloat16, ("times", -90), False),
+    ("mxfp4", torch.bfloat16, ("times", 90), False),
+    ("mxfp4", torch.bfloat16, ("zeros", -127), True),
+    ("mxfp4", torch.bfloat16, ("zeros", 48), True),
+    ("mxfp4", torch.bfloat16, ("zeros", 127), False),
+    ("mxfp4", torch.float16, ("zeros", -127), True),
+    ("mxfp4", torch.float16, ("zeros", 16), False),
+    ("int4", torch.float16, ("times", -10), False),
+    ("int4", torch.float16, ("zeros", 20), False),
+    ("nf4", torch.float16, ("zeros", -100), True),
+    ("nf4", torch.float16, ("zeros", 20), False),
+]
+
+
+def make_scales_extreme(layer, kind, exponent):
+    """Change a 4-bit layer's first scales in place, and return the factor for the tokens that makes up for it.
+
+    "times" multiplies all of them by `2^exponent`. "zeros" makes the first 128 inputs' weights zero, under that scale.
+    """
+    case, tensors = layer.case, layer.tensors
+    scales = tensors["w13_scale"] if case.format == "mxfp4" else tensors["w13_scale"].float()
+    tensors["w13_scale"] = scales
+    if kind == "times":
+        scales.copy_(scales.int() + exponent if case.format == "mxfp4" else scales * 2.0**exponent)
+        return 2.0**-exponent
+    tensors["w13"][:, 0] = {"mxfp4": 0x0808, "int4": 0x8888 - 2**16, "nf4": 0x7777}[case.format]
+    scales[:, : 2 if case.format == "nf4" else 4] = 127 + exponent if case.format == "mxfp4" else 2.0**exponent
+    return 1

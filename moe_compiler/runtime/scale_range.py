@@ -1,0 +1,97 @@
+"""Find out whether the quick kernels for 4-bit weights can take a block's scales.
+
+The grouped matmuls convert each scale to the tokens' 16-bit dtype, and scale two weights in one instruction. That is
+wrong for a scale that does not survive the conversion. Such blocks get the kernels for unaligned weights, which scale
+each weight in fp32. The matrix-vector kernels and the training kernels always do.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.matmuls import Matmul, down_matmul, segments, up_matmul
+from ..lowering.ir.sizes import ceil_div
+from . import rounding
+from .matrices import Matrices
+from .torch_state import version_of
+
+# In bf16, the kernels multiply an MXFP4 scale by 2^63. With fp8 activations, they sum relative to a row's largest scale
+# in fp32. Both are exact for scales from 1 / _BF16_LIMIT to _BF16_LIMIT.
+_BF16_LIMIT = 2.0**48
+_FP16_PRECISION, _FP16_LEAST_ERROR = 2.0**-11, 2.0**-25  # what rounding a weight to fp16 may cost in any case
+
+# By the memory of the scales, since callers may make a new view of it for each call.
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, bool]]] = weakref.WeakKeyDictionary()
+
+
+def forget() -> None:
+    """Have all scales checked again. Tensors that were made in inference mode do not count their changes."""
+    _verdicts.clear()
+
+
+class ScaleCheck:
+    """Checks the scales of one spec's weights. It waits for the device once for each set of values."""
+
+    def __init__(self, spec: BlockSpec) -> None:
+        self._spec, self._at_risk = spec, list[tuple[Matmul, int, int]]()
+        places = spec.group(range(spec.tensor_count))
+        for matmul in (up_matmul(spec), down_matmul(spec)):
+            projection = matmul.projections[0][1]
+            if projection.scales and _may_not_fit(spec, spec.operands[projection.scales.operand].dtype):
+                self._at_risk.append(
+                    (matmul, places[projection.weight.operand][0], places[projection.scales.operand][0])
+                )
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether the quick kernels compute these weights rightly."""
+        for matmul, values_at, scales_at in self._at_risk:
+            values, scales = tensors[values_at], tensors[scales_at]
+            if (known := _verdicts.get(storage := scales.untyped_storage())) is None:
+                known = _verdicts[storage] = {}
+            key = self, scales_at, scales.storage_offset()
+            state = version_of(scales), version_of(values), id(values.untyped_storage()), values.storage_offset()
+            if (entry := known.get(key)) is None or entry[0] != state:
+                if scales.is_cuda and torch.cuda.is_current_stream_capturing():
+                    return False  # nothing may wait for the device now
+                entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors)
+            if not entry[1]:
+                return False
+        return True
+
+
+def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
+    """Return whether scales that are stored in this dtype can lie beyond what the quick kernels take."""
+    form = spec.format
+    if not (form and form.storage.is_packed and form.group and spec.dtype.itemsize == 2):
+        return False
+    if form.storage.scale_code:
+        return form.storage.scale_code == "e8m0"
+    return spec.dtype == torch.float16 and stored != torch.float16
+
+
+@torch.no_grad()
+def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor]) -> bool:
+    form, matrices, (segment,) = spec.format, Matrices(spec, tensors), segments(matmul)
+    assert form
+    scales = rounding.scale_values(matrices.quantized(matmul, segment)[1], form.storage).float().abs()
+    if spec.dtype == torch.bfloat16:
+        too_large, too_small = scales > _BF16_LIMIT, scales < 1 / _BF16_LIMIT
+    else:
+        errors = (scales.half().float() - scales).abs()
+        too_large = ~errors.isfinite()
+        too_small = (errors > _FP16_PRECISION * scales) & (errors * -form.storage.least > _FP16_LEAST_ERROR)
+    if too_large.any():  # even in a group of zeros, which would give NaN
+        return False
+    # A scale that is too small does no harm to a group of zeros, and padding has many of those.
+    too_small = too_small[..., : ceil_div(matmul.depth, form.group)]
+    for expert in too_small.flatten(1).any(1).nonzero().flatten().tolist():
+        group_of_input = torch.arange(matmul.depth, device=scales.device) // form.group
+        if (too_small[expert][:, group_of_input] & (matrices.dense(matmul, segment, expert) != 0)).any():
+            return False
+    return True

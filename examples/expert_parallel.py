@@ -1,4 +1,4 @@
-"""Shard a model's experts over several processes, and compare it with the whole model.
+"""Shard a model's experts over several processes, train it, and compare it with the whole model.
 
     torchrun --nproc-per-node 2 examples/expert_parallel.py
 
@@ -21,6 +21,15 @@ def size_in_kib(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters()) // 1024
 
 
+def train_step(model: nn.Module, batches: list[torch.Tensor]) -> None:
+    """Take one clipped step on the mean loss of the batches. Nothing here knows that the experts are sharded."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    torch.stack([model(x).square().mean() for x in batches]).mean().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def main() -> None:
     device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -31,8 +40,11 @@ def main() -> None:
 
     moe_compiler.parallelize(model, mesh, record_load=True)
 
-    torch.manual_seed(1 + rank)  # and has tokens of its own
-    x = torch.randn(1, 20 + 7 * rank, 128, device=device, requires_grad=True)
+    batches = [torch.randn(1, 20 + 7 * each, 128, device=device) for each in range(mesh.size())]
+    train_step(nn.parallel.DistributedDataParallel(model), [batches[rank]])  # each rank has tokens of its own
+    train_step(whole, batches)
+
+    x = batches[rank].requires_grad_()
     got, want = ((out := each(x), *torch.autograd.grad(out.square().sum(), x)) for each in (model, whole))
     error = max((ours - theirs).norm() / theirs.norm() for ours, theirs in zip(got, want, strict=True))
     lines = [None] * mesh.size()

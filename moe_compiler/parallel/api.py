@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ..analysis.stores import STORE, Store, attach, store_of
-from ..api import ExampleInputs, replaceable_blocks, summarise
+from ..api import ExampleInputs, check_model, replaceable_blocks, summarise
 from ..arguments import check_count
 from ..lowering.decline import Decline
 from ..lowering.ir.block import BlockSpec
@@ -20,7 +20,6 @@ from ..lowering.paths import dotted, resolve
 from ..lowering.plan.block import Plan
 from ..quantization.store import QuantizedWeights
 from ..report import Report
-from ..runtime.torch_state import hide_from_ddp
 from ..search import Finding
 from . import placement as placements
 from . import shards
@@ -56,10 +55,17 @@ def parallelize(
         record_load: count each expert's tokens, for `expert_load`.
         example_inputs: as for `rewrite`.
 
+    Wrap the model in DistributedDataParallel or `fully_shard` afterwards, and it trains as one process would on the
+    data of all ranks.
+
     In the report, `fused` lists the blocks that were sharded, and `declined` those that were not, with a warning.
     """
     from . import store  # torch.distributed's checkpoints take a while to import
+    from .team import Team
 
+    check_model(model)
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("model: it is wrapped in DistributedDataParallel: call parallelize first, and wrap it then")
     expert_axis, inner_axis = _axes(device_mesh)
     if mode not in MODES:
         raise ValueError(f"mode: expected one of {', '.join(MODES)}, got {mode!r}")
@@ -70,7 +76,7 @@ def parallelize(
     ranks = [0 if axis is None else device_mesh.get_local_rank(axis) for axis in (expert_axis, inner_axis)]
     groups = [None if axis is None else device_mesh.get_group(axis) for axis in (expert_axis, inner_axis)]
     name = f"rank_{ranks[0] * sizes[1] + ranks[1]}_of_{sizes[0]}x{sizes[1]}"
-    team = store.Team(groups[0], groups[1], mode, max_tokens or 0, name)
+    team = Team(groups[0], groups[1], mode, max_tokens or 0, name, tuple(device_mesh.mesh.flatten().tolist()))
 
     def is_done(existing: Store | None) -> bool:
         return getattr(existing, "team", None) == team
@@ -85,17 +91,15 @@ def parallelize(
         raise ValueError(f"placement: {sorted(unknown, key=repr)[0]!r} is not the path of a block that can be sharded")
     layouts = [_layout(block, placement, sizes, ranks) for block in blocks]  # raises before anything is changed
 
-    try:
-        for block, (experts, share) in zip(blocks, layouts, strict=True):
-            if not is_done(store_of(module := block.module)):
-                sharded = store.ShardedWeights(*_source(block), team, experts, share, record_load)
-                saving = partial(module.register_state_dict_post_hook, store.save_original_keys)
-                loading = partial(module.register_load_state_dict_pre_hook, store.load_original_keys)
-                attach(module, sharded._apply(lambda tensor: tensor), saving, loading)
-    finally:  # also for the blocks that were sharded before an interruption
-        stores = [each for block in blocks if is_done(each := store_of(block.module))]
-        own = {id(parameter) for each in stores for parameter in each.parameters()}  # type: ignore[union-attr]
-        hide_from_ddp(model, [name for name, parameter in model.named_parameters() if id(parameter) in own])
+    for block, (experts, share) in zip(blocks, layouts, strict=True):
+        if not is_done(store_of(module := block.module)):
+            source, wholes = _source(block)
+            trained = {name for name, tensor in wholes.items() if tensor.requires_grad}
+            trained |= {f"{STORE}.{name}" for name, tensor in source.named_parameters() if tensor.requires_grad}
+            sharded = store.ShardedWeights(source, wholes, team, experts, share, record_load, trained)
+            saving = partial(module.register_state_dict_post_hook, store.save_original_keys)
+            loading = partial(module.register_load_state_dict_pre_hook, store.load_original_keys)
+            attach(module, sharded._apply(lambda tensor: tensor), saving, loading)
     if (report := summarise(findings)).declined:
         warnings.warn(f"moe-compiler did not shard every block: {report}", stacklevel=2)
     return report

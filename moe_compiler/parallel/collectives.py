@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 Sizes = list[int] | None  # rows for each rank; None is equal parts
+Value = TypeVar("Value")
 
 
 class _Exchange(torch.autograd.Function):
@@ -59,3 +61,17 @@ def summed(part: Tensor, group: ProcessGroup) -> Tensor:
 def shared(whole: Tensor, group: ProcessGroup) -> Tensor:
     """Mark a value that all ranks have, and use for a part of the work: its gradient is their sum."""
     return _Shared.apply(whole, group) if torch.is_grad_enabled() and whole.requires_grad else whole
+
+
+def gathered(own: Tensor, group: ProcessGroup) -> list[Tensor]:
+    """Return each rank's tensor, with no gradient. They have one shape."""
+    parts = [own.new_empty(own.numel()) for _ in range(group.size())]
+    dist.all_gather(parts, own.detach().reshape(-1), group)
+    return [each.view(own.shape) for each in parts]
+
+
+def gathered_objects(own: Value, group: ProcessGroup) -> list[Value]:
+    """Return each rank's Python value. It waits for the device."""
+    parts = [own] * group.size()
+    dist.all_gather_object(parts, own, group)
+    return parts

@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch.utils.hooks import RemovableHandle
 
+from ..analysis.replicas import real
 from ..analysis.stores import STORE, Store, store_of
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import Operand
 from ..ops.experts import run_experts
 from ..ops.named_weights import as_cached_text
-from ..quantization.store import QuantizedWeights, apply_to_bytes
-from . import modes, shards
+from ..quantization.store import QuantizedWeights, apply_to_bytes, would_round
+from ..runtime import scale_range
+from . import data_parallel, modes, privates, shards
 from .checkpoints import Pieces
 from .collectives import shared, summed
+from .optimizers import watch_optimizers
 from .placement import Placement
-
-
-@dataclass(frozen=True)
-class Team:
-    """The ranks that share a block, and how."""
-
-    experts: ProcessGroup | None
-    inner: ProcessGroup | None
-    mode: str
-    max_tokens: int
-    name: str  # of this rank's place
-
-    def __deepcopy__(self, memo: Any) -> Team:
-        return self
+from .team import Team
 
 
 class ShardedWeights(Store):
@@ -51,8 +41,9 @@ class ShardedWeights(Store):
         placement: Placement,
         share: shards.Share,
         records: bool,
+        trained: Container[str],
     ) -> None:
-        """`wholes` are the tensors to cut, by their keys in the block's state dict."""
+        """`wholes` are the tensors to cut, by their keys in the block's state dict. Those in `trained` train."""
         super().__init__(source.spec, source.names, source.dtype)
         self.team, self.placement, self.records = team, placement, records
         self.share = (share.experts, share.inner.start, share.inner.stop, share.has_last_bias)
@@ -61,16 +52,28 @@ class ShardedWeights(Store):
         self.wholes = {key: torch.empty_like(tensor.detach(), device="meta") for key, tensor in wholes.items()}
         self._tables: dict[torch.device, Tensor] = {}
         self.load: Tensor | None = None  # tokens for each expert, and then slots with none
+        self.averaging: data_parallel.Averaging | None = None
+        self._has_trained = False
+        self._gradient_hooks: list[RemovableHandle] = []
         self.add_module(team.name, local := nn.Module())
 
         form, like = self.options and Format(*self.options), next(iter(wholes.values()))
-        layouts, self.pieces = shards.cut(BlockSpec.parse(self.spec), self.wholes, self.names, form, share)
-        trains = any(tensor.requires_grad for tensor in wholes.values())
+        spec = BlockSpec.parse(self.spec)
+        layouts, self.pieces = shards.cut(spec, self.wholes, self.names, form, share)
+        # All ranks must agree on what trains, so that goes by the whole block and not by this rank's share.
+        everything = shards.Share(tuple(range(spec.experts)), range(spec.inner), True)
+        keys: dict[str, list[str]] = {}
+        for piece in shards.cut(spec, self.wholes, self.names, form, everything)[1]:
+            keys.setdefault(piece.local, []).append(piece.key)
+        trains = {name: [key in trained for key in group] for name, group in keys.items()}
+        self._frozen_among_trained = [
+            key for name, group in keys.items() for key in group if any(trains[name]) and key not in trained
+        ][:1]
         for name, (shape, dtype) in layouts.items():
-            keys = [piece.key for piece in self.pieces if piece.local == name]
-            requires_grad = any(wholes[key].requires_grad for key in keys) if keys else trains and not form
-            local.register_parameter(name, nn.Parameter(like.new_empty(shape, dtype=dtype), requires_grad))
+            local.register_parameter(name, nn.Parameter(like.new_empty(shape, dtype=dtype), any(trains[name])))
         self.fill(wholes)
+        privates.hide_from_fsdp(self)
+        watch_optimizers()
 
     @property
     def tensors(self) -> dict[str, Any]:
@@ -79,8 +82,8 @@ class ShardedWeights(Store):
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         team, local, table = self.team, functools.partial(self._run_local, spec), self._table(x.device)
         experts, has_replicas = table.shape[1] - 1, table.shape[2] > 1
-        if has_replicas and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors.values()):
-            raise RuntimeError("replicas of an expert would drift apart in training: freeze them, or use no_grad()")
+        if torch.is_grad_enabled():
+            self._check_training(x, has_replicas)
         ids = ids.long()
         chosen = torch.where((ids >= 0) & (ids < experts), ids, experts)
         if self.records and self.load is not None:
@@ -95,6 +98,29 @@ class ShardedWeights(Store):
         if team.mode == "decode":
             return modes.decode(x, routes, local, team.experts, team.max_tokens)
         return (modes.replicated if team.mode == "replicated" else modes.all_to_all)(x, routes, local, team.experts)
+
+    def _check_training(self, x: Tensor, has_replicas: bool) -> None:
+        """Raise if training through this call would not give what one process gives."""
+        trains = any(tensor.requires_grad for tensor in self.tensors.values())
+        if trains and has_replicas:
+            raise RuntimeError("replicas of an expert would drift apart in training: freeze them, or use no_grad()")
+        if trains and self._frozen_among_trained:
+            raise RuntimeError(
+                f"`{self._frozen_among_trained[0]}` is frozen, but shares a sharded parameter with weights that train: "
+                "freeze all of them or none before `parallelize`, or use no_grad()"
+            )
+        if (trains or x.requires_grad) and not torch.compiler.is_compiling() and not self._has_trained:
+            data_parallel.check_first_step(self, x)
+            self._has_trained = True
+
+    def originals(self) -> dict[str, Tensor]:
+        """Return the replaced weights on the meta device, in the dtype that any `fully_shard` would cast them to."""
+        fsdp = privates.fsdp_around(real(self))
+        dtype = (fsdp and fsdp.param_dtype) or self.dtype
+        return {
+            name: torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="meta")
+            for name, like in super().originals().items()
+        }
 
     def _run_local(self, spec: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         group, tensors = self.team.inner, self.tensors
@@ -143,6 +169,14 @@ class ShardedWeights(Store):
     @torch.no_grad()
     def fill(self, given: dict[str, Tensor]) -> None:
         """From whole tensors, or from this rank's own pieces."""
+        scale_range.forget()
+        for key, source in given.items():
+            parts = source.boxes.values() if isinstance(source, Pieces) else [source]
+            if self.options and any(would_round(key, part, self.wholes[key]) for part in parts):
+                raise ValueError(
+                    f"{key} is {source.dtype}, and would be rounded to {self.wholes[key].dtype}: "
+                    "load these weights before `parallelize`"
+                )
         for key, boxes in self.boxes().items():
             for corner, box in boxes.items() if key in given else ():
                 source, place = given[key], tuple(slice(n, n + size) for n, size in zip(corner, box.shape, strict=True))
@@ -155,7 +189,20 @@ class ShardedWeights(Store):
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=next(self.parameters()).device)).dtype
         super()._apply(functools.partial(apply_to_bytes, fn, dict(self.tensors)) if self.options else fn)
         self._table(next(self.parameters()).device)  # now, since a first call may be under a CUDA graph or a compiler
+        self._watch_gradients()  # the parameters may be new ones
         return self
+
+    def _watch_gradients(self) -> None:
+        for handle in self._gradient_hooks:
+            handle.remove()
+        self._gradient_hooks = data_parallel.watch_gradients(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_gradient_hooks": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._watch_gradients()  # a copy of a parameter has no hooks
 
 
 def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:

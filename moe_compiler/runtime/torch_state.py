@@ -87,11 +87,6 @@ def below_autograd() -> AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
-def hide_from_ddp(model: Any, names: list[str]) -> None:
-    """DistributedDataParallel would overwrite these parameters with rank 0's, and average their gradients."""
-    model._ddp_params_and_buffers_to_ignore = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
-
-
 def constant_when_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

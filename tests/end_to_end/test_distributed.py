@@ -8,7 +8,8 @@ import time
 import pytest
 import torch
 
-from moe_compiler import balance
+from moe_compiler import balance, parallelize
+from tests.corpus.idioms import WhereIndexAdd
 
 LIMIT_SECONDS = 240
 ANY_WORLD = [
@@ -59,6 +60,35 @@ def test_four_ranks_and_then_two_that_load_their_checkpoint(tmp_path):
     ]
     data_parallel = "data_parallel_ranks_that_use_different_experts"
     run_ranks(2, tmp_path, ["loading_at_another_world_size", data_parallel, *on_two, *ANY_WORLD])
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_four_ranks_train_as_one_process_does_on_all_their_data(tmp_path):
+    checks = [
+        "uneven_placement_without_a_wrapper_and_under_ddp",
+        "decode_with_tensor_parallelism_under_ddp",
+        "replicated_tokens_in_two_meshes_under_ddp",
+        "two_meshes_under_fully_shard",
+        "mixed_precision_and_summed_gradients_under_hybrid_sharding",
+    ]
+    run_ranks(4, tmp_path, checks, "tests.support.training_ranks")
+
+
+def test_training_raises_if_only_some_experts_are_frozen(as_rank):
+    model, x = WhereIndexAdd(experts=2), torch.randn(1, 3, 32)
+    model.experts[1].requires_grad_(False)
+    parallelize(model, as_rank(0, 2), mode="replicated")  # this rank has only the other expert
+    with pytest.raises(RuntimeError, match=r"`experts\.1\.\w\.weight` is frozen"):
+        model(x)
+    assert model.requires_grad_(False)(x).shape == x.shape
+
+
+def test_training_raises_if_ddp_came_before_parallelize(as_rank):
+    mesh, model = as_rank(0, 1), WhereIndexAdd(experts=2)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+    parallelize(model, mesh)
+    with pytest.raises(RuntimeError, match="wrapped in DistributedDataParallel before"):
+        wrapped(torch.randn(1, 3, 32))
 
 
 @pytest.mark.parametrize("seed", range(5))

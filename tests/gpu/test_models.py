@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import moe_compiler
 from tests.corpus.idioms import InterleavedClamped, LoopOverHit, SortSplit
@@ -100,6 +102,25 @@ def test_each_mode_on_one_nccl_rank_and_decode_in_a_graph(one_rank):
             graph.replay()
             torch.testing.assert_close(out, original(x), atol=1e-3, rtol=4e-3)
     graph.reset()  # NCCL cannot shut down while a graph holds it
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("wrapper", ["ddp", "fully_shard"])
+def test_sharded_experts_train_under_a_wrapper_with_clipping_and_a_scaler(wrapper, options, one_rank):
+    original, x = LoopOverHit(64, 96).cuda(), torch.randn(1, 200, 64, device="cuda")
+    moe_compiler.parallelize(module := copy.deepcopy(original), one_rank)
+    wrapped = DistributedDataParallel(module) if wrapper == "ddp" else fully_shard(module, mesh=one_rank)
+    for each in (wrapped, original):
+        optimizer, scaler = torch.optim.AdamW(each.parameters(), 1e-2, eps=1e-3, **options), torch.amp.GradScaler()
+        for _ in range(2):
+            optimizer.zero_grad()
+            scaler.scale(each(x).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(each.parameters(), 1e-3)
+            scaler.step(optimizer)
+            scaler.update()
+    with torch.no_grad():
+        torch.testing.assert_close(wrapped(x), original(x), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

@@ -55,7 +55,7 @@ def probes_with_idle_experts(
         for expert in everyone[:2]:
             yield Probe("one expert in every slot", 2, torch.full((6, top_k), expert)), False
     if not (form.has_ids and fusion.ids_in_range):
-        yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices)), False
+        yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
 
 
 def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:

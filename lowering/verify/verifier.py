@@ -179,6 +179,7 @@ class _Verifier:
         for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
             with suppress(*[CannotRun] * (not is_needed)):
                 self._probe(probe)
+        self._probe_idle_experts(usual)
         with _conclusively(), self._blaming(first.region):
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
@@ -246,14 +247,16 @@ class _Verifier:
         self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
         self.account.largest = counts
 
-    def _prepare_training(self, usual: Provenance) -> str:
-        """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
+    def _probe_idle_experts(self, usual: Provenance) -> None:
         are_distinct = usual.distinct or self.candidate.ids.distinct
         for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
             if is_needed:
                 self._probe(probe, explains=False)
             else:
                 self._passes(probe)
+
+    def _prepare_training(self, usual: Provenance) -> str:
+        """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
         try:
             skipping = find_skipping(self.finder, self.fusion)
         except Decline as decline:

@@ -61,6 +61,11 @@ def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a number that grows with each change of the tensor in place, or 0 if it was made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -85,11 +90,6 @@ def free_saved_tensors(ctx: Any) -> None:
 def below_autograd() -> AbstractContextManager[None]:
     """Inside an op's own autograd kernel, calling the op again reaches the next kernel."""
     return torch._C._AutoDispatchBelowAutograd()
-
-
-def hide_from_ddp(model: Any, names: list[str]) -> None:
-    """DistributedDataParallel would overwrite these parameters with rank 0's, and average their gradients."""
-    model._ddp_params_and_buffers_to_ignore = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
 
 
 def constant_when_compiling(function: Function) -> Function:

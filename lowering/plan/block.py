@@ -94,6 +94,10 @@ def lower_block(
             proposals = propose_slabs(module, trace) if takes_slabs else propose(module, trace, sample.counts, extent)
         with declining(Decline):
             verified = first_verified(module, on, proposals, ops, usual)
+            if on.grad != example.grad and any(
+                each.trace.seen.asks(torch.is_grad_enabled) for each in verified.regions
+            ):
+                verified = first_verified(module, on := example, proposals, ops, usual)  # only some sizes ask
             if Extent.ROUTER not in extent:
                 return _finish(module, example, verified, verified.graph, extent, block)
             plan = _finish(module, example, verified, graph := _with_router(verified, on, ops), extent, block)

@@ -369,11 +369,13 @@ class Account:
         ways = branches.within(lambda shape: math.prod(shape) <= most and self._can_have(shape))
         for way, shapes in ways.items():
             if not way == branches.way(self._first.counts) == branches.way(self.largest):
-                shape = max(shapes, key=lambda each: (math.prod(each), each[-1]))
-                for index, probe in enumerate(self._routings.every_expert_at(shape)):
-                    self._want(("every expert", shape, index), probe)
-                self._want_alike(shape, each_expert=len(self._routings.groups) <= FEW_GROUPS)
-                self._want_alike(min(shapes, key=math.prod), each_expert=False)
+                shapes.sort(key=lambda each: (math.prod(each), each[-1]))
+                enough = next((each for each in shapes if math.prod(each) >= math.prod(self._first.counts)), shapes[-1])
+                for index, probe in enumerate(self._routings.every_expert_at(enough)):
+                    self._want(("every expert", enough, index), probe)
+                is_few = len(self._routings.groups) <= FEW_GROUPS
+                self._want_alike(shapes[0], each_expert=is_few)
+                self._want_alike(shapes[-1], each_expert=is_few and self.capacity is not None)
         self.size_tests += branches.guard(list(ways))
 
     # The probes that the claims rest on.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.ghost import Op
@@ -9,12 +11,18 @@ from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, facts, query, 
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import Region, is_alias
+from moe_compiler.lowering.paths import Path, dotted
 
 _GRADIENT_OPTIONS = ("padding_idx", "scale_grad_by_freq", "sparse", "sparse_grad")
 
 
-def why_untrainable(region: Region, trusts_zeros: bool, true_derivatives: set[type]) -> Decline | None:
-    """The autograd functions in `true_derivatives` may be differentiated like any other code."""
+def why_untrainable(
+    region: Region, tensors: Sequence[Path], trusts_zeros: bool, true_derivatives: set[type]
+) -> Decline | None:
+    """Say why the fused op, which takes `tensors`, would give other gradients than the region, or return None.
+
+    The autograd functions in `true_derivatives` may be differentiated like any other code.
+    """
     flow = Dataflow(region.trace)
     for call in region.inlined:
         if call.function and call.marker and call.function not in true_derivatives:
@@ -43,8 +51,11 @@ def why_untrainable(region: Region, trusts_zeros: bool, true_derivatives: set[ty
         return stops(view) or any(is_cut_off(read) for read in view.all_input_nodes[:1] if is_alias(read, view))
 
     edges = [edge for edge in (region.x, *region.edges.weights, region.edges.base) if edge]
-    inside = set(region.nodes)
+    inside, fused = set(region.nodes), set(tensors)
     for node in _floating_sources(region.out, inside):
+        if node in inside and (path := facts(node).path) and "_parameters" in path and path not in fused:
+            reason = f"`{dotted(path)}` adds nothing to its result, but gets a gradient of zeros"
+            return Decline(reason, facts(next(iter(node.users))).source)
         edge = next((edge for edge in edges if is_alias(node, edge)), None) if node not in inside else None
         if is_cut_off(node) != is_cut_off(edge) if edge else stops(node):
             return Decline("it stops a gradient inside its experts", facts(node).source)

@@ -105,10 +105,13 @@ def around_capacity(
 
     for batch, extra, levels in ((1, 1, 64), (3, 0, 4), (2, 5, 64), (1, 2 * least + 7, 64)):
         yield crowd(everyone[: top_k + (batch == 3)], batch, min(least + extra, MAX_CROWD_TOKENS // batch), levels)
-    if region.weights and (tests := finder.weight_tests):  # does a pair that is too light take up a place?
-        values = [*_neighbours(tests, tensor(region.weights).dtype), *passing(tests)[:24]]
+    tests = finder.weight_tests if region.weights else []
+    if tests or region.edges.mask:  # these show whether a pair that fails a test takes up a place
         probe = crowd(everyone[:top_k], 1, min(2 * least + 7, MAX_CROWD_TOKENS))
-        yield replace(probe, weights=routings.drawing(values))
+        if region.weights and tests:
+            values = [*_neighbours(tests, tensor(region.weights).dtype), *passing(tests)[:24]]
+            yield (probe := replace(probe, weights=routings.drawing(values)))
+        yield replace(probe, ids=probe.ids[:1].repeat(len(probe.ids), 1))  # which overfills each slot too
     if not (limit := fusion().drops.limit) or region.layout.form is Form.LISTS:
         return
     if isinstance(limit.source, int):

@@ -269,7 +269,10 @@ class _Verifier:
 
     def _why_untrainable(self) -> str:
         functions = true_derivatives(self.module, self.example, self.regions[0])
-        declines = (why_untrainable(region, self.reading.trusts_zeros, functions) for region in self.regions)
+        declines = (
+            why_untrainable(region, self.fusion.tensors, self.reading.trusts_zeros, functions)
+            for region in self.regions
+        )
         return next((decline.described for decline in declines if decline), "")
 
     def _begin(self, ops: Ops) -> Run:
@@ -499,6 +502,9 @@ class _Verifier:
                 raise Decline(f"it rounds values to {dtype_name(lossy.pop())}")
             if tensor(region.result).dtype != spec.out_dtype:
                 raise Decline("it takes another path")
+            has_own_strides = min(tensor(region.result).shape) > 1 and run.has_usual_ids and any(run.lifted.mixtures)
+            if has_own_strides and strides_of_result(region) != self.fusion.strides:
+                raise Decline("the strides of its result depend on sizes or routing")
             known = self.finder.runs[0].lifted.weight_tests if self.finder.runs else run.lifted.weight_tests
             if any(test.constant and test not in known for test in run.lifted.weight_tests):
                 raise Decline("its threshold on the routing weights varies")

@@ -73,6 +73,18 @@ def overwrites_saved_tensor(outcome):
     return "modified by an inplace operation" in str(outcome.backward_error)
 
 
+def ran_no_expert(want, got):
+    """Tell whether every pair was dropped, so that the original's result is zeros with no history.
+
+    The fused block could know that only by waiting for the device, so its result has a history as always.
+    """
+    pairs = [(value, got.results.get(name)) for name, value in want.results.items() if torch.is_tensor(value)]
+    differing = [
+        value for value, other in pairs if torch.is_tensor(other) and value.requires_grad != other.requires_grad
+    ]
+    return bool(differing) and not any(value.requires_grad or value.any() for value in differing)
+
+
 def differences(want, got, tolerance):
     """Yield the kind and a description of each difference between two outcomes."""
     if want.error or got.error:
@@ -81,6 +93,8 @@ def differences(want, got, tolerance):
     values = [("result", each) for each in mismatches(want.results, got.results, tolerance, floor=0.01)]
     values += [("effect", each) for each in mismatches(want.effects, got.effects, tolerance, floor=0.01)]
     yield from values
+    if ran_no_expert(want, got):
+        return
     for name, value in want.results.items():
         other = got.results.get(name)
         if torch.is_tensor(value) and torch.is_tensor(other) and value.shape == other.shape:

@@ -16,7 +16,7 @@ import torch
 
 import moe_compiler
 from tests.fuzz.calls import arguments, calls_for
-from tests.fuzz.compare import differences, mismatches, overwrites_saved_tensor
+from tests.fuzz.compare import differences, mismatches, overwrites_saved_tensor, ran_no_expert
 from tests.fuzz.mutants import Mutant, built, example_call, make_mutant
 from tests.fuzz.observe import copied, copy_state, observe, state_of
 
@@ -98,6 +98,8 @@ def _run(mutant, folder, device, rewrite, nudge):
                 found = []
             verdict.counts["calls"] += 1
             verdict.counts["calls whose original overwrites what its backward needs"] += overwrites_saved_tensor(want)
+            if not (want.error or got.error):
+                verdict.counts["calls that drop every pair, and yet have a history"] += ran_no_expert(want, got)
             for kind, text in found:
                 verdict.differences.setdefault(kind if all(call.shape) else f"{kind} at 0 tokens", (call, text))
             if found or want.error:

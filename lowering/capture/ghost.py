@@ -41,6 +41,7 @@ VALUE_SHAPED = {
 }
 _NEED_VALUES = {*VALUE_SHAPED, aten._local_scalar_dense, aten.equal, aten.allclose}
 _MATMULS = {aten.mm, aten.addmm, aten.bmm}
+_SCATTERS = {"index_put", "index_put_impl", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"}
 _MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
@@ -236,6 +237,10 @@ class GhostMode(TorchDispatchMode):
             return self._without_running(call)
         if packet in _MATMULS and len(dtypes := {str(operand.tensor.dtype) for operand in inputs}) > 1:
             raise TypeError(f"a matmul of {' and '.join(sorted(dtypes))}")  # meta kernels allow it
+        if packet.__name__.strip("_") in _SCATTERS:  # as they do this
+            floats = {each.tensor.dtype for each in inputs if each.tensor.is_floating_point() and each.tensor.dim()}
+            if len(floats) > 1:
+                raise RuntimeError(f"`{packet.__name__}` of {' and '.join(sorted(map(str, floats)))}")
         if call.is_random and not (seeded := _with_generator(call, self.random)):
             return self._without_values(call, self._infer(call))
         call = seeded if call.is_random and seeded else call

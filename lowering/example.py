@@ -131,7 +131,7 @@ class Example:
     @property
     def token_count(self) -> Expression:
         """Express the number of tokens in the sizes of the argument that holds them."""
-        counts = [Count(axes) for axes in self.growth[self.main] if axes]
+        counts: list[Expression] = [Count(axes) for axes in self.growth[self.main] if axes]
         return functools.reduce(functools.partial(apply, operator.mul), counts) if counts else 1
 
     @property

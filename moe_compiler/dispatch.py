@@ -122,14 +122,17 @@ def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) 
             with path.modes():
                 return _run_plan(module, (path.plan, path.weights if weights is None else weights), values, False)
         if store_of(module) is None:
-            return _leave_to_the_loop(module, state, run, path.reason)
+            _leave_to_the_loop(module, state, run, path.reason)
+            return None
         checkpoint = None  # its weights have moved into a store since, so there is no loop to run
     chosen, reason = _choose(module, state, run, values, keywords, is_compiling)
     if checkpoint:
-        checkpointing.record(checkpoint[0], (id(module), run), *chosen or (None, None), reason)
+        plan, weights = chosen or (None, None)
+        checkpointing.record(checkpoint[0], (id(module), run), plan, weights, reason)
     if chosen:
         return _run_plan(module, chosen, values, is_compiling)
-    return _leave_to_the_loop(module, state, run, reason)
+    _leave_to_the_loop(module, state, run, reason)
+    return None
 
 
 def _choose(

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture import contractions, trace
+from moe_compiler.lowering.capture.containers import Containers
 from moe_compiler.lowering.capture.ghost import Argument, Ghost, GhostMode, Op, aten, leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.library import is_user_file
@@ -59,7 +60,7 @@ class Recorder(TorchFunctionMode, Listener):
         self.names_writes = False
         self.refusal: Exception | None = None  # the last error that a torch call raised
         self._errors: list[Effect] = []  # if the run ends well, the code has caught them
-        self._stored_containers: list[tuple[Any, Any, Effect]] = []  # each with its contents when it was stored
+        self._containers = Containers(self.sandbox.origin_of)
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
@@ -119,16 +120,11 @@ class Recorder(TorchFunctionMode, Listener):
 
     def finish(self, result: Any) -> None:
         """Record the output, and note the effects that only show at the end of the run."""
-        effects = self.sandbox.seen.effects
         with outside():
             self._add("output", "output", self._as_arguments(result))
-            returned = Effect(self.call, "it hands on one list or dict under two names", None)
-            given = [*self._stored_containers, *((each, _contents(each), returned) for each in _containers(result))]
-            names = Counter(id(container) for container, *_ in given)
-            for container, contents, effect in given:
-                if names[id(container)] > 1 or not _are_the_same(contents, _contents(container)):
-                    effects.append(effect)
-        effects += self._errors
+            reason = "it hands on a list or dict that has other uses too, or is of a class of its own"
+            self._containers.watch(result, Effect(self.call, reason, None))
+            self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Ghost:
         with outside():
@@ -140,10 +136,8 @@ class Recorder(TorchFunctionMode, Listener):
     def assign(self, path: Path, value: Any) -> None:
         with outside():
             facts(self._add("call_function", trace.assignment, value)).path = path
-            # A plan builds a new list or dict for each use, with the items that it has here.
-            reason = f"it stores a list or dict in `{dotted(path)}`, and goes on to fill or use it"
-            effect = Effect(self.call, reason, current_line())
-            self._stored_containers += [(each, _contents(each), effect) for each in _containers(value)]
+            reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
+            self._containers.watch(value, Effect(self.call, reason, current_line()))
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.observer:
@@ -210,9 +204,10 @@ class Recorder(TorchFunctionMode, Listener):
         facts(next(iter(reversed(self.graph.nodes)))).escapes = True
         return bool(outcome)
 
-    def escape(self, scalar: Scalar) -> Any:
+    def escape(self, scalar: Scalar, is_key: bool = False) -> Any:
+        """Record that Python takes a number as a plain one. With `is_key`, it looks the number up in a set or dict."""
         with outside():
-            node = self._add("call_function", trace.escape, scalar)
+            node = self._add("call_function", trace.escape, scalar, is_key=is_key)
         facts(node).value, facts(node).escapes = scalar.value, True
         return scalar.value
 
@@ -403,25 +398,6 @@ class Recorder(TorchFunctionMode, Listener):
                     source = SourceLine(code.co_filename, frame.f_lineno)
             frame = caller
         return tuple(site[::-1]), tuple(invocations[::-1]), source
-
-
-def _containers(value: Any) -> list[Any]:
-    """List the lists and dicts that the code has made, at any depth of a value."""
-    if type(value) not in (tuple, list, dict) and not dataclasses.is_dataclass(real_class(type(value))):
-        return []
-    own = [] if type(value) is tuple else [value]
-    return [*own, *(inner for item in _contents(value) for inner in _containers(item))]
-
-
-def _contents(container: Any) -> list[Any]:
-    if type(container) in (tuple, list):
-        return list(container)
-    items = container if type(container) is dict else object.__getattribute__(container, "__dict__")
-    return [*items, *items.values()]
-
-
-def _are_the_same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _span(frame: FrameType) -> Any:

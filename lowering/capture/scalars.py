@@ -18,7 +18,7 @@ import torch
 class Listener(Protocol):
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
-    def escape(self, scalar: Scalar) -> Any: ...
+    def escape(self, scalar: Scalar, is_key: bool = False) -> Any: ...
     def array_item(self, array: torch.fx.Node, value: int) -> Any: ...
 
 
@@ -36,7 +36,7 @@ class Scalar:
         return float(self.listener.escape(self))
 
     def __hash__(self) -> int:
-        return hash(self.listener.escape(self))
+        return hash(self.listener.escape(self, is_key=True))
 
     def __format__(self, specification: str) -> str:
         return format(self.listener.escape(self), specification)

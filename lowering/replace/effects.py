@@ -15,11 +15,18 @@ from moe_compiler.lowering.paths import dotted
 
 
 def lasting_storages(region: Region) -> set[int]:
-    """Collect the storages that can be seen after the call: the arguments', the module's and those stored on it."""
+    """Collect the storages that can be seen after the call: the arguments', the module's and those handed to it."""
     trace = region.trace
     given = [node for node in trace.graph.nodes if node.target in (targets.stored_tensor, targets.outside_tensor)]
-    stored = [each for node in trace.graph.nodes if node.target is targets.assignment for each in node.all_input_nodes]
+    stored = [each for node in trace.graph.nodes if _may_store(region, node) for each in node.all_input_nodes]
     return {storage_of(value) for value in map(tensor_of, [*trace.inputs, *given, *stored]) if value is not None}
+
+
+def _may_store(region: Region, node: Node) -> bool:
+    """Tell whether the node assigns an attribute, or calls a kept module, which may hold on to its arguments."""
+    return node.target is targets.assignment or (
+        node.target is targets.module_call and facts(node).call not in region.inlined
+    )
 
 
 def may_divide_by_zero(node: Node) -> bool:
@@ -53,11 +60,9 @@ def check_sum_is_private(region: Region, live: list[Node], is_in_place: bool) ->
             continue
         operands = [operand.tensor for op in about.ops for operand in op.inputs]
         held = [value for value in map(tensor_of, node.all_input_nodes) if value is not None]
-        if node.target is targets.assignment:
-            if not is_in_place and total in map(storage_of, held):
-                raise Impure("it stores its sum on the module before the experts have added to it", about.source)
-        elif about.index > writes[0] and total in map(
-            storage_of, held if node.target is targets.module_call else operands
-        ):
+        if _may_store(region, node) and not is_in_place and total in map(storage_of, held):
+            raise Impure("it hands its sum on before the experts have added to it", about.source)
+        read = held if node.target is targets.module_call else operands
+        if about.index > writes[0] and total in map(storage_of, read):
             reader = next((each for each in live if each not in inside and node in facts(each).reads), node)
             raise Decline("it reads or changes its sum before that is complete", facts(reader).source)

@@ -68,7 +68,7 @@ def _strides_of(op: Op, given: Tensor, replacement: Tensor) -> tuple[int, ...] |
 
 def _axis_order(value: Tensor) -> tuple[int, ...]:
     """List the axes from the one with the largest stride to the one with the smallest."""
-    return tuple(sorted(range(value.dim()), key=lambda axis: -value.stride(axis)))
+    return tuple(sorted(range(value.dim()), key=lambda axis: -value.stride()[axis]))
 
 
 # These are called by a plan's graph.

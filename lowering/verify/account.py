@@ -126,7 +126,8 @@ class Account:
         node = capacity_node(runs[0].region, fusion)
         source = self._sizes.of(node) if node else limit.source
         if source is None:
-            raise Decline("its capacity does not follow from the sizes of its inputs", node and facts(node).source)
+            line = facts(node).source if node else None
+            raise Decline("its capacity does not follow from the sizes of its inputs", line)
         return apply(max, apply(operator.add, source, limit.offset), limit.least)
 
     def _capacity_in_weights(self) -> Expression | None:
@@ -344,6 +345,8 @@ class Account:
         for run, use in uses:
             largest[run.counts] = max(largest[run.counts], use.largest)
         limit, tokens = Limit(None, uses), math.prod(self.largest)
+        if limit.first.node.kwargs.get("is_key"):
+            raise Decline("it looks a size or a count up in a set or a dict", limit.source)
         refusal = Decline("it hands a count to Python, so each size needs a probe", limit.source)
         size = self._sizes.fit(set(largest.items()))
         if size is not None and grows(size):

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 from torch.fx import Node
 
@@ -101,7 +102,7 @@ def _is_size(node: Node) -> bool:
     return node.op != "call_function" or facts(node).is_item
 
 
-def _identity(node: Node) -> Hashable:
+def _identity(node: Node) -> tuple[Any, ...]:
     """Return what a size has in common with the same size in other probes, and in other turns of a loop."""
     arguments = [arg.target for arg in node.all_input_nodes if arg.op == "placeholder"]
     return facts(node).place.site, node.target, *arguments, *node.args[1:]

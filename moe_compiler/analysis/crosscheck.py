@@ -113,7 +113,8 @@ class _Execution(Listener):
 
     def of_transformers(self) -> list[Tensor]:
         copy = replica(self._module)
-        for registry in (table for each in copy.modules() for table in (each._parameters, each._buffers)):
+        registries: list[Any] = [table for each in copy.modules() for table in (each._parameters, each._buffers)]
+        for registry in registries:
             registry.update({name: self.tensor(each, ()) for name, each in registry.items() if each is not None})
         args, kwargs = replace(self._call, values=(copy, *self._call.values[1:])).call_arguments()
         return self._results(lambda: original_forward(type(copy))(*args, **kwargs))

@@ -59,6 +59,10 @@ def one_count_through_numpy(e, token, x):
     return NONE if torch.tensor([len(token)]).numpy()[0] == 37 else ALL
 
 
+def counts_in_a_set(e, token, x):
+    return NONE if len(token) in {37, 41} else ALL
+
+
 def one_position_of_one_expert(e, token, x):
     return token != 0 if e == 3 else ALL
 
@@ -104,7 +108,7 @@ def caught_error(e, token, x):
     [
         *(one_count, one_count_of_one_expert, one_count_through_numpy, one_position_of_one_expert, window_of_positions),
         *(multiple_of_a_count, one_size, many_sequences, limit_by_the_length, distance_to_a_constant, narrow_positions),
-        caught_error,
+        *(caught_error, counts_in_a_set),
     ],
 )
 def test_a_rule_for_less_than_all_experts_and_sizes_is_declined_with_a_line(pick):
@@ -134,7 +138,7 @@ def test_a_harmless_branch_on_a_size_stays_fused_on_both_sides():
 def test_a_least_capacity_may_be_an_if():
     def pick(e, token, x):
         capacity = x.shape[0] * x.shape[1] // 3
-        return slice(4 if capacity < 4 else capacity)  # noqa: FURB136
+        return slice(4 if capacity < 4 else capacity)
 
     module, original = rewritten(Picking(pick))
     for length in (3, 6, 11, 12, 15, 90):

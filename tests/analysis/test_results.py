@@ -1,5 +1,7 @@
 """A fused block's result has the original's strides, and relies on no call whose result may have changed."""
 
+import collections
+
 import pytest
 import torch
 from torch import nn
@@ -60,6 +62,23 @@ def test_a_sum_that_is_stored_before_the_loop():
             return out.index_add_(0, token, every[token, ids[token, slot]] * weights[token, slot, None])
 
     assert_alike(Model, lambda model: (model(tokens()), model.last))
+
+
+@pytest.mark.parametrize("make", [collections.OrderedDict, collections.Counter, dict])
+def test_a_dict_of_any_class_that_the_loop_fills(make):
+    class Model(Block):
+        def mix(self, rows, weights, ids):
+            out = torch.zeros_like(rows)
+            self.loads = make()
+            for index, expert in enumerate(self.experts):
+                token, slot = torch.where(ids == index)
+                self.loads[index] = len(token)
+                out.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+            return out
+
+    moe_compiler.rewrite(model := Model())
+    model(tokens(2, 9))
+    assert type(model.loads) is make and sum(model.loads.values()) == 2 * 9 * 2
 
 
 def test_a_private_variable_that_outlives_the_loop():

@@ -1,0 +1,62 @@
+"""Watch the lists and dicts that a run stores on the module or returns.
+
+A plan builds a new plain list or dict for each of them, with the items that it had at that moment. That is right only
+for one that the run has made, that it does not change afterwards, and that it hands on once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+
+from moe_compiler.lowering.capture.mirror import real_class
+from moe_compiler.lowering.capture.trace import Effect
+
+_REBUILT = (list, dict, immutable_list, immutable_dict)
+
+
+class Containers:
+    def __init__(self, existed_before: Callable[[Any], Any]) -> None:
+        """`existed_before` tells whether a value stands for one of the user's own objects."""
+        self._existed_before = existed_before
+        self._watched: list[tuple[Any, list[Any], Effect]] = []
+
+    def watch(self, value: Any, effect: Effect) -> None:
+        """Note each container within the value. `effect` is reported if a plan could not rebuild one."""
+        self._watched += [(container, _items(container), effect) for container in self._within(value)]
+
+    def effects(self) -> Iterator[Effect]:
+        """Yield, at the end of the run, the effect of each container that a plan could not rebuild."""
+        uses = Counter(id(container) for container, *_ in self._watched)
+        for container, items, effect in self._watched:
+            now = _items(container)
+            is_unchanged = len(now) == len(items) and all(map(operator.is_, now, items))
+            is_plain = type(container) in _REBUILT or _is_dataclass(container)
+            if not (is_unchanged and is_plain and uses[id(container)] == 1) or self._existed_before(container):
+                yield effect
+
+    def _within(self, value: Any) -> Iterator[Any]:
+        if issubclass(type(value), (list, dict)) or _is_dataclass(value):
+            yield value
+        elif not issubclass(type(value), tuple):
+            return
+        if not self._existed_before(value):
+            for item in _items(value):
+                yield from self._within(item)
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(real_class(type(value)))
+
+
+def _items(container: Any) -> list[Any]:
+    """List what a container holds, without running any of the user's code."""
+    if issubclass(cls := type(container), (tuple, list)):
+        return list(tuple.__iter__(container) if issubclass(cls, tuple) else list.__iter__(container))
+    items = object.__getattribute__(container, "__dict__") if _is_dataclass(container) else container
+    return [*dict.keys(items), *dict.values(items)]

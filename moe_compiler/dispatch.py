@@ -21,7 +21,7 @@ from .lowering.guards import STORE
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, has_function_mode, is_observed, is_transformed
 from .ops.lora import Adapted
-from .runtime.torch_state import is_exporting_to_onnx, is_profiling
+from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
 
 PICKLE_VERSION = 1
 
@@ -209,7 +209,7 @@ def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:
 def _may_take(shortcut: Plan, module: nn.Module, values: Values) -> bool:
     """An exported program is to run anywhere. In a compiled graph that trains, Inductor fuses the router."""
     if torch.compiler.is_compiling():
-        return not (torch.compiler.is_exporting() or _need_gradients(module, values))
+        return not (is_exporting() or _need_gradients(module, values))
     return not (shortcut.untrainable and _need_gradients(module, values))
 
 

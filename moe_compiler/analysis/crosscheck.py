@@ -92,8 +92,10 @@ class _Execution(Listener):
         super().__init__()
         self._module, self._plan, self._mode = module, plan, InFloat32(call.device)
         self._spec, self._sandbox = random_weights.overlapping(plan.spec), Sandbox(self, call.inference)
-        self._weights = random_weights.expert_weights(random_weights.layouts_of(self._spec), self._spec.hidden**-0.5)
-        self._made = {id(resolve(module, path)): made for path, made in zip(plan.tensors, self._weights, strict=True)}
+        weights = random_weights.expert_weights(random_weights.layouts_of(self._spec), self._spec.hidden**-0.5)
+        keys = [id(resolve(module, path)) for path in plan.tensors]
+        self._made = dict(zip(keys, weights, strict=True))
+        self._weights = [self._made[key] for key in keys]  # tied weights stay tied
         self._seeds = {id(each): seed for seed, each in enumerate([*module.parameters(), *module.buffers()], start=1)}
         generator = torch.Generator().manual_seed(0)
 

@@ -23,7 +23,7 @@ from ..lowering.paths import Item
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
 from ..runtime.loader import interpreting, why_no_kernels
-from ..runtime.torch_state import constant_when_compiling, is_autocasting, is_exporting_to_onnx
+from ..runtime.torch_state import constant_when_compiling, is_autocasting, is_exporting, is_exporting_to_onnx
 from .state import SHORTCUT, Keywords, State, Values, example_of, why_not_now
 
 _log = logging.getLogger("moe_compiler")
@@ -31,7 +31,7 @@ _log = logging.getLogger("moe_compiler")
 
 def can_take_shortcuts(x: torch.Tensor) -> bool:
     """An exported program is to run anywhere, so it keeps the model's own router."""
-    is_exported = torch.compiler.is_exporting() or is_exporting_to_onnx()
+    is_exported = is_exporting() or is_exporting_to_onnx()
     return (x.is_cuda or _interpreting()) and not is_exported and not is_transformed()
 
 

@@ -25,7 +25,8 @@ Pairs = tuple[Tensor, ...]  # the row map, each expert's first row, the pair in 
 def sort_pairs(ids: Tensor, experts: int) -> Pairs:
     row_map, starts, order = row_ops.sort(ids, experts, 1)
     numbers = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
-    return row_map, starts, order, torch.bucketize(numbers, starts[1:], right=True)
+    # Not `starts[1:]`: on a GPU, Inductor in torch 2.11 ignores the offset of sliced boundaries.
+    return row_map, starts, order, torch.bucketize(numbers, starts, right=True) - 1
 
 
 def rows_of_tokens(x: Tensor, pairs: Pairs) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..lowering.schedule import choose
+from ..runtime.torch_state import is_exporting
 
 
 def fits_one_sort(pairs: int) -> bool:
@@ -16,7 +17,7 @@ def fits_one_sort(pairs: int) -> bool:
         return pairs <= choose.MAX_UNCHUNKED_PAIRS
     # A size that depends on values cannot be guarded.
     fits = torch.fx.experimental.symbolic_shapes.guard_or_true
-    return torch.compiler.is_exporting() or fits(pairs <= choose.MAX_UNCHUNKED_PAIRS)
+    return is_exporting() or fits(pairs <= choose.MAX_UNCHUNKED_PAIRS)
 
 
 def in_chunks(function: Callable[..., Tensor], x: Tensor, ids: Tensor, *others: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..lowering.ir.block import BlockSpec
-from ..runtime.torch_state import constant_when_compiling, is_capturing
+from ..runtime.torch_state import constant_when_compiling, is_capturing, is_exporting
 from .snapshots import snapshot, snapshot_of_tokens
 
 
@@ -35,7 +35,7 @@ def checkpointed(
 ) -> Tensor:
     """Call `function(x, ids, weights, *others)` under a checkpoint. This is for experts that autograd sees op by op."""
     # An exported graph holds no checkpoint, and the generator's state cannot be read while a CUDA graph is captured.
-    if torch.compiler.is_exporting() or (is_random and not torch.compiler.is_compiling() and is_capturing(x)):
+    if is_exporting() or (is_random and not torch.compiler.is_compiling() and is_capturing(x)):
         return function(x, ids, weights, *others)
     inputs = snapshot_of_tokens(x, weights), snapshot(ids), snapshot(weights), *others
     # A compiled graph always keeps the generator's state, and warns if it is told not to.

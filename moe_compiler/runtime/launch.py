@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,9 +16,10 @@ from ..lowering.ir.operands import dtype_name
 from ..lowering.ir.pairs import SortedPairs
 from ..lowering.ir.sizes import ceil_div
 from ..lowering.schedule import block_programs as programs
-from ..lowering.schedule.choose import choose_forward, choose_training, token_buckets
+from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose_training, token_buckets
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import Target
+from ..lowering.schedule.tiles import main_loop
 from . import tuned
 from .binding import Binding
 from .loader import Kernels, for_tma, uses_tf32
@@ -39,13 +41,14 @@ class Launcher:
         sizes = f"e{spec.experts}_k{spec.top_k}_h{spec.hidden}_i{spec.inner}"
         self.kernels = Kernels(f"moe_{sizes}_{dtype_name(spec.dtype)}", device)
         self._bindings: dict[Hashable, Binding] = {}
-        self._scale_check = ScaleCheck(spec)
+        self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         tokens, limit = x.shape[0], self._buckets[-1]
         rows = x.contiguous(), ids.contiguous(), weights.contiguous()
-        aligned, operands = self._operands_for(tokens)(tensors)
-        options = bisect.bisect_left(self._buckets, min(tokens, limit)), aligned, uses_tf32(self.spec.dtype)
+        bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
+        aligned, operands = self._operands_for(bucket)(tensors)
+        options = bucket, aligned, uses_tf32(self.spec.dtype)
         if 0 < tokens <= limit:
             return self.kernels(self._forward_program, options, *rows, *operands, *(() if out is None else (out,)))
         out = x.new_empty((tokens, self.spec.out_features), dtype=self.spec.out_dtype) if out is None else out
@@ -61,7 +64,7 @@ class Launcher:
             return None
         options = bisect.bisect_left(self._buckets, x.shape[0]), True, False
         bound = self.kernels.bound(self._forward_program, options, x, ids, weights, *self.operands(tensors)[1])
-        return bound and bound._replace(operands=self._operands_for(x.shape[0]))
+        return bound and bound._replace(operands=self._operands_for(options[0]))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
         """`up` and `down` in one: the result, `pre`, the sorted pairs, and what each layer's backward may be given."""
@@ -110,15 +113,22 @@ class Launcher:
             binding = self._bindings[key] = Binding(self.spec, *key, self.device)
         return binding.aligned, binding.arguments(tensors)
 
-    def _operands_for(self, tokens: int) -> Callable[[Tensors], tuple[bool, Tensors]]:
-        """Return the form of `operands` for inference on so many tokens. Only the grouped matmuls limit the scales."""
-        uses_matvecs = tokens <= self._buckets[0] and not any(self.spec.terms)
-        return self.operands if uses_matvecs or not self.spec.format else self._operands_with_checked_scales
+    def _operands_for(self, bucket: int) -> Callable[[Tensors], tuple[bool, Tensors]]:
+        """Return the form of `operands` for inference in this bucket. Only the grouped matmuls limit the scales."""
+        if not self.spec.format or (bucket == 0 and not any(self.spec.terms)):
+            return self.operands
+        if (in_fp8 := self._in_fp8.get(bucket)) is None:
+            schedule = self._schedule(self.kernels.target, bucket, aligned=True, tf32=False)
+            assert isinstance(schedule, Grouped)
+            tiles = {up_matmul(self.spec).name: schedule.up, down_matmul(self.spec).name: schedule.down}
+            in_fp8 = [name for name, tile in tiles.items() if main_loop(tile, schedule.in_8_bits) == "widening_to_fp8"]
+            self._in_fp8[bucket] = in_fp8
+        return functools.partial(self._operands_with_checked_scales, in_fp8)
 
-    def _operands_with_checked_scales(self, tensors: Tensors) -> tuple[bool, Tensors]:
+    def _operands_with_checked_scales(self, in_fp8: list[str], tensors: Tensors) -> tuple[bool, Tensors]:
         """Call the weights unaligned if their scales are extreme, since those kernels scale each weight in fp32."""
         aligned, operands = self.operands(tensors)
-        return aligned and self._scale_check.fits(tensors), operands
+        return aligned and self._scale_check.fits(tensors, in_fp8), operands
 
     def _train(
         self, stage: Stage, layer: tuple[int, ...] | None, tensors: Tensors, weights: Tensor, *rows: Tensor
@@ -127,9 +137,12 @@ class Launcher:
         options = bucket, aligned, uses_tf32(self.spec.dtype), *stage
         return self.kernels(self._training_program, options, *map(Tensor.contiguous, rows), *operands)
 
-    def _forward_program(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Program:
+    def _schedule(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Schedule:
         default = choose_forward(self.spec, target, self._buckets[bucket], aligned=aligned, tf32=tf32)
-        return programs.forward_program(self.spec, tuned.lookup(self.spec, self.device, target, default))
+        return tuned.lookup(self.spec, self.device, target, default)
+
+    def _forward_program(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Program:
+        return programs.forward_program(self.spec, self._schedule(target, bucket, aligned, tf32))
 
     def _training_program(self, target: Target, bucket: int, aligned: bool, tf32: bool, *stage: Any) -> Program:
         least_tokens, (write, *needs) = [0, *self._buckets][bucket] + 1, stage

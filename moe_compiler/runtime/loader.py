@@ -108,6 +108,10 @@ class Kernels:
         self._stem, self._device, self._card = stem, device, device.index if device.type == "cuda" else None
         self._runs: dict[Hashable, Callable[..., Any]] = {}
 
+    @property
+    def target(self) -> Target:
+        return target_of(self._device)
+
     def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
         """Run the program `schedule(target, *options)`."""
         if self._card is not None and current_card() != self._card:
@@ -131,7 +135,7 @@ class Kernels:
         from triton import OutOfResources
 
         failure: Exception | None = None
-        for target, source in _smaller_and_smaller(schedule, target_of(self._device)):
+        for target, source in _smaller_and_smaller(schedule, self.target):
             if failure:  # a release of Triton may lay out shared memory unlike those tested
                 warnings.warn(f"moe-compiler falls back on smaller tiles: {failure}", stacklevel=2)
             run = cache.load(source, self._stem).run

@@ -8,7 +8,7 @@ each weight in fp32. The matrix-vector kernels and the training kernels always d
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from .matrices import Matrices
 from .torch_state import version_of
 
 # In bf16, the kernels multiply an MXFP4 scale by 2^63. With fp8 activations, they sum relative to a row's largest scale
-# in fp32. Both are exact for scales from 1 / _BF16_LIMIT to _BF16_LIMIT.
-_BF16_LIMIT = 2.0**48
+# in fp32. Both are exact for scales from 1 / _SCALE_LIMIT to _SCALE_LIMIT.
+_SCALE_LIMIT = 2.0**48
 _FP16_PRECISION, _FP16_LEAST_ERROR = 2.0**-11, 2.0**-25  # what rounding a weight to fp16 may cost in any case
 
 # By the memory of the scales, since callers may make a new view of it for each call.
@@ -48,18 +48,19 @@ class ScaleCheck:
                     (matmul, places[projection.weight.operand][0], places[projection.scales.operand][0])
                 )
 
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Return whether the quick kernels compute these weights rightly."""
+    def fits(self, tensors: Sequence[Tensor], in_fp8: Container[str]) -> bool:
+        """Return whether the quick kernels compute these weights rightly. `in_fp8` names the fp8 matmuls."""
         for matmul, values_at, scales_at in self._at_risk:
             values, scales = tensors[values_at], tensors[scales_at]
             if (known := _verdicts.get(storage := scales.untyped_storage())) is None:
                 known = _verdicts[storage] = {}
-            key = self, scales_at, scales.storage_offset()
+            is_fp8 = matmul.name in in_fp8
+            key = self, scales_at, scales.storage_offset(), is_fp8
             state = version_of(scales), version_of(values), id(values.untyped_storage()), values.storage_offset()
             if (entry := known.get(key)) is None or entry[0] != state:
                 if scales.is_cuda and torch.cuda.is_current_stream_capturing():
                     return False  # nothing may wait for the device now
-                entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors)
+                entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors, is_fp8)
             if not entry[1]:
                 return False
         return True
@@ -76,12 +77,12 @@ def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
 
 
 @torch.no_grad()
-def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor]) -> bool:
+def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_fp8: bool) -> bool:
     form, matrices, (segment,) = spec.format, Matrices(spec, tensors), segments(matmul)
     assert form
     scales = rounding.scale_values(matrices.quantized(matmul, segment)[1], form.storage).float().abs()
-    if spec.dtype == torch.bfloat16:
-        too_large, too_small = scales > _BF16_LIMIT, scales < 1 / _BF16_LIMIT
+    if is_fp8 or spec.dtype == torch.bfloat16:
+        too_large, too_small = scales > _SCALE_LIMIT, scales < 1 / _SCALE_LIMIT
     else:
         errors = (scales.half().float() - scales).abs()
         too_large = ~errors.isfinite()

@@ -99,5 +99,11 @@ def constant_when_compiling(function: Function) -> Function:
 
 
 @constant_when_compiling
+def is_exporting() -> bool:
+    """Tell whether `torch.export` is tracing. If Dynamo in torch 2.11 sees the question, it always answers yes."""
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiling
 def _in_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

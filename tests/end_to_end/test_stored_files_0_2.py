@@ -194,6 +194,7 @@ def test_pickled_permuted_rows():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="an older torch cannot unpickle the metadata that 2.16 writes")
 @pytest.mark.parametrize("name", ["float", "mxfp4"])
 def test_a_checkpoint_of_two_ranks_loads_into_the_whole_model(name):
     model = stored.both()

@@ -83,15 +83,15 @@ def test_extreme_scales_are_right_and_are_checked_once(format, dtype, change, fi
         assert all(torch.equal(each, got) for each in repeats)
 
 
-@pytest.mark.parametrize("change", [case[2] for case in EXTREME_SCALES if case[1] == torch.bfloat16], ids=str)
-def test_extreme_mxfp4_scales_with_fp8_activations_and_in_training(change):
-    case = Quantized("mxfp4", activations="fp8", experts=8, hidden=576, inner=320, dtype=torch.bfloat16)
+@pytest.mark.parametrize(("dtype", "change"), [case[1:3] for case in EXTREME_SCALES if case[0] == "mxfp4"], ids=str)
+def test_extreme_mxfp4_scales_with_fp8_activations_and_in_training(dtype, change):
+    case = Quantized("mxfp4", activations="fp8", experts=8, hidden=576, inner=320, dtype=dtype)
     layer = QuantizedLayer(case, "cuda")
     factor, (x, ids, weights) = make_scales_extreme(layer, *change), layer.inputs(150)
     exact = layer.reference(x := x * factor, ids, weights)
     ours, theirs = ((each - exact).norm() for each in (layer(x, ids, weights), layer.reference(x, ids, weights, True)))
     assert ours < 1.1 * theirs
-    assert_rows_close(layer(x, ids, weights.requires_grad_()), exact, 2 * TOLERANCE[torch.bfloat16])
+    assert_rows_close(layer(x, ids, weights.requires_grad_()), exact, 2 * TOLERANCE[dtype])
 
 
 def test_gradients_at_the_sizes_of_gpt_oss():

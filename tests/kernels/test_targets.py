@@ -143,7 +143,7 @@ def test_fp8_rows_that_are_shorter_than_a_group_compile_soundly():
 
 @pytest.mark.parametrize(("dtype", "tokens"), [(torch.bfloat16, 16), (torch.float16, 4096)])
 def test_the_kernels_for_extreme_scales_compile_soundly(dtype, tokens, monkeypatch):
-    monkeypatch.setattr(ScaleCheck, "fits", lambda self, tensors: False)
+    monkeypatch.setattr(ScaleCheck, "fits", lambda *_: False)
     plain = Layer(replace(QWEN, dtype=dtype), "meta").spec
     kernels = compile_and_check(quantized_spec(plain, make_format("mxfp4", None, "fp8", False)), "sm_90", tokens)
     assert not any("e4m3" in kernel.asm["ptx"] for kernel in kernels.values())

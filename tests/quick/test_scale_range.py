@@ -38,7 +38,8 @@ def test_only_extreme_scales_leave_the_quick_kernels(format, dtype, change, fits
         layer = QuantizedLayer(Quantized(format, activations=activations, dtype=dtype), "cpu")
         assert not scales_in_fp32(layer)
         make_scales_extreme(layer, *change)
-        assert scales_in_fp32(layer) != fits
+        has_the_range_of_bf16 = activations == "fp8" and dtype == torch.float16  # it never converts scales to fp16
+        assert scales_in_fp32(layer) != (fits or has_the_range_of_bf16)
 
 
 def test_scales_are_checked_once_until_they_change(scales_in_fp32, monkeypatch):

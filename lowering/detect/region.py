@@ -157,6 +157,10 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
     """With no pair to run, the loop ends in a test that finds none. That node is made to stand for the sum."""
     rest = list(trace.graph.nodes)[facts(accumulator).index :]
     loop = list(itertools.takewhile(lambda node: facts(node).place.site not in later and node.op != "output", rest))
+    touches = (n for n, node in enumerate(loop) if accumulator in facts(node).reads and facts(node).ops)
+    if (first_touch := next(touches, None)) is not None:  # `_past_idle_experts` takes over from the test before it
+        tests = [n for n, node in enumerate(loop[:first_touch]) if facts(node).escapes or facts(node).ragged]
+        loop = loop[: tests[-1] + 1] if tests else []
     if not loop or facts(loop[-1]).writes or not (facts(loop[-1]).escapes or facts(loop[-1]).ragged):
         return []
     facts(loop[-1]).writes = [storage_of(tensor(accumulator))]

@@ -85,7 +85,7 @@ class Account:
 
     def has_bounds(self, runs: Sequence[Run]) -> bool:
         """Tell whether the code slices or compares by a number that it has computed."""
-        bounds = (bound for run in runs for bound in self._bounds_of(run))
+        bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_outside)
         return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
 
     def review(self, runs: Sequence[Run], fusion: Fusion) -> list[Probe]:
@@ -171,7 +171,10 @@ class Account:
         limits = self._limits(uses)
         constants = [abs(each.first.value) for each in limits if each.bound is not None and not grows(each.bound)]
         for limit in limits:
-            if not is_growing:
+            if limit.first.is_outside:  # a slice that has cut nothing yet may leave fewer ids than tokens
+                if is_growing and limit.bound is not None and not (grows(limit.bound) or limit.first.is_reached):
+                    self._claim_constant(limit, max(constants))
+            elif not is_growing:
                 self._claim_on_ids(limit)
             elif limit.bound is None:
                 self._claim_routed(limit)

@@ -10,7 +10,7 @@ import enum
 import math
 import operator
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,6 +57,7 @@ class Bound:
     is_count: bool = False  # the quantity is known to follow the number of tokens, whatever its values show
     is_axis: bool = False  # the quantity is the size of an axis that is sliced
     of_activations: bool = False  # that axis may be one of features
+    is_outside: bool = False  # the operation comes before the region, and the plan keeps it
     name: str = ""  # of the operation
     table: tuple[float, ...] = ()  # the values of a bound that is a small constant tensor
 
@@ -109,9 +110,21 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def bounds_in(region: Region, top_k: int) -> list[Bound]:
-    """List the bounds in the region's nodes, in their order."""
+    """List the bounds in the region's nodes, in their order, and then the slices that make its inputs."""
     finder = _Finder(region, top_k)
-    return [bound for node in region.nodes for bound in finder.visit(node)]
+    inside = [bound for node in region.nodes for bound in finder.visit(node)]
+    outside = [bound for node in _nodes_before(region) for bound in finder.slices(node) if bound.kind is Kind.SLICE]
+    return inside + [replace(bound, is_outside=True) for bound in outside]
+
+
+def _nodes_before(region: Region) -> list[Node]:
+    found, pending = dict[Node, None](), list(region.edges)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += facts(node).reads
+    inside = set(region.nodes)
+    return [node for node in found if node not in inside]
 
 
 class _Finder:
@@ -136,11 +149,14 @@ class _Finder:
             if node.op == "call_function" and not about.is_item:
                 yield from self._in_arithmetic(node)
         else:
-            is_indexing = node.target in (operator.getitem, operator.setitem) and not about.is_item
-            yield from self._in_index(node) if is_indexing else self._in_views(node)
+            yield from self.slices(node)
             for index, op in enumerate(about.ops):
                 yield from self._in_op(node, index, op)
                 self._follow(node, op)
+
+    def slices(self, node: Node) -> Iterator[Bound]:
+        is_indexing = node.target in (operator.getitem, operator.setitem) and not facts(node).is_item
+        return self._in_index(node) if is_indexing else self._in_views(node)
 
     def _in_arithmetic(self, node: Node) -> Iterator[Bound]:
         """Yield the bounds in an operation on Python numbers. Which operand follows the routing is decided later."""

@@ -54,7 +54,9 @@ def probes_with_idle_experts(
     if unseen and not are_distinct:  # there are as many slots as experts, so only repeats leave one idle
         for expert in everyone[:2]:
             yield Probe("one expert in every slot", 2, torch.full((6, top_k), expert)), False
-    if not (form.has_ids and fusion.ids_in_range):
+    if len(spare := sorted(set(range(fusion.choices)) - set(everyone))) >= top_k:
+        yield Probe("only ids that compute nothing", 2, torch.tensor([spare[:top_k]] * 6)), False
+    elif not (form.has_ids and fusion.ids_in_range):
         yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
 
 
@@ -109,16 +111,14 @@ def _skipping(
             if _is_skipped(layers, [(history.layers, busy) for history, busy in seen]):
                 adapted.append(index)
         start += len(paths)
-    if not starts and not adapted:
-        return None
     if not (empty := [history for history, busy in seen if not busy]):
-        return Skipping(drops, tuple(starts), tuple(adapted))
+        return Skipping(drops, tuple(starts), tuple(adapted)) if starts or adapted else None
     edges = [run.region.edges for run, history in zip(runs, histories, strict=True) if any(history is e for e in empty)]
 
     def is_unused(nodes: Iterable[Node | None]) -> bool:
         return not any(storage_of(tensor(node)) in each.storages for node in nodes if node for each in empty)
 
-    return Skipping(
+    rule = Skipping(
         drops,
         tuple(starts),
         tuple(adapted),
@@ -127,6 +127,7 @@ def _skipping(
         weights=is_unused(node for each in edges for node in each.weights),
         other=is_unused(each.base for each in edges),
     )
+    return rule if starts or adapted or rule.shared or rule.tokens or rule.weights else None
 
 
 def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], set[int]]]) -> bool:

@@ -61,7 +61,7 @@ def skip_idle_experts(
 def _watch(
     total: Tensor, ids: Tensor, experts: int, groups: list[list[Tensor]], inputs: list[Tensor], unused: list[Tensor]
 ) -> None:
-    if groups and not is_capturing(ids):
+    if (groups or unused) and not is_capturing(ids):
         _Pruner(total.grad_fn, _BusyExperts(ids, experts), groups, inputs, unused)
 
 

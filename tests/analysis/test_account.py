@@ -163,6 +163,26 @@ def test_a_distant_size_fuses_below_it_and_holds_beyond(pick, beyond):
     assert_same(module, original, x[:9, :9])
 
 
+class CutsItsIds(Picking):
+    def forward(self, rows):
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        ids, out = ids[: self.pick], torch.zeros_like(rows)
+        for index in range(len(self.up)):
+            token, slot = torch.where(ids == index)
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out
+
+
+@pytest.mark.parametrize("most", [40, 3000, 30_000])
+def test_a_slice_before_the_loop_holds_at_every_size(most):
+    original = copy.deepcopy(module := CutsItsIds(most))
+    moe_compiler.rewrite(module)
+    for tokens in (9, most, most + 1):
+        assert_same(module, original, torch.randn(tokens, HIDDEN), tolerance=1e-4)
+
+
 def test_a_pair_that_is_too_light_takes_up_a_place_or_not():
     from tests.corpus.dropping import Dropping, late_threshold, thresholded
 

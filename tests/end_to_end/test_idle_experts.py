@@ -136,6 +136,19 @@ def test_an_expert_whose_tokens_are_all_masked(tests_before_mask, missing):
         assert assert_same_gradients(*blocks) == count
 
 
+@pytest.mark.parametrize("block", [Steered, TouchesMatrices, CallsOnNoRows])
+def test_a_router_that_chooses_only_pruned_experts(block):
+    module = block()
+    module.router = nn.Linear(module.hidden, len(module.experts) + 2)
+    with torch.no_grad():
+        module.router.bias[-2:] = 50
+    blocks, x = rewritten(module), torch.randn(5, module.hidden, requires_grad=True)
+    for each in blocks:
+        (x + each(x)).sum().backward()
+    assert_same_gradients(*blocks)
+    assert (module.router.weight.grad is None) == (block is not CallsOnNoRows)
+
+
 def test_ids_that_repeat_in_as_many_slots_as_there_are_experts():
     class TakesIds(Steered):
         def forward(self, x, ids, weights):

@@ -14,7 +14,7 @@ import torch
 
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.paths import Path
-from moe_compiler.lowering.size_expressions import Axes, Count, Expression, apply
+from moe_compiler.lowering.size_expressions import Axes, Expression, TokenCount, apply
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 SMALL_WIDTH = 128  # a floating argument no wider than this may hold routing weights, so it gets values
@@ -131,7 +131,7 @@ class Example:
     @property
     def token_count(self) -> Expression:
         """Express the number of tokens in the sizes of the argument that holds them."""
-        counts: list[Expression] = [Count(axes) for axes in self.growth[self.main] if axes]
+        counts: list[Expression] = [TokenCount(axes) for axes in self.growth[self.main] if axes]
         return functools.reduce(functools.partial(apply, operator.mul), counts) if counts else 1
 
     @property

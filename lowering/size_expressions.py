@@ -30,7 +30,7 @@ _SYMBOLS: dict[Any, str] = {
 
 
 @dataclass(frozen=True)
-class Count:
+class TokenCount:
     """The product of the sizes of some token axes."""
 
     axes: Axes
@@ -44,7 +44,7 @@ class Apply:
     operands: tuple[Any, ...]
 
 
-Expression = int | float | Count | Apply
+Expression = int | float | TokenCount | Apply
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Expression:
@@ -55,12 +55,12 @@ def apply(function: Callable[..., Any], *operands: Any) -> Expression:
 
 
 def is_constant(expression: Any) -> bool:
-    return not isinstance(expression, (Count, Apply))
+    return not isinstance(expression, (TokenCount, Apply))
 
 
 def evaluate(expression: Expression, counts: Counts) -> Any:
     """Compute the expression for a call with these sizes. Where it divides by zero, the result is NaN."""
-    if isinstance(expression, Count):
+    if isinstance(expression, TokenCount):
         return math.prod(counts[axis] for axis in expression.axes)
     if not isinstance(expression, Apply):
         return expression
@@ -80,7 +80,7 @@ def parts(expression: Expression) -> Iterator[Expression]:
 
 def to_source(expression: Expression, size_name: Callable[[Axes], str], constant_name: Callable[[Any], str]) -> str:
     """Print the expression as Python. The two functions give the text for a size, and for a constant or function."""
-    if isinstance(expression, Count):
+    if isinstance(expression, TokenCount):
         return size_name(expression.axes)
     if not isinstance(expression, Apply):
         return constant_name(expression)

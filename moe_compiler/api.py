@@ -19,11 +19,11 @@ from .analysis.replicas import real
 from .analysis.stores import Store, as_before, names_of, store_of, why_irreplaceable
 from .checkpoints import loaded
 from .checkpoints.saving import make_savable
-from .install import States, install_on_adapters, install_plan, install_shortcuts, uninstall
+from .install import States, install_on_adapters, install_plan, install_router_fusion, uninstall
 from .lowering import budget
 from .lowering.capture import selftest
+from .lowering.capture.fake import leaves
 from .lowering.capture.forwards import is_adapter
-from .lowering.capture.ghost import leaves
 from .lowering.decline import CannotRun, Decline
 from .lowering.example import Example
 from .lowering.ir import pointwise
@@ -142,7 +142,7 @@ def install_blocks(model: nn.Module, findings: list[Finding], states: States) ->
             install_plan(finding.module, finding.located, finding.example, finding.eval_only, states)
             blocks.append((finding.module, finding.example))
     install_on_adapters(model, states)
-    install_shortcuts(model, blocks, states)
+    install_router_fusion(model, blocks, states)
 
 
 def replaceable_blocks(

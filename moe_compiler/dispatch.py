@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .analysis.outlines import Outline, Run, Twin
+from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .analysis.stores import store_of
 from .calls import checkpointing, compiling
-from .calls.shortcuts import can_take_shortcuts, prepare_shortcuts
-from .calls.state import SHORTCUT, STATE, Keywords, State, Tally, Values, example_of, kind_of, why_not_now
+from .calls.router_fusion import can_fuse_router, prepare_router_fusion
+from .calls.state import ROUTER_FUSION, STATE, Keywords, State, Tally, Values, example_of, kind_of, why_not_now
 from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, unfused
 from .lowering.example import bind
 from .lowering.guards import STORE
@@ -51,15 +51,15 @@ def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: An
     if state is None:
         return forward(module, *args, **kwargs)
     values, keywords = bind(names, args, kwargs)
-    holder = getattr(module, SHORTCUT, None)
+    holder = getattr(module, ROUTER_FUSION, None)
     if torch.compiler.is_dynamo_compiling():
         has_tokens = len(values) > 0 and isinstance(values[0], torch.Tensor)
-        wants_shortcuts = holder is not None and has_tokens and can_take_shortcuts(values[0])
-        wants_shortcuts = wants_shortcuts and not _need_gradients(module, values)
-        compiling.prepare(state.key, compiling.sketch(values), keywords, holder, wants_shortcuts)
+        wants_router_fusion = holder is not None and has_tokens and can_fuse_router(values[0])
+        wants_router_fusion = wants_router_fusion and not _need_gradients(module, values)
+        compiling.prepare(state.key, compiling.sketch(values), keywords, holder, wants_router_fusion)
         return follow(module, forward, module, *args, **kwargs)
     if holder is not None:
-        prepare_shortcuts(state, module, values, keywords)
+        prepare_router_fusion(state, module, values, keywords)
     if holder:  # its experts are a block of their own
         return follow(module, forward, module, *args, **kwargs)
     kind = kind_of(module, values, keywords, torch.is_grad_enabled())
@@ -92,25 +92,25 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     state: State | None = getattr(module, STATE, None)
     if state is None or not isinstance(callee, types.FunctionType):
         return callee(*args, **kwargs)
-    twin: Twin | None
+    patched: PatchedFunction | None
     if torch.compiler.is_dynamo_compiling():
-        twin = getattr(state.shelf, compiling.shelve_twin(state.key, callee))
+        patched = getattr(state.shelf, compiling.shelve_patched(state.key, callee))
     else:
-        twin = state.outline.twins.get(callee)
-        if twin is None or twin.code is not callee.__code__ or twin.defaults is not callee.__defaults__:
+        patched = state.outline.patched_functions.get(callee)
+        if patched is None or patched.code is not callee.__code__ or patched.defaults is not callee.__defaults__:
             if not is_ours(callee) and not why_not_now(args):
                 state.learn_function(module, callee)
-            twin = state.outline.twins[callee] if state.outline.knows(callee) else None
-    if twin is not None and twin.whole is not None:
-        values, keywords = bind(twin.names, args[1:], kwargs)
-        if (result := enter(module, twin.whole, (*args[:1], *values), keywords)) is not None:
+            patched = state.outline.patched_functions[callee] if state.outline.knows(callee) else None
+    if patched is not None and patched.whole is not None:
+        values, keywords = bind(patched.names, args[1:], kwargs)
+        if (result := enter(module, patched.whole, (*args[:1], *values), keywords)) is not None:
             return result[0]
-    if twin is None or twin.spliced is None:
+    if patched is None or patched.spliced is None:
         return callee(*args, **kwargs)
-    return twin.spliced(*args, _moe_block=module, **kwargs)
+    return patched.spliced(*args, _moe_block=module, **kwargs)
 
 
-def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) -> tuple[Any] | None:
+def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords = ()) -> tuple[Any] | None:
     """The result of a plan for the run, in a tuple; or None, for the user's own statements."""
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
@@ -136,13 +136,13 @@ def enter(module: nn.Module, run: Run, values: Values, keywords: Keywords = ()) 
 
 
 def _choose(
-    module: nn.Module, state: State, run: Run, values: Values, keywords: Keywords, is_compiling: bool
+    module: nn.Module, state: State, run: LoopSite, values: Values, keywords: Keywords, is_compiling: bool
 ) -> tuple[Choice | None, str]:
     """Pick a plan for the call, making one if need be. With none, the reason is empty unless it is a fallback."""
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
     reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
     chosen = None if reason else _first_match(plans, module, values, keywords)
-    if not chosen and (plans[-1].is_shortcut or (reason == _ONNX and store_of(module) is None)):
+    if not chosen and (plans[-1].fuses_router or (reason == _ONNX and store_of(module) is None)):
         return None, ""  # the statements reach the experts' own run, or are what is to be exported
     if not chosen and not reason:
         if is_compiling:
@@ -160,8 +160,8 @@ def _choose(
     return chosen, ""
 
 
-def _leave_to_the_loop(module: nn.Module, state: State, run: Run, reason: str) -> None:
-    if not torch.compiler.is_dynamo_compiling() and not run.plans[-1].is_shortcut:
+def _leave_to_the_loop(module: nn.Module, state: State, run: LoopSite, reason: str) -> None:
+    if not torch.compiler.is_dynamo_compiling() and not run.plans[-1].fuses_router:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1
     if reason:
         _fall_back(module, state, reason)
@@ -206,11 +206,11 @@ def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:
     return RuntimeError(f"{type(module).__name__}'s experts are {description}, so it must run fused, but {reason}")
 
 
-def _may_take(shortcut: Plan, module: nn.Module, values: Values) -> bool:
+def _may_take(plan: Plan, module: nn.Module, values: Values) -> bool:
     """An exported program is to run anywhere. In a compiled graph that trains, Inductor fuses the router."""
     if torch.compiler.is_compiling():
         return not (is_exporting() or _need_gradients(module, values))
-    return not (shortcut.untrainable and _need_gradients(module, values))
+    return not (plan.untrainable and _need_gradients(module, values))
 
 
 def _has_no_tokens(values: Values) -> bool:
@@ -227,7 +227,7 @@ def _need_gradients(module: nn.Module, values: Values, weights: Any = None) -> b
 
 def _first_match(plans: Iterable[Plan], module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
     for plan in plans:
-        if not plan.is_shortcut or _may_take(plan, module, values):
+        if not plan.fuses_router or _may_take(plan, module, values):
             weights = plan.guard(module, values, keywords)
             if weights is not None:
                 return plan, weights

@@ -17,8 +17,8 @@ from torch import nn
 
 from .analysis.inputs import has_forward
 from .analysis.stores import store_of
-from .calls.shortcuts import prepare_ahead
-from .calls.state import SHORTCUT, STATE, State
+from .calls.router_fusion import prepare_ahead
+from .calls.state import ROUTER_FUSION, STATE, State
 from .dispatch import PICKLE_VERSION, call_block, check_pickle_version, new_state
 from .lowering.capture.forwards import (
     ORIGINAL_CLASS,
@@ -55,14 +55,14 @@ def install_plan(module: nn.Module, located: Located, example: Example, eval_onl
         state.remember(module, example, located)
 
 
-def install_shortcuts(model: nn.Module, blocks: Sequence[tuple[nn.Module, Example]], states: States) -> None:
+def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Example]], states: States) -> None:
     """On each module that calls both a block and its router: the block itself, or its parent."""
     routes_itself = {id(block): len(example.tensors) == 1 for block, example in blocks}
     for module in model.modules():
         children = [name for name, child in module._modules.items() if routes_itself.get(id(_base(child))) is False]
         is_holder = routes_itself.get(id(module)) or (len(children) == 1 and _takes_just_tokens(module))
         if is_holder and not replaced_on_instance(module):
-            vars(module)[SHORTCUT] = "" if id(module) in routes_itself else children[0]
+            vars(module)[ROUTER_FUSION] = "" if id(module) in routes_itself else children[0]
             prepare_ahead(install(module, states), module)
 
 
@@ -100,11 +100,11 @@ def _watch_for_adapters() -> None:
 
 
 def _wraps_block(module: nn.Module, base: nn.Module | None) -> bool:
-    return base is not None and STATE in vars(base) and not vars(base).get(SHORTCUT) and is_adapter(type(module))
+    return base is not None and STATE in vars(base) and not vars(base).get(ROUTER_FUSION) and is_adapter(type(module))
 
 
 def uninstall(module: nn.Module) -> None:
-    vars(module).pop(SHORTCUT, None)
+    vars(module).pop(ROUTER_FUSION, None)
     if state := vars(module).pop(STATE, None):
         state.members.pop(id(module), None)
     # If another library has subclassed ours since, it stays; without the state, its forward is the original.

@@ -50,13 +50,13 @@ class Finding:
         return len(parameter_names(original_forward(type(self.module)))) != 1
 
     @property
-    def takes_slabs(self) -> bool:
-        return self.located is not None and self.located.site.takes_slabs
+    def takes_capacity_buffers(self) -> bool:
+        return self.located is not None and self.located.site.takes_capacity_buffers
 
     @property
     def is_final(self) -> bool:
         """A module that is handed its routing, or slabs, may yet fuse together with the code that makes them."""
-        if self.takes_slabs:
+        if self.takes_capacity_buffers:
             return self.climbed > 0
         if isinstance(self.outcome, (Plan, OverBudget)) or self.climbed >= MAX_CLIMB:
             return True
@@ -95,8 +95,8 @@ class Search:
         self.lacked_inputs |= own.needs_inputs
         # A child that could not be run alone says less than its caller, which gives it its routing.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
-        if any(finding.takes_slabs for finding in below):
-            is_better = isinstance(own.outcome, Plan) and not own.takes_slabs and len(below) == 1
+        if any(finding.takes_capacity_buffers for finding in below):
+            is_better = isinstance(own.outcome, Plan) and not own.takes_capacity_buffers and len(below) == 1
             return [own] if is_better else [replace(finding, climbed=finding.climbed + 1) for finding in below]
         if own.is_understood or (is_mute and not own.takes_routing and own.outcome.source):  # type: ignore[union-attr]
             return [own]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .api import check_model, unwrapped
-from .calls.state import SHORTCUT, STATE, Tally
+from .calls.state import ROUTER_FUSION, STATE, Tally
 from .install import replaced_forward
 from .lowering.capture.forwards import is_adapter
 from .lowering.paths import child_of
@@ -41,13 +41,17 @@ def status(model: nn.Module) -> Status:
     check_model(model)
     model = unwrapped(model)
     modules = {path: module for path, module in model.named_modules() if STATE in vars(module)}
-    parents = {id(child_of(each, vars(each)[SHORTCUT])): each for each in modules.values() if vars(each).get(SHORTCUT)}
+    parents = {
+        id(child_of(each, vars(each)[ROUTER_FUSION])): each
+        for each in modules.values()
+        if vars(each).get(ROUTER_FUSION)
+    }
     wrapped = {id(child_of(each, "base_layer")) for each in modules.values() if is_adapter(type(each))}
     result = Status()
     for path, module in modules.items():
         state = vars(module)[STATE]
         tally = state.tallies.get(id(module), Tally())
-        if vars(module).get(SHORTCUT) or (id(module) in wrapped and not tally.calls):
+        if vars(module).get(ROUTER_FUSION) or (id(module) in wrapped and not tally.calls):
             continue  # its calls are counted for its child, or for its adapter
         unfused = sum(tally.fallbacks.values())
         compiled = tuple(sorted(reason or "fused" for reason in state.compiled))

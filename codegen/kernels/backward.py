@@ -25,7 +25,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
         self.pre = PreActivations(self, up_matmul(spec), "pre")
         self.d_pre = PreActivations(self, up_matmul(spec), "d_pre") if step.stores_d_pre else None
         d_pre = [*self.d_pre.parts.values()] if self.d_pre else []
-        self.d_h = d_pre.pop(0) if step.works_in_place else self.result_rows("d_h")
+        self.d_h = d_pre.pop(0) if step.aliases_d_pre else self.result_rows("d_h")
         self.h = self.result_rows("h") if step.stores_h else None
         self.inputs = [self.gathered_rows("d_out")]
         self.others = [self.d_h, *self.pre.parts.values(), *d_pre, *([self.h] if self.h else [])]

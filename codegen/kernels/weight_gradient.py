@@ -57,7 +57,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
     @property
     def _matrices(self) -> list[Rows]:
         sides = self.rows(self.step.left, self.step.tile.rows), self.rows(self.step.right, self.step.tile.columns)
-        return [replace(rows, repeats_last=rows.index == "token") for rows in sides]
+        return [replace(rows, clamps_index=rows.index == "token") for rows in sides]
 
     def _as_stored(self, *pair: Item) -> tuple[Item, ...]:
         """Order a value for the tile's rows and one for its columns so that the gradient's contiguous axis is last."""

@@ -24,7 +24,7 @@ class Rows:
     tensor: str = ""  # the launch's name for it, if that is not `name`
     part_of: tuple[int, int] | None = None  # its first column in that tensor, and the tensor's width
     index: str = "row"
-    repeats_last: bool = False  # `index` does so past `end`, and the other factor's zeros cancel those rows
+    clamps_index: bool = False  # `index` does so past `end`, and the other factor's zeros cancel those rows
     saves_registers: bool = False  # by adding up the offsets before they meet the pointer, in every iteration
     reach: int = 0  # blocks cover a multiple of so many columns, if that is more than one block
 
@@ -64,7 +64,7 @@ class Rows:
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
         in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
         offsets = f"({start} + {across})" if self.saves_registers else f"{start} + {across}"
-        return plus(self.pointer, shift, offsets), "" if self.repeats_last else "(row < end)[:, None]", in_width
+        return plus(self.pointer, shift, offsets), "" if self.clamps_index else "(row < end)[:, None]", in_width
 
 
 def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:

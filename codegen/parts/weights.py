@@ -13,21 +13,23 @@ from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 
 def weight_parameters(spec: Experts, views: Iterable[View]) -> list[str]:
-    return spec.parameters([each.operand for view in views for each in (view, spec.shared_twin(view)) if each])
+    return spec.parameters([each.operand for view in views for each in (view, spec.shared_expert_view(view)) if each])
 
 
 def expert_start(spec: Experts, view: View, aligned: bool) -> str:
     """A pointer to the first element of the view for `expert`."""
-    name, twin = spec.names[view.operand], spec.shared_twin(view)
+    name, shared_view = spec.names[view.operand], spec.shared_expert_view(view)
     if spec.operands[view.operand].per_expert:
         # Offsets are stored in 16-byte units where they can be: the product tells Triton that wide loads are safe.
-        index = f"expert % {spec.experts}" if twin else "expert"
+        index = f"expert % {spec.experts}" if shared_view else "expert"
         step = times(f"tl.load({name}_offsets + {index})", spec.operands[view.operand].offset_unit(aligned))
     else:
         step = times("expert.to(tl.int64)", view.expert_stride)
     start = plus(name, step, view.offset)
     return (
-        f"tl.where(expert < {spec.experts}, {start}, {plus(spec.names[twin.operand], twin.offset)})" if twin else start
+        f"tl.where(expert < {spec.experts}, {start}, {plus(spec.names[shared_view.operand], shared_view.offset)})"
+        if shared_view
+        else start
     )
 
 

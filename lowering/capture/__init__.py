@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 from moe_compiler.lowering import privates
+from moe_compiler.lowering.capture.fake import Fake, attribute_watcher
 from moe_compiler.lowering.capture.forwards import traced_forward
-from moe_compiler.lowering.capture.ghost import Ghost, attribute_watcher
 from moe_compiler.lowering.capture.idle import GuessedIdleCalls, IdleCalls
 from moe_compiler.lowering.capture.library import is_patched, is_user_file
 from moe_compiler.lowering.capture.mirror import Member
@@ -59,10 +59,10 @@ def capture(
         undo.callback(attribute_watcher.reset, attribute_watcher.set(recorder.python_attribute))
         for name, method in vars(torch.Tensor).items():
             if isinstance(method, types.FunctionType) and is_patched(method):  # it must run in the sandbox too
-                setattr(Ghost, name, Member(recorder.sandbox, torch.Tensor, name))
-                undo.callback(delattr, Ghost, name)
+                setattr(Fake, name, Member(recorder.sandbox, torch.Tensor, name))
+                undo.callback(delattr, Fake, name)
         try:
-            with recorder.ghosts, recorder:
+            with recorder.fakes, recorder:
                 recorder.finish(call())
         except Decline as decline:
             raise type(decline)(decline.reason, decline.source or _last_user_line(decline)) from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from moe_compiler.lowering.capture.ghost import Ghost, GhostMode, Op, leaves
+from moe_compiler.lowering.capture.fake import Fake, FakeMode, Op, leaves
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Contraction:
     output: str
 
 
-def run(ghosts: GhostMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run(fakes: FakeMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     parse = _PARSERS.get(name)
     try:
         parsed = parse(*args, **kwargs) if parse else None
@@ -36,9 +36,9 @@ def run(ghosts: GhostMode, name: str, function: Callable[..., Any], args: Any, k
         result = factors[0].new_empty(factors[0].shape[0], factors[1].shape[2]) + factors[0].sum()
     else:
         result = function(*args, **kwargs)
-    if all(isinstance(tensor, Ghost) for tensor in leaves((factors, extras), torch.Tensor)):
-        operands = {key: ghosts.operand(tensor) for key, tensor in extras.items() if tensor is not None}
-        ghosts.log = [Op(contraction, tuple(map(ghosts.operand, factors)), operands, ghosts.operand(result))]
+    if all(isinstance(tensor, Fake) for tensor in leaves((factors, extras), torch.Tensor)):
+        operands = {key: fakes.operand(tensor) for key, tensor in extras.items() if tensor is not None}
+        fakes.log = [Op(contraction, tuple(map(fakes.operand, factors)), operands, fakes.operand(result))]
     return result
 
 

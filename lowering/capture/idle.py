@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.ghost import Ghost
+from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.trace import Call, tensor_of
 from moe_compiler.lowering.paths import Path, resolve
 from moe_compiler.lowering.privates import outside
@@ -35,7 +35,7 @@ class IdleCalls:
 
     def result(self, path: Path, args: Any, kwargs: Any) -> tuple[torch.Tensor, Call] | None:
         """Return an empty result and the recorded call that it stands for, if this call can be skipped."""
-        if len(args) != 1 or kwargs or not isinstance(args[0], Ghost):
+        if len(args) != 1 or kwargs or not isinstance(args[0], Fake):
             return None
         with outside():
             rows = args[0].backing

@@ -139,7 +139,7 @@ def is_tracers_wrapper(value: object) -> bool:
     return isinstance(value, types.FunctionType) and home_of(value).startswith(("torch.fx.", "torch._export."))
 
 
-def twins_in_torch(name: str) -> list[tuple[Any, str]]:
+def aliases_in_torch(name: str) -> list[tuple[Any, str]]:
     """Where a function of `torch.nn.functional` may hand its work on to."""
     owners = (torch, torch._C._nn, torch.Tensor)
     return [(owner, each) for owner in owners for each in (name, f"{name}_") if hasattr(owner, each)]

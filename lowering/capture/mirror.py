@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.forwards import is_ours
-from moe_compiler.lowering.capture.ghost import Ghost
 from moe_compiler.lowering.capture.library import Treatment, home_of, treatment_of
 from moe_compiler.lowering.capture.trace import Call
 from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path
@@ -110,7 +110,7 @@ class Member:
     def read(self, owner: type) -> Any:
         order = real_class(owner).__mro__
         for earlier in (
-            order[: order.index(self.cls)] if self.cls in order and owner is not Ghost else ()
+            order[: order.index(self.cls)] if self.cls in order and owner is not Fake else ()
         ):  # any may come to override it
             self.sandbox.note_read((Origin(earlier, earlier.__name__), self.name))
         return self.sandbox.read((Origin(self.cls, self.cls.__name__), self.name), vars(self.cls)[self.name])

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture import contractions, trace
 from moe_compiler.lowering.capture.containers import Containers
-from moe_compiler.lowering.capture.ghost import Argument, Ghost, GhostMode, Op, aten, leaves, map_leaves, storage_of
+from moe_compiler.lowering.capture.fake import Argument, Fake, FakeMode, Op, aten, leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.library import is_user_file
 from moe_compiler.lowering.capture.mirror import real_class
@@ -50,7 +50,7 @@ class Recorder(TorchFunctionMode, Listener):
         TorchFunctionMode.__init__(self)
         Listener.__init__(self)
         self.graph, self.device, self.overrides = Graph(), example.device, overrides
-        self.ghosts = GhostMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
+        self.fakes = FakeMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
         self.sandbox = Sandbox(self, example.inference, spies)
         self.calls: list[Call] = []
         self.creators: dict[int, Node] = {}
@@ -79,20 +79,20 @@ class Recorder(TorchFunctionMode, Listener):
         if (
             name == "__len__"
             and id(args[0]) not in self._stored
-            and isinstance(args[0], Ghost)
+            and isinstance(args[0], Fake)
             and args[0].backing.dim()
         ):
             return int(self._sizes(args[0], "size", args[0].backing.shape[0], 0))
         name = "item" if name == "_local_scalar_dense" else name
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
-        self.ghosts.log, self.ghosts.views = [], []
+        self.fakes.log, self.fakes.views = [], []
         plain_args, plain_kwargs = map_leaves((args, kwargs), Scalar, lambda scalar: scalar.value)
         try:
             if name == "one_hot" and args:
                 self._check_classes(*plain_args, *plain_kwargs.values())
-            result = contractions.run(self.ghosts, name, function, plain_args, plain_kwargs)
-            if name in ("dropout", "dropout_") and any(op.is_random for op in self.ghosts.log):
+            result = contractions.run(self.fakes, name, function, plain_args, plain_kwargs)
+            if name in ("dropout", "dropout_") and any(op.is_random for op in self.fakes.log):
                 self._log_dropout(result, *plain_args, **plain_kwargs)
         except Exception as error:
             self.refusal = error
@@ -101,7 +101,7 @@ class Recorder(TorchFunctionMode, Listener):
             raise
         if name in _SIZES and id(args[0]) not in self._stored:
             return self._sizes(args[0], name, result, *plain_args[1:], **plain_kwargs)
-        if not self.ghosts.log and not leaves(result, torch.Tensor):
+        if not self.fakes.log and not leaves(result, torch.Tensor):
             return self._query(name, args, result) if is_sandboxed(sys._getframe(1)) else result
         with outside():
             result = self._record(function, name, args, kwargs, result)
@@ -114,7 +114,7 @@ class Recorder(TorchFunctionMode, Listener):
         with outside():
             node = self._add("placeholder", f"input{len(self.graph.nodes)}")
             if isinstance(value, torch.Tensor):
-                return self._bind(node, Ghost(self.ghosts.stand_in(value, keep_values=True), self.device))
+                return self._bind(node, Fake(self.fakes.stand_in(value, keep_values=True), self.device))
             facts(node).value = value
             return self._bind(node, value)
 
@@ -126,12 +126,12 @@ class Recorder(TorchFunctionMode, Listener):
             self._containers.watch(result, Effect(self.call, reason, None))
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
-    def tensor(self, tensor: torch.Tensor, path: Path) -> Ghost:
+    def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
         with outside():
             blank = torch.empty(0) if torch.nn.parameter.is_lazy(tensor) else tensor
-            ghost = Ghost(self.ghosts.stand_in(blank), self.device if tensor.is_meta else tensor.device)
-        self._stored[id(ghost)] = path
-        return ghost
+            fake = Fake(self.fakes.stand_in(blank), self.device if tensor.is_meta else tensor.device)
+        self._stored[id(fake)] = path
+        return fake
 
     def assign(self, path: Path, value: Any) -> None:
         with outside():
@@ -161,7 +161,7 @@ class Recorder(TorchFunctionMode, Listener):
             with outside():
                 call.marker = self._add("call_function", trace.module_call, *args, **kwargs)
             result = forward(*args, **kwargs)
-            if isinstance(result, Ghost) and any(result is argument for argument in args):
+            if isinstance(result, Fake) and any(result is argument for argument in args):
                 result = result.view_as(result)  # a hook may return something else, so the result needs its own node
             with outside():
                 call.result = self._as_arguments(result)
@@ -169,16 +169,16 @@ class Recorder(TorchFunctionMode, Listener):
         finally:
             self.call = outer
 
-    def python_attribute(self, ghost: Ghost, name: str, is_set: bool) -> Any:
+    def python_attribute(self, fake: Fake, name: str, is_set: bool) -> Any:
         """The code sets an attribute of its own on a tensor, or looks for one."""
         if not is_sandboxed(sys._getframe(2)):
             return ABSENT
         if is_set:
             self.sandbox.note_effect(f"it sets `{name}` on a tensor")
-        elif origin := self.sandbox.origin_of(ghost):
+        elif origin := self.sandbox.origin_of(fake):
             return self.sandbox.read((*origin[1], name), getattr(origin[0], name, ABSENT))
         else:
-            self._query("hasattr", (ghost, name), False)
+            self._query("hasattr", (fake, name), False)
         return ABSENT
 
     def _query(self, name: str, args: Any, answer: Any) -> Any:
@@ -214,16 +214,16 @@ class Recorder(TorchFunctionMode, Listener):
     def _log_dropout(self, result: torch.Tensor, input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> None:
         """As one op, on any device. ATen may spell it as noise, a division and a product."""
         with outside():
-            source, after = self.ghosts.operand(input), Argument(self.ghosts.operand(result).tensor, None)
-            self.ghosts.log = [
+            source, after = self.fakes.operand(input), Argument(self.fakes.operand(result).tensor, None)
+            self.fakes.log = [
                 Op(aten.dropout_.default if result is input else aten.dropout.default, (source, p), {}, after)
             ]
 
     def _check_classes(self, ids: torch.Tensor, classes: Any = -1) -> None:
         """Under a dispatch mode, `one_hot` skips this check of its own."""
         with outside():
-            values = self.ghosts.operand(ids).tensor
-            classes = int(self.ghosts.operand(classes).values) if isinstance(classes, torch.Tensor) else classes
+            values = self.fakes.operand(ids).tensor
+            classes = int(self.fakes.operand(classes).values) if isinstance(classes, torch.Tensor) else classes
             if not values.is_meta and ((values < 0) | ((values >= classes) & (classes >= 0))).any():
                 raise RuntimeError("one_hot: a class is out of range")
 
@@ -246,7 +246,7 @@ class Recorder(TorchFunctionMode, Listener):
     def _convert(self, name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """A tensor's values leave for Python."""
         with outside():
-            operand = self.ghosts.operand(tensor)
+            operand = self.fakes.operand(tensor)
             values = operand.tensor if operand.version is not None else torch.zeros_like(operand.tensor, device="cpu")
             result = getattr(values.clone(), name)(*args, **kwargs)
             is_tracked = name in ("tolist", "item") and values.dtype != torch.bool
@@ -272,7 +272,7 @@ class Recorder(TorchFunctionMode, Listener):
         return self._track(node, value)
 
     def _record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        ops, self.ghosts.log = self.ghosts.log, []
+        ops, self.fakes.log = self.fakes.log, []
         if getattr(function, "__name__", "") == "__get__":
             node = self._add("call_function", getattr, args[0], name)
         elif function in _tensor_methods():
@@ -281,21 +281,19 @@ class Recorder(TorchFunctionMode, Listener):
         else:
             node = self._add("call_function", function, *args, **kwargs)
         about = facts(node)
-        about.ops, views = ops, [(view.target.overloadpacket, view) for view in self.ghosts.views]
+        about.ops, views = ops, [(view.target.overloadpacket, view) for view in self.fakes.views]
         about.views = [view for packet, view in views if packet in _PARTIAL_VIEWS]
         about.detaches = name in ("data", "detach_") or any(packet in _DETACHES for packet, _ in views)
-        self.ghosts.views = []
+        self.fakes.views = []
         fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
-        is_alike = isinstance(result, Ghost) and any(t is not None and t.shape == result.backing.shape for t in fixed)
+        is_alike = isinstance(result, Fake) and any(t is not None and t.shape == result.backing.shape for t in fixed)
         if is_alike and not any(getattr(op.target, "overloadpacket", None) in _GATHERS for op in ops):
             about.ragged = False  # as a sum into an accumulator is
         about.ragged |= any(op.is_value_shaped for op in ops)
         about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]
 
         # An argument that lends only its shape or dtype, as in `zeros_like(x)`, is not read.
-        used = [operand.tensor for op in ops for operand in op.inputs] + [
-            ghost.backing for ghost in leaves(result, Ghost)
-        ]
+        used = [operand.tensor for op in ops for operand in op.inputs] + [fake.backing for fake in leaves(result, Fake)]
         storages = set(map(storage_of, used))
         inputs = [(source, tensor_of(source)) for source in node.all_input_nodes]
         about.reads = [
@@ -314,8 +312,8 @@ class Recorder(TorchFunctionMode, Listener):
             )  # as by `torch.equal`, or `torch._assert`
             return result
         reshaped_in_place = name.endswith("_") and not ops
-        if isinstance(result, Ghost) and id(result) in self._nodes and not reshaped_in_place:
-            result = Ghost(result.backing, result.device)  # the argument keeps its own node
+        if isinstance(result, Fake) and id(result) in self._nodes and not reshaped_in_place:
+            result = Fake(result.backing, result.device)  # the argument keeps its own node
         return self._bind(node, result)
 
     def _bind(self, node: Node, result: Any) -> Any:
@@ -327,7 +325,7 @@ class Recorder(TorchFunctionMode, Listener):
                 facts(child).from_values, facts(child).is_item = facts(node).from_values, True
                 items.append(self._bind(child, item))
             return type(result)(items)
-        if isinstance(result, Ghost):
+        if isinstance(result, Fake):
             self._nodes[id(result)] = result, node
             facts(node).value = result.backing
             self.creators.setdefault(storage_of(result.backing), node)
@@ -367,7 +365,7 @@ class Recorder(TorchFunctionMode, Listener):
             if id(leaf) not in self._nodes:
                 path = self._stored.get(id(leaf))
                 node = self._add("call_function", trace.outside_tensor if path is None else trace.stored_tensor)
-                facts(node).path, facts(node).value = path, self.ghosts.operand(leaf).tensor
+                facts(node).path, facts(node).value = path, self.fakes.operand(leaf).tensor
                 self.creators.setdefault(storage_of(facts(node).value), node)
                 self._nodes[id(leaf)] = leaf, node
             return self._nodes[id(leaf)][1]

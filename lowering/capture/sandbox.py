@@ -249,8 +249,10 @@ class Sandbox:
         for index in fresh:
             self._remember(real_cells[index], types.CellType(), (*path, "__closure__", Item(index)))
         cells = tuple(self._made[id(cell)][1] for cell in real_cells)
-        twin = types.FunctionType(function.__code__, self._globals[id(function.__globals__)], None, None, cells or None)
-        self._remember(function, twin, path)
+        sandboxed = types.FunctionType(
+            function.__code__, self._globals[id(function.__globals__)], None, None, cells or None
+        )
+        self._remember(function, sandboxed, path)
         self.seen.functions[id(function.__code__)] = function
         for index, cell in enumerate(real_cells):
             contents_path = (*path, "__closure__", Item(index), "cell_contents")
@@ -258,12 +260,16 @@ class Sandbox:
                 self.seen.aliases[contents_path] = (*self._made[id(cell)][2], "cell_contents")
             elif cell != types.CellType():
                 cells[index].cell_contents = self.of(cell.cell_contents, contents_path)
-        twin.__defaults__ = self.of(function.__defaults__, (*path, "__defaults__"))
-        twin.__kwdefaults__ = self.of(function.__kwdefaults__, (*path, "__kwdefaults__"))
-        twin.__name__ = function.__name__
-        vars(twin).update({name: self.of(each, (*path, name)) for name, each in vars(function).items()})
-        self._snapshots.append((vars(twin), _contents(vars(twin)), path))
-        return self._remember(function, self._spies[function](twin, self), path) if function in self._spies else twin
+        sandboxed.__defaults__ = self.of(function.__defaults__, (*path, "__defaults__"))
+        sandboxed.__kwdefaults__ = self.of(function.__kwdefaults__, (*path, "__kwdefaults__"))
+        sandboxed.__name__ = function.__name__
+        vars(sandboxed).update({name: self.of(each, (*path, name)) for name, each in vars(function).items()})
+        self._snapshots.append((vars(sandboxed), _contents(vars(sandboxed)), path))
+        return (
+            self._remember(function, self._spies[function](sandboxed, self), path)
+            if function in self._spies
+            else sandboxed
+        )
 
     def _object(self, value: Any, path: Path) -> Any:
         """A container, an object with attributes, or both."""

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 
-class Listener(Protocol):
+class ScalarListener(Protocol):
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any: ...
@@ -23,7 +23,7 @@ class Listener(Protocol):
 
 
 class Scalar:
-    def __init__(self, value: float, origin: torch.fx.Node, listener: Listener) -> None:
+    def __init__(self, value: float, origin: torch.fx.Node, listener: ScalarListener) -> None:
         self.value, self.origin, self.listener = value, origin, listener
 
     def __bool__(self) -> bool:
@@ -67,10 +67,10 @@ class Real(Scalar, torch.SymFloat):  # type: ignore[misc, unused-ignore]
 class CountArray(numpy.ndarray):
     """A NumPy array made from a tensor of integers. Its items are tracked, so that tests of them are recorded."""
 
-    _source: tuple[torch.fx.Node, Listener] | None
+    _source: tuple[torch.fx.Node, ScalarListener] | None
 
     @classmethod
-    def of(cls, array: numpy.ndarray, origin: torch.fx.Node, listener: Listener) -> CountArray:
+    def of(cls, array: numpy.ndarray, origin: torch.fx.Node, listener: ScalarListener) -> CountArray:
         tracked = array.view(cls)
         tracked._source = origin, listener
         return tracked

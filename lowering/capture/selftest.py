@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_compiler.lowering import privates
 from moe_compiler.lowering.capture import capture, isolated
-from moe_compiler.lowering.capture.ghost import aten, storage_of
+from moe_compiler.lowering.capture.fake import aten, storage_of
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.example import Example

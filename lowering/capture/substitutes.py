@@ -16,8 +16,15 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from moe_compiler.lowering.capture.ghost import Ghost, leaves
-from moe_compiler.lowering.capture.library import Treatment, home_of, is_patched, is_value, treatment_of, twins_in_torch
+from moe_compiler.lowering.capture.fake import Fake, leaves
+from moe_compiler.lowering.capture.library import (
+    Treatment,
+    aliases_in_torch,
+    home_of,
+    is_patched,
+    is_value,
+    treatment_of,
+)
 from moe_compiler.lowering.capture.scalars import Scalar
 from moe_compiler.lowering.capture.skipped import Skipped, original_of
 from moe_compiler.lowering.capture.trace import Question, facts
@@ -62,7 +69,7 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
     if inner := compiled_from(value):
         return sandbox.function(inner)
     if home_of(value) == "torch.nn.functional":
-        for owner, name in twins_in_torch(value.__name__):
+        for owner, name in aliases_in_torch(value.__name__):
             sandbox.note_read((Origin(owner, owner.__name__), name))
             if is_patched(getattr(owner, name)) and owner is not torch.Tensor:
                 sandbox.note_effect(f"`{owner.__name__}.{name}` has been replaced")
@@ -171,7 +178,7 @@ def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Arithmetic on sizes goes into the graph, so that a capacity stays right at any number of tokens."""
     if function in (int, float) and len(args) == 1 and not kwargs:
         number = args[0]
-        if isinstance(number, Ghost) and number.backing.numel() == 1 and number.backing.dtype in _INTEGERS:
+        if isinstance(number, Fake) and number.backing.numel() == 1 and number.backing.dtype in _INTEGERS:
             number = number.item()
         if isinstance(number, Scalar):  # a count stays tracked too
             return number.listener.compute(function, number)
@@ -184,18 +191,18 @@ def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _length(value: Any) -> Any:
     """The builtin would strip a size of its origin."""
-    return value.size(0) if isinstance(value, Ghost) and value.backing.dim() else len(value)
+    return value.size(0) if isinstance(value, Fake) and value.backing.dim() else len(value)
 
 
 def _type_of(sandbox: Sandbox, value: Any) -> type:
     if isinstance(value, Scalar):
         return type(value.value)
-    if not isinstance(value, (Ghost, Skipped)):
+    if not isinstance(value, (Fake, Skipped)):
         return type(value)
     if origin := sandbox.origin_of(value):
         sandbox.note_read((*origin[1], "__class__"))
         return type(origin[0])
-    return torch.Tensor if isinstance(value, Ghost) else object
+    return torch.Tensor if isinstance(value, Fake) else object
 
 
 def _is_instance(sandbox: Sandbox, value: Any, kinds: Any) -> bool:
@@ -204,7 +211,7 @@ def _is_instance(sandbox: Sandbox, value: Any, kinds: Any) -> bool:
     if isinstance(kinds, Skipped):  # a class that is not run, such as DTensor
         kinds = original_of(kinds)
         return isinstance(kinds, type) and issubclass(_type_of(sandbox, value), kinds)
-    if isinstance(value, (Scalar, Skipped)) or (isinstance(value, Ghost) and kinds is not torch.Tensor):
+    if isinstance(value, (Scalar, Skipped)) or (isinstance(value, Fake) and kinds is not torch.Tensor):
         return issubclass(_type_of(sandbox, value), kinds)
     return isinstance(value, kinds)
 

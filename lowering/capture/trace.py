@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from moe_compiler.lowering.capture.ghost import Op
+from moe_compiler.lowering.capture.fake import Op
 from moe_compiler.lowering.decline import SourceLine
 from moe_compiler.lowering.paths import Path
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.ghost import Argument, Op, aten, leaves, storage_of
+from moe_compiler.lowering.capture.fake import Argument, Op, aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.detect.dataflow import Dataflow
 from moe_compiler.lowering.detect.region import origin_of, tensor

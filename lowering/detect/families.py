@@ -19,7 +19,7 @@ from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
     """The matmuls by one of several matrices that are stored alike, each with the number of those."""
-    twins = _twins(module)
+    alike = _count_alike(module)
     sources: dict[Node, set[Node]] = {}  # for a node that is just weights, where they are stored
     projections = {}
     for node in flow.nodes:
@@ -30,7 +30,7 @@ def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
             sources[node] = {node}
         elif stored and any(isinstance(op.target, Contraction) for op in about.ops):
             matrix = min(matrix_shape(tensor(read))[-2:].numel() for read in weights if tensor_of(read) is not None)
-            counts = [_count(tensor(source), matrix, twins.get(facts(source).path or (), 1)) for source in stored]
+            counts = [_count(tensor(source), matrix, alike.get(facts(source).path or (), 1)) for source in stored]
             if max(counts) > 1 and flow.feeds(node, flow.nodes[-1]):
                 projections[node] = max(counts)
         elif stored and not any(is_float(read) and read not in sources and tensor(read).dim() for read in about.reads):
@@ -43,11 +43,11 @@ def matrix_shape(weight: torch.Tensor) -> torch.Size:
     return weight.shape[:2] if weight.shape[2:].numel() == 1 else weight.shape
 
 
-def _count(stored: torch.Tensor, matrix: int, twins: int) -> int:
-    return stored.shape[0] if len(matrix_shape(stored)) > 2 else max(twins, stored.numel() // max(matrix, 1))
+def _count(stored: torch.Tensor, matrix: int, alike: int) -> int:
+    return stored.shape[0] if len(matrix_shape(stored)) > 2 else max(alike, stored.numel() // max(matrix, 1))
 
 
-def _twins(module: nn.Module) -> dict[Path, int]:
+def _count_alike(module: nn.Module) -> dict[Path, int]:
     """For each matrix, how many have its shape and its name but for a number, or a key of a dict."""
     families: dict[object, list[Path]] = defaultdict(list)
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.ghost import Op, aten, storage_of
+from moe_compiler.lowering.capture.fake import Op, aten, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, NoExperts
 from moe_compiler.lowering.detect import choices
@@ -321,10 +321,10 @@ class _Cuts:
         return list(dict.fromkeys([*sources[:3], *options[:3]]))
 
     def _is_view_in_loop(self, node: Node) -> bool:
-        twins = (
+        alike = (
             other for other in self.before if other is not node and facts(other).place.site == facts(node).place.site
         )
-        return any(is_alias(other, node) for other in twins)
+        return any(is_alias(other, node) for other in alike)
 
     def _base(self, x: Node, out: Node, weights: tuple[Node, ...]) -> Node | None:
         """A tensor that reaches the result by a way that passes no expert and no routing."""

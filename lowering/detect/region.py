@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from moe_compiler.lowering.capture import trace as targets
-from moe_compiler.lowering.capture.ghost import aten, leaves, storage_of
+from moe_compiler.lowering.capture.fake import aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Call, Place, Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.example import CONSTANTS

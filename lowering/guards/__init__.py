@@ -33,7 +33,7 @@ from moe_compiler.lowering.detect.region import Region
 from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
-from moe_compiler.lowering.guards.writer import Writer
+from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
 from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
@@ -89,7 +89,7 @@ def check_guardable(module: nn.Module, example: Example, region: Region) -> None
     _GuardWriter(module, example, set()).region(region)
 
 
-class _GuardWriter(Writer):
+class _GuardWriter(GuardWriter):
     def __init__(self, module: nn.Module, example: Example, weights: set[Path]) -> None:
         super().__init__(module, weights)
         self.example = example

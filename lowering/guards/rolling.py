@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from moe_compiler.lowering.guards.writer import Writer
+from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Path
 
 MIN_EXPERTS = 4
 _VARIABLE = re.compile(r"'[^']*'|\"[^\"]*\"|(?<![\w.])(v\d+)\b")  # quoted text is matched only to be passed over
 
 
-def roll(writer: Writer, weights: Sequence[Path]) -> None:
+def roll(writer: GuardWriter, weights: Sequence[Path]) -> None:
     """The tests stay the same. Afterwards, the writer names what is needed of an expert as an item of a list."""
     depth = next((n for n, steps in enumerate(zip(*weights, strict=False)) if len(set(steps)) > 1), 0)
     container = weights[0][:depth]

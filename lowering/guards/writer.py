@@ -23,7 +23,7 @@ from moe_compiler.lowering.decline import Impure, SourceLine
 from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path, dotted
 
 
-class Writer:
+class GuardWriter:
     def __init__(self, module: nn.Module, weights: set[Path]) -> None:
         """`weights` get tests of their own, after all others."""
         self.module, self.weights = module, weights

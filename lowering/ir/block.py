@@ -66,7 +66,7 @@ class Experts(Routing):
     format: Format | None = None
     names: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # of the operands, in generated code
 
-    def shared_twin(self, view: View) -> View | None:
+    def shared_expert_view(self, view: View) -> View | None:
         """The shared expert's matrix in the role of `view`."""
         return None
 
@@ -134,7 +134,7 @@ class BlockSpec(Experts):
         """By the names of their fields."""
         return {symbol.name: each for symbol, each in self.branches.items()} | {"down": self.down}
 
-    def shared_twin(self, view: View) -> View | None:
+    def shared_expert_view(self, view: View) -> View | None:
         return dict(zip((projection.weight for projection in self.projections), self.shared, strict=False)).get(view)
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 from sympy import Expr
 
-from moe_compiler.lowering.ir import kinks
+from moe_compiler.lowering.ir import subgradients
 from moe_compiler.lowering.ir.pointwise import call, number
 
 _HALF = number(0.5)
@@ -57,8 +57,8 @@ def _extreme(is_maximum: bool, share: float, a: Expr, b: Expr, da: Expr, db: Exp
     return _choose(call("less", low, high), db, _choose(call("less", high, low), da, tie))
 
 
-def _clamped(side: kinks.Side, a: Expr, b: Expr, da: Expr, db: Expr) -> Expr:
-    return _extreme(side == "min", kinks.slope_at_bound(side, not b.is_number), a, b, da, db)
+def _clamped(side: subgradients.Side, a: Expr, b: Expr, da: Expr, db: Expr) -> Expr:
+    return _extreme(side == "min", subgradients.slope_at_bound(side, not b.is_number), a, b, da, db)
 
 
 # From the arguments, and then their derivatives.

@@ -26,7 +26,7 @@ class Form(enum.Enum):
     LAST = enum.auto()  # the same, of which only a token's last counts, since results overwrite one another
     GATES = enum.auto()  # [tokens, experts] weights, which a test or a limit thins out
     LISTS = enum.auto()  # [experts, n] tokens, or so many for each sequence
-    SLABS = enum.auto()  # the tokens themselves, which lie along one axis in an equal slab for each expert
+    CAPACITY_BUFFERS = enum.auto()  # the tokens themselves, which lie along one axis in an equal slab for each expert
 
     @property
     def has_ids(self) -> bool:
@@ -95,7 +95,7 @@ def tabulated(lists: Tensor, values: Tensor | None, x: Tensor, axes: tuple[int, 
     return values.new_zeros(shape).scatter(1, index, values.movedim(axes, (-2, -1))[None].flatten(0, -3)).flatten(0, 1)
 
 
-def slab_ids(x: Tensor, axis: int, experts: int) -> Tensor:
+def capacity_buffer_ids(x: Tensor, axis: int, experts: int) -> Tensor:
     """[tokens, 1]: the slab that each row of `x` lies in."""
     ids = torch.arange(experts, dtype=torch.int32, device=x.device)[:, None].expand(-1, x.shape[axis] // experts)
     return ids.flatten()[(..., *[None] * (x.dim() - 1 - axis))].expand(*x.shape[:-1], 1).reshape(-1, 1)

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from moe_compiler.lowering import budget
-from moe_compiler.lowering.capture.ghost import Argument, storage_of
+from moe_compiler.lowering.capture.fake import Argument, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.region import Region, tensor

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_compiler.lowering.capture.ghost import storage_of
+from moe_compiler.lowering.capture.fake import storage_of
 from moe_compiler.lowering.decline import Decline
 
 MAX_TABLE = 2**24

@@ -11,7 +11,7 @@ import torch
 from sympy import Expr
 
 from moe_compiler.lowering.decline import Decline
-from moe_compiler.lowering.ir import kinks
+from moe_compiler.lowering.ir import subgradients
 from moe_compiler.lowering.ir.pointwise import call, number
 
 
@@ -30,14 +30,14 @@ def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None, by_tensors
     return x if max is None else _bounded("max", x, max, by_tensors)
 
 
-def _bounded(side: kinks.Side, x: Expr, bound: Expr, by_tensors: bool) -> Expr:
+def _bounded(side: subgradients.Side, x: Expr, bound: Expr, by_tensors: bool) -> Expr:
     """One side of a clamp. A constant tensor is a number here, but its slope at a tie must stay that of a tensor."""
     name, even = ("maximum", "greatest") if side == "min" else ("minimum", "least")
     if x.is_number == bound.is_number or not (by_tensors or x.is_number):
         return call(name, x, bound)
-    slope = kinks.slope_at_bound(side, True)
+    slope = subgradients.slope_at_bound(side, True)
     value, constant, slope = (bound, x, 1 - slope) if x.is_number else (x, bound, slope)
-    if slope in (0.5, kinks.slope_at_bound(side, False)):
+    if slope in (0.5, subgradients.slope_at_bound(side, False)):
         return call(even if slope == 0.5 else name, value, constant)
     low, high = (value, constant) if side == "min" else (constant, value)
     return _where(call("less" if slope else "less_equal", low, high), constant, value)

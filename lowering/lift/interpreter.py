@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.ghost import FACTORIES, Argument, Op, leaves, storage_of
+from moe_compiler.lowering.capture.fake import FACTORIES, Argument, Op, leaves, storage_of
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.operands import dtype_name

@@ -15,8 +15,8 @@ def ids_of(region: Region) -> torch.Tensor:
     values, form = tensor(region.ids), region.layout.form
     if form.has_ids:
         return _by_token(region, [tensor(each).long() for each in region.edges.ids])
-    if form is Form.SLABS:
-        return selection.slab_ids(torch.empty(*values.shape[:-1], 0), *region.layout.axes).long()
+    if form is Form.CAPACITY_BUFFERS:
+        return selection.capacity_buffer_ids(torch.empty(*values.shape[:-1], 0), *region.layout.axes).long()
     if form is Form.LISTS:
         return selection.tabulated(values, None, torch.empty(region.tokens), region.layout.axes).long()
     table = values.reshape(region.tokens, -1)

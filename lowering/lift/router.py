@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.ghost import Argument, Op, leaves, storage_of
+from moe_compiler.lowering.capture.fake import Argument, Op, leaves, storage_of
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float

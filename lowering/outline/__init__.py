@@ -29,11 +29,11 @@ from moe_compiler.lowering.decline import (
     Unexamined,
     declining,
 )
+from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.choices import columns, routed_counts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.families import expert_projections
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose
-from moe_compiler.lowering.detect.slabs import propose_slabs
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
@@ -103,7 +103,9 @@ def _with_own_tokens(
     # gets a turn too: resizing it may have taken the experts' axis for one of tokens.
     for call in dict.fromkeys([sample, example]):
         with suppress(NoExperts):
-            proposals = propose_slabs(module, trace if call is sample else capture(module, call), is_replaced=False)
+            proposals = propose_capacity_buffers(
+                module, trace if call is sample else capture(module, call), is_replaced=False
+            )
             yield from ((call, each) for each in proposals.candidates)
 
 

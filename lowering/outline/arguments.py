@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx import Node, map_arg
 
 from moe_compiler.lowering.capture import capture
-from moe_compiler.lowering.capture.ghost import Ghost
+from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.library import is_routine_or_class, is_value
 from moe_compiler.lowering.capture.sandbox import Sandbox, is_sandboxed_function
 from moe_compiler.lowering.capture.scalars import Scalar
@@ -108,8 +108,8 @@ class OwnTokenArguments(Arguments):
         values, sizes = _values_at(module, example, function, watch, follows_values=True)
         self._values, self._sources, self._shape = (values, values), (sizes, sizes), tensor(region.x).shape
         self._counts = dict(enumerate(self._shape[:-1]))  # by the axis of the rows
-        if region.layout.form is Form.SLABS:
-            self._counts = _counts_of_slabs(self._counts, *region.layout.axes)
+        if region.layout.form is Form.CAPACITY_BUFFERS:
+            self._counts = _counts_of_capacity_buffers(self._counts, *region.layout.axes)
         self._examples = [replace(example, counts=tuple(self._counts.values()))]
 
     def _growth(self, key: Key) -> Growth | None:
@@ -126,7 +126,7 @@ class OwnTokenArguments(Arguments):
         return () if is_fixed else by_size if any(by_size) else None
 
 
-def _counts_of_slabs(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
+def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
     """Any batch, and the slabs' length. The experts' axis counts only if it has rows too."""
     counts = sizes | {axis: sizes[axis] // experts}
     *others, last = [each for each in counts if each != axis or counts[axis] > 1] or [axis]
@@ -176,9 +176,9 @@ def _sizes_behind(number: Node) -> list[Any]:
 def _unwrapped(value: Any, sandbox: Sandbox, device: torch.device) -> Any:
     """What goes into an example for a value in the sandbox."""
     if origin := sandbox.origin_of(value):
-        is_stored_elsewhere = isinstance(value, (Ghost, Skipped))
+        is_stored_elsewhere = isinstance(value, (Fake, Skipped))
         return Held(origin[1]) if is_in_block(origin[1]) else _UNFIT if is_stored_elsewhere else origin[0]
-    if isinstance(value, Ghost):
+    if isinstance(value, Fake):
         return without_activations(value.backing) if value.device == device else _UNFIT
     if isinstance(value, Scalar):
         return _UNFIT if facts(value.origin).from_values else value.value

@@ -13,8 +13,8 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.fake import FACTORIES, aten, storage_of
 from moe_compiler.lowering.capture.forwards import original_class, original_forward, traced_forward
-from moe_compiler.lowering.capture.ghost import FACTORIES, aten, storage_of
 from moe_compiler.lowering.capture.mirror import member_of
 from moe_compiler.lowering.capture.trace import Frame, facts, tensor_of
 from moe_compiler.lowering.decline import (
@@ -47,7 +47,7 @@ class Site:
     calls: tuple[tuple[types.FunctionType, Position], ...] = ()  # and the calls from there on, by where they end
     usual: Provenance = field(default_factory=Provenance)  # what the code before it was seen to do to the ids
     leaves_weights_in_use: bool = False  # other code of the block touches the experts' weights
-    takes_slabs: bool = False  # the code before it has put each expert's tokens into a slab
+    takes_capacity_buffers: bool = False  # the code before it has put each expert's tokens into a slab
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ class SiteSearch:
     ) -> None:
         self.module, self.example, self.candidate, self.has_own_tokens = module, example, candidate, has_own_tokens
         region = self.region = candidate.region
-        self.trace, self.takes_slabs = region.trace, region.layout.form is Form.SLABS
+        self.trace, self.takes_capacity_buffers = region.trace, region.layout.form is Form.CAPACITY_BUFFERS
         matmuls = [node for node in region.nodes if candidate.projections >> facts(node).index & 1]
         self.weight_users = _weight_users(region)
         self.work = _work(region)
@@ -103,7 +103,7 @@ class SiteSearch:
 
     def sites(self, last_was_impure: Callable[[], bool]) -> Iterator[Site]:
         """First in the innermost function that does all of the experts' work, and last with the choice of experts."""
-        with_choice = [] if self.takes_slabs else [[*self.essential, origin_of(self.region.ids)]]
+        with_choice = [] if self.takes_capacity_buffers else [[*self.essential, origin_of(self.region.ids)]]
         for essential in (self.essential, *with_choice):
             stacks = [_stack(node) for node in essential]
             depth = 0
@@ -155,7 +155,13 @@ class SiteSearch:
             is_plain = all(_only_copies(node) for node in self.work if is_outside(node))
             usual = self.candidate.ids if is_plain else Provenance()
             is_in_use = any(map(is_outside, self.weight_users))
-            return replace(site, usual=usual, leaves_weights_in_use=is_in_use, takes_slabs=self.takes_slabs, **way)
+            return replace(
+                site,
+                usual=usual,
+                leaves_weights_in_use=is_in_use,
+                takes_capacity_buffers=self.takes_capacity_buffers,
+                **way,
+            )
 
         if source is None or isinstance(source.tree, ast.Lambda):
             yield finished(self._whole(function), (0, 0), (2**31, 0))

@@ -35,7 +35,7 @@ class Switch(NamedTuple):
     handle: Any  # passed to `enter`
 
 
-def twin_of(
+def patch_function(
     function: types.FunctionType,
     source: Syntax,
     switches: Sequence[Switch],

@@ -17,8 +17,8 @@ from moe_compiler.lowering.capture import capture, isolated
 from moe_compiler.lowering.capture.forwards import is_adapter
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import Decline, Impure, NotTwoLayers, OverBudget, Refuted, Unexamined, declining
+from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.propose import Extent, Proposals, Provenance, propose
-from moe_compiler.lowering.detect.slabs import propose_slabs
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import Guard, guard_source
 from moe_compiler.lowering.ir.block import BlockSpec
@@ -55,7 +55,7 @@ class Plan(Lowered):
     """A fused forward for any module, and any call, that passes the guard. It holds no tensor and no module."""
 
     tensors: tuple[Path, ...]
-    is_shortcut: bool  # it fuses the router or a shared expert too
+    fuses_router: bool  # it fuses the router or a shared expert too
     holder: str  # the child that has the experts, if the module itself does not
     adapters: Adapters
     untrainable: str  # why a call that needs gradients cannot use it, if so
@@ -78,7 +78,7 @@ def lower_block(
     usual: Provenance,
     extent: Extent = Extent.EXPERTS,
     block: Path = (),
-    takes_slabs: bool = False,
+    takes_capacity_buffers: bool = False,
 ) -> Plan:
     """A plan for all of the example's function. `block` is the part of `module` with the experts. Raises `Decline`."""
     with isolated(example), torch.no_grad():
@@ -91,7 +91,11 @@ def lower_block(
             trace = capture(module, sample)
             if trace.seen.asks(torch.is_grad_enabled):
                 trace, on = capture(module, dataclasses.replace(sample, grad=example.grad)), example
-            proposals = propose_slabs(module, trace) if takes_slabs else propose(module, trace, sample.counts, extent)
+            proposals = (
+                propose_capacity_buffers(module, trace)
+                if takes_capacity_buffers
+                else propose(module, trace, sample.counts, extent)
+            )
         with declining(Decline):
             verified = first_verified(module, on, proposals, ops, usual)
             if on.grad != example.grad and any(

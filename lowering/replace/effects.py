@@ -7,7 +7,7 @@ import operator
 from torch.fx import Node
 
 from moe_compiler.lowering.capture import trace as targets
-from moe_compiler.lowering.capture.ghost import storage_of
+from moe_compiler.lowering.capture.fake import storage_of
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.region import Region, tensor

@@ -109,8 +109,8 @@ class ExpertNodes:
         region, fusion, layout, slots = self.region, self.fusion, self.region.layout, self.fusion.spec.top_k
         if layout.form is Form.LISTS:
             ids = self._call(selection.tabulated, self.copies[region.ids], None, rows, layout.axes)
-        elif layout.form is Form.SLABS:
-            ids = self._call(selection.slab_ids, self.copies[region.x], *layout.axes)
+        elif layout.form is Form.CAPACITY_BUFFERS:
+            ids = self._call(selection.capacity_buffer_ids, self.copies[region.x], *layout.axes)
         elif layout.form is Form.LAST:
             ids = self._call(selection.last_flagged, self._rows(region.ids, tensor(region.ids).shape[-1]))
         else:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from moe_compiler.lowering.capture import trace as targets
-from moe_compiler.lowering.capture.ghost import leaves, map_leaves, storage_of
+from moe_compiler.lowering.capture.fake import leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import Call, Facts, Opaque, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.ghost import Argument, Op, map_leaves, storage_of, to_meta
+from moe_compiler.lowering.capture.fake import Argument, Op, map_leaves, storage_of, to_meta
 from moe_compiler.lowering.capture.trace import Place, facts, tensor_of
 from moe_compiler.lowering.detect.region import Region, tensor
 

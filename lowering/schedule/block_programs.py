@@ -90,13 +90,13 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
         step = kernel.InnerGradient(read, matmul, whole, "plain", rows, needs.rows, stores_h, partials)
         steps: list[Step] = [Allocate("factors", "pre", ("pairs",), torch.float32)]
         for name, width, dtype in [
-            ("d_h", not step.works_in_place and spec.inner, None),
+            ("d_h", not step.aliases_d_pre and spec.inner, None),
             ("d_pre", needs.rows and len(spec.branches) * spec.inner, None),
             ("h", stores_h and spec.inner, None),
             ("partials", partials, torch.float32),
         ]:
             steps += [Allocate(name, "pre", ("pairs", width), dtype)] if width else []
-        return [*steps, step] if step.works_in_place else [*steps, step, Free(("d_h",))]
+        return [*steps, step] if step.aliases_d_pre else [*steps, step, Free(("d_h",))]
 
     steps: list[Step] = []
     if needs.rows or needs.routing or stores_h:

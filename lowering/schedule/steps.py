@@ -164,7 +164,7 @@ class InnerGradient(GroupedMatmul):
     partials: int  # sums for each row that `RoutingGradient` completes, or 0
 
     @property
-    def works_in_place(self) -> bool:
+    def aliases_d_pre(self) -> bool:
         """May `d_h` wait in `d_pre`? Each entry must be read by one thread, and give way to a value made from it."""
         has_no_spare_threads = self.rows_at_once * self.tile.columns >= _WIDEST_WARP * self.tile.warps
         is_interleaved = segments(up_matmul(self.spec))[0].pairing == "interleaved"

@@ -14,7 +14,7 @@ TensorCores = Literal["mma", "wgmma", "tcgen05"]
 class Peaks:
     """One card's data sheet, for the roofline in a dump. Dense rates, accumulating in fp32."""
 
-    card: str
+    gpu: str
     tflops_16_bit: float
     tflops_fp32: float
     terabytes_per_second: float

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.ghost import FACTORIES, aten
+from moe_compiler.lowering.capture.fake import FACTORIES, aten
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import Decline, SourceLine
 from moe_compiler.lowering.detect.dataflow import Dataflow
@@ -28,10 +28,10 @@ from moe_compiler.lowering.replace.experts import capacity_node
 from moe_compiler.lowering.replace.fusion import Fusion
 from moe_compiler.lowering.size_expressions import Apply, Counts, Expression, apply, evaluate, is_constant, parts
 from moe_compiler.lowering.verify.bounds import Bound, Kind, bounds_in
-from moe_compiler.lowering.verify.drops import Run
+from moe_compiler.lowering.verify.drops import ProbeRun
 from moe_compiler.lowering.verify.probes import Probe, Routings
 from moe_compiler.lowering.verify.size_branches import SizeBranches, SizeTest, steps_in
-from moe_compiler.lowering.verify.sizes import Sizes, grows, is_number
+from moe_compiler.lowering.verify.sizes import SizeFits, grows, is_number
 
 MIN_GUARDED_TOKENS = 1024  # a plan for fewer would fall back on most real calls, so the block is declined
 FEW_GROUPS = 8  # up to so many probes take all experts in turn, even for code that is the same for each
@@ -41,11 +41,11 @@ _TESTS = (Kind.COMPARISON, Kind.EQUALITY)
 
 
 @dataclass
-class Limit:
+class BoundUses:
     """All uses of one bound at one place in the code."""
 
     bound: Expression | None  # None if it follows the routing
-    uses: list[tuple[Run, Bound]] = field(default_factory=list)
+    uses: list[tuple[ProbeRun, Bound]] = field(default_factory=list)
 
     @property
     def first(self) -> Bound:
@@ -63,37 +63,39 @@ class Limit:
 class Account:
     """Decides which further probes a block needs, and which sizes its guard may admit."""
 
-    def __init__(self, example: Example, routings: Routings, first: Run, doubled: Run | None, fixed: set[int]) -> None:
+    def __init__(
+        self, example: Example, routings: Routings, first: ProbeRun, doubled: ProbeRun | None, fixed: set[int]
+    ) -> None:
         """Every expert is in use in `first`, and has at least twice as many tokens in `doubled`.
 
         `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
         """
         self._example, self._routings, self._fixed = example, routings, fixed
         self._first, self._doubled, self._flow = first, doubled, Dataflow(first.region.trace)
-        self._bounds: dict[Run, list[Bound]] = {}
+        self._bounds: dict[ProbeRun, list[Bound]] = {}
         self._asked: set[Hashable] = set()
         self.largest: Counts = first.counts  # the shape of the largest probe that overloads its experts
         self.most_repeats = 1  # how often a token may choose one expert
         self.size_tests: list[SizeTest] = []
         self.capacity: Expression | None = None
 
-    def ids_in_code(self, runs: Sequence[Run]) -> set[int]:
+    def ids_in_code(self, runs: Sequence[ProbeRun]) -> set[int]:
         """Collect the constants that ids, or other integers of a fixed range, are compared or combined with."""
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_axis and not bound.is_routed)
         bounds = (bound for bound in bounds if bound.largest <= self._routings.experts and math.isfinite(bound.value))
         return {int(each) for bound in bounds if bound.kind is not Kind.SLICE for each in (bound.value, *bound.table)}
 
-    def has_bounds(self, runs: Sequence[Run]) -> bool:
+    def has_bounds(self, runs: Sequence[ProbeRun]) -> bool:
         """Tell whether the code slices or compares by a number that it has computed."""
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_outside)
         return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
 
-    def review(self, runs: Sequence[Run], fusion: Fusion) -> list[Probe]:
+    def review(self, runs: Sequence[ProbeRun], fusion: Fusion) -> list[Probe]:
         """Claim each bound in the runs, and return the probes that must still pass. Raises `Decline`.
 
         Once it returns none, `size_tests` are the conditions under which the claims hold.
         """
-        self._sizes = Sizes(self._example, runs, self._fixed)
+        self._sizes = SizeFits(self._example, runs, self._fixed)
         self.capacity, self._has_rule = self._capacity_of(runs, fusion), fusion.drops.limit is not None
         self._known = set() if self.capacity is None else set(parts(self.capacity))
         self._wanted: list[Probe] = []
@@ -101,7 +103,7 @@ class Account:
         tests = self._tests_on_sizes(runs)
         self._branches = SizeBranches(tests, self._example.counts, self._fixed)
 
-        sites: dict[Hashable, list[tuple[Run, Bound]]] = defaultdict(list)
+        sites: dict[Hashable, list[tuple[ProbeRun, Bound]]] = defaultdict(list)
         for run in runs:
             for bound in self._bounds_of(run):
                 if bound.quantity is None or self._sizes.of(bound.quantity) is None:
@@ -115,12 +117,12 @@ class Account:
         self._claim_ways(SizeBranches(tests, self._example.counts, self._fixed))
         return self._wanted
 
-    def _bounds_of(self, run: Run) -> list[Bound]:
+    def _bounds_of(self, run: ProbeRun) -> list[Bound]:
         if run not in self._bounds:
             self._bounds[run] = bounds_in(run.region, self._routings.top_k)
         return self._bounds[run]
 
-    def _capacity_of(self, runs: Sequence[Run], fusion: Fusion) -> Expression | None:
+    def _capacity_of(self, runs: Sequence[ProbeRun], fusion: Fusion) -> Expression | None:
         if (limit := fusion.drops.limit) is None:
             return self._capacity_in_weights() if self._first.trusts_zeros else None
         node = capacity_node(runs[0].region, fusion)
@@ -142,14 +144,14 @@ class Account:
                         return capacity
         return None
 
-    def _tests_on_sizes(self, runs: Sequence[Run]) -> dict[Expression, SourceLine | None]:
+    def _tests_on_sizes(self, runs: Sequence[ProbeRun]) -> dict[Expression, SourceLine | None]:
         tests: dict[Expression, SourceLine | None] = {}
         for node in (node for run in runs for node in run.region.nodes if facts(node).escapes):
             if node.target is not targets.escape and (test := self._sizes.of(node)) is not None and grows(test):
                 tests.setdefault(test, facts(node).source)
         return tests
 
-    def _sizes_in_use(self, runs: Sequence[Run]) -> Iterator[tuple[Expression, SourceLine | None]]:
+    def _sizes_in_use(self, runs: Sequence[ProbeRun]) -> Iterator[tuple[Expression, SourceLine | None]]:
         """Yield each size that reaches a tensor's values or a count, and not just a tensor's shape."""
         for node in (node for run in runs for node in run.region.nodes):
             about, made = facts(node), tensor_of(node)
@@ -162,7 +164,7 @@ class Account:
 
     # The claims.
 
-    def _claim_site(self, uses: list[tuple[Run, Bound]]) -> None:
+    def _claim_site(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
         is_growing = self._grows(uses)
         if uses[0][1].kind is Kind.LEAK:
             if is_growing and self._doubled:  # another tracer's graph has no Python left
@@ -186,22 +188,22 @@ class Account:
             else:  # where each expert has a constant of its own, the probes past the largest pass the others too
                 self._claim_constant(limit, max(constants))
 
-    def _limits(self, uses: list[tuple[Run, Bound]]) -> list[Limit]:
+    def _limits(self, uses: list[tuple[ProbeRun, Bound]]) -> list[BoundUses]:
         """Group a site's uses by their bound. Plain numbers that differ with the routing came from Python's counts."""
         plain_uses = [(run, use) for run, use in uses if use.number is None and not use.is_routed]
         plain = [{use.value for run, use in plain_uses if run is each} for each in (self._first, self._doubled)]
         has_leaked = all(plain) and plain[0] != plain[1]
-        limits: dict[Expression | None, Limit] = {}
+        limits: dict[Expression | None, BoundUses] = {}
         for run, use in uses:
             bound: Expression | None = None if use.is_routed or has_leaked else use.value
             if use.number is not None and (bound := self._sizes.of(use.number)) is not None and use.offset:
                 bound = apply(operator.add, bound, use.offset)
-            limits.setdefault(bound, Limit(bound)).uses.append((run, use))
+            limits.setdefault(bound, BoundUses(bound)).uses.append((run, use))
         return list(limits.values())
 
-    def _grows(self, uses: list[tuple[Run, Bound]]) -> bool:
+    def _grows(self, uses: list[tuple[ProbeRun, Bound]]) -> bool:
         """Tell whether the quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
-        largest: dict[Run, float] = defaultdict(float)
+        largest: dict[ProbeRun, float] = defaultdict(float)
         for run, use in uses:
             if run.has_usual_ids:
                 largest[run] = max(largest[run], use.largest)
@@ -220,7 +222,7 @@ class Account:
         is_all_tokens = self._doubled is None and size and not size % self._first.region.tokens
         return len(set(largest.values())) > 1 or bool(is_all_tokens) or (is_large and facts(use.node).ragged)
 
-    def _claim_on_ids(self, limit: Limit) -> None:
+    def _claim_on_ids(self, limit: BoundUses) -> None:
         """Claim a bound on a quantity of a fixed range, all of which the first probe has shown."""
         use, routings = limit.first, self._routings
         if grows(limit.bound) and use.kind is not Kind.ARITHMETIC and not self._is_capacity(limit):
@@ -237,14 +239,14 @@ class Account:
         if is_of_slots and not routings.shows_every_slot:
             self._want("slots", routings.every_expert(rounds=routings.top_k))
 
-    def _claim_routed(self, limit: Limit) -> None:
+    def _claim_routed(self, limit: BoundUses) -> None:
         """Claim a bound that is itself a count. One may bound another, as a segment's start does its end."""
         signs = {math.copysign(1, use.largest - use.value) for _, use in limit.uses if use.largest != use.value}
         is_branch = limit.first.kind in _TESTS and all(use.elements == 1 for _, use in limit.uses)
         if (is_branch and len(signs) > 1) or limit.first.kind is Kind.OTHER:
             raise self._unclaimed(limit)
 
-    def _is_capacity(self, limit: Limit) -> bool:
+    def _is_capacity(self, limit: BoundUses) -> bool:
         """Tell whether the bound is the drop rule's at every size, and not only at those of the probes."""
         use = limit.first
         if self.capacity is None or limit.bound is None or use.kind is Kind.OTHER:
@@ -262,7 +264,7 @@ class Account:
             return True
         return False
 
-    def _overfill(self, limit: Limit) -> None:
+    def _overfill(self, limit: BoundUses) -> None:
         """Claim a capacity that the drop rule does not have, since the kept code applies it to the weights."""
         assert self.capacity is not None
         lengths = (2**power for power in range(3, math.prod(self.largest).bit_length()))
@@ -271,11 +273,11 @@ class Account:
         elif limit.first.kind in (Kind.SLICE, *_TESTS) and not self._is_tight(limit):
             self._keep_out_of_reach(limit)
 
-    def _is_on_counts(self, limit: Limit) -> bool:
+    def _is_on_counts(self, limit: BoundUses) -> bool:
         """Tell whether the quantity has a value for each expert at most, where a mask has one for each pair."""
         return max(use.elements for _, use in limit.uses) <= self._routings.experts + 1
 
-    def _claim_constant(self, limit: Limit, largest: float) -> None:
+    def _claim_constant(self, limit: BoundUses, largest: float) -> None:
         use = limit.first
         size, kind = abs(use.value), use.kind
         if kind is Kind.OTHER or (kind not in _TESTS and not float(size).is_integer()):
@@ -299,7 +301,7 @@ class Account:
             if not self._wanted and not limit.is_reached:
                 self._keep_out_of_reach(limit)
 
-    def _claim_size(self, limit: Limit) -> None:
+    def _claim_size(self, limit: BoundUses) -> None:
         use, bound = limit.first, limit.bound
         assert bound is not None
         has_offset = any(abs(each) > 2 for each in _offsets(bound, self._known))
@@ -313,7 +315,7 @@ class Account:
         else:
             self._probe_each_expert(limit, [5])
 
-    def _is_tight(self, limit: Limit) -> bool:
+    def _is_tight(self, limit: BoundUses) -> bool:
         """Tell whether the bound is the most that the quantity can be, since probes of other shapes come up to it."""
         assert limit.bound is not None
         shapes = {run.counts for run, use in limit.uses if 0 <= use.first_beyond(use.value) - use.largest <= 2}
@@ -323,7 +325,7 @@ class Account:
         is_smooth = not any(steps_in(limit.bound, self._known, len(self.largest)))
         return is_smooth and bool(shapes) and (self._doubled is None or (varies and self.largest in shapes))
 
-    def _keep_out_of_reach(self, limit: Limit) -> None:
+    def _keep_out_of_reach(self, limit: BoundUses) -> None:
         """Have the guard refuse calls that are large enough to reach the bound."""
         use, tokens = limit.first, self._example.token_count
         assert limit.bound is not None
@@ -342,12 +344,12 @@ class Account:
         reason = "it has a limit" + ("" if grows(bound) else f" of {abs(use.value):,}") + ", which no probe reaches"
         self.size_tests.append(SizeTest(test, Decline(reason, limit.source)))
 
-    def _claim_leak(self, uses: list[tuple[Run, Bound]]) -> None:
+    def _claim_leak(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
         """Hold calls to the sizes that were probed, since Python may do anything with a count that it is handed."""
         largest: dict[Counts, float] = defaultdict(float)
         for run, use in uses:
             largest[run.counts] = max(largest[run.counts], use.largest)
-        limit, tokens = Limit(None, uses), math.prod(self.largest)
+        limit, tokens = BoundUses(None, uses), math.prod(self.largest)
         if limit.first.node.kwargs.get("is_key"):
             raise Decline("it looks a size or a count up in a set or a dict", limit.source)
         refusal = Decline("it hands a count to Python, so each size needs a probe", limit.source)
@@ -386,7 +388,7 @@ class Account:
 
     # The probes that the claims rest on.
 
-    def _probe_past(self, limit: Limit, lengths: list[float]) -> bool:
+    def _probe_past(self, limit: BoundUses, lengths: list[float]) -> bool:
         """Ask for probes of these lengths, or leave the bound to the guard if they are too long. True for the first."""
         if max(lengths) > math.prod(self.largest):
             self._keep_out_of_reach(limit)
@@ -394,12 +396,12 @@ class Account:
         self._probe_each_expert(limit, lengths)
         return True
 
-    def _probe_each_expert(self, limit: Limit, lengths: Sequence[float], axis: int = -1) -> None:
+    def _probe_each_expert(self, limit: BoundUses, lengths: Sequence[float], axis: int = -1) -> None:
         each_expert = len(self._routings.groups) <= FEW_GROUPS or not self._is_alike_for_all(limit)
         for length in lengths:
             self._want_alike(self._long(max(int(length), 1), axis), each_expert)
 
-    def _is_alike_for_all(self, limit: Limit) -> bool:
+    def _is_alike_for_all(self, limit: BoundUses) -> bool:
         """Tell whether every expert runs this code, or it runs once before all of them."""
         nodes = [use.node for run, use in limit.uses if run is self._first]
         if len(nodes) != 1:
@@ -429,7 +431,7 @@ class Account:
             self._wanted.append(probe)
 
     @staticmethod
-    def _unclaimed(limit: Limit) -> Decline:
+    def _unclaimed(limit: BoundUses) -> Decline:
         reason = f"it {limit.first.kind.value} a count or a position, other than for one capacity that all experts have"
         return Decline(reason, limit.source)
 

@@ -17,7 +17,7 @@ import torch
 from torch.fx import Node
 
 from moe_compiler.lowering.capture import trace as targets
-from moe_compiler.lowering.capture.ghost import Argument, Op, leaves, storage_of
+from moe_compiler.lowering.capture.fake import Argument, Op, leaves, storage_of
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.detect.dataflow import arithmetic_behind
 from moe_compiler.lowering.detect.region import Region, tensor

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from moe_compiler.lowering.capture.ghost import leaves
+from moe_compiler.lowering.capture.fake import leaves
 from moe_compiler.lowering.capture.trace import Place, facts
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir import selection
@@ -28,7 +28,7 @@ _MASK_TESTS = (Comparison("ne", 0), Comparison("eq", 0), Comparison("gt", 0), Co
 _ORDERS = (Queue(), Queue(by_slot=True), Queue("slot", True), Queue("sequence"), Queue("sequence", True))
 
 
-class Run:
+class ProbeRun:
     """One probe: the pairs that were chosen, and those that came out. Its tables are all [tokens, slots]."""
 
     def __init__(self, region: Region, lifted: Lifted, counts: Counts, trusts_zeros: bool, is_usual: bool) -> None:
@@ -116,14 +116,14 @@ class DropFinder:
     def __init__(self, experts: Sequence[AnyExpert | None], shared: Sequence[AnyExpert]) -> None:
         """`experts` has one for each id, and None where it adds nothing. All tokens get the `shared`."""
         self.experts, self.shared = experts, shared
-        self.runs: list[Run] = []
+        self.runs: list[ProbeRun] = []
         self._forgives_ties = False  # the code ranks with an op that leaves the order of equal weights open
 
     @property
     def weight_tests(self) -> list[Comparison]:
         return list(dict.fromkeys(test for run in self.runs for test in run.lifted.weight_tests))
 
-    def mismatch(self, run: Run, fusion: Fusion) -> str:
+    def mismatch(self, run: ProbeRun, fusion: Fusion) -> str:
         """Empty if the fused block would sum exactly what this run has."""
         if (ids := self.kept(run, fusion)) is None:
             return "it drops pairs by values that the analysis cannot follow"
@@ -147,7 +147,7 @@ class DropFinder:
                 )
         return ""
 
-    def kept(self, run: Run, fusion: Fusion) -> torch.Tensor | None:
+    def kept(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor | None:
         """Return the ids after all drops, or None if the values that decide them are not known."""
         ids, limit = run.tested(fusion), fusion.drops.limit
         if ids is None or limit is None:
@@ -158,14 +158,14 @@ class DropFinder:
             return None
         return run.passing(torch.where(places < capacity, ids, fusion.choices), fusion)
 
-    def _present(self, run: Run, fusion: Fusion) -> torch.Tensor:
+    def _present(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor:
         """Which slots' results came out."""
         ids, experts = run.chosen(fusion), [*self.experts, None]
         keys, inverse = distinct_rows([run.lifted.mixture_of[:, None].expand(ids.shape), ids, run.columns(fusion)])
         summands: list[set[Summand]] = [set(each) for each in run.lifted.mixtures]
         return torch.tensor([(experts[e], None if c < 0 else c) in summands[m] for m, e, c in keys])[inverse]
 
-    def explain(self, run: Run, fusion: Fusion) -> Drops | None:
+    def explain(self, run: ProbeRun, fusion: Fusion) -> Drops | None:
         """A rule for this run and all earlier ones."""
         runs, before = [run, *self.runs], self._forgives_ties
         rankings = {is_stable for each in runs for is_stable in each.lifted.rankings}
@@ -176,7 +176,7 @@ class DropFinder:
         self._forgives_ties = before
         return None
 
-    def _rules(self, run: Run, fusion: Fusion, is_ranked: bool) -> Iterator[Drops]:
+    def _rules(self, run: ProbeRun, fusion: Fusion, is_ranked: bool) -> Iterator[Drops]:
         weight_tests: Sequence[Comparison | None] = [
             *dict.fromkeys([*self.weight_tests, *run.lifted.weight_tests])
         ] or [None]
@@ -200,7 +200,7 @@ class DropFinder:
                 replace(drops, limit=each) for each in self._limits(run, replace(fusion, drops=drops), is_ranked)
             )
 
-    def _limits(self, latest: Run, fusion: Fusion, is_ranked: bool) -> Iterator[Limit]:
+    def _limits(self, latest: ProbeRun, fusion: Fusion, is_ranked: bool) -> Iterator[Limit]:
         """Those that keep as many pairs as came out, in each run."""
         queues = [each for each in _ORDERS if each.scope != "sequence" or fusion.sequences_from]
         queues = [replace(each, by_weight=True) for each in queues] * is_ranked + queues
@@ -224,7 +224,7 @@ class DropFinder:
                     yield Limit(queue, source, offset, least)
                     break
 
-    def _bounds(self, run: Run, fusion: Fusion, queue: Queue) -> tuple[float, float]:
+    def _bounds(self, run: ProbeRun, fusion: Fusion, queue: Queue) -> tuple[float, float]:
         """The least and the greatest capacity that the run allows."""
         present, ids, weights = self._present(run, fusion), run.tested(fusion), run.weights(fusion)
         places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.ghost import leaves, storage_of
+from moe_compiler.lowering.capture.fake import leaves, storage_of
 from moe_compiler.lowering.capture.trace import facts, stored_tensor
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.dataflow import is_float
@@ -23,7 +23,7 @@ from moe_compiler.lowering.ir import selection
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.paths import Item, Path, dotted
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Skipping
-from moe_compiler.lowering.verify.drops import DropFinder, Run
+from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
 from moe_compiler.lowering.verify.probes import Probe
 
 
@@ -43,7 +43,7 @@ def probes_with_idle_experts(
     `are_distinct` says that a token never chooses an expert twice.
     """
     form = finder.runs[0].region.layout.form
-    if form in (Form.LISTS, Form.SLABS) or not any(operand.per_expert for operand in fusion.spec.operands):
+    if form in (Form.LISTS, Form.CAPACITY_BUFFERS) or not any(operand.per_expert for operand in fusion.spec.operands):
         return
     everyone = [expert for start, stop in fusion.computing for expert in range(start, stop)]
     unseen = set(everyone).intersection(*(run.chosen(fusion).unique().tolist() for run in finder.runs))
@@ -92,7 +92,7 @@ def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
 
 
 def _skipping(
-    runs: Sequence[Run],
+    runs: Sequence[ProbeRun],
     histories: Sequence[_History],
     seen: Sequence[tuple[_History, set[int]]],
     fusion: Fusion,
@@ -150,7 +150,7 @@ def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], se
     return bool(skipped)
 
 
-def _history_of(run: Run) -> _History:
+def _history_of(run: ProbeRun) -> _History:
     history = _History({}, {}, set())
     _follow(history, [run.region.out], 0)
     return history

@@ -13,7 +13,7 @@ from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.replace.fusion import Fusion
-from moe_compiler.lowering.verify.drops import DropFinder, Run
+from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
 from moe_compiler.lowering.verify.probes import Probe, Routings, in_turn
 
 MAX_CROWDS = 16
@@ -137,7 +137,7 @@ def around_capacity(
             length = min(2 * length, MAX_CROWD_TOKENS) if isinstance(limit.source, int) else length
 
 
-def _overflowing(run: Run, fusion: Fusion) -> set[int]:
+def _overflowing(run: ProbeRun, fusion: Fusion) -> set[int]:
     """The experts that were offered more pairs than they have places."""
     limit, ids = fusion.drops.limit, run.tested(fusion)
     if limit is None or ids is None or (places := run.places(fusion, limit.queue)) is None:

@@ -46,7 +46,9 @@ class Routings:
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
         self.shows_every_slot = experts <= 32  # in the first probe, for every expert
-        starts = [0] if form in (Form.LISTS, Form.SLABS) else range(0, experts, top_k)  # those forms have no ids to set
+        starts = (
+            [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
+        )  # those forms have no ids to set
         self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
         self._random = torch.Generator().manual_seed(0)
 
@@ -81,7 +83,7 @@ class Routings:
         larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)
         if self._form is Form.SEQUENCES:
             ids = ids.repeat(2, 1)
-        elif self._form is not Form.SLABS:
+        elif self._form is not Form.CAPACITY_BUFFERS:
             places = torch.meshgrid(*(torch.arange(n) % m for n, m in zip(larger, counts, strict=True)), indexing="ij")
             ids = ids.view(*counts, -1)[places].flatten(0, -2)
         return Probe(f"tokens of the shape {list(larger)}", larger[0], ids, counts=larger)
@@ -183,7 +185,7 @@ def run(
         batch = min(len(probe.ids), MAX_SEQUENCES) if is_alike else len(probe.ids)
         probe, length = replace(probe, ids=probe.ids[:batch]), len(probe.ids) // batch if is_alike else 3
     edges, overrides = boundary.edges, dict[Place, Override]()
-    if layout.form is Form.SLABS:  # there is nothing to choose, so only the number of rows counts
+    if layout.form is Form.CAPACITY_BUFFERS:  # there is nothing to choose, so only the number of rows counts
         length = ceil_div(length, layout.axes[1])
     else:
         for place, ids in zip(edges.ids, probe.ids.chunk(len(edges.ids), 1), strict=True):

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from moe_compiler.lowering.detect.choices import Provenance
 from moe_compiler.lowering.replace.fusion import Drops, Fusion
-from moe_compiler.lowering.verify.drops import Run
+from moe_compiler.lowering.verify.drops import ProbeRun
 
 
-def must_recompute(runs: Sequence[Run], fusion: Fusion, sources: Iterable[Provenance]) -> bool:
+def must_recompute(runs: Sequence[ProbeRun], fusion: Fusion, sources: Iterable[Provenance]) -> bool:
     """Tell whether the loop may keep less than a row of pre-activations for each slot.
 
     It does if it checkpoints its experts, or if slots may be empty: the fused block cannot size its buffers to the

@@ -13,20 +13,20 @@ from torch.fx import Node
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.example import Example
-from moe_compiler.lowering.size_expressions import Count, Counts, Expression, apply, evaluate, is_constant
-from moe_compiler.lowering.verify.drops import Run
+from moe_compiler.lowering.size_expressions import Counts, Expression, TokenCount, apply, evaluate, is_constant
+from moe_compiler.lowering.verify.drops import ProbeRun
 
 _FEW = (1, 2, 3, 8, 64)  # the sizes of the other token axes, while one is long
 _LENGTHS = (*range(1, 34), *(2**power for power in range(6, 25)), *(3 * 2**power + 1 for power in range(4, 23)))
 
 
-class Sizes:
+class SizeFits:
     """The expression behind each number in some probes' traces.
 
     Arithmetic is in the trace. The size of a tensor is not, so it is fitted to its values in all the probes.
     """
 
-    def __init__(self, example: Example, runs: Sequence[Run], fixed: set[int]) -> None:
+    def __init__(self, example: Example, runs: Sequence[ProbeRun], fixed: set[int]) -> None:
         """`fixed` has the sizes that belong to the model, such as its numbers of features and experts."""
         self._fixed, self._products = fixed, _products(example)
         self._expressions: dict[Node, Expression | None] = {}
@@ -110,7 +110,7 @@ def _identity(node: Node) -> tuple[Any, ...]:
 
 def _products(example: Example) -> list[Expression]:
     """List the products and quotients of token axes that the arguments' sizes can give."""
-    counts = [Count(axes) for axes in example.visible_axes]
+    counts = [TokenCount(axes) for axes in example.visible_axes]
     products = [apply(operator.mul, *pair) for pair in itertools.combinations_with_replacement(counts, 2)]
     quotients = [
         apply(operator.floordiv, whole, part)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
-from moe_compiler.lowering.capture.ghost import MAX_KNOWN_FLOATS, Argument, leaves, storage_of
+from moe_compiler.lowering.capture.fake import MAX_KNOWN_FLOATS, Argument, leaves, storage_of
 from moe_compiler.lowering.capture.idle import MIN_EXPERTS, IdleCalls
 from moe_compiler.lowering.capture.recorder import MAX_NODES
 from moe_compiler.lowering.capture.trace import facts, tensor_of
@@ -46,11 +46,11 @@ from moe_compiler.lowering.paths import Path, dotted, resolve
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Ops
 from moe_compiler.lowering.replace.graph import replace
 from moe_compiler.lowering.replace.strides import strides_of_result
-from moe_compiler.lowering.size_expressions import Count, Counts, Expression, apply, evaluate
+from moe_compiler.lowering.size_expressions import Counts, Expression, TokenCount, apply, evaluate
 from moe_compiler.lowering.verify import limits, probes
 from moe_compiler.lowering.verify.account import Account
 from moe_compiler.lowering.verify.backwards import true_derivatives
-from moe_compiler.lowering.verify.drops import DropFinder, Run
+from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
 from moe_compiler.lowering.verify.gradients import check_grad_mode, why_untrainable
 from moe_compiler.lowering.verify.identify import identify, ranges_of, spec_of
 from moe_compiler.lowering.verify.idle_experts import find_skipping, probes_with_idle_experts
@@ -184,7 +184,7 @@ class _Verifier:
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
             is_by_sequence = self.fusion.drops.limit and self.fusion.drops.limit.queue.scope == "sequence"
-            ranked = Count(tuple(range(1, len(first.counts)))) if is_by_sequence else self.example.token_count
+            ranked = TokenCount(tuple(range(1, len(first.counts)))) if is_by_sequence else self.example.token_count
             size_tests.append(apply(operator.le, capacity, ranked))  # or else its top-k of the tokens raises
         if self.fusion.spec.shared:
             rows = apply(operator.mul, first.region.tokens // math.prod(first.counts), self.example.token_count)
@@ -194,7 +194,7 @@ class _Verifier:
         untrainable = self._prepare_training(usual)
         return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
 
-    def _open_account(self, first: Run) -> None:
+    def _open_account(self, first: ProbeRun) -> None:
         """Probe the first routing again with more tokens, which shows the quantities that grow with them."""
         spec, example, doubled = self.fusion.spec, self.example, None
         if example.is_graph:  # its own arguments may be anything, so the account goes by the block's rows
@@ -206,19 +206,19 @@ class _Verifier:
         fixed |= {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features, self.count, self.top_k}
         self.account = Account(example, self.routings, first, doubled, fixed)
 
-    def _probe_small(self, first: Run) -> bool:
+    def _probe_small(self, first: ProbeRun) -> bool:
         """Probe a few tokens. Returns whether some were too few for code that takes the best so many."""
         before, small = len(self.finder.runs), self.routings.small(self.example.sees_sequences)
         for probe in small:
             self._probe_if_enough_tokens(first, probe)
         return len(self.finder.runs) < before + len(small)
 
-    def _probe_if_enough_tokens(self, first: Run, probe: Probe) -> None:
+    def _probe_if_enough_tokens(self, first: ProbeRun, probe: Probe) -> None:
         takes_the_best = self.form is Form.LISTS or bool(first.lifted.rankings)
         with suppress(*[CannotRun] * takes_the_best):
             self._probe(probe)
 
-    def _settle_account(self, first: Run) -> list[Expression]:
+    def _settle_account(self, first: ProbeRun) -> list[Expression]:
         """Probe until every bound is claimed. Returns the tests that the claims need of a call's sizes."""
         account, overfilled = self.account, None
         while True:
@@ -275,7 +275,7 @@ class _Verifier:
         )
         return next((decline.described for decline in declines if decline), "")
 
-    def _begin(self, ops: Ops) -> Run:
+    def _begin(self, ops: Ops) -> ProbeRun:
         """Find the experts, and the fusion that the other probes test."""
         runs = self._with_every_expert()
         region, lifted = (first := runs[0]).region, runs[0].lifted
@@ -321,7 +321,7 @@ class _Verifier:
             self._check(run)
         return first
 
-    def _with_every_expert(self) -> list[Run]:
+    def _with_every_expert(self) -> list[ProbeRun]:
         """If pairs are lost, try again with weights and a mask that lose none, and then with more tokens."""
         probe = self.routings.every_expert()
         for flag in (1, 0) if self.boundary.edges.mask else [None]:
@@ -338,7 +338,7 @@ class _Verifier:
         self.first_ids = probe.ids
         return runs
 
-    def _is_starved(self, run: Run) -> bool:
+    def _is_starved(self, run: ProbeRun) -> bool:
         """So few tokens may leave an expert no place at all, and without weights, too few to tell experts apart."""
         count = sum(len(run.lifted.mixtures[index]) for index in run.lifted.mixture_of.tolist())
         return not count or (not run.region.weights and count < int((run.lifted.ids < self.count).sum()))
@@ -346,7 +346,7 @@ class _Verifier:
     def _stored(self, path: Path) -> torch.Tensor:
         return resolve(self.module, path)
 
-    def _shared_expert(self, first: Run) -> list[Expert]:
+    def _shared_expert(self, first: ProbeRun) -> list[Expert]:
         unweighted = [expert for expert, column in first.lifted.mixtures[0] if column is None]
         if not self.boundary.edges.weights or len(unweighted) != 1 or not isinstance(unweighted[0], Expert):
             raise Decline("it has no single shared expert")
@@ -437,7 +437,7 @@ class _Verifier:
         self.fusion = dataclasses.replace(self.fusion, **changes)
         self.graph = replace(self.regions[0], self.fusion, self.example)
 
-    def _probe_large(self, first: Run) -> None:
+    def _probe_large(self, first: ProbeRun) -> None:
         """Overload a few experts with as many tokens as is quick."""
         region, lifted = first.region, first.lifted
         if self.example.is_graph:
@@ -475,11 +475,12 @@ class _Verifier:
         self.saw_zero_weights |= any((values == 0).any() for values in known)
         return region, counts
 
-    def _lift(self, probe: Probe) -> list[Run]:
+    def _lift(self, probe: Probe) -> list[ProbeRun]:
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         regions, reading = [self._run(part) for part in parts], self.reading
         return [
-            Run(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual) for each, counts in regions
+            ProbeRun(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual)
+            for each, counts in regions
         ]
 
     def _probe(self, probe: Probe, explains: bool = True) -> None:
@@ -492,7 +493,7 @@ class _Verifier:
         except Decline as decline:
             raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
 
-    def _check(self, run: Run, explains: bool = True) -> None:
+    def _check(self, run: ProbeRun, explains: bool = True) -> None:
         spec, region, unchecked = self.fusion.spec, run.region, [run.region]
         with self._blaming(region):
             exact = {spec.dtype, spec.out_dtype, torch.float64, *[torch.float32] * (spec.dtype != torch.float64)}

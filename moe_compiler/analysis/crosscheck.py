@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from ..lowering import budget
 from ..lowering.capture import isolated, prepare_call
+from ..lowering.capture.fake import leaves
 from ..lowering.capture.forwards import original_forward, picks_implementation
-from ..lowering.capture.ghost import leaves
 from ..lowering.capture.sandbox import Listener, Sandbox
 from ..lowering.decline import Decline
 from ..lowering.example import Example

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..lowering.capture.ghost import leaves, map_leaves
+from ..lowering.capture.fake import leaves, map_leaves
 from ..lowering.capture.recorder import name_of
 from ..lowering.capture.sandbox import is_sandboxed
 

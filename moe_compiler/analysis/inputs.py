@@ -15,8 +15,8 @@ from torch import nn
 from torch.fx import Node
 
 from ..lowering.capture import capture
+from ..lowering.capture.fake import Fake, leaves
 from ..lowering.capture.forwards import is_adapter, original_forward
-from ..lowering.capture.ghost import Ghost, leaves
 from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
 from ..lowering.capture.trace import tensor_of
@@ -55,8 +55,8 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 def _outside_the_run(value: Any) -> Any:
     """An object that the run has made belongs to it, so a later call gets None."""
-    if isinstance(value, (Ghost, Scalar)):
-        return value.backing if isinstance(value, Ghost) else value.value
+    if isinstance(value, (Fake, Scalar)):
+        return value.backing if isinstance(value, Fake) else value.value
     if type(value) in (tuple, list, torch.Size):
         return type(value)(map(_outside_the_run, value))
     if type(value) is dict:

@@ -13,13 +13,13 @@ from ..lowering.decline import Decline
 from ..lowering.example import parameter_names
 from ..lowering.outline import Site
 from ..lowering.outline.source import source_of
-from ..lowering.outline.splice import Switch, twin_of
+from ..lowering.outline.splice import Switch, patch_function
 from ..lowering.outline.statements import Position
 from ..lowering.plan.block import Plan
 
 
 @dataclass(eq=False)
-class Run:
+class LoopSite:
     """Statements, or a whole function, and the plans that may replace them."""
 
     site: Site
@@ -30,21 +30,21 @@ class Run:
     @property
     def plain_plans(self) -> list[Plan]:
         """Those that fuse the experts alone."""
-        return [plan for plan in self.plans if not plan.is_shortcut]
+        return [plan for plan in self.plans if not plan.fuses_router]
 
     def add(self, plan: Plan) -> None:
         plans = dict.fromkeys([*self.plans, plan])
-        self.plans = tuple(sorted(plans, key=lambda each: (not each.spec.shared, not each.is_shortcut)))
+        self.plans = tuple(sorted(plans, key=lambda each: (not each.spec.shared, not each.fuses_router)))
 
 
 @dataclass(frozen=True)
-class Twin:
+class PatchedFunction:
     """What runs in place of one of the user's functions, as long as that has the same code and defaults."""
 
     code: types.CodeType
     defaults: Any
     spliced: types.FunctionType | None = None
-    whole: Run | None = None  # if plans replace all of the function
+    whole: LoopSite | None = None  # if plans replace all of the function
     names: tuple[str, ...] = ()  # its parameters, for those plans
 
 
@@ -52,41 +52,43 @@ class Outline:
     def __init__(self, enter: Callable[..., Any], follow: Callable[..., Any]) -> None:
         """The twins call `enter` at each run, and `follow` for each call on the way to one."""
         self._enter, self._follow = enter, follow
-        self.runs: dict[Hashable, Run] = {}
-        self.twins: dict[Any, Twin] = {}
+        self.runs: dict[Hashable, LoopSite] = {}
+        self.patched_functions: dict[Any, PatchedFunction] = {}
         self.kinds: dict[Hashable, str] = {}  # the kinds of call that were searched, and why none was found, if so
         self._calls: dict[Any, set[Position]] = defaultdict(set)  # by function and code
 
     def add(self, site: Site, plan: Plan) -> None:
         """Raises `Decline` if the site cannot be spliced in beside the others."""
         is_new = site.key not in self.runs
-        run = self.runs.setdefault(site.key, Run(site, len(self.runs)))
+        run = self.runs.setdefault(site.key, LoopSite(site, len(self.runs)))
         for function, end in site.calls:
             is_new |= end not in self._calls[function, function.__code__]
             self._calls[function, function.__code__].add(end)
         functions = [site.function, *(function for function, _ in site.calls)]
         try:
-            twins = {function: self._twin(function) for function in functions if is_new or not self.knows(function)}
+            patched_functions = {
+                function: self._patch(function) for function in functions if is_new or not self.knows(function)
+            }
         except LookupError:
             del self.runs[site.key]
             raise Decline("its statements overlap others that are fused") from None
-        if not plan.is_shortcut:
+        if not plan.fuses_router:
             run.forms[:] = [site, *(each for each in run.forms if each.example.growth != site.example.growth)]
         run.add(plan)
-        self.twins.update(twins)
+        self.patched_functions.update(patched_functions)
 
-    def run(self, number: int) -> Run:
+    def run(self, number: int) -> LoopSite:
         return next(run for run in self.runs.values() if run.number == number)
 
     def knows(self, function: types.FunctionType) -> bool:
-        twin = self.twins.get(function)
-        return twin is not None and twin.code is function.__code__ and twin.defaults is function.__defaults__
+        patched = self.patched_functions.get(function)
+        return patched is not None and patched.code is function.__code__ and patched.defaults is function.__defaults__
 
     def leave_as_it_is(self, function: Any) -> None:
         if not self.knows(function):
-            self.twins[function] = self._twin(function)
+            self.patched_functions[function] = self._patch(function)
 
-    def _twin(self, function: types.FunctionType) -> Twin:
+    def _patch(self, function: types.FunctionType) -> PatchedFunction:
         code = function.__code__
         runs = [run for run in self.runs.values() if run.site.function is function and run.site.code is code]
         switches = [
@@ -94,6 +96,6 @@ class Outline:
         ]
         calls, whole = self._calls.get((function, code), ()), [run for run in runs if not run.site.statements]
         source = source_of(function) if switches or calls else None
-        spliced = twin_of(function, source, switches, calls, self._enter, self._follow) if source else None
+        spliced = patch_function(function, source, switches, calls, self._enter, self._follow) if source else None
         names = parameter_names(function) if whole and inspect.signature(function).parameters else ()
-        return Twin(code, function.__defaults__, spliced, whole[0] if whole else None, names)
+        return PatchedFunction(code, function.__defaults__, spliced, whole[0] if whole else None, names)

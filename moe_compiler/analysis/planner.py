@@ -74,7 +74,7 @@ def new_plan(
     module = as_before(module)
     example = example.map_tensors(torch.Tensor.contiguous)  # as the guard takes them to be, where that matters
     with budget.one_block():
-        plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_slabs)
+        plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_capacity_buffers)
         with declining(Decline):
             crosscheck(module, example, plan)
     return plan

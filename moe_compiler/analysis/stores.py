@@ -108,15 +108,17 @@ def _registries(module: nn.Module, block: nn.Module, path: str = "", is_inside: 
 
 def _around(model: nn.Module, block: nn.Module) -> list[nn.Module]:
     """The modules above the block whose hooks place all that is below them."""
-    placing = (each for each in model.modules() if any(getattr(h, "place_submodules", False) for h in _hooks(each)))
+    placing = (
+        each for each in model.modules() if any(getattr(h, "place_submodules", False) for h in _accelerate_hooks(each))
+    )
     return [module for module in placing if any(each is block for each in module.modules())]
 
 
 def _offloads(module: nn.Module) -> bool:
-    return any(getattr(hook, "offload", False) for hook in _hooks(module))
+    return any(getattr(hook, "offload", False) for hook in _accelerate_hooks(module))
 
 
-def _hooks(module: nn.Module) -> list[Any]:
+def _accelerate_hooks(module: nn.Module) -> list[Any]:
     """accelerate's."""
     hook = vars(module).get("_hf_hook")
     return list(getattr(hook, "hooks", [hook]))

@@ -19,7 +19,7 @@ from ..lowering.privates import has_dispatch_mode, without_modes
 _PATHS = "_moe_compiler_paths"
 
 
-class Path(NamedTuple):
+class CallRecord(NamedTuple):
     """How one call ran its experts."""
 
     plan: Plan | None = None  # None for the user's own statements
@@ -37,15 +37,15 @@ class Path(NamedTuple):
 def record(checkpoint: Any, key: Hashable, plan: Plan | None, weights: Any, reason: str) -> None:
     """Note the path of a call in a checkpoint's forward. The note lives as long as the checkpoint's graph."""
     paths = vars(checkpoint).setdefault(_PATHS, defaultdict(list))
-    paths[key].append(Path(plan, weights, reason, has_dispatch_mode()))
+    paths[key].append(CallRecord(plan, weights, reason, has_dispatch_mode()))
 
 
-def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> Path:
+def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> CallRecord:
     """Return the path of the forward's next call. Where none was noted, the user's own statements ran."""
-    remaining: dict[Hashable, Iterator[Path]] = vars(recomputation).setdefault(_PATHS, {})
+    remaining: dict[Hashable, Iterator[CallRecord]] = vars(recomputation).setdefault(_PATHS, {})
     if key not in remaining:
         remaining[key] = iter(vars(checkpoint).get(_PATHS, {}).get(key, ()))
-    return next(remaining[key], Path())
+    return next(remaining[key], CallRecord())
 
 
 class _Transparent(TorchDispatchMode):

@@ -15,7 +15,7 @@ from ..lowering.capture.forwards import is_ours
 from ..lowering.decline import Unexamined
 from ..lowering.example import CONSTANTS, Example
 from ..runtime.torch_state import constant_when_compiling
-from .shortcuts import prepare_shortcuts
+from .router_fusion import prepare_router_fusion
 from .state import Keywords, Values, example_of, kind_of, states
 
 Sketch = tuple[tuple[Any, ...], ...]
@@ -47,13 +47,13 @@ def _blanks(sketches: Sketch) -> Values:
 
 
 @constant_when_compiling
-def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, wants_shortcuts: bool) -> None:
+def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, wants_router_fusion: bool) -> None:
     state, values = states[key], _blanks(sketches)
     module = next(iter(state.members.values()), None)
     if module is None or not any(map(torch.is_tensor, values)) or (example := example_of(values, keywords)) is None:
         return
-    if wants_shortcuts:
-        prepare_shortcuts(state, module, values, keywords)
+    if wants_router_fusion:
+        prepare_router_fusion(state, module, values, keywords)
     if not holder:
         kind = kind_of(module, values, keywords, example.grad)
         decline = None if kind in state.outline.kinds else state.discover(module, example)
@@ -63,11 +63,11 @@ def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, 
 
 
 @constant_when_compiling
-def shelve_twin(key: str, function: types.FunctionType) -> str:
+def shelve_patched(key: str, function: types.FunctionType) -> str:
     state = states[key]
     if (module := next(iter(state.members.values()), None)) is not None and not is_ours(function):
         state.learn_function(module, function)
-    return state.shelve(state.outline.twins[function] if state.outline.knows(function) else None)
+    return state.shelve(state.outline.patched_functions[function] if state.outline.knows(function) else None)
 
 
 @constant_when_compiling

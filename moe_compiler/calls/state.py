@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from ..analysis.outlines import Outline, Run
+from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import Fingerprints, call_fingerprint, discover, new_plan
 from ..analysis.stores import as_before
 from ..lowering.capture import collecting_afterwards, one_at_a_time
@@ -27,7 +27,7 @@ from ..lowering.thread_state import interruptible
 from ..strict import refuse_if_strict
 
 STATE = "_moe_compiler_state"
-SHORTCUT = "_moe_compiler_shortcut"  # on a module that may have shortcuts: the child with the experts, or ""
+ROUTER_FUSION = "_moe_compiler_shortcut"  # on a module that may have shortcuts: the child with the experts, or ""
 MAX_ANALYSES = 32  # a model that changes on every call must not be analysed on every call
 _CHANGES_TOO_OFTEN = f"it or its inputs have changed more than {MAX_ANALYSES} times"
 
@@ -54,7 +54,7 @@ class State:
         self.members: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.tallies: dict[int, Tally] = {}
         self.of_wrappers: dict[type, State] = {}
-        self.shortcut_kinds: dict[Hashable, bool] = {}  # those that were tried, and whether the router fused
+        self.router_fusion_kinds: dict[Hashable, bool] = {}  # those that were tried, and whether the router fused
         self.compiled: set[str] = set()  # why graphs were not fused, or "" for one that was
         self.last_example: Example | None = None
         self.shelf = types.SimpleNamespace()
@@ -108,12 +108,12 @@ class State:
         """A function on the way to the loop is new, or has new code."""
         with one_at_a_time:
             if not self.outline.knows(function) and self._analyses < MAX_ANALYSES:
-                if self.last_example and not vars(module).get(SHORTCUT):
+                if self.last_example and not vars(module).get(ROUTER_FUSION):
                     self.discover(module, self.last_example.now(self.last_example.device, torch.is_grad_enabled()))
-                self.shortcut_kinds.clear()
+                self.router_fusion_kinds.clear()
                 self.outline.leave_as_it_is(function)
 
-    def adapt(self, module: nn.Module, run: Run, values: Values, keywords: Keywords) -> str:
+    def adapt(self, module: nn.Module, run: LoopSite, values: Values, keywords: Keywords) -> str:
         """Add a plan for values that no plan of the run fits. Returns why there is none."""
         if problem := why_not_now(values):
             return problem

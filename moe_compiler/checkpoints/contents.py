@@ -18,7 +18,7 @@ from ..lowering.ir.formats import Format
 from ..lowering.ir.matmuls import Matmul
 from ..lowering.ir.operands import Projection
 from ..quantization import convert
-from .experts import PackedExperts, Rows, axes_of, rows_in
+from .experts import PackedExperts, ProjectionRows, axes_of, rows_in
 from .files import Lazy
 from .names import Names
 from .readers import Reader, reader_for, weight_key
@@ -170,14 +170,14 @@ class BlockContents:
         if shape != own.shape:
             raise ValueError(f"{target} has shape {list(shape)} in the checkpoint; expected {list(own.shape)}")
 
-    def _rows(self, matmul: Matmul, name: str, projection: Projection) -> list[Rows | None]:
+    def _rows(self, matmul: Matmul, name: str, projection: Projection) -> list[ProjectionRows | None]:
         """For each expert; None if its weight is not quantised."""
         spec, contents = self._spec, self._contents
         targets = spec.group(self._targets)[projection.weight.operand]
         by_role = self._rows_by_role(matmul, name, targets[0].rpartition(".")[0]) if len(targets) == 1 else None
         if by_role:
             return by_role
-        result: list[Rows | None] = []
+        result: list[ProjectionRows | None] = []
         for target in targets:
             if not (keys := contents.keys_of(target)):
                 raise ValueError(f"{target} is missing")
@@ -187,7 +187,7 @@ class BlockContents:
 
     def _rows_of_tensor(
         self, matmul: Matmul, projection: Projection, target: str, keys: list[str]
-    ) -> list[Rows | None]:
+    ) -> list[ProjectionRows | None]:
         spec, contents, place = self._spec, self._contents, self._contents.places[keys[0]]
         experts = [None] if spec.operands[projection.weight.operand].per_expert else range(spec.experts)
         is_apart, parts = place.expert(keys[0]) is not None, place.part[1]
@@ -200,7 +200,7 @@ class BlockContents:
         part, rest = divmod(axes.chosen.start, outputs := axes.outputs // parts)
         if not place.keeps_rows or (parts > 1 and (rest, axes.chosen.step, outputs) != (0, 1, matmul.width)):
             raise ValueError(f"{keys[0]} is quantised, and transformers reorders it on its way into {target}")
-        result: list[Rows | None] = []
+        result: list[ProjectionRows | None] = []
         for expert in experts:
             if (key := by_place.get((expert if is_apart else None, part))) is None:
                 raise ValueError(f"a part of {target} is missing")
@@ -212,14 +212,14 @@ class BlockContents:
             result.append(rows_in(reader, index, (*stack, outputs, matmul.depth), chosen) if reader else None)
         return result
 
-    def _rows_by_role(self, matmul: Matmul, name: str, owner: str) -> list[Rows | None] | None:
+    def _rows_by_role(self, matmul: Matmul, name: str, owner: str) -> list[ProjectionRows | None] | None:
         contents, width = self._contents, matmul.width
         is_joined = matmul.is_first and bool(contents.keys_of(role_key(owner, 0, "gate_up")))
         role, start = ("gate_up", width * (name == "up")) if is_joined else (name, 0)
         found = [contents.keys_of(role_key(owner, expert, role)) for expert in range(self._spec.experts)]
         if not any(keys and contents.is_quantised(keys[0]) for keys in found):
             return None
-        result: list[Rows | None] = []
+        result: list[ProjectionRows | None] = []
         for expert, keys in enumerate(found):
             if not keys:
                 raise ValueError(f"{role_key(owner, expert, role)} is missing")

@@ -21,7 +21,7 @@ from ..quantization.convert import matmuls_of
 from .readers import Reader
 
 
-class Rows(NamedTuple):
+class ProjectionRows(NamedTuple):
     """Where one projection of one expert lies."""
 
     reader: Reader
@@ -51,16 +51,16 @@ def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
     return Axes(is_transposed, outputs, slice(first, first + step * (matmul.width - 1) + 1, step))
 
 
-def rows_in(reader: Reader, expert: int | None, shape: Sequence[int], chosen: slice = slice(None)) -> Rows:
+def rows_in(reader: Reader, expert: int | None, shape: Sequence[int], chosen: slice = slice(None)) -> ProjectionRows:
     if reader.shape != tuple(shape):
         raise ValueError(f"{reader.key} stands for a weight of shape {list(reader.shape)}; expected {list(shape)}")
-    return Rows(reader, expert, slice(*chosen.indices(shape[-2])))
+    return ProjectionRows(reader, expert, slice(*chosen.indices(shape[-2])))
 
 
 class PackedExperts:
     """Making it reads no weights, and raises `ValueError` if no one format can hold them."""
 
-    def __init__(self, spec: BlockSpec, rows: dict[str, list[Rows]]) -> None:
+    def __init__(self, spec: BlockSpec, rows: dict[str, list[ProjectionRows]]) -> None:
         """`rows` has each expert's, by the name of the projection."""
         self._spec, self._rows = spec, rows
         readers = [each.reader for projection in rows.values() for each in projection]

@@ -14,7 +14,7 @@ from ..analysis.stores import STORE
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..quantization import convert
-from .experts import PackedExperts, Rows, axes_of, rows_in
+from .experts import PackedExperts, ProjectionRows, axes_of, rows_in
 from .readers import Reader, reader_for
 from .schemes import scheme_of
 
@@ -115,7 +115,7 @@ class LoadedExperts:
         self._weights = [name for each in spec.projections for name in spec.group(names)[each.weight.operand]]
         if plain := set(self._weights) - set(packed_names(block)):
             raise ValueError(f"`{min(plain)}` is not quantised, and other weights of its experts are")
-        readers, rows = {name: _reader(block, name) for name in self._weights}, dict[str, list[Rows]]()
+        readers, rows = {name: _reader(block, name) for name in self._weights}, dict[str, list[ProjectionRows]]()
         for _, matmul in convert.matmuls_of(spec):
             for name, projection in matmul.projections:
                 group = spec.group(names)[projection.weight.operand]

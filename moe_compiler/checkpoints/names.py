@@ -30,7 +30,7 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return ("transformers.modeling_utils", "PreTrainedModel") in bases
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """Where a checkpoint's tensor goes."""
 
     target: str
@@ -70,19 +70,19 @@ class Names:
         self._all = [
             each
             for each in conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
-            if type(each).__name__ != "PrefixChange" and "Transpose" not in Place("", each).operations
+            if type(each).__name__ != "PrefixChange" and "Transpose" not in Destination("", each).operations
         ]
         self._renamings = [each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, core_model_loading.WeightConverter)]
         self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
 
-    def place(self, key: str) -> Place:
+    def place(self, key: str) -> Destination:
         """Its target need not be one of the model's tensors."""
         prefix = self._model.base_model_prefix
         target, pattern = self._loading.rename_source_key(key, self._renamings, self._converters, prefix, self.own)
         if target not in self.own and key in self.own:
-            return Place(key)
-        return Place(target, self._by_pattern[pattern], pattern) if pattern else Place(target)
+            return Destination(key)
+        return Destination(target, self._by_pattern[pattern], pattern) if pattern else Destination(target)
 
     def converted(self, target: str, keys: list[str], read: Callable[[str], Tensor]) -> Tensor:
         """The model's tensor, from all the keys that go into it."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..analysis.stores import as_before, names_of
 from ..install import install_plan, uninstall
-from ..lowering.capture.ghost import leaves
+from ..lowering.capture.fake import leaves
 from ..lowering.example import Example
 from ..lowering.ir.formats import Format
 from ..lowering.paths import resolve

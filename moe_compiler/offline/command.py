@@ -127,18 +127,18 @@ def _seconds(text: str) -> float:
 
 def _bench(findings: Findings, counts: list[int]) -> tuple[list[dict[str, Any]], str]:
     device = _device()
-    card, rows, lines = torch.cuda.get_device_name() if device.type == "cuda" else "CPU", [], []
+    gpu, rows, lines = torch.cuda.get_device_name() if device.type == "cuda" else "CPU", [], []
     for first, *_ in distinct_blocks(findings):
-        lines += [f"{first.path or '(model)'} on the {card}", "  tokens  original ms  fused ms  speed-up    error"]
+        lines += [f"{first.path or '(model)'} on the {gpu}", "  tokens  original ms  fused ms  speed-up    error"]
         print(f"timing {first.path or 'the model'} ...", file=sys.stderr)
         try:
             for row in bench(first, findings.formats.get(first.path), counts, device):
-                rows.append(row | {"device": card})
+                rows.append(row | {"device": gpu})
                 before, after = row["original_ms"], row["fused_ms"]
                 figures = f"{row['tokens']:8}{before:13.3f}{after:10.3f}{before / after:9.2f}x{row['error']:9.0e}"
                 lines.append(figures + "  WRONG" * (not row["ok"]))
         except RuntimeError as error:  # mostly memory; or the original refuses these sizes
-            raise BadModel(f"cannot run {first.path or 'the model'} on the {card}: {str(error)[:300]}") from error
+            raise BadModel(f"cannot run {first.path or 'the model'} on the {gpu}: {str(error)[:300]}") from error
     return rows, "\n".join(lines)
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from ..api import ExampleInputs
 from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint, blank_model, read_json
-from ..lowering.capture.ghost import map_leaves
+from ..lowering.capture.fake import map_leaves
 
 
 class BadModel(Exception):

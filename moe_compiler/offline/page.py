@@ -107,7 +107,7 @@ def _roofline(cases: list[dict[str, Any]], target: str) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     return (
         f'<h3>Roofline</h3><p class="note">Calculated for uniform routing from the data sheet of the '
-        f"{peaks.card}, and not measured.</p><table><tr>{head}{''.join(rows)}</table>"
+        f"{peaks.gpu}, and not measured.</p><table><tr>{head}{''.join(rows)}</table>"
     )
 
 

@@ -25,18 +25,18 @@ def keep_fallback_out_of_graphs(name: str, *deciding: str) -> None:
     places = [[argument.name for argument in op._schema.arguments].index(each) for each in deciding]
     signature = str(op._schema).partition("(")[2]
     _library.define(f"{name}_fallback({signature}", tags=(*op.tags, torch.Tag.cudagraph_unsafe))
-    twin = getattr(torch.ops.moe_compiler, f"{name}_fallback").default
+    fallback_op = getattr(torch.ops.moe_compiler, f"{name}_fallback").default
 
     def run(*arguments: Any) -> Any:
         with below_autograd():
             return op(*arguments)
 
     def swap(mode: Any, _: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        chosen = twin if waits_for_host([arguments[place] for place in places]) else op
+        chosen = fallback_op if waits_for_host([arguments[place] for place in places]) else op
         return mode.__torch_dispatch__(chosen, types, arguments, keywords)
 
-    _library.impl(twin, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(twin, run, lib=_library)
+    _library.impl(fallback_op, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(fallback_op, run, lib=_library)
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, swap, lib=_library)
 
 

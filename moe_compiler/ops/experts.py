@@ -12,7 +12,7 @@ from ..arguments import ID_DTYPES
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
 from ..runtime.launch import Launcher
-from ..runtime.repeats import remember, repeat
+from ..runtime.repeats import cache_launch, repeat
 from ..runtime.runners import runner
 from ..runtime.torch_state import below_autograd, is_watched
 from .chunks import in_chunks
@@ -55,7 +55,7 @@ def run_experts(
         torch.autograd.graph.increment_version(out)
     result = (chosen := runner(spec, x.device))(x, ids, weights, tensors, out)
     if out is None and isinstance(chosen, Launcher) and not torch.is_grad_enabled():
-        remember(spec, (x, ids, weights), chosen.bound(x, ids, weights, tensors))
+        cache_launch(spec, (x, ids, weights), chosen.bound(x, ids, weights, tensors))
     return result
 
 

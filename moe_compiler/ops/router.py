@@ -15,7 +15,7 @@ from ..lowering.schedule.row_programs import router_program
 from ..lowering.schedule.target import Target
 from ..runtime import portable_router
 from ..runtime.loader import kernels_of
-from ..runtime.repeats import remember, repeat
+from ..runtime.repeats import cache_launch, repeat
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 from .snapshots import mark_private
@@ -34,7 +34,7 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
         return route(inputs, program)
     outputs = _route(inputs, program)
     if inputs[0].numel():
-        remember(program, inputs, kernels_of("moe_router", inputs[0].device).bound(_program, (program,), *inputs))
+        cache_launch(program, inputs, kernels_of("moe_router", inputs[0].device).bound(_program, (program,), *inputs))
     return outputs
 
 

@@ -23,7 +23,7 @@ from ..lowering.schedule.tiles import main_loop
 from . import tuned
 from .binding import Binding
 from .loader import Kernels, for_tma, uses_tf32
-from .repeats import Bound
+from .repeats import CachedLaunch
 from .scale_range import ScaleCheck
 
 Tensors = Sequence[Tensor]
@@ -58,7 +58,7 @@ class Launcher:
             self.kernels(self._forward_program, options, *inputs, *operands, result)
         return out
 
-    def bound(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Bound | None:
+    def bound(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> CachedLaunch | None:
         """What serves later calls like this one. Nothing does for float32, whose kernels follow a setting."""
         if self.spec.dtype == torch.float32 or not 0 < x.shape[0] <= self._buckets[-1]:
             return None

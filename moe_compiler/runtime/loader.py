@@ -20,8 +20,8 @@ from ..lowering.schedule.target import INTERPRETER, Target, target_for
 from ..lowering.schedule.tiles import TMA_ALIGNMENT
 from ..strict import refuse_if_strict
 from . import cache
-from .repeats import Bound
-from .torch_state import current_card
+from .repeats import CachedLaunch
+from .torch_state import current_gpu
 
 Schedule = Callable[..., Program]  # of a target and options
 _dtype_of = operator.attrgetter("dtype")
@@ -73,12 +73,12 @@ def _has_triton() -> bool:
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return for_this_triton(INTERPRETER)
-    card: Any = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        name, shared_memory = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+        name, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
     else:
-        name, shared_memory = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
-    return for_this_triton(target_for(name, shared_memory, card.multi_processor_count))
+        name, shared_memory = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
+    return for_this_triton(target_for(name, shared_memory, gpu.multi_processor_count))
 
 
 def for_this_triton(target: Target) -> Target:
@@ -105,7 +105,7 @@ class Kernels:
     """The generated files of one op on one device. Each is written and compiled at its first use."""
 
     def __init__(self, stem: str, device: torch.device) -> None:
-        self._stem, self._device, self._card = stem, device, device.index if device.type == "cuda" else None
+        self._stem, self._device, self._gpu = stem, device, device.index if device.type == "cuda" else None
         self._runs: dict[Hashable, Callable[..., Any]] = {}
 
     @property
@@ -114,8 +114,8 @@ class Kernels:
 
     def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
         """Run the program `schedule(target, *options)`."""
-        if self._card is not None and current_card() != self._card:
-            with torch.cuda.device(self._card):
+        if self._gpu is not None and current_gpu() != self._gpu:
+            with torch.cuda.device(self._gpu):
                 return self(schedule, options, *arguments)
         key = (schedule, options, *map(_dtype_of, arguments))  # with the alignments, all that Triton looks at
         if math.gcd(*map(torch.Tensor.data_ptr, arguments)) % 16:
@@ -124,10 +124,10 @@ class Kernels:
             return run(*arguments)
         return self._first_call(key, lambda target: schedule(target, *options), arguments)
 
-    def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Bound | None:
+    def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> CachedLaunch | None:
         """The same program for aligned arguments, if it has run with such."""
         run = self._runs.get((schedule, options, *map(_dtype_of, arguments)))
-        return Bound(run, self._card) if run else None
+        return CachedLaunch(run, self._gpu) if run else None
 
     def _first_call(
         self, key: Hashable, schedule: Callable[[Target], Program], arguments: Sequence[torch.Tensor]
@@ -142,7 +142,7 @@ class Kernels:
             if target.is_nvidia and not interpreting():
                 from .quick_launch import with_quick_launches
 
-                run = with_quick_launches(run, self._card)
+                run = with_quick_launches(run, self._gpu)
             try:
                 result = run(*arguments)
             except OutOfResources as error:

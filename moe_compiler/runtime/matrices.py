@@ -17,7 +17,7 @@ from ..lowering.ir.sizes import ceil_div
 from . import dropout, packed_cpu, rounding
 
 
-class Sizes(dict[int, int]):
+class GroupSizes(dict[int, int]):
     """How many rows each expert has, in order, in the run of sorted rows from `first_row` on."""
 
     def __init__(self, first_row: int) -> None:
@@ -36,8 +36,8 @@ class Matrices:
         self.spec, self._groups = spec, spec.group(tensors, operands)
 
     def read(self, view: View, expert: int, *shape: int) -> Tensor:
-        if expert == self.spec.experts and (twin := self.spec.shared_twin(view)):
-            view = twin
+        if expert == self.spec.experts and (shared_view := self.spec.shared_expert_view(view)):
+            view = shared_view
         return part_of(self._groups[view.operand], view, expert, *shape)
 
     def dense(self, matmul: Matmul, segment: Panel, expert: int) -> Tensor:
@@ -53,7 +53,7 @@ class Matrices:
         factors = self.read(projection.global_scales, expert, width, 1) if projection.global_scales else None
         return rounding.dequantize(values, scales, form, matmul.depth, self.spec.dtype, zeros, factors)
 
-    def project(self, matmul: Matmul, rows: Tensor, sizes: Sizes) -> list[Tensor]:
+    def project(self, matmul: Matmul, rows: Tensor, sizes: GroupSizes) -> list[Tensor]:
         """The result of each projection, with its bias."""
         results: dict[str, Tensor] = {}
         inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
@@ -72,7 +72,7 @@ class Matrices:
                 results[name] += self.bias_rows(projection.bias, matmul.width, sizes).to(rows.dtype)
         return [results[name] for name, _ in matmul.projections]
 
-    def project_back(self, matmul: Matmul, d_results: Tensor, sizes: Sizes) -> Tensor:
+    def project_back(self, matmul: Matmul, d_results: Tensor, sizes: GroupSizes) -> Tensor:
         """`d_results` has the columns of `columns_of`."""
         terms = []
         for segment, part in zip(segments(matmul), d_results.chunk(len(segments(matmul)), 1), strict=True):
@@ -82,7 +82,7 @@ class Matrices:
             terms.append(self.low_rank_product(matmul.low_rank.transposed, d_results, sizes, matmul.depth))
         return sum(terms[1:], terms[0])
 
-    def low_rank_product(self, factors: LowRank, rows: Tensor, sizes: Sizes, width: int) -> Tensor:
+    def low_rank_product(self, factors: LowRank, rows: Tensor, sizes: GroupSizes, width: int) -> Tensor:
         narrowed = self.narrowed(factors, rows, sizes)
         if not factors.masks_outputs:
             return self.times(factors.wide, narrowed, sizes, width)
@@ -90,7 +90,7 @@ class Matrices:
         first, *rest = (self.dropped(factors, term, product, sizes) for term, product in enumerate(products))
         return sum(rest, first)
 
-    def narrowed(self, factors: LowRank, rows: Tensor, sizes: Sizes) -> Tensor:
+    def narrowed(self, factors: LowRank, rows: Tensor, sizes: GroupSizes) -> Tensor:
         """LoRA's first product, with each term's dropout and scale."""
         parts, product = [], None
         for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
@@ -100,19 +100,19 @@ class Matrices:
             parts.append(product[:, own.start : own.stop] * term.factor)
         return torch.cat(parts, 1)
 
-    def dropped(self, factors: LowRank, term: int, rows: Tensor, sizes: Sizes) -> Tensor:
+    def dropped(self, factors: LowRank, term: int, rows: Tensor, sizes: GroupSizes) -> Tensor:
         """A layer's inputs, or their gradients, with zeros for the features that the term drops."""
         if not (factors.seed and (threshold := factors.terms[term].threshold)):
             return rows
         (seed,), places = self._groups[factors.seed.operand], range(sizes.first_row, sizes.first_row + len(rows))
         return rows.where(dropout.draws(seed, places, rows.shape[1], term, factors.layer) >= threshold, 0)
 
-    def times(self, view: View, rows: Tensor, sizes: Sizes, width: int) -> Tensor:
+    def times(self, view: View, rows: Tensor, sizes: GroupSizes, width: int) -> Tensor:
         """Each expert's rows by its plain matrix of `width` outputs."""
         inputs = zip(sizes, rows.split(list(sizes.values())), strict=True)
         return _joined([F.linear(each, self.read(view, expert, width, rows.shape[1])) for expert, each in inputs])
 
-    def bias_rows(self, bias: View, width: int, sizes: Sizes) -> Tensor:
+    def bias_rows(self, bias: View, width: int, sizes: GroupSizes) -> Tensor:
         return _joined([self.read(bias, expert, width).expand(count, width) for expert, count in sizes.items()])
 
     def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:

@@ -17,7 +17,7 @@ from ..lowering.ir.matmuls import Matmul, columns_of, down_matmul, segments, up_
 from ..lowering.ir.operands import View
 from ..lowering.ir.pairs import SortedPairs, tiles_size
 from ..lowering.schedule.program import Needs
-from .matrices import Matrices, Sizes, each_term, part_of
+from .matrices import GroupSizes, Matrices, each_term, part_of
 
 BATCH_ELEMENTS = 2**17  # experts with few rows share their pointwise ops, in batches that stay in cache
 
@@ -175,17 +175,17 @@ class Portable:
             h[rows] = self._activated([pre[rows, columns] for columns in self._columns.values()], weight)
         return self.down(h, weights, pairs, tensors)
 
-    def _first_layer(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: Sizes) -> tuple[Tensors, Tensor]:
+    def _first_layer(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: GroupSizes) -> tuple[Tensors, Tensor]:
         return (branches := self._branches(matrices, x, weight, sizes)), self._activated(branches, weight)
 
-    def _branches(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: Sizes) -> Tensors:
+    def _branches(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: GroupSizes) -> Tensors:
         return matrices.project(self._up, (x * weight).to(x.dtype) if self.spec.weight_at == "input" else x, sizes)
 
     def _activated(self, branches: Tensors, weight: Tensor) -> Tensor:
         h = self._activation(dict(zip(self.spec.branches, branches, strict=True)))
         return (h * weight if self.spec.weight_at == "inner" else h).to(self.spec.dtype)
 
-    def _second_layer(self, matrices: Matrices, h: Tensor, weight: Tensor, sizes: Sizes) -> Tensor:
+    def _second_layer(self, matrices: Matrices, h: Tensor, weight: Tensor, sizes: GroupSizes) -> Tensor:
         y = matrices.project(self._down, h, sizes)[0].to(self._wide)
         return y.mul_(weight) if self.spec.weight_at == "output" else y
 
@@ -195,19 +195,21 @@ class Portable:
     def _row_weights(self, weights: Tensor, order: Tensor) -> Tensor:
         return weights.flatten()[order, None].to(self._wide)
 
-    def _sorted_batches(self, pairs: SortedPairs, weights: Tensor) -> list[tuple[slice, Sizes, Tensor, Tensor, Tensor]]:
+    def _sorted_batches(
+        self, pairs: SortedPairs, weights: Tensor
+    ) -> list[tuple[slice, GroupSizes, Tensor, Tensor, Tensor]]:
         """Each batch, with its pairs, tokens and routing weights."""
         order = pairs.order[: int(pairs.starts[-1])].long()  # kernels leave the rest unwritten
         tokens, row_weights = order // self.spec.top_k, self._row_weights(weights, order)
         batches = self._batches(pairs.starts.diff())
         return [(rows, sizes, order[rows], tokens[rows], row_weights[rows]) for rows, sizes in batches]
 
-    def _batches(self, counts: Tensor) -> list[tuple[slice, Sizes]]:
+    def _batches(self, counts: Tensor) -> list[tuple[slice, GroupSizes]]:
         """Runs of sorted rows, each with the row count of every expert in it."""
-        batches: list[tuple[slice, Sizes]] = []
+        batches: list[tuple[slice, GroupSizes]] = []
         end = 0
         for expert, count in ((expert, count) for expert, count in enumerate(counts.tolist()) if count):
-            sizes, start, end = Sizes(end), end, end + count
+            sizes, start, end = GroupSizes(end), end, end + count
             if batches and end - batches[-1][0].start <= self._batch_rows:
                 rows, sizes = batches.pop()
                 start = rows.start
@@ -231,7 +233,7 @@ class _Gradients:
         }
 
     def fill(
-        self, matrices: Matrices, d_results: Tensor, inputs: Tensor, sizes: Sizes, bias_factor: Tensor | float
+        self, matrices: Matrices, d_results: Tensor, inputs: Tensor, sizes: GroupSizes, bias_factor: Tensor | float
     ) -> None:
         matmul, counts, columns = self._matmul, list(sizes.values()), columns_of(self._matmul)
         parts = d_results.chunk(len(segments(matmul)), 1)
@@ -248,7 +250,7 @@ class _Gradients:
                 for expert, rows in zip(sizes, terms.split(counts), strict=True):
                     part_of(group, projection.bias, expert, matmul.width).copy_(rows.sum(0))
 
-    def _fill_matrix(self, view: View, d_results: Tensor, inputs: Tensor, sizes: Sizes) -> None:
+    def _fill_matrix(self, view: View, d_results: Tensor, inputs: Tensor, sizes: GroupSizes) -> None:
         if group := self._groups.get(view.operand):
             counts = list(sizes.values())
             for expert, left, right in zip(sizes, d_results.split(counts), inputs.split(counts), strict=True):

@@ -14,7 +14,7 @@ from triton.runtime import driver
 
 from ..lowering.ir.sizes import ceil_div
 from .loader import triton_release
-from .torch_state import empty_on_current_card, has_quick_allocator
+from .torch_state import empty_on_current_gpu, has_quick_allocator
 
 Run = Callable[..., Any]
 Grid = tuple[int, ...]
@@ -26,15 +26,15 @@ MAX_ADDRESSES = 1024  # for each descriptor of a kernel; layers of one shape sha
 _DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 
 
-def with_quick_launches(run: Run, card: int | None) -> Run:
+def with_quick_launches(run: Run, gpu: int | None) -> Run:
     """A generated file's `run`, which from its second call on trusts the arguments to be like those of the first."""
-    stream, scope = functools.partial(driver.active.get_current_stream, card), run.__globals__
+    stream, scope = functools.partial(driver.active.get_current_stream, gpu), run.__globals__
     quick: dict[str, Any] = {
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
     quick |= {name: functools.partial(Description, scope[name]) for name in _DESCRIBERS if name in scope}
-    if card is not None and has_quick_allocator():
-        quick["empty"] = empty_on_current_card
+    if gpu is not None and has_quick_allocator():
+        quick["empty"] = empty_on_current_gpu
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)
 

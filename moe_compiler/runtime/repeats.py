@@ -11,26 +11,26 @@ from torch import Tensor
 
 from ..lowering.guards.layouts import KnownLayouts
 from ..lowering.privates import is_observed
-from .torch_state import current_card
+from .torch_state import current_gpu
 
 
-class Bound(NamedTuple):
+class CachedLaunch(NamedTuple):
     """A generated function that is compiled for tensors which start on 16-byte boundaries."""
 
     run: Callable[..., Any]
-    card: int | None
+    gpu: int | None
     operands: Callable[[Sequence[Tensor]], tuple[bool, Sequence[Tensor]]] | None = None  # as `Launcher.operands`
 
 
-_recent = KnownLayouts[Bound]()
+_recent = KnownLayouts[CachedLaunch]()
 
 
 def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> Any:
     """The result, or None if the call has to go the long way. The caller vouches for the layouts of `weights`."""
     if torch.is_grad_enabled() or is_observed() or (bound := _recent.get(rows, program)) is None:
         return None
-    run, card, operands = bound
-    if (card is not None and current_card() != card) or math.gcd(*map(Tensor.data_ptr, rows)) % 16:
+    run, gpu, operands = bound
+    if (gpu is not None and current_gpu() != gpu) or math.gcd(*map(Tensor.data_ptr, rows)) % 16:
         return None
     if operands is None:
         return run(*rows)
@@ -38,7 +38,7 @@ def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ())
     return run(*rows, *arguments) if is_aligned else None
 
 
-def remember(program: str, rows: Sequence[Tensor], bound: Bound | None) -> None:
+def cache_launch(program: str, rows: Sequence[Tensor], bound: CachedLaunch | None) -> None:
     """After a call that nothing watched."""
     if bound and all(map(Tensor.is_contiguous, rows)) and not _recent.get(rows, program):
         _recent.add(rows, program, bound)

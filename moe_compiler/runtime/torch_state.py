@@ -31,12 +31,12 @@ def is_autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def current_card() -> int:
+def current_gpu() -> int:
     """`torch.cuda.current_device` for callers that hold a CUDA tensor, so need no check that CUDA has started."""
     return torch._C._cuda_getDevice()
 
 
-def empty_on_current_card(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+def empty_on_current_gpu(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
     """As Inductor's code allocates: past the dispatcher, in a third of the time."""
     return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
@@ -45,7 +45,7 @@ def empty_on_current_card(like: torch.Tensor, shape: Sizes, strides: Sizes, dtyp
 def has_quick_allocator() -> bool:
     """Does `empty_on_current_card` work with this torch?"""
     try:
-        found = empty_on_current_card(torch.empty(0, device="cpu"), (2, 3), (1, 2), torch.int32)
+        found = empty_on_current_gpu(torch.empty(0, device="cpu"), (2, 3), (1, 2), torch.int32)
     except (AttributeError, TypeError, RuntimeError):
         return False
     return found.is_cuda and (found.shape, found.stride(), found.dtype) == ((2, 3), (1, 2), torch.int32)

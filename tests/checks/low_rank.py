@@ -11,7 +11,7 @@ from moe_compiler.quantization.convert import quantized, quantized_spec
 from moe_compiler.runtime.loader import has_kernels
 from moe_compiler.runtime.portable import Portable
 from moe_compiler.runtime.rounding import make_format
-from tests.checks.shortcuts import Ops
+from tests.checks.router_fusion import Ops
 from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, assert_slices_close, terms_of
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}

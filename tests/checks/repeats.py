@@ -5,7 +5,7 @@ import torch
 
 from moe_compiler.ops import experts
 from moe_compiler.ops.experts import run_experts
-from tests.checks.shortcuts import Ops
+from tests.checks.router_fusion import Ops
 from tests.support.cases import Case, Layer
 
 

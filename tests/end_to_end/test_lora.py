@@ -9,7 +9,7 @@ peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transform
 
 import moe_compiler
 from moe_compiler.ops import lora as lora_ops
-from tests.checks.shortcuts import Ops
+from tests.checks.router_fusion import Ops
 from tests.corpus import hf_zoo
 from tests.corpus.idioms import PlainMlpWithBias, WeightOnInput, WhereIndexAdd
 from tests.support.helpers import (

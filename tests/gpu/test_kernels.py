@@ -8,7 +8,7 @@ import torch
 from moe_compiler import grouped_gemm, permute, unpermute
 from tests.checks import *  # noqa: F403
 from tests.checks.repeats import *  # noqa: F403
-from tests.checks.shortcuts import *  # noqa: F403
+from tests.checks.router_fusion import *  # noqa: F403
 from tests.support.cases import CASES, Case, Layer, assert_rows_close, assert_slices_close
 from tests.support.helpers import never_waiting
 from tests.support.quantized import Quantized, QuantizedLayer

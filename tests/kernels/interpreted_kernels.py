@@ -15,9 +15,9 @@ from moe_compiler.ops import rows as row_ops
 from moe_compiler.runtime import loader as kernels
 from moe_compiler.runtime import repeats, runners
 from tests.checks import *  # noqa: F403
-from tests.checks import kinds, shortcuts
+from tests.checks import kinds, router_fusion
 from tests.checks.repeats import *  # noqa: F403
-from tests.checks.shortcuts import *  # noqa: F403
+from tests.checks.router_fusion import *  # noqa: F403
 from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias, WhereIndexAdd
 from tests.support.cases import Case, Layer
 from tests.support.helpers import (
@@ -91,10 +91,10 @@ def test_loras_gradients_match_pefts():
 
 
 def test_fusing_a_router_during_a_call_keeps_no_tensor_alive():
-    module, _ = rewritten(shortcuts.MoE(shortcuts.softmax_last).train())
+    module, _ = rewritten(router_fusion.MoE(router_fusion.softmax_last).train())
     x = torch.randn(1, 3, 32)
     assert_call_holds_no_tensor(module, x)
-    assert "route" in shortcuts.ops_of(module, x).names
+    assert "route" in router_fusion.ops_of(module, x).names
 
 
 @pytest.mark.parametrize("name", ["capacity", "convolution", "norm"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_compiler.lowering.ir import derivatives, kinks
+from moe_compiler.lowering.ir import derivatives, subgradients
 from tests.support import kernel_corpus
 
 FOLDER = Path(__file__).parents[1] / "data" / "kernels"
@@ -33,9 +33,9 @@ WHOLE = {  # each file that is kept whole, with its group and its key there
 
 
 @pytest.fixture
-def fixed_kinks(monkeypatch):
+def fixed_subgradients(monkeypatch):
     """A clamp's slope at its bound is the installed torch's, and the snapshots are for any torch."""
-    monkeypatch.setattr(kinks, "slope_at_bound", lambda side, is_tensor: 0.5 if is_tensor else 0.0)
+    monkeypatch.setattr(subgradients, "slope_at_bound", lambda side, is_tensor: 0.5 if is_tensor else 0.0)
     derivatives.derivative.cache_clear()
     yield
     derivatives.derivative.cache_clear()
@@ -45,7 +45,7 @@ def digest(text):
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
-def test_no_kernel_has_changed(fixed_kinks):
+def test_no_kernel_has_changed(fixed_subgradients):
     groups = {name: {key: write() for key, write in files.items()} for name, files in kernel_corpus.groups()}
     hashes = {name: " ".join(f"{key}:{digest(text)}" for key, text in files.items()) for name, files in groups.items()}
     whole = {FOLDER / f"{name}.txt": groups[group][key] for name, (group, key) in WHOLE.items()}

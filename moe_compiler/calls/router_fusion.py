@@ -24,12 +24,12 @@ from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_autocasting, is_exporting, is_exporting_to_onnx
-from .state import SHORTCUT, Keywords, State, Values, example_of, why_not_now
+from .state import ROUTER_FUSION, Keywords, State, Values, example_of, why_not_now
 
 _log = logging.getLogger("moe_compiler")
 
 
-def can_take_shortcuts(x: torch.Tensor) -> bool:
+def can_fuse_router(x: torch.Tensor) -> bool:
     """An exported program is to run anywhere, so it keeps the model's own router."""
     is_exported = is_exporting() or is_exporting_to_onnx()
     return (x.is_cuda or _interpreting()) and not is_exported and not is_transformed()
@@ -40,22 +40,22 @@ def _interpreting() -> bool:
     return interpreting()
 
 
-def prepare_shortcuts(state: State, module: nn.Module, values: Values, keywords: Keywords) -> None:
+def prepare_router_fusion(state: State, module: nn.Module, values: Values, keywords: Keywords) -> None:
     """Make the plans for this kind of call of the module's forward, unless that has been tried."""
     x = values[0] if values else None
     if not isinstance(x, torch.Tensor) or not (x.is_cuda or interpreting()):
         return
     kind = (x.dtype, x.is_cuda, x.dim(), len(values), module.training, is_autocasting() and autocast_of(x.device))
     has_gradients = torch.is_grad_enabled()
-    if (kind, has_gradients) in state.shortcut_kinds or not can_take_shortcuts(x) or why_not_now(values):
+    if (kind, has_gradients) in state.router_fusion_kinds or not can_fuse_router(x) or why_not_now(values):
         return
     if (example := example_of(values, keywords)) is None:
         return
     is_possible = not why_no_kernels(x.dtype, x.device)
-    has_router = state.shortcut_kinds.get((kind, not has_gradients))
+    has_router = state.router_fusion_kinds.get((kind, not has_gradients))
     if has_router is None:
         has_router = is_possible and _add(state, module, example, Extent.ROUTER)
-    state.shortcut_kinds[kind, has_gradients] = has_router
+    state.router_fusion_kinds[kind, has_gradients] = has_router
     if is_possible and not (has_gradients and any(each.requires_grad for each in (x, *module.parameters()))):
         _add(state, module, example, Extent.SHARED_EXPERT | (Extent.ROUTER if has_router else Extent.EXPERTS))
 
@@ -63,17 +63,17 @@ def prepare_shortcuts(state: State, module: nn.Module, values: Values, keywords:
 @interruptible
 def prepare_ahead(state: State, module: nn.Module) -> None:
     weight = largest_weight(module)
-    if not state.shortcut_kinds and not module.training and can_take_shortcuts(weight):
+    if not state.router_fusion_kinds and not module.training and can_fuse_router(weight):
         with suppress(Decline), declining(Unexamined), torch.no_grad():
             example = invent(as_before(module), None).resized(1, 1)
             blank = example.map_tensors(lambda tensor: torch.zeros_like(tensor, device=weight.device))
-            prepare_shortcuts(state, module, blank.values, blank.keywords)
+            prepare_router_fusion(state, module, blank.values, blank.keywords)
 
 
 @interruptible
 @collecting_afterwards()
 def _add(state: State, module: nn.Module, example: Example, extent: Extent) -> bool:
-    holder = vars(module)[SHORTCUT]
+    holder = vars(module)[ROUTER_FUSION]
     try:
         with one_at_a_time:
             located = discover(module, example, None, extent, ("_modules", Item(holder)) if holder else ())

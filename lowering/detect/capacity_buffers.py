@@ -24,11 +24,11 @@ from moe_compiler.lowering.detect.region import Edges, Layout, close, holder, is
 from moe_compiler.lowering.ir.selection import Form
 
 
-def propose_slabs(module: nn.Module, trace: Trace, is_replaced: bool = True) -> Proposals:
+def propose_capacity_buffers(module: nn.Module, trace: Trace, is_replaced: bool = True) -> Proposals:
     """For `is_replaced`, see `close`. Raises `NoExperts` if there is no such loop."""
     if candidates := list(_candidates(module, trace, is_replaced)):
         return Proposals(candidates, [])
-    raise NoExperts("its experts are not given equal slabs of one tensor")
+    raise NoExperts("its experts are not given equal parts of one tensor")
 
 
 def _candidates(module: nn.Module, trace: Trace, is_replaced: bool) -> Iterator[Candidate]:
@@ -51,7 +51,7 @@ def _candidates(module: nn.Module, trace: Trace, is_replaced: bool) -> Iterator[
         bases = [None, x] if is_replaced else [None]  # a residual lies in the same statements either way
         for axis, base in itertools.product(_axes_of_experts(x, count), bases):
             with suppress(Decline):
-                edges, layout = Edges(x, (x,), (), base, None), Layout(Form.SLABS, "slot", (axis, count))
+                edges, layout = Edges(x, (x,), (), base, None), Layout(Form.CAPACITY_BUFFERS, "slot", (axis, count))
                 region = close(trace, edges, layout, out, is_replaced=is_replaced)
                 yield Candidate(region, count, Provenance(count, distinct=True), matmuls, Extent.EXPERTS)
 

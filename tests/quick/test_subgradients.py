@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_compiler.lowering.ir import kinks, pointwise
+from moe_compiler.lowering.ir import pointwise, subgradients
 from moe_compiler.lowering.ir.derivatives import derivative
 from moe_compiler.lowering.ir.pointwise import GATE, UP
 from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
@@ -100,7 +100,7 @@ def test_torch_is_asked_outside_the_callers_modes():
             raise AssertionError(op)
 
     questions = list(itertools.product(("min", "max"), (False, True)))
-    want = [kinks.slope_at_bound(*question) for question in questions]
-    kinks.slope_at_bound.cache_clear()
+    want = [subgradients.slope_at_bound(*question) for question in questions]
+    subgradients.slope_at_bound.cache_clear()
     with torch.inference_mode(), torch.device("meta"), Refusing():
-        assert [kinks.slope_at_bound(*question) for question in questions] == want
+        assert [subgradients.slope_at_bound(*question) for question in questions] == want

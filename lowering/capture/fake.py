@@ -49,17 +49,17 @@ _MAX_INFERRED = 8192
 _inferred: dict[Any, Any] = {}  # results on the meta device, by the op and its operands' layouts
 
 # Told of each Python attribute that code sets on a ghost, or fails to find on it: (ghost, name, whether it is set).
-attribute_watcher: ContextVar[Callable[[Ghost, str, bool], Any] | None] = ContextVar("attribute_watcher", default=None)
+attribute_watcher: ContextVar[Callable[[Fake, str, bool], Any] | None] = ContextVar("attribute_watcher", default=None)
 
 
-class Ghost(torch.Tensor):
+class Fake(torch.Tensor):
     backing: torch.Tensor
 
-    def __new__(cls, backing: torch.Tensor, device: torch.device) -> Ghost:
+    def __new__(cls, backing: torch.Tensor, device: torch.device) -> Fake:
         layout = {"strides": backing.stride(), "storage_offset": backing.storage_offset(), "dtype": backing.dtype}
-        ghost = torch.Tensor._make_wrapper_subclass(cls, backing.shape, device=device, **layout)  # type: ignore[arg-type]
-        vars(ghost)["backing"] = backing
-        return ghost
+        fake = torch.Tensor._make_wrapper_subclass(cls, backing.shape, device=device, **layout)  # type: ignore[arg-type]
+        vars(fake)["backing"] = backing
+        return fake
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -78,7 +78,7 @@ class Ghost(torch.Tensor):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Ghost({list(self.backing.shape)}, {self.backing.dtype})"
+        return f"Fake({list(self.backing.shape)}, {self.backing.dtype})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +189,7 @@ def to_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-class GhostMode(TorchDispatchMode):
+class FakeMode(TorchDispatchMode):
     """Executes ATen calls on ghosts, and logs them."""
 
     def __init__(self, expects_router: bool) -> None:
@@ -207,7 +207,7 @@ class GhostMode(TorchDispatchMode):
         return False  # nothing is compiled during a trace, and the wrapper would import Dynamo
 
     def operand(self, tensor: torch.Tensor) -> Argument:
-        backing = tensor.backing if isinstance(tensor, Ghost) else self.stand_in(tensor, keep_values=True)
+        backing = tensor.backing if isinstance(tensor, Fake) else self.stand_in(tensor, keep_values=True)
         is_known = not backing.is_meta and storage_of(backing) not in self._overwritten
         return Argument(backing, backing._version if is_known else None)
 
@@ -228,8 +228,8 @@ class GhostMode(TorchDispatchMode):
             result = self._execute(call)
             call.result = map_leaves(result, torch.Tensor, lambda tensor: Argument(tensor, None))
             self.log.append(call)
-        given = {id(tensor.backing): tensor for tensor in tensors if isinstance(tensor, Ghost)} if call.written else {}
-        return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Ghost(t, device))
+        given = {id(tensor.backing): tensor for tensor in tensors if isinstance(tensor, Fake)} if call.written else {}
+        return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Fake(t, device))
 
     def _execute(self, call: Op) -> Any:
         packet, inputs = call.target.overloadpacket, call.inputs

@@ -1,4 +1,4 @@
-"""A block's experts as one rank holds them."""
+"""The module that holds one rank's shard of a block's experts, and the hooks that save and load the shard."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ from .team import Team
 
 
 class ShardedWeights(Store):
-    """Its parameters are in a child named after the rank, so that no two ranks' optimiser states share a key."""
+    """A weight container that holds one rank's shard of a block's experts, and runs them with the other ranks.
+
+    Its parameters are in a child module named after the rank, so that no two ranks' optimiser states share a key.
+    """
 
     description = "sharded"
 
@@ -43,7 +46,11 @@ class ShardedWeights(Store):
         records: bool,
         trained: Container[str],
     ) -> None:
-        """`wholes` are the tensors to cut, by their keys in the block's state dict. Those in `trained` train."""
+        """Copy this rank's `share` out of the unsharded tensors.
+
+        `wholes` are those tensors, by their keys in the block's state dict, and `trained` has the keys of the ones that
+        train. If `records` is set, each expert's tokens are counted in `load`.
+        """
         super().__init__(source.spec, source.names, source.dtype)
         self.team, self.placement, self.records = team, placement, records
         self.share = (share.experts, share.inner.start, share.inner.stop, share.has_last_bias)
@@ -51,7 +58,7 @@ class ShardedWeights(Store):
         self.header = source.header() if isinstance(source, QuantizedWeights) else None
         self.wholes = {key: torch.empty_like(tensor.detach(), device="meta") for key, tensor in wholes.items()}
         self._tables: dict[torch.device, Tensor] = {}
-        self.load: Tensor | None = None  # tokens for each expert, and then slots with none
+        self.load: Tensor | None = None  # each expert's count of tokens; the last entry counts slots with no expert
         self.averaging: data_parallel.Averaging | None = None
         self._has_trained = False
         self._gradient_hooks: list[RemovableHandle] = []
@@ -77,9 +84,14 @@ class ShardedWeights(Store):
 
     @property
     def tensors(self) -> dict[str, Any]:
+        """This rank's parameters, by name."""
         return self._modules[self.team.name]._parameters  # type: ignore[union-attr]
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        """Return each token's weighted sum of its experts' outputs, on whichever ranks those experts lie.
+
+        This is a collective. `spec` describes the block's original, unsharded weights.
+        """
         team, local, table = self.team, functools.partial(self._run_local, spec), self._table(x.device)
         experts, has_replicas = table.shape[1] - 1, table.shape[2] > 1
         if torch.is_grad_enabled():
@@ -91,7 +103,7 @@ class ShardedWeights(Store):
         if team.experts is None:
             return local(x, chosen, weights)
         turn: Any = 0
-        if has_replicas:  # tokens take turns among them
+        if has_replicas:  # tokens take turns among an expert's replicas
             first = 0 if team.mode == "replicated" else team.experts.rank()
             turn = torch.arange(first, first + x.shape[0], device=x.device)[:, None] % table[2, chosen, 0]
         routes = modes.Routes(table[0, chosen, turn], table[1, chosen, turn], weights)
@@ -123,6 +135,7 @@ class ShardedWeights(Store):
         }
 
     def _run_local(self, spec: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Run this rank's experts, given local expert ids, and sum over the ranks that split the inner width."""
         group, tensors = self.team.inner, self.tensors
         if any(tensor.device != x.device for tensor in tensors.values()):
             raise RuntimeError(
@@ -138,14 +151,19 @@ class ShardedWeights(Store):
                 list(tensors.values()),
                 _spec_text(tensors, spec, self.options, self.share, self.team.mode),
             )
-        else:  # zeros that depend on all inputs: the other ranks expect this one in their backward
+        else:  # an empty shard gives zeros that depend on all inputs, so that its rank joins the backward's collectives
             block, inputs = BlockSpec.parse(spec), [t for t in (x, weights, *tensors.values()) if t.requires_grad]
             out = x.new_zeros((x.shape[0], block.out_features), dtype=block.out_dtype)
             out = sum((tensor[:0].sum().to(out.dtype) for tensor in inputs), out)
         return summed(out, group) if group else out
 
     def _table(self, device: torch.device) -> Tensor:
-        """`[3, experts + 1, copies]`: each copy's rank, its id there, and how many there are; last, no expert."""
+        """Return the int32 table `[3, experts + 1, copies]` that says where the copies of each expert lie.
+
+        Its three planes hold each copy's rank, the copy's id on that rank, and the expert's number of copies. The extra
+        last expert stands for "no expert", and has rank and id -1. The table is made once for each device, together
+        with the counters in `load` if they are wanted.
+        """
         if device not in self._tables:
             copies: list[list[tuple[int, int]]] = [[] for _ in range(BlockSpec.parse(self.spec).experts)]
             for rank, experts in enumerate(self.placement):
@@ -160,7 +178,7 @@ class ShardedWeights(Store):
         return self._tables[device]
 
     def boxes(self) -> dict[str, dict[torch.Size, Tensor]]:
-        """By key and by corner, views of the local tensors."""
+        """Return views of this rank's slices, by the unsharded tensor's key and then by their offsets within it."""
         boxes: dict[str, dict[torch.Size, Tensor]] = {key: {} for key in self.wholes}
         for piece in self.pieces:
             boxes[piece.key][piece.corner] = piece.box(self.tensors[piece.local].detach())
@@ -168,7 +186,10 @@ class ShardedWeights(Store):
 
     @torch.no_grad()
     def fill(self, given: dict[str, Tensor]) -> None:
-        """From whole tensors, or from this rank's own pieces."""
+        """Copy values into this rank's parameters, from unsharded tensors or from its own `Pieces`, by state-dict key.
+
+        Raises `ValueError` if a tensor has another shape or other slices, or holds scales that would be rounded.
+        """
         scale_range.forget()
         for key, source in given.items():
             parts = source.boxes.values() if isinstance(source, Pieces) else [source]
@@ -188,11 +209,12 @@ class ShardedWeights(Store):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ShardedWeights:
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=next(self.parameters()).device)).dtype
         super()._apply(functools.partial(apply_to_bytes, fn, dict(self.tensors)) if self.options else fn)
-        self._table(next(self.parameters()).device)  # now, since a first call may be under a CUDA graph or a compiler
+        self._table(next(self.parameters()).device)  # built now: the first call may be captured or compiled
         self._watch_gradients()  # the parameters may be new ones
         return self
 
     def _watch_gradients(self) -> None:
+        """Register the hooks that average and mark the parameters' gradients, in place of any earlier ones."""
         for handle in self._gradient_hooks:
             handle.remove()
         self._gradient_hooks = data_parallel.watch_gradients(self)
@@ -206,6 +228,10 @@ class ShardedWeights(Store):
 
 
 def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    """Replace a sharded block's parameters in its state dict by `Pieces`, under the keys from before sharding.
+
+    This is the block's state-dict post-hook.
+    """
     store: Any = store_of(block)
     for name in store.tensors:
         del state_dict[f"{prefix}{STORE}.{store.team.name}.{name}"]
@@ -217,6 +243,10 @@ def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 
 def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+    """Fill a sharded block's parameters from the state dict's entries under the keys from before sharding.
+
+    This is the block's pre-hook for `load_state_dict`. An entry may be an unsharded tensor, or this rank's `Pieces`.
+    """
     store: Any = store_of(block)
     *_, missing, _, errors = rest
     given = {key: state_dict.pop(prefix + key) for key in store.wholes if prefix + key in state_dict}
@@ -237,6 +267,7 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 @as_cached_text
 def _spec_text(operands: dict[str, Operand], spec: str, options: Any, share: Any, mode: str) -> BlockSpec:
+    """Return the spec of this rank's experts, with how sparsely tokens use them. The decorator caches its JSON."""
     own = shards.Share(share[0], range(share[1], share[2]), share[3])
     block = BlockSpec.parse(spec)
     part = len(own.experts) / block.experts

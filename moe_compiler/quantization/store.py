@@ -1,4 +1,4 @@
-"""A block's quantised experts, as a module. Its state dict and its pickle are the same on every device."""
+"""The module that holds a block's quantised experts. Its state dict and its pickle are the same on every device."""
 
 from __future__ import annotations
 
@@ -22,11 +22,16 @@ from ..runtime import packed_cpu, rounding, scale_range
 from .adapters import watch_for_tuners
 
 _MATRICES = ("w13", "w2")
-_WITNESS = "like_tokens"
+_WITNESS = "like_tokens"  # the name of the empty parameter that holds the dtype
 
 
 class QuantizedWeights(Store):
-    """Its parameters are the arguments of `fused_experts` with the same names."""
+    """A weight container that holds one block's quantised experts, and runs them.
+
+    Its parameters (`w13`, `w13_scale`, `b13`, `w2` and so on) are the arguments of `fused_experts` with the same names.
+    On some CPUs, int4 weights are held repacked for torch's int4 matmul. State dicts and pickles always have the
+    documented layout.
+    """
 
     description = "quantised"
     takes_adapters = True
@@ -37,14 +42,17 @@ class QuantizedWeights(Store):
         super().__init__(spec, names, dtype)
         watch_for_tuners()
         self.options = (form.name, form.group, form.quantizes_tokens, form.power_of_two)
-        self.packing = ""  # see `packed_cpu.packing`
+        self.packing = ""  # the CPU instruction set that the weights are repacked for, if any
         self._replace(tensors)
         self._pack()
         self.dtype = dtype
 
     @property
     def dtype(self) -> torch.dtype:
-        """An empty parameter holds it, so that it follows code that casts a model's parameters one by one."""
+        """The floating dtype that the experts compute in.
+
+        An empty parameter holds the dtype, so that it follows code that casts a model's parameters one by one.
+        """
         return self._parameters[_WITNESS].dtype  # type: ignore[union-attr]
 
     @dtype.setter
@@ -55,25 +63,28 @@ class QuantizedWeights(Store):
 
     @property
     def form(self) -> Format:
+        """The weight format, with its group size and its other options."""
         return Format(*self.options)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The quantised weights, their scales and the biases, by name and in their current layout."""
         return {name: tensor for name, tensor in self._parameters.items() if tensor is not None and name != _WITNESS}
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        """Return each token's weighted sum of its experts' outputs. `spec` describes the block's original weights."""
         spec, tensors = self.packed(spec)
         if any(tensor.device != x.device for tensor in tensors):
             raise RuntimeError(f"the tokens are on {x.device}, and the quantised experts on {tensors[0].device}")
         return run_experts(x, ids, weights, tensors, spec)
 
     def packed(self, spec: str) -> tuple[str, list[Tensor]]:
-        """The plan's spec over the tensors as they lie now, and those tensors."""
+        """Return the block's spec, rewritten for the quantised tensors in their current layout, and those tensors."""
         tensors = self.tensors
         return _spec_text(tensors, spec, self.options, self.packing), list(tensors.values())
 
     def stored(self) -> dict[str, Tensor]:
-        """The tensors in their documented layout."""
+        """Return the tensors, detached and in their documented layout, undoing any repacking for the CPU."""
         tensors, spec = {name: tensor.detach() for name, tensor in self.tensors.items()}, BlockSpec.parse(self.spec)
         for name, depth in zip(_MATRICES, (spec.hidden, spec.inner), strict=True) if self.packing else ():
             tensors[name] = torch.stack([packed_cpu.unpack(matrix) for matrix in tensors[name]])
@@ -90,12 +101,16 @@ class QuantizedWeights(Store):
         return self.form.label
 
     def _replace(self, tensors: dict[str, Tensor]) -> None:
+        """Register tensors as parameters, in place of any with their names. A bias that trained goes on training."""
         for name, tensor in tensors.items():
             trains = name.startswith("b") and name in self._parameters and self.tensors[name].requires_grad
             self._parameters[name] = nn.Parameter(tensor, requires_grad=trains)
 
     def _pack(self) -> None:
-        """Into the layout of this CPU's int4 matmul, in place of the stored one: both would take twice the memory."""
+        """Repack the weights and scales for this CPU's int4 matmul, if it has one that fits them.
+
+        The repacked tensors replace those in the documented layout, since keeping both would take twice the memory.
+        """
         tensors, form = self.tensors, self.form
         fits = form.storage.cpu_matmul_bits == 4 and all(tensors[name].shape[2] % 16 == 0 for name in _MATRICES)
         if self.packing or not (fits and tensors["w2"].is_cpu and packed_cpu.packing()):
@@ -113,6 +128,7 @@ class QuantizedWeights(Store):
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
+        """Hold the tensors in their documented layout for a `with` block, and then repack them for the CPU."""
         if self.packing:
             self._replace({name: tensor for name, tensor in self.stored().items() if not name.startswith("b")})
             self.packing = ""
@@ -122,7 +138,7 @@ class QuantizedWeights(Store):
             self._pack()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
-        """`.to(dtype)` must leave the values and the scales as they are."""
+        """Apply a conversion such as `.to()`. A change of dtype leaves the quantised values and scales as they are."""
         if self.packing and fn(torch.empty(0, device="cpu")).is_cpu:
             super()._apply(functools.partial(apply_to_bytes, fn, self.tensors))
             return self
@@ -131,7 +147,10 @@ class QuantizedWeights(Store):
         return self
 
     def header(self) -> Tensor:
-        """A tensor, so that safetensors can hold it: the format's version, its number, and the group size."""
+        """Return the state dict's `format` entry: the layout's version, the format's number and the group size.
+
+        The entry is a tensor, so that safetensors can hold it.
+        """
         return torch.tensor([FORMAT_VERSION, self.form.storage.number, self.form.group], device="cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -156,6 +175,7 @@ class QuantizedWeights(Store):
             self.dtype = self.dtype
 
     def why_not_loadable(self, header: Tensor | None, given: dict[str, Tensor]) -> str:
+        """Return why a state dict's `format` entry and tensors cannot be loaded here, or "" if they can."""
         found, ours = [] if header is None else header.flatten().tolist(), self.header().tolist()
         if found[:1] != ours[:1]:
             return f"the weights have format version {found[0] if found else None}, and this release reads {ours[0]}"
@@ -187,14 +207,17 @@ class QuantizedWeights(Store):
 
 
 def would_round(name: str, given: Tensor, own: Tensor) -> bool:
-    """Return whether these are scales that would change if they were loaded into a store's own 16-bit tensor."""
+    """Tell whether `given` holds scales that would be rounded if they were loaded into the 16-bit tensor `own`."""
     if not name.endswith("_scale") or given.is_meta or given.dtype == own.dtype or own.dtype.itemsize != 2:
         return False
     return not torch.equal(given.to(own.dtype).to(given.dtype), given)
 
 
 def apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], tensor: Tensor) -> Tensor:
-    """Only a bias may change its dtype."""
+    """Apply a module's conversion `fn` to one tensor, keeping the dtype of quantised weights and their scales.
+
+    `tensors` are the weight container's, by name. All of them but the biases are passed to `fn` as raw bytes.
+    """
     if not any(tensor is own for name, own in tensors.items() if not name.startswith("b")):
         return fn(tensor)
     return fn(tensor.detach().view(torch.uint8)).view(tensor.dtype)
@@ -202,6 +225,7 @@ def apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], t
 
 @as_cached_text
 def _spec_text(operands: dict[str, Operand], spec: str, options: Any, packing: str) -> BlockSpec:
+    """Return the block's spec, rewritten over the quantised tensors. The decorator caches it as JSON text."""
     form = Format(*options)
     form = replace(form, group=packed_cpu.packed_group(form), packing=packing) if packing else form
     return stacked_spec(BlockSpec.parse(spec), operands, form)

@@ -1,4 +1,8 @@
-"""Each call of a rewritten block: run its own code, but at the loop, pick a plan whose assumptions hold."""
+"""Dispatches each call of a rewritten block: runs the block's own code and, at its expert loop, a fused plan.
+
+`call_block` is the rewritten forward. `follow` routes calls to the patched copies of the user's functions, and those
+call `enter` at the loop site (the statements that hold the loop) to run a plan whose guard passes.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +29,21 @@ from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profilin
 
 PICKLE_VERSION = 1
 
-Choice = tuple[Plan, Any]  # with the experts' weights, or the store that has them
+Choice = tuple[Plan, Any]  # a plan, and the experts' weights or the weight container that holds them
 _ONNX = "ONNX has no fused ops"
-_UNCOUNTED = Tally()  # for DataParallel's replicas
+_UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
 
 
 def new_state() -> State:
+    """Return an empty `State` for the rewritten blocks of one class."""
     return State(Outline(enter, follow), _override, (load_state, (PICKLE_VERSION,)))
 
 
 def load_state(version: int) -> State:
-    """Pickles name this function, so it keeps its name and arguments."""
+    """Return an empty `State` for a model that is being unpickled, after checking the pickle's format version.
+
+    Pickles name this function, so it must keep its name and arguments.
+    """
     check_pickle_version(version)
     return new_state()
 
@@ -46,7 +54,11 @@ def check_pickle_version(version: int) -> None:
 
 
 def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> Any:
-    """Run the block's own forward, having searched it for a loop if this kind of call is new."""
+    """Run a rewritten block's original forward, with a fused plan in place of its expert loop where one fits.
+
+    A new kind of call is first analysed to find its loop. If the call then runs its experts without reaching a known
+    loop site, that is reported as a fallback. `names` are the forward's parameter names.
+    """
     state: State | None = getattr(module, STATE, None)
     if state is None:
         return forward(module, *args, **kwargs)
@@ -60,12 +72,12 @@ def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: An
         return follow(module, forward, module, *args, **kwargs)
     if holder is not None:
         prepare_router_fusion(state, module, values, keywords)
-    if holder:  # its experts are a block of their own
+    if holder:  # the experts are in a child, which is a rewritten block itself
         return follow(module, forward, module, *args, **kwargs)
     kind = kind_of(module, values, keywords, torch.is_grad_enabled())
     if kind not in state.outline.kinds and not why_not_now(values):
         example = example_of(values, keywords)
-        if example is None and STORE in module._modules:  # it has no loop to run, even for no tokens
+        if example is None and STORE in module._modules:  # its loop cannot run, so an empty call needs a plan too
             example = compiling.one_token(values, keywords)
         if example:
             state.discover(module, example)
@@ -73,7 +85,7 @@ def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: An
     calls = tally.calls
     try:
         result = follow(module, forward, module, *args, **kwargs)
-    except (TypeError, AttributeError) as error:  # as from a loop whose weights are None, since a store has them
+    except (TypeError, AttributeError) as error:  # as when the loop reads weights that a container has set to None
         if tally.calls == calls and STORE in module._modules and (reason := state.why_missed(module, values, keywords)):
             raise _must_run_fused(module, reason) from error
         raise
@@ -84,7 +96,11 @@ def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: An
 
 
 def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function on the way to a loop, or its twin if it has one."""
+    """Call a function that may lead to the block's expert loop, using its patched copy if it has one.
+
+    A function that is new, or whose code has changed, is analysed first. If its whole body is a loop site, a plan may
+    run in its place.
+    """
     if isinstance(callee, types.MethodType):
         callee, args = callee.__func__, (callee.__self__, *args)
     if isinstance(callee, functools.partial):
@@ -111,7 +127,11 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords = ()) -> tuple[Any] | None:
-    """The result of a plan for the run, in a tuple; or None, for the user's own statements."""
+    """Run a fused plan in place of a loop site's statements, and return its result in a one-element tuple.
+
+    Return None if the user's own statements must run instead. `values` are the statements' inputs. The recomputation of
+    an activation checkpoint makes the same choice as its forward did.
+    """
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
     checkpoint = None if is_compiling or not torch.is_grad_enabled() else active_checkpoint()
@@ -124,7 +144,7 @@ def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords =
         if store_of(module) is None:
             _leave_to_the_loop(module, state, run, path.reason)
             return None
-        checkpoint = None  # its weights have moved into a store since, so there is no loop to run
+        checkpoint = None  # the weights have since moved into a weight container, so the loop cannot run
     chosen, reason = _choose(module, state, run, values, keywords, is_compiling)
     if checkpoint:
         plan, weights = chosen or (None, None)
@@ -138,18 +158,22 @@ def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords =
 def _choose(
     module: nn.Module, state: State, run: LoopSite, values: Values, keywords: Keywords, is_compiling: bool
 ) -> tuple[Choice | None, str]:
-    """Pick a plan for the call, making one if need be. With none, the reason is empty unless it is a fallback."""
+    """Return a plan that fits the call, with its weights, and an empty reason. Make a new plan if none fits.
+
+    If no plan can run, return None and the reason. That reason is empty when running the user's statements does not
+    count as a fallback.
+    """
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
     reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
     chosen = None if reason else _first_match(plans, module, values, keywords)
     if not chosen and (plans[-1].fuses_router or (reason == _ONNX and store_of(module) is None)):
-        return None, ""  # the statements reach the experts' own run, or are what is to be exported
+        return None, ""  # the statements lead on to the experts' own loop site, or are to be exported to ONNX
     if not chosen and not reason:
         if is_compiling:
             name, reason = compiling.replan(state.key, run.number)
             plans = getattr(state.shelf, name)
         elif store_of(module) is None and _has_no_tokens(values):
-            return None, ""  # nothing to learn from, and nothing to gain
+            return None, ""  # an empty call cannot be analysed, and fusing it would gain nothing
         else:
             reason, plans = state.adapt(module, run, values, keywords), run.plans
         chosen = _first_match(plans, module, values, keywords)
@@ -161,6 +185,7 @@ def _choose(
 
 
 def _leave_to_the_loop(module: nn.Module, state: State, run: LoopSite, reason: str) -> None:
+    """Count a call that runs the user's own statements, and report it as a fallback if there is a reason."""
     if not torch.compiler.is_dynamo_compiling() and not run.plans[-1].fuses_router:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1
     if reason:
@@ -176,6 +201,7 @@ def _why_no_plan_can_run() -> str:
 
 
 def _run_plan(module: nn.Module, chosen: Choice, values: Values, is_compiling: bool) -> tuple[Any]:
+    """Count the call, run the chosen plan with any LoRA adapters, and return its result in a one-element tuple."""
     plan, weights = chosen
     block: Any = module._modules[plan.holder] if plan.holder else module
     if (state := getattr(block, STATE, None)) is not None:
@@ -191,8 +217,9 @@ def _run_plan(module: nn.Module, chosen: Choice, values: Values, is_compiling: b
 
 
 def _fall_back(module: nn.Module, state: State, reason: str) -> None:
+    """Record and announce that a call runs unfused. Raise if the weights are in a container, since it then cannot."""
     if torch.compiler.is_dynamo_compiling():
-        compiling.note_graph(state.key, type(module).__name__ * (store_of(module) is None), reason)
+        compiling.note_graph(state.key, type(module).__name__ if store_of(module) is None else "", reason)
     else:
         state.tallies.get(id(module), _UNCOUNTED).fallbacks[reason] += 1
     if store_of(module) is not None:
@@ -207,7 +234,11 @@ def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:
 
 
 def _may_take(plan: Plan, module: nn.Module, values: Values) -> bool:
-    """An exported program is to run anywhere. In a compiled graph that trains, Inductor fuses the router."""
+    """Tell whether this call may use a router-fused plan.
+
+    An export may not, since an exported program must run anywhere. Nor may a compiled graph that needs gradients, where
+    Inductor fuses the router. An eager call may, unless it needs gradients that the plan cannot give.
+    """
     if torch.compiler.is_compiling():
         return not (is_exporting() or _need_gradients(module, values))
     return not (plan.untrainable and _need_gradients(module, values))
@@ -218,7 +249,10 @@ def _has_no_tokens(values: Values) -> bool:
 
 
 def _need_gradients(module: nn.Module, values: Values, weights: Any = None) -> bool:
-    """DataParallel's replicas have no `parameters()`, so their weights are asked too."""
+    """Tell whether grad mode is on and any input, expert weight or parameter of the module requires a gradient.
+
+    `weights` is checked separately because DataParallel's replicas have no `parameters()`.
+    """
     if not torch.is_grad_enabled():
         return False
     groups = (values, weights if isinstance(weights, list) else (), module.parameters())
@@ -226,6 +260,7 @@ def _need_gradients(module: nn.Module, values: Values, weights: Any = None) -> b
 
 
 def _first_match(plans: Iterable[Plan], module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
+    """Return the first usable plan whose guard passes, with the weights that the guard fetched, or None."""
     for plan in plans:
         if not plan.fuses_router or _may_take(plan, module, values):
             weights = plan.guard(module, values, keywords)
@@ -235,7 +270,10 @@ def _first_match(plans: Iterable[Plan], module: nn.Module, values: Values, keywo
 
 
 def _override(module: nn.Module, name: str) -> None:
-    """Make calls of one more of the block's methods go through `follow`. All rewritten blocks of its class get this."""
+    """Override the named method in the block's rewritten class, so that its calls go through `follow`.
+
+    This affects all rewritten blocks of that class.
+    """
     original = original_class(type(module))
     fused = next(base for base in type(module).__mro__ if unfused(base) is not base)
     if name not in vars(fused):

@@ -1,4 +1,4 @@
-"""`fused_experts`: the kernels without the rewrite, for people who build their own layer."""
+"""Provides `fused_experts`, which runs the generated kernels without a rewrite, for users who build their own layer."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def fused_experts(
     no_combine: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """For each token, the weighted sum of `w2[e] @ (activation(gate) * up)` over its experts `e`.
+    """Return, for each token, the weighted sum of `w2[e] @ (activation(gate) * up)` over its experts `e`.
 
     Args:
         x: `[T, H]` tokens.
@@ -61,16 +61,17 @@ def fused_experts(
         activation: "silu", "gelu", "gelu_tanh" or "relu", applied to the gate.
         b13, b2: optional biases, `[E, 2 * I]` and `[E, H]`.
         w13_scale, w2_scale: the scales of quantised weights.
-        w13_zero, w2_zero, w13_global_scale, w2_global_scale: for the formats that have them.
-        format: of quantised weights. Without it, their dtype stands for "fp8_block", "int8" or "int4". It is
-            needed if they could be "nf4" as well.
+        w13_zero, w2_zero, w13_global_scale, w2_global_scale: zero points and global scales, for the formats that have
+            them.
+        format: the format of quantised weights. By default, "fp8_block", "int8" or "int4" is inferred from their
+            dtype. It is required if they could be "nf4" as well.
         group_size, activations, power_of_two_scales: as for `quantize`.
-        apply_router_weight_on_input: weigh the tokens, and not the experts' results.
+        apply_router_weight_on_input: multiply the experts' inputs by the routing weights, instead of their results.
         routed_scaling_factor: multiplies the result.
-        no_combine: return each expert's weighted result, `[T, K, H]`.
+        no_combine: return the weighted result of each (token, expert) pair, `[T, K, H]`, without summing.
         out: receives the result. It may be `x`.
 
-    Returns `[T, H]` in the dtype of `x`. Differentiable, except in quantised weights.
+    Returns `[T, H]` in the dtype of `x`. Differentiable, except with respect to quantised weights.
     """
     check_tensor("x", x, ("T", "H"), FLOAT_DTYPES)
     check_tensor("topk_ids", topk_ids, (x.shape[0], "K"), ID_DTYPES, x)
@@ -96,7 +97,8 @@ def fused_experts(
     options = (activation, bool(apply_router_weight_on_input), scale, format, group_size, activations)
     spec = _spec_text(parameters, 1 if no_combine else top_k, x.dtype, *options, power_of_two_scales)
     if out is not None:
-        check_tensor("out", out, (x.shape[0], *[top_k] * no_combine, x.shape[1]), [x.dtype], x)
+        shape = (x.shape[0], top_k, x.shape[1]) if no_combine else (x.shape[0], x.shape[1])
+        check_tensor("out", out, shape, [x.dtype], x)
     if not no_combine:
         return run_experts(x, topk_ids, topk_weights, list(parameters.values()), spec, out)
     pairs = (x.repeat_interleave(top_k, 0), topk_ids.reshape(-1, 1), topk_weights.reshape(-1, 1))
@@ -105,10 +107,12 @@ def fused_experts(
 
 
 def _storage(name: str | None, dtype: torch.dtype | None) -> WeightFormat | None:
+    """Return the named weight format, or else the one that the dtype implies. None means unquantised weights."""
     return FORMATS[name] if name else format_stored_as(dtype)
 
 
 def _rank(name: str, storage: WeightFormat | None) -> int:
+    """Return the number of dimensions that the named tensor argument of `fused_experts` must have."""
     if name.startswith("b") or name.endswith("_global_scale"):
         return 2
     if storage is None:
@@ -125,7 +129,7 @@ def _could_be_nf4(operands: dict[str, Operand], form: Format, group_size: int | 
 
 
 def _without_overlap(name: str, tensor: Tensor) -> Tensor:
-    """Copy a weight whose entries share memory, so that each gets a gradient of its own."""
+    """Return the weight, or a contiguous copy if its elements share memory, so that each gets its own gradient."""
     if not overlaps(tuple(map(operator.index, tensor.shape)), tuple(map(operator.index, tensor.stride()))):
         return tensor
     if not torch.compiler.is_compiling():
@@ -143,6 +147,11 @@ def _spec_text(
     scale: float,
     *options: Any,
 ) -> BlockSpec:
+    """Check the layouts of the weights given to `fused_experts`, and build the spec that describes its experts.
+
+    `options` are `format`, `group_size`, `activations` and `power_of_two_scales`. The decorator turns tensors into
+    `Operand` layouts, and the spec into cached JSON text.
+    """
     w13, hidden = operands["w13"], operands["w2"].shape[-2]
     experts, rows = w13.shape[0], w13.shape[-2]
     storage = _storage(options[0], w13.dtype)

@@ -1,4 +1,4 @@
-"""What `rewrite` and `explain` return."""
+"""Defines the report that `rewrite` and `explain` return."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import TypeVar
 
 @dataclass(frozen=True)
 class FusedBlock:
+    """A report's entry for an MoE block that fuses: its path in the model, its sizes and its activation."""
+
     path: str  # as in `model.get_submodule`; empty for the model itself
     experts: int
     top_k: int
@@ -18,12 +20,14 @@ class FusedBlock:
     dtype: str
     activation: str
     eval_only: bool = False  # in training mode it runs the original forward, as with dropout in the experts
-    format: str | None = None  # of quantised experts
-    bytes: int = field(default=0, compare=False)  # of the experts' weights
+    format: str | None = None  # the weight format, if the experts are quantised
+    bytes: int = field(default=0, compare=False)  # the total size of the experts' weights
 
 
 @dataclass(frozen=True)
 class DeclinedBlock:
+    """A report's entry for an MoE block that is left as it is, with the reason and the user's line that caused it."""
+
     path: str
     reason: str
     source: str | None  # "file:line: code"
@@ -34,6 +38,8 @@ Block = TypeVar("Block", FusedBlock, DeclinedBlock)
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The MoE blocks of a model that fuse, and those that are declined. It prints as a table."""
+
     fused: list[FusedBlock]
     declined: list[DeclinedBlock]
     lacked_inputs = False  # some module could not be run on made-up inputs
@@ -42,16 +48,18 @@ class Report:
         return self.table(with_sizes=any(block.format for block in self.fused))
 
     def table(self, with_sizes: bool) -> str:
+        """Format the report as text. `with_sizes` adds each block's weight format and bytes, and the total bytes."""
         total = len(self.fused) + len(self.declined)
         if not total:
-            return "No MoE block found." + " If the model has one, pass example_inputs." * self.lacked_inputs
-        lines = [f"{len(self.fused)} of {total} MoE block{'s' * (total > 1)} fused"]
+            hint = " If the model has one, pass example_inputs." if self.lacked_inputs else ""
+            return "No MoE block found." + hint
+        lines = [f"{len(self.fused)} of {total} MoE block{'s' if total > 1 else ''} fused"]
         rows = [
             (
                 paths,
                 *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)),
                 *([b.format or "-", _in_units(b.bytes)] if with_sizes else []),
-                b.activation + " (eval only)" * b.eval_only,
+                b.activation + (" (eval only)" if b.eval_only else ""),
             )
             for paths, b in folded(self.fused)
         ]
@@ -60,9 +68,12 @@ class Report:
             rows.insert(0, ("block", "experts", "top-k", "hidden", "inner", "dtype", *sizes, "activation"))
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-            lines += [f"the experts take {_in_units(sum(block.bytes for block in self.fused))}"] * with_sizes
+            if with_sizes:
+                lines.append(f"the experts take {_in_units(sum(block.bytes for block in self.fused))}")
         for paths, block in folded(self.declined):
-            lines += [f"{paths} declined: {block.reason}", *[f"    {block.source}"] * bool(block.source)]
+            lines.append(f"{paths} declined: {block.reason}")
+            if block.source:
+                lines.append(f"    {block.source}")
         return "\n".join(lines)
 
 
@@ -75,7 +86,10 @@ class NotFusedError(RuntimeError):
 
 
 def folded(blocks: list[Block]) -> list[tuple[str, Block]]:
-    """One entry for the blocks that differ only in a layer's number: `layers.{0-23}.mlp`."""
+    """Merge blocks that differ only in a layer number, and return (path pattern, block) for each group.
+
+    A pattern looks like `layers.{0-23}.mlp`.
+    """
     groups: dict[tuple[str, str, Block], list[int]] = defaultdict(list)
     for block in blocks:
         match = re.fullmatch(r"((?:.*?\.)??)(0|[1-9][0-9]*)(\..*|)", block.path)
@@ -87,11 +101,13 @@ def folded(blocks: list[Block]) -> list[tuple[str, Block]]:
 
 
 def _in_units(count: int) -> str:
+    """Format a number of bytes in decimal units, such as `1.50 GB`."""
     unit = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**unit:.{2 * bool(unit)}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+    return f"{count / 1000**unit:.{2 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
 
 
 def _ranges(numbers: list[int]) -> str:
+    """Format layer numbers as ranges, such as `{0-3,7}`. A single number gets no braces."""
     starts, ends = ([n for n in sorted(numbers) if n + step not in numbers] for step in (-1, 1))
     text = ",".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
     return f"{{{text}}}" if len(numbers) > 1 else text

@@ -1,4 +1,4 @@
-"""A store takes the place of a block's own weights, once they are quantised or sharded."""
+"""Defines weight containers (`Store`), which replace a block's expert weights once they are quantised or sharded."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ FORMAT_VERSION = 1
 
 
 class Store(nn.Module):
-    """The block's child `fused_weights`. It remembers the tensors that it replaced, for later analyses."""
+    """The base class of weight containers: the block's child `fused_weights`, which holds and runs its experts.
+
+    It records the names and layouts of the tensors that it replaced, so that the block can be analysed again later.
+    """
 
     description = ""  # completes "its experts are ..."
     takes_adapters = False
@@ -32,7 +35,10 @@ class Store(nn.Module):
         self.version, self.spec, self.names, self.dtype = FORMAT_VERSION, spec, list(names), dtype
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
-        """`spec` is the plan's, over the weights that are gone."""
+        """Run the experts on the container's weights, and return each token's weighted sum.
+
+        `spec` is the calling plan's spec as JSON. It describes the original weights, which the container replaced.
+        """
         raise NotImplementedError
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -43,7 +49,7 @@ class Store(nn.Module):
         super().__setstate__(state)
 
     def originals(self) -> dict[str, Tensor]:
-        """On the meta device."""
+        """Return a meta tensor with the layout of each weight that the container replaced, by its name in the block."""
         spec = BlockSpec.parse(self.spec)
         return {
             name: torch.empty_strided(
@@ -55,16 +61,17 @@ class Store(nn.Module):
 
 
 def store_of(module: nn.Module) -> Store | None:
+    """Return the module's weight container, or None if it has none."""
     return child_of(module, STORE)
 
 
 def names_of(block: nn.Module, plan: Plan) -> list[str]:
-    """Those of the plan's tensors, as a store keeps them."""
+    """Return the dotted names of a plan's weights as a weight container records them, without PEFT's `base_layer`."""
     return [name_past_adapters(block, dotted(path)) for path in plan.tensors]
 
 
 def why_irreplaceable(model: nn.Module, block: nn.Module, located: Located) -> str:
-    """Empty if the experts' weights can be taken out of the block."""
+    """Return why the experts' weights cannot move from the block into a weight container, or "" if they can."""
     plan, names = located.plan, names_of(block, located.plan)
     if name := next((name for name in names if not _is_registered(block, name)), None):
         return f"`{name}` is neither a parameter nor a buffer"
@@ -92,13 +99,16 @@ def why_irreplaceable(model: nn.Module, block: nn.Module, located: Located) -> s
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that start at one address."""
+    """Return a key that is equal for tensors that start at the same address. A tensor with no address gets its `id`."""
     has_address = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
     return (tensor.device, tensor.data_ptr()) if has_address and tensor.numel() else id(tensor)
 
 
 def _registries(module: nn.Module, block: nn.Module, path: str = "", is_inside: bool = False) -> Iterator[Any]:
-    """Each table of tensors, by each way to it, and whether that way leads through the block."""
+    """Yield (path, dict, is_inside) for the parameter dict and the buffer dict of each module in the tree.
+
+    A shared module comes once for each path to it. `is_inside` tells whether that path leads through the block.
+    """
     is_inside |= module is block
     yield from ((path, registry, is_inside) for registry in (module._parameters, module._buffers))
     for name, child in module._modules.items():
@@ -107,7 +117,7 @@ def _registries(module: nn.Module, block: nn.Module, path: str = "", is_inside: 
 
 
 def _around(model: nn.Module, block: nn.Module) -> list[nn.Module]:
-    """The modules above the block whose hooks place all that is below them."""
+    """Return the modules that contain the block and whose accelerate hooks place all their submodules on devices."""
     placing = (
         each for each in model.modules() if any(getattr(h, "place_submodules", False) for h in _accelerate_hooks(each))
     )
@@ -119,13 +129,17 @@ def _offloads(module: nn.Module) -> bool:
 
 
 def _accelerate_hooks(module: nn.Module) -> list[Any]:
-    """accelerate's."""
+    """Return the accelerate hooks that are attached to a module, or `[None]` if there are none."""
     hook = vars(module).get("_hf_hook")
     return list(getattr(hook, "hooks", [hook]))
 
 
 def _is_registered(block: nn.Module, name: str) -> bool:
-    """The path does not tell: a plan made for plain attributes fits a like block that has parameters."""
+    """Tell whether a dotted name leads to a parameter or a buffer of the block.
+
+    The plan's path to the tensor does not show this: a plan made for plain attributes also fits a similar block that
+    has parameters.
+    """
     try:
         registry, key = slot_of(block, name)
     except AttributeError:
@@ -134,7 +148,11 @@ def _is_registered(block: nn.Module, name: str) -> bool:
 
 
 def attach(block: nn.Module, store: Store, *hooks: Callable[[], RemovableHandle]) -> None:
-    """Put the store in and register its hooks, or after Ctrl-C, neither. The original names remain, as None."""
+    """Add a weight container to the block, register its hooks, and set the weights that it replaces to None.
+
+    Each of `hooks` registers one hook and returns its handle. On any exception, Ctrl-C included, all changes are
+    undone.
+    """
     slots = [(registry, key, registry[key]) for registry, key in (slot_of(block, name) for name in store.names)]
     earlier, handles = store_of(block), []
     try:
@@ -153,7 +171,10 @@ def attach(block: nn.Module, store: Store, *hooks: Callable[[], RemovableHandle]
 
 
 def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
-    """Where a store's name leads, through any adapters that are on the way."""
+    """Return the parameter or buffer dict, and the key in it, for a weight's dotted name in the block.
+
+    PEFT's wrappers on the way are skipped, since a weight container's names leave them out.
+    """
     path, _, key = name.rpartition(".")
     owner = block
     for step in filter(None, path.split(".")):
@@ -164,7 +185,11 @@ def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
 
 
 def as_before(model: nn.Module) -> nn.Module:
-    """The model, or if it has stores, a replica with each block's own tensors in their place, without values."""
+    """Return the model as it was before any expert weights moved into weight containers, for analysis.
+
+    That is the model itself if it has no container. Otherwise it is a shallow copy with no containers, and with meta
+    tensors in place of the original weights.
+    """
     if all(store_of(module) is None for module in model.modules()):
         return model
     model = replica(model)

@@ -1,7 +1,7 @@
-"""Experts with LoRA: gather PEFT's factors, and hand them to the kernels beside the weights.
+"""Runs experts that have LoRA adapters: gathers PEFT's lora_A and lora_B, and passes them to the fused kernels.
 
-Factors in a wider dtype than the tokens' go through thin grouped matmuls of their own instead. So do those with dropout
-where there are no kernels, since torch's own masks are quicker there.
+Factors in a wider dtype than the tokens' go through thin grouped matmuls of their own instead. So do factors with
+dropout where there are no kernels, since torch's own masks are quicker there.
 """
 
 from __future__ import annotations
@@ -31,27 +31,32 @@ from .snapshots import snapshot_of_tokens
 from .training import TrainingCall
 from .transposes import with_experts_first
 
-SECOND_LAYER = -1  # as an adapter's place; those of the first layer are the numbers of its segments
+# An adapter's `place` is this for the down projection. In the first layer it is the index of a segment: a weight matrix
+# that holds the gate projection, the up projection or both.
+SECOND_LAYER = -1
 
 
 class Adapter(NamedTuple):
-    """What one adapter adds to one operand's product."""
+    """One LoRA adapter on one weight matrix of the experts, with its factors stacked over the experts."""
 
     place: int
-    narrow: Tensor  # [experts, rank, inputs]
-    wide: Tensor  # [experts, outputs, rank]
+    narrow: Tensor  # lora_A: [experts, rank, inputs]
+    wide: Tensor  # lora_B: [experts, outputs, rank]
     dropout: float
     scale: float
 
 
 class Adapted:
+    """A block's expert weights together with their PEFT LoRA layers. A plan takes it in place of the weights."""
+
     def __init__(self, module: nn.Module, base: Any, adapters: Adapters) -> None:
-        """`base` is a list of the weights, or the store that has them."""
+        """Look up the adapters' layers in the module. `base` is a list of the base weights, or their container."""
         self.base = base
         self.layers = [(operand, [resolve(module, path) for path in paths]) for operand, paths in adapters]
-        self.factors: list[tuple[int, list[Tensor]]] = []  # after `run`: an operand, and one factor of each expert
+        self.factors: list[tuple[int, list[Tensor]]] = []  # set by `run`: (operand, each expert's lora_A or lora_B)
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        """Run the experts with the adapters that are active now, and return each token's weighted sum."""
         active = [(operand, layers, name) for operand, layers in self.layers for name in peft.active(layers[0])]
         if not active:
             return run_experts(x, ids, weights, self.base, spec)
@@ -75,6 +80,7 @@ class Adapted:
     def _stacked_factors(
         self, operand: int, layers: list[Any], name: str, is_transposed: bool, x: Tensor
     ) -> tuple[Tensor, Tensor, float]:
+        """Return one adapter's lora_A and lora_B, stacked over the experts and in the compute dtype, and its scale."""
         if hasattr(layers[0], "parameter_name"):
             left, right, scale = layers[0].get_delta_factors(name)
         else:
@@ -83,19 +89,21 @@ class Adapted:
             right, left, scale = torch.stack(groups[0]), torch.stack(groups[1]), layers[0].scaling[name]
         narrow, wide = (left.mT, right.mT) if is_transposed else (right, left)
         dtype = _arithmetic_dtype(x, narrow.dtype)
-        if narrow.dtype != dtype:  # one copy for both changes
+        if narrow.dtype != dtype:  # cast and make contiguous in one copy
             narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
         return narrow.contiguous(), wide, scale
 
 
-Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # from one slice of rows to another
+Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # a source and a target slice of rows, as (start, stop, step)
 
 
 @constant_when_compiling
 def _layout(spec: str, base_spec: str, operand: int) -> tuple[bool, int, tuple[Move, ...], int]:
-    """Whether the operand is stored as [inputs, outputs], and its place in the base's spec.
+    """Return how an adapter on one operand of `spec` maps onto the base weights, which `base_spec` describes.
 
-    A store has gate and up in one segment, in an order of its own. Then come the moves into its rows, and their count.
+    The result has four parts: whether the operand is stored as [inputs, outputs]; the adapter's `place` in `base_spec`;
+    the row slices that map lora_B onto the base's layout, if its rows must move; and the row count after that move.
+    Rows move because a weight container keeps gate and up in one matrix, in an order of its own.
     """
     return _cached_layout(spec, base_spec, operand)
 
@@ -120,6 +128,7 @@ def _cached_layout(spec: str, base_spec: str, operand: int) -> tuple[bool, int, 
 
 
 def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Tensor:
+    """Return a lora_B of `outputs` rows, with the given one's rows moved as `moves` says, and zeros elsewhere."""
     moved = wide.new_zeros((wide.shape[0], outputs, wide.shape[2]))
     for source, target in moves:
         moved[:, slice(*target)] = wide[:, slice(*source)]
@@ -127,7 +136,11 @@ def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Ten
 
 
 def _arithmetic_dtype(x: Tensor, stored: torch.dtype) -> torch.dtype:
-    """The tokens' dtype, unless it is fp16 and PEFT would multiply in a wider range, where small gradients survive."""
+    """Return the dtype in which to multiply by LoRA factors that are stored as `stored`.
+
+    That is the tokens' dtype, except for fp16 tokens with factors of another dtype, outside autocast. There PEFT would
+    multiply in a wider range, in which small gradients survive, so fp32 is used.
+    """
     is_too_narrow = x.dtype == torch.float16 and stored != torch.float16
     return torch.float32 if is_too_narrow and not torch.is_autocast_enabled(x.device.type) else x.dtype
 
@@ -143,6 +156,10 @@ def _run(
     dropouts: Sequence[float] | None = None,
     scales: Sequence[float] | None = None,
 ) -> Tensor:
+    """Run the experts with LoRA adapters. This implements the op `adapted_experts`.
+
+    `places`, `dropouts` and `scales` have one entry for each adapter, and `flat` has two: its lora_A and its lora_B.
+    """
     if not fits_one_sort(ids.numel()):
         rest = tensors, spec, places, flat, dropouts, scales
         return in_chunks(lambda rows, chosen, shares: _run(rows, chosen, shares, *rest), x, ids, weights)
@@ -160,7 +177,8 @@ def _run(
     spec = _with_terms(spec, terms)
     if not any(map(has_dropout, terms)):
         return run_experts(x, ids, weights, tensors, spec)
-    # Inference would cut many tokens into chunks, and so give a checkpointed call other masks than its recomputation.
+    # Dropout always takes the training path. The inference path splits a large call into chunks, which would give a
+    # checkpointed forward different masks from its recomputation.
     seed = torch.randint(torch.iinfo(torch.int64).max, (1,), device=x.device)
     return TrainingCall(x, [*tensors, seed], spec).run(ids, weights)
 
@@ -170,7 +188,11 @@ def _terms(adapters: list[Adapter]) -> Terms:
 
 
 def _joined(adapters: list[Adapter], count: int) -> list[Tensor]:
-    """One pair of factors for a layer of `count` segments, with the ranks of all its adapters side by side."""
+    """Return one lora_A and one lora_B for a layer, with all its adapters concatenated along the rank.
+
+    The layer has `count` segments, and each adapter's lora_B is zero outside its own. The total rank is padded to a
+    multiple of `RANK_STEP`. With no adapters, the list is empty.
+    """
     if not adapters:
         return []
     narrows, wides = [each.narrow for each in adapters], [each.wide for each in adapters]
@@ -180,7 +202,7 @@ def _joined(adapters: list[Adapter], count: int) -> list[Tensor]:
     narrow, wide = (narrows[0], wides[0]) if len(adapters) == 1 else (torch.cat(narrows, 1), torch.cat(wides, 2))
     if padding := -narrow.shape[1] % RANK_STEP:
         narrow, wide = F.pad(narrow, (0, 0, 0, padding)), F.pad(wide, (0, padding))
-    # A contiguous tensor may have any stride along an axis of one.
+    # Normalise the strides: a contiguous tensor may have any stride along an axis of size 1.
     return [each.flatten().view(each.shape) if 1 in each.shape else each for each in (narrow, wide)]
 
 
@@ -197,7 +219,10 @@ def _with_terms(spec: str, terms: tuple[Terms, Terms]) -> str:
 def _run_beside_kernels(
     x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, adapters: list[Adapter]
 ) -> Tensor:
-    """Add the adapters' products between the block's two halves, in ops that autograd sees."""
+    """Run the experts' up and down stages, and add the LoRA terms to each as separate grouped matmuls.
+
+    Autograd differentiates those terms op by op.
+    """
     block, call = BlockSpec.parse(spec), TrainingCall(x, tensors, spec)
     (pre, _), routed, weights = call.up(ids, weights), weights, call.weights
     row_map, offsets = call.pairs.position.view(ids.shape), call.pairs.starts
@@ -228,7 +253,7 @@ def _run_beside_kernels(
     return out
 
 
-# Made of other ops, through which autograd and Inductor see. Dynamo would have to trace sympy, so it sees just this.
+# A composite op: autograd and Inductor see the ops inside it. Dynamo sees only this op, and so need not trace sympy.
 _library = torch.library.Library("moe_compiler", "FRAGMENT")
 _library.define(f"adapted_experts{torch.library.infer_schema(_run, mutates_args=())}")
 _library.impl("adapted_experts", _run, "CompositeImplicitAutograd")

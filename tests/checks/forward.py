@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.pointwise import UP
 from moe_compiler.lowering.schedule import choose, tiles
+from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
+from moe_compiler.lowering.schedule.steps import Densify
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.runtime.loader import has_kernels
 from tests.support.cases import CASES, Case, Layer
@@ -51,6 +53,9 @@ def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
     monkeypatch.setattr(choose, "DENSE_ROWS", 8)
     for layout in ("interleaved_transposed", "modules"):
         layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
+        for tokens, conversions in [(2, 0), (30, 2)]:  # one for each matmul
+            program = forward_program(layer.spec, choose_forward(layer.spec, TARGETS["sm_90"], tokens))
+            assert sum(isinstance(step, Densify) for step in program.steps) == conversions
         layer.check(*layer.inputs(30))
         layer.check_gradients(*layer.inputs(30))
 

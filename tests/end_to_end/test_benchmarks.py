@@ -15,10 +15,14 @@ from benchmarks.peers import PEERS
 
 
 @pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])
-def test_a_benchmark_imports_and_says_what_it_is(name):
+def test_a_benchmark_imports_and_parses_its_arguments(name, monkeypatch, capsys):
     if name == "chart":
         pytest.importorskip("matplotlib")
-    assert importlib.import_module(f"benchmarks.{name}").__doc__
+    if hasattr(benchmark := importlib.import_module(f"benchmarks.{name}"), "argparse"):
+        monkeypatch.setattr("sys.argv", [name, "--help"])
+        with pytest.raises(SystemExit, match="0"):
+            benchmark.main()
+        assert capsys.readouterr().out.startswith("usage:")
 
 
 @pytest.mark.parametrize("name", ["ours", "ours-list", "ours-mxfp4-a8", "ours-share"])

@@ -153,10 +153,9 @@ WIDENED = [("int4", None, 64), ("mxfp4", None, 256), ("nf4", None, 4096), ("int8
 
 
 @pytest.mark.parametrize(("name", "activations", "tokens"), WIDENED)
-def test_widening_kernels_spill_nothing(name, activations, tokens, request):
-    if activations:
-        request.applymarker(pytest.mark.xfail(reason="the first matmul spills up to 16 bytes, outside its loops"))
-    assert not any(map(spilled_bytes, compile_kernels(qwen_in(name, activations), tokens, "sm_90").values()))
+def test_widening_kernels_spill_nothing_or_with_fp8_activations_four_registers(name, activations, tokens):
+    kernels = compile_kernels(qwen_in(name, activations), tokens, "sm_90")
+    assert max(map(spilled_bytes, kernels.values())) <= (16 if activations else 0)
 
 
 @pytest.mark.parametrize(("name", "activations", "tokens"), WIDENED)

@@ -1,1 +1,1 @@
-"""Find the part of a trace that may be an expert loop."""
+"""This package finds the parts of a trace that may be an expert loop (regions), for the verifier to test."""

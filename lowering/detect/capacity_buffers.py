@@ -1,7 +1,7 @@
-"""Propose regions for a loop that is given equal slabs of rows, one for each expert.
+"""This module proposes regions for an expert loop that is given a capacity buffer of equal size for each expert.
 
-The block's own code has filled the slabs, and reads the results back. So whatever it does to drop or to exchange tokens
-stays as it is, and a row's place alone tells its expert.
+The block's own code has filled the buffers with routed tokens, and reads the results back. Whatever it does to drop or
+to exchange tokens therefore stays as it is, and a row's position alone tells its expert.
 """
 
 from __future__ import annotations
@@ -25,7 +25,11 @@ from moe_compiler.lowering.ir.selection import Form
 
 
 def propose_capacity_buffers(module: nn.Module, trace: Trace, is_replaced: bool = True) -> Proposals:
-    """For `is_replaced`, see `close`. Raises `NoExperts` if there is no such loop."""
+    """Return the candidate regions for a loop that runs each expert on an equal part of one tensor.
+
+    `is_replaced` says that all of the traced code will be replaced; see `close`. Raises `NoExperts` if the trace has no
+    such loop.
+    """
     if candidates := list(_candidates(module, trace, is_replaced)):
         return Proposals(candidates, [])
     raise NoExperts("its experts are not given equal parts of one tensor")
@@ -48,7 +52,7 @@ def _candidates(module: nn.Module, trace: Trace, is_replaced: bool) -> Iterator[
     inputs = [node for node in whole if all(flow.feeds(node, each) for each in first_layer)]
     views = {tensor(node).shape: node for node in inputs if is_alias(node, inputs[-1])}
     for x in reversed(views.values()):
-        bases = [None, x] if is_replaced else [None]  # a residual lies in the same statements either way
+        bases = [None, x] if is_replaced else [None]  # a residual does not change the loop site
         for axis, base in itertools.product(_axes_of_experts(x, count), bases):
             with suppress(Decline):
                 edges, layout = Edges(x, (x,), (), base, None), Layout(Form.CAPACITY_BUFFERS, "slot", (axis, count))
@@ -61,7 +65,10 @@ def _rows(node: Node) -> int:
 
 
 def _axes_of_experts(x: Node, count: int) -> Iterator[int]:
-    """An axis of their own, or else one that they share with the rows."""
+    """Yield the axes of `x` along which `count` experts' buffers may lie.
+
+    Those are the axes of size `count`, or if there are none, the axes whose size is a multiple of it.
+    """
     sizes = tensor(x).shape[:-1]
     yield from [axis for axis, size in enumerate(sizes) if size == count] or (
         axis for axis, size in enumerate(sizes) if size and not size % count

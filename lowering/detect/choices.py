@@ -1,4 +1,4 @@
-"""The tensors of a trace that may say which experts run, and what the ops that made them guarantee."""
+"""This module finds the tensors in a trace that may say which experts run, and what is known of their values."""
 
 from __future__ import annotations
 
@@ -15,42 +15,58 @@ from moe_compiler.lowering.detect.dataflow import Dataflow
 from moe_compiler.lowering.detect.region import origin_of, tensor
 from moe_compiler.lowering.ir.selection import Form
 
-_CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}  # the place of `dim`
+# The ops that rank values, each with the position of its `dim` argument.
+_CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What the op that made the ids guarantees. Whatever it does not, the probes try."""
+    """A provenance states what is guaranteed about expert ids by the op that made them, such as a top-k.
+
+    The verifier's probe routings try whatever is not guaranteed, such as repeated ids or ids out of range.
+    """
 
     choices: int | None = None  # the ids are in range(choices)
-    distinct: bool = False
-    is_masked: bool = False  # some ids have been overwritten, as padding's are with one that names no expert
+    distinct: bool = False  # no token chooses an expert twice
+    is_masked: bool = False  # some ids were overwritten, for example to send padding tokens to no expert
 
 
 @dataclass(frozen=True)
 class Choice:
-    nodes: tuple[Node, ...]
+    """A choice is a guess at the traced tensor that says which experts run, with the form in which it says so."""
+
+    nodes: tuple[Node, ...]  # several if each top-k slot has a tensor of its own
     form: Form
-    width: int  # the slots of a token
+    width: int  # the number of slots for each token
     provenance: Provenance = field(default_factory=Provenance)
-    axes: tuple[int, int] = (0, 0)  # of lists
+    axes: tuple[int, int] = (0, 0)  # for `Form.LISTS`: the axis along which tokens are listed, and the experts' axis
 
 
 def ids_for_tokens(trace: Trace, flow: Dataflow, tokens: int) -> Iterator[Choice]:
+    """Yield each integer tensor that could be `[tokens, top_k]` expert ids.
+
+    Such a tensor has a fixed shape with a row for each token, and depends on the inputs or on random numbers.
+    """
     for node in flow.nodes:
         if (width := columns(node, tokens)) and _is_integer(node) and _follows_inputs(flow, node):
             yield Choice((node,), Form.SLOTS, width, _provenance(trace, node))
 
 
 def routed_counts(trace: Trace, experts: set[int]) -> list[int]:
-    """The numbers of rows for which a top-k, a sort or an argmax chooses among so many experts."""
+    """Return each number of tokens that some router in the trace appears to route.
+
+    A router here is a top-k, a sort or an argmax along a last axis whose size is one of the counts in `experts`.
+    """
     ops = [op for node in trace.graph.nodes for op in _choosers(facts(node).ops)]
     scores = [op.inputs[0].tensor for op in ops if _chosen_axis(op) == op.inputs[0].tensor.dim() - 1 > 0]
     return list(dict.fromkeys(each.shape[:-1].numel() for each in scores if each.shape[-1] in experts and each.numel()))
 
 
 def repeated_choices(usual: list[Choice]) -> Iterator[Choice]:
-    """An argmax for each slot, whose ids are never joined in one tensor."""
+    """Yield choices for a router that takes one argmax for each slot, and never joins the ids in one tensor.
+
+    Each result groups the one-slot choices in `usual` that have equal provenance.
+    """
     firsts: dict[int, Choice] = {}
     for each in usual:
         if each.width == 1 and is_choice(origin_of(each.nodes[0])) and each.provenance.distinct:
@@ -61,7 +77,11 @@ def repeated_choices(usual: list[Choice]) -> Iterator[Choice]:
 
 
 def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts: set[int]) -> Iterator[Choice]:
-    """`counts` are the sizes of the families of matrices. Of tables, the latest come first."""
+    """Yield the tensors that may choose experts in another form than `[tokens, top_k]` ids, the latest first.
+
+    The forms are tables of flags or gates, ids for whole sequences, and lists of tokens for each expert. `counts` are
+    the possible numbers of experts: the sizes of the families of alike weight matrices.
+    """
     for node in reversed(made_once(flow)):
         value, width = tensor(node), columns(node, tokens)
         if width and 2 * width > max(counts) and width in counts and value.dim() > 1:
@@ -79,22 +99,24 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
 
 
 def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int, int]]:
-    """If it is a top-k of tokens, or the start of a sort of them: the axis of that, and each that may be of experts."""
+    """Yield each (token axis, expert axis) by which a tensor may be read as a list of tokens for each expert.
+
+    Only the indices of a top-k over tokens, or the start of a sort of tokens, qualify.
+    """
     op, value = _maker(trace, node), tensor(node)
     if op is None or not _choosers([op]) or not isinstance(op.result, tuple) or (axis := _chosen_axis(op)) is None:
         return
     source, indices = op.inputs[0].tensor, op.result[1].tensor
     is_indices = source.is_floating_point() or storage_of(value) == storage_of(indices)
-    if (
-        is_indices and value.stride() == indices.stride() and value.dtype == indices.dtype
-    ):  # so no token is in a list twice
+    # With the strides and the dtype of the op's own indices, no list holds a token twice.
+    if is_indices and value.stride() == indices.stride() and value.dtype == indices.dtype:
         others = [other for other in range(value.dim()) if other != axis]
         if all(value.shape[other] == source.shape[other] for other in others):
             yield from ((axis, other) for other in others if source.numel() == source.shape[other] * tokens)
 
 
 def made_once(flow: Dataflow) -> list[Node]:
-    """The tensors that follow the inputs, have a fixed shape, and are made outside of any loop."""
+    """Return the tensor nodes that depend on the inputs, have a fixed shape, and are made outside of any loop."""
     visits = Counter(
         facts(node).place.site for node in flow.nodes if not facts(node).is_item and node.op != "placeholder"
     )
@@ -104,20 +126,24 @@ def made_once(flow: Dataflow) -> list[Node]:
 
 
 def is_choice(node: Node) -> bool:
-    """A top-k, a sort or an argmax of floating values."""
+    """Tell whether a node takes a top-k, a sort or an argmax of floating values."""
     return any(op.inputs[0].tensor.is_floating_point() for op in _choosers(facts(node).ops))
 
 
 def chooses_for_each_token(node: Node, tokens: int) -> bool:
-    """As a router does. A capacity limit ranks the values of different tokens."""
+    """Tell whether a node ranks each token's own scores, as a router does.
+
+    A capacity limit, in contrast, ranks the values of different tokens.
+    """
     sources = [(op.inputs[0].tensor, _chosen_axis(op)) for op in _choosers(facts(node).ops)]
     return any(each.shape[:-1].numel() == tokens and axis == each.dim() - 1 for each, axis in sources)
 
 
 def columns(node: Node, tokens: int) -> int | None:
-    """`n`, if the value is [tokens, n] or [*token axes, n]; 1 if it is just [*token axes].
+    """Return how many values a node's tensor has for each token, or None if it has no row for each token.
 
-    An argument may also have all of them in one run, as [tokens * n] or [tokens * n, 1].
+    That is `n` for `[tokens, n]` or `[*token axes, n]`, and 1 for `[*token axes]`. An argument of the traced function
+    may also be flattened, as `[tokens * n]` or `[tokens * n, 1]`.
     """
     value = tensor_of(node)
     if value is None or not value.dim():
@@ -146,7 +172,10 @@ def _chosen_axis(op: Op) -> int | None:
 
 
 def _maker(trace: Trace, ids: Node) -> Op | None:
-    """The op that made the integers, behind any copies. None if they have been changed since."""
+    """Return the op that made an integer tensor, looking through copies and casts.
+
+    Return None if the tensor is also written in place, or if no op in the trace made it.
+    """
     storage = storage_of(tensor(ids))
     if any(storage in facts(node).writes for node in trace.graph.nodes):
         return None

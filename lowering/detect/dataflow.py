@@ -1,4 +1,4 @@
-"""Which nodes of a trace depend on which."""
+"""This module works out which nodes of a trace depend on which."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 
 
 class Dataflow:
-    """Ancestry in a trace, as bit sets."""
+    """A dataflow holds the ancestors of each node in a trace, as a bit set over the nodes' indices.
+
+    A node counts as its own ancestor. `dynamic` is the bit set of the nodes whose values change from call to call:
+    tensor inputs and random ops.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.nodes: list[Node] = list(trace.graph.nodes)
@@ -34,29 +38,33 @@ class Dataflow:
 
     @staticmethod
     def bits(nodes: list[Node]) -> int:
+        """Return the bit set that holds exactly the given nodes."""
         return sum(1 << facts(node).index for node in set(nodes))
 
     def ancestors(self, nodes: list[Node]) -> int:
-        """The nodes themselves included."""
+        """Return the bit set of the given nodes and of all nodes that they depend on."""
         return functools.reduce(operator.or_, (self._ancestors[node] for node in nodes), 0)
 
     def any_of(self, node: Node, bits: int) -> bool:
+        """Tell whether a node is, or depends on, any node in a bit set."""
         return bool(self._ancestors[node] & bits)
 
     def all_of(self, node: Node, bits: int) -> bool:
+        """Tell whether every node in a bit set is `node` or one of its ancestors."""
         return self._ancestors[node] & bits == bits
 
     def feeds(self, source: Node, node: Node) -> bool:
+        """Tell whether `node` depends on `source`, or is `source`."""
         return self.any_of(node, 1 << facts(source).index)
 
     def earliest(self, nodes: list[Node]) -> list[Node]:
-        """Those that none of the others feeds, such as the first layer among the experts' matmuls."""
+        """Return the given nodes that depend on none of the others, such as the experts' first-layer matmuls."""
         everything = self.bits(nodes)
         return [node for node in nodes if not self.any_of(node, everything - self.bits([node]))]
 
 
 def arithmetic_behind(number: Node) -> list[Node]:
-    """The numbers that it was computed from, itself included."""
+    """Return the nodes of the Python numbers that a traced number was computed from, itself included."""
     found, pending = dict[Node, None](), [number]
     while pending:
         if (node := pending.pop()) not in found and isinstance(facts(node).value, (int, float)):

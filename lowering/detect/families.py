@@ -1,4 +1,7 @@
-"""Tell the experts' matmuls from a router's or a shared expert's: their matrices come in families."""
+"""This module tells the routed experts' matmuls from a router's or a shared expert's.
+
+The routed experts' matrices come in families: slices of one tensor, or tensors of one shape with similar names.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,9 @@ from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
 
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
-    """The matmuls by one of several matrices that are stored alike, each with the number of those."""
+    """Return the matmul nodes whose weight belongs to a family of alike matrices, each with its family's size."""
     alike = _count_alike(module)
-    sources: dict[Node, set[Node]] = {}  # for a node that is just weights, where they are stored
+    sources: dict[Node, set[Node]] = {}  # for each node computed from weights alone, the stored tensors behind it
     projections = {}
     for node in flow.nodes:
         about = facts(node)
@@ -39,16 +42,20 @@ def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
 
 
 def matrix_shape(weight: torch.Tensor) -> torch.Size:
-    """Its shape, less the axes of a convolution's kernel of one element."""
+    """Return a weight's shape, without the trailing axes of a 1 x 1 convolution kernel."""
     return weight.shape[:2] if weight.shape[2:].numel() == 1 else weight.shape
 
 
 def _count(stored: torch.Tensor, matrix: int, alike: int) -> int:
+    """Return the size of a stored tensor's family, given one matrix's elements and the number of alike tensors."""
     return stored.shape[0] if len(matrix_shape(stored)) > 2 else max(alike, stored.numel() // max(matrix, 1))
 
 
 def _count_alike(module: nn.Module) -> dict[Path, int]:
-    """For each matrix, how many have its shape and its name but for a number, or a key of a dict."""
+    """Return, for the path of each matrix in a module, how many matrices are in its family.
+
+    A family's matrices have one shape, and names that differ only in a number or in a key of a dict.
+    """
     families: dict[object, list[Path]] = defaultdict(list)
 
     def visit(owner: nn.Module, path: Path, patterns: list[tuple[str, ...]], name: tuple[str, ...]) -> None:
@@ -56,8 +63,10 @@ def _count_alike(module: nn.Module) -> dict[Path, int]:
             for key, value in getattr(owner, registry).items():
                 is_key = isinstance(owner, (nn.ModuleDict, nn.ParameterDict))
                 blank = "#" if is_key else re.sub(r"\d+", "#", key)
-                grown = [(*pattern, key) for pattern in patterns] + [(*name, blank)] * (blank != key)
-                if key == "base_layer" and is_adapter(type(owner)):  # it counts under the name that it had
+                grown = [(*pattern, key) for pattern in patterns]
+                if blank != key:
+                    grown.append((*name, blank))
+                if key == "base_layer" and is_adapter(type(owner)):  # a wrapped layer counts under its old name
                     visit(value, (*path, registry, Item(key)), patterns, name)
                 elif isinstance(value, nn.Module):
                     visit(value, (*path, registry, Item(key)), grown, (*name, key))

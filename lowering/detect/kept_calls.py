@@ -8,9 +8,11 @@ from moe_compiler.lowering.detect.region import Region, is_alias
 
 
 def relied_on(region: Region) -> set[Call]:
-    """Collect the kept calls whose results reach the fused op, or a question about a tensor, with those inside them.
+    """Return the module calls that a plan keeps, and whose results it takes to have a certain dtype and shape.
 
-    A router is one. A shared expert whose result is only added afterwards is not, and may return anything.
+    Those are the calls whose results reach the fused op, or are inspected by the replaced Python code, and the calls
+    nested in them. A router is one. A shared expert whose result is only added afterwards is not, and may return
+    anything.
     """
     trace, base = region.trace, region.edges.base
     edges = [edge for edge in region.edges if edge is not base or not is_alias(region.result, edge)]

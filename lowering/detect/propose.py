@@ -1,4 +1,4 @@
-"""Propose regions from dataflow alone. These are guesses: `verify` decides."""
+"""This module proposes regions (traced expert loops) from dataflow alone. They are guesses, which `verify` tests."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from moe_compiler.lowering.detect.region import Edges, Layout, Region, close, ho
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, MAX_TOP_K
 from moe_compiler.lowering.ir.selection import Form
 
-MAX_OF_A_FORM = 3  # tensors that are tried as each of the rarer forms, and as masks
+MAX_OF_A_FORM = 3  # how many tensors are tried as each of the rarer forms, and as masks
 
 
 class Extent(enum.Flag):
-    """What is fused along with the routed experts."""
+    """An extent says what a plan fuses along with the routed experts."""
 
     EXPERTS = 0
     ROUTER = enum.auto()
@@ -37,6 +37,8 @@ class Extent(enum.Flag):
 
 @dataclass
 class Candidate:
+    """A candidate is a proposed region (traced expert loop) that has not been verified yet."""
+
     region: Region
     experts: int
     ids: Provenance
@@ -46,9 +48,11 @@ class Candidate:
 
 @dataclass
 class Proposals:
+    """Proposals hold the candidate regions that were found in one trace, and why other guesses failed."""
+
     candidates: list[Candidate]  # the likeliest first
     failures: list[Decline]  # why other regions did not close
-    rarer: Callable[[], list[Candidate]] = list  # with masks, and with other forms than ids; sought only if need be
+    rarer: Callable[[], list[Candidate]] = list  # seeks more candidates on demand: with masks, or not routed by ids
 
 
 def propose(
@@ -59,9 +63,10 @@ def propose(
     is_replaced: bool = True,
     seeks_rarer: bool = True,
 ) -> Proposals:
-    """`counts` are the sizes of the token axes. For `is_replaced`, see `close`.
+    """Return the candidate expert loops (regions) in a module's trace, the likeliest first.
 
-    Raises `NoExperts` if nothing in the trace looks like routing to experts.
+    `counts` are the sizes of the token axes. `is_replaced` says that all of the traced code will be replaced; see
+    `close`. Raises `NoExperts` if nothing in the trace looks like routing to experts.
     """
     proposer = _Proposer(module, trace, counts, extent, is_replaced)
     usual = list(choices.ids_for_tokens(trace, proposer.flow, proposer.tokens))
@@ -78,6 +83,8 @@ def propose(
 
 
 class _Proposer:
+    """A proposer turns guesses at a trace's expert ids into ranked candidate regions."""
+
     def __init__(
         self, module: nn.Module, trace: Trace, counts: tuple[int, ...], extent: Extent, is_replaced: bool
     ) -> None:
@@ -88,6 +95,7 @@ class _Proposer:
             raise NoExperts("it does not run a set of experts")
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
+        """Return the candidates for the less common ways to route, such as masks, tables and lists of tokens."""
         counts = set(self.projections.values())
         others = list(choices.other_choices(self.trace, self.flow, self.tokens, self.batch, counts))
         # Gates that no test or limit reads are a soft mixture, in which every expert runs anyway.
@@ -110,6 +118,7 @@ class _Proposer:
     def candidates(
         self, options: Iterable[Choice], with_masks: bool = False, around_moves: bool = False
     ) -> tuple[list[Candidate], list[Decline]]:
+        """Return the candidate regions for some guesses at the ids, the likeliest first, and why others failed."""
         flow = self.flow
         found, failures, fused, too_many = [], [], _inputs_of_fused_blocks(flow), None
         for choice in options:
@@ -123,7 +132,7 @@ class _Proposer:
             cuts = _Cuts(self.trace, flow, self.tokens, choice, experts, count, around_moves)
             try:
                 for rank, region in enumerate(cuts.regions(self.extent, self.is_replaced, with_masks)):
-                    # Ids are best cut where they are chosen; computed ones, where the arithmetic ends.
+                    # Prefer the earliest ids if a top-k chose them, and the latest if arithmetic computed them.
                     place = (not provenance.distinct, facts(ids).index * (1 if provenance.distinct else -1))
                     ranks_values = any(map(is_choice, region.nodes))
                     order = (ranks_values, -len(experts), len(region.inlined), top_k, rank, place)
@@ -142,6 +151,7 @@ class _Proposer:
         return list(distinct.values()), failures
 
     def _experts_after(self, ids: Node) -> list[Node]:
+        """Return the matmuls of the experts that a tensor of ids may route to."""
         flow = self.flow
         later = _first_two_layers(flow, [node for node in self.projections if not flow.feeds(node, ids)])
         if routed := [node for node in later if flow.feeds(ids, node)]:
@@ -153,27 +163,28 @@ class _Proposer:
 
 
 def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:
-    """Of the choices that share memory, the earliest."""
+    """Keep only the earliest of the choices whose tensors share a storage."""
     return {storage_of(tensor(each.nodes[0])): each for each in latest_first}.values()
 
 
 def _inputs_of_fused_blocks(flow: Dataflow) -> set[int]:
-    """Storages. In a graph, some blocks may be fused already."""
+    """Return the storages that this package's own ops read. In an FX graph, some blocks may be fused already."""
     ops = (op for node in flow.nodes for op in facts(node).ops if getattr(op.target, "namespace", "") == "moe_compiler")
     return {storage_of(argument.tensor) for op in ops for argument in op.inputs}
 
 
 def _first_two_layers(flow: Dataflow, projections: list[Node]) -> list[Node]:
-    """Deeper matmuls belong to the blocks after this one."""
+    """Return the matmuls of the first two layers among `projections`. Deeper ones belong to later blocks."""
     everything, first = flow.bits(projections), flow.bits(flow.earliest(projections))
     return [node for node in projections if not flow.any_of(node, everything & ~first & ~flow.bits([node]))]
 
 
 class _Cuts:
-    """Given the ids and the experts' matmuls, where the tokens, the weights and the result may be.
+    """This class finds where a region's tokens, routing weights and result may be, given its ids and its matmuls.
 
-    With one expert for each token, rows in the experts' order have the tokens' shape too. `around_moves` passes over
-    those: it cuts before the ids are sorted or picked from, and after the results are moved back.
+    With one expert for each token, routed tokens that are sorted by expert have the input's shape too. `around_moves`
+    passes over such tensors: it starts the region before the ids are sorted or picked from, and ends it after the
+    results are moved back.
     """
 
     def __init__(
@@ -198,6 +209,7 @@ class _Cuts:
         self.unrouted = [node for node in self.before if not flow.feeds(self.ids, node) and tensor(node).dim() > 1]
 
     def regions(self, extent: Extent, is_replaced: bool, with_masks: bool) -> Iterator[Region]:
+        """Yield a region for each plausible result and layout. Raises `Decline` if all that were tried fail."""
         with_shared = Extent.SHARED_EXPERT in extent
         x, outs = self._tokens(), [out for out in self._results() if not with_shared or self._adds_more(out)][:3]
         if x is None:
@@ -224,7 +236,7 @@ class _Cuts:
             raise failures[0]
 
     def _layouts(self) -> list[Layout | None]:
-        """None stands for no weights."""
+        """Return the layouts of routing weights to try for this form of ids. None stands for no weights."""
         form, axes = self.choice.form, self.choice.axes
         slot, expert, token = (Layout(form, each, axes) for each in ("slot", "expert", "token"))
         if form.has_ids:
@@ -232,7 +244,10 @@ class _Cuts:
         return [expert] if form is Form.GATES else [slot, expert, None] if form is Form.LISTS else [expert, token, None]
 
     def _masks(self, out: Node) -> list[Node]:
-        """Flags for each token, slot or expert, the latest first. Integers count only where they come from outside."""
+        """Return the nodes that may be masks, with a flag for each token, slot or expert, the latest first.
+
+        An integer tensor counts only if it is not computed from the ids.
+        """
         flow, widths = self.flow, (1, self.choice.width, self.count)
         options = [node for node in choices.made_once(flow) if not is_float(node) and not is_alias(node, self.ids)]
         options = [node for node in options if columns(node, self.tokens) in widths and flow.feeds(node, out)]
@@ -244,6 +259,7 @@ class _Cuts:
         return [*firsts.values()][:MAX_OF_A_FORM]
 
     def _without_router(self, region: Region) -> Region:
+        """Return the region unchanged, or decline if it still holds a part of the router's work."""
         for node in filter(is_choice, reversed(region.nodes)):
             if choices.chooses_for_each_token(node, self.tokens):
                 raise Decline("after choosing experts, it ranks each token's scores again", facts(node).source)
@@ -258,6 +274,7 @@ class _Cuts:
         return region
 
     def _tokens(self) -> Node | None:
+        """Return the node that most likely holds the experts' input tokens, or None if there is none."""
         flow = self.flow
         first_layer = flow.earliest(self.experts)
         depths = {size for node in first_layer for op in facts(node).ops for size in _contracted_sizes(op)}
@@ -269,6 +286,7 @@ class _Cuts:
         )
 
     def _results(self) -> list[Node]:
+        """Return the nodes that depend on all experts' matmuls and have a row for each token, the earliest first."""
         complete = [node for node in self.flow.nodes if facts(node).ops and self.flow.all_of(node, self.expert_bits)]
         if self.around_moves:
             complete = list(itertools.dropwhile(lambda node: not _moves_rows(node), complete))
@@ -278,7 +296,7 @@ class _Cuts:
         ]
 
     def _adds_more(self, out: Node) -> bool:
-        """Do matmuls reach it that are neither the router's nor the routed experts'?"""
+        """Tell whether `out` depends on two or more matmuls that are neither the router's nor the routed experts'."""
         others = self.flow.ancestors([out]) & ~self.flow.ancestors([self.ids, *self.experts])
         matmuls = [
             node for node in self.flow.nodes if any(isinstance(op.target, Contraction) for op in facts(node).ops)
@@ -286,7 +304,11 @@ class _Cuts:
         return (others & self.flow.bits(matmuls)).bit_count() >= 2
 
     def _all_weights(self, x: Node, out: Node, layout: Layout) -> list[tuple[Node, ...]]:
-        """Where each slot has ids of its own, the last values for each token are taken for their weights."""
+        """Return the guesses at the routing weights, each as the tuple of nodes that would hold them.
+
+        Where each slot has an ids tensor of its own, the last tensors with one value for each token are taken as the
+        slots' weights.
+        """
         slots = len(self.choice.nodes)
         if slots == 1 or layout.weights != "slot":
             return [(node,) for node in self._weights(x, out, layout)]
@@ -296,7 +318,10 @@ class _Cuts:
         return [latest] if len(latest) == slots else []
 
     def _weights(self, x: Node, out: Node, layout: Layout) -> list[Node]:
-        """The latest first, so that renormalising stays outside. Only a source of all later ones can close a region."""
+        """Return the nodes that may hold the routing weights, the latest first, so that renormalising stays outside.
+
+        Nodes that feed all later options come before the rest, since only they can close a region.
+        """
         if layout.form is Form.GATES:
             return [self.ids]
         dense, ids = layout.weights == "expert", tensor(self.ids)
@@ -327,7 +352,7 @@ class _Cuts:
         return any(is_alias(other, node) for other in alike)
 
     def _base(self, x: Node, out: Node, weights: tuple[Node, ...]) -> Node | None:
-        """A tensor that reaches the result by a way that passes no expert and no routing."""
+        """Return a tensor that reaches the result past all experts and all routing, such as a residual, or None."""
         width = tensor(holder(self.trace, out)).shape[-1]
         options = {node for node in self.unrouted if tensor(node).shape[-1] == width}
         pending, seen = [out], set(self.experts)
@@ -349,7 +374,7 @@ def _sorts_integers(node: Node) -> bool:
 
 
 def _moves_rows(node: Node) -> bool:
-    """Does it pick or place values by a tensor of positions, or by a mask?"""
+    """Tell whether a node gathers or scatters values by a tensor of positions, or by a mask."""
     names = (getattr(op.target, "__name__", "") for op in facts(node).ops)
     return any(name.startswith(("index", "gather", "scatter")) for name in names)
 
@@ -363,7 +388,10 @@ def _contracted_sizes(op: Op) -> set[int]:
 
 
 def _feeds_only_routing(x: Node, first_layer: list[Node], ids: Node) -> bool:
-    """As logits do, which look like tokens if there are as many experts as features."""
+    """Tell whether `x` reaches the experts' first matmuls only by way of the routing.
+
+    Router logits do, and they look like tokens if there are as many experts as features.
+    """
     width, pending, seen = tensor(x).shape[-1], list(first_layer), set()
     while pending:
         node = pending.pop()

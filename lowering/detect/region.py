@@ -1,4 +1,8 @@
-"""The part of a trace that the fused op replaces: all that lies between (x, ids, weights) and the combined result."""
+"""This module defines the region: the part of a trace that the fused op replaces.
+
+A region is the traced expert loop: all that lies between the tokens, ids and routing weights (its edges) and the
+experts' combined result.
+"""
 
 from __future__ import annotations
 
@@ -24,23 +28,26 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True)
 class Layout:
-    """How a region's edges hold the pairs and their weights."""
+    """A layout says how a region's input tensors encode the (token, expert) pairs and their routing weights."""
 
     form: Form = Form.SLOTS
-    weights: Literal["slot", "expert", "token"] = (
-        "slot"  # what each weight is for; with lists, a slot is a place in one
-    )
-    axes: tuple[int, int] = (0, 0)  # of lists: see `tabulated`. Of slabs: their axis, and their number
+    # What each routing weight belongs to. With `Form.LISTS`, a slot is a position in an expert's list of tokens.
+    weights: Literal["slot", "expert", "token"] = "slot"
+    # For lists, the axes that `selection.tabulated` takes. For capacity buffers, their axis and their number.
+    axes: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
 class Edges(Generic[Edge]):
-    """What enters a region: nodes of one run, or their places in all."""
+    """The edges are the tensors that enter a traced expert loop (region).
+
+    Each is given as a node of one trace, or as a `Place`, which identifies that node in every trace of the same code.
+    """
 
     x: Edge
-    ids: tuple[Edge, ...]  # or what else the layout's form says; several if each slot has a tensor of its own
+    ids: tuple[Edge, ...]  # ids, or their stand-in in the layout's form; several if each slot has its own tensor
     weights: tuple[Edge, ...]
-    base: Edge | None  # what the sum starts from, if not zeros; or other rows that the experts read
+    base: Edge | None  # what the sum starts from, if not zeros; or a second per-token input of the experts
     mask: Edge | None  # flags that keep some tokens or pairs from the experts
 
     def __iter__(self) -> Iterator[Edge]:
@@ -54,10 +61,10 @@ class Edges(Generic[Edge]):
 
 @dataclass(frozen=True)
 class Boundary:
-    """A region's edges, in terms that hold in every run."""
+    """A boundary gives a region's inputs and result by their places in the code, to find it again in other traces."""
 
     edges: Edges[Place]
-    out: Hashable  # a site: loops run it a varying number of times, and the last one counts
+    out: Hashable  # the site that completes the sum; a loop visits it any number of times, and the last visit counts
     layout: Layout
     with_router: bool
     accumulator: Place | None  # what holds the sum if no expert adds to it
@@ -66,12 +73,14 @@ class Boundary:
 
 @dataclass
 class Region:
+    """A region is the traced expert loop: the nodes between the tokens, ids and weights and the experts' sum."""
+
     trace: Trace
     edges: Edges[Node]
     layout: Layout
-    out: Node  # completes the sum
+    out: Node  # the node that completes the sum
     nodes: list[Node]
-    inlined: set[Call]  # the other calls stay calls
+    inlined: set[Call]  # the calls that are dissolved into the plan's graph; all others stay calls
     with_router: bool = False  # the calls that choose the experts are inlined too
 
     @property
@@ -80,11 +89,12 @@ class Region:
 
     @property
     def ids(self) -> Node:
-        """The first, if there are several. So with the weights."""
+        """This is the node of the expert ids, or the first slot's if each slot has a tensor of its own."""
         return self.edges.ids[0]
 
     @property
     def weights(self) -> Node | None:
+        """This is the node of the routing weights, or the first slot's if there are several. None if unweighted."""
         return next(iter(self.edges.weights), None)
 
     @property
@@ -93,6 +103,7 @@ class Region:
 
     @property
     def result(self) -> Node:
+        """This is the node whose tensor holds the whole sum. It differs from `out` if that writes in place."""
         return holder(self.trace, self.out)
 
     @property
@@ -101,12 +112,12 @@ class Region:
 
     @property
     def dense(self) -> bool:
-        """Are the weights [tokens, experts]?"""
+        """Tell whether the routing weights have the shape `[tokens, experts]`."""
         return self.layout.weights == "expert"
 
     @property
     def flags(self) -> Node | None:
-        """What a test of a mask reads."""
+        """This is the node that a mask test reads: the mask, or else the ids if they are a table of flags."""
         return self.edges.mask or (self.ids if self.layout.form is Form.TABLE else None)
 
     @property
@@ -121,17 +132,19 @@ class Region:
 
 
 def tensor(node: Node) -> torch.Tensor:
+    """Return the recorded tensor of a node that is known to have one."""
     value = tensor_of(node)
     assert value is not None
     return value
 
 
 def holder(trace: Trace, node: Node) -> Node:
-    """The node whose value is all that `node` computed or wrote to."""
+    """Return the node that created the storage which `node` writes in place, or `node` itself if it writes none."""
     return trace.creators[facts(node).writes[-1]] if facts(node).writes else node
 
 
 def is_alias(node: Node, other: Node) -> bool:
+    """Tell whether two nodes' tensors share a storage and have the same number of elements."""
     ours, theirs = tensor_of(node), tensor(other)
     return ours is not None and storage_of(ours) == storage_of(theirs) and ours.numel() == theirs.numel()
 
@@ -141,7 +154,10 @@ def _is_shaped_like(node: Node, other: Node) -> bool:
 
 
 def locate(trace: Trace, boundary: Boundary) -> Region:
-    """The same region in another run."""
+    """Find the region that a boundary describes in another trace of the same code, such as a probe run's.
+
+    Raises `Decline` if the code took another path in that trace.
+    """
     nodes = {facts(node).place: node for node in trace.graph.nodes if tensor_of(node) is not None}
     outs = [node for node in trace.graph.nodes if facts(node).place.site == boundary.out and facts(node).ops]
     if not outs and boundary.after is not None and boundary.accumulator in nodes:
@@ -154,7 +170,11 @@ def locate(trace: Trace, boundary: Boundary) -> Region:
 
 
 def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable]) -> list[Node]:
-    """With no pair to run, the loop ends in a test that finds none. That node is made to stand for the sum."""
+    """Return the node that ends an expert loop in which no expert ran, as a list that is empty if there is none.
+
+    With no (token, expert) pair to run, the loop ends in a test that finds none. That node is marked as writing to the
+    accumulator, so that it can stand for the sum. `later` are the sites that follow the loop.
+    """
     rest = list(trace.graph.nodes)[facts(accumulator).index :]
     loop = list(itertools.takewhile(lambda node: facts(node).place.site not in later and node.op != "output", rest))
     touches = (n for n, node in enumerate(loop) if accumulator in facts(node).reads and facts(node).ops)
@@ -169,7 +189,11 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
 
 
 def _past_idle_experts(trace: Trace, out: Node, usual: frozenset[Hashable]) -> Node:
-    """After the last expert with tokens, idle ones may still add to the sum, as in `out + 0 * weight.sum()`."""
+    """Return the last node that adds to the experts' sum: `out`, or a later one that belongs to an idle expert.
+
+    After the last expert with tokens, idle ones may still add to the sum, as in `out + 0 * weight.sum()`. `usual` are
+    the sites that follow the loop when no expert is idle.
+    """
     for node in list(trace.graph.nodes)[facts(out).index :]:
         about, total = facts(node), storage_of(tensor(holder(trace, out)))
         adds = [op for op in about.ops if getattr(op.target, "overloadpacket", None) is aten.add]
@@ -189,7 +213,11 @@ def close(
     with_router: bool = False,
     is_replaced: bool = True,
 ) -> Region:
-    """Collect the region. If all of the traced code `is_replaced`, whatever steers its Python belongs to it too."""
+    """Build the region that lies between the `given` input nodes and `out`, the node that completes the sum.
+
+    `is_replaced` says that all of the traced code will be replaced. Whatever steers its Python control flow then
+    belongs to the region too. Raises `Decline` if the region needs any other input, or changes an input in place.
+    """
     x, ids, base, edges = given.x, given.ids[0], given.base, list(given)
     unfoldable = _unfoldable(trace, edges)
     escapes = [node for node in trace.graph.nodes if facts(node).escapes and is_replaced]
@@ -216,12 +244,13 @@ def close(
 
 
 def origin_of(ids: Node) -> Node:
-    """The node that made the first integers out of floating values."""
+    """Follow integer ids back to the node that first made integers out of floating values, such as a top-k."""
     sources = [read for read in facts(ids).reads if tensor_of(read) is None or not tensor(read).is_floating_point()]
     return origin_of(sources[0]) if sources else ids
 
 
 def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> set[Node]:
+    """Return the nodes that the `roots` depend on, up to the region's edges. Decline if they need other inputs."""
     later = [node for node in trace.graph.nodes if facts(node).index > facts(out).index]
     shapes_settle = not any(op.is_value_shaped for node in later for op in facts(node).ops)
     nodes: set[Node] = set()
@@ -239,7 +268,7 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
         if node in nodes or is_edge(node):
             continue
         is_table = about.path is not None and not tensor(node).is_floating_point()
-        is_input = node.op == "placeholder" and tensor_of(node) is not None  # a number is a graph's name for a size
+        is_input = node.op == "placeholder" and tensor_of(node) is not None  # a graph's numeric inputs are sizes
         if is_input or node.target is targets.outside_tensor or is_table:
             if root is not out:
                 raise Impure("it branches on the values in a tensor", facts(root).source)
@@ -268,7 +297,7 @@ def _is_edge(node: Node, edge: Node) -> bool:
 
 
 def _unfoldable(trace: Trace, edges: Iterable[Node]) -> set[Call]:
-    """The calls that cannot stay calls, since more leaves them than the tensors that they return."""
+    """Return the calls that a plan must inline, because more leaves them than the tensors that they return."""
     returned = {call: set(leaves(call.result, Node)) for call in trace.calls}
     uses = [(source, facts(node).call) for node in trace.graph.nodes for source in node.all_input_nodes]
     unfoldable = set()
@@ -291,7 +320,7 @@ def _is_replayable(call: Call) -> bool:
 
 
 def _is_traceable(result: object) -> bool:
-    """Is it all tensors? A constant in it could be another on the next call."""
+    """Tell whether a call's result consists of tensors alone. A constant in it could differ on the next call."""
     if isinstance(result, (tuple, list, dict)):
         return all(map(_is_traceable, result.values() if isinstance(result, dict) else result))
     return isinstance(result, Node) and tensor_of(result) is not None

@@ -1,4 +1,4 @@
-"""Work out what a region computed for each token, by replaying it symbolically."""
+"""This package works out what a traced expert loop (region) computed for each token, by replaying it symbolically."""
 
 from __future__ import annotations
 
@@ -33,27 +33,33 @@ from moe_compiler.lowering.paths import Path
 
 @dataclass(frozen=True)
 class Reading:
-    """What a replay takes for granted. The verifier tries the plainest first."""
+    """A reading is the set of assumptions under which a region is replayed. The verifier tries the plainest first."""
 
-    rounded: frozenset[torch.dtype] = frozenset()  # casts to these are steps of an expert
+    rounded: frozenset[torch.dtype] = frozenset()  # a cast to one of these counts as a step of an expert
     adds_base: bool | None = None  # whether the sum starts from the base; None if that is still to be seen
-    trusts_zeros: bool = False  # a routing weight of zero was made so, for a pair that is dropped
+    trusts_zeros: bool = False  # a recorded routing weight of zero is taken to mark a dropped pair
 
 
 @dataclass
 class Lifted:
+    """This class holds the outcome of a region's symbolic replay: the experts that each token's result is a sum of."""
+
     ids: torch.Tensor  # [tokens, slots]
-    mixtures: list[list[Summand]]  # the distinct results, as what they are the sum of
-    mixture_of: torch.Tensor  # for each token
+    mixtures: list[list[Summand]]  # the distinct results of tokens, each as the experts that it sums
+    mixture_of: torch.Tensor  # for each token, its index in `mixtures`
     adds_base: bool
-    casts: set[torch.dtype]
-    weight_tests: list[Comparison]
-    rankings: set[bool]
-    summed: set[Path]
-    table_size: int  # the largest table that the replay needed
+    casts: set[torch.dtype]  # the dtypes that casts and matmuls gave
+    weight_tests: list[Comparison]  # comparisons of routing weights with constants
+    rankings: set[bool]  # for each sort or top-k of routing weights, whether it is stable
+    summed: set[Path]  # the stored tensors that were added up, as in `0 * weight.sum()`
+    table_size: int  # the elements of the largest `Field.table` in the replay's memory
 
 
 def lift(region: Region, reading: Reading) -> Lifted:
+    """Replay a traced expert loop (region) symbolically, and return which experts make up each token's result.
+
+    Raises `Decline`, with the user's line, if the region does something that a fused block cannot express.
+    """
     interpreter = Interpreter(reading.rounded)
     terms, ids = interpreter.terms, pairs.ids_of(region)
     tokens = _define_rows(interpreter, tensor(region.x), "x")
@@ -91,7 +97,10 @@ def lift(region: Region, reading: Reading) -> Lifted:
 
 
 def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]:
-    """For a function of rows that is pointwise, or else declined: its arguments, and its results in terms of them."""
+    """Return the symbols of a traced pointwise function's arguments, and its results as expressions in them.
+
+    Raises `Decline` if the function is not pointwise, or rounds to a narrow dtype that no argument has.
+    """
     interpreter, (*nodes, output) = Interpreter(), trace.graph.nodes
     inputs = [_define_rows(interpreter, tensor(node), node.name) for node in trace.inputs]
     for op in (op for node in nodes for op in facts(node).ops):
@@ -110,6 +119,7 @@ def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]
 
 
 def _define_rows(interpreter: Interpreter, rows: torch.Tensor, name: str) -> sympy.Symbol:
+    """Define an input tensor in the interpreter's memory as one symbolic row for each token. Return its symbol."""
     if rows.shape[-1] >= MAX_FEATURES:
         raise Decline(f"its tokens have {MAX_FEATURES:,} features or more")
     symbol = interpreter.terms.symbol(Input(name, rows.shape[-1], rows.shape[-1]))
@@ -119,6 +129,7 @@ def _define_rows(interpreter: Interpreter, rows: torch.Tensor, name: str) -> sym
 
 
 def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor, trusts_zeros: bool) -> None:
+    """Define the routing weights in the interpreter's memory: a symbol for each column, or zero where known."""
     terms = interpreter.terms
     for edge, columns in zip(region.edges.weights, pairs.columns_of(region), strict=True):
         weights, zero = tensor(edge), terms.code(sympy.S.Zero)
@@ -137,6 +148,7 @@ def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor,
 
 
 def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> torch.Tensor:
+    """Return the number of the term in each token's row of a result. Decline if a row holds another token's."""
     terms = interpreter.terms
     field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):

@@ -1,4 +1,4 @@
-"""Sums, concatenations and einsums of symbolic tensors."""
+"""This module computes sums, concatenations and einsums of symbolic tensors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from moe_compiler.lowering.lift.terms import STORED, Applied, Projected, Stored,
 
 
 def summed(terms: Terms, field: Field, axes: Iterable[int]) -> Field:
-    """The sum over axes, which keep size 1."""
+    """Return the sum of a symbolic tensor over the given axes, which are kept with size 1."""
     for axis in (axis for axis in axes if field.shape[axis] > 1):
         if axis == feature_axis(field):
             field = applied(terms, "sum", field, axis)
@@ -33,7 +33,10 @@ def summed(terms: Terms, field: Field, axes: Iterable[int]) -> Field:
 
 
 def applied(terms: Terms, kind: RowKind, field: Field, axis: int | None, *options: Any, draw: int = 0) -> Field:
-    """A function of the rows along `axis`. With None, each element is a row."""
+    """Apply a function of whole rows, such as a softmax or a norm, along an axis of a symbolic tensor.
+
+    If `axis` is None, each element is a row. Raises `Decline` if the axis is not that of the features.
+    """
     if is_stored(field) or feature_axis(field) not in (axis, None):
         raise Decline(f"it applies `{kind}` to other things than the features of each token")
     depth = 0 if axis is None else field.shape[axis]
@@ -54,7 +57,7 @@ def applied(terms: Terms, kind: RowKind, field: Field, axis: int | None, *option
 
 
 def _side_by_side(terms: Terms, left: Field, right: Field, axis: int) -> Field:
-    """Features that were computed in slices."""
+    """Concatenate two symbolic tensors along the feature axis. Decline unless they are consecutive slices."""
     sizes = left.shape[axis], right.shape[axis]
 
     def join(first: int, second: int) -> sympy.Expr:
@@ -70,6 +73,7 @@ def _side_by_side(terms: Terms, left: Field, right: Field, axis: int) -> Field:
 
 
 def concatenated(terms: Terms, fields: Sequence[Field], axis: int) -> Field:
+    """Return the concatenation of symbolic tensors along an axis."""
     if not is_stored(fields[0]):
         fields = [terms.map(lambda row: row, [field], field.shape) for field in fields]
         if all(feature_axis(field) == axis for field in fields):
@@ -88,7 +92,7 @@ def concatenated(terms: Terms, fields: Sequence[Field], axis: int) -> Field:
 
 
 def contracted(terms: Terms, contraction: Contraction, factors: Sequence[Field], dtype: torch.dtype) -> Field:
-    """An einsum, from left to right, with all factors laid out on the same axes."""
+    """Return an einsum of symbolic tensors, evaluated from left to right with all factors on the same axes."""
     if any(len(set(term)) < len(term) for term in contraction.inputs):
         raise Decline("it takes a diagonal")
     letters = list(dict.fromkeys(contraction.output + "".join(contraction.inputs)))
@@ -110,7 +114,10 @@ def contracted(terms: Terms, contraction: Contraction, factors: Sequence[Field],
 
 
 def _product(terms: Terms, left: Field, right: Field) -> Field:
-    """Of two factors of which neither is stored. Only a row times a row or a number can be followed."""
+    """Multiply two symbolic tensors of which neither is a stored weight.
+
+    Only a row times a row, or a row times a number, can be modelled.
+    """
     axis = feature_axis(left, right)
     if axis is not None and not all(each.keep_moving(axis).is_long(axis) for each in (left, right)):
         raise Decline("it multiplies by a matrix that is computed on each call")
@@ -118,6 +125,7 @@ def _product(terms: Terms, left: Field, right: Field) -> Field:
 
 
 def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], dtype: torch.dtype) -> Field:
+    """Multiply symbolic rows by stored matrices. The reduction dimension must be among the `finished` axes."""
     if is_stored(rows):
         raise Decline("it computes its weights on each call")
     # Rows of zeros have no feature axis of their own.

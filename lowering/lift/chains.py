@@ -1,4 +1,7 @@
-"""Read an expert of any other kind as a chain of steps, and fold all experts' chains into one."""
+"""This module reads experts that are not two-layer MLPs as a generic expert graph (chain) of steps.
+
+Each expert is read by itself, and then all experts' chains are folded into one.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from moe_compiler.lowering.paths import Path, dotted
 
 @dataclass(frozen=True)
 class ChainExpert:
-    """The steps' `parts` count in `stored`."""
+    """This class describes one expert as a generic expert graph (chain). The steps' `parts` index into `stored`."""
 
     steps: tuple[Link, ...]
     result: sympy.Expr
@@ -30,7 +33,7 @@ class ChainExpert:
 
 
 def read_chain(terms: Terms, expression: sympy.Expr) -> ChainExpert:
-    """`expression` is all that one slot adds to its token's result."""
+    """Read one expert as a generic expert graph (chain), from all that its slot adds to its token's result."""
     reader, is_weighted = _Reader(terms), False
     for symbol in (each for each in expression.free_symbols if isinstance(terms.atoms[each], RoutingWeight)):
         rest = sympy.Add(*(term / symbol for term in sympy.Add.make_args(expression)))
@@ -43,6 +46,8 @@ def read_chain(terms: Terms, expression: sympy.Expr) -> ChainExpert:
 
 
 class _Reader:
+    """This class turns the atoms of one expert's term into numbered steps, each after the steps that it reads."""
+
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.steps: list[Link] = []
@@ -55,7 +60,7 @@ class _Reader:
         return expression.xreplace({symbol: self._value(self.terms.atoms[symbol]) for symbol in symbols})
 
     def _order(self, symbol: sympy.Symbol) -> tuple[Any, ...]:
-        """The same for each expert, so that all number their steps alike."""
+        """Return a sort key for an atom's symbol that orders all experts' atoms alike, so their steps match."""
         atom = self.terms.atoms[symbol]
         stored = atom.matrix if isinstance(atom, Projected) else atom
         place = (re.sub(r"\d+", "", dotted(stored.path)), dotted(stored.path)) if isinstance(stored, Stored) else ()
@@ -100,7 +105,11 @@ class _Reader:
 def assemble_chain(
     experts: Sequence[ChainExpert], tensor_at: Callable[[Path], torch.Tensor], **fields: Any
 ) -> tuple[Chain, tuple[Path, ...]]:
-    """The chain, and the way to each tensor that it takes. `fields` are those that no expert tells."""
+    """Fold all experts into one generic expert graph (chain). Also return the path of each tensor that it takes.
+
+    `fields` are the fields of `Chain` that cannot be read from an expert. Raises `Decline` if the experts differ in
+    anything but their weights.
+    """
     first, operands = experts[0], Operands(tensor_at)
     for index, expert in enumerate(experts):
         if replace(expert, stored=first.stored) != first:
@@ -128,11 +137,11 @@ def assemble_chain(
 
 
 def _part(view: View, operand: Operand, stored: Stored, experts: int) -> Part:
-    """Find the slices of the operand that the view's strides come to."""
+    """Express a strided view of the experts' weights as slices of its operand. Decline if it is no such slice."""
     shape, strides = list(operand.shape) or [1], list(operand.strides) or [1]
     count = experts if view.expert_stride else 1
     if count > 1 and view.expert_stride * count == strides[0] * shape[0] and not shape[0] % count:
-        shape[:1], strides[:1] = [count, shape[0] // count], [view.expert_stride, strides[0]]  # they may share an axis
+        shape[:1], strides[:1] = [count, shape[0] // count], [view.expert_stride, strides[0]]  # split off the experts
     axes = sorted((axis for axis, size in enumerate(shape) if size > 1 and strides[axis]), key=lambda a: -strides[a])
     slices, rest, used = [(0, 1, 1)] * len(shape), view.offset, []
     for axis in axes:

@@ -1,4 +1,4 @@
-"""Read experts out of the terms that a region computed, and fold all experts into one spec."""
+"""This module reads experts out of the terms that a region computed, and folds all experts into the block's spec."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _NOT_TWO_LAYERS = "an expert is not two matmuls with a pointwise activation betw
 
 @dataclass(frozen=True)
 class Expert:
-    """What one expert does to a token. `layers` are (matrix, bias): the gate if there is one, up, and down."""
+    """This class describes what one two-layer MLP expert does to a token.
+
+    `layers` are the (matrix, bias) of the gate projection if there is one, then of the up and down projections.
+    """
 
     layers: tuple[tuple[Stored, Stored | None], ...]
     activation: sympy.Expr
@@ -34,23 +37,31 @@ class Expert:
 
 @dataclass(frozen=True)
 class Identity:
-    """An expert that hands its token on."""
+    """This class describes an expert that returns its token unchanged."""
 
 
 AnyExpert = Expert | ChainExpert | Identity
-Summand = tuple[AnyExpert, int | None]  # with the column of the routing weight
+Summand = tuple[AnyExpert, int | None]  # an expert, and the column of its routing weight if it has one
 Monomial = tuple[sympy.Expr, tuple[sympy.Expr, ...]]
 
 
 class ExpertReader:
+    """This class splits the term for a token's result into the experts that it is a weighted sum of."""
+
     def __init__(self, terms: Terms, tokens: sympy.Symbol, shares_weight: bool) -> None:
-        """With `shares_weight`, a token's experts have one routing weight, which cannot tell them apart."""
+        """Prepare to read terms in which `tokens` is the symbol of the input.
+
+        With `shares_weight`, all of a token's experts have one routing weight, which cannot tell them apart.
+        """
         self.terms, self.tokens, self.shares_weight = terms, tokens, shares_weight
         self._read: dict[tuple[Monomial, ...], list[Summand]] = {}
         self._columns: dict[Monomial, set[int]] = {}
 
     def summands(self, row: sympy.Expr) -> Iterator[Summand]:
-        """Each expert in a token's result. All terms with the same routing weight belong to one."""
+        """Yield each expert in a token's result, with the column of its routing weight.
+
+        All terms with the same routing weight belong to one expert.
+        """
         groups: dict[object, list[Monomial]] = {}
         for monomial in _monomials(row):
             if monomial not in self._columns:
@@ -65,7 +76,10 @@ class ExpertReader:
             self._check_masks(list(groups.values()))
 
     def _check_masks(self, groups: list[list[Monomial]]) -> None:
-        """The fused block draws a mask for each pair."""
+        """Decline if a token's experts may share a dropout mask.
+
+        The fused block draws a separate mask for each (token, expert) pair.
+        """
         atoms = [
             {atom for _, factors in group for each in factors for atom in self.terms.atoms_in(each)} for group in groups
         ]
@@ -74,6 +88,7 @@ class ExpertReader:
             raise Decline("several experts of a token may share one dropout mask")
 
     def _summands(self, group: tuple[Monomial, ...]) -> list[Summand]:
+        """Read one expert's monomials as an identity, as a two-layer MLP, or else as a generic expert graph (chain)."""
         expression = sympy.Add(*(coefficient * sympy.Mul(*factors) for coefficient, factors in group))
         if reasons := [atom.reason for atom in self.terms.atoms_in(expression) if isinstance(atom, Unset)]:
             raise Undefined(min(reasons))
@@ -104,6 +119,7 @@ class ExpertReader:
         return [(replace(expert, scale=float(coefficient) / repeats), column)] * repeats
 
     def _expert(self, down: Projected) -> tuple[Expert, int | None]:
+        """Read a two-layer MLP back from its down projection. Also return the column of any routing weight in it."""
         activation, column = self._without_weight(down.input)
         weight_at: WeightAt | None = None if column is None else "inner"
         branches = sorted(activation.free_symbols, key=str)
@@ -133,6 +149,7 @@ class ExpertReader:
         return Expert(layers, activation, weight_at, 1.0, down.dtype), column
 
     def _without_weight(self, expression: sympy.Expr) -> tuple[sympy.Expr, int | None]:
+        """Divide a term by the routing weight that is a factor of it, if any. Return the rest and that column."""
         for symbol in expression.free_symbols:
             if isinstance(atom := self.terms.atoms[symbol], RoutingWeight):
                 rest = expression / symbol
@@ -143,7 +160,10 @@ class ExpertReader:
 
 
 def _monomials(expression: sympy.Expr) -> list[tuple[sympy.Expr, tuple[sympy.Expr, ...]]]:
-    """Multiply out sums, as (coefficient, other factors). Much faster than `sympy.expand`."""
+    """Multiply out an expression's sums, and return its monomials as (coefficient, other factors).
+
+    This is much faster than `sympy.expand`.
+    """
     if expression.is_number:
         return [(expression, ())] if expression else []
     if expression.is_Add:
@@ -159,7 +179,10 @@ def _monomials(expression: sympy.Expr) -> list[tuple[sympy.Expr, tuple[sympy.Exp
 def assemble(
     experts: Sequence[Expert], top_k: int, out_dtype: torch.dtype, tensor_at: Callable[[Path], torch.Tensor]
 ) -> tuple[BlockSpec, tuple[Path, ...]]:
-    """The spec, and the way to each tensor that the op takes."""
+    """Build the block's spec from its two-layer experts. Also return the path of each tensor that the fused op takes.
+
+    Raises `Decline` if the experts differ in anything but their weights.
+    """
     first = experts[0]
     for index, expert in enumerate(experts):
         if expert.activation != first.activation:
@@ -195,6 +218,12 @@ def assemble(
 def with_shared_expert(
     spec: BlockSpec, paths: tuple[Path, ...], routed: Expert, shared: Expert, tensor_at: Callable[[Path], torch.Tensor]
 ) -> tuple[BlockSpec, tuple[Path, ...]]:
+    """Return the block's spec and tensor paths, extended by a shared expert.
+
+    Raises `Decline` unless `shared` matches the `routed` expert in size, layout and arithmetic, and has no bias of its
+    own.
+    """
+
     def form(expert: Expert) -> object:
         layers = [(replace(matrix, path=(), start=0), bias) for matrix, bias in expert.layers]
         return layers, expert.activation, expert.scale, expert.dtype

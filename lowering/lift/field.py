@@ -1,6 +1,7 @@
-"""Symbolic tensors: an integer code for every element, stored compactly, and the storages that hold them.
+"""This module defines symbolic tensors, which have an integer code for every element, and their storages.
 
-Memory is modelled by storage, so a view costs nothing and a write through one alias shows in all others.
+The codes are stored compactly; `terms.py` says what they mean. Memory is modelled by storage, so a view costs nothing
+and a write through one alias shows in all others.
 """
 
 from __future__ import annotations
@@ -19,9 +20,11 @@ MAX_TABLE = 2**24
 
 @dataclass(frozen=True)
 class Field:
-    """Element `i` has the code `table[i] + sum(i[a] * steps[a])`. On a *long* axis, `table` has size 1.
+    """A field is a symbolic tensor: an integer code for each element, stored as a small table and a step for each axis.
 
-    Axes of tokens or experts are tabulated; axes of features stay long, however wide the model is.
+    Element `i` has the code `table[i] + sum(i[a] * steps[a])`. An axis is *long* if `table` has size 1 on it, and
+    *moving* if its step is not zero. Axes of tokens or experts are tabulated; axes of features stay long, however wide
+    the model is.
     """
 
     shape: tuple[int, ...]
@@ -30,12 +33,13 @@ class Field:
 
     @staticmethod
     def affine(shape: Sequence[int], start: int, steps: Sequence[int] | None = None) -> Field:
+        """Return a field whose codes begin at `start` and grow by `steps` along the axes, or are all equal."""
         steps = [step * (size > 1) for step, size in zip(steps or [0] * len(shape), shape, strict=True)]
         return Field(tuple(shape), torch.full([1] * len(shape), start), tuple(steps))
 
     @staticmethod
     def positions(view: torch.Tensor) -> Field:
-        """Where in its storage each element lies."""
+        """Return a field that gives the position of each of a tensor's elements in its storage."""
         return Field.affine(view.shape, int(view.storage_offset()), view.stride())
 
     @property
@@ -43,9 +47,11 @@ class Field:
         return [axis for axis, step in enumerate(self.steps) if step]
 
     def is_long(self, axis: int) -> bool:
+        """Tell whether the table has size 1 on an axis, so that only the axis's step varies the codes along it."""
         return self.table.shape[axis] == 1
 
     def tabulate(self, axes: Iterable[int]) -> Field:
+        """Return an equal field whose table lists the codes along the given axes. Decline if it would be too large."""
         axes = [axis for axis in axes if self.is_long(axis) and self.shape[axis] > 1]
         if self.table.numel() * math.prod(self.shape[axis] for axis in axes) > MAX_TABLE:
             raise Decline("it treats single features separately")
@@ -55,6 +61,7 @@ class Field:
         return Field(self.shape, table, tuple(0 if axis in axes else step for axis, step in enumerate(self.steps)))
 
     def keep_moving(self, *axes: int | None) -> Field:
+        """Return an equal field in which only the given axes keep their steps, and other steps go into the table."""
         return self.tabulate(axis for axis in self.moving_axes if axis not in axes)
 
     def broadcast(self, shape: Sequence[int]) -> Field:
@@ -64,7 +71,10 @@ class Field:
         return Field(tuple(shape), self.table[(None,) * added], (0,) * added + self.steps)
 
     def arrange(self, axes: Sequence[int | None]) -> Field:
-        """Permute; None is a new axis of size 1. Axes that are left out must have size 1 in the table."""
+        """Return the field with its axes permuted. None in `axes` adds an axis of size 1.
+
+        Axes that are left out must have size 1 in the table.
+        """
         kept = [axis for axis in axes if axis is not None]
         table = (
             self.table.permute(*kept, *(axis for axis in range(len(self.shape)) if axis not in kept))
@@ -82,12 +92,12 @@ class Field:
 
 
 def along(axis: int, shape: Sequence[int]) -> torch.Tensor:
-    """0, 1, 2, ... along one axis."""
+    """Return the indices 0, 1, 2, ... of one axis of `shape`, with size 1 on all other axes."""
     return torch.arange(shape[axis]).view([-1 if other == axis else 1 for other in range(len(shape))])
 
 
 class Buffer:
-    """The contents of a storage, on the axes of the tensor that defined it."""
+    """A buffer holds the symbolic contents of one storage, on the axes of the tensor that defined it (`layout`)."""
 
     def __init__(self, layout: torch.Tensor, content: Field) -> None:
         self.layout, self.content = layout, content
@@ -96,6 +106,7 @@ class Buffer:
         self._owns_table = False
 
     def load(self, positions: Field) -> Field:
+        """Return the symbolic tensor of the elements at the given positions in the storage."""
         positions, index, moves = self._locate(positions)
         content = self.content
         table = content.table.flatten()[self._table_index(index, positions)]
@@ -108,9 +119,10 @@ class Buffer:
         return Field(positions.shape, table, tuple(steps))
 
     def open_rows(self, positions: Field, axis: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """For writing whole rows along `axis` of `positions`, or single elements: the flat table, and their indices.
+        """Prepare a write at `positions`: return the buffer's flat table of codes, and the indices to write in it.
 
-        What is written must be whole terms, which start at column 0.
+        The write is of whole rows along `axis` of `positions`, or of single elements if `axis` is None. What is written
+        must be whole terms, which start at column 0.
         """
         positions = positions.tabulate(other for other in range(len(positions.shape)) if other != axis)
         kept = None
@@ -130,9 +142,11 @@ class Buffer:
         return self.content.table.view(-1), self._table_index(self._unravel(positions.table), positions)
 
     def _locate(self, positions: Field) -> tuple[Field, dict[int, torch.Tensor], dict[int, tuple[int, int]]]:
-        """Positions as indices of the layout. An axis stays long if it moves within one long axis of the content.
+        """Convert storage positions to indices along the axes of the buffer's layout.
 
-        Returns also, for each such axis, that axis of the content and the size of a step along it.
+        An axis of `positions` stays long (out of the table) if it moves within one long axis of the content. Returns
+        the positions with all other axes tabulated, the indices by axis, and for each axis that stays long, the
+        content's axis and the size of a step along it.
         """
         moves, strides = {}, self.layout.stride()
         for axis in positions.moving_axes:
@@ -167,5 +181,7 @@ class Buffer:
 
 
 class Memory(dict[int, Buffer]):
+    """A memory maps each storage to the buffer with its symbolic contents."""
+
     def define(self, tensor: torch.Tensor, content: Field) -> None:
         self[storage_of(tensor)] = Buffer(tensor, content.broadcast(tensor.shape))

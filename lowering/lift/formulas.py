@@ -1,4 +1,4 @@
-"""ATen's pointwise ops as sympy expressions. An activation is whatever a model composes from these."""
+"""This module writes ATen's pointwise ops as sympy expressions. An activation is any composition of them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None, by_tensors
 
 
 def _bounded(side: subgradients.Side, x: Expr, bound: Expr, by_tensors: bool) -> Expr:
-    """One side of a clamp. A constant tensor is a number here, but its slope at a tie must stay that of a tensor."""
+    """Return the expression for one side of a clamp, with torch's subgradient where `x` equals the bound.
+
+    A constant tensor is a plain number here, but its subgradient at a tie must stay that of a tensor.
+    """
     name, even = ("maximum", "greatest") if side == "min" else ("minimum", "least")
     if x.is_number == bound.is_number or not (by_tensors or x.is_number):
         return call(name, x, bound)
@@ -70,7 +73,7 @@ def _elu(x: Expr, alpha: Expr | float = 1, scale: Expr | float = 1, input_scale:
 
 
 def _hardtanh(x: Expr, min_val: Expr | float = -1, max_val: Expr | float = 1) -> Expr:
-    """It has no gradient at its limits, whatever a clamp has there."""
+    """Return the expression for hardtanh. Its gradient is zero at both limits, whatever a clamp's is there."""
     return _where(call("less_equal", x, min_val), min_val, _where(call("less_equal", max_val, x), max_val, x))
 
 
@@ -133,6 +136,6 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 
 
 def formula_of(name: str, op: torch._ops.OpOverload) -> Callable[..., Expr]:
-    """The formula of `name`, with the slopes of this overload of it."""
+    """Return the function that builds the expression for the pointwise op `name`, with overload `op`'s subgradients."""
     by_tensors = name.startswith("clamp") and str(op).endswith(".Tensor")
     return functools.partial(FORMULAS[name], by_tensors=True) if by_tensors else FORMULAS[name]

@@ -1,4 +1,4 @@
-"""Every gather and scatter op as one thing: the storage positions of the elements that it addresses."""
+"""This module reduces every gather and scatter op to one form: the storage positions of the elements it addresses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Coordinate = torch.Tensor | int  # indices that broadcast to the result, or the 
 
 
 def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Field:
-    """`view[indices]`."""
+    """Return the storage positions of the elements of `view[indices]`."""
     given: list[torch.Tensor | None] = []
     for index in indices:
         given += index.nonzero(as_tuple=True) if index is not None and index.dtype == torch.bool else [index]
@@ -35,7 +35,7 @@ def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Fiel
 
 
 def masked(view: torch.Tensor, mask: torch.Tensor) -> Field:
-    """`view[mask]` as [rows, features], for a mask that takes whole rows."""
+    """Return the storage positions of `view[mask]` as `[rows, features]`. Decline unless the mask takes whole rows."""
     flags = compressed(mask) if mask.dim() == view.dim() > 1 else None
     if flags is None or flags.shape[-1] != 1 or torch.broadcast_shapes(view.shape, mask.shape) != view.shape:
         raise Decline("it masks single features")
@@ -43,7 +43,7 @@ def masked(view: torch.Tensor, mask: torch.Tensor) -> Field:
 
 
 def selected(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
-    """`view.index_select(axis, index)`."""
+    """Return the storage positions of the elements of `view.index_select(axis, index)`."""
     axis %= view.dim()
     shape = [index.numel() if other == axis else size for other, size in enumerate(view.shape)]
     spread = index.long().reshape([index.numel() if other == axis else 1 for other in range(view.dim())])
@@ -51,7 +51,7 @@ def selected(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
 
 
 def gathered(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
-    """`view.gather(axis, index)`."""
+    """Return the storage positions of the elements of `view.gather(axis, index)`."""
     axis %= view.dim()
     return _positions(
         view, {other: compressed(index) if other == axis else other for other in range(view.dim())}, index.shape
@@ -59,7 +59,7 @@ def gathered(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
 
 
 def compressed(values: torch.Tensor) -> torch.Tensor:
-    """Size 1 on each axis along which nothing changes, as in an index that was expanded over the features."""
+    """Narrow a tensor to size 1 on each axis along which it is constant, as an index expanded over features is."""
     for axis in sorted(range(values.dim()), key=lambda axis: (values.stride()[axis] != 0, -axis)):
         first = values.narrow(axis, 0, min(values.shape[axis], 1))
         if values.stride()[axis] == 0 or bool((values == first).all()):
@@ -77,6 +77,6 @@ def _positions(view: torch.Tensor, coordinates: dict[int, Coordinate], shape: Se
         else:
             table = table + coordinate * view.stride(axis)
     for axis, step in enumerate(steps):
-        if step and table.shape[axis] > 1:  # an axis that the table covers cannot also be long
+        if step and table.shape[axis] > 1:  # an axis that the table covers cannot also have a step
             table, steps[axis] = table + along(axis, shape) * step, 0
     return Field(tuple(shape), table, tuple(steps))

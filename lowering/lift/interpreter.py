@@ -1,4 +1,7 @@
-"""Replay a region's ATen calls on symbolic tensors. Integer routing code is not modelled: its values were recorded."""
+"""This module replays the ATen calls of a traced expert loop (region) on symbolic tensors.
+
+Integer routing code is not modelled, since the trace has recorded its values.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +25,25 @@ from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
 from moe_compiler.lowering.lift.terms import TERM_SHIFT, RoutingWeight, Terms, Total, Unset, feature_axis, is_stored
 from moe_compiler.lowering.paths import Path
 
-_KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "eq": True}  # if it is negated
+# For each comparison of a routing weight with a constant, whether it must be negated to keep the heavier weights.
+_KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "eq": True}
 
 
 class Interpreter:
+    """An interpreter runs recorded ATen ops on symbolic tensors, and keeps the contents of each storage."""
+
     def __init__(self, rounded: frozenset[torch.dtype] = frozenset()) -> None:
-        """Casts are taken to be exact, but for those to the dtypes in `rounded`."""
+        """Start with empty memory. Casts are taken to be exact, except for casts to the dtypes in `rounded`."""
         self.terms, self.memory, self.rounded = Terms(), Memory(), rounded
         self.casts: set[torch.dtype] = set()
-        self.weight_tests: dict[Comparison, None] = {}  # each as it would be if it picked the pairs to keep
+        self.weight_tests: dict[Comparison, None] = {}  # each in the sense that picks the pairs to keep
         self.rankings: set[bool] = set()  # for each sort of routing weights, whether it is stable
         self.summed: set[Path] = set()  # the stored tensors that were added up
         self._draws = 0
         self._fills: Memory = Memory()  # constant tensors; their recorded values may have been overwritten since
 
     def run(self, op: Op) -> None:
+        """Replay one recorded op, and store its result in memory. Raises `Decline` if it cannot be modelled."""
         results = [operand.tensor for operand in leaves(op.result, Argument)]
         if results and not any(tensor.numel() for tensor in results):
             return
@@ -55,6 +62,7 @@ class Interpreter:
             self._compute(name.removesuffix("_"), op, results[0] if results else None)
 
     def load(self, operand: Argument, positions: Field | None = None) -> Field:
+        """Return an op's argument as a symbolic tensor, or the elements at the given `positions` of its storage."""
         tensor = operand.tensor
         if positions is None and not self._is_symbolic(operand) and storage_of(tensor) not in self._fills:
             table = self.terms.constants(indexing.compressed(operand.values))
@@ -78,7 +86,7 @@ class Interpreter:
         return self.terms.constant(op.args[-1] if "full" in name else float("ones" in name))
 
     def _follow_fills(self, name: str, op: Op, results: list[torch.Tensor]) -> None:
-        """Keep track of which tensors hold one constant, through an op on known values."""
+        """Track which tensors are filled with one constant, across an op whose inputs all have known values."""
         is_idle = name.startswith(("index_", "scatter_")) and not all(each.tensor.numel() for each in op.inputs)
         for operand in () if is_idle else op.written:  # an idle expert writes no rows
             self._fills.pop(storage_of(operand.tensor), None)
@@ -101,7 +109,10 @@ class Interpreter:
         return [self._indices(index) if index else None for index in indices]
 
     def _changes_nothing(self, name: str, op: Op) -> bool:
-        """As in `out[0, 0] += 0 * weight.sum()`, which adds zero to one feature, and then copies that onto itself."""
+        """Tell whether an in-place op adds a scalar zero, or copies a tensor onto itself.
+
+        `out[0, 0] += 0 * weight.sum()` does both, to a single feature.
+        """
         if name not in ("add_", "copy_") or not isinstance(op.args[1], Argument):
             return False
         target, source = op.args[0].tensor, op.args[1].tensor
@@ -110,7 +121,10 @@ class Interpreter:
         return source.numel() == 1 and int(self.load(op.args[1]).table) == self.terms.code(sympy.S.Zero)
 
     def _tests_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
-        """Does it compare them with a constant? Then its recorded result stands, and the probes find what it is for."""
+        """Tell whether an op compares routing weights with a constant, and if so note it in `weight_tests`.
+
+        The op's recorded result then stands, and the probe runs find out what the test is for.
+        """
         is_truth = name == "nonzero" or (name in ("_to_copy", "any", "all") and results[0].dtype == torch.bool)
         is_comparison = name in _KEEPS_HEAVY and isinstance(op.args[1], (int, float))
         if not (is_truth or is_comparison) or not self._holds_weights(op.args[0]):
@@ -121,7 +135,10 @@ class Interpreter:
         return True
 
     def _ranks_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
-        """Likewise for a sort or a top-k of them."""
+        """Tell whether an op is a sort or a top-k of routing weights, and if so replay it and note it in `rankings`.
+
+        The op's recorded indices then stand, and the probe runs find out what the ranking is for.
+        """
         if name not in ("sort", "topk") or not self._holds_weights(source := op.args[0]):
             return False
         place = 2 if name == "topk" else 1
@@ -182,7 +199,7 @@ class Interpreter:
         return self.terms.map(self.terms.add, [field, self.load(bias)], result.shape) if bias else field
 
     def _store(self, op: Op, positions: Field, values: Field | None, accumulate: bool = False) -> None:
-        """Write to the op's first argument, or to a copy of it if the op is not in place."""
+        """Write `values` at `positions` of the op's first argument, or of a copy of it if the op is not in place."""
         destination, source = op.result.tensor, op.args[0]
         if not op.written:
             self.memory.define(destination, self.load(source))
@@ -310,10 +327,13 @@ class Interpreter:
         field = self.load(source)
         for axis, *widths in zip(reversed(range(len(field.shape))), pad[::2], pad[1::2], strict=False):
             before, after = (
-                [self.terms.constant(value, (*field.shape[:axis], width, *field.shape[axis + 1 :]))] * (width > 0)
-                for width in widths
+                self.terms.constant(value, (*field.shape[:axis], width, *field.shape[axis + 1 :])) for width in widths
             )
-            field = algebra.concatenated(self.terms, [*before, field, *after], axis) if any(widths) else field
+            if any(widths):
+                parts = [before, field] if widths[0] > 0 else [field]
+                if widths[1] > 0:
+                    parts.append(after)
+                field = algebra.concatenated(self.terms, parts, axis)
         return field
 
     def _aten_stack(self, op: Op, parts: list[Argument], dim: int = 0) -> Field:

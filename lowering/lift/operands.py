@@ -1,4 +1,4 @@
-"""Find the tensors that hold the experts' weights, from where each expert read its own."""
+"""This module finds the tensors that hold the experts' weights, from the addresses that each expert read."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from moe_compiler.lowering.paths import Path
 
 
 class Operands:
+    """This class collects the fused op's weight operands: each is one tensor for all experts, or one for each."""
+
     def __init__(self, tensor_at: Callable[[Path], torch.Tensor]) -> None:
         self._tensor_at = tensor_at
         self._found: dict[tuple[Path, ...], Operand] = {}
@@ -27,7 +29,11 @@ class Operands:
         return tuple(path for paths in self._found for path in paths)
 
     def view(self, parts: Sequence[Stored | None]) -> View | None:
-        """`parts` has one matrix or vector for each expert."""
+        """Return the strided view that covers one matrix or vector of every expert, and register its operand.
+
+        `parts` has an entry for each expert. Returns None if all are None, as for an absent bias. Raises `Decline` if
+        the parts are not laid out alike.
+        """
         if not any(parts):
             return None
         stored = [part for part in parts if part]

@@ -1,4 +1,4 @@
-"""Read the pairs of one run off a region's edges, whatever their form."""
+"""This module reads the (token, expert) pairs of one trace off a region's inputs, whatever form they have."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from moe_compiler.lowering.lift.field import along
 
 
 def ids_of(region: Region) -> torch.Tensor:
-    """[tokens, slots]. A slot of a table that is not chosen has the id after the last."""
+    """Return the expert ids that a traced expert loop (region) was given, as `[tokens, slots]`.
+
+    Where the choice is a table of flags, a slot that is not chosen gets the id after the last expert's.
+    """
     values, form = tensor(region.ids), region.layout.form
     if form.has_ids:
         return _by_token(region, [tensor(each).long() for each in region.edges.ids])
@@ -27,12 +30,12 @@ def ids_of(region: Region) -> torch.Tensor:
 
 
 def for_slots(region: Region, values: list[torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
-    """[tokens, slots], from values in the shapes of the weights."""
+    """Rearrange values that have the shapes of the region's routing weights as `[tokens, slots]`, to match `ids`."""
     return in_slots(_by_token(region, values), ids, region.dense and not region.layout.form.has_slot_for_each_expert)
 
 
 def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
-    """Of each slot's weight, or -1."""
+    """Return the column of each slot's routing weight as `[tokens, slots]`, or all -1 if there are no weights."""
     return for_slots(region, columns_of(region), ids) if region.weights else torch.full_like(ids, -1)
 
 
@@ -46,12 +49,18 @@ def _by_token(region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def in_slots(table: torch.Tensor, ids: torch.Tensor, is_by_expert: bool) -> torch.Tensor:
-    """From a table with a column for each expert, for each slot, or for all."""
+    """Return each slot's entry of a per-token table, as `[tokens, slots]`.
+
+    The table has a column for each expert if `is_by_expert`, and otherwise one for each slot or one for all slots.
+    """
     return selection.at_ids(table, ids, False) if is_by_expert else table.expand(ids.shape)
 
 
 def columns_of(region: Region) -> list[torch.Tensor]:
-    """What tells each weight from the others of its token, in the shapes of the weights."""
+    """Number each routing weight with a column, which tells it from the other weights of its token.
+
+    The results have the shapes of the region's tensors of weights.
+    """
     weights, layout = tensor(region.edges.weights[0]), region.layout
     if layout.form is Form.SEQUENCES:
         return [torch.arange(weights.numel()).view(weights.shape)]
@@ -62,7 +71,7 @@ def columns_of(region: Region) -> list[torch.Tensor]:
 
 
 def owners_of(region: Region, weights: torch.Tensor) -> torch.Tensor:
-    """The token of each weight, counted from one. Zero stands for several."""
+    """Return the token of each routing weight, counted from one. Zero marks a weight that several tokens share."""
     layout = region.layout
     if layout.form is Form.SEQUENCES:
         return torch.zeros(weights.shape, dtype=torch.long)

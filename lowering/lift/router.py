@@ -1,6 +1,6 @@
-"""Read a router's arithmetic, from its logits to the ids and weights, as a program for one token.
+"""This module reads a router's arithmetic, from its logits to the ids and weights, as a graph of ops on one token.
 
-No kind of router has a rule: any chain of the ops below, along the last axis, becomes one kernel.
+No kind of router has a rule of its own: any sequence of the ops below, along the last axis, becomes one kernel.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ _FULLS = ("full", "full_like", "new_full")
 
 @dataclass
 class Router:
+    """This class holds a router that was found in a trace: its nodes, its inputs, and its steps for one token."""
+
     nodes: list[Node]
     inputs: list[Node]
     steps: list[RowOp]
@@ -37,7 +39,10 @@ class Router:
     tokens: int
 
     def program(self, outputs: Sequence[Node]) -> RouterGraph:
-        """An output has the token axes of the first input, or just one."""
+        """Return the router's graph of per-token ops, with the values of the `outputs` nodes as its results.
+
+        Each output must have the token axes of the first input, or a single token axis. Raises `Decline` otherwise.
+        """
         leading = _split(tensor(self.inputs[0]).shape, self.tokens)[0]
         results = []
         for value in map(tensor, outputs):
@@ -52,7 +57,10 @@ class Router:
 
 
 def find_router(region: Region) -> Router:
-    """Raises `Decline` if the choice of experts cannot be one kernel."""
+    """Return the router that computes the ids and routing weights of a traced expert loop (region).
+
+    Raises `Decline` if the choice of experts cannot be one kernel.
+    """
     flow = Dataflow(region.trace)
     writers = {storage: node for node in flow.nodes[: facts(region.out).index] for storage in facts(node).writes}
     edges = [edge for edge in (region.ids, region.weights) if edge]
@@ -89,7 +97,10 @@ def find_router(region: Region) -> Router:
 
 
 def why_router_untrainable(region: Region, key: str) -> str:
-    """Empty if the kernels of the region's router, which has this key, give the gradients that its own ops would."""
+    """Return why a region's fused router cannot train, or "" if its kernels give the original ops' gradients.
+
+    `key` is the router's key in `ROUTERS`.
+    """
     try:
         own = find_router(region).nodes
         if _hides_history(own, list(region.trace.graph.nodes)):
@@ -103,7 +114,11 @@ def why_router_untrainable(region: Region, key: str) -> str:
 
 
 def _hides_history(own: list[Node], nodes: list[Node]) -> bool:
-    """The steps know only storages, so they cannot tell a value from a view of it that has no gradient."""
+    """Tell whether the router's nodes (`own`) cut off a gradient in a way that its steps cannot express.
+
+    That is by detaching a value, or by changing one in place under `no_grad`. The steps know only storages, so they
+    cannot tell a value from a view of it that has no gradient.
+    """
     cut_off, without_history = set[Node](), set[int]()
     for node in nodes:
         about, sources = facts(node), node.all_input_nodes
@@ -122,7 +137,10 @@ def _hides_history(own: list[Node], nodes: list[Node]) -> bool:
 
 
 def _inputs(own: list[Node], made: set[int], flow: Dataflow) -> list[Node]:
-    """The largest view of each other storage that is read. Those with a row for each token come first."""
+    """Return the router's input nodes: one for each storage that it reads and does not make.
+
+    Each is the storage's first view in the trace, and so its largest. Inputs with a row for each token come first.
+    """
     used = {storage_of(operand.tensor) for node in own for op in facts(node).ops for operand in op.inputs} - made
     views: dict[int, Node] = {}
     for node in flow.nodes:
@@ -135,7 +153,10 @@ def _inputs(own: list[Node], made: set[int], flow: Dataflow) -> list[Node]:
 
 
 def _check_undisturbed(own: list[Node], inputs: list[Node], made: set[int], flow: Dataflow) -> None:
-    """The kernel runs where the first op did, and gives each storage's last value."""
+    """Decline unless one kernel can stand in for the router's ops without changing what other code sees.
+
+    The kernel runs where the first op did, and gives only the last value of each storage.
+    """
     first, last = facts(own[0]).index, facts(own[-1]).index
     written = {storage: facts(node).index for node in own for storage in facts(node).writes}
     read = made | {storage_of(tensor(node)) for node in inputs}
@@ -157,7 +178,7 @@ def _method(op: Op) -> str:
 
 
 def _split(shape: Sequence[int], tokens: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes that count tokens, and the rest."""
+    """Split a shape into the leading axes that count tokens, and the rest."""
     for axis in range(len(shape) + 1):
         if math.prod(shape[:axis]) == tokens:
             return tuple(shape[:axis]), tuple(shape[axis:])
@@ -165,6 +186,7 @@ def _split(shape: Sequence[int], tokens: int) -> tuple[tuple[int, ...], tuple[in
 
 
 def _block(tail: Sequence[int]) -> Shape:
+    """Return the shape of one token's values as (groups, entries in each). Decline if a kernel cannot hold them."""
     if math.prod(tail[:-2]) > 1 or math.prod(tail) > MAX_WIDTH:
         raise Decline(f"a router's value has more than two axes, or {MAX_WIDTH} entries, for each token")
     groups, size = (1, 1, *tail)[-2:]
@@ -172,10 +194,13 @@ def _block(tail: Sequence[int]) -> Shape:
 
 
 class _Reader:
+    """This class translates a router's recorded ATen ops into steps on one token's values."""
+
     def __init__(self, tokens: int) -> None:
         self.tokens, self.has_gradient = tokens, True
         self.steps: list[RowOp] = []
-        self.values: dict[int, tuple[int, int, bool]] = {}  # by storage: the step, its offset, and if tokens differ
+        # For each storage: the step that gives its value, its offset, and whether it has a row for each token.
+        self.values: dict[int, tuple[int, int, bool]] = {}
 
     def define_input(self, value: torch.Tensor, is_per_token: bool) -> None:
         if not value.is_contiguous() or not value.is_floating_point() or value.dtype == torch.float64:
@@ -207,7 +232,7 @@ class _Reader:
         return len(self.steps) - 1
 
     def _load(self, operand: Argument, like: torch.Tensor | None = None) -> int:
-        """One token's part of a view, after broadcasting it to `like`."""
+        """Return the step that gives one token's part of an op's argument, after broadcasting that to `like`."""
         view = operand.tensor if like is None else operand.tensor.expand(like.shape)
         step, base, is_per_token = self.values[storage_of(view)]
         source, (leading, tail) = self.steps[step], _split(view.shape, self.tokens)
@@ -282,7 +307,7 @@ class _Reader:
         shape, power = self.steps[step].shape, pointwise.call("abs", symbol(step)) ** int(order)
         terms = self._add("formula", shape, torch.float32, step, detail=power)
         total = self._add("sum", (shape[0], 1), torch.float32, terms)
-        # The relu changes no value. It makes the slope zero where the norm is, as torch has it.
+        # The relu changes no value. It makes the gradient zero where the norm is zero, as in torch.
         root = pointwise.call("sqrt", pointwise.call("relu", symbol(total))) if order == 2 else symbol(total)
         return [self._add("formula", (shape[0], 1), results[0].dtype, total, detail=root)]
 

@@ -1,6 +1,8 @@
-"""What each row of an activation is: a sympy expression for one token, over a few kinds of atom.
+"""This module describes each row of an activation as a term: a sympy expression for one token.
 
-A code packs (term, token, column) for an activation, or (tensor, address) for a stored tensor.
+A term's symbols stand for a few kinds of atom, such as input features, a routing weight or a matmul. Each element of a
+symbolic tensor is an integer code, which packs (term, token, column) for an activation, or (tensor, address) for a
+stored tensor, that is, a parameter or a buffer.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ MAX_FEATURES, MAX_TOKENS = 1 << COLUMN_BITS, (1 << TOKEN_BITS) - 2
 
 @dataclass(frozen=True)
 class Input:
-    """Features of the tokens, or of the tensor that the sum starts from."""
+    """This atom stands for `size` of the `whole` features of an input: the tokens, or what the sum starts from."""
 
     name: str
     whole: int
@@ -39,12 +41,18 @@ class Input:
 
 @dataclass(frozen=True)
 class RoutingWeight:
+    """This atom stands for one of a token's routing weights, which `column` tells from its others."""
+
     column: int
 
 
 @dataclass(frozen=True)
 class Stored:
-    """`size` elements of a stored tensor; with `depth`, so many rows of a matrix."""
+    """This atom stands for a strided vector or matrix inside a parameter or a buffer.
+
+    A vector has `size` elements, `step` apart from `start`. A matrix has `size` output features, and a reduction
+    dimension (K) of `depth` elements that lie `depth_step` apart.
+    """
 
     path: Path
     size: int
@@ -56,6 +64,8 @@ class Stored:
 
 @dataclass(frozen=True)
 class Projected:
+    """This atom stands for a linear layer's output: the term `input` times a stored matrix, plus any bias."""
+
     input: sympy.Expr
     matrix: Stored
     dtype: torch.dtype
@@ -64,7 +74,11 @@ class Projected:
 
 @dataclass(frozen=True)
 class Applied:
-    """Some features of a function of whole rows, which have `depth` features. With none, one number for each row."""
+    """This atom stands for a slice of the result of a function of whole rows, such as a softmax or a sum.
+
+    The function's input has `depth` features, and its result has `whole`. If `whole` is zero, the result is one number
+    for each row.
+    """
 
     kind: RowKind
     input: sympy.Expr
@@ -79,14 +93,14 @@ class Applied:
 
 @dataclass(frozen=True)
 class Total:
-    """A sum of stored numbers, which only a factor of zero can remove."""
+    """This atom stands for a sum of a stored tensor's elements. A block fuses only if it multiplies that by zero."""
 
     path: Path
 
 
 @dataclass(frozen=True)
 class Unset:
-    """A row whose value PyTorch leaves open. That matters only if it reaches a result."""
+    """This atom stands for a row whose value PyTorch leaves undefined. That matters only if it reaches a result."""
 
     reason: str = "some of its result is left uninitialised"
 
@@ -95,6 +109,8 @@ Atom = Input | RoutingWeight | Stored | Projected | Applied | Total | Unset
 
 
 class Terms:
+    """This class numbers the atoms and terms (sympy expressions) of one symbolic replay, and builds new terms."""
+
     def __init__(self) -> None:
         self.atoms: dict[sympy.Symbol, Atom] = {}
         self.expressions: list[sympy.Expr] = []
@@ -110,6 +126,7 @@ class Terms:
         return self._symbols[atom]
 
     def code(self, expression: sympy.Expr) -> int:
+        """Return the code of a term at column 0, for any token. A new term is given the next number."""
         if expression not in self._numbers:
             self._numbers[expression] = len(self.expressions)
             self.expressions.append(expression)
@@ -119,18 +136,21 @@ class Terms:
         return Field.affine(shape, self.code(pointwise.number(value)))
 
     def constants(self, values: torch.Tensor) -> torch.Tensor:
+        """Return a tensor with the code of each of the given numbers."""
         distinct, inverse = values.double().unique(return_inverse=True)
         return torch.tensor([self.code(pointwise.number(value)) for value in distinct.tolist()])[inverse]
 
     def stored(self, path: Path, span: int) -> Field:
+        """Register a parameter or a buffer, and return the symbolic tensor of the `span` elements of its storage."""
         self._paths.append(path)
         return Field.affine([span], STORED | (len(self._paths) - 1) << TERM_SHIFT, [1])
 
     def stored_at(self, code: int) -> tuple[Path, int]:
+        """Return the path of the stored tensor that a code points into, and the element's address in it."""
         return self._paths[(code - STORED) >> TERM_SHIFT], code % (1 << TERM_SHIFT)
 
     def expression(self, code: int, step: int = 0, size: int = 1) -> sympy.Expr:
-        """The term for `size` elements that start at `code`, `step` apart."""
+        """Return the term for the `size` elements that start at `code` and lie `step` apart."""
         if code >= STORED:
             path, address = self.stored_at(code)
             return self.symbol(Stored(path, size if step else 1, address, step))
@@ -151,7 +171,7 @@ class Terms:
         return replace(atom, size=size, start=atom.start + start * atom.step, step=step * atom.step)
 
     def atoms_in(self, expression: sympy.Expr) -> frozenset[Atom]:
-        """At any depth."""
+        """Return all atoms in a term, including those nested in the inputs of other atoms."""
         for symbol in [each for each in expression.free_symbols if each not in self._below]:
             atom = self.atoms[symbol]
             deeper = self.atoms_in(atom.input) if isinstance(atom, (Projected, Applied)) else frozenset()
@@ -159,10 +179,14 @@ class Terms:
         return frozenset().union(*(self._below[symbol] for symbol in expression.free_symbols))
 
     def columns_in(self, expression: sympy.Expr) -> set[int]:
+        """Return the columns of the routing weights that a term depends on."""
         return {atom.column for atom in self.atoms_in(expression) if isinstance(atom, RoutingWeight)}
 
     def add(self, left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
-        """A sum, in which a stored vector becomes a projection's bias, and the slices of a matmul become one."""
+        """Return the sum of two terms, simplified where one of them is a matmul.
+
+        A stored vector becomes the matmul's bias, and two consecutive K slices of a matmul become one matmul.
+        """
         for first, second in ((left, right), (right, left)):
             atom, other = self.atoms.get(first), self.atoms.get(second)
             if not isinstance(atom, Projected):
@@ -174,11 +198,12 @@ class Terms:
         return left + right
 
     def total(self, *terms: sympy.Expr) -> sympy.Expr:
+        """Return the sum of several terms, merging them if all are K slices of one matmul."""
         paths = {atom.matrix.path if isinstance(atom, Projected) else None for atom in map(self.atoms.get, terms)}
         return functools.reduce(self.add, terms) if len(paths) == 1 and None not in paths else sympy.Add(*terms)
 
     def _deepened(self, first: Projected, second: Projected) -> Projected | None:
-        """The two as one matmul, if the second takes the next features through the next part of the matrix."""
+        """Merge two matmuls into one if the second covers the next K slice of the same product, or return None."""
         ours, theirs = first.matrix, second.matrix
         following = replace(ours, start=ours.start + ours.depth * ours.depth_step, depth=theirs.depth)
         if theirs != following or first.dtype != second.dtype or (first.bias and second.bias):
@@ -188,7 +213,10 @@ class Terms:
         return None if rows is None else Projected(rows, whole, first.dtype, first.bias or second.bias)
 
     def joined(self, first: sympy.Expr, size: int, second: sympy.Expr, more: int) -> sympy.Expr | None:
-        """One term for both, if the `more` features of the second are those that follow the `size` of the first."""
+        """Return one term for the concatenation of two slices of features, or None if they are not consecutive.
+
+        `first` has `size` features, and `second` has `more`.
+        """
 
         def features(start: int, count: int) -> sympy.Expr:
             return first.xreplace(
@@ -198,7 +226,11 @@ class Terms:
         return features(0, size + more) if features(size, more) == second else None
 
     def combine(self, tables: Sequence[torch.Tensor], build: Callable[..., sympy.Expr]) -> torch.Tensor:
-        """Call `build` once for each distinct combination of codes, whichever token they belong to."""
+        """Combine tables of codes element by element, and return the table of the resulting terms' codes.
+
+        `build` makes a term from one code of each table. It is called once for each distinct combination of codes,
+        whichever token they belong to. Raises `Decline` if an element would mix different tokens.
+        """
         tables = torch.broadcast_tensors(*tables)
         tokens = [torch.where(table < STORED, (table >> COLUMN_BITS) & ((1 << TOKEN_BITS) - 1), 0) for table in tables]
         token = torch.stack(tokens).amax(0)
@@ -211,7 +243,10 @@ class Terms:
         return codes + (token * has_token << COLUMN_BITS)
 
     def map(self, function: Callable[..., sympy.Expr], fields: Sequence[Field], shape: Sequence[int]) -> Field:
-        """Apply a pointwise function. The result's rows are whole terms."""
+        """Apply a pointwise function of terms to symbolic tensors, which are broadcast to `shape`.
+
+        Each row of the result is a whole term, which starts at column 0.
+        """
         fields = [field.broadcast(shape) for field in fields]
         axis = feature_axis(*fields)
         for field in filter(is_stored, fields):
@@ -231,27 +266,32 @@ class Terms:
 
 
 def _is_one_number(atom: Atom) -> bool:
-    """For each row, and so the same for all of its features."""
+    """Tell whether an atom is a single number for each row, and so is equal for all of the row's features."""
     return (isinstance(atom, Stored) and not atom.step) or (isinstance(atom, Applied) and not atom.whole)
 
 
 def is_stored(field: Field) -> bool:
+    """Tell whether a symbolic tensor holds elements of a parameter or a buffer, as opposed to activations."""
     return bool(field.table.flatten()[0] >= STORED)
 
 
 def feature_axis(*fields: Field) -> int | None:
+    """Return the axis along which the features of symbolic activations lie, or None if they have none."""
     axes = [(field.shape[axis], axis) for field in fields if not is_stored(field) for axis in field.moving_axes]
     return max(axes)[1] if axes else None
 
 
 def for_tokens(code: int | torch.Tensor, leading_shape: Sequence[int]) -> torch.Tensor:
-    """`code` for each token, as a table with one more axis."""
+    """Return a table of shape `[*leading_shape, 1]` that holds `code` for each token, tagged with that token."""
     tokens = 1 + torch.arange(torch.Size(leading_shape).numel()).view(*leading_shape, 1)
     return code + (tokens << COLUMN_BITS)
 
 
 def distinct_rows(columns: Sequence[torch.Tensor]) -> tuple[list[tuple[int, ...]], torch.Tensor]:
-    """Like `unique(dim=0)` of the stacked columns, which is too slow."""
+    """Return the distinct rows of the stacked columns, and each row's index among them.
+
+    This does the work of `unique(dim=0, return_inverse=True)`, which is too slow.
+    """
     inverse, count = torch.zeros_like(columns[0]), 1
     for column in columns:
         if (column != column.flatten()[0]).any():

@@ -1,1 +1,1 @@
-"""Build the graph that has one fused node in place of the loop."""
+"""This package builds the FX graph that has one fused node in place of the expert loop."""

@@ -1,4 +1,8 @@
-"""Build the function that runs a chain: sort the pairs, take each step on all their rows at once, and sum them."""
+"""This module builds the function that runs a generic expert graph (chain).
+
+That function sorts the (token, expert) pairs, takes each step on all routed tokens at once, and sums each token's
+results.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,10 @@ from moe_compiler.lowering.replace.fusion import RowOps
 
 @functools.cache
 def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
-    """Return a function of `(x, ids, weights, other rows or None, tensors)`. Equal chains get the same one.
+    """Return a function of `(x, ids, weights, other, tensors)` that runs a generic expert graph (chain).
 
-    The steps are in a function of their own, and not in the plan's graph, so that a backward can take them again.
+    `other` is the experts' second per-token input, or None. Equal chains get the same function. The steps are in a
+    function of their own, and not in the plan's graph, so that a backward can recompute them.
     """
     graph = Graph()
     x, ids, weights, other, tensors = map(graph.placeholder, ("x", "ids", "weights", "other", "tensors"))
@@ -36,6 +41,8 @@ def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
 
 
 class _ChainNodes:
+    """This class adds the steps of a generic expert graph (chain) to an FX graph."""
+
     def __init__(self, graph: Graph, chain: Chain, ops: RowOps, tensors: Node) -> None:
         self.graph, self.chain, self.ops, self.tensors = graph, chain, ops, tensors
         self.values: dict[sympy.Expr, Node] = {}
@@ -73,7 +80,7 @@ class _ChainNodes:
         if expression.is_number:
             return float(expression)
         if expression not in self.values:
-            is_single = len(expression.args) == 1 and expression.args[0].is_Symbol  # it rounds only once anyway
+            is_single = len(expression.args) == 1 and expression.args[0].is_Symbol  # one op needs no upcast
             parts = [self._pointwise(arg) if is_single else self._widened(arg) for arg in expression.args]
             if expression.is_Add or expression.is_Mul:
                 combine = functools.partial(self.call, operator.add if expression.is_Add else operator.mul)
@@ -85,6 +92,7 @@ class _ChainNodes:
         return self.values[expression]
 
     def _widened(self, expression: sympy.Expr) -> Any:
+        """Return an expression's value, upcast to at least the dtype of the original's pointwise arithmetic."""
         node, dtype = self._pointwise(expression), self.chain.pointwise_dtype
         return node if expression.is_number or dtype == self.chain.dtype else self.call(at_least, node, dtype)
 
@@ -100,16 +108,17 @@ def cut(
     order: tuple[int, ...],
     sizes: tuple[int, ...],
 ) -> Tensor:
-    """See `Part`."""
+    """Cut the experts' matrices or vectors out of a weight tensor. The other arguments are the fields of a `Part`."""
     return tensor.reshape(shape)[tuple(slice(*each) for each in slices)].permute(order).reshape(sizes)
 
 
 def at_least(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Upcast a tensor to the promotion of its own dtype and `dtype`."""
     return rows.to(torch.promote_types(rows.dtype, dtype))
 
 
 def on_rows(kind: str, rows: Tensor, *options: Any) -> Tensor:
-    """A step that needs no weights."""
+    """Apply an expert's step that needs no weights, such as a slice, a norm or dropout, to the routed tokens."""
     if kind == "slice":
         return rows[:, slice(*options)]
     depth, *rest = options

@@ -1,4 +1,7 @@
-"""Targets for the nodes that a plain call cannot stand for. Cached, so that equal graphs have equal targets."""
+"""This module makes the targets of FX nodes that a plain call cannot stand for, such as an op under autocast.
+
+The targets are cached, so that equal graphs have equal targets.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +25,20 @@ def _within(context: Callable[[], Any], target: Any, suffix: str) -> Callable[..
 
 @functools.cache
 def under_autocast(target: Any, device_type: str, dtype: Autocast) -> Callable[..., Any]:
+    """Return a function that calls `target` under autocast to `dtype`, or with autocast off if that is None."""
     return _within(lambda: torch.autocast(device_type, dtype, enabled=dtype is not None), target, "under_autocast")
 
 
 @functools.cache
 def without_gradients(target: Any) -> Callable[..., Any]:
+    """Return a function that calls `target`, a function or a method's name, under `torch.no_grad()`."""
     return _within(torch.no_grad, target, "without_gradients")
 
 
 @functools.cache
 def applying(function: Any) -> Callable[..., Any]:
+    """Return a plain function that calls an autograd function's `apply`."""
+
     def apply(*args: Any, **kwargs: Any) -> Any:
         return function.apply(*args, **kwargs)
 
@@ -39,7 +46,10 @@ def applying(function: Any) -> Callable[..., Any]:
 
 
 def expect(result: Any, dtype: torch.dtype | None, rank: int, name: str) -> None:
-    """Check the result of a module that is still called. It has run by now, so it is too late to fall back."""
+    """Raise `RuntimeError` unless a module that a plan still calls has returned the dtype and rank that were analysed.
+
+    The module has run by now, so it is too late to fall back to the original code.
+    """
     found = (result.dtype, result.dim()) if isinstance(result, torch.Tensor) else (result and type(result), 0)
     if found != (dtype, rank):
         raise RuntimeError(

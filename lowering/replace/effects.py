@@ -1,4 +1,4 @@
-"""Find the nodes whose effects outlast a call, and decline those that one fused node could not keep in order."""
+"""This module finds the traced nodes whose effects outlast a call, and declines effects that fusing would reorder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ from moe_compiler.lowering.paths import dotted
 
 
 def lasting_storages(region: Region) -> set[int]:
-    """Collect the storages that can be seen after the call: the arguments', the module's and those handed to it."""
+    """Return the storages that can be seen after the call.
+
+    Those are the storages of the arguments, of the module's and global tensors, and of tensors that are assigned to an
+    attribute or passed to a module that stays a call.
+    """
     trace = region.trace
     given = [node for node in trace.graph.nodes if node.target in (targets.stored_tensor, targets.outside_tensor)]
     stored = [each for node in trace.graph.nodes if _may_store(region, node) for each in node.all_input_nodes]
@@ -47,9 +51,10 @@ def check_weights_are_constant(region: Region) -> None:
 
 
 def check_sum_is_private(region: Region, live: list[Node], is_in_place: bool) -> None:
-    """Decline if a node that the plan keeps sees or changes the sum before it is complete.
+    """Decline if a node that the plan keeps (`live`) sees or changes the experts' sum before it is complete.
 
-    The fused node adds all experts at once. Unless it does so in place, its result is another tensor too.
+    The fused node adds all experts at once. Unless it does so in place, its result is also another tensor than the
+    loop's accumulator.
     """
     total, end = storage_of(tensor(region.result)), facts(region.out).index
     inside = set(region.nodes)

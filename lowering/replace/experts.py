@@ -1,4 +1,4 @@
-"""The nodes that lead from a region's edges to the sum of each token's experts."""
+"""This module builds the FX nodes that lead from a region's inputs to the weighted sum of each token's experts."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit, Skipping
 
 
 def capacity_node(region: Region, fusion: Fusion) -> Node | None:
+    """Return the traced node that computes the experts' capacity, or None if that is constant or there is no limit.
+
+    Raises `Decline` if this region's trace lacks the node.
+    """
     limit = fusion.drops.limit
     if limit is None or isinstance(limit.source, int):
         return None
@@ -30,11 +34,14 @@ def capacity_node(region: Region, fusion: Fusion) -> Node | None:
 
 
 class ExpertNodes:
+    """This class adds the fused experts op to a plan's graph, with the nodes that prepare its ids and weights."""
+
     def __init__(self, graph: Graph, region: Region, fusion: Fusion, copies: Mapping[Node, Node]) -> None:
-        """`copies` has the graph's node for each edge, and for the capacity."""
+        """Prepare to add nodes to `graph`. `copies` maps the region's inputs, and its capacity, to nodes of `graph`."""
         self.graph, self.region, self.fusion, self.copies = graph, region, fusion, copies
 
     def build(self, tensors: Node) -> Node:
+        """Add the nodes, and return the one with the `[tokens, features]` sum. `tensors` gives the experts' weights."""
         region, fusion, spec = self.region, self.fusion, self.fusion.spec
         rows = self._rows(region.x, spec.hidden)
         chosen, weights = self._pairs(rows)
@@ -67,7 +74,7 @@ class ExpertNodes:
         return total
 
     def _renumbered(self, ids: Node) -> Node:
-        """Number the ids as the spec does, which has only the experts that compute something."""
+        """Return the ids renumbered as in the block's spec, which has only the experts that compute something."""
         computing = self.fusion.computing
         return (
             ids if computing == ((0, self.fusion.spec.experts),) else self._call(selection.renumbered, ids, computing)
@@ -76,7 +83,10 @@ class ExpertNodes:
     def _skipping_idle(
         self, rule: Skipping, total: Node, ids: Node, tensors: Node, inputs: tuple[Node, Node, Node | None]
     ) -> Node:
-        """Add the node that leaves idle experts without gradients. `inputs` are tokens, weights and other rows."""
+        """Add the node that leaves idle experts without gradients.
+
+        `inputs` are the tokens, the routing weights, and any second input of a generic expert graph.
+        """
         assert self.fusion.ops.skip_idle
         module = next(iter(self.graph.nodes))
         flags = (rule.tokens, rule.weights, rule.other)
@@ -91,6 +101,7 @@ class ExpertNodes:
         return self.graph.call_method(name, args)
 
     def _in_mode(self, function: Callable[..., Any], *args: Any) -> Node:
+        """Add a call of `function`, with gradients off if the user's loop had switched them off."""
         return self._call(without_gradients(function) if facts(self.region.out).no_grad else function, *args)
 
     def _rows(self, source: Node, width: int) -> Node:
@@ -105,7 +116,7 @@ class ExpertNodes:
         return self._rows(sources[0], width)
 
     def _pairs(self, rows: Node) -> tuple[Node, Node]:
-        """The ids and the weights, both [tokens, slots]."""
+        """Return the nodes of the expert ids and the routing weights, both converted to `[tokens, slots]`."""
         region, fusion, layout, slots = self.region, self.fusion, self.region.layout, self.fusion.spec.top_k
         if layout.form is Form.LISTS:
             ids = self._call(selection.tabulated, self.copies[region.ids], None, rows, layout.axes)
@@ -135,6 +146,7 @@ class ExpertNodes:
         return table if width == self.fusion.spec.top_k else self._method("expand_as", table, ids)
 
     def _after_drops(self, ids: Node, weights: Node, drops: Drops) -> Node:
+        """Return the ids after the drop rules, which give each dropped (token, expert) pair the id of no expert."""
         region, fusion = self.region, self.fusion
 
         def keeping(is_kept: Node) -> Node:
@@ -154,6 +166,7 @@ class ExpertNodes:
         return keeping(passes) if passes and drops.is_late else ids
 
     def _fitting(self, limit: Limit, ids: Node, weights: Node) -> Node:
+        """Return the node that flags each (token, expert) pair that fits within its expert's capacity."""
         fusion, queue, source = self.fusion, limit.queue, capacity_node(self.region, self.fusion)
         capacity: Any = self.copies[source] if source else limit.source
         capacity = self._call(operator.add, capacity, limit.offset) if limit.offset else capacity

@@ -1,4 +1,4 @@
-"""What takes a region's place."""
+"""This module describes what replaces a traced expert loop (region): the ops, the spec and the routing rules."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ TensorFunction = Callable[..., torch.Tensor]
 
 
 class RowOps(NamedTuple):
-    """What a chain's steps call."""
+    """This class holds the functions that the steps of a generic expert graph (chain) call."""
 
     sort: Callable[..., tuple[torch.Tensor, ...]]
     spread: TensorFunction
@@ -32,7 +32,7 @@ class RowOps(NamedTuple):
 
 @dataclass(frozen=True)
 class Ops:
-    """What the fused nodes call."""
+    """This class holds the functions that a plan's fused nodes call."""
 
     experts: TensorFunction  # (x, ids, weights, tensors, spec text)
     route: Callable[..., list[torch.Tensor]] | None = None
@@ -45,7 +45,7 @@ class Ops:
 
 @dataclass(frozen=True)
 class Limit:
-    """An expert has `max(source + offset, least)` places."""
+    """A limit is a capacity: each expert takes at most `max(source + offset, least)` routed tokens."""
 
     queue: Queue
     source: Place | int  # a number that the code computes from sizes, or a constant
@@ -55,37 +55,42 @@ class Limit:
 
 @dataclass(frozen=True)
 class Drops:
-    """Which of the chosen pairs do not run. A pair that fails a test takes up no place, unless the test `is_late`."""
+    """This class holds the rules by which a block drops some of the chosen (token, expert) pairs.
+
+    A pair that fails a test uses none of its expert's capacity, unless it is the weight test and that `is_late`.
+    """
 
     weight_test: Comparison | None = None
     mask_test: Comparison | None = None
     limit: Limit | None = None
-    passes_token: bool = False  # a dropped pair hands its token on, as an identity expert does
-    is_late: bool = False  # the weights are tested after the places are given out
+    passes_token: bool = False  # a dropped pair adds its token unchanged, as an identity expert does
+    is_late: bool = False  # the weights are tested after the capacity limit is applied
 
 
 @dataclass(frozen=True)
 class Skipping:
-    """Says which tensors get no gradient, as opposed to zeros, while experts are idle."""
+    """This class says which tensors get no gradient, as opposed to zeros, while experts are idle."""
 
     drops: Drops  # an expert is idle if these rules leave it no pair. The loop may drop more after its test
-    starts: tuple[int, ...]  # for each skipped operand with a tensor for each expert, its first place among all tensors
+    starts: tuple[int, ...]  # for each skipped per-expert operand, the index of its first tensor in `Fusion.tensors`
     adapted: tuple[int, ...]  # the operands whose LoRA factors are skipped
     # What else is skipped if all experts are idle:
-    shared: tuple[int, ...] = ()  # the places of tensors that serve all experts
+    shared: tuple[int, ...] = ()  # the indices of tensors that serve all experts
     tokens: bool = False
     weights: bool = False
-    other: bool = False  # the further rows that a chain reads
+    other: bool = False  # the second per-token input that a chain reads
 
 
 @dataclass(frozen=True)
 class Fusion:
+    """A fusion holds what verification found out about an expert loop, from which its fused graph is built."""
+
     ops: Ops
     spec: BlockSpec | Chain
     tensors: tuple[Path, ...]
     choices: int  # how many ids there are
     computing: Ranges  # the ids of the spec's experts
-    identities: Ranges  # and of those that hand their tokens on. The rest add nothing
+    identities: Ranges  # the ids of experts that return their token unchanged. All other ids add nothing
     ids_in_range: bool
     adds_base: bool
     drops: Drops = field(default_factory=Drops)

@@ -1,4 +1,7 @@
-"""Rebuild a trace with one fused node in place of the region. Modules that hold none of it stay calls."""
+"""This module rebuilds a trace with one fused node in place of the traced expert loop (region).
+
+Modules that hold no part of the region stay calls.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +31,17 @@ from moe_compiler.lowering.replace.fusion import Fusion
 
 
 def replace(region: Region, fusion: Fusion, example: Example, route: Callable[..., Any] | None = None) -> Graph:
-    """The graph of `forward(module, tensors, *tensor arguments)`. With `route`, the router becomes a call of it."""
+    """Return the FX graph of `forward(module, tensors, *tensor arguments)`, with the region's expert loop fused.
+
+    If `route` is given, the router's ops become one call of it. Raises `Decline` if the code around the loop cannot be
+    kept in a graph.
+    """
     return _Builder(region, fusion, example, route).build()
 
 
 class _Builder:
+    """This class copies the nodes of a trace that are still needed into a new graph, around the fused node."""
+
     def __init__(self, region: Region, fusion: Fusion, example: Example, route: Callable[..., Any] | None) -> None:
         self.region, self.trace, self.fusion, self.example = region, region.trace, fusion, example
         self.graph = Graph()
@@ -76,19 +85,26 @@ class _Builder:
         return self.graph
 
     def _folded(self, node: Node) -> Call | None:
-        """The outermost call around the node that stays a call."""
+        """Return the outermost call around a node that stays a call in the plan, or None if all are inlined."""
         if node.target in (targets.stored_tensor, targets.outside_tensor):
             return None
         return next((call for call in reversed(list(facts(node).call.chain)) if call not in self.region.inlined), None)
 
     def _is_replaced(self, source: Node, user: Node) -> bool:
-        """Is `source` the accumulator, or a view of it, as `user` sees it after the region?"""
+        """Tell whether `user` must read the fused result in place of `source`.
+
+        That is so if `source` is the loop's accumulator or a view of it, `user` comes after the loop, and the fused sum
+        is not added in place.
+        """
         value, out = tensor_of(source), facts(self.region.out).index
         is_result = value is not None and storage_of(value) == storage_of(tensor(self.region.result))
         return is_result and not self.in_place and facts(source).index <= out < facts(user).index
 
     def _feature_count(self, node: Node) -> int | None:
-        """For the last size of a tensor inside the region, its value: it cannot change, and the tensor will be gone."""
+        """Return the constant value of a node that reads the feature size of a tensor inside the region, or None.
+
+        That size cannot change, and the tensor will not exist in the fused graph.
+        """
         if node.op == "call_method" and node.target == "size" and (source := node.all_input_nodes[0]) in self.inside:
             spec, value = self.fusion.spec, facts(node).value
             is_last = node.args[1] in (-1, tensor(source).dim() - 1)
@@ -96,6 +112,7 @@ class _Builder:
         return None
 
     def _live(self) -> list[Node]:
+        """Return the traced nodes that the plan needs for its results and its side effects, in their order."""
         region, nodes = self.region, list(self.trace.graph.nodes)
         outer, total = effects.lasting_storages(region), storage_of(tensor(region.result))
         if not self.in_place:
@@ -179,7 +196,7 @@ class _Builder:
         return map_leaves(arguments, torch.device, self._device)
 
     def _device(self, device: torch.device) -> Any:
-        """One plan serves the layers on all cards."""
+        """Replace the example's device by a read of the first input's, so that one plan serves layers on all GPUs."""
         if device != self.example.device or self.example.is_graph:
             return device
         return self.graph.call_function(getattr, (self.copies[self.inputs[0]], "device"))
@@ -299,7 +316,7 @@ class _Builder:
 
 
 def _outer_axis_of_count(node: Node) -> int | None:
-    """If it is a cumulative sum of integers along another axis than the last."""
+    """Return the axis of a node that is a `cumsum` of integers along another axis than the last, or else None."""
     ops = facts(node).ops
     if node.target not in ("cumsum", torch.cumsum) or not node.args or "out" in node.kwargs or len(ops) != 1:
         return None

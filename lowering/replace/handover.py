@@ -1,4 +1,4 @@
-"""Shorten the way from a fused router's results to the experts."""
+"""This module cuts the overhead between a fused router and the fused experts in a plan's graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from moe_compiler.lowering.replace.fusion import Ops
 
 
 def hand_over(graph: Graph, ops: Ops) -> None:
-    """Tell the router which results only the experts get. If nothing runs between the two, make them one call."""
+    """Edit a plan's graph to tell the fused router which of its results only the experts use.
+
+    If nothing runs between the router and the experts, also merge the two into one call.
+    """
     (router,) = graph.find_nodes(op="call_function", target=ops.route)
     places: dict[Any, Any] = {result: result.args[1] for result in router.users}
     users = {result: [user.target for user in result.users if user.target is not ops.skip_idle] for result in places}

@@ -1,4 +1,4 @@
-"""Give the fused result the strides that the loop's own would have, since later code may view it."""
+"""This module gives the fused result the strides that the loop's own would have, since later code may view it."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from moe_compiler.lowering.detect.region import Region, tensor
 
 @dataclass(frozen=True)
 class Strides:
-    """How a result lies in memory. With neither field, it is contiguous."""
+    """This class says how an expert loop's result lies in memory. With neither field set, it is contiguous."""
 
     source: Place | None = None  # of a tensor whose strides it takes on, as `zeros_like(x)` takes those of `x`
     order: tuple[int, ...] | None = None  # of its axes in memory, if that is fixed
 
 
 def strides_of_result(region: Region) -> Strides:
-    """Read the result's layout off a probe with several tokens. For one token, all orders of the axes agree."""
+    """Return how the result of a traced expert loop (region) lies in memory.
+
+    The region must come from a probe run with several tokens. For one token, all orders of the axes agree.
+    """
     if source := _source_of_strides(region):
         return Strides(facts(source).place)
     result = tensor(region.result)
@@ -44,7 +47,7 @@ def _source_of_strides(region: Region) -> Node | None:
 
 
 def _decides_strides(source: Node, node: Node) -> bool:
-    """Ask torch whether the op that made `node` would follow another order of `source`'s axes."""
+    """Tell whether `node`'s strides follow `source`'s, by running its op on a meta tensor with the axes reversed."""
     given, made, ops = tensor_of(source), tensor_of(node), facts(node).ops
     if given is None or made is None or given.shape != made.shape or not ops or not all(given.stride()):
         return False
@@ -75,10 +78,12 @@ def _axis_order(value: Tensor) -> tuple[int, ...]:
 
 
 def with_strides_like(result: Tensor, source: Tensor) -> Tensor:
+    """Return `result` with the memory layout of `source`, copying it unless `source` is contiguous."""
     if source.is_contiguous():
         return result
     return torch.empty_like(source, dtype=result.dtype).copy_(result)
 
 
 def with_axis_order(result: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Return a copy of `result` whose axes lie in memory in the given order, the outermost first."""
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

@@ -1,1 +1,1 @@
-"""Run the stages for one function, or for another tracer's graph."""
+"""This package runs the compiler's stages in order, for one function or for another tracer's FX graph."""

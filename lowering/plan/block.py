@@ -1,4 +1,4 @@
-"""The pipeline for one block: capture, detect, verify, replace, and guard."""
+"""This module makes the plan for one MoE block: it captures, detects, verifies, replaces, and writes the guard."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ MAX_CANDIDATES = 8
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
+    """This class holds a fused block: its spec, its fused FX graph, and a listing of the original code."""
+
     spec: BlockSpec | Chain
     graph: Graph  # of `forward(module, tensors, *tensor arguments)`
     original: Listing
@@ -45,14 +47,21 @@ class Lowered:
 
     @property
     def block_spec(self) -> BlockSpec:
-        """For a block that was analysed as one whose weights move into a store, which rules out a chain."""
+        """This is the spec of a block that is known to have two-layer MLP experts.
+
+        That holds if the block was analysed for moving its weights into a weight container, which rules out a generic
+        expert graph (chain).
+        """
         assert isinstance(self.spec, BlockSpec)
         return self.spec
 
 
 @dataclass(frozen=True, eq=False)
 class Plan(Lowered):
-    """A fused forward for any module, and any call, that passes the guard. It holds no tensor and no module."""
+    """A plan is a fused forward with its guard. It serves any module, and any call, that passes the guard.
+
+    It holds no tensor and no module.
+    """
 
     tensors: tuple[Path, ...]
     fuses_router: bool  # it fuses the router or a shared expert too
@@ -65,9 +74,10 @@ class Plan(Lowered):
     size_tests: tuple[Expression, ...]  # what the guard requires of a call's sizes
     guard: Guard
     forward: Callable[..., Any]  # (module, the weights, *the arguments that are tensors or sizes)
-    traced: tuple[int, ...]  # which arguments those are
+    traced: tuple[int, ...]  # the indices of the arguments that `forward` takes
 
     def run(self, module: nn.Module, weights: Any, values: tuple[Any, ...]) -> Any:
+        """Call the fused forward on the weights and the loop site's arguments. The guard is not checked."""
         return self.forward(module, weights, *[values[index] for index in self.traced])
 
 
@@ -80,7 +90,11 @@ def lower_block(
     block: Path = (),
     takes_capacity_buffers: bool = False,
 ) -> Plan:
-    """A plan for all of the example's function. `block` is the part of `module` with the experts. Raises `Decline`."""
+    """Analyse the example's function, and return a plan that replaces all of it. Raises `Decline` if there is none.
+
+    `usual` is what the code before that function was seen to guarantee about the ids. `extent` says what to fuse along
+    with the routed experts. `block` is the path of the part of `module` that has the experts.
+    """
     with isolated(example), torch.no_grad():
         with declining(Unexamined):
             # Code that switches gradients on shows with them off; code that switches them off shows with them on.
@@ -101,7 +115,9 @@ def lower_block(
             if on.grad != example.grad and any(
                 each.trace.seen.asks(torch.is_grad_enabled) for each in verified.regions
             ):
-                verified = first_verified(module, on := example, proposals, ops, usual)  # only some sizes ask
+                verified = first_verified(
+                    module, on := example, proposals, ops, usual
+                )  # only some sizes read grad mode
             if Extent.ROUTER not in extent:
                 return _finish(module, example, verified, verified.graph, extent, block)
             plan = _finish(module, example, verified, graph := _with_router(verified, on, ops), extent, block)
@@ -111,7 +127,11 @@ def lower_block(
 
 
 def first_verified(module: nn.Module, example: Example, proposals: Proposals, ops: Ops, usual: Provenance) -> Verified:
-    """A chain of steps is the slowest way to run experts, so any other reading of the same code comes before it."""
+    """Verify the candidate regions in order, and return the first that passes. Otherwise raise the best reason.
+
+    A generic expert graph (chain) is the slowest way to run experts. So the usual candidates, and then the rarer ones,
+    are all tried as two-layer MLPs before any of them is tried as a chain.
+    """
     failures: list[Decline] = []
     for batch in (lambda: proposals.candidates[:MAX_CANDIDATES], proposals.rarer):
         declines: dict[int, Decline] = {}
@@ -130,12 +150,15 @@ def first_verified(module: nn.Module, example: Example, proposals: Proposals, op
     if not isinstance(first, (Impure, Refuted)) and (
         furthest := [each for each in failures if isinstance(each, Refuted)]
     ):
-        raise Decline(furthest[0].reason, furthest[0].source)  # it fitted the first probe, and so says more
+        raise Decline(furthest[0].reason, furthest[0].source)  # it passed the first probe, so it says more
     raise first
 
 
 def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
-    """At two token counts, since one could equal another size by chance."""
+    """Return the fused graph of a verified block, with its router fused too.
+
+    The graph is built at two token counts, which must agree, since one count could equal another size by chance.
+    """
     first, drops = verified.regions[0], verified.fusion.drops
     if (drops.limit and drops.limit.queue.by_weight) or (drops.weight_test and drops.weight_test.constant):
         raise Decline("the last bit of a routing weight may decide whether its pair is dropped")
@@ -148,6 +171,7 @@ def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
 
 
 def _finish(module: nn.Module, example: Example, verified: Verified, graph: Graph, extent: Extent, block: Path) -> Plan:
+    """Make the plan for a fused graph: write its guard, and compile both to Python functions."""
     code, fusion = graph.python_code("module"), verified.fusion
     calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
     store_at = None if fusion.spec.shared or isinstance(fusion.spec, Chain) else block
@@ -180,7 +204,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
 
 
 def distinctive(module: nn.Module, example: Example) -> Example:
-    """The example with a token count that no other size is likely to equal, or to divide."""
+    """Return the example resized to a token count that is unlikely to equal or to divide any other size."""
     tensors = [*module.parameters(), *(tensor for tensor in example.tensors if tensor.dim() > 1)]
     sizes = {tensor.shape[-1] for tensor in tensors if tensor.dim()} | {
         size for p in module.parameters() for size in p.shape

@@ -1,4 +1,7 @@
-"""The same pipeline on a graph that another tracer made: run it as a module, and fuse one block at a time."""
+"""This module fuses the MoE blocks in an FX graph that another tracer made.
+
+The graph is run as a module through the usual stages, and one block is fused at a time.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,8 @@ _CHECKS = ("_assert", "_check", "sym_constrain_range")
 
 @dataclass
 class Outcome:
+    """An outcome holds the rewritten graph module, the blocks that were fused, and why others were declined."""
+
     module: GraphModule
     fused: list[Lowered]
     declined: list[Decline]
@@ -42,7 +47,11 @@ class Outcome:
 def lower_graph(
     original: GraphModule, inputs: Sequence[Any], op: Callable[..., torch.Tensor], op_without_backward: Any
 ) -> Outcome:
-    """`inputs` has a value for each placeholder. The original is not changed."""
+    """Replace each expert loop in an FX graph module by a call of `op`. The original is not changed.
+
+    `inputs` has a value for each placeholder. A block whose gradients `op` would not reproduce calls
+    `op_without_backward` instead.
+    """
     placeholders = [node for node in original.graph.nodes if node.op == "placeholder"]
     lifted = {
         node.name: value for node, value in zip(placeholders, inputs, strict=True) if isinstance(value, nn.Parameter)
@@ -70,7 +79,11 @@ def _concrete(value: Any) -> Any:
 
 
 def _prepared(original: GraphModule, lifted: dict[str, nn.Parameter]) -> GraphModule:
-    """With flat arguments, parameters as attributes, and none of a tracer's checks on sizes inside the loops."""
+    """Return a copy of a graph module that is ready for analysis.
+
+    The copy has flat arguments, has the `lifted` parameters as attributes, and lacks the checks on sizes that a tracer
+    puts inside the loops.
+    """
     graph, copies = Graph(), dict[Node, Node]()
     for node in sorted(original.graph.nodes, key=lambda node: node.op != "placeholder" or node.name in lifted):
         if node.op == "placeholder":
@@ -97,7 +110,10 @@ def _attributes(owner: nn.Module, graph: Graph) -> dict[str, Any]:
 def _next_block(
     module: GraphModule, example: Example, op: Callable[..., torch.Tensor], declined: list[Decline]
 ) -> Verified | None:
-    """`declined` is left with the reasons for the blocks that were passed over."""
+    """Return the first block in the graph that passes verification, or None if none is left.
+
+    `declined` is overwritten with the reasons for the blocks that were passed over.
+    """
     declined.clear()
     with isolated(example), torch.no_grad():
         try:
@@ -120,7 +136,10 @@ def _next_block(
 
 
 def _blocks(module: GraphModule, trace: Trace, example: Example) -> Iterator[Proposals]:
-    """A graph does not say how many tokens it has: try the rows of each top-k, and of each integer input."""
+    """Yield the candidate regions of each MoE block in a graph's trace.
+
+    A graph does not say how many tokens it has, so the rows of each top-k and of each integer input are tried.
+    """
     sources = [node.all_input_nodes[0] for node in trace.graph.nodes if is_choice(node)]
     rows = [*map(tensor_of, sources), *(tensor for tensor in example.tensors if not tensor.is_floating_point())]
     for tokens in dict.fromkeys(
@@ -164,7 +183,7 @@ def _as_module(owner: GraphModule, example: Example, verified: Verified) -> Grap
 
 
 def _finished(original: GraphModule, lowered: GraphModule, lifted: dict[str, nn.Parameter]) -> GraphModule:
-    """With the original's signature, and all of its parameters and modules under their names."""
+    """Return the lowered graph with the original's signature, and all its parameters and modules under their names."""
     graph, copies = Graph(), dict[Node, Node]()
     inputs = {node.name: graph.node_copy(node) for node in original.graph.nodes if node.op == "placeholder"}
     given = (node for name, node in inputs.items() if name not in lifted)

@@ -1,4 +1,4 @@
-"""A traced block in a form for people to read."""
+"""This module prints a traced block in a form for people to read."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from moe_compiler.lowering.paths import dotted
 
 @dataclass(frozen=True)
 class Line:
-    """A line of the user's code, or a call of a module. What each expert repeats is one step."""
+    """A line is one step of a listing: a line of the user's code or a call of a module, with its number of ops.
+
+    A line that runs once for each expert is still one step.
+    """
 
     stage: Literal["before", "experts", "after"]
     code: str
@@ -29,11 +32,14 @@ class Line:
 
 @dataclass(frozen=True)
 class Listing:
+    """A listing shows a block's original code: as the text of its trace, and as a short sequence of steps."""
+
     graph: str
     steps: tuple[Line, ...]
 
 
 def listing(region: Region) -> Listing:
+    """Return the listing of the trace that holds a region, with the nodes of that expert loop marked."""
     inside, end = set(region.nodes), facts(region.out).index
     lines, steps = [], Counter[tuple[str, str]]()
     for node in region.trace.graph.nodes:

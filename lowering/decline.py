@@ -1,4 +1,4 @@
-"""The one way in which analysis says no."""
+"""The exceptions by which the analysis declines a block, that is, leaves it unfused and gives a reason."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class SourceLine(NamedTuple):
+    """A line of the user's code. It prints as the file name, the line number and the line's text."""
+
     file: str
     line: int
 
@@ -18,9 +20,12 @@ class SourceLine(NamedTuple):
 
 
 class Decline(Exception):
-    """The block stays as it is. `reason` completes the sentence "Not fused, because ..."."""
+    """The analysis will not fuse the block, which keeps its original code.
 
-    may_pass_in_eval = True
+    `reason` completes the sentence "Not fused, because ...", and `source` is the user's line that is responsible.
+    """
+
+    may_pass_in_eval = True  # the analysis is worth repeating with the module in eval mode
 
     def __init__(self, reason: str, source: SourceLine | None = None) -> None:
         super().__init__(reason)
@@ -28,11 +33,15 @@ class Decline(Exception):
 
     @property
     def described(self) -> str:
+        """The reason, followed by the user's line if that is known."""
         return self.reason + (f" ({self.source})" if self.source else "")
 
 
 class Impure(Decline):
-    """The statements do or read something that a plan can neither repeat nor guard. Fewer of them may yet fuse."""
+    """The statements to be replaced do or read something that a plan can neither repeat nor guard.
+
+    A shorter span of statements may still fuse.
+    """
 
 
 class Refuted(Decline):
@@ -40,11 +49,14 @@ class Refuted(Decline):
 
 
 class NotTwoLayers(Decline):
-    """The experts would run as a chain of steps, which is tried last, and not for every purpose."""
+    """The experts are not two-layer MLPs, so they could only run as a generic expert graph (a chain).
+
+    A generic expert graph is tried last, and is not available for every purpose, such as quantisation or sharding.
+    """
 
 
 class Undefined(Decline):
-    """For this routing, PyTorch does not define the loop's own result."""
+    """PyTorch leaves the result of the user's loop undefined for the routing that was probed."""
 
 
 class OverBudget(Decline):
@@ -74,7 +86,10 @@ class NoExperts(Unexamined):
 
 @contextmanager
 def declining(kind: type[Decline]) -> Iterator[None]:
-    """Whatever goes wrong inside, even a fault of ours, leaves as a `kind`."""
+    """Turn any error within this context, even a fault of the compiler's own, into a `Decline` of class `kind`.
+
+    `OverBudget` passes through unchanged. So does any other decline that agrees with `kind` on being `Unexamined`.
+    """
     try:
         yield
     except Decline as decline:

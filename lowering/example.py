@@ -1,4 +1,4 @@
-"""One way to call a module or a function: its arguments, without their activations' values, and the modes in force."""
+"""Example calls of a module or function: the arguments, without activations' values, and torch's active modes."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ from moe_compiler.lowering.size_expressions import Axes, Expression, TokenCount,
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 SMALL_WIDTH = 128  # a floating argument no wider than this may hold routing weights, so it gets values
 
-Growth = tuple[Axes, ...]  # for each size of a value; empty if none of them grows
+Growth = tuple[Axes, ...]  # for each size of a value, the token axes that it scales with; empty if none scales
 
 
 @dataclass(frozen=True)
 class Held:
-    """An argument that is the block's module, or something that it holds."""
+    """A placeholder for an argument that is the block's module or something the module holds, named by its path."""
 
     path: Path
 
 
 def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """The parameters after the first that may be passed by position."""
+    """Return the names of a function's parameters that may be passed by position, except the first (`self`)."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
@@ -38,7 +38,11 @@ def parameter_names(forward: Callable[..., Any]) -> tuple[str, ...]:
 def bind(
     names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-    """All values, and the keywords of the last ones. Calls that mean the same give the same."""
+    """Normalise a call's arguments into one tuple of values, and the keywords of the last of those values.
+
+    `names` are the positional parameters. Equivalent calls give equal results: keyword arguments become positional
+    where they can, and the rest are sorted.
+    """
     if not kwargs:
         return args, ()
     rest = dict(kwargs)
@@ -51,11 +55,15 @@ def bind(
 
 
 def autocast_of(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast converts to on the device, or None if autocast is off there."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def sizes_of(value: Any) -> tuple[int, ...]:
-    """A tensor's shape, an integer alone, or a tuple of integers; for anything else, none."""
+    """Return the sizes that a value holds: a tensor's shape, a single integer, or a tuple of integers.
+
+    Any other value gives an empty tuple.
+    """
     if isinstance(value, torch.Tensor):
         return tuple(value.shape)
     sizes = tuple(value) if type(value) in (tuple, torch.Size) else (value,)
@@ -63,7 +71,7 @@ def sizes_of(value: Any) -> tuple[int, ...]:
 
 
 def _laid_out_like(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    """A tensor without values, whose axes have the same order in memory."""
+    """Return a meta tensor of the given sizes, with the dtype of `tensor` and its order of axes in memory."""
     order = list(range(len(sizes)))
     if tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_contiguous() and all(tensor.stride()):
         order.sort(key=tensor.stride, reverse=True)
@@ -71,6 +79,10 @@ def _laid_out_like(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
 
 
 def without_activations(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor in place of a floating-point tensor, and a CPU copy of any other tensor.
+
+    An integer or boolean tensor on the meta device becomes zeros.
+    """
     if tensor.is_floating_point():
         return _laid_out_like(tensor, tensor.shape)
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.to("cpu", copy=True)
@@ -78,8 +90,14 @@ def without_activations(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """One call of a module or function, which the analysis can replay at any number of tokens.
+
+    It holds the arguments without the values of activations, how their sizes scale with the token axes (such as batch
+    and length), and the grad, autocast and inference modes.
+    """
+
     values: tuple[Any, ...]
-    keywords: tuple[str, ...]
+    keywords: tuple[str, ...]  # the names of the last values, which are passed by keyword
     device: torch.device
     counts: tuple[int, ...]  # the sizes of the token axes
     growth: tuple[Growth, ...]  # for each value
@@ -87,12 +105,15 @@ class Example:
     grad: bool = False
     autocast: torch.dtype | None = None
     inference: bool = False
-    function: Callable[..., Any] | None = None  # what takes the values, if not the module's forward
-    is_graph: bool = False  # another tracer's graph: its sizes may be fixed, and its numbers are inputs like tensors
+    function: Callable[..., Any] | None = None  # the function to call, if not the module's forward
+    is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
 
     @staticmethod
     def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
-        """A call of a forward. Its tokens are taken to be the first floating tensor with an axis for them."""
+        """Build the example for a call of a module's forward, under the modes that are now active.
+
+        The tokens are taken to be the first floating-point tensor with at least two dimensions.
+        """
         floats = (
             n for n, v in enumerate(values) if isinstance(v, torch.Tensor) and v.is_floating_point() and v.dim() > 1
         )
@@ -104,7 +125,10 @@ class Example:
         )
 
     def now(self, device: torch.device, grad: bool) -> Example:
-        """Under the modes that are in force. Models on the meta device are analysed as if on the CPU."""
+        """Return a copy of the example for this device and grad mode, with the current autocast and inference modes.
+
+        Models on the meta device are analysed as if on the CPU.
+        """
         device = torch.device("cpu") if device.type == "meta" else device
         modes: Any = {"autocast": autocast_of(device), "inference": torch.is_inference_mode_enabled()}
         return replace(self, device=device, grad=grad, **modes)
@@ -115,6 +139,7 @@ class Example:
 
     @property
     def main(self) -> int:
+        """The index of the argument that holds the tokens. Raises `Decline` if there is none."""
         if self.main_index is None:
             raise Decline("none of its arguments is a floating-point tensor of shape [..., tokens, hidden]")
         return self.main_index
@@ -125,26 +150,28 @@ class Example:
 
     @property
     def visible_axes(self) -> list[Axes]:
-        """List the products of token axes that the arguments' sizes show."""
+        """The distinct groups of token axes whose product appears in some size of an argument."""
         return list(dict.fromkeys(axes for growth in self.growth for axes in growth if axes))
 
     @property
     def token_count(self) -> Expression:
-        """Express the number of tokens in the sizes of the argument that holds them."""
+        """The number of tokens, as an expression in the sizes of the argument that holds them."""
         counts: list[Expression] = [TokenCount(axes) for axes in self.growth[self.main] if axes]
         return functools.reduce(functools.partial(apply, operator.mul), counts) if counts else 1
 
     @property
     def sees_sequences(self) -> bool:
-        """Tell whether any size shows the batch apart from the length."""
+        """Whether any argument has a size that shows the batch size apart from the sequence length."""
         return any(len(axes) < len(self.counts) for axes in self.visible_axes)
 
     def is_traced(self, index: int) -> bool:
+        """Tell whether the argument at `index` becomes an input of the traced graph, rather than a constant."""
         value = self.values[index]
         is_number = bool(self.growth[index]) or (self.is_graph and type(value) in (int, float))
         return isinstance(value, torch.Tensor) or is_number
 
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Split the example's values into positional and keyword arguments."""
         split = len(self.values) - len(self.keywords)
         return self.values[:split], dict(zip(self.keywords, self.values[split:], strict=True))
 
@@ -152,13 +179,13 @@ class Example:
         return replace(self, values=tuple(function(v) if isinstance(v, torch.Tensor) else v for v in self.values))
 
     def factors(self, index: int) -> list[tuple[int, Axes]]:
-        """Each size of a value, as a constant times the product of some token axes."""
+        """Factor each size of the argument at `index` into a constant and the token axes whose sizes multiply it."""
         sizes = sizes_of(self.values[index])
         growth = self.growth[index] or [()] * len(sizes)
         return [(size // _product(self.counts, axes), axes) for size, axes in zip(sizes, growth, strict=True)]
 
     def resized(self, batch: int, length: int) -> Example:
-        """The same call for `batch` sequences of `length` tokens."""
+        """Return a copy of the example whose arguments are resized to `batch` sequences of `length` tokens."""
         return self.with_counts(self.shape_of(batch, length))
 
     def shape_of(self, batch: int, length: int) -> tuple[int, ...]:
@@ -167,10 +194,15 @@ class Example:
         return (batch * length,) if rank == 1 else (batch, *[1] * (rank - 2), length)
 
     def with_counts(self, counts: tuple[int, ...]) -> Example:
+        """Return a copy of the example whose arguments are resized so that the token axes have the sizes `counts`."""
         return self._filled([self.factors(index) for index in range(len(self.values))], counts)
 
     def _filled(self, factors: list[list[tuple[int, Axes]]], counts: tuple[int, ...]) -> Example:
-        """With each value that grows made anew at these sizes. Integers repeat the given ones."""
+        """Return a copy of the example in which each argument that scales with the tokens is rebuilt for `counts`.
+
+        Integer tensors repeat their given values. Small floating-point tensors, which may be routing weights, get
+        random values, and the others become meta tensors.
+        """
         generator = torch.Generator().manual_seed(0)
 
         def make(index: int, value: Any) -> Any:
@@ -187,7 +219,10 @@ class Example:
         return replace(self, values=tuple(make(*each) for each in enumerate(self.values)), counts=counts)
 
     def refitted(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Example | None:
-        """This example with another call's values, whose sizes are taken to grow alike. None if they cannot."""
+        """Return an example for another call's arguments, assuming that their sizes scale as this example's do.
+
+        Return None if the keywords, or the number, kinds or ranks of the arguments, rule that out.
+        """
         if keywords != self.keywords or len(values) != len(self.values):
             return None
         products: dict[Axes, int] = {}
@@ -205,7 +240,8 @@ class Example:
             return [(size // products[axes] if products.get(axes) else old, axes) for size, (old, axes) in pairs]
 
         counts = [1] * len(self.counts)
-        for axes in sorted(filter(None, products), key=len):  # what a product leaves open goes to its last open axis
+        # Where only a product of several axes is known, the last axis of unknown size takes the remaining factor.
+        for axes in sorted(filter(None, products), key=len):
             if unknown := [axis for axis in axes if len(axes) == 1 or (axis,) not in products]:
                 counts[unknown[-1]] *= max(products[axes] // _product(counts, axes), 1)
         if len(products) == 1:
@@ -219,6 +255,7 @@ def _product(counts: Sequence[int], axes: Axes) -> int:
 
 
 def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:
+    """Guess which token axes each size of a tensor scales with, by matching its leading sizes against `counts`."""
     if not isinstance(value, torch.Tensor) or not counts or not value.dim():
         return ()
     if value.shape[: len(counts)] == counts:

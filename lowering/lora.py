@@ -1,4 +1,4 @@
-"""PEFT's LoRA layers. A trace sees through them to their base layers, and the plan lists them beside the weights."""
+"""Support for PEFT's LoRA layers. A trace records only their base layers, and the plan lists the adapters apart."""
 
 from __future__ import annotations
 
@@ -12,29 +12,37 @@ from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.matmuls import fills_operands
 from moe_compiler.lowering.paths import Item, Path, dotted, resolve
 
-Adapters = tuple[tuple[int, tuple[Path, ...]], ...]  # an operand, with its adapter layer or each expert's
+Adapters = tuple[tuple[int, tuple[Path, ...]], ...]  # an operand's index, and its LoRA layer (or one for each expert)
 FACTORS = ("lora_A", "lora_B")
 
 
 def active(layer: Any) -> list[str]:
+    """Return the names of the adapters that a PEFT LoRA layer applies: none, if it is disabled or merged."""
     is_off = layer.disable_adapters or layer.merged
     return [] if is_off else [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
 
 
 def factor_of(layer: Any, part: str, name: str) -> Tensor:
-    """`layer.lora_A[name].weight`, without the modules' slow lookups: a block has hundreds of layers."""
+    """Return the weight of adapter `name` in a LoRA layer, where `part` is "lora_A" or "lora_B".
+
+    This equals `layer.lora_A[name].weight`, but avoids `nn.Module`'s slow lookups: a block has hundreds of layers.
+    """
     factor = layer._modules[part]._modules[name]
     weight = factor._parameters.get("weight")
     return factor.weight if weight is None else weight
 
 
 def dropout_of(layer: Any, name: str) -> float:
+    """Return the dropout probability that adapter `name` of a LoRA layer applies now, which is 0 in eval mode."""
     dropout = layer._modules["lora_dropout"]._modules[name]
     return float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
 
 
 def state_of(layer: Any) -> tuple[Any, ...] | str:
-    """What a plan assumes of the layer; or why it cannot be fused. Each call's guard asks it of each layer."""
+    """Return the name, rank, scaling and dropout of each active adapter in a LoRA layer, which a plan relies on.
+
+    If the layer cannot be fused, return the reason as a string. The guard calls this for each layer on every call.
+    """
     own, states = layer.__dict__, []
     if "parameter_name" in own and not hasattr(layer, "get_delta_factors"):
         return "needs a newer PEFT to be fused"
@@ -63,7 +71,11 @@ def state_of(layer: Any) -> tuple[Any, ...] | str:
 
 
 def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: Sequence[Path]) -> Adapters:
-    """Find the operand of each layer that a fused block would no longer call."""
+    """Pair each LoRA layer that the fused block would no longer call with the operand of the spec that it adapts.
+
+    Decline if a layer cannot be fused, if it adapts anything but a whole expert matrix, or if the experts' adapters
+    differ.
+    """
     by_weight: dict[Path, list[Path]] = {}
     for path in sorted(set(layers), key=repr):
         layer, base = resolve(module, path), path

@@ -1,4 +1,7 @@
-"""Name a value by the way to it from a block's module: `self._modules['gate']._parameters['weight']`."""
+"""Paths, which name a value by the lookups that reach it from a block's module.
+
+An example is `self._modules['gate']._parameters['weight']`.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,17 @@ ABSENT: Any = object()
 
 
 class Item(NamedTuple):
+    """A step of a path that looks up `key` by subscript."""
+
     key: Hashable
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Starts a path elsewhere than at the block: at a class, a Python module, a function's globals or an argument."""
+    """The first step of a path that starts outside the block.
+
+    It names a class, a Python module, a function, a function's globals or an argument of the call.
+    """
 
     value: Any
     name: str = ""
@@ -36,10 +44,12 @@ Path = tuple[str | Item | Origin, ...]  # a string is an attribute
 
 
 def is_in_block(path: Path) -> bool:
+    """Tell whether a path starts at the block's module, rather than at an `Origin`."""
     return not path or not isinstance(path[0], Origin)
 
 
 def resolve(root: object, path: Path) -> Any:
+    """Follow a path from `root`, and return the value at its end."""
     value: Any = root
     for step in path:
         if isinstance(step, str):
@@ -50,12 +60,15 @@ def resolve(root: object, path: Path) -> Any:
 
 
 def child_of(module: Any, name: str) -> Any:
-    """The submodule of that name, or None. A scripted module's registry has no `get`."""
+    """Return a module's child of the given name, or None. This avoids `_modules.get`, which scripted modules lack."""
     return module._modules[name] if name in module._modules else None  # noqa: SIM401
 
 
 def listed_modules(module: nn.Module) -> Iterator[tuple[str, Hashable, nn.Module]]:
-    """Those in a plain list, tuple or dict, which are not its children: the attribute, the key and the module."""
+    """Yield (attribute name, key, module) for the modules that `module` keeps in a plain list, tuple or dict.
+
+    Modules that are kept this way are not registered as its children.
+    """
     for name, value in vars(module).items():
         if type(value) in (list, tuple, dict) and value and name not in REGISTRIES:
             items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -64,7 +77,7 @@ def listed_modules(module: nn.Module) -> Iterator[tuple[str, Hashable, nn.Module
 
 
 def dotted(path: Path) -> str:
-    """The name that a user knows: `gate.weight`."""
+    """Format a path as the dotted name that a user knows, such as `gate.weight`."""
     names = (
         step if isinstance(step, str) else str(step.key) if isinstance(step, Item) else step.name
         for step in path

@@ -1,4 +1,4 @@
-"""What the analysis needs from torch's private API: mostly, which modes are active, and how to leave them."""
+"""Wrappers for the private torch APIs that the analysis needs, mostly to detect active modes and to leave them."""
 
 from __future__ import annotations
 
@@ -16,19 +16,25 @@ def has_dispatch_mode() -> bool:
 
 
 def has_function_mode() -> bool:
-    """Is one active that is not torch's own? A default device and the exporters are."""
+    """Tell whether a torch function mode from outside torch is active.
+
+    The modes of torch itself, such as a default device or an exporter's, do not count.
+    """
     if torch.compiler.is_dynamo_compiling() or not (count := torch._C._len_torch_function_stack()):
         return False
     return any(not type(torch._C._get_function_stack_at(n)).__module__.startswith("torch.") for n in range(count))
 
 
 def is_transformed() -> bool:
-    """Is forward-mode differentiation or a `torch.func` transform active?"""
+    """Tell whether forward-mode differentiation or a `torch.func` transform is active."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_observed() -> bool:
-    """Is a compiler, a tracer, a dispatch mode or a transform at work? Each call asks it, so it calls no helper."""
+    """Tell whether a compiler, a tracer, a dispatch mode, forward-mode AD or a `torch.func` transform is active.
+
+    This runs on every call of a block, so it calls no helper functions.
+    """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -40,7 +46,10 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 
 
 def active_checkpoint() -> tuple[Any, Any] | None:
-    """Return the state of the non-reentrant checkpoint that is running, if one is, and its recomputation or None."""
+    """Return (state, recomputation) for the non-reentrant activation checkpoint that is running, or None.
+
+    The second item is None during the forward. During a recomputation it is the pack hook, which identifies it.
+    """
     if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is None:
         return None
     pack = getattr(hooks[0], "__wrapped__", hooks[0])
@@ -53,23 +62,30 @@ def active_checkpoint() -> tuple[Any, Any] | None:
 
 
 def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
-    """Keep what autograd saves from the caller's hooks, such as a checkpoint's, which counts the tensors."""
+    """Return a context that hides the tensors which autograd saves from the caller's saved-tensor hooks.
+
+    An activation checkpoint's hooks, for example, count those tensors.
+    """
     if saved_tensor_hooks() is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test, in C++, that as many tensors have the classes, dtypes, devices, shapes and strides of these.
+    """Build a fast C++ test that other tensors match these in class, dtype, device, shape and strides.
 
-    It holds no tensor. It also fails if `requires_grad`, autocast or the inference mode has changed.
+    The test takes the same number of tensors, and keeps none alive. It also fails if `requires_grad`, autocast or the
+    inference mode has changed.
     """
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @contextmanager
 def without_dynamo() -> Iterator[None]:
-    """An analysis may start at a graph break, where Dynamo would try to compile each function that it calls."""
+    """Switch off Dynamo's frame evaluation within this context.
+
+    An analysis may start at a graph break, where Dynamo would try to compile each function that it calls.
+    """
     previous = torch._C._dynamo.eval_frame.set_eval_frame(None)
     try:
         yield
@@ -79,7 +95,7 @@ def without_dynamo() -> Iterator[None]:
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """Lift off all function and dispatch modes, a default device among them, so that new ones can be entered."""
+    """Suspend all function and dispatch modes, including a default device, so that new ones can be entered."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     try:
         with _disable_current_modes():
@@ -90,7 +106,10 @@ def without_modes() -> Iterator[None]:
 
 
 class outside:
-    """Torch calls made in this context are ours: no mode or tensor subclass sees them. It is entered very often."""
+    """A context for the compiler's own torch calls, which no mode or tensor subclass may intercept.
+
+    It is a class, and not a generator, because it is entered very often.
+    """
 
     def __enter__(self) -> None:
         self._guards: Any = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()

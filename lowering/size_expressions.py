@@ -38,7 +38,7 @@ class TokenCount:
 
 @dataclass(frozen=True)
 class Apply:
-    """A Python function of other expressions."""
+    """An expression that calls a Python function on other expressions."""
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
@@ -79,7 +79,10 @@ def parts(expression: Expression) -> Iterator[Expression]:
 
 
 def to_source(expression: Expression, size_name: Callable[[Axes], str], constant_name: Callable[[Any], str]) -> str:
-    """Print the expression as Python. The two functions give the text for a size, and for a constant or function."""
+    """Print an expression as Python source.
+
+    `size_name` gives the text for a product of token axes, and `constant_name` the text for a constant or a function.
+    """
     if isinstance(expression, TokenCount):
         return size_name(expression.axes)
     if not isinstance(expression, Apply):

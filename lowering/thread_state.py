@@ -50,6 +50,8 @@ def _finish_abandoned_contexts(error: BaseException | None) -> None:
 
 
 class _ThreadState:
+    """A snapshot of torch's modes in this thread and of the garbage collector's thresholds, for `restore`."""
+
     def __init__(self) -> None:
         torch_c = torch._C
         self.has_gradients, self._gc_thresholds = torch.is_grad_enabled(), gc.get_threshold()

@@ -1,4 +1,4 @@
-"""Record one run of a module as an FX graph. Needs no weights, fires no hook and changes nothing."""
+"""Record one execution of a module as an FX graph. This needs no weights, fires no hook and changes nothing."""
 
 from __future__ import annotations
 
@@ -45,10 +45,15 @@ def capture(
     idle: IdleCalls | None = None,
     names_writes: bool = False,
 ) -> Trace:
-    """`overrides` force the values at given places. `observer` sees the arguments of every module call.
+    """Execute the example's call on fake tensors in a sandbox, and return its trace.
 
-    `spies` run in place of the functions that are their keys. Without `idle`, the run is fit only for a guess.
-    With `names_writes`, a tensor gets a new node after each assignment to its items.
+    `overrides` overwrite the values of the nodes at given places, as a probe does with the expert ids. `observer` sees
+    the arguments of every module call. `spies` run in place of the functions that are their keys.
+
+    `idle` says which calls of experts without tokens may be skipped. Without it that is guessed, and the trace is fit
+    only for proposing regions. With `names_writes`, a tensor gets a new node after each assignment to its items.
+
+    Raises `CannotRun` if the module's code raises an error.
     """
     with isolated(example), ExitStack() as undo:
         recorder = Recorder(example, overrides or {}, spies or {})
@@ -82,7 +87,10 @@ def capture(
 def prepare_call(
     module: nn.Module, example: Example, sandbox: Sandbox, traced: Callable[[Any], Any]
 ) -> Callable[[], Any]:
-    """The example's call, on stand-ins. `traced` makes those of its tensors and sizes."""
+    """Return a function of no arguments that makes the example's call on the sandbox's stand-ins.
+
+    `traced` makes the stand-in for each argument that is a tensor or a size.
+    """
     root = sandbox.of(module)
 
     def stand_in(index: int, value: Any) -> Any:
@@ -98,7 +106,10 @@ def prepare_call(
 
 @contextmanager
 def isolated(example: Example) -> Iterator[None]:
-    """Run under the example's grad mode and autocast, and no other mode. All modes are the thread's own."""
+    """Enter the example's grad mode and autocast, and leave all of torch's other modes, within this context.
+
+    The modes are thread-local. A lock lets only one thread analyse at a time.
+    """
     device = example.device
     with (
         one_at_a_time,
@@ -120,7 +131,10 @@ def isolated(example: Example) -> Iterator[None]:
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """A trace is many objects that all stay alive, and at Python's usual rate, scanning them takes 40% of the time."""
+    """Make Python's garbage collector run less often within this context.
+
+    A trace is many objects that all stay alive, and at the usual rate, scanning them takes 40% of the time.
+    """
     young, *older = gc.get_threshold()
     gc.set_threshold(young and max(young, 100_000), *older)
     try:
@@ -131,20 +145,25 @@ def _collecting_rarely() -> Iterator[None]:
 
 @contextmanager
 def collecting_afterwards() -> Iterator[None]:
-    """For an analysis in the middle of a model's call.
+    """Collect garbage on leaving this context, which wraps an analysis in the middle of a model's call.
 
-    It leaves tracebacks in cycles. They hold each caller's frame, and so its tensors and their autograd graphs.
+    An analysis leaves tracebacks in reference cycles. They hold each caller's frame, and so its tensors and their
+    autograd graphs.
     """
     yield
     gc.collect()
 
 
 def is_analysing() -> bool:
+    """Tell whether the calling code is running inside an analysis, that is, within `isolated`."""
     return _analysing.get()
 
 
 def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
-    """Tell whether the code may have meant to raise. It did not if a call refused its arguments."""
+    """Tell whether the user's code may have raised this error on purpose, as with `assert` or `raise`.
+
+    An error from a torch call that refused its arguments is not deliberate.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, (AssertionError, SystemExit)) or any(
         frame.f_code.co_name == "_check_with" for frame in frames

@@ -1,7 +1,7 @@
-"""Watch the lists and dicts that a run stores on the module or returns.
+"""Watch the lists and dicts that traced code stores on the module or returns.
 
 A plan builds a new plain list or dict for each of them, with the items that it had at that moment. That is right only
-for one that the run has made, that it does not change afterwards, and that it hands on once.
+for a container that the code has made itself, does not change afterwards, and stores or returns only once.
 """
 
 from __future__ import annotations
@@ -21,8 +21,10 @@ _REBUILT = (list, dict, immutable_list, immutable_dict)
 
 
 class Containers:
+    """Tracks the lists, dicts and dataclasses that traced code stores or returns, to find any a plan cannot rebuild."""
+
     def __init__(self, existed_before: Callable[[Any], Any]) -> None:
-        """`existed_before` tells whether a value stands for one of the user's own objects."""
+        """Start with nothing watched. `existed_before` tells whether a value stands for one of the user's objects."""
         self._existed_before = existed_before
         self._watched: list[tuple[Any, list[Any], Effect]] = []
 
@@ -31,7 +33,7 @@ class Containers:
         self._watched += [(container, _items(container), effect) for container in self._within(value)]
 
     def effects(self) -> Iterator[Effect]:
-        """Yield, at the end of the run, the effect of each container that a plan could not rebuild."""
+        """Yield the effect of each watched container that a plan could not rebuild. Call this when the trace ends."""
         uses = Counter(id(container) for container, *_ in self._watched)
         for container, items, effect in self._watched:
             now = _items(container)

@@ -14,9 +14,10 @@ from moe_compiler.lowering.capture.fake import Fake, FakeMode, Op, leaves
 
 @dataclass(frozen=True)
 class Contraction:
-    """The target of a logged op, whose arguments are the factors, with the keywords `bias` and `ends`.
+    """A matmul in einsum notation, as the target of a logged op.
 
-    With `ends`, it is a grouped matmul: rows up to `ends[e]` use matrix `e`.
+    The op's arguments are the factors, and it may have the keywords `bias` and `ends`. With `ends`, it is a grouped
+    matmul: rows up to `ends[e]` use matrix `e`.
     """
 
     inputs: tuple[str, ...]
@@ -24,6 +25,7 @@ class Contraction:
 
 
 def run(fakes: FakeMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a torch function and return its result. For a matmul, log one `Contraction` in place of its ATen ops."""
     parse = _PARSERS.get(name)
     try:
         parsed = parse(*args, **kwargs) if parse else None
@@ -46,12 +48,13 @@ Parsed = tuple[Contraction, tuple[torch.Tensor, ...], dict[str, Any]]
 
 
 def _batch(count: int) -> str:
-    """Letters for broadcast axes, aligned to the right."""
+    """Return einsum letters for `count` batch axes, ordered so that operands of different ranks align on the right."""
     return string.ascii_uppercase[: max(count, 0)][::-1]
 
 
 def _matmul(input: torch.Tensor, other: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
-    rows, columns = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
+    rows = "m" if input.dim() > 1 else ""
+    columns = "n" if other.dim() > 1 else ""
     inputs = (_batch(input.dim() - 2) + rows + "k", _batch(other.dim() - 2) + "k" + columns)
     return (
         Contraction(inputs, _batch(max(input.dim(), other.dim()) - 2) + rows + columns),
@@ -61,7 +64,8 @@ def _matmul(input: torch.Tensor, other: torch.Tensor, bias: torch.Tensor | None 
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Parsed:
-    batch, columns = _batch(input.dim() - 1), "n" * (weight.dim() > 1)
+    batch = _batch(input.dim() - 1)
+    columns = "n" if weight.dim() > 1 else ""
     return Contraction((batch + "k", columns + "k"), batch + columns), (input, weight), {"bias": bias}
 
 
@@ -74,7 +78,7 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Parsed | None:
-    """With a kernel of one element, it is a linear layer on the axis of the channels."""
+    """Parse a convolution whose kernel has one element as a linear layer over the channels. Otherwise return None."""
     places = "xyz"[: weight.dim() - 2]
     keeps_places = set(leaves(stride, int)) <= {1} and not any(leaves(padding, int))
     if weight.shape[2:].numel() != 1 or groups != 1 or not keeps_places:

@@ -1,7 +1,7 @@
 """Run PyTorch code without weights: activations have only shapes, while the routing has real values.
 
-A `Ghost` looks like a tensor on the model's device. Behind it is a CPU tensor if its values are known, and a
-meta tensor if not. So no probe, however wild its expert ids, touches a GPU.
+A `Fake` looks like a tensor on the model's device. Behind it is a CPU tensor if its values are known, and a meta tensor
+if not. So no probe touches a GPU, even if its expert ids are out of range.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from moe_compiler.lowering.paths import ABSENT
 aten = torch.ops.aten
 
 MAX_KNOWN_FLOATS = 2**22
-_SMALL = 2**10  # an op whose operands and numbers are all smaller cannot make much
+_SMALL = 2**10  # an op whose operands and numbers are all smaller cannot make a large result
 
 FACTORIES = {
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
@@ -48,11 +48,16 @@ _MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_im
 _MAX_INFERRED = 8192
 _inferred: dict[Any, Any] = {}  # results on the meta device, by the op and its operands' layouts
 
-# Told of each Python attribute that code sets on a ghost, or fails to find on it: (ghost, name, whether it is set).
+# Called when code sets a Python attribute on a fake tensor, or fails to find one: (tensor, name, whether it is set).
 attribute_watcher: ContextVar[Callable[[Fake, str, bool], Any] | None] = ContextVar("attribute_watcher", default=None)
 
 
 class Fake(torch.Tensor):
+    """A fake tensor, which reports the model's device but holds no memory there.
+
+    `backing` is a CPU tensor if the values are known, and a meta tensor if not. Ops on it work only under `FakeMode`.
+    """
+
     backing: torch.Tensor
 
     def __new__(cls, backing: torch.Tensor, device: torch.device) -> Fake:
@@ -83,13 +88,14 @@ class Fake(torch.Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Argument:
-    """A tensor as one op saw it."""
+    """A tensor operand of a logged op, with the tensor's version counter at the time of that op."""
 
     tensor: torch.Tensor
     version: int | None  # None if its values are unknown
 
     @property
     def values(self) -> torch.Tensor:
+        """The tensor with the values that the op saw. Raises `Decline` if they are unknown, or have changed since."""
         if self.version is None:
             raise Decline("it routes by the values of its activations")
         if self.version != self.tensor._version:
@@ -99,7 +105,7 @@ class Argument:
 
 @dataclass
 class Op:
-    """An ATen call that is not a view. Tensors are `Argument`s."""
+    """A logged ATen call, with an `Argument` in place of each tensor."""
 
     target: Any
     args: tuple[Any, ...]
@@ -108,12 +114,13 @@ class Op:
 
     @cached_property
     def inputs(self) -> list[Argument]:
-        """The operands whose values matter."""
+        """The tensor operands whose values the op reads. A factory such as `zeros_like` has none."""
         is_factory = getattr(self.target, "overloadpacket", None) in FACTORIES
         return [] if is_factory else leaves((self.args, self.kwargs), Argument)
 
     @cached_property
     def written(self) -> list[Argument]:
+        """The tensor operands that the op changes in place."""
         if not getattr(self.target, "_schema", None) or not self.target._schema.is_mutable:
             return []
         formals = self.target._schema.arguments
@@ -131,13 +138,13 @@ class Op:
 
     @property
     def has_effect(self) -> bool:
-        """Might it matter even if nothing uses its result? An assertion does, and so may another library's op."""
+        """Whether the op may matter even if its result is unused, as an assertion or another library's op may."""
         schema = getattr(self.target, "_schema", None)
         return schema is not None and (self.target.namespace != "aten" or not schema.returns)
 
     @property
     def is_value_shaped(self) -> bool:
-        """Does the shape of the result depend on values?"""
+        """Whether the shape of the op's result depends on its operands' values, as for `nonzero`."""
         packet = getattr(self.target, "overloadpacket", None)
         if packet is aten.index:
             return any(index is not None and index.tensor.dtype == torch.bool for index in self.args[1])
@@ -145,11 +152,15 @@ class Op:
 
 
 def storage_of(tensor: torch.Tensor) -> int:
+    """Return an integer that identifies a tensor's storage, and is the same for all of its views."""
     return tensor.untyped_storage()._cdata
 
 
 def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
-    """Like pytree's map, but it enters slices too, and is several times faster."""
+    """Apply `function` to each instance of `kind` in a nest of tuples, lists, dicts and slices, and rebuild the nest.
+
+    This is like pytree's map, but it enters slices too, and is several times faster.
+    """
     cls = type(value)
     if cls is tuple:
         return tuple([map_leaves(item, kind, function) for item in value])
@@ -172,6 +183,7 @@ def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[An
 
 
 def leaves(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """List, in order, the instances of `kind` in a nest of tuples, lists, dicts and slices."""
     found, pending = [], [value]
     while pending:
         if issubclass(cls := type(value := pending.pop()), kind):
@@ -190,14 +202,14 @@ def to_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class FakeMode(TorchDispatchMode):
-    """Executes ATen calls on ghosts, and logs them."""
+    """A dispatch mode that executes ATen calls on fake tensors, and logs them: views in `views`, the rest in `log`."""
 
     def __init__(self, expects_router: bool) -> None:
         super().__init__()
         self.log: list[Op] = []
         self.views: list[Op] = []
         self._overwritten: dict[int, torch.Tensor] = {}  # CPU storages that unknown values were written to
-        # Until something is chosen, a matmul may be a router's: invent its logits, so that routing weights are real.
+        # Until experts are chosen, any matmul may be the router's, so it gets random logits to give real routing.
         self._awaits_routing = expects_router
         self.random = torch.Generator().manual_seed(0)  # the global one is shared with other threads
         self._bytes = 0
@@ -207,6 +219,7 @@ class FakeMode(TorchDispatchMode):
         return False  # nothing is compiled during a trace, and the wrapper would import Dynamo
 
     def operand(self, tensor: torch.Tensor) -> Argument:
+        """Wrap a tensor as the `Argument` of a logged op, noting whether its values are known."""
         backing = tensor.backing if isinstance(tensor, Fake) else self.stand_in(tensor, keep_values=True)
         is_known = not backing.is_meta and storage_of(backing) not in self._overwritten
         return Argument(backing, backing._version if is_known else None)
@@ -232,12 +245,13 @@ class FakeMode(TorchDispatchMode):
         return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Fake(t, device))
 
     def _execute(self, call: Op) -> Any:
+        """Compute an op's result: on the CPU if its values are known or needed for routing, else as meta tensors."""
         packet, inputs = call.target.overloadpacket, call.inputs
         if call.has_effect:
             return self._without_running(call)
         if packet in _MATMULS and len(dtypes := {str(operand.tensor.dtype) for operand in inputs}) > 1:
             raise TypeError(f"a matmul of {' and '.join(sorted(dtypes))}")  # meta kernels allow it
-        if packet.__name__.strip("_") in _SCATTERS:  # as they do this
+        if packet.__name__.strip("_") in _SCATTERS:  # meta kernels allow mixed dtypes here too
             floats = {each.tensor.dtype for each in inputs if each.tensor.is_floating_point() and each.tensor.dim()}
             if len(floats) > 1:
                 raise RuntimeError(f"`{packet.__name__}` of {' and '.join(sorted(map(str, floats)))}")
@@ -275,7 +289,10 @@ class FakeMode(TorchDispatchMode):
         budget.check_bytes(self._bytes)
 
     def _without_running(self, call: Op) -> Any:
-        """Only its shapes are computed. Where it has no rule for them, its result is taken to be like its input."""
+        """Infer the result's shape for an op that may have side effects, without running the op.
+
+        If the op has no meta kernel, its result is taken to be like its first input.
+        """
         if not call.target._schema.returns:
             self._without_values(call, None)
             return None
@@ -285,6 +302,10 @@ class FakeMode(TorchDispatchMode):
             return to_meta(call.inputs[0].tensor)
 
     def _without_values(self, call: Op, inferred: Any) -> Any:
+        """Return the result of an op that is not computed, and mark the values that it writes as unknown.
+
+        A matmul that may be the router's gets random values.
+        """
         if written := [operand.tensor for operand in call.written]:
             self._overwritten.update((storage_of(tensor), tensor) for tensor in written)
             return written[0] if len(written) == 1 else tuple(written)
@@ -292,7 +313,10 @@ class FakeMode(TorchDispatchMode):
         return self._invent(inferred) if is_logits and inferred.numel() <= MAX_KNOWN_FLOATS else inferred
 
     def _infer(self, call: Op) -> Any:
-        """The result on the meta device. Meta kernels are slow, and experts and probes repeat the same calls."""
+        """Return an op's result on the meta device.
+
+        Results are cached, because meta kernels are slow, and experts and probes repeat the same calls.
+        """
         if call.target.overloadpacket in _MASK_INDEXED:
             call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs)
         given = (call.args, {name: value for name, value in call.kwargs.items() if name != "generator"})
@@ -305,7 +329,11 @@ class FakeMode(TorchDispatchMode):
         return map_leaves(_inferred[key], torch.Tensor, to_meta)
 
     def stand_in(self, tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
-        """What goes behind the ghost of a real tensor. Integers keep their values, and vectors get some."""
+        """Make the CPU or meta tensor that backs the fake tensor for a real one.
+
+        Integer tensors keep their values unless they are very large, and floating-point vectors get random values near
+        1. With `keep_values`, small floating-point tensors keep their values too.
+        """
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return torch.empty(0, device="meta")
@@ -322,6 +350,7 @@ class FakeMode(TorchDispatchMode):
         return to_meta(tensor)
 
     def _invent(self, like: torch.Tensor) -> torch.Tensor:
+        """Return a CPU tensor shaped like `like`, of random normal values, or of zeros if it is not floating-point."""
         values = (
             torch.empty_like(like, device="cpu")
             if type(like) is torch.Tensor
@@ -336,9 +365,9 @@ def _run(call: Op, unwrap: Callable[[Argument], torch.Tensor], device: str | Non
     args, kwargs = map_leaves((call.args, call.kwargs), Argument, unwrap)
     if device and (kwargs.get("device") or call.target.overloadpacket in FACTORIES):
         kwargs["device"] = device
-    if call.target.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:  # widens fp16, on a GPU only
+    if call.target.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:  # `half_to_float` needs a GPU
         args = (args[0].float(), args[1], False)
-    if call.target.overloadpacket is aten.histc and not args[0].is_floating_point():  # likewise
+    if call.target.overloadpacket is aten.histc and not args[0].is_floating_point():  # integers need a GPU
         return call.target(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if device == "meta" and "generator" in kwargs:
         kwargs["generator"] = None
@@ -346,7 +375,7 @@ def _run(call: Op, unwrap: Callable[[Argument], torch.Tensor], device: str | Non
 
 
 def _with_generator(call: Op, generator: torch.Generator) -> Op | None:
-    """The same call, drawing from `generator`, if one of the op's overloads takes it."""
+    """Return a copy of a random op's call that draws from `generator`, or None if no overload takes a generator."""
 
     def formals(op: Any) -> list[tuple[str, str]]:
         return [(each.name, str(each.type)) for each in op._schema.arguments if each.name != "generator"]
@@ -369,6 +398,7 @@ def _has_indices(result: Any) -> bool:
 
 
 def _without_masks(indices: list[Argument | None]) -> list[Argument | None]:
+    """Replace each boolean mask among a tensor's indices with the integer indices of its true elements."""
     expanded: list[Argument | None] = []
     for index in indices:
         if index is not None and index.tensor.dtype == torch.bool:

@@ -1,4 +1,4 @@
-"""Which function is a module's own forward."""
+"""Find a module's own forward, behind the wrappers that `rewrite`, transformers, PEFT and accelerate add."""
 
 from __future__ import annotations
 
@@ -13,37 +13,45 @@ STANDS_FOR = "_moe_compiler_stands_for"  # on a module's shallow copy that is an
 FUSED_FIRST = "_moe_compiler_fused_first"  # on a module that had our forward before anything could wrap it
 OUR_IMPLEMENTATION = "moe_compiler"
 
-# transformers' ways to run one set of experts that compute what its loop does, and use no outside kernel.
+# The experts implementations in transformers that compute the same as its loop, and use no outside kernel.
 TRANSFORMERS_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "auto", OUR_IMPLEMENTATION)
 
 
 def mark_as_ours(method: Any) -> Any:
+    """Mark a method as installed by `rewrite`, so that `is_ours` recognises it, and return the method."""
     setattr(method, FUSED_MARK, method)
     return method
 
 
 def is_ours(member: Any) -> bool:
-    """Did `rewrite` install this method? `functools.wraps` copies the mark, but then it names another function."""
+    """Tell whether a class member is a method that `rewrite` installed.
+
+    `functools.wraps` copies the mark to a wrapper, but the copy points to the wrapped function, so it does not count.
+    """
     return isinstance(member, types.FunctionType) and getattr(member, FUSED_MARK, None) is member
 
 
 def unfused(cls: type) -> type:
-    """The class that `rewrite` made this one from, if it did."""
+    """Return the class that `rewrite` directly derived `cls` from, or `cls` itself if `rewrite` did not make it."""
     return vars(cls).get(ORIGINAL_CLASS, cls)
 
 
 def original_class(cls: type) -> type:
-    """The same, even if another library has derived a class from ours since."""
+    """Return the class that a block had before `rewrite`, even if another library has subclassed ours since.
+
+    A class that was never rewritten is returned as it is.
+    """
     return getattr(cls, ORIGINAL_CLASS, cls)
 
 
 def original_forward(cls: type) -> Callable[..., Any]:
+    """Return the `forward` that a class defines or inherits, skipping any that `rewrite` installed."""
     forwards = (vars(base).get("forward") for base in cls.__mro__)
     return next(forward for forward in forwards if forward and not is_ours(forward))
 
 
 def picks_implementation(cls: type) -> bool:
-    """Is the forward transformers' switch on `config._experts_implementation`, wrapped around the loop?"""
+    """Tell whether a class's forward is transformers' wrapper that switches on `config._experts_implementation`."""
     return _is_switch(original_forward(cls))
 
 
@@ -55,13 +63,16 @@ def _is_switch(forward: Any) -> bool:
 
 
 def is_expert_parallel(module: Any) -> bool:
-    """Has transformers wrapped our forward, to send each rank its tokens and hand it its own experts' weights?"""
+    """Tell whether transformers has wrapped the module's fused forward for expert parallelism.
+
+    That wrapper sends each rank its tokens, and hands it its own experts' weights.
+    """
     wrapper = vars(module).get("forward")
     return bool(vars(module).get(FUSED_FIRST)) and getattr(wrapper, "__module__", "").startswith("transformers.")
 
 
 def name_past_adapters(module: Any, name: str) -> str:
-    """The name that one of the module's tensors had before adapters wrapped the layers on the way to it."""
+    """Return the name that one of the module's tensors had before PEFT's LoRA layers added `base_layer` to it."""
     *steps, last = name.split(".")
     kept = []
     for step in steps:
@@ -71,7 +82,7 @@ def name_past_adapters(module: Any, name: str) -> str:
 
 
 def is_adapter(cls: type) -> bool:
-    """Is it PEFT's LoRA layer for a `Linear`, or for a parameter?"""
+    """Tell whether a class is PEFT's LoRA layer for a `Linear` or for a parameter."""
     forward = original_forward(cls) if hasattr(cls, "forward") else None
     name = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", ""))
     return name in (("peft.tuners.lora.layer", "Linear.forward"), ("peft.tuners.lora.layer", "ParamWrapper.forward"))
@@ -82,6 +93,11 @@ def _past_adapter(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def traced_forward(cls: type) -> Callable[..., Any]:
+    """Return the function to trace as a class's forward.
+
+    That is the original forward, without transformers' switch between implementations. For a PEFT LoRA layer, it is a
+    function that only calls the base layer.
+    """
     if is_adapter(cls):
         return _past_adapter
     forward: Any = original_forward(cls)
@@ -91,7 +107,7 @@ def traced_forward(cls: type) -> Callable[..., Any]:
 
 
 def only_moves_inputs(module: Any) -> bool:
-    """Is the instance's `forward` accelerate's wrapper, with a hook that just sends inputs to the module's device?"""
+    """Tell whether a module's `forward` is accelerate's wrapper, with a hook that only moves inputs to its device."""
     hook, inner = getattr(module, "_hf_hook", None), getattr(module, "_old_forward", None)
     return (
         (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")

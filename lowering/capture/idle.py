@@ -1,4 +1,7 @@
-"""Skip calls of experts that got no tokens, once their result is known. With many experts, most calls are such."""
+"""Skip calls of idle experts (those with no tokens) once their result is known.
+
+With many experts, most calls in a trace are idle.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,16 @@ MIN_EXPERTS = 32  # with fewer, every call is recorded
 
 
 class IdleCalls:
-    """A call is skipped only after the same module has been recorded on the same input, and `learn` was told of it."""
+    """A cache of the results of module calls on empty inputs, so that a trace can skip idle experts.
+
+    A call is skipped only if `learn` was given a recorded call of the same module, on the same shape and dtype.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, tuple[torch.Size, torch.dtype, Call]] = {}
 
     def learn(self, call: Call) -> None:
+        """Remember the shape and dtype of a recorded call's result, if it took one empty tensor and returned one."""
         given = call.marker.args if call.marker and not call.marker.kwargs and not call.function else ()
         if len(given) == 1 and isinstance(given[0], Node) and isinstance(call.result, Node):
             rows, result = tensor_of(given[0]), tensor_of(call.result)
@@ -31,7 +38,7 @@ class IdleCalls:
                 self._results[self._identity(call.path), rows.shape, rows.dtype] = result.shape, result.dtype, call
 
     def finished(self, call: Call) -> None:
-        """Told of each call as it returns."""
+        """Handle a module call that has just returned. The recorder calls this hook, which does nothing by default."""
 
     def result(self, path: Path, args: Any, kwargs: Any) -> tuple[torch.Tensor, Call] | None:
         """Return an empty result and the recorded call that it stands for, if this call can be skipped."""
@@ -47,7 +54,10 @@ class IdleCalls:
 
 
 class GuessedIdleCalls(IdleCalls):
-    """For runs that only propose: the experts of a long list are taken to do as the first idle one did."""
+    """A cache of idle calls that assumes all experts of a long list behave like the first idle one.
+
+    That is a guess, so it is only for traces that propose regions and verify nothing.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the analysis does with each function and class that a block's code can reach."""
+"""Decide how the analysis treats each function and class that a block's code can reach."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OWN_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,  # all of the analysis
 )
 
-# Immutable, and with no way to any state.
+# Types whose instances are immutable, and give no access to mutable state.
 VALUES = (
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, slice, frozenset),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo),
@@ -32,6 +32,8 @@ _DESCRIPTORS = (
 
 
 class Treatment(enum.Enum):
+    """How the sandbox handles a function, class or object that the traced code reaches."""
+
     FOLLOW = enum.auto()  # Python code, which runs on stand-ins for all that it can reach
     TRUST = enum.auto()  # it works on its arguments alone, or is a torch op, which is recorded
     ASK = enum.auto()  # it reports some state: the guard asks again on each call
@@ -39,7 +41,7 @@ class Treatment(enum.Enum):
 
 
 def _any_of(names: str) -> re.Pattern[str]:
-    """Matches these Python modules, and all within them."""
+    """Compile a pattern that matches the Python modules in a space-separated list, and all their submodules."""
     return re.compile(rf"({'|'.join(map(re.escape, names.split()))})(\.|$)")
 
 
@@ -67,10 +69,12 @@ _QUESTION = re.compile(r"_?(is|are|has|get)_\w+")
 
 
 def is_user_file(file: str) -> bool:
+    """Tell whether a source file lies outside both torch and this compiler's analysis."""
     return not file.startswith(_OWN_FOLDERS)
 
 
 def is_value(value: object) -> bool:
+    """Tell whether an object is an immutable value, which needs no stand-in in the sandbox."""
     if isinstance(value, enum.Enum):
         return not any(isinstance(each, (types.FunctionType, property)) and not name.startswith("_")
                        for name, each in vars(type(value)).items())  # fmt: skip
@@ -78,7 +82,10 @@ def is_value(value: object) -> bool:
 
 
 def home_of(value: Any) -> str:
-    """The Python module that defines it. A wrapper may copy `__module__`, but cannot copy its globals."""
+    """Return the name of the Python module that defines a function or class, or the class of any other object.
+
+    A function's globals decide, because a wrapper may copy `__module__` but cannot copy those.
+    """
     if isinstance(value, types.FunctionType):
         return value.__globals__.get("__name__") or ""
     if isinstance(value, types.BuiltinFunctionType):
@@ -87,7 +94,10 @@ def home_of(value: Any) -> str:
 
 
 def treatment_of(value: Any) -> Treatment:
-    """For a function, a class, or an object, which is treated like its class."""
+    """Decide whether the sandbox follows, trusts, asks or skips a function or class.
+
+    Any other object is judged by its class.
+    """
     home, name = home_of(value), getattr(value, "__name__", "") if is_routine_or_class(value) else ""
     package = home.partition(".")[0]
     if isinstance(value, (*_OPS, *_DESCRIPTORS)) or value is sys.exit:
@@ -124,7 +134,7 @@ def is_routine_or_class(value: object) -> bool:
 
 
 def is_patched(value: object) -> bool:
-    """Is this member of torch a function of somebody else's?"""
+    """Tell whether a member of torch has been replaced by a callable that is defined outside torch."""
     if isinstance(value, (staticmethod, property)):
         value = value.fget if isinstance(value, property) else value.__func__
     return (
@@ -135,11 +145,14 @@ def is_patched(value: object) -> bool:
 
 
 def is_tracers_wrapper(value: object) -> bool:
-    """While they trace, FX and `torch.export` wrap `Module.__call__` and some of `math`, without changing results."""
+    """Tell whether a function is a wrapper that FX or `torch.export` installs while it traces.
+
+    They wrap `Module.__call__` and some of `math`, without changing the results.
+    """
     return isinstance(value, types.FunctionType) and home_of(value).startswith(("torch.fx.", "torch._export."))
 
 
 def aliases_in_torch(name: str) -> list[tuple[Any, str]]:
-    """Where a function of `torch.nn.functional` may hand its work on to."""
+    """List the (owner, name) pairs in torch that the `torch.nn.functional` function `name` may delegate to."""
     owners = (torch, torch._C._nn, torch.Tensor)
     return [(owner, each) for owner in owners for each in (name, f"{name}_") if hasattr(owner, each)]

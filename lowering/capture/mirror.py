@@ -1,7 +1,7 @@
-"""Stand-ins for classes and their instances.
+"""Mirrors, which are the sandbox's stand-ins for classes and their instances.
 
 A mirror has the members of its class, but does not derive from it, so no registry of subclasses learns of it. `type`,
-`isinstance`, `super` and operators all work on mirrors as Python's own.
+`isinstance`, `super` and operators all work on mirrors as they do on the real classes.
 """
 
 from __future__ import annotations
@@ -39,7 +39,10 @@ _mirrorable: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def can_mirror(cls: Any) -> bool:
-    """Is all of an instance's state in attributes and items that Python code can copy?"""
+    """Tell whether the sandbox can build a stand-in (a mirror) for a class.
+
+    All of an instance's state must lie in attributes and items that Python code can copy.
+    """
     if (known := _mirrorable.get(cls)) is None:
         known = _mirrorable[cls] = _can_mirror(cls)
     return known
@@ -61,16 +64,18 @@ def _is_plain_python(cls: type) -> bool:
 
 
 def real_class(cls: type) -> type:
+    """Return the class that a sandbox mirror stands for, or `cls` itself if it is not a mirror."""
     return vars(cls).get("_moe_compiler_real", cls) if isinstance(cls, _MirrorType) else cls
 
 
 def member_of(cls: type, name: str) -> Any:
-    """What the class or a base defines under the name, leaving out what `rewrite` added."""
+    """Return the member that a class or a base stores under `name`, or `ABSENT`. Skip methods that `rewrite` added."""
     members = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
     return next((member for member in members if not is_ours(member)), ABSENT)
 
 
 def mirror_of(cls: type, sandbox: Sandbox) -> type:
+    """Build the sandbox's stand-in for a class: a new class with the same members, each of which notes its uses."""
     bases: list[type] = []
     for base in cls.__bases__ if cls is not nn.Module and cls not in _NAMESPACES else (cls,):
         if base is nn.Module:
@@ -101,17 +106,20 @@ def _members(cls: type, sandbox: Sandbox) -> Iterator[tuple[str, Any]]:
 
 @dataclass(eq=False)
 class Member:
-    """Makes the stand-in for a method or a class attribute when it is first used, and notes each use."""
+    """A descriptor that stands for a method or class attribute.
+
+    It makes the member's stand-in on first use, and notes each use.
+    """
 
     sandbox: Sandbox
     cls: type
     name: str
 
     def read(self, owner: type) -> Any:
+        """Note a read of this member through the class `owner`, and return the member's stand-in."""
         order = real_class(owner).__mro__
-        for earlier in (
-            order[: order.index(self.cls)] if self.cls in order and owner is not Fake else ()
-        ):  # any may come to override it
+        # Any class that comes earlier in the MRO could later override the member, so the guard must watch it too.
+        for earlier in order[: order.index(self.cls)] if self.cls in order and owner is not Fake else ():
             self.sandbox.note_read((Origin(earlier, earlier.__name__), self.name))
         return self.sandbox.read((Origin(self.cls, self.cls.__name__), self.name), vars(self.cls)[self.name])
 
@@ -121,11 +129,18 @@ class Member:
 
 
 class _DataMember(Member):
+    """A stand-in for a class member that can also be assigned through, such as a property."""
+
     def __set__(self, instance: Any, new: Any) -> None:
         self.read(type(instance)).__set__(instance, new)
 
 
 class _MirrorType(abc.ABCMeta):
+    """The metaclass of mirrors.
+
+    It notes class attributes that are missing or assigned, and answers subclass tests as the real class would.
+    """
+
     _moe_compiler_sandbox: Sandbox
 
     def __getattr__(cls, name: str) -> Any:
@@ -147,6 +162,8 @@ class _MirrorType(abc.ABCMeta):
 
 @dataclass
 class _State:
+    """What a mirror's instance knows about the real object that it stands for."""
+
     sandbox: Sandbox
     path: Path
     unread: dict[str, Any]  # the real attributes that have no stand-in yet
@@ -160,7 +177,10 @@ def _own(instance: Any) -> dict[str, Any]:
 
 
 class _Instance:
-    """The base of all mirrors. An instance that the code itself has made has no state, and is an ordinary object."""
+    """The base class of all mirrors, which notes each attribute that is read, set or deleted on an instance.
+
+    An instance that the traced code has made itself has no `_State`, and is an ordinary object.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         own = _own(self)
@@ -206,7 +226,7 @@ class _Instance:
 
 
 class _Attributes(dict[str, Any]):
-    """An instance's `__dict__`. Looking up a name is a read like any other; all other uses count as an effect."""
+    """A stand-in for an instance's `__dict__`. Looking up one name is a read; any other use is a side effect."""
 
     def __init__(self, instance: Any, state: _State) -> None:
         self._instance, self._state = instance, state
@@ -240,6 +260,8 @@ for _name, _method in vars(dict).items():
 
 
 class _Module(_Instance, nn.Module):
+    """The base class of the mirrors of `nn.Module` classes, which sends each call of a module to the sandbox."""
+
     def __getattr__(self, name: str) -> Any:
         if _STATE in _own(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -252,7 +274,7 @@ class _Module(_Instance, nn.Module):
 
 
 class _Context:
-    """An autograd function's `ctx`, for a forward that no backward will follow."""
+    """A stand-in for an autograd function's `ctx`, for a forward that no backward will follow."""
 
     def __init__(self, count: int) -> None:
         self.needs_input_grad = (False,) * count
@@ -263,6 +285,8 @@ class _Context:
 
 
 class _Function(_Instance):
+    """The base class of the mirrors of autograd functions. `apply` runs only the forward, without gradients."""
+
     @classmethod
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -279,7 +303,7 @@ def _with_base(base: type) -> type:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
+    """Return an object's attributes by name, from both its `__dict__` and its slots."""
     slots = {
         name: member
         for base in type(value).__mro__
@@ -311,7 +335,7 @@ def _resolve(instance: Any, state: _State, name: str) -> None:
 
 
 def written_behind_our_back(instance: Any) -> list[Path]:
-    """The attributes that were set through `object.__setattr__` or `__dict__`."""
+    """List the paths of a mirror instance's attributes that were set through `object.__setattr__` or `__dict__`."""
     own = _own(instance)
     state: _State = own[_STATE]
     names = own.keys() - {_STATE, *state.writers}

@@ -1,4 +1,4 @@
-"""Record the torch calls of one concrete run as an FX graph."""
+"""Record the torch calls of one concrete execution as an FX graph."""
 
 from __future__ import annotations
 
@@ -46,6 +46,11 @@ _AUTOGRAD_EFFECTS = {"register_hook", "register_post_accumulate_grad_hook", "ret
 
 
 class Recorder(TorchFunctionMode, Listener):
+    """A torch function mode that adds a graph node, with its `Facts`, for each torch call of the sandboxed code.
+
+    It is also the sandbox's listener, so it records module calls, attribute assignments and arithmetic on sizes.
+    """
+
     def __init__(self, example: Example, overrides: Mapping[Place, Override], spies: Mapping[Any, Spy]) -> None:
         TorchFunctionMode.__init__(self)
         Listener.__init__(self)
@@ -59,13 +64,13 @@ class Recorder(TorchFunctionMode, Listener):
         self.idle = IdleCalls()
         self.names_writes = False
         self.refusal: Exception | None = None  # the last error that a torch call raised
-        self._errors: list[Effect] = []  # if the run ends well, the code has caught them
+        self._errors: list[Effect] = []  # errors of torch calls; if the trace completes, the code caught them
         self._containers = Containers(self.sandbox.origin_of)
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
         self._visits: Counter[Hashable] = Counter()
-        self._frames: dict[int, FrameType] = {}  # likewise
+        self._frames: dict[int, FrameType] = {}  # holds each frame, so that its id stays its own
         self._grad_enabled = example.grad
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +115,7 @@ class Recorder(TorchFunctionMode, Listener):
             return result
 
     def add_input(self, value: Any) -> Any:
-        """For a tensor, a size or a tuple of sizes."""
+        """Add a placeholder for a tensor, a size or a tuple of sizes, and return the stand-in to pass to the code."""
         with outside():
             node = self._add("placeholder", f"input{len(self.graph.nodes)}")
             if isinstance(value, torch.Tensor):
@@ -119,7 +124,7 @@ class Recorder(TorchFunctionMode, Listener):
             return self._bind(node, value)
 
     def finish(self, result: Any) -> None:
-        """Record the output, and note the effects that only show at the end of the run."""
+        """Record the output, and note the effects that only show at the end of the trace."""
         with outside():
             self._add("output", "output", self._as_arguments(result))
             reason = "it hands on a list or dict that has other uses too, or is of a class of its own"
@@ -127,6 +132,7 @@ class Recorder(TorchFunctionMode, Listener):
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
+        """Return the fake tensor that stands for the real tensor at `path`, such as a parameter or a buffer."""
         with outside():
             blank = torch.empty(0) if torch.nn.parameter.is_lazy(tensor) else tensor
             fake = Fake(self.fakes.stand_in(blank), self.device if tensor.is_meta else tensor.device)
@@ -134,12 +140,14 @@ class Recorder(TorchFunctionMode, Listener):
         return fake
 
     def assign(self, path: Path, value: Any) -> None:
+        """Record that the code sets the attribute at `path` to `value`."""
         with outside():
             facts(self._add("call_function", trace.assignment, value)).path = path
             reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
             self._containers.watch(value, Effect(self.call, reason, current_line()))
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record a call of the module at `path`, or skip it if the module is an idle expert with a known result."""
         if self.observer:
             with outside():
                 self.observer(path, args, kwargs)
@@ -152,6 +160,7 @@ class Recorder(TorchFunctionMode, Listener):
         return result
 
     def call_function(self, function: type, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record a call of a custom autograd function."""
         return self._within(Call(self.call.path, self.call, function=function), forward, args, kwargs)
 
     def _within(self, call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -170,7 +179,10 @@ class Recorder(TorchFunctionMode, Listener):
             self.call = outer
 
     def python_attribute(self, fake: Fake, name: str, is_set: bool) -> Any:
-        """The code sets an attribute of its own on a tensor, or looks for one."""
+        """Record that the code sets a custom Python attribute on a tensor, or looks one up.
+
+        Return the attribute's stand-in if a real tensor has it, and otherwise `ABSENT`.
+        """
         if not is_sandboxed(sys._getframe(2)):
             return ABSENT
         if is_set:
@@ -182,7 +194,7 @@ class Recorder(TorchFunctionMode, Listener):
         return ABSENT
 
     def _query(self, name: str, args: Any, answer: Any) -> Any:
-        """The code asks for a dtype, a device or the like."""
+        """Record that the code asks for a tensor's dtype, device or similar property, and return the answer."""
         if not args or not isinstance(args[0], torch.Tensor):
             return answer
         if name == "requires_grad" and (origin := self.sandbox.origin_of(args[0])):
@@ -193,6 +205,7 @@ class Recorder(TorchFunctionMode, Listener):
         return answer
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply `function` to tracked numbers and record that as a node. Return the result, tracked if not a bool."""
         value = function(*map_leaves(operands, Scalar, lambda scalar: scalar.value))
         with outside():
             node = self._add("call_function", function, *operands)
@@ -200,19 +213,23 @@ class Recorder(TorchFunctionMode, Listener):
         return self._track(node, value)
 
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool:
+        """Record a comparison of tracked numbers as one whose outcome Python has seen, and return the outcome."""
         outcome = self.compute(function, left, right)
         facts(next(iter(reversed(self.graph.nodes)))).escapes = True
         return bool(outcome)
 
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any:
-        """Record that Python takes a number as a plain one. With `is_key`, it looks the number up in a set or dict."""
+        """Record that Python uses a tracked number as a plain one, and return its value.
+
+        With `is_key`, the use is a lookup in a set or dict.
+        """
         with outside():
             node = self._add("call_function", trace.escape, scalar, is_key=is_key)
         facts(node).value, facts(node).escapes = scalar.value, True
         return scalar.value
 
     def _log_dropout(self, result: torch.Tensor, input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> None:
-        """As one op, on any device. ATen may spell it as noise, a division and a product."""
+        """Log a dropout as one op on any device. ATen may decompose it into noise, a division and a product."""
         with outside():
             source, after = self.fakes.operand(input), Argument(self.fakes.operand(result).tensor, None)
             self.fakes.log = [
@@ -220,7 +237,7 @@ class Recorder(TorchFunctionMode, Listener):
             ]
 
     def _check_classes(self, ids: torch.Tensor, classes: Any = -1) -> None:
-        """Under a dispatch mode, `one_hot` skips this check of its own."""
+        """Raise if an id given to `one_hot` is out of range. Under a dispatch mode, `one_hot` skips its own check."""
         with outside():
             values = self.fakes.operand(ids).tensor
             classes = int(self.fakes.operand(classes).values) if isinstance(classes, torch.Tensor) else classes
@@ -232,6 +249,8 @@ class Recorder(TorchFunctionMode, Listener):
         return value if isinstance(value, bool) else (Integer if isinstance(value, int) else Real)(value, node, self)
 
     def _sizes(self, tensor: torch.Tensor, name: str, result: Any, dim: int | None = None) -> Any:
+        """Record a read of a tensor's shape, one size or its element count, and return that as tracked integers."""
+
         def read(method: str, value: int, *args: int) -> Any:
             node = self._add("call_method", method, tensor, *args)
             facts(node).reads = [source for source in node.all_input_nodes if facts(source).ragged]
@@ -244,7 +263,7 @@ class Recorder(TorchFunctionMode, Listener):
             return read("numel", result) if dim is None else read("size", result, dim)
 
     def _convert(self, name: str, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """A tensor's values leave for Python."""
+        """Record a conversion of a tensor's values to Python, as by `item` or `tolist`, and return its result."""
         with outside():
             operand = self.fakes.operand(tensor)
             values = operand.tensor if operand.version is not None else torch.zeros_like(operand.tensor, device="cpu")
@@ -272,6 +291,7 @@ class Recorder(TorchFunctionMode, Listener):
         return self._track(node, value)
 
     def _record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
+        """Add the node for a torch call that has just run, note what it read and wrote, and return its result."""
         ops, self.fakes.log = self.fakes.log, []
         if getattr(function, "__name__", "") == "__get__":
             node = self._add("call_function", getattr, args[0], name)
@@ -288,7 +308,7 @@ class Recorder(TorchFunctionMode, Listener):
         fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
         is_alike = isinstance(result, Fake) and any(t is not None and t.shape == result.backing.shape for t in fixed)
         if is_alike and not any(getattr(op.target, "overloadpacket", None) in _GATHERS for op in ops):
-            about.ragged = False  # as a sum into an accumulator is
+            about.ragged = False  # such as a sum into an accumulator, whose shape is fixed
         about.ragged |= any(op.is_value_shaped for op in ops)
         about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]
 
@@ -357,6 +377,8 @@ class Recorder(TorchFunctionMode, Listener):
         return node
 
     def _as_arguments(self, value: Any) -> Any:
+        """Convert a value to a node's argument, by replacing its tensors and tracked numbers with their nodes."""
+
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, Scalar):
                 return leaf.origin
@@ -384,7 +406,7 @@ class Recorder(TorchFunctionMode, Listener):
         return Opaque(cls.__name__)
 
     def _locate(self) -> tuple[tuple[Frame, ...], tuple[int, ...], SourceLine | None]:
-        """The stack of sandboxed instructions, which invocation each is in, and the user's innermost line."""
+        """Return the stack of sandboxed frames, an id for each frame's invocation, and the user's innermost line."""
         frame: FrameType | None = sys._getframe(2)
         site, invocations, source = [], [], None
         while frame and frame is not self.outermost_frame:
@@ -399,7 +421,10 @@ class Recorder(TorchFunctionMode, Listener):
 
 
 def _span(frame: FrameType) -> Any:
-    """Tells the calls on one line apart. `f_lasti` cannot: it moves when Python specialises an instruction."""
+    """Return the source position of a frame's current instruction, which tells the calls on one line apart.
+
+    `f_lasti` serves only on Python 3.10, since later versions move it when they specialise an instruction.
+    """
     positions = _positions(frame.f_code)
     return positions[frame.f_lasti // 2] if positions else frame.f_lasti
 
@@ -417,7 +442,7 @@ def _tensor_methods() -> dict[Any, str]:
 
 
 def name_of(function: Any) -> str:
-    """Name what a torch function mode is handed: a function, a method or the accessor of a property."""
+    """Return the name of the function, method or property that a torch function mode has been handed."""
     if getattr(function, "__name__", "") in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") or function.__self__.fget.__name__
     return _tensor_methods().get(function) or getattr(function, "overloadpacket", function).__name__

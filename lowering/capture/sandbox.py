@@ -1,7 +1,7 @@
-"""Stand-ins for all that a block's code can reach, made as it is reached, so that a run changes nothing real.
+"""The sandbox, which runs a block's code on stand-ins for all that it can reach, so that nothing real changes.
 
-A function's stand-in has the same code, with stand-ins for its globals and its closure. Each value is known by the path
-that led to it, and each read is noted: those become the guard.
+Stand-ins are made as the code reaches them. A function's stand-in has the same code, with stand-ins for its globals and
+its closure. Each value is known by the path that led to it, and each read is noted: the reads become the guard.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ Spy = Callable[[types.FunctionType, "Sandbox"], Callable[..., Any]]  # gives wha
 
 
 class Listener:
-    """Decides what tensors, calls and assignments become."""
+    """The sandbox's callbacks, which decide what becomes of real tensors, module calls and attribute assignments."""
 
     def __init__(self) -> None:
         self.call = Call((), None)
@@ -54,7 +54,10 @@ class Listener:
 
 
 class Globals(dict[str, Any]):
-    """The globals of a function's stand-in. It holds only what the code has assigned."""
+    """The globals of a sandboxed function, which note each lookup and return a stand-in for the real value.
+
+    The dict itself holds only what the code has assigned.
+    """
 
     def __init__(self, real: dict[str, Any], sandbox: Sandbox) -> None:
         super().__init__(__name__=real.get("__name__"), __builtins__=substitutes.statement_builtins(sandbox, real))
@@ -82,6 +85,7 @@ class Globals(dict[str, Any]):
 
 
 def is_sandboxed(frame: types.FrameType) -> bool:
+    """Tell whether a frame is running the sandbox's stand-in for a function."""
     return type(frame.f_globals) is Globals
 
 
@@ -90,6 +94,8 @@ def is_sandboxed_function(value: Any) -> bool:
 
 
 class _PythonModule(types.ModuleType):
+    """A stand-in for a Python module, which notes each attribute that is read and keeps assignments to itself."""
+
     def __init__(self, real: types.ModuleType, sandbox: Sandbox) -> None:
         super().__init__(real.__name__)
         _own(self)["__stands_for__"] = real, sandbox
@@ -116,6 +122,8 @@ def _own(module: types.ModuleType) -> dict[str, Any]:
 
 
 class Sandbox:
+    """Makes the stand-ins that a block's code runs on, and collects in `seen` what the code reads and changes."""
+
     def __init__(self, listener: Listener, inference: bool, spies: Mapping[Any, Spy] | None = None) -> None:
         self.listener, self.inference, self._spies = listener, inference, spies or {}
         self.seen = Observations()
@@ -126,6 +134,7 @@ class Sandbox:
         self._instances: list[Any] = []
 
     def read(self, path: Path, value: Any) -> Any:
+        """Note that the code reads `value` at `path`, and return the value's stand-in."""
         self.note_read(path)
         return self.of(value, path)
 
@@ -135,16 +144,19 @@ class Sandbox:
         budget.check_time()
 
     def note_effect(self, reason: str) -> None:
+        """Note a side effect that a plan could not repeat, with the user's current line."""
         self.seen.effects.append(Effect(self.listener.call, reason, current_line()))
 
     def note_change(self, path: Path) -> None:
+        """Note, as a side effect, that the code changes the value at `path`."""
         self.note_effect(f"each call changes `{dotted(path)}`")
 
     def origin_of(self, stand_in: Any) -> tuple[Any, Path] | None:
-        """The real value and its path, unless the code has made this one itself."""
+        """Return the real value and the path behind a stand-in, or None if there is none, as for what the code made."""
         return self._origins.get(id(stand_in))
 
     def call_module(self, module: nn.Module, path: Path, args: Any, kwargs: Any) -> Any:
+        """Call the traced forward of a module's stand-in through the listener, without firing any hook."""
         real = self._origins[id(module)][0]
         if "_orig_mod" in real._modules:  # what torch.compile wraps
             return module._orig_mod(*args, **kwargs)  # type: ignore[operator]
@@ -155,10 +167,11 @@ class Sandbox:
         return self.listener.call_module(path, forward, args, kwargs)
 
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the stand-in for a function, and note the function as read."""
         return self.read((Origin(function, getattr(function, "__name__", "")),), function)
 
     def finish(self) -> Observations:
-        """Add what has changed in place since it was first read."""
+        """Return the observations, after adding the paths of all that has changed in place since it was first read."""
         changed = [path for stand_in, before, path in self._snapshots if not _is_same(_contents(stand_in), before)]
         self.seen.changes = changed + [
             path for each in self._instances for path in mirror.written_behind_our_back(each)
@@ -166,6 +179,7 @@ class Sandbox:
         return self.seen
 
     def of(self, value: Any, path: Path = ()) -> Any:
+        """Return the stand-in for a value that was reached by `path`, making it on first use. No read is noted."""
         if id(value) in self._made:
             _, stand_in, first = self._made[id(value)]
             if first != path and not isinstance(value, (type, types.ModuleType)):
@@ -188,6 +202,7 @@ class Sandbox:
         return self._leaf(value, path)
 
     def class_for(self, cls: type) -> type:
+        """Return the mirror that stands for a class, making it on first use."""
         if id(cls) not in self._made:
             self._remember(cls, mirror.mirror_of(cls, self), (Origin(cls, cls.__name__),))
         return self._made[id(cls)][1]
@@ -197,7 +212,10 @@ class Sandbox:
         return stand_in
 
     def _wrapper(self, value: Any, path: Path) -> Any:
-        """The stand-in for what only wraps or binds other things."""
+        """Return the stand-in for an object that only wraps or binds others, such as a method, property or partial.
+
+        Return None for any other object.
+        """
 
         def part(name: str) -> Any:
             return self.of(getattr(value, name), (*path, name))
@@ -226,6 +244,7 @@ class Sandbox:
         return None
 
     def _leaf(self, value: Any, path: Path) -> Any:
+        """Return the stand-in for a NumPy array or a random generator, or for any other value by its `Treatment`."""
         if isinstance(value, numpy.ndarray) and value.dtype != object:
             self._snapshots.append((stand_in := value.copy(), value.tobytes(), path))
             return self._remember(value, stand_in, path)
@@ -242,6 +261,7 @@ class Sandbox:
         return self._remember(value, Skipped(value), path)
 
     def _function(self, function: types.FunctionType, path: Path) -> Any:
+        """Return a copy of a function that has stand-ins for its globals, closure, defaults and attributes."""
         if id(function.__globals__) not in self._globals:
             self._globals[id(function.__globals__)] = Globals(function.__globals__, self)
         real_cells = function.__closure__ or ()
@@ -272,7 +292,7 @@ class Sandbox:
         )
 
     def _object(self, value: Any, path: Path) -> Any:
-        """A container, an object with attributes, or both."""
+        """Return the stand-in for a container, an object with attributes, or an object that is both."""
         base: Any = next((base for base in CONTAINERS if isinstance(value, base)), object)
         if base is not object and base.__len__(value) > MAX_ITEMS:
             self.seen.has_skipped = True
@@ -306,7 +326,10 @@ class Sandbox:
             base.__init__(stand_in, items, *([value.maxlen] if base is collections.deque else []))
 
     def _key(self, key: Any) -> Any:
-        """Of all objects, only classes and modules are commonly keys. The guard compares keys by identity."""
+        """Return the stand-in for a dict key or set item that is a class or a module, and any other key as it is.
+
+        Classes and modules are the only objects that are commonly keys. The guard compares keys by identity.
+        """
         return self.of(key, (Origin(key),)) if isinstance(key, (type, nn.Module)) else key
 
 
@@ -316,7 +339,7 @@ def _compute_and_keep(compute: Callable[[Any], Any], name: str, owner: Any) -> A
 
 
 def current_line() -> SourceLine | None:
-    """The line that the user's code is at."""
+    """Return the innermost line of the user's code that is running in the sandbox, or None."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame and not (is_sandboxed(frame) and is_user_file(frame.f_code.co_filename)):
         frame = frame.f_back

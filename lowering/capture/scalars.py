@@ -16,6 +16,8 @@ import torch
 
 
 class ScalarListener(Protocol):
+    """The interface through which tracked numbers report their uses. `Recorder` implements it."""
+
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any: ...
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any: ...
@@ -23,6 +25,8 @@ class ScalarListener(Protocol):
 
 
 class Scalar:
+    """A tracked number: a value and the graph node that produced it. Each use is reported to the listener."""
+
     def __init__(self, value: float, origin: torch.fx.Node, listener: ScalarListener) -> None:
         self.value, self.origin, self.listener = value, origin, listener
 
@@ -56,12 +60,14 @@ class Scalar:
 
 
 class Integer(Scalar, torch.SymInt):  # type: ignore[misc, unused-ignore]
+    """A tracked integer, such as a size or a count of tokens, whose arithmetic and comparisons are recorded."""
+
     def __index__(self) -> int:
         return int(self)
 
 
 class Real(Scalar, torch.SymFloat):  # type: ignore[misc, unused-ignore]
-    pass
+    """A tracked float, whose arithmetic and comparisons are recorded."""
 
 
 class CountArray(numpy.ndarray):

@@ -1,4 +1,4 @@
-"""Each private hook of torch's shows that it still works, before any analysis relies on it."""
+"""Self-tests that each private torch API still works, before any analysis relies on it."""
 
 from __future__ import annotations
 
@@ -36,13 +36,14 @@ def sample(x):
 
 
 def check() -> None:
+    """Raise `Decline` if a private torch API that the analysis relies on fails its self-test."""
     if reason := failure():
         raise Decline(f"this release of torch has changed what the analysis relies on: {reason}")
 
 
 @functools.cache
 def failure() -> str:
-    """Names the first hook that does not work, or is empty."""
+    """Describe the first private torch API that fails its self-test, or return an empty string if all pass."""
     example = Example.of((torch.empty(3, 4, device="meta"),), (), torch.device("cpu"))
     for name, check in _CHECKS.items():
         try:
@@ -88,9 +89,8 @@ def _shows_hooks(_: Example) -> bool:
     }
     for register in tables:
         getattr(module, register)(print)
-    consulted = (
-        nn.Module._call_impl.__code__.co_names
-    )  # a global hook cannot be tried, since other threads would see it
+    # A global hook cannot be tried, since other threads would see it. So check that module calls name those tables.
+    consulted = nn.Module._call_impl.__code__.co_names
     return all(getattr(module, table) and f"_global{table}" in consulted for table in tables.values())
 
 

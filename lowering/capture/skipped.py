@@ -14,9 +14,10 @@ from moe_compiler.lowering.capture.library import is_value
 
 
 class Skipped(float):
-    """Accepts any use, and does nothing. It only lets a run go on to the experts: no plan is made from its results.
+    """A stand-in for something that the sandbox will not run, which accepts any use and does nothing.
 
-    It is the number 1, since torch's own functions take no other kind of placeholder.
+    It only lets a trace go on to the experts: no plan is made from its results. It is the number 1, since torch's own
+    functions take no other kind of placeholder.
     """
 
     def __new__(cls, original: Any = None) -> Skipped:
@@ -68,4 +69,5 @@ class Skipped(float):
 
 
 def original_of(value: Any) -> Any:
+    """Return the object that a `Skipped` stands for, or any other value as it is."""
     return vars(value)["original"] if isinstance(value, Skipped) else value

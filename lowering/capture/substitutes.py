@@ -1,4 +1,4 @@
-"""What runs in the sandbox in place of some builtins and library functions."""
+"""Substitutes that run in the sandbox in place of some builtins and library functions."""
 
 from __future__ import annotations
 
@@ -49,14 +49,17 @@ def full_name(value: Any) -> str:
 
 
 def is_known(value: Any) -> bool:
-    """Does `for_library` understand this function, whatever its own code does?"""
+    """Tell whether a value is a library function whose meaning is known, so that its code need not be followed.
+
+    These are profiler annotations, einops' functions and torch's activation checkpoint.
+    """
     name = full_name(value)
     names = (*_ANNOTATIONS, *_MARKERS, *_EINOPS, "einops.einops.einsum", "torch.utils.checkpoint.checkpoint")
     return name in names and home_of(value).partition(".")[0] in ("torch", "einops", "contextlib")
 
 
 def for_library(value: Any, sandbox: Sandbox) -> Any:
-    """The substitute for a function, or None."""
+    """Return what the sandbox runs in place of a library function, or None if the function needs no substitute."""
     if not isinstance(value, (types.FunctionType, type)):
         return None
     if is_known(value):
@@ -78,11 +81,12 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
 
 
 def compiled_from(function: Any) -> Any:
-    """What `torch.compile` or `torch.compiler.disable` was given, if it made this function."""
+    """Return the callable behind a wrapper from `torch.compile` or `torch.compiler.disable`, or else a false value."""
     return home_of(function) == "torch._dynamo.eval_frame" and vars(function).get("_torchdynamo_orig_callable")
 
 
 def _as_one_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function through `__torch_function__`, so that the recorder sees it as a single torch call."""
     tensors = tuple(leaves(args, torch.Tensor))
     if not torch.overrides.has_torch_function(tensors):
         return function(*args, **kwargs)
@@ -95,6 +99,8 @@ def _without_checkpoint(sandbox: Sandbox, /, function: Callable[..., Any], *args
 
 
 def uncached(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it looks like an `lru_cache` of itself, but caches nothing."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
@@ -103,7 +109,7 @@ def uncached(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def asking(function: Callable[..., Any], sandbox: Sandbox) -> Callable[..., Any]:
-    """Really call a function that reports some state, and note the answer for the guard."""
+    """Wrap a function that reports some state, so that each call really runs and its answer is noted for the guard."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         if not all(is_value(value) and not isinstance(value, Skipped) for value in (*args, *kwargs.values())):
@@ -122,14 +128,14 @@ def asking(function: Callable[..., Any], sandbox: Sandbox) -> Callable[..., Any]
 
 
 class _Median(random.Random):
-    """Always draws a half, so that a block which skips itself now and then is seen to run."""
+    """A random generator that always draws 0.5, so that a block which is sometimes skipped runs in the trace."""
 
     def random(self) -> float:
         return 0.5
 
 
 def private_generator(value: Any) -> Any:
-    """A random number generator of the same kind as `value`, if it is one."""
+    """Return a new random number generator of the same kind as `value`, or None if `value` is not a generator."""
     if isinstance(value, random.Random):
         return _Median(0)
     if isinstance(value, numpy.random.RandomState):
@@ -140,7 +146,7 @@ def private_generator(value: Any) -> Any:
 
 
 def statement_builtins(sandbox: Sandbox, real_globals: dict[str, Any]) -> dict[str, Any]:
-    """The builtins that `import` and `class` call."""
+    """Return the sandbox's versions of the builtins that `import` and `class` statements call."""
 
     def load(name: str, _: Any = None, __: Any = None, names: Any = (), level: int = 0) -> Any:
         with outside():
@@ -151,7 +157,10 @@ def statement_builtins(sandbox: Sandbox, real_globals: dict[str, Any]) -> dict[s
 
 
 def builtin(name: str, sandbox: Sandbox, frame: types.FrameType) -> Any:
-    """Some builtins would tell a stand-in from what it stands for. `frame` is that of the code which wants one."""
+    """Return the sandbox's version of the builtin `name`, for the code that is running in `frame`.
+
+    Some of the real builtins would tell a stand-in from what it stands for, or lose track of a size.
+    """
     value = vars(builtins)[name]
     if value in (min, max) or (value in (int, float) and _is_only_called(name, frame)):
         return functools.partial(_on_sizes, value)
@@ -167,7 +176,10 @@ def builtin(name: str, sandbox: Sandbox, frame: types.FrameType) -> Any:
 
 
 def _is_only_called(name: str, frame: types.FrameType) -> bool:
-    """Elsewhere it must stay the class, as in `type(size) is int`."""
+    """Tell whether a frame loads the builtin `name` only to call it.
+
+    For any other use, as in `type(size) is int`, the builtin must stay the real class.
+    """
     if sys.version_info >= (3, 11):  # the instruction that loads a global says so
         return bool(frame.f_code.co_code[frame.f_lasti + 1] & 1)
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
@@ -175,7 +187,10 @@ def _is_only_called(name: str, frame: types.FrameType) -> bool:
 
 
 def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Arithmetic on sizes goes into the graph, so that a capacity stays right at any number of tokens."""
+    """Call `min`, `max`, `int` or `float`, and record the call in the graph if it is applied to tracked sizes.
+
+    A capacity that is computed this way then stays right at any number of tokens.
+    """
     if function in (int, float) and len(args) == 1 and not kwargs:
         number = args[0]
         if isinstance(number, Fake) and number.backing.numel() == 1 and number.backing.dtype in _INTEGERS:
@@ -190,7 +205,7 @@ def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _length(value: Any) -> Any:
-    """The builtin would strip a size of its origin."""
+    """Return `len(value)`, as a tracked size for a fake tensor. The builtin would give a plain integer."""
     return value.size(0) if isinstance(value, Fake) and value.backing.dim() else len(value)
 
 
@@ -217,6 +232,8 @@ def _is_instance(sandbox: Sandbox, value: Any, kinds: Any) -> bool:
 
 
 class _TypeBuiltin(type):
+    """The metaclass of the sandbox's `type`, which reports the real class of a fake tensor or a tracked number."""
+
     sandbox: Sandbox
 
     def __call__(cls, *args: Any) -> Any:

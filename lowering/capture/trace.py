@@ -1,4 +1,4 @@
-"""What one recorded run of a module consists of."""
+"""The data structures of a trace, which is one recorded execution of a module."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Call:
 
     @property
     def chain(self) -> Iterator[Call]:
-        """This call and those around it."""
+        """This call and the calls that enclose it, from the innermost outwards."""
         call: Call | None = self
         while call:
             yield call
@@ -38,7 +38,7 @@ class Call:
 
 
 class Frame(NamedTuple):
-    """An instruction of the sandboxed code."""
+    """One frame of the sandboxed code's stack, with the instruction that it is executing."""
 
     code: int  # the id of its code object
     line: int
@@ -47,7 +47,7 @@ class Frame(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Identifies a node in other runs: the stack of instructions that made it, and how often they had run."""
+    """Identifies a node across traces, by the stack of instructions that made it and the number of earlier visits."""
 
     site: tuple[Frame, ...]  # the outermost first
     visit: int
@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Facts:
-    """What is known about a node, beyond its target and arguments."""
+    """What the recorder knows about a graph node, beyond its target and arguments."""
 
     index: int
     call: Call
@@ -63,16 +63,16 @@ class Facts:
     source: SourceLine | None
     autocast: Autocast
     invocations: tuple[int, ...]  # for each frame of the site, which call of its function this was
-    value: Any = None  # the tensor behind the ghost, a number, or a tuple of sizes
+    value: Any = None  # the tensor behind the fake tensor, a number, or a tuple of sizes
     ops: list[Op] = field(default_factory=list)
-    views: list[Op] = field(default_factory=list)  # those that take a part of an axis
+    views: list[Op] = field(default_factory=list)  # its view ops that take only part of an axis
     reads: list[Node] = field(default_factory=list)  # the nodes whose values it uses, in-place writers included
-    writes: list[int] = field(default_factory=list)  # storages
+    writes: list[int] = field(default_factory=list)  # the storages that it changes in place
     path: Path | None = None  # of the parameter or buffer that it is, or the attribute that it sets
     no_grad: bool = False  # the code has switched gradients off
-    with_grad: bool = False  # or on
+    with_grad: bool = False  # the code has switched gradients on
     detaches: bool = False  # its result has no history, as after `detach`, `.data` or `torch.tensor`
-    is_item: bool = False  # of the sequence that another node returned
+    is_item: bool = False  # it is an item of the sequence that another node returned
     escapes: bool = False  # Python saw its value
     ragged: bool = False  # its shape may depend on values
     from_values: bool = False  # a number that came out of a tensor, and not from a size
@@ -80,29 +80,33 @@ class Facts:
 
 
 def facts(node: Node) -> Facts:
+    """Return the `Facts` that the recorder attached to a node."""
     return node.meta["facts"]
 
 
 def tensor_of(node: Node) -> torch.Tensor | None:
+    """Return the CPU or meta tensor that a node produced, or None if its result is not a tensor."""
     value = facts(node).value
     return value if isinstance(value, torch.Tensor) else None
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """Stands among a node's arguments for an object that a graph cannot hold."""
+    """A placeholder, among a node's arguments, for an object that a graph cannot hold."""
 
     class_name: str
 
 
 class Read(NamedTuple):
+    """One read of the value at `path` by the traced code, during the call `by`."""
+
     path: Path
     by: Call
-    written_by: Call | None  # if the run had set the attribute before
+    written_by: Call | None  # the call that set the attribute earlier in this trace, if any
 
 
 class Effect(NamedTuple):
-    """Something that the code did, and that a plan could not repeat."""
+    """A side effect of the traced code that a plan could not repeat."""
 
     by: Call
     reason: str
@@ -121,23 +125,26 @@ class Question(NamedTuple):
 
 @dataclass
 class Observations:
-    """What the Python code of a run did, other than calling torch."""
+    """What the Python code did during a trace, other than calling torch."""
 
     reads: dict[Read, SourceLine | None] = field(default_factory=dict)
     effects: list[Effect] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     changes: list[Path] = field(default_factory=list)  # containers and objects that it changed in place
-    aliases: dict[Path, Path] = field(default_factory=dict)  # a second way to an object, and the first
+    aliases: dict[Path, Path] = field(default_factory=dict)  # from a later path to an object, to its first path
     functions: dict[int, FunctionType] = field(default_factory=dict)  # those that it reached, by their code's id
     checkpoints: list[Call] = field(default_factory=list)  # the calls that use activation checkpointing
-    has_skipped: bool = False
+    has_skipped: bool = False  # it reached something that the sandbox does not run
 
     def asks(self, function: Callable[..., Any]) -> bool:
+        """Tell whether the traced code called `function` to query some state."""
         return any(question.function is function for question in self.questions)
 
 
 @dataclass
 class Trace:
+    """One recorded execution of a module: its FX graph, its module calls, and what its Python code read and did."""
+
     graph: Graph
     root: Call
     calls: list[Call]

@@ -1,6 +1,6 @@
-"""Find the statements that hold a block's expert loop, so that they alone are replaced.
+"""Find the statements that hold a block's expert loop (the loop site), so that they alone are replaced.
 
-One run of the whole forward shows where the experts' work is done. That is only a guess: the statements are then
+One trace of the whole forward shows where the experts' work is done. That is only a guess: the statements are then
 analysed as a function of their own, and nothing is assumed of the code around them.
 """
 
@@ -40,11 +40,13 @@ from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
 from moe_compiler.lowering.paths import Item
 from moe_compiler.lowering.plan.block import Plan, distinctive
 
-MAX_GUESSES = 2  # of the region in the whole forward
+MAX_GUESSES = 2  # how many of the likeliest regions in the whole forward's trace are tried
 
 
 @dataclass(frozen=True)
 class Located:
+    """A block's loop site, with the plan that can replace it."""
+
     site: Site
     plan: Plan
     depends_on_modes: bool  # the forward asks whether it is training, or whether gradients are on
@@ -53,9 +55,10 @@ class Located:
 def locate(
     module: nn.Module, example: Example, plan_for: Callable[[Site], Plan], extent: Extent, owns_weights: bool
 ) -> Located:
-    """Try runs of statements, from the shortest to the whole forward, until `plan_for` accepts one.
+    """Find a block's loop site, by trying spans of statements from the shortest to the whole forward.
 
-    With `owns_weights`, a run also holds all other code that touches the experts' weights, since they will be gone.
+    Return the first site that `plan_for` accepts, with its plan, or else raise the most informative decline. With
+    `owns_weights`, a site also holds all other code that touches the experts' weights, since they will be removed.
     """
     with declining(Unexamined):
         whole = whole_forward(module, example)
@@ -72,7 +75,7 @@ def locate(
             with declining(Unexamined):
                 proposals = _proposals(module, sample, trace, extent)
             searches = (SiteSearch(module, example, candidate, owns_weights) for candidate in _guesses(proposals))
-            found = _first_with_plan(searches, [whole] * bool(proposals.candidates), plan_for, proposals.failures)
+            found = _first_with_plan(searches, [whole] if proposals.candidates else [], plan_for, proposals.failures)
             return Located(*found, depends_on_modes)
         except OverBudget:
             raise
@@ -91,7 +94,7 @@ def locate(
 def _with_own_tokens(
     module: nn.Module, example: Example, sample: Example, trace: Trace
 ) -> Iterator[tuple[Example, Candidate]]:
-    """Guesses for a loop whose rows are not the block's tokens, each with the call in which it was seen."""
+    """Yield candidate regions for a loop whose rows are not the block's tokens, each with the call that showed it."""
     if not (families := set(expert_projections(module, Dataflow(trace)).values())):
         return
     for rows in [count for count in routed_counts(trace, families) if count != sample.tokens][:MAX_GUESSES]:
@@ -99,8 +102,8 @@ def _with_own_tokens(
             facts(node).ragged &= not columns(node, rows)
         with suppress(NoExperts):
             yield from ((sample, each) for each in _guesses(propose(module, trace, (rows,), is_replaced=False)))
-    # Slabs are the last resort, since they leave the dispatch and the combine to the block's own code. The example
-    # gets a turn too: resizing it may have taken the experts' axis for one of tokens.
+    # Capacity buffers are the last resort, since they leave the dispatch and the combine to the block's own code. The
+    # original example is tried too: resizing it may have mistaken the experts' axis for a token axis.
     for call in dict.fromkeys([sample, example]):
         with suppress(NoExperts):
             proposals = propose_capacity_buffers(
@@ -112,7 +115,10 @@ def _with_own_tokens(
 def _first_with_plan(
     searches: Iterable[SiteSearch], last: list[Site], plan_for: Callable[[Site], Plan], other_failures: list[Decline]
 ) -> tuple[Site, Plan]:
-    """Raises the decline that says most."""
+    """Return the first site that `plan_for` accepts, with its plan, trying the searches' sites and then `last`.
+
+    If there is none, raise the most informative decline.
+    """
     failures, tried = list[Decline](), set[Any]()
 
     def sites() -> Iterator[Site]:
@@ -137,7 +143,11 @@ def _first_with_plan(
 
 
 def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent) -> Proposals:
-    """Ids that are filled in item by item have no node of their own, so such code is recorded once more."""
+    """Propose regions that may be the expert loop in a trace of the whole forward.
+
+    Ids that are filled in item by item have no node of their own. If such code gives no candidate, it is traced again
+    with a node for each assignment.
+    """
     assigned = (node.all_input_nodes[0] for node in trace.graph.nodes if node.target is operator.setitem)
     if any(not is_float(node) for node in assigned):
         with suppress(NoExperts):
@@ -148,7 +158,7 @@ def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent)
 
 
 def _guesses(proposals: Proposals) -> Iterator[Candidate]:
-    """The likeliest, and then the first of each other form."""
+    """Yield the likeliest candidate regions, and then the first candidate for each other form of routing."""
     yield from proposals.candidates[:MAX_GUESSES]
     firsts: dict[Any, Candidate] = {}
     for candidate in [*proposals.candidates, *proposals.rarer()]:
@@ -158,7 +168,10 @@ def _guesses(proposals: Proposals) -> Iterator[Candidate]:
 
 
 def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decline | None]:
-    """A call at a telling size, and its trace. If only that size fails: the example, its trace, and the error."""
+    """Trace the module at a token count that no other size is likely to equal. Return (that call, its trace, None).
+
+    If the module fails only at that size, return the original example, its trace and the decline.
+    """
     sample = distinctive(module, example)
     try:
         return sample, capture(module, sample), None
@@ -168,7 +181,7 @@ def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decli
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:
-    """Does this very call run experts, without getting to any of the sites?"""
+    """Tell whether the example's call runs any expert matmul outside all of the given loop sites."""
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
         trace = capture(module, example)
         nodes = expert_projections(module, Dataflow(trace))

@@ -1,4 +1,4 @@
-"""Find out what a run of statements is given, and how that grows with the number of tokens."""
+"""Find out which values a loop site receives, and how their sizes scale with the number of tokens."""
 
 from __future__ import annotations
 
@@ -39,11 +39,14 @@ _PRIMES = (3, 7, 2, 5, 11, 13, 17, 19)
 
 
 class _Reached(BaseException):
-    """Ends a run early. The user's `except Exception` does not catch it."""
+    """Ends a trace early, once it reaches the watched point. The user's `except Exception` does not catch it."""
 
 
 class Arguments:
-    """The values at one point of a function, in two runs of its block at different sizes."""
+    """The values at one point of a function, taken from two executions of its block at different sizes.
+
+    Comparing the two shows how each value scales with the token axes.
+    """
 
     def __init__(self, module: nn.Module, example: Example, function: types.FunctionType, watch: Watch) -> None:
         rank = len(example.counts)
@@ -57,13 +60,21 @@ class Arguments:
 
     @property
     def keys(self) -> list[Key]:
+        """The variable names or argument positions that have a value in both executions."""
         return [key for key in self._values[0] if key in self._values[1]]
 
     def unfit(self, keys: Iterable[Key]) -> list[Key]:
-        """Those that no example can stand for: objects that the code has made, and values that follow the routing."""
+        """Return the keys whose values no example can stand for.
+
+        These are objects that the code has made, and values that depend on the routing.
+        """
         return [key for key in keys if self._growth(key) is None]
 
     def example(self, keys: list[Key], keywords: tuple[str, ...], function: Callable[..., Any], hidden: int) -> Example:
+        """Build an example call of `function` on the values of `keys`.
+
+        The tokens are taken to be a floating-point tensor that scales with them, by preference one of width `hidden`.
+        """
         values = tuple(self._values[0][key] for key in keys)
         growth = tuple(self._growth(key) or () for key in keys)
         rows = [
@@ -77,17 +88,19 @@ class Arguments:
         return replace(example, function=function)
 
     def _growth(self, key: Key) -> Growth | None:
+        """Return the token axes that each size of a value scales with, or None if no example can stand for it."""
         first, second = (values[key] for values in self._values)
         if first is _UNFIT or type(first) is not type(second) or len(sizes_of(first)) != len(sizes_of(second)):
             return None
         if type(first) in (int, float) and first == second and self._sources[0].get(key) != self._sources[1].get(key):
-            return None  # it follows the sizes, and is the same at these two by chance, as a least capacity is
+            return None  # it depends on the sizes, and is equal at these two by chance, like a minimum capacity
         if not sizes_of(first):
             return () if first is second or isinstance(first, torch.Tensor) or first == second else None
         growth = [self._axes(*pair) for pair in zip(sizes_of(first), sizes_of(second), strict=True)]
         return None if None in growth else tuple(growth) if any(growth) else ()  # type: ignore[arg-type]
 
     def _axes(self, first: int, second: int) -> Axes | None:
+        """Find the token axes that explain a size which was `first` in one execution and `second` in the other."""
         rank = len(self._examples[0].counts)
         for axes in itertools.chain(*(itertools.combinations(range(rank), size) for size in range(rank + 1))):
             products = [math.prod(example.counts[axis] for axis in axes) for example in self._examples]
@@ -97,9 +110,10 @@ class Arguments:
 
 
 class OwnTokenArguments(Arguments):
-    """For a loop whose rows are not the block's tokens: some of them, more of them, or slabs.
+    """The values at the start of a loop whose rows are not the block's tokens.
 
-    Their number need not follow the block's sizes, so one run is made, and the sizes that equal it are taken to grow.
+    The rows may be some of the tokens, more than them, or capacity buffers. Their number need not follow the block's
+    sizes, so the block is executed once, and the sizes that equal that number are taken to scale with it.
     """
 
     def __init__(
@@ -127,7 +141,11 @@ class OwnTokenArguments(Arguments):
 
 
 def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
-    """Any batch, and the slabs' length. The experts' axis counts only if it has rows too."""
+    """Choose which axes of the capacity buffers count as token axes, and return their sizes by axis.
+
+    They are the buffers' length, and a batch axis if there is one. The experts' axis counts only if it holds several
+    rows for each expert.
+    """
     counts = sizes | {axis: sizes[axis] // experts}
     *others, last = [each for each in counts if each != axis or counts[axis] > 1] or [axis]
     return {each: counts[each] for each in [*[each for each in others if counts[each] > 1][:1], last]}
@@ -136,7 +154,11 @@ def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) 
 def _values_at(
     module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, follows_values: bool = False
 ) -> tuple[dict[Key, Any], dict[Key, list[Any]]]:
-    """With the sizes that each number was computed from. With `follows_values`, those may depend on the data."""
+    """Execute the block up to the watched point of `function`, and return the values there.
+
+    Also return, for each number, the sizes that it was computed from. With `follows_values`, numbers that depend on the
+    data are accepted too.
+    """
     found: dict[Key, Any] = {}
     sources: dict[Key, list[Any]] = {}
 
@@ -161,7 +183,10 @@ def _values_at(
 
 
 def _sizes_behind(number: Node) -> list[Any]:
-    """Only rounding and clamping can hide a change of them."""
+    """List the values in the arithmetic that produced a number, if it rounds or clamps, and else nothing.
+
+    Only rounding and clamping can keep a number the same while the sizes behind it change.
+    """
     sources = arithmetic_behind(number)
 
     def hides(node: Node) -> bool:
@@ -174,7 +199,7 @@ def _sizes_behind(number: Node) -> list[Any]:
 
 
 def _unwrapped(value: Any, sandbox: Sandbox, device: torch.device) -> Any:
-    """What goes into an example for a value in the sandbox."""
+    """Convert a value in the sandbox to what an `Example` holds for it, or to `_UNFIT` if an example cannot hold it."""
     if origin := sandbox.origin_of(value):
         is_stored_elsewhere = isinstance(value, (Fake, Skipped))
         return Held(origin[1]) if is_in_block(origin[1]) else _UNFIT if is_stored_elsewhere else origin[0]

@@ -1,4 +1,4 @@
-"""Which variables a list of statements may read before it assigns them. In doubt, a variable counts as read."""
+"""Liveness analysis: which variables some statements may read before assigning them. In doubt, one counts as read."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 def live_before(statements: Sequence[ast.stmt], live_after: set[str]) -> set[str]:
+    """Return the variables that are live before the statements, given those that are live after them."""
     live = live_after
     for statement in reversed(statements):
         live = _live_before(statement, live)
@@ -38,6 +39,7 @@ def _live_before(statement: ast.stmt, live: set[str]) -> set[str]:
 
 
 def read_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """Collect the names that the nodes may read, except for comprehensions' targets and inner functions' parameters."""
     names: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
@@ -56,7 +58,7 @@ def read_in(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def assigned_in(nodes: Iterable[ast.AST]) -> set[str]:
-    """All that they may bind in the function's own scope."""
+    """Collect the names that the nodes may bind in the enclosing function's own scope."""
     names: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -78,7 +80,7 @@ def assigned_by_closures(tree: ast.AST) -> set[str]:
 
 
 def read_later(nodes: Iterable[ast.AST]) -> set[str]:
-    """What the functions and generators among them read: they may run at any later time."""
+    """Collect the names that inner functions and generators within the nodes read. Those may run at any later time."""
     deferred = (
         inner for node in nodes for inner in ast.walk(node) if isinstance(inner, (*_FUNCTIONS, ast.GeneratorExp))
     )

@@ -1,4 +1,4 @@
-"""The runs of statements that could hold a region, and the way to them from the block's forward."""
+"""Search for loop sites: the statements that could hold a traced expert loop (region), and the calls to them."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from moe_compiler.lowering.outline.statements import Position, Statements, as_fu
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Code that a plan may replace, and the way to it from the block's forward."""
+    """A loop site: code that a plan may replace, and the calls that lead to it from the block's forward."""
 
     function: types.FunctionType
     code: types.CodeType  # the function's, when it was analysed
@@ -44,17 +44,19 @@ class Site:
     outputs: tuple[str, ...]
     example: Example  # a call of the statements, as a function of the inputs
     method: str = "forward"  # the block's method that leads there
-    calls: tuple[tuple[types.FunctionType, Position], ...] = ()  # and the calls from there on, by where they end
+    calls: tuple[tuple[types.FunctionType, Position], ...] = ()  # each further call: its caller, and where it ends
     usual: Provenance = field(default_factory=Provenance)  # what the code before it was seen to do to the ids
     leaves_weights_in_use: bool = False  # other code of the block touches the experts' weights
-    takes_capacity_buffers: bool = False  # the code before it has put each expert's tokens into a slab
+    takes_capacity_buffers: bool = False  # the code before it has put each expert's tokens into a capacity buffer
 
     @property
     def key(self) -> tuple[Any, ...]:
+        """A value that is equal for sites with the same statements and inputs."""
         return self.function, self.code, self.statements, self.inputs
 
 
 def holds(site: Site, frame: Frame) -> bool:
+    """Tell whether a recorded frame was executing one of the loop site's statements."""
     if frame.code != id(site.code):
         return False
     if site.statements is None or (source := source_of(site.function)) is None:
@@ -64,6 +66,7 @@ def holds(site: Site, frame: Frame) -> bool:
 
 
 def whole_forward(module: nn.Module, example: Example) -> Site:
+    """Return the loop site that covers all of a module's forward."""
     cls = type(module)
     call = replace(
         example,
@@ -77,7 +80,7 @@ def whole_forward(module: nn.Module, example: Example) -> Site:
 
 
 class SiteSearch:
-    """The sites that could hold one candidate's region."""
+    """A search for the loop sites that could hold one candidate's traced expert loop (region)."""
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class SiteSearch:
         self.weight_users = _weight_users(region)
         self.work = _work(region)
         self.essential = [*matmuls, region.out, *(self.weight_users if owns_weights else ())]
-        if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only the ops that make them tell so
+        if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only their makers show them to be ids
             self.essential += region.edges.ids
         if Extent.ROUTER in candidate.extent:
             self.essential += find_router(region).nodes
@@ -102,7 +105,11 @@ class SiteSearch:
             self.essential += self.work
 
     def sites(self, last_was_impure: Callable[[], bool]) -> Iterator[Site]:
-        """First in the innermost function that does all of the experts' work, and last with the choice of experts."""
+        """Yield the possible loop sites, starting in the innermost function that does all of the experts' work.
+
+        Sites that also include the choice of experts come last. `last_was_impure` tells whether the previous site was
+        declined as `Impure`, in which case shorter spans of the same function are tried.
+        """
         with_choice = [] if self.takes_capacity_buffers else [[*self.essential, origin_of(self.region.ids)]]
         for essential in (self.essential, *with_choice):
             stacks = [_stack(node) for node in essential]
@@ -115,7 +122,10 @@ class SiteSearch:
                         yield from self._sites_in(stacks[0], level, essential, way, last_was_impure)
 
     def _way_to(self, stack: list[tuple[Frame, int]], level: int) -> dict[str, Any] | None:
-        """The innermost method that was looked up on the block, and the calls from there to the frame at `level`."""
+        """Return the `Site` fields that say how the frame at `level` is reached, or None if a call cannot be followed.
+
+        They are the innermost method that was looked up on the block, and the calls from that method to the frame.
+        """
         functions, calls = self.trace.seen.functions, list[tuple[types.FunctionType, Position]]()
         looked_up: list[Any] = [read.path[1] for read in self.trace.seen.reads if read.path[:1] == ("__dict__",)]
         methods = {
@@ -141,6 +151,11 @@ class SiteSearch:
         way: dict[str, Any],
         last_was_impure: Callable[[], bool],
     ) -> Iterator[Site]:
+        """Yield the loop sites in the function at `level` of the stack that cover the `essential` nodes.
+
+        The first also covers the loop's preparatory work. Those that start later follow only if it was declined as
+        impure.
+        """
         function, invocation = self.trace.seen.functions[stack[level][0].code], stack[level][1]
         source = source_of(function)
 
@@ -181,7 +196,10 @@ class SiteSearch:
                 yield finished(site, start_of(body[part.start]), end_of(body[part][-1]))
 
     def _site(self, function: types.FunctionType, source: Syntax, run: Statements) -> Site | None:
-        """The run, made longer until it includes the making of each value that it could not be given."""
+        """Build the loop site for some statements, or return None if that is impossible.
+
+        The span is extended backwards until it includes the assignment of each value that cannot be passed in.
+        """
         while True:
             arguments = self._arguments(function, _stopping(source, run))
             reads, outputs = run.variables(source)
@@ -210,6 +228,7 @@ class SiteSearch:
         return Arguments(self.module, self.example, function, watch)
 
     def _whole(self, function: types.FunctionType) -> Site:
+        """Build the loop site that covers all of a function, for a lambda or a function without usable source."""
         names = parameter_names(function)
 
         def watch(_: Any, report: Callable[..., None]) -> Callable[..., Any]:
@@ -240,13 +259,13 @@ def _stopping(source: Syntax, run: Statements) -> Callable[..., Any]:
 
 
 def _is_method(module: nn.Module, step: Any) -> bool:
-    """Is it one that a subclass of the module's original class can override?"""
+    """Tell whether a path's step names a method that a subclass of the module's original class can override."""
     member = member_of(type(module), str(step.key))
     return isinstance(member, types.FunctionType) and member is member_of(original_class(type(module)), str(step.key))
 
 
 def _stack(node: Node) -> list[tuple[Frame, int]]:
-    """The node's frames and their invocations, down to the call of any child module."""
+    """Return a node's frames with their invocation ids, outermost first, down to the call of any child module."""
     about = facts(node)
     outermost = [call.marker for call in about.call.chain if call.marker][-1:]
     depth = len(facts(outermost[0]).place.site) if outermost else None
@@ -259,7 +278,10 @@ def _position(frame: Frame) -> Position:
 
 
 def _call_at(source: Syntax, frame: Frame, callee: str) -> Position | None:
-    """Where the call that the frame is making ends. Python 3.10 knows only its line, so there its name decides."""
+    """Return the source position at which the frame's current call ends, or None if no single call can be followed.
+
+    Python 3.10 records only the line, so there the callee's name decides between several calls.
+    """
     calls = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call)]
     if _position(frame)[1] >= 0:
         found = [call for call in calls if end_of(call) == (frame.span[1], frame.span[3])]
@@ -270,7 +292,10 @@ def _call_at(source: Syntax, frame: Frame, callee: str) -> Position | None:
 
 
 def _work(region: Region) -> list[Node]:
-    """The region's nodes and those that shape its edges. Arithmetic on sizes is left out: it can be passed in."""
+    """List the nodes that a loop site should cover: the region's own, and those that shape its inputs and output.
+
+    Arithmetic on sizes is left out, since its results can be passed in.
+    """
     work = [
         node
         for node in region.nodes
@@ -280,9 +305,8 @@ def _work(region: Region) -> list[Node]:
     for edge in replace(region.edges, base=None):
         views = {read for node in work for read in facts(node).reads if is_alias(read, edge)}
         work += sorted(views - set(work), key=lambda node: facts(node).index)[1:]  # they would pass for separate inputs
-    if (
-        region.dense and region.weights and region.layout.form is not Form.GATES
-    ):  # the gates are zero for the other experts only by how they are made
+    # Only the ops that build dense routing weights show that they are zero for the experts that were not chosen.
+    if region.dense and region.weights and region.layout.form is not Form.GATES:
         flow = Dataflow(region.trace)
         storage = storage_of(tensor(region.weights))
         ends = [region.weights, *(node for node in flow.nodes if storage in facts(node).writes)]
@@ -293,6 +317,7 @@ def _work(region: Region) -> list[Node]:
 
 
 def _weight_users(region: Region) -> list[Node]:
+    """List the nodes of the whole trace that use a parameter or buffer which the region reads."""
     stored = {node for node in region.nodes if node.target is targets.stored_tensor}
     return [node for node in region.trace.graph.nodes if stored.intersection(node.all_input_nodes)]
 
@@ -302,6 +327,6 @@ def _is_factory(node: Node) -> bool:
 
 
 def _only_copies(node: Node) -> bool:
-    """Does it leave any ids as they were?"""
+    """Tell whether a node cannot alter expert ids: it only views, copies or casts, or its result is floating-point."""
     is_copy = all(getattr(op.target, "overloadpacket", None) in (aten._to_copy, aten.clone) for op in facts(node).ops)
     return is_copy or ((value := tensor_of(node)) is not None and value.is_floating_point())

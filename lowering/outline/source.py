@@ -1,4 +1,4 @@
-"""A function's syntax tree, and new functions made from changed copies of it."""
+"""Recover a function's syntax tree, and make new functions from edited copies of it."""
 
 from __future__ import annotations
 import __future__
@@ -25,21 +25,25 @@ _SEES_ITS_LOCALS = {"locals", "vars", "eval", "exec", "dir"}
 
 @dataclass(frozen=True)
 class Syntax:
-    """Source text that compiles to exactly the code that a function has."""
+    """The syntax tree of a function's source, which compiles to exactly the code that the function has."""
 
     code: types.CodeType
     module: ast.Module  # cut down to the statement that holds the function
 
     @property
     def tree(self) -> Tree:
-        """Not to be changed."""
+        """The node that defines the function. It is cached and shared, so change it only in an `editable` copy."""
         return _definitions(self.module, self.code)[0]
 
     def editable(self) -> Syntax:
+        """Return a deep copy whose tree may be changed."""
         return Syntax(self.code, copy.deepcopy(self.module))
 
     def compiled(self) -> types.CodeType:
-        """The function's code, as the tree is now. It keeps the file's name and line numbers, for tracebacks."""
+        """Compile the tree as it is now, and return the function's code object.
+
+        The code keeps the file's name and line numbers, for tracebacks.
+        """
         flags, wanted = self.code.co_flags & _FUTURE_FLAGS & ~inspect.CO_NESTED, self.code
         whole = compile(ast.fix_missing_locations(self.module), wanted.co_filename, "exec", flags, dont_inherit=True)
         name = getattr(self.tree, "name", "<lambda>")
@@ -48,7 +52,11 @@ class Syntax:
 
 
 def source_of(function: types.FunctionType) -> Syntax | None:
-    """None if there is no source, as in a REPL, or if the file or the code has changed since the import."""
+    """Return the syntax tree of a function, or None if it has no usable source.
+
+    There is none in a REPL, or if the file or the code has changed since the import. Generators, coroutines and
+    functions that can see their own locals, as through `locals` or `eval`, give None too.
+    """
     code = function.__code__
     if code.co_flags & _SUSPENDS or _SEES_ITS_LOCALS.intersection(code.co_names):
         return None
@@ -57,7 +65,10 @@ def source_of(function: types.FunctionType) -> Syntax | None:
 
 @functools.lru_cache(maxsize=256)
 def _source_of(code: types.CodeType, text: str, file: str) -> Syntax | None:
-    """`file` is in the key because code objects from different files can be equal."""
+    """Find a function in a file's text, and return its syntax if that compiles to exactly `code`.
+
+    `file` is only part of the cache's key, because code objects from different files can be equal.
+    """
     try:
         module = _parsed(text)
     except (SyntaxError, ValueError):
@@ -119,7 +130,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def with_code(function: types.FunctionType, code: types.CodeType, **keyword_defaults: Any) -> types.FunctionType:
-    """A function with other code, and with this one's own globals, closure and defaults."""
+    """Return a copy of a function that runs `code`, with the original's globals, closure and defaults."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)
     new = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure or None)

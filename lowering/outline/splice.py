@@ -1,4 +1,4 @@
-"""Make the twin of a function: the same statements, with a switch around each run that a plan may replace.
+"""Patch a function: copy it, with a switch around each loop site that a plan may replace. A switch looks like this:
 
     try:
         _moe_result = (rows, ids, weights)
@@ -13,7 +13,7 @@
     else:
         _moe_result, out = _moe_result[0]
 
-A call that leads to such a function becomes `_moe_follow(_moe_block, callee, ...)`, which picks the callee's twin.
+A call that leads to such a function becomes `_moe_follow(_moe_block, callee, ...)`, which picks the patched callee.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ from moe_compiler.lowering.outline.statements import Position, Statements, end_o
 
 
 class Switch(NamedTuple):
+    """A loop site to put a switch around: its statements, and the variables that go in and come out."""
+
     statements: Statements
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -43,9 +45,10 @@ def patch_function(
     enter: Callable[..., Any],
     follow: Callable[..., Any],
 ) -> types.FunctionType:
-    """It takes one more keyword, `_moe_block`. `calls` are where the calls end that are to be followed.
+    """Return a copy of a function that calls `enter` at each loop site, and skips the site if that gives a result.
 
-    Raises `LookupError` if two runs overlap, and neither holds the other.
+    The copy takes one more keyword, `_moe_block`. `calls` are the end positions of the calls that are to go through
+    `follow`. Raises `LookupError` if two loop sites overlap, and neither holds the other.
     """
     source = source.editable()
     tree: Any = source.tree
@@ -71,7 +74,7 @@ def _without_super(callee: ast.expr, function: ast.FunctionDef) -> ast.expr:
 
 
 def inherited(cls: type, instance: Any, name: str) -> Any:
-    """The same as `getattr(super(cls, instance), name)`."""
+    """Return the equivalent of `getattr(super(cls, instance), name)`, in a form that Dynamo can inspect."""
     is_past = False
     for base in type(instance).__mro__:
         if is_past and name in base.__dict__:
@@ -99,7 +102,7 @@ def _switch(switch: Switch, handle: str, original: list[ast.stmt]) -> list[ast.s
 def stopping_at(
     function: types.FunctionType, source: Syntax, statements: Statements, report: Callable[[dict[str, Any]], Any]
 ) -> types.FunctionType:
-    """A copy that hands its variables to `report` when it reaches the statements."""
+    """Return a copy of a function that passes its local variables to `report` when it reaches the statements."""
     source = source.editable()
     body, part = statements.find(source.tree)
     body[part.start : part.start] = parse("_moe_report(_moe_locals())", body[part.start])

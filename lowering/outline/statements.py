@@ -1,4 +1,4 @@
-"""A run of statements in one function, and that run as a function of its own."""
+"""Spans of statements in a function: finding them, their inputs and outputs, and making a function of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from moe_compiler.lowering.outline.liveness import assigned_by_closures, assigne
 from moe_compiler.lowering.outline.source import Syntax, with_code
 
 Position = tuple[int, int]  # a line and a column
-_CONTAINERS = (ast.If, ast.With, ast.Try)  # a run may lie inside these, since they execute it at most once
+_CONTAINERS = (ast.If, ast.With, ast.Try)  # a loop site may lie inside these, since they execute it at most once
 
 
 def start_of(node: Any) -> Position:
@@ -25,13 +25,16 @@ def end_of(node: Any) -> Position:
 
 @dataclass(frozen=True)
 class Statements:
-    """Neighbours in one body of a function, named by where the first one and the last one start."""
+    """A span of consecutive statements in one body of a function, named by where the first and the last one start."""
 
     first: Position
     last: Position
 
     def find(self, tree: Any) -> tuple[list[ast.stmt], slice]:
-        """The body that holds them, and their part of it. Raises `LookupError` if they are no longer neighbours."""
+        """Return the list of statements in `tree` that holds the span, and the span's slice of that list.
+
+        Raises `LookupError` if the first and last statements are no longer in one body.
+        """
         for body, _ in _bodies(tree):
             starts = [start_of(each) for each in body]
             if self.first in starts and self.last in starts:
@@ -39,14 +42,14 @@ class Statements:
         raise LookupError(self)
 
     def variables(self, source: Syntax) -> tuple[set[str], list[str]]:
-        """The function's variables that they may read on entry, and those that they assign for later code."""
+        """Return the local variables that the span may read on entry, and those that it assigns for later code."""
         tree: Any = source.tree
         body, part = self.find(tree)
         run, outer = body[part], next(outer for each, outer in _bodies(tree) if each is body)
         later = live_before(body[part.stop :], outer) | read_later(_outside(tree, run))
         own = {*source.code.co_varnames, *source.code.co_cellvars}
         assigned = assigned_in(run) | assigned_by_closures(ast.Module(run, []))
-        private = tuple(name for name in assigned if name.startswith("__"))  # of a `def`, which the class prefixes
+        private = tuple(name for name in assigned if name.startswith("__"))  # a class mangles these `def` names
         outputs = {name for name in later & own if name in assigned or name.endswith(private)}
         inputs = live_before(run, outputs) & own
         if "super" in read_in(run) and source.code.co_argcount:
@@ -55,7 +58,7 @@ class Statements:
 
 
 def _bodies(owner: Any, live_after: frozenset[str] = frozenset()) -> Iterator[tuple[list[ast.stmt], set[str]]]:
-    """Each list of statements that a run may lie in, with the variables that are read after its end."""
+    """Yield each list of statements that a loop site may lie in, with the variables that are live after its end."""
     live = set(live_after)
     if isinstance(owner, ast.Try):
         live |= read_in([*owner.handlers, *owner.orelse, *owner.finalbody])
@@ -75,7 +78,7 @@ def _outside(tree: Any, run: Sequence[ast.stmt]) -> Iterator[ast.AST]:
 
 
 def covering(tree: Any, first: Position, last: Position) -> Statements:
-    """The shortest run that holds both positions. A column of -1 stands for anywhere on its line."""
+    """Return the shortest span of statements that holds both positions. A column of -1 means anywhere on the line."""
 
     def holds(statement: ast.stmt, position: Position) -> bool:
         if position[1] < 0:
@@ -91,13 +94,17 @@ def covering(tree: Any, first: Position, last: Position) -> Statements:
 
 
 def everything(tree: Any) -> Statements:
+    """Return the span that covers the whole body of a function."""
     return Statements(start_of(tree.body[0]), start_of(tree.body[-1]))
 
 
 def as_function(
     function: types.FunctionType, source: Syntax, run: Statements, inputs: Sequence[str], outputs: Sequence[str]
 ) -> types.FunctionType:
-    """A function of the `inputs`. It returns `(True, value)` where the run returns, and else `(False, *outputs)`."""
+    """Compile a span of a function's statements into a function of its own, whose parameters are `inputs`.
+
+    The new function returns `(True, value)` where the span has a `return`, and otherwise `(False, *outputs)`.
+    """
     source = source.editable()
     tree: Any = source.tree
     body, part = run.find(tree)
@@ -126,7 +133,10 @@ def _own_nodes(tree: ast.AST) -> Iterator[ast.AST]:
 
 
 def parse(text: str, at: Any) -> list[ast.stmt]:
-    """Statements of ours, placed at the end of the first line of `at`, where no statement of the user's starts."""
+    """Parse generated source into statements, and position them on the first line of the node `at`.
+
+    Their column is past the end of that line, where no statement of the user's starts.
+    """
     statements = ast.parse(text).body
     for node in (node for statement in statements for node in ast.walk(statement)):
         if hasattr(node, "lineno"):

@@ -1,4 +1,4 @@
-"""Generate the function that checks, on each call, all that the probes took for granted.
+"""Generate a plan's guard: the function that checks, on each call, everything that the analysis assumed.
 
 It is plain Python with few calls, so it is quick in eager mode, and torch.compile turns it into guards of its own.
 """
@@ -40,7 +40,7 @@ from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
 STORE = "fused_weights"
 
-# (module, argument values, keywords) -> the experts' weights or the store that has them, or None if it does not fit
+# (module, argument values, keywords) -> the experts' weights or their weight container, or None if the guard fails
 Guard = Callable[[nn.Module, tuple[Any, ...], tuple[str, ...]], Any]
 
 # The answers to these follow from the dtypes, devices and shapes, which are tested anyway.
@@ -59,9 +59,10 @@ def guard_source(
     size_tests: Sequence[Expression],
     store_at: Path | None,
 ) -> tuple[str, dict[str, Any]]:
-    """The source of `guard`, and its globals. Declines if the module is in a state that cannot be fused.
+    """Return the source of a plan's `guard` function, and its globals.
 
-    `store_at` leads to the module that has a `STORE` in place of the weights, if they have been quantised or sharded.
+    Decline if the module is in a state that cannot be fused. If the weights have been quantised or sharded, `store_at`
+    is the path of the module that has a weight container (the child named `STORE`) in their place.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
@@ -73,7 +74,7 @@ def guard_source(
     roll(writer, weights)
     if store_at is not None:
         writer.store(store_at, weights)
-    # No probe is without tokens, so such a call runs the user's loop, which then has next to nothing to do.
+    # No probe covers a call with zero tokens, so that runs the user's loop, which then has next to nothing to do.
     writer.require(f"torch.compiler.is_compiling() or a{example.main}.numel()")
     writer.layouts(weights)
     body = "".join(f"        {line}\n" for line in writer.lines)
@@ -85,11 +86,13 @@ def guard_source(
 
 
 def check_guardable(module: nn.Module, example: Example, region: Region) -> None:
-    """Decline if one run has done or read anything that `guard_source` would refuse."""
+    """Decline if the trace of an expert loop (region) did or read anything that `guard_source` would refuse."""
     _GuardWriter(module, example, set()).region(region)
 
 
 class _GuardWriter(GuardWriter):
+    """Writes a plan's whole guard: the tests of the arguments, the modes, the traced code and the experts' weights."""
+
     def __init__(self, module: nn.Module, example: Example, weights: set[Path]) -> None:
         super().__init__(module, weights)
         self.example = example
@@ -100,6 +103,7 @@ class _GuardWriter(GuardWriter):
         self._states: dict[Hashable, Hashable] = {}
 
     def arguments(self, size_tests: Sequence[Expression]) -> None:
+        """Add the tests of autocast, the default dtype, the call's arguments, and the conditions in `size_tests`."""
         example = self.example
         self.lines[f"{', '.join(f'a{index}' for index in range(len(example.values)))}, = values"] = None
         self.require(f"keywords == {example.keywords!r}")
@@ -129,7 +133,10 @@ class _GuardWriter(GuardWriter):
             self.require(to_source(test, functools.partial(_product_name, products), self.constant))
 
     def _sizes(self, sizes: str, factors: list[tuple[int, Axes]], products: dict[Axes, str]) -> None:
-        """The first size that grows with some token axes gives their product, and all later ones must agree."""
+        """Add the tests of one argument's sizes, and note in `products` the names for products of token axes.
+
+        The first size that scales with some token axes defines their product, and all later ones must agree with it.
+        """
         if not factors:
             return self.require(f"len({sizes}) == 0")
         names = [f"size{len(self.lines)}_{axis}" for axis in range(len(factors))]
@@ -142,6 +149,7 @@ class _GuardWriter(GuardWriter):
                 self.require(f"{name} == {factor}" + (f" * {products[axes]}" if axes else ""))
 
     def region(self, region: Region) -> None:
+        """Add the tests of all that the replaced code read, called or asked in one trace. Decline if it had effects."""
         seen, self.aliases = region.trace.seen, region.trace.seen.aliases
         for effect in seen.effects:
             if effect.by in region.inlined:
@@ -167,7 +175,7 @@ class _GuardWriter(GuardWriter):
         self._nodes(region)
 
     def _call(self, call: Call) -> None:
-        """A module whose forward is inlined must be as it was, with nothing that a call would trigger."""
+        """Add the tests that a module whose forward is inlined is unchanged, and has no hook or wrapper to trigger."""
         module, name, label = self.lookup(call.path), self.variable(call.path), f"`{dotted(call.path)}`"
         cls, source = type(module), facts(call.marker).source if call.marker else None
         if module._forward_hooks or module._forward_pre_hooks or (self.example.grad and _has_backward_hooks(module)):
@@ -190,7 +198,7 @@ class _GuardWriter(GuardWriter):
         self._own_forward(call.path, label)
 
     def _own_forward(self, path: Path, label: str) -> None:
-        """The trace has seen through transformers' switch between implementations, and through PEFT's layers."""
+        """Add tests for the wrappers that the trace bypassed: transformers' implementation switch, and LoRA layers."""
         module, name = self.lookup(path), self.variable(path)
         if picks_implementation(type(module)):
             if (chosen := module.config._experts_implementation) not in TRANSFORMERS_IMPLEMENTATIONS:
@@ -202,16 +210,18 @@ class _GuardWriter(GuardWriter):
             )
 
     def _shared(self, state: Hashable) -> Hashable:
-        """One object for equal states, so that like experts get like lines."""
+        """Return one shared object for all equal states, so that identical experts get identical guard lines."""
         return self._states.setdefault(state, state)
 
     def _reads(self, region: Region) -> None:
+        """Add a test of each value that the replaced code read. Decline if that code changes any state."""
         seen, nodes = region.trace.seen, region.trace.graph.nodes
         assignments = {facts(node).path: node for node in nodes if node.target is targets.assignment}
         reads = {
             read.path: line for read, line in seen.reads.items() if read.by in region.inlined and not read.written_by
         }
-        for changed in seen.changes:  # by a call that is kept, unless the replaced code has had it in hand
+        # A change in place is allowed only if a kept call read the object, and the replaced code did not.
+        for changed in seen.changes:
             paths = [changed, *(path for path, first in seen.aliases.items() if first == changed)]
             holders = [path[:length] for path in paths for length in range(len(path), 0, -1)]
             holders = [path for path in holders if path in reads and not isinstance(self.lookup(path), nn.Module)]
@@ -227,9 +237,10 @@ class _GuardWriter(GuardWriter):
                 raise Impure(decline.reason, decline.source or line) from None
 
     def _kept_calls(self, region: Region) -> None:
-        """Test what decides the dtype and the shape of a result that the plan relies on, such as a router's logits.
+        """Add tests of what decides the dtype and shape of a kept module's result, such as a router's logits.
 
-        It is too late to fall back once the module has run, so a hook that might change either is refused here.
+        This applies to the results that the plan relies on. It is too late to fall back once the module has run, so a
+        hook that might change either is refused here.
         """
         calls, nodes = relied_on(region), region.trace.graph.nodes
         for call in (call for call in region.trace.calls if call in calls):
@@ -248,6 +259,10 @@ class _GuardWriter(GuardWriter):
                 self.test(path)
 
     def _nodes(self, region: Region) -> None:
+        """Add tests that a written input aliases no other, and of the tensor properties that the code asked for.
+
+        Also collect the tensor methods that the replaced code called, for `tensor_methods`.
+        """
         inputs = {storage: name for name, storage in zip(self._inputs, region.input_storages, strict=False)}
         for node in region.trace.graph.nodes:
             about = facts(node)
@@ -278,7 +293,10 @@ class _GuardWriter(GuardWriter):
             raise Impure(f"it asks for a tensor's `{name}`", facts(node).source)
 
     def tensor_methods(self) -> None:
-        """A method that is replaced on `torch.Tensor` later on must be called. Dynamo would not call it anyway."""
+        """Add a test that the `torch.Tensor` methods which the replaced code called have not been patched since.
+
+        A patched method would have to be called. The test is skipped under Dynamo, which would not call it anyway.
+        """
         spellings = ("{}", "__{}__", "__r{}__", "__i{}__")
         names = {
             spelling.format(name.strip("_") if spelling != "{}" else name)
@@ -291,7 +309,10 @@ class _GuardWriter(GuardWriter):
             self.require(f"torch.compiler.is_dynamo_compiling() or {is_same}")
 
     def store(self, block: Path, weights: Sequence[Path]) -> None:
-        """The store stands in only if it holds these very weights, and none of them has been set again."""
+        """Add the line that returns the weight container in place of the experts' weights.
+
+        The container is used only if it holds these very weights, and none of them has been set on the module again.
+        """
         names = [name_past_adapters(self.lookup(block), dotted(path[len(block) :])) for path in weights]
         while is_adapter(type(self.lookup(block))):
             block = (*block, "_modules", Item("base_layer"))
@@ -300,7 +321,10 @@ class _GuardWriter(GuardWriter):
         self.lines[f"if {gone} and {store}.names == {self.constant(names)}: return {store}"] = None
 
     def layouts(self, weights: Sequence[Path]) -> None:
-        """Test each weight, unless weights of just these layouts have passed before."""
+        """Add tests of each weight's class, dtype, device, shape and strides.
+
+        The guard skips them if weights of exactly these layouts have passed before.
+        """
         known, tests = self.constant(KnownLayouts()), []
         for path in weights:
             tensor, name = self.lookup(path), self.variable(path)
@@ -326,6 +350,7 @@ def _product_name(products: dict[Axes, str], axes: Axes) -> str:
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Tell whether two tensors share a storage or, while compiling, are views of the same base."""
     if torch.compiler.is_compiling():
         return (first if first._base is None else first._base) is (second if second._base is None else second._base)
     return first.untyped_storage() is second.untyped_storage()
@@ -337,7 +362,10 @@ def _has_backward_hooks(module: nn.Module) -> bool:
 
 
 def check_plain(module: nn.Module, path: Path) -> None:
-    """A subclass may be packed or sharded, so that its bytes are not the matrix that it stands for."""
+    """Decline unless the weight at `path` is a plain tensor or parameter, and is not reached through an argument.
+
+    A tensor subclass may be packed or sharded, so that its bytes are not the matrix that it stands for.
+    """
     if isinstance(origin := path[0], Origin) and origin.argument is not None:
         raise Decline("its experts' weights are in an argument, and not in the module")
     if (kind := type(resolve(module, path))) not in PLAIN_TENSORS:

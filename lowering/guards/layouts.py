@@ -18,18 +18,20 @@ Value = TypeVar("Value")
 
 
 class KnownLayouts(Generic[Value]):
-    """A mapping from a key and the layouts of some tensors. It holds no tensor."""
+    """A cache whose entries are found by a key together with the layouts of some tensors. It keeps no tensor alive."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
 
     def get(self, tensors: Sequence[Tensor], key: Hashable) -> Value | None:
+        """Return the value that was stored for this key and for tensors of these layouts, or None."""
         for test, value in self._known.get(key, ()):
             if test(*tensors):
                 return value
         return None
 
     def add(self, tensors: Sequence[Tensor], key: Hashable, value: Value) -> None:
+        """Store a value for this key and these tensors' layouts. Nothing is stored for tensor subclasses."""
         if all(type(each) in (Tensor, nn.Parameter) for each in tensors) and _layout_test_works():
             if len(self._known) >= MAX_KEYS:
                 self.clear()
@@ -41,7 +43,10 @@ class KnownLayouts(Generic[Value]):
 
 @functools.cache
 def _layout_test_works() -> bool:
-    """If this torch's is missing or overlooks a change, the callers' own tests run on every call."""
+    """Tell whether torch's private C++ layout test exists and notices each kind of change.
+
+    If not, nothing is cached, and the callers' own tests run on every call.
+    """
     with privates.outside():
         like = torch.zeros(2, 2, device="cpu")
         others = [like.T, like[:1], like.int(), like.to("meta"), nn.Parameter(like, requires_grad=False)]

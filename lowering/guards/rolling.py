@@ -15,7 +15,10 @@ _VARIABLE = re.compile(r"'[^']*'|\"[^\"]*\"|(?<![\w.])(v\d+)\b")  # quoted text 
 
 
 def roll(writer: GuardWriter, weights: Sequence[Path]) -> None:
-    """The tests stay the same. Afterwards, the writer names what is needed of an expert as an item of a list."""
+    """Replace the lines that a guard repeats for each expert with one loop that makes the same tests.
+
+    Afterwards, the writer names each expert's values that later lines need as items of lists, which the loop fills.
+    """
     depth = next((n for n, steps in enumerate(zip(*weights, strict=False)) if len(set(steps)) > 1), 0)
     container = weights[0][:depth]
     paths = {

@@ -1,4 +1,4 @@
-"""Write a guard's lines: a variable for each path, and a test for each value at the end of one."""
+"""Write a guard's source lines: a variable for each path, and a test of the value that each path leads to."""
 
 from __future__ import annotations
 
@@ -24,8 +24,10 @@ from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path, 
 
 
 class GuardWriter:
+    """Collects the lines and the globals of a guard, which tests that values are as they were during the analysis."""
+
     def __init__(self, module: nn.Module, weights: set[Path]) -> None:
-        """`weights` get tests of their own, after all others."""
+        """Start an empty guard. `test` skips the paths in `weights`, which get their own tests after all others."""
         self.module, self.weights = module, weights
         self.lines: dict[str, None] = {}
         self.namespace: dict[str, Any] = {"torch": torch, "is_ours": is_ours, "is_traced": is_tracers_wrapper}
@@ -37,12 +39,15 @@ class GuardWriter:
         self._first_paths: dict[int, Path] = {}
 
     def require(self, condition: str) -> None:
+        """Add a line that fails the guard unless `condition` holds."""
         self.forbid(f"not ({condition})")
 
     def forbid(self, condition: str) -> None:
+        """Add a line that fails the guard if `condition` holds."""
         self.lines[f"if {condition}: return None"] = None
 
     def constant(self, value: Any) -> str:
+        """Return source text for a value: a literal, or the name of a new or existing global of the guard."""
         if type(value) in (type(None), bool, int, str):
             return repr(value)
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
@@ -50,7 +55,7 @@ class GuardWriter:
         return name
 
     def lookup(self, path: Path) -> Any:
-        """The real value, or `ABSENT`. A class's member is given as it is stored."""
+        """Return the real value at a path, or `ABSENT`. A class's member is returned as it is stored, unbound."""
         if path not in self._values:
             owner, step = self.lookup(path[:-1]), path[-1]
             try:
@@ -66,6 +71,7 @@ class GuardWriter:
         return self._values[path]
 
     def variable(self, path: Path) -> str:
+        """Return the guard's name for the value at a path, adding the lines that look it up on first use."""
         if path not in self.variables:
             step = path[-1]
             if isinstance(step, Origin):
@@ -81,7 +87,10 @@ class GuardWriter:
         return self.variables[path]
 
     def equals(self, variable: str, value: Any) -> None:
-        """A number must keep its type too: a parameter may equal the float that it replaces."""
+        """Add a test that a variable still has the given value.
+
+        A number must keep its type too, because a parameter may compare equal to the float that it replaces.
+        """
         constant = self.constant(value)
         if type(value) in (int, float) and value == value:
             self.require(f"type({variable}) is {type(value).__name__} and {variable} == {constant}")
@@ -91,7 +100,10 @@ class GuardWriter:
             self.require(f"{variable} is {constant}")
 
     def test(self, path: Path) -> None:
-        """Test what is at the path. Raises `Impure` if that is something whose use cannot be repeated."""
+        """Add the tests that the value at a path is unchanged, or still absent.
+
+        Raises `Impure` if the value is something whose use a plan cannot repeat.
+        """
         if path in self._tested or path in self.weights:
             return
         self._tested.add(path)
@@ -111,7 +123,7 @@ class GuardWriter:
         self._test_value(path, value)
 
     def member(self, cls: type, name: str) -> None:
-        """The class must give the same member under the name, or one that `rewrite` has put in front of it."""
+        """Add a test that a class still has the same member under `name`, or an override that `rewrite` installed."""
         owners = {self.constant(cls): member_of(cls, name)}
         if cls is unfused(type(self.module)):  # the block's class is, or will be, a subclass of it
             owners["type(module)"] = member_of(type(self.module), name)
@@ -178,7 +190,10 @@ class GuardWriter:
             self.test((*path, "default_factory"))
 
     def _test_function(self, path: Path, function: types.FunctionType) -> None:
-        """By its parts, since each layer may have a closure of its own with the same code."""
+        """Add tests of a function's identity or globals, and of its code, closure, defaults and attributes.
+
+        It is tested by its parts because each layer may have a closure of its own with the same code.
+        """
         name, code = self.variable(path), function.__code__
         for variable, line in _assigned_outside(code):
             raise Impure(f"each call changes `{variable}`, outside the module", line)
@@ -207,21 +222,27 @@ def _attribute(owner: str, name: Any) -> str:
 
 
 def _is_constant(value: Any) -> bool:
-    """Is it enough to see that it is the same one? What was read of a class or a Python module is tested apart."""
+    """Tell whether a guard need only test a value's equality or identity, and not its contents.
+
+    What was read from a class or a Python module is tested separately.
+    """
     if isinstance(value, type) and can_mirror(value):
         return True
     return is_value(value) or isinstance(value, types.ModuleType) or substitutes.is_known(value)
 
 
 def _has_identity(value: Any) -> bool:
-    """Could it change, or lead back to itself?"""
+    """Tell whether a value's identity matters to a guard, because it could change or refer back to itself."""
     if isinstance(value, (type, tuple)):
         return False
     return isinstance(value, (*CONTAINERS, types.FunctionType)) or can_mirror(type(value))
 
 
 def _parts_of(value: Any) -> tuple[str, ...]:
-    """For what only wraps or binds other things, their names."""
+    """Return the names of the attributes that a wrapper, such as a bound method or a partial, consists of.
+
+    Any other value gives an empty tuple.
+    """
     if isinstance(value, types.MethodType):
         return "__self__", "__func__"
     if isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, (types.ModuleType, type(None))):
@@ -247,7 +268,7 @@ def _label(path: Path, value: Any) -> str:
 
 
 def _assigned_outside(code: types.CodeType, free: set[str] | None = None) -> Iterator[tuple[str, SourceLine]]:
-    """The globals and the variables of enclosing functions that the code assigns."""
+    """Yield each global or enclosing function's variable that the code assigns or deletes, with the line."""
     free = set(code.co_freevars) if free is None else free & set(code.co_freevars)
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     for instruction in dis.get_instructions(code):

@@ -1,4 +1,4 @@
-"""`rewrite`, `explain`, `restore` and `lower`."""
+"""Provides `rewrite`, `explain`, `restore` and `lower`, and the steps that quantising and sharding share with them."""
 
 from __future__ import annotations
 
@@ -45,15 +45,17 @@ ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 
 
 class Findings(list[Finding]):
+    """The outcome for each MoE block of a model, with what else the search for the blocks has learnt."""
+
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         super().__init__(findings)
-        self.lacked_inputs = False  # as in `Report`
+        self.lacked_inputs = False  # some module could not be run on made-up inputs
         self.examples: dict[int, Example] = {}  # how modules, by `id`, are known to be called
         self.formats: dict[str, Format] = {}  # by path, for the blocks that are quantised
-        self.loaded: list[loaded.LoadedExperts] = []  # those that another library has packed
+        self.loaded: list[loaded.LoadedExperts] = []  # experts that another library has quantised and packed
 
     def spec_of(self, finding: Finding) -> BlockSpec | Chain:
-        """What the kernels of a block that fuses are generated from."""
+        """Return the spec from which a fused block's kernels are generated, with its weight format if it has one."""
         assert isinstance(finding.outcome, Lowered)
         form = self.formats.get(finding.path)
         return quantized_spec(finding.outcome.block_spec, form) if form else finding.outcome.spec
@@ -62,7 +64,8 @@ class Findings(list[Finding]):
 def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: bool = False) -> Report:
     """Fuse the model's MoE blocks in place. Its parameters, state dict and hooks stay as they are.
 
-    But experts that another library has loaded packed move into a store for good, as with `quantize`.
+    The exception is experts that another library has loaded as packed, quantised weights. These move permanently into
+    a weight container, as with `quantize`.
 
     Args:
         model: any module, on any device.
@@ -86,18 +89,18 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
 
 
 def prepare_libraries(model: nn.Module) -> None:
-    """Let transformers save, and PEFT adapt, the experts that have gone into stores."""
+    """Let transformers save, and PEFT add adapters to, the experts that have moved into weight containers."""
     make_savable(model)
     prepare_adapters(model)
 
 
 def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
-    """The report that `rewrite` would give. Changes nothing; the model may be on the meta device."""
+    """Return the report that `rewrite` would give, without changing the model. It may be on the meta device."""
     return summarise(find_blocks(model, example_inputs))
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `rewrite`."""
+    """Undo `rewrite` in place. Raise `RuntimeError` if any block's experts have been quantised or sharded."""
     check_model(model)
     for path, module in model.named_modules():
         if (store := store_of(module)) is not None:
@@ -107,10 +110,10 @@ def restore(model: nn.Module) -> None:
 
 
 def lower(graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> torch.fx.GraphModule:
-    """The FX pass alone, for a graph from `symbolic_trace`, `make_fx`, Dynamo or `torch.export`.
+    """Fuse the MoE blocks in an FX graph from `symbolic_trace`, `make_fx`, Dynamo or `torch.export`.
 
     Returns a new module with the same signature and parameters, or the given one if nothing fuses. Warns of each block
-    that is declined. The result equals the graph: branches that its tracer erased are gone.
+    that is declined. The result matches the graph, and so lacks any branch of the model that the tracer erased.
     """
     lowered, findings = lower_blocks(graph_module, example_inputs)
     if (report := summarise(findings)).declined:
@@ -121,6 +124,7 @@ def lower(graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> 
 def lower_blocks(
     graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]
 ) -> tuple[torch.fx.GraphModule, list[Finding]]:
+    """Fuse the MoE blocks in an FX graph. Return the resulting module, and a finding for each block."""
     if not isinstance(graph_module, torch.fx.GraphModule):
         raise TypeError(f"graph_module: expected a torch.fx.GraphModule, got {type(graph_module).__name__}")
     if not isinstance(example_inputs, (tuple, list)):
@@ -136,6 +140,7 @@ def lower_blocks(
 
 
 def install_blocks(model: nn.Module, findings: list[Finding], states: States) -> None:
+    """Rewrite each block that has a plan, and PEFT's wrappers around it, and set up router fusion."""
     blocks = []
     for finding in findings:
         if finding.located and finding.example:
@@ -153,9 +158,12 @@ def replaceable_blocks(
     allowed: type = object,
     keeps_adapters: bool = False,
 ) -> Findings:
-    """Rewrite, and decline the blocks whose weights cannot move into a store.
+    """Rewrite the model, and return findings that decline each block whose weights cannot move into a container.
 
-    They may be in an `allowed` kind of store. Blocks may be done already, if an earlier call was interrupted.
+    This is the first step of quantising or sharding, which `verb` names in error messages. A block's weights may
+    already be in a weight container of the class `allowed`. `is_done` accepts the containers that an earlier,
+    interrupted call has finished. Unless `keeps_adapters` is set, blocks with LoRA adapters are declined. Raises
+    `ValueError` if there is nothing to work on.
     """
     check_model(model)
     stores = {path: store for path, module in model.named_modules() if (store := store_of(module)) is not None}
@@ -172,14 +180,18 @@ def replaceable_blocks(
     if not any(isinstance(finding.outcome, Plan) for finding in rewritten):
         raise ValueError(f"model: there is nothing to {verb}. {summarise(findings)}")
     install_blocks(model, rewritten, {})
-    gc.collect()  # an analysis leaves cycles that hold the weights
+    gc.collect()  # an analysis leaves reference cycles that keep the weights alive
     return findings
 
 
 def replaceable(
     model: nn.Module, findings: list[Finding], stores: tuple[type, ...] = (type(None),), keeps_adapters: bool = True
 ) -> list[Finding]:
-    """The findings, with those declined whose weights cannot move from one of these kinds of store into another."""
+    """Return the findings, with a decline for each block whose weights cannot move into a new weight container.
+
+    Only blocks whose present container has one of the classes in `stores` are checked. `NoneType` stands for no
+    container.
+    """
     wrapped = {id(child_of(module, "base_layer")) for module in model.modules() if is_adapter(type(module))}
 
     callers = Callers(unwrapped(model), getattr(findings, "examples", {}))
@@ -188,7 +200,7 @@ def replaceable(
         if not finding.located or type(store_of(finding.module)) not in stores:
             return finding
         has_adapters = bool(finding.located.plan.adapters) or id(finding.module) in wrapped
-        reason = "its experts have adapters, which must be merged first" * (has_adapters and not keeps_adapters)
+        reason = "its experts have adapters, which must be merged first" if has_adapters and not keeps_adapters else ""
         reason = reason or why_irreplaceable(model, finding.module, finding.located)
         if not reason and (line := callers.use_of_weights(finding.path, finding.located)):
             return replace(finding, outcome=Decline("code outside the block uses its experts' weights too", line))
@@ -203,18 +215,23 @@ def check_model(model: object) -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The module that `torch.compile` has wrapped, if this is such a wrapper."""
+    """Return the module inside a `torch.compile` wrapper, or the model itself if it is not wrapped."""
     inner = child_of(model, "_orig_mod")
     return model if inner is None else inner
 
 
 def find_blocks(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool = False) -> Findings:
+    """Find and analyse the model's MoE blocks without changing it, and return a plan or a decline for each.
+
+    Set `owns_weights` if the experts' weights are to move into weight containers. Weights that another library has
+    packed are analysed as if they were plain.
+    """
     check_model(model)
     model = unwrapped(model)
     packed = loaded.packed_names(model)
     findings = _search(loaded.expanded(model, packed), example_inputs, owns_weights or bool(packed))
     of_experts = sorted(_weights_of(findings).intersection(packed))
-    if len(of_experts) < len(packed):  # the other layers stay as they are, so the blocks must fuse with them
+    if len(of_experts) < len(packed):  # packed layers outside the experts stay packed, so search again that way
         findings = _search(loaded.expanded(model, of_experts), example_inputs, owns_weights or bool(of_experts))
     for index, finding in enumerate(findings):
         if of_experts and _weights_of([finding]).intersection(of_experts):
@@ -228,12 +245,16 @@ def find_blocks(model: nn.Module, example_inputs: ExampleInputs, owns_weights: b
 
 
 def _weights_of(findings: list[Finding]) -> set[str]:
+    """Return the full dotted names of the expert weights of all blocks that have a plan."""
     plans = ((each.path, each.outcome) for each in findings if isinstance(each.outcome, Plan))
     return {f"{path}.{dotted(tensor)}".lstrip(".") for path, plan in plans for tensor in plan.tensors}
 
 
 def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings) -> Finding:
-    """Note how the block's packed experts can move into a store, or decline it."""
+    """Record in `findings` how a block's packed experts can move into a weight container, and return its finding.
+
+    If they cannot move, return a finding that declines the block.
+    """
     plan = finding.outcome
     assert isinstance(plan, Plan) and finding.located
     try:
@@ -262,6 +283,7 @@ def _search(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool)
 
 
 def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Example]:
+    """Trace the model on the user's example inputs, and return how it and its candidate modules are called, by `id`."""
     if not isinstance(example_inputs, (tuple, list, Mapping)):
         raise TypeError(f"example_inputs: expected a tuple of arguments or a dict, got {type(example_inputs).__name__}")
     args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (tuple(example_inputs), {})
@@ -285,6 +307,7 @@ def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Exam
 
 
 def summarise(findings: list[Finding]) -> Report:
+    """Build the user's report from the findings."""
     report = Report([], [])
     if getattr(findings, "lacked_inputs", False) and not findings:
         vars(report)["lacked_inputs"] = True
@@ -299,7 +322,7 @@ def summarise(findings: list[Finding]) -> Report:
             size = bytes_of(quantized_spec(outcome.block_spec, form) if form else spec)
             report.fused.append(replace(block, format=form and form.label, bytes=size))
         else:
-            hint = "; its inputs were made up, so pass example_inputs" * finding.needs_inputs
+            hint = "; its inputs were made up, so pass example_inputs" if finding.needs_inputs else ""
             report.declined.append(
                 DeclinedBlock(finding.path, outcome.reason + hint, outcome.source and str(outcome.source))
             )

@@ -1,4 +1,4 @@
-"""Checks of the public functions' arguments. Each message starts with the argument's name."""
+"""Checks the arguments of the public functions. Each error message starts with the argument's name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 def check_tensor(
     name: str, value: Any, shape: Sequence[int | str], dtypes: Collection[torch.dtype], like: Tensor | None = None
 ) -> None:
-    """A string in `shape` names a size that is free. `like` gives the device."""
+    """Raise unless the argument is a tensor with the given shape and one of the given dtypes.
+
+    A string in `shape` names a size that may have any value. If `like` is given, the tensor must be on its device, and
+    may not be a tensor subclass if `like` is a plain tensor.
+    """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
     if value.dim() != len(shape):
@@ -31,6 +35,7 @@ def check_tensor(
 
 
 def check_count(name: str, value: Any, most: int, what: str) -> None:
+    """Raise unless the argument is an integer from 1 to `most`. `what` names the things counted, for the message."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
     if not 1 <= value <= most:

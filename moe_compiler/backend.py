@@ -1,8 +1,8 @@
-"""`torch.compile(model, backend="moe_compiler")`: rewrite the model, then compile it with Inductor.
+"""Implements `torch.compile(model, backend="moe_compiler")`, which rewrites the model and then runs Inductor.
 
-A backend is called too late for that: by then Dynamo has broken the graph at the expert loop. But it is imported just
-before `torch.compile` calls the private `torch._dynamo.optimize`, so importing this module wraps that function.
-Other backends pass straight through.
+A backend is called too late to rewrite the model: by then Dynamo has broken the graph at the expert loop. But a backend
+is imported just before `torch.compile` calls the private `torch._dynamo.optimize`, so importing this module wraps that
+function. Other backends pass straight through.
 """
 
 from __future__ import annotations
@@ -31,7 +31,11 @@ _states: WeakValueDictionary[type, State] = WeakValueDictionary()  # so that lay
 def compile_graph(
     graph: torch.fx.GraphModule, inputs: list[Any], mode: Any = None, options: Any = None, **others: Any
 ) -> Any:
-    """The entry point. It is called only if `torch.compile` went around our wrapper."""
+    """Fuse the expert loops that Dynamo captured whole in a graph, and compile the graph with Inductor.
+
+    This is the backend's registered entry point. It is called only if `torch.compile` bypassed our wrapper of
+    `torch._dynamo.optimize`, so it warns.
+    """
     warnings.warn(
         "moe-compiler did not see this model before Dynamo did, so it fuses only loops that Dynamo captured whole. "
         "Call moe_compiler.rewrite(model) before compiling.",
@@ -41,11 +45,13 @@ def compile_graph(
 
 
 def _inductor(dynamic: bool | None, mode: Any = None, options: Any = None, **others: Any) -> Any:
-    """Inductor, with all settings that `torch.compile` has handed to our backend, such as `name`."""
+    """Return the Inductor backend, with all settings that `torch.compile` has passed to ours, such as `name`."""
     return torch._TorchCompileInductorWrapper(mode, options, dynamic, **others)
 
 
 def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `torch._dynamo.optimize` so that, for our backend, it rewrites its target and compiles it with Inductor."""
+
     @functools.wraps(optimize)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         backend = kwargs.get("backend")
@@ -58,6 +64,7 @@ def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(context: Callable[[Any], Any], target: Any) -> Any:
+    """Rewrite the modules that a `torch.compile` target uses, and apply Dynamo's `context` to the target."""
     if inspect.isclass(target):
         raise TypeError("the moe_compiler backend rewrites modules: compile an instance, and not its class")
     owner = getattr(target, "__self__", target)
@@ -70,7 +77,7 @@ def _compile(context: Callable[[Any], Any], target: Any) -> Any:
 
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
-        """A function's models are known only when it is called."""
+        """Rewrite any new modules, then call the compiled function. Its modules are known only at call time."""
         if not torch.compiler.is_compiling() and not is_analysing():
             for module in _modules_among([*args, *kwargs.values(), *_named_by(target)]):
                 if module not in seen:
@@ -89,6 +96,7 @@ def _rewrite(model: nn.Module) -> None:
 
 
 def _named_by(function: Any) -> list[Any]:
+    """Return the values that a function refers to: its closure, globals and defaults, or a partial's arguments."""
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values(), *_named_by(function.func)]
     if not isinstance(code := getattr(function := inspect.unwrap(function), "__code__", None), types.CodeType):

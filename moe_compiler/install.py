@@ -1,4 +1,4 @@
-"""Give a module its fused forward, and take it away. Parameters, children and hooks are never touched.
+"""Installs and removes a module's fused forward. Parameters, children and hooks are never touched.
 
 The module's class is swapped for a subclass of the same name. Unlike a replaced `forward` attribute, that survives
 copying, pickling and DataParallel, and lets torch.compile share one graph among layers.
@@ -35,11 +35,14 @@ from .lowering.outline import Located
 from .lowering.paths import child_of
 
 _WRAPPED_FORWARDS = ("forward", "_old_forward")  # where accelerate keeps the bound method
-States = MutableMapping[type, State]  # shared by the calls for one model
+States = MutableMapping[type, State]  # one state for each rewritten class, shared within a model
 
 
 def install(module: nn.Module, states: States) -> State:
-    """Until it is given a plan, the module makes one at its first call."""
+    """Swap the module's class for its rewritten subclass, and return the `State` that it shares with that class.
+
+    A module that is not given a plan makes one at its first call.
+    """
     if not hasattr(type(module), ORIGINAL_CLASS):
         _swap_class(module, _fused_class(cast(type, type(module))))
     state = states.setdefault(type(module), new_state())
@@ -48,7 +51,11 @@ def install(module: nn.Module, states: States) -> State:
 
 
 def install_plan(module: nn.Module, located: Located, example: Example, eval_only: bool, states: States) -> None:
-    """`example` is the call of the module's forward in which the plan's statements were found."""
+    """Rewrite the module, and give it a plan and the loop site that the plan replaces.
+
+    `example` is the call of the module's forward in which the loop site was found. An `eval_only` plan leaves that kind
+    of call to be analysed again.
+    """
     state = install(module, states)
     state.add(module, located)
     if not eval_only:
@@ -56,7 +63,10 @@ def install_plan(module: nn.Module, located: Located, example: Example, eval_onl
 
 
 def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Example]], states: States) -> None:
-    """On each module that calls both a block and its router: the block itself, or its parent."""
+    """Enable router-fused plans on each module that calls both a router and its experts.
+
+    That module is the block itself or, if the block takes its routing as arguments, the block's parent.
+    """
     routes_itself = {id(block): len(example.tensors) == 1 for block, example in blocks}
     for module in model.modules():
         children = [name for name, child in module._modules.items() if routes_itself.get(id(_base(child))) is False]
@@ -67,13 +77,14 @@ def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Ex
 
 
 def _base(module: nn.Module | None) -> nn.Module | None:
-    """What PEFT's wrappers hold."""
+    """Return the layer inside any PEFT wrappers, or the module itself if it is not such a wrapper."""
     while module is not None and has_forward(module) and is_adapter(type(module)):
         module = child_of(module, "base_layer")
     return module
 
 
 def _takes_just_tokens(module: nn.Module) -> bool:
+    """Tell whether the module's forward has exactly one required argument. PEFT's wrappers do not count."""
     if not has_forward(module) or is_adapter(type(module)):
         return False
     parameters = list(inspect.signature(original_forward(type(module))).parameters.values())[1:]
@@ -81,7 +92,10 @@ def _takes_just_tokens(module: nn.Module) -> bool:
 
 
 def install_on_adapters(model: nn.Module, states: States) -> None:
-    """PEFT's wrapper of a block would add a full-size delta to its weights on each call, unless it is fused too."""
+    """Rewrite each PEFT wrapper of a rewritten block, including wrappers that are added later.
+
+    Otherwise the wrapper would add a full-size delta to the block's weights on each call.
+    """
     _watch_for_adapters()
     for module in reversed(list(model.modules())):
         if _wraps_block(module, child_of(module, "base_layer")):
@@ -90,7 +104,7 @@ def install_on_adapters(model: nn.Module, states: States) -> None:
 
 @functools.cache
 def _watch_for_adapters() -> None:
-    """For the wrappers that PEFT adds after `rewrite`."""
+    """Register a global hook, once, that rewrites the wrappers that PEFT puts around blocks after `rewrite`."""
 
     def on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if name == "base_layer" and _wraps_block(module, child):
@@ -104,21 +118,23 @@ def _wraps_block(module: nn.Module, base: nn.Module | None) -> bool:
 
 
 def uninstall(module: nn.Module) -> None:
+    """Give a rewritten module its original class back, and drop its state. Other modules are unaffected."""
     vars(module).pop(ROUTER_FUSION, None)
     if state := vars(module).pop(STATE, None):
         state.members.pop(id(module), None)
-    # If another library has subclassed ours since, it stays; without the state, its forward is the original.
+    # If another library has since subclassed our class, that subclass stays. With no state, it runs the original.
     if (original := unfused(type(module))) is not type(module):
         _swap_class(module, original)
 
 
 def check_installable(module: nn.Module) -> None:
+    """Raise `Decline` if a `forward` set on the instance would bypass the rewritten class's."""
     if replaced_on_instance(module):
         raise Decline("its forward was replaced on the instance")
 
 
 def replaced_on_instance(module: nn.Module) -> Any:
-    """The instance's own forward, unless that leads to its class's."""
+    """Return the `forward` that was set on the instance, or a false value if calls still reach the class's."""
     if is_expert_parallel(module):
         return None
     methods = [vars(module)[name] for name in _WRAPPED_FORWARDS if name in vars(module)]
@@ -127,7 +143,7 @@ def replaced_on_instance(module: nn.Module) -> Any:
 
 
 def replaced_forward(module: nn.Module) -> str | None:
-    """The name of what somebody has put in place of the forward of a rewritten module."""
+    """Return the qualified name of the function that has replaced a rewritten module's forward, or None."""
     forward = replaced_on_instance(module) or type(module).forward
     if is_ours(forward):
         return None
@@ -142,13 +158,14 @@ def _is_own_forward(module: nn.Module, method: Any) -> bool:
 
 
 def _swap_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the module's class, and rebind any copies of its bound `forward` that the instance holds."""
     names = [name for name in _WRAPPED_FORWARDS if _is_own_forward(module, vars(module).get(name))]
     module.__class__ = cls
     vars(module).update({name: types.MethodType(cls.forward, module) for name in names})
 
 
 class _Unregistered:
-    """Keeps our subclass from the `__init_subclass__` of the user's class, which may enter it in a registry."""
+    """A base class that hides our subclass from the user's `__init_subclass__`, which may add it to a registry."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         if unfused(cls) is cls:
@@ -157,6 +174,7 @@ class _Unregistered:
 
 @functools.cache
 def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
+    """Return the subclass that rewritten modules of a class get. It keeps the name, and dispatches `forward`."""
     names = parameter_names(original_forward(original))
 
     @functools.wraps(original.forward)
@@ -186,6 +204,9 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
 
 def load_module(version: int, original: type) -> nn.Module:
-    """Pickles name this function, so it keeps its name and arguments."""
+    """Create an empty instance of a class's rewritten subclass for unpickling, after checking the format version.
+
+    Pickles name this function, so it must keep its name and arguments.
+    """
     check_pickle_version(version)
     return object.__new__(_fused_class(original))

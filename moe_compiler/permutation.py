@@ -1,4 +1,4 @@
-"""`permute`, `grouped_gemm` and `unpermute`: the three steps of a layer, for people who build their own."""
+"""Provides `permute`, `grouped_gemm` and `unpermute`: the steps of an MoE layer, for users who build their own."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _BYTE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8)
 
 
 class Permuted(NamedTuple):
+    """The result of `permute`: the routed tokens grouped by expert, and the tables that locate them."""
+
     rows: Tensor  # [R, H]; zeros where there is no token
     row_map: Tensor  # [T, K] int32: the row of each slot, or -1
     offsets: Tensor  # [E + 1] int32: expert e has rows offsets[e] to offsets[e + 1], its padding included
@@ -39,11 +41,11 @@ def permute(
     Args:
         x: `[T, H]` tokens, in a floating dtype or in 8 bits.
         topk_ids: `[T, K]` integers. An id outside `[0, num_experts)`, such as -1, gets no row.
-        topk_weights: `[T, K]`, to be carried along.
-        scales: `[T, G]`, such as those of fp8 tokens, to be carried along.
+        topk_weights: `[T, K]` routing weights, to be permuted with the tokens.
+        scales: `[T, G]` scales, such as those of fp8 tokens, to be permuted with the tokens.
         pad_to: each expert's rows are padded with zeros to a multiple of this.
 
-    The result has as many rows as any routing could need, so that nothing waits for the device.
+    The result has as many rows as any routing could need, so that the host never waits for the device.
     """
     check_tensor("x", x, ("T", "H"), FLOAT_DTYPES + _BYTE_DTYPES)
     check_tensor("topk_ids", topk_ids, (x.shape[0], "K"), ID_DTYPES, x)
@@ -57,7 +59,7 @@ def permute(
     check_unchunked(count := row_ops.padded_rows(topk_ids.numel(), num_experts, pad_to))
 
     row_map, offsets, order = row_ops.sort(topk_ids, num_experts, pad_to)
-    if topk_weights is not None:  # the -1 of a spare row finds the zero in front
+    if topk_weights is not None:  # an unused row has order -1, which selects the zero padded in front
         topk_weights = torch.nn.functional.pad(topk_weights.flatten(), (1, 0)).index_select(0, order + 1)
     if scales is not None:
         scales = row_ops.spread(scales, row_map, None, count, order)
@@ -65,7 +67,7 @@ def permute(
 
 
 def grouped_gemm(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """`rows[offsets[e] : offsets[e + 1]] @ weight[e].T` for each expert `e`, and zeros for the rows after the last.
+    """Compute `rows[offsets[e] : offsets[e + 1]] @ weight[e].T` for each expert `e`. Any later rows give zeros.
 
     Args:
         rows: `[R, H]`.
@@ -83,11 +85,12 @@ def grouped_gemm(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 
 def unpermute(rows: Tensor, row_map: Tensor, topk_weights: Tensor | None = None) -> Tensor:
-    """For each token, the sum of its rows, in fp32 and in the order of its slots. Returns `[T, H]`.
+    """Sum each token's rows, accumulating in fp32 in the order of its top-k slots. Returns `[T, H]`.
 
     Args:
         rows: `[R, H]`.
-        row_map: `[T, K]`, as `permute` returns it: no row twice. An entry outside `[0, R)` adds exactly zero.
+        row_map: `[T, K]`, as `permute` returns it. No row may appear twice. An entry outside `[0, R)` adds exactly
+            zero.
         topk_weights: `[T, K]` factors for the rows.
     """
     check_tensor("rows", rows, ("R", "H"), FLOAT_DTYPES)

@@ -1,4 +1,4 @@
-"""`from_pretrained`."""
+"""Provides `from_pretrained`, which loads a transformers model with its experts fused."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from .runtime.rounding import make_format, roundable
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], quantize: str | None = None, **kwargs: Any) -> Any:
-    """Load a transformers model with its experts fused. Those of a quantised checkpoint stay packed.
+    """Load a transformers model with its experts fused. A quantised checkpoint's experts stay packed.
 
     Args:
         name_or_folder: a Hugging Face id, or a folder.
         quantize: a format of `moe_compiler.quantize`, to which a 16-bit checkpoint's experts are rounded as they load.
             A quantised checkpoint's own format may be named too, in order to choose `activations`.
-        kwargs: that function's `group_size`, `activations` and `power_of_two_scales`. The rest are for transformers'
-            `from_pretrained`, such as `dtype` and `device_map`.
+        kwargs: `group_size`, `activations` and `power_of_two_scales`, as for `moe_compiler.quantize`. The rest are for
+            transformers' `from_pretrained`, such as `dtype` and `device_map`.
 
     Raises `ValueError` for a format that is not supported, and for experts' tensors that are missing or misshapen.
     """

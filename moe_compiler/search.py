@@ -1,4 +1,4 @@
-"""Find a model's MoE blocks: from the leaves up, the smallest modules that hold a whole expert loop."""
+"""Finds a model's MoE blocks: the smallest modules that hold a whole expert loop, searched from the leaves up."""
 
 from __future__ import annotations
 
@@ -25,28 +25,31 @@ from .lowering.outline import Located
 from .lowering.paths import listed_modules
 from .lowering.plan.block import Lowered, Plan
 
-MAX_CLIMB = 2  # a module that cannot be fused alone may be part of a block so many levels up
+MAX_CLIMB = 2  # for a module that cannot be fused alone, try at most this many of its ancestors as the block
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of analysing one module as an MoE block: its fused form, or why it was declined."""
+
     path: str
     module: nn.Module
     outcome: Lowered | Decline
     located: Located | None = None
     example: Example | None = None  # a call of the module
     eval_only: bool = False
-    climbed: int = 0
-    needs_inputs: bool = False  # it could not be run on made-up ones, and might on the user's
+    climbed: int = 0  # how many of its ancestors have been tried as the block, without a better outcome
+    needs_inputs: bool = False  # the module did not run on made-up inputs, but might on the user's
 
     @property
     def is_understood(self) -> bool:
-        """Was an expert loop found, whether it fused or not?"""
+        """This is true if an expert loop was found, whether or not it fused."""
         return not isinstance(self.outcome, Unexamined)
 
     @property
     def takes_routing(self) -> bool:
+        """This is true unless the module's forward has exactly one parameter, which would be the tokens."""
         return len(parameter_names(original_forward(type(self.module)))) != 1
 
     @property
@@ -55,7 +58,10 @@ class Finding:
 
     @property
     def is_final(self) -> bool:
-        """A module that is handed its routing, or slabs, may yet fuse together with the code that makes them."""
+        """This is true if the module's ancestors need not be tried as the block.
+
+        A module that is passed its routing, or capacity buffers, may yet fuse together with the caller that makes them.
+        """
         if self.takes_capacity_buffers:
             return self.climbed > 0
         if isinstance(self.outcome, (Plan, OverBudget)) or self.climbed >= MAX_CLIMB:
@@ -64,8 +70,14 @@ class Finding:
 
 
 class Search:
+    """One search of a model for its MoE blocks. Structurally equal modules share one analysis."""
+
     def __init__(self, examples: dict[int, Example] | None, owns_weights: bool = False) -> None:
-        """`examples`: how modules, by `id`, are known to be called. For `owns_weights`, see `locate`."""
+        """Start a search. `examples` gives the known calls of modules, by `id`; other modules get made-up inputs.
+
+        Set `owns_weights` if the experts' weights are to move into weight containers. A loop site must then cover all
+        of the block's code that touches them.
+        """
         self._given, self._has_examples, self._owns_weights = examples or {}, examples is not None, owns_weights
         self._fingerprints = Fingerprints()
         self._invented: dict[Hashable, Example] = {}
@@ -74,6 +86,7 @@ class Search:
         self.lacked_inputs = False
 
     def find(self, module: nn.Module, path: str = "", parent: nn.Module | None = None) -> list[Finding]:
+        """Return a finding for each MoE block in the module's tree, trying children before their parents."""
         if id(module) in self._visited or isinstance(module, torch.jit.ScriptModule):
             return []
         self._visited.add(id(module))
@@ -87,13 +100,13 @@ class Search:
         ]
         children = [real(child) for child in module.children()] if below else []
         if any(isinstance(finding.outcome, Plan) and finding.module in children for finding in below):
-            # What ran beside the experts and chose none is shared experts.
+            # A sibling of a fused block that ran without choosing among experts is a shared expert, and no block.
             below = [f for f in below if not (isinstance(f.outcome, NoExperts) and f.module in children)]
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         own = self._examine(module, path, parent)
         self.lacked_inputs |= own.needs_inputs
-        # A child that could not be run alone says less than its caller, which gives it its routing.
+        # If the children could not run without their routing, their caller's decline is the more informative.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):
             is_better = isinstance(own.outcome, Plan) and not own.takes_capacity_buffers and len(below) == 1
@@ -105,6 +118,7 @@ class Search:
         return [own] if _looks_like_experts(module) else []
 
     def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
+        """Analyse one module, and return its finding. If only training mode may be in the way, retry in eval mode."""
         kind = (self._fingerprints.of(module), id(module) in self._given)
         try:
             with budget.one_block():
@@ -122,6 +136,7 @@ class Search:
     def _finding(
         self, module: nn.Module, path: str, parent: nn.Module | None, kind: Hashable, eval_only: bool
     ) -> Finding:
+        """Return a finding with a plan for the module, reusing an equal module's if it fits. Raises `Decline`."""
         known = self._outcomes.get((kind, eval_only))
         if isinstance(known, Decline):
             raise known
@@ -145,7 +160,10 @@ class Search:
 
 
 def _looks_like_experts(module: nn.Module) -> bool:
-    """Is it worth a line in the report, even if no expert loop is seen in it? Packed weights hide one, for example."""
+    """Tell whether a module's structure suggests experts, so that it is reported even if no loop is found in it.
+
+    Packed weights, for example, hide the loop.
+    """
     own = [parameter for parameter in module._parameters.values() if parameter is not None and not is_lazy(parameter)]
     if any(p.dim() == 3 and min(p.shape) > 1 for p in own) and not isinstance(module, nn.modules.conv._ConvNd):
         return True

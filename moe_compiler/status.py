@@ -1,4 +1,4 @@
-"""`status`: how a rewritten model's calls have run."""
+"""Provides `status`, which reports how a rewritten model's calls have run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from .lowering.paths import child_of
 
 @dataclass(frozen=True)
 class BlockStatus:
-    fused: int  # calls outside of torch.compile, whose graphs cannot count
+    """How many calls of one rewritten block ran fused, how many did not, and why."""
+
+    fused: int  # eager calls only, since compiled graphs cannot count their calls
     unfused: int
     reasons: dict[str, int]  # for the calls that were not fused
     compiled: tuple[str, ...]  # "fused", or why not, for the graphs that were compiled for blocks of this class
@@ -25,19 +27,20 @@ class BlockStatus:
         lines = [f"{self.fused} fused, {self.unfused} not"]
         lines += [f"{count}: {reason}" for reason, count in self.reasons.items()]
         lines += [f"compiled: {each}" for each in self.compiled]
-        lines += [f"its forward was replaced by {self.replaced_by}, which may go around the fused one"] * bool(
-            self.replaced_by
-        )
+        if self.replaced_by:
+            lines.append(f"its forward was replaced by {self.replaced_by}, which may go around the fused one")
         return "\n    ".join(lines)
 
 
 class Status(dict[str, BlockStatus]):
+    """Maps the path of each rewritten block to its `BlockStatus`."""
+
     def __repr__(self) -> str:
         return "\n".join(f"{path or '(model)'}: {block}" for path, block in self.items()) or "No block is rewritten."
 
 
 def status(model: nn.Module) -> Status:
-    """By the path of each rewritten block: how many calls ran fused, how many did not, and why."""
+    """Return, by the path of each rewritten block, how many calls ran fused, how many did not, and why."""
     check_model(model)
     model = unwrapped(model)
     modules = {path: module for path, module in model.named_modules() if STATE in vars(module)}

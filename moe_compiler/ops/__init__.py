@@ -1,1 +1,1 @@
-"""The torch ops that fused graphs call, and their gradients."""
+"""Defines the torch ops that fused graphs call, and their gradients."""

@@ -1,4 +1,4 @@
-"""Drop the pairs that find their expert full, with no wait for the device."""
+"""Applies an expert capacity: finds the (token, expert) pairs whose expert is full, without waiting for the device."""
 
 from __future__ import annotations
 
@@ -13,14 +13,19 @@ from .rows import sort
 def within_capacity(
     ids: Tensor, weights: Tensor | None, experts: int, capacity: int, scope: Scope, by_slot: bool, sequences: int
 ) -> Tensor:
-    """Which slots keep their pair. The arguments spell a `Queue`, which goes by `weights` if they are given."""
+    """Return a `[tokens, top_k]` mask of the (token, expert) pairs that fit within their expert's capacity.
+
+    The other arguments give the order in which an expert takes pairs, as in `Queue`. `scope` says whether the capacity
+    is for the batch, for each sequence or for each top-k slot. With `by_slot`, all first choices come before any second
+    one. If `weights` is given, the heaviest pairs come first.
+    """
     tokens, top_k = ids.shape
     if not tokens:
         return ids >= 0
     shape = (sequences, tokens // sequences, top_k)
 
     def queued(values: Tensor) -> Tensor:
-        """One row for each set of places."""
+        """Reshape `[tokens, top_k]` values into one row for each scope that has a capacity, in queue order."""
         values = values.reshape(shape).mT if by_slot else values
         return values.reshape(top_k if scope == "slot" else sequences, -1)
 
@@ -35,7 +40,10 @@ def within_capacity(
 
 
 def _places(queues: Tensor, experts: int) -> Tensor:
-    """How many pairs of the same expert come earlier in the same row. Our sort keeps their order, and so tells."""
+    """Return, for each expert id in `queues`, how many equal ids come before it in its row.
+
+    The `sort` op is stable, so this follows from the position that it gives each id.
+    """
     if not fits_one_sort(queues.numel()):
         ordered, order = queues.long().sort(dim=1, stable=True)
         ordered = ordered.contiguous()

@@ -1,7 +1,7 @@
-"""The steps of a chain that need the pairs, on the differentiable ops of `rows`.
+"""Implements the steps of a generic expert graph (`Chain`) that depend on the routing, on the ops of `rows`.
 
-There is a row for every slot, so that nothing waits for the device. The spare ones may come to hold anything, and reach
-neither a token nor a gradient.
+The steps work on routed tokens, sorted by expert. There is a row for every top-k slot, so that the host never waits for
+the device. Unused rows may come to hold anything, but affect neither a token's result nor a gradient.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ Pairs = tuple[Tensor, ...]  # the row map, each expert's first row, the pair in 
 
 
 def sort_pairs(ids: Tensor, experts: int) -> Pairs:
+    """Sort the (token, expert) pairs by expert, and return the tables that the other steps take as `pairs`."""
     row_map, starts, order = row_ops.sort(ids, experts, 1)
     numbers = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
     # Not `starts[1:]`: on a GPU, Inductor in torch 2.11 ignores the offset of sliced boundaries.
@@ -30,29 +31,38 @@ def sort_pairs(ids: Tensor, experts: int) -> Pairs:
 
 
 def rows_of_tokens(x: Tensor, pairs: Pairs) -> Tensor:
+    """Copy each token to the sorted row of each of its (token, expert) pairs."""
     row_map, _, order, _ = pairs
     return row_ops.spread(x, row_map, None, order.shape[0], order)
 
 
 def rows_of_weights(weights: Tensor, pairs: Pairs) -> Tensor:
+    """Return the routing weight of each sorted row, as `[rows, 1]`."""
     row_map, _, order, _ = pairs
     return row_ops.spread(weights.reshape(-1, 1), row_map.reshape(-1, 1), None, order.shape[0], order)
 
 
 def rows_of_vectors(vectors: Tensor, pairs: Pairs) -> Tensor:
-    """Each row's expert's. The spare rows get one more, whose gradient is thrown away."""
+    """Return, for each sorted row, its expert's entry in `vectors`, such as a bias.
+
+    Unused rows get an extra zero vector, whose gradient is discarded.
+    """
     _, starts, _, experts = pairs
     return F.embedding(experts, F.pad(vectors.expand(starts.shape[0] - 1, -1), (0, 0, 0, 1)))
 
 
 def linear(rows: Tensor, pairs: Pairs, dtype: torch.dtype, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A matrix that all experts share takes their rows as one group."""
+    """Apply to each sorted row its expert's linear layer, in `dtype`.
+
+    A single matrix that all experts share takes all their rows as one group.
+    """
     starts = pairs[1] if matrices.shape[0] > 1 else pairs[1][:: pairs[1].shape[0] - 1]
     result = row_ops.grouped_gemm(rows.to(dtype).expand(-1, matrices.shape[2]), matrices.to(dtype), starts)
     return result if bias is None else result + rows_of_vectors(bias.to(dtype), pairs)
 
 
 def sum_rows(rows: Tensor, pairs: Pairs, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Sum each token's sorted rows, times their routing weights if those are given, and return that in `dtype`."""
     return row_ops.combine(rows.to(torch.promote_types(rows.dtype, dtype)), pairs[0], weights).to(dtype)
 
 
@@ -65,7 +75,11 @@ def run_steps(
     tensors: list[Tensor],
     is_random: bool,
 ) -> Tensor:
-    """Run a chain's steps. Training keeps only their inputs, since steps stack weights and have a row for each slot."""
+    """Run the steps of a generic expert graph, in chunks of tokens if need be, and return each token's result.
+
+    `other` is a second per-token input, if the graph reads one. Training saves only the inputs and recomputes the rest,
+    since the steps stack the weights and have a row for every top-k slot.
+    """
     others = [] if other is None else [other]
 
     def take_steps(x: Tensor, ids: Tensor, weights: Tensor, *rest: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cut a call into chunks of tokens if it has more (token, expert) pairs than one sort can take."""
+"""Cuts a call into chunks of tokens if it has more (token, expert) pairs than one sort can take."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def fits_one_sort(pairs: int) -> bool:
 
 
 def in_chunks(function: Callable[..., Tensor], x: Tensor, ids: Tensor, *others: Tensor) -> Tensor:
-    """Return `function(x, ids, *others)`, for a function that treats each token by itself. All have a row for each."""
+    """Return `function(x, ids, *others)`, computed in chunks of tokens if the call is too large for one sort.
+
+    The function must treat each token independently, and every argument must have one row for each token.
+    """
     if fits_one_sort(ids.numel()):
         return function(x, ids, *others)
     tokens = choose.MAX_UNCHUNKED_PAIRS // ids.shape[1]

@@ -1,7 +1,8 @@
-"""Keep the PyTorch fallback out of Inductor's CUDA graphs: it waits for the host, which a capture forbids.
+"""Keeps the PyTorch fallback out of Inductor's CUDA graphs, since it syncs with the host, which a capture forbids.
 
-Inductor reads that from an op's tags, and our ops wait only for some arguments. So each has a tagged twin, which takes
-its place for those arguments while a graph is compiled. The swap is below autograd, and so covers every caller.
+Inductor learns that an op is unsafe from its tags, but our ops sync only for some arguments. So each has a tagged
+fallback op, which takes its place for those arguments while a graph is compiled. The swap happens below autograd, and
+so covers every caller.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ _library = torch.library.Library("moe_compiler", "FRAGMENT")
 
 
 def keep_fallback_out_of_graphs(name: str, *deciding: str) -> None:
-    """Define the op `{name}_fallback`. `deciding` names the tensors that `waits_for_host` is asked about."""
+    """Define the op `{name}_fallback`, tagged as unsafe for CUDA graphs, and have compiled graphs use it where needed.
+
+    It replaces the op `name` whenever `waits_for_host` is true of the tensor arguments that `deciding` names.
+    """
     op = getattr(torch.ops.moe_compiler, name).default
     places = [[argument.name for argument in op._schema.arguments].index(each) for each in deciding]
     signature = str(op._schema).partition("(")[2]
@@ -41,7 +45,10 @@ def keep_fallback_out_of_graphs(name: str, *deciding: str) -> None:
 
 
 def waits_for_host(tensors: Sequence[Tensor]) -> bool:
-    """Does an op fall back on a GPU? It does if the first tensor has no kernels, or if any is empty."""
+    """Tell whether an op on these GPU tensors takes the PyTorch fallback, which syncs with the host.
+
+    It does if there are no kernels for the first tensor's dtype and device, or if any tensor is empty.
+    """
     first = tensors[0]
     if not (first.is_cuda and torch.cuda.is_available()):
         return False

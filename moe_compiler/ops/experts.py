@@ -1,4 +1,4 @@
-"""`torch.ops.moe_compiler.experts`: the one op that every fused block calls."""
+"""Defines `torch.ops.moe_compiler.experts`, the fused op that runs a block's experts from its spec."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ experts = torch.ops.moe_compiler.experts.default
 
 
 class Weights(Protocol):
-    """Weights that are more than a list of tensors: a store, or tensors with adapters."""
+    """Expert weights that run the experts themselves: a weight container, or tensors with LoRA adapters."""
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor: ...
 
@@ -36,9 +36,11 @@ class Weights(Protocol):
 def run_experts(
     x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor] | Weights, spec: str, out: Tensor | None = None
 ) -> Tensor:
-    """The op, for callers that have checked `tensors` against the spec themselves.
+    """Run the experts that a spec describes, and return each token's weighted sum, in `out` if that is given.
 
-    Skips the dispatcher unless something is watching: it costs more than the kernels of a decode step.
+    This equals the op `experts`, for callers that have checked `tensors` against the spec themselves. It skips torch's
+    dispatcher, which costs more than the kernels of a decode step, unless a compiler, a tracer, a mode or a tensor
+    subclass must see the op.
     """
     if not isinstance(tensors, list):
         return tensors.run(x, ids, weights, spec)
@@ -60,6 +62,7 @@ def run_experts(
 
 
 def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Tell whether grad mode is on and the tokens, the routing weights or any of `tensors` require a gradient."""
     return torch.is_grad_enabled() and (
         x.requires_grad or weights.requires_grad or any(tensor.requires_grad for tensor in tensors)
     )
@@ -117,6 +120,7 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
 
 
 def check_rows(x: Tensor, ids: Tensor, weights: Tensor, spec: BlockSpec) -> None:
+    """Raise unless the tokens, ids and routing weights match the spec's shapes and dtypes, and share a device."""
     shape = x.shape
     if len(shape) != 2 or shape[1] != spec.hidden:
         raise ValueError(f"x: expected shape [tokens, {spec.hidden}], got {list(shape)}")

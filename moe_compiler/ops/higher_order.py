@@ -1,4 +1,4 @@
-"""Gradients that are differentiated again, or batched: autograd takes them through a half in PyTorch's own ops."""
+"""Computes second-order and batched gradients, by letting autograd differentiate a stage in PyTorch's own ops."""
 
 from __future__ import annotations
 
@@ -12,18 +12,27 @@ from ..runtime.torch_state import is_batched
 
 
 def is_higher_order(gradient: Tensor) -> bool:
-    """Inside a backward, gradients are enabled only under `create_graph=True`."""
+    """Tell whether the running backward will be differentiated again, or has a batched gradient.
+
+    Inside a backward, grad mode is on only under `create_graph=True`.
+    """
     return torch.is_grad_enabled() or is_batched(gradient)
 
 
 def replayed_gradients(
     half: Callable[..., Tensor], gradient: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
+    """Run `half(*inputs)` again under autograd, and return the gradients of the inputs that `needs` flags.
+
+    `half` is the up or the down stage in PyTorch's own ops, and `gradient` is that of its result. The other inputs get
+    None.
+    """
     if not gradient.is_cpu:
         warnings.warn("moe-compiler takes second and batched derivatives with PyTorch's own ops.", stacklevel=2)
     records = torch.is_grad_enabled()
     with torch.enable_grad():
-        # The routing weights depend on the tokens. Aliases do not, so each gets only its own part of the gradient.
+        # The routing weights depend on the tokens, but their alias does not depend on the tokens' alias. So each alias
+        # gets only its own partial derivative.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
         wanted, result = [alias for alias, is_needed in zip(aliases, needs, strict=True) if is_needed], half(*aliases)
         if not result.requires_grad:  # no token has an expert

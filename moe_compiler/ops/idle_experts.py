@@ -1,7 +1,7 @@
-"""Give an idle expert's parameters no gradient, as a loop that skips the expert does.
+"""Gives the parameters of an idle expert (one with no tokens) no gradient, as a loop that skips the expert does.
 
 The backward kernels write zeros for an idle expert. Hooks on autograd's nodes replace those by `None` on their way to
-the parameters. The parameters stay in the graph, so DistributedDataParallel still hears of each.
+the parameters. The parameters stay in the graph, so DistributedDataParallel is still notified of each.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def skip_idle_experts(
     if isinstance(weights, Adapted):
         groups += [group for operand, group in weights.factors if operand in adapted]
         weights = weights.base
-    if isinstance(weights, list):  # a store has stacked them
+    if isinstance(weights, list):  # a weight container has no separate tensors for each expert
         groups += [weights[start : start + experts] for start in starts]
         unused = [*unused, *(weights[place] for place in shared)]
     if not is_watched(total):
@@ -61,15 +61,16 @@ def skip_idle_experts(
 def _watch(
     total: Tensor, ids: Tensor, experts: int, groups: list[list[Tensor]], inputs: list[Tensor], unused: list[Tensor]
 ) -> None:
+    """Hook the backward of `total` to drop idle experts' gradients, except while a CUDA graph is captured."""
     if (groups or unused) and not is_capturing(ids):
         _Pruner(total.grad_fn, _BusyExperts(ids, experts), groups, inputs, unused)
 
 
 class _BusyExperts:
-    """Tells which experts have a token. The flags travel to the host while the rest of the forward runs."""
+    """Flags the experts that have a token. The flags are copied to the host while the rest of the forward runs."""
 
     def __init__(self, ids: Tensor, experts: int) -> None:
-        places = ids.flatten().long().clamp(-1, experts)  # both ends index the spare flag
+        places = ids.flatten().long().clamp(-1, experts)  # both -1 and `experts` index the spare last flag
         self._flags = ids.new_zeros(experts + 1, dtype=torch.bool).index_fill_(0, places, True)
         self._arrival = None
         if ids.is_cuda:
@@ -98,7 +99,12 @@ class _Pruner:
         unused: Sequence[Tensor] = (),
         peers: list[tuple[_BusyExperts, list[list[Tensor]]]] | None = None,
     ) -> None:
-        """Each group has one tensor for each expert. If `root` is a compiled graph, `peers` are all calls in it."""
+        """Hook `root`, the last autograd node of a fused call.
+
+        Each of `groups` has one tensor for each expert. The search for earlier nodes stops at `inputs`. `unused` get no
+        gradient if all experts are idle. If `root` is a compiled graph's node, `peers` are all the fused calls in that
+        graph.
+        """
         self._busy, self._groups, self._peers = busy, groups, peers
         self._boundary = {each.grad_fn for each in inputs}
         self._unused = {_edge_to(each) for each in unused if each.requires_grad}
@@ -114,7 +120,7 @@ class _Pruner:
         return _drop(self._places, bool(self._peers), gradients) if self._places else None
 
     def _hook_earlier_nodes(self) -> list[int]:
-        """Hook each earlier node that has a gradient to drop, and return the places of the root's own."""
+        """Hook each earlier node that has a gradient to drop, and return the indices of those that the root drops."""
         if not (idle := self._idle_edges()):
             return []
         root: Any = self._root and self._root()
@@ -122,7 +128,8 @@ class _Pruner:
         boundary = self._boundary | {each.grad_fn for group in self._groups for each in group}
         missing = idle - set(map(_edge, edges))
         for node in _nodes_behind(edges, boundary):
-            if self._peers and not missing:  # DDP may have cut a compiled graph in two, but the rest is not ours
+            # DDP may have split a compiled graph in two. Once all idle edges are found, the other nodes are not ours.
+            if self._peers and not missing:
                 break
             if places := _places_of(idle, node.next_functions):
                 node.register_hook(functools.partial(_drop, places, bool(self._peers)))
@@ -133,6 +140,7 @@ class _Pruner:
         return _places_of(idle, edges)
 
     def _idle_edges(self) -> set[Hashable]:
+        """Return the autograd edges whose gradients are to be dropped: those to tensors that no busy expert uses."""
         if all(self._busy.flags):
             return set()
         tensors = [each for group in self._groups for each in group]
@@ -159,17 +167,21 @@ def _drop(places: list[int], is_compiled: bool, gradients: Gradients, *_: Gradie
 
 
 def _edge_to(tensor: Tensor) -> Hashable:
-    """Name the edge that leads to a tensor. A leaf goes by its address, since compiled code may see an alias of it."""
+    """Return a key for the autograd edge that leads to a tensor.
+
+    A leaf's key is its address, since compiled code may see an alias of it.
+    """
     return tensor.data_ptr() if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
 def _edge(edge: tuple[Any, int]) -> Hashable:
+    """Return the key of an entry of `next_functions`, in the form that `_edge_to` gives."""
     leaf: Any = getattr(edge[0], "variable", None)
     return _edge_to(leaf) if type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided else edge
 
 
 def _places_of(idle: set[Hashable], edges: Edges) -> list[int]:
-    """Return the places of the idle edges among `edges`, and keep their leaves' hooks from being called with None."""
+    """Return the indices of the idle edges among `edges`, and keep their leaves' hooks from being called with None."""
     places = [place for place, edge in enumerate(edges) if _edge(edge) in idle]
     for place in places:
         autograd_state.silence_hooks_without_gradient(edges[place][0])
@@ -193,7 +205,10 @@ def _in_groups(tensors: list[Tensor], experts: int) -> list[list[Tensor]]:
 def _skip_while_watched(
     total: Tensor, ids: Tensor, experts: int, tensors: list[Tensor], inputs: list[Tensor], unused: list[Tensor]
 ) -> Tensor:
-    """Hook the nodes if the tensors are real. While a graph is compiled, leave an op in it that will do so."""
+    """Implement the op `skip_idle_experts`: return `total`, with a backward that drops idle experts' gradients.
+
+    With real tensors, hook the autograd nodes now. While a graph is compiled, leave an op in it that will do so.
+    """
     if type(total) is Tensor and not total.is_meta:
         if total.requires_grad:
             autograd_state.note_active_ddp()

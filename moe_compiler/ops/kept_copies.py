@@ -1,4 +1,4 @@
-"""Convert weights to the tokens' dtype once for a whole training step, as autocast does for any matmul."""
+"""Converts weights to the tokens' dtype once for a whole training step, as autocast does for any matmul."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Tensors = Sequence[Tensor]
 
 
 def with_kept_copies(spec: BlockSpec, tensors: Tensors, tokens: int) -> tuple[BlockSpec, Tensors]:
-    """Only for weights that train, whose gradients will take more room than the copies do."""
+    """Return the spec and tensors, extended by copies of the weights in the tokens' dtype if the copies pay off.
+
+    Only weights that train are copied, since their gradients will take more memory than the copies do.
+    """
     if not (repays_kept_copies(spec, tokens) and has_kernels(spec.dtype, tensors[0].device)):
         return spec, tensors
     (extended, copied), groups = _with_copies(spec.text), spec.group(tensors)

@@ -1,4 +1,4 @@
-"""Specs for weights that are passed by name, as to `fused_experts` and in a store, worked out once for each layout."""
+"""Builds specs for weights that are passed by name, as in `fused_experts` and weight containers, once per layout."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from ..lowering.ir.operands import Operand
 from ..lowering.privates import is_observed
 from ..runtime.torch_state import constant_when_compiling
 
-Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]  # each tensor's name comes first
+Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]  # name, shape, strides, dtype
 
 
 def _layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:
-    """`operator.index` makes torch.compile specialise on these sizes, which are compiled into the kernels."""
+    """Return the name, shape, strides and dtype of each tensor, as plain constants.
+
+    `operator.index` makes torch.compile specialise on these sizes, which are compiled into the kernels.
+    """
     return tuple(
         (name, tuple(map(operator.index, each.shape)), tuple(map(operator.index, each.stride())), each.dtype)
         for name, each in tensors.items()
@@ -27,7 +30,11 @@ def _layouts_of(tensors: Mapping[str, Tensor]) -> Layouts:
 
 
 def as_cached_text(build: Callable[..., BlockSpec]) -> Callable[..., str]:
-    """Turn `build(operands by name, *options)` into a function from `tensors by name, *options` to the spec's text."""
+    """Turn a function that builds a spec into one that returns the spec's JSON text, cached by layouts and options.
+
+    `build` takes `Operand` layouts by name, and then options. The returned function takes tensors in place of the
+    layouts.
+    """
     known = KnownLayouts[str]()
 
     @functools.lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Copy weights whose gradients the kernels cannot write in place: those that overlap, leave gaps or share a tensor."""
+"""Copies weights that overlap, leave gaps or share a tensor, whose gradients the kernels cannot write in place."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ Tensors = Sequence[Tensor]
 
 
 def with_plain_copies(spec: BlockSpec, tensors: Tensors) -> tuple[BlockSpec, Tensors]:
-    """Copy each matrix and bias into a tensor of its own. Autograd takes the gradients back to the originals."""
+    """Copy each projection's weights and biases into contiguous stacks, and return the new spec and tensors.
+
+    Autograd takes the gradients back to the originals.
+    """
     _warn_once(spec.text)
     groups, copies = spec.group(tensors), list[Tensor]()
 
@@ -41,7 +44,11 @@ def with_plain_copies(spec: BlockSpec, tensors: Tensors) -> tuple[BlockSpec, Ten
 
 
 def _apart(group: Tensors, operand: Operand, view: View, experts: int) -> Tensors:
-    """Split a stack whose experts overlap, since `as_strided` spreads a gradient evenly over entries at one address."""
+    """Return the tensors from which to copy an operand. A stack whose experts overlap is split into its experts.
+
+    That is needed because `as_strided` spreads a gradient evenly over elements that share an address. Raises if a
+    trained leaf overlaps itself in any other way.
+    """
     if not overlaps(operand.shape, operand.strides):
         return group
     is_stack = not operand.per_expert and (operand.shape[0], operand.strides[0]) == (experts, view.expert_stride)

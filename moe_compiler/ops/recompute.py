@@ -1,4 +1,4 @@
-"""Run experts so that only their inputs are kept for the backward, which computes the rest again."""
+"""Runs experts so that only their inputs are saved for the backward, which recomputes the rest."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .snapshots import snapshot, snapshot_of_tokens
 
 
 def recomputing_spec(spec: str) -> str:
-    """Return the spec with `recomputes` set if gradients are on. Inference keeps the text that it always had."""
+    """Return the spec's JSON with `recomputes` set if grad mode is on, and unchanged for inference."""
     return _constant_with_flag(spec) if torch.is_grad_enabled() else spec
 
 
@@ -33,7 +33,10 @@ def _with_flag(spec: str) -> str:
 def checkpointed(
     function: Callable[..., Tensor], x: Tensor, ids: Tensor, weights: Tensor, others: Sequence[Tensor], is_random: bool
 ) -> Tensor:
-    """Call `function(x, ids, weights, *others)` under a checkpoint. This is for experts that autograd sees op by op."""
+    """Call `function(x, ids, weights, *others)` under an activation checkpoint.
+
+    This is for experts that autograd sees op by op. `is_random` says that the function draws random numbers.
+    """
     # An exported graph holds no checkpoint, and the generator's state cannot be read while a CUDA graph is captured.
     if is_exporting() or (is_random and not torch.compiler.is_compiling() and is_capturing(x)):
         return function(x, ids, weights, *others)

@@ -1,4 +1,4 @@
-"""A router and its experts in one call, so that a training step launches both before autograd records either."""
+"""Runs a router and its experts in one call, so that a training step launches both before autograd records either."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ def run_routed(
     tensors: list[Tensor] | Weights,
     spec: str,
 ) -> list[Tensor]:
-    """The results of `run_router`, and last that of `run_experts`, which takes two of them."""
+    """Run a fused router and then its experts. Return the router's outputs, followed by the experts' result.
+
+    The first three arguments are as for `run_router`. `ids_at` and `weights_at` are the indices of the expert ids and
+    the routing weights among the router's outputs.
+    """
     trains = torch.is_grad_enabled() and isinstance(tensors, list) and router_trains(inputs, program)
     if not trains or is_watched(x) or not fits_one_sort(len(x) * BlockSpec.parse(spec).top_k):
         routed = run_router(inputs, program, private)

@@ -1,4 +1,4 @@
-"""`torch.ops.moe_compiler.route`: a router's arithmetic in one kernel, and its backward in another."""
+"""Defines `torch.ops.moe_compiler.route`, which runs a router in one kernel, and its backward in another."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from .snapshots import mark_private
 
 
 def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()) -> list[Tensor]:
-    """`program` is a router's key. With gradients, further results may follow the router's own.
+    """Run a fused router on its inputs, and return its outputs. `program` is the router's key in `ROUTERS`.
 
-    Only the experts get the results at the places in `private`, so their backward needs no copy of those.
+    If the router needs gradients, values saved for its backward may follow its own outputs. `private` gives the indices
+    of the outputs that only the experts read, so that their backward need not copy those.
     """
     if (outputs := repeat(program, inputs)) is not None:
         return outputs
@@ -39,23 +40,33 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
 
 
 def router_trains(inputs: list[Tensor], program: str) -> bool:
+    """Tell whether any input that the router can pass a gradient to requires one."""
     return any(each.requires_grad and index in _recording(program)[1] for index, each in enumerate(inputs))
 
 
 def launch_router(inputs: list[Tensor], program: str) -> list[Tensor]:
-    """With gradients off, for a router that trains. `record_router` then gives the results their history."""
+    """Launch a router that trains, and return its outputs followed by the values that its backward needs.
+
+    Call this with grad mode off, and then `record_router` to attach the results to autograd's graph.
+    """
     return run_router(inputs, _recording(program)[0])
 
 
 def record_router(
     inputs: list[Tensor], program: str, private: tuple[int, ...], launched: list[Tensor] | None
 ) -> list[Tensor]:
+    """Add a router's call to autograd's graph, and return its outputs.
+
+    `launched` is the result of `launch_router`, or None to run the router now.
+    """
     recording, sources = _recording(program)
     inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
     return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, private, launched, *inputs)
 
 
 class _Differentiable(torch.autograd.Function):
+    """The autograd node of a fused router. Its backward is another router program, run as one kernel."""
+
     @staticmethod
     def forward(
         ctx: Any, program: str, private: tuple[int, ...], launched: list[Tensor] | None, *inputs: Tensor
@@ -90,20 +101,24 @@ _apply_directly = bare_apply(_Differentiable)
 
 @functools.cache
 def _recording(program: str) -> tuple[str, frozenset[int]]:
-    """The key of the router that also saves for its backward, and the inputs that can get a gradient."""
+    """Return the key of the router's variant that saves values for its backward, and its differentiable inputs."""
     router = ROUTERS[program]
     return router_gradient.recording(router).key, router_gradient.gradient_sources(router)
 
 
 @functools.cache
 def _flows(program: str) -> list[bool]:
-    """For each output, whether it has a gradient."""
+    """Return a flag for each of the router's outputs, which says whether that output is differentiable."""
     flows = router_gradient.differentiable(ROUTERS[program])
     return [flows[op] for op, *_ in ROUTERS[program].outputs]
 
 
 @functools.cache
 def _backward(program: str, given: tuple[bool, ...]) -> tuple[str, tuple[int, ...]]:
+    """Return the key of the program for a router's backward, and the inputs whose gradients it computes.
+
+    `given` flags the router's outputs that have a gradient.
+    """
     graph, inputs = router_gradient.backward(ROUTERS[program], given)
     return graph.key, inputs
 

@@ -1,4 +1,8 @@
-"""The custom ops under `permute`, `grouped_gemm` and `unpermute`. Each one's gradient is made of the others."""
+"""Defines the custom ops under `permute`, `grouped_gemm` and `unpermute`. Each one's gradient is made of the others.
+
+A row is a routed token: one (token, expert) pair, in the order that groups the pairs by expert. A row map is `[tokens,
+top_k]`, and gives each pair's row, or -1.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +29,13 @@ def _launch(schedule: Callable[..., Program], options: tuple[Hashable, ...], *te
 
 
 def _by_token(schedule: Callable[..., Program], x: Tensor, row_map: Tensor, flags: Any, *tensors: Tensor | None) -> Any:
+    """Launch a per-token kernel that is specialised for the row map's top-k and the width of `x`."""
     given = (tensor.contiguous() for tensor in tensors if tensor is not None)
     return _launch(schedule, (row_map.shape[1], x.shape[1], *flags), *given)
 
 
 def _max_rows(weight: Tensor, rows: int) -> int:
+    """Return the upper end of the size bucket for which a grouped matmul of this many rows is scheduled."""
     return unchunked_bucket(Routing(len(weight), 1), rows, sum(weight.shape[1:]) * weight.element_size())
 
 
@@ -39,7 +45,7 @@ def _runs_kernels(*tensors: Tensor) -> bool:
 
 
 def _slots(row_map: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The token, the slot and the row of each pair that has one."""
+    """Return the token, the top-k slot and the row of each (token, expert) pair that has a row."""
     token, slot = torch.where((row_map >= 0) & (row_map < rows))
     return token, slot, row_map[token, slot].long()
 
@@ -49,13 +55,17 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def padded_rows(pairs: int, experts: int, multiple: int) -> int:
-    """The rows that hold any routing, if each expert's are padded to a multiple."""
+    """Return how many rows are enough for any routing, if each expert's rows are padded to a multiple."""
     return (pairs + experts * (multiple - 1)) // multiple * multiple
 
 
 @torch.library.custom_op("moe_compiler::sort", mutates_args=())
 def sort(ids: Tensor, experts: int, multiple: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The row map, each expert's first row, and the pair in each row or -1."""
+    """Sort the (token, expert) pairs by expert, stably, and pad each expert's rows to a multiple.
+
+    Return the row map, the `experts + 1` offsets of the experts' rows, and the flat index of the pair in each row, or
+    -1.
+    """
     order = ids.new_full((padded_rows(ids.numel(), experts, multiple),), -1, dtype=torch.int32)
     if _runs_kernels(ids):
         routing = Routing(experts, ids.shape[1])
@@ -79,7 +89,10 @@ def _sort_shapes(ids: Tensor, experts: int, multiple: int) -> tuple[Tensor, ...]
 
 @torch.library.custom_op("moe_compiler::spread", mutates_args=())
 def spread(x: Tensor, row_map: Tensor, weights: Tensor | None, rows: int, order: Tensor | None) -> Tensor:
-    """Copy each token to its rows, and zero the others. With `order`, only those are cleared."""
+    """Copy each token to its rows, times its routing weights if those are given. Unused rows are zero.
+
+    With `order`, as `sort` returns it, the kernel clears just the unused rows, instead of the whole result first.
+    """
     bits = x.view(torch.uint8) if x.dtype.itemsize == 1 else x
     uses_kernels = rows > 0 and _runs_kernels(bits, row_map)
     y = (bits.new_empty if uses_kernels and order is not None else bits.new_zeros)((rows, x.shape[1]))
@@ -94,12 +107,13 @@ def spread(x: Tensor, row_map: Tensor, weights: Tensor | None, rows: int, order:
 
 @torch.library.custom_op("moe_compiler::combine", mutates_args=())
 def combine(y: Tensor, row_map: Tensor, weights: Tensor | None) -> Tensor:
+    """Sum each token's rows of `y`, times its routing weights if those are given."""
     if _runs_kernels(y, row_map):
         out = y.new_empty((len(row_map), y.shape[1]))
         _by_token(programs.combine_program, y, row_map, (weights is not None,), y, row_map, out, weights)
         return out
     total = _wide(y.new_zeros((len(row_map), y.shape[1])))
-    for slot in range(row_map.shape[1]):  # a token once in each sum, which keeps their order on any device
+    for slot in range(row_map.shape[1]):  # one slot at a time, so that the sum's order is fixed on any device
         token, _, row = _slots(row_map[:, slot : slot + 1], len(y))
         total.index_add_(
             0, token, _wide(y[row]) * (1 if weights is None else weights[token, slot, None].to(total.dtype))
@@ -109,7 +123,7 @@ def combine(y: Tensor, row_map: Tensor, weights: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("moe_compiler::row_dots", mutates_args=())
 def row_dots(x: Tensor, y: Tensor, row_map: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each token times each of its rows."""
+    """Return the dot product of each token in `x` with each of its rows in `y`, as `[tokens, top_k]`."""
     if _runs_kernels(x, y, row_map):
         like, known = x.new_empty(row_map.shape, dtype=dtype), torch.where(row_map < len(y), row_map, -1)
         return _by_token(programs.row_dots_program, x, row_map, (), x, y, known, like)
@@ -119,6 +133,7 @@ def row_dots(x: Tensor, y: Tensor, row_map: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def _groups(offsets: Tensor, rows: int) -> list[tuple[int, slice]]:
+    """Return (expert, slice of rows) for each expert that has rows. This reads the offsets on the host."""
     ends = offsets[1:].clamp(0, rows).cummax(0).values.tolist()
     return [
         (expert, slice(*span)) for expert, span in enumerate(zip([0, *ends], ends, strict=False)) if span[0] < span[1]
@@ -128,6 +143,7 @@ def _groups(offsets: Tensor, rows: int) -> list[tuple[int, slice]]:
 @torch.library.custom_op("moe_compiler::grouped_gemm", mutates_args=())
 @without_autocast
 def grouped_gemm(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """Multiply each expert's rows by the transpose of its matrix in `weight`. Any later rows give zeros."""
     if _runs_kernels(rows, weight):
         y, aligned = rows.new_empty((len(rows), weight.shape[1])), weight.data_ptr() % TMA_ALIGNMENT == 0
         options = (Operand.of(weight), _max_rows(weight, len(rows)), aligned, uses_tf32(weight.dtype))
@@ -142,7 +158,7 @@ def grouped_gemm(rows: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 @torch.library.custom_op("moe_compiler::grouped_outer", mutates_args=())
 @without_autocast
 def grouped_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """`left.T @ right` over each expert's rows."""
+    """Return `left.T @ right` over each expert's rows, stacked by expert. This is a grouped GEMM's weight gradient."""
     shape = (len(offsets) - 1, left.shape[1], right.shape[1])
     if _runs_kernels(left, right):
         total = left.new_empty(shape)
@@ -171,9 +187,11 @@ keep_fallback_out_of_graphs("grouped_outer", "left", "right")
 
 
 def _differentiate(op: Any, *formulas: Callable[..., Tensor] | None, weights_at: int | None = None) -> None:
-    """Register an op's backward: for each argument, a formula of the result's gradient and all arguments.
+    """Register an op's backward from one formula for each argument, or None where there is no gradient.
 
-    The first argument is saved only for the gradient of the one at `weights_at`, if that is given.
+    A formula takes the result's gradient, the first argument's row count, and then the op's arguments, with None for
+    those that are no tensors. If `weights_at` is given, the first argument is saved only if the argument at that index
+    needs a gradient.
     """
 
     def save(ctx: Any, inputs: Any, output: Tensor) -> None:

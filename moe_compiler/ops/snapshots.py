@@ -1,6 +1,7 @@
-"""Copy a block's inputs for its backward, so that the caller may change them in place, as in `h += block(h)`.
+"""Copies a block's inputs for its backward, so that the caller may change them in place, as in `h += block(h)`.
 
-A loop over experts saves the rows that it gathered, and never its inputs. A compiled graph chooses what it saves.
+The original loop allows that, since it saves the rows that it gathered and never its inputs. A compiled graph needs no
+copies, since it chooses for itself what to save.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MAX_NODES = 32  # of autograd's graph, from the routing weights back to the router's matmul
+_MAX_NODES = 32  # how many autograd nodes to search, from the routing weights back to the router's matmul
 _PRIVATE = "_moe_compiler_private_outputs"
-_SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # by a matmul without a bias, and with one
+_SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # the input that a matmul saves, without a bias and with one
 
 
 def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
@@ -22,15 +23,20 @@ def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor to save for the backward, so that later in-place changes do no harm.
+
+    Return the tensor itself if autograd is not recording it eagerly, or if the model's own code never gets it.
+    """
     if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn, _PRIVATE, ()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def snapshot_of_tokens(x: Tensor, weights: Tensor) -> Tensor:
-    """Copy the tokens, unless the router has saved them too: then the loop's backward forbids a change as well.
+    """Return a copy of the tokens to save for the backward, or the tokens themselves if nothing may change them.
 
-    Ordinary training so pays for no copy. Nor do tokens and weights that are trained leaves, which autograd itself
+    If the router has saved them too, the original backward forbids a change as well, so ordinary training pays for no
+    copy. Nor is one made if the tokens and routing weights are leaves that require gradients, which autograd itself
     keeps from being changed.
     """
     if not _is_recorded_eagerly(x):
@@ -45,7 +51,10 @@ def _is_recorded_eagerly(tensor: Tensor) -> bool:
 
 
 def _is_saved(x: Tensor, last: Any) -> bool:
-    """Does a node between the tokens and `last` hold them? If torch does not tell, the answer is no, which is safe."""
+    """Tell whether a matmul's autograd node, between the tokens and the node `last`, has saved the tokens.
+
+    If torch does not expose that, the answer is no, which is safe.
+    """
     pending, seen = deque([last]), {None, last, x.grad_fn, getattr(x._base, "grad_fn", None)}
     while last is not None and pending and len(seen) <= _MAX_NODES:
         node = pending.popleft()

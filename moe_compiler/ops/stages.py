@@ -1,8 +1,9 @@
-"""The ops that train a block: `up` and `down`, cut at the pre-activations, and the backward of each.
+"""Defines the training ops of a block: `up` and `down`, split at the pre-activations, and the backward of each.
 
-Between forward and backward there remain the pre-activations, the sorted pairs and, if a gradient needs them, the
-tokens. Their shapes do not depend on the routing. The ops' schemas, which exported graphs hold, call the sorted
-pairs `plan`. After them, a backward's `plan` may have LoRA's first product, as the forward kept it.
+Saved between forward and backward are the pre-activations, the sorted (token, expert) pairs and, if a gradient needs
+them, the tokens. Their shapes do not depend on the routing. The ops' schemas, which exported graphs hold, call the four
+tensors of the sorted pairs `plan`. In a backward op, `plan` may have a fifth: the product with lora_A that the forward
+kept. Stage 0 is `up`, and stage 1 is `down`.
 """
 
 from __future__ import annotations
@@ -33,26 +34,34 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 class Wanted(NamedTuple):
-    """Which of a stage's inputs need gradients."""
+    """Says which of a stage's inputs need gradients."""
 
-    rows: bool
-    routing: bool
+    rows: bool  # the tokens for `up`, and the pre-activations for `down`
+    routing: bool  # the routing weights
     tensors: tuple[bool, ...]
 
 
 @functools.lru_cache(maxsize=1024)
 def matmuls(spec: str) -> tuple[Matmul, Matmul]:
+    """Return the up and the down matmul of a spec, given as JSON."""
     return up_matmul(BlockSpec.parse(spec)), down_matmul(BlockSpec.parse(spec))
 
 
 def backward_reads_tokens(spec: str, trains_weights: bool, tensors: Tensors) -> bool:
-    """Must the tokens be saved? Only the gradients of the first matrices, and of weights on the input, read them."""
+    """Tell whether the tokens must be saved for the backward. `tensors` are the first layer's.
+
+    Only two gradients read them: that of the first layer's matrices, and that of routing weights that are applied to
+    the input, which `trains_weights` flags.
+    """
     return trains_weights or any_require_gradients(map(tensors.__getitem__, _first_matrices(spec)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _first_matrices(spec: str) -> list[int]:
-    """Where they lie among the first layer's tensors, which include biases and scales."""
+    """Return the indices of the matrices, LoRA's included, among the first layer's tensors.
+
+    Those tensors also include biases and scales.
+    """
     block, matmul = BlockSpec.parse(spec), matmuls(spec)[0]
     places = block.group(range(block.tensor_count), matmul.operands)
     operands = {view.operand for view in (*(each.weight for _, each in matmul.projections), *matmul.factors)}
@@ -64,11 +73,18 @@ def any_require_gradients(tensors: Iterable[Tensor]) -> bool:
 
 
 def backward_reads_ids(spec: BlockSpec, weights: Tensor) -> bool:
-    """Must the ids be saved? Only a routing weight's gradient reads them, for the bias that the weight multiplies."""
+    """Tell whether the expert ids must be saved for the backward.
+
+    Only the routing weights' gradient reads them, to find the down projection's bias that each weight multiplies.
+    """
     return weights.requires_grad and spec.down.bias is not None and spec.weight_at == "output"
 
 
 def stage_runner(spec: str, weights: Tensor) -> Launcher | Portable:
+    """Return the runner for a spec's training stages on the routing weights' device.
+
+    A call with no tokens gets PyTorch's own ops. Raises if the call is too large for one sort.
+    """
     check_unchunked(weights.numel())
     return runner(spec, weights.device) if weights.numel() else Portable(BlockSpec.parse(spec))
 
@@ -76,6 +92,10 @@ def stage_runner(spec: str, weights: Tensor) -> Launcher | Portable:
 def _up(
     x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Sort the (token, expert) pairs and run the first layer. This implements the op `up`.
+
+    Return the pre-activations, the activations `h`, and the four tensors of `SortedPairs`.
+    """
     pre, h, order, position, starts, tiles = stage_runner(spec, weights).up(x, ids, weights, tensors)
     return pre, h, order, position, starts, tiles
 
@@ -109,7 +129,10 @@ def _up_shapes(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], s
 def _down(
     pre: Tensor, h: Tensor, ids: Tensor, weights: Tensor, plan: list[Tensor], tensors: list[Tensor], spec: str
 ) -> Tensor:
-    """Only `h` is read. Its gradient goes to `pre`, from which the backward computes it again."""
+    """Run the down projection on the activations `h`, and sum each token's results. This implements the op `down`.
+
+    `pre` is not read. It is an argument because the gradient goes to it, and the backward recomputes `h` from it.
+    """
     return stage_runner(spec, weights).down(h, weights, SortedPairs(*plan), tensors)
 
 
@@ -130,7 +153,7 @@ def _down_backward(
 ) -> list[Tensor]:
     pairs, wanted = SortedPairs._make(plan[:4]), _needs(needs, spec, 1)
     gradients = stage_runner(spec, weights).down_backward(d_out, pre, ids, weights, pairs, tensors, wanted, *plan[4:])
-    if wanted.rows and torch.is_anomaly_enabled():  # it would stop at the rows that nothing writes or reads
+    if wanted.rows and torch.is_anomaly_enabled():  # anomaly mode would find NaNs in the unused, unwritten rows
         gradients[0].masked_fill_(torch.arange(len(pre), device=pre.device)[:, None] >= pairs.starts[-1], 0)
     return gradients
 
@@ -152,15 +175,18 @@ def _needs(bits: int, spec: str, stage: int) -> Needs:
 
 
 def _gradient_shapes(stage: int, rows: Tensor, weights: Tensor, spec: str, bits: int) -> list[Tensor]:
+    """Return empty tensors with the layouts of a backward op's results, as its fake implementation."""
     block, needs = BlockSpec.parse(spec), _needs(bits, spec, stage)
     layouts = [block.operands[index].stacked(block.experts) for index in needs.operands]
     shape = rows.shape if stage else (weights.shape[0], block.hidden)  # the tokens may not have been saved
-    like = [rows.new_empty(shape)] * needs.rows + [weights.new_empty(weights.shape)] * needs.routing
+    like = [rows.new_empty(shape)] if needs.rows else []
+    if needs.routing:
+        like.append(weights.new_empty(weights.shape))
     return like + [rows.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
 
 
 def _gradients(spec: str, stage: int, wanted: Wanted, op: Callable[..., list[Tensor]], *inputs: Any) -> Gradients:
-    """Call a backward op for what is wanted, and hand out its results."""
+    """Call a stage's backward op, and return the gradient of each of the stage's inputs, or None if not wanted."""
     bits, places = _places(spec, stage, wanted)
     gradients: list[Any] = [None] * (2 + len(wanted.tensors))
     for place, result in zip(places, op(*inputs, spec, bits), strict=True):
@@ -170,7 +196,10 @@ def _gradients(spec: str, stage: int, wanted: Wanted, op: Callable[..., list[Ten
 
 @functools.lru_cache(maxsize=1024)
 def _places(spec: str, stage: int, wanted: Wanted) -> tuple[int, list[int | slice]]:
-    """A backward op's `needs`, and for each of its results, which of the stage's inputs it is the gradient of."""
+    """Return the bit mask `needs` for a backward op, and the input to which each of the op's results belongs.
+
+    Inputs are numbered as rows, routing weights, tensors. A stacked gradient for a tensor per expert gets a slice.
+    """
     block, flags = BlockSpec.parse(spec), (wanted.rows, wanted.routing, *wanted.tensors)
     places: list[int | slice] = [0, 1]
     for index, group in block.group(range(2, len(flags)), matmuls(spec)[stage].operands).items():
@@ -188,6 +217,10 @@ def up_gradients(
     plan: list[Tensor],
     tensors: list[Tensor],
 ) -> Gradients:
+    """Return the wanted gradients of the tokens, routing weights and first-layer tensors.
+
+    `d_pre` is the gradient of the pre-activations. `x` is None if the tokens were not saved.
+    """
     if d_pre is None:
         return None, None, [None] * len(wanted.tensors)
     if is_higher_order(d_pre):
@@ -211,11 +244,15 @@ def down_gradients(
     plan: list[Tensor],
     tensors: list[Tensor],
 ) -> Gradients:
+    """Return the wanted gradients of the pre-activations, routing weights and second-layer tensors, given `d_out`.
+
+    `ids` is None if the expert ids were not saved.
+    """
     if is_higher_order(d_out):
         stage = functools.partial(Portable(BlockSpec.parse(spec)).from_pre_activations, SortedPairs._make(plan[:4]))
         return _replayed(stage, d_out, wanted, pre, weights, *tensors)
     run = down_backward if is_watched(d_out) else _down_backward
-    ids = plan[0] if ids is None else ids  # not read then
+    ids = plan[0] if ids is None else ids  # a placeholder: if the ids were not saved, the op does not read them
     return _gradients(spec, 1, wanted, run, d_out, pre, ids, weights, plan, tensors)
 
 

@@ -1,4 +1,7 @@
-"""One differentiable call of a block. In eager mode it is one autograd node, which runs the stages directly."""
+"""Runs one differentiable call of a block's experts.
+
+In eager mode the call is one autograd node, which runs the stages directly, without torch's dispatcher.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,14 @@ from .stages import Wanted, any_require_gradients, backward_reads_ids, backward_
 
 
 class TrainingCall:
-    """Call `run`, or its halves `launch` and `record`. To add to the pre-activations, call `up` and `down`."""
+    """One differentiable call of a block's experts on the tokens `x`.
+
+    Call `run`, or its two halves `launch` and `record`. To add to the pre-activations, call `up` and then `down`.
+    """
 
     def __init__(self, x: Tensor, tensors: Sequence[Tensor], spec: str) -> None:
         block = BlockSpec.parse(spec)
-        self._originals: tuple[str, Sequence[Tensor]] | None = None  # if the kernels read plain copies
+        self._originals: tuple[str, Sequence[Tensor]] | None = None  # set if the kernels read contiguous copies
         self._results: Sequence[Any] = ()
         if block.shared:
             raise RuntimeError("a block that was fused with its shared expert has no backward")
@@ -44,6 +50,7 @@ class TrainingCall:
         self._x, self._spec, self._block, self._tensors = x, block.text, block, tensors
 
     def run(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """Run the experts, and return each token's weighted sum, attached to autograd's graph."""
         if is_watched(self._x):
             if not self._recomputes(weights):
                 return self.down(*self.up(ids, weights))
@@ -53,26 +60,36 @@ class TrainingCall:
         return self.record(ids, weights)
 
     def launch(self, ids: Tensor, weights: Tensor) -> None:
-        """With gradients off. The kernels go first, so that they run while the host prepares the backward."""
+        """Launch the forward kernels. Call this with grad mode off, and then `record`.
+
+        The kernels go first, so that they run while the host prepares the backward.
+        """
         self._results = stages.stage_runner(self._spec, weights).forward(self._x, ids, weights, self._tensors)
 
     def record(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """Attach the result that `launch` computed to autograd's graph, and return it."""
         if self._recomputes(weights):
             return _apply_recomputed(self, *self._inputs_to_recompute_from(ids, weights), *self._tensors)
         x = self._take_snapshots(ids, weights)
         return _apply_whole(self, x, self.weights, *self._tensors)[0]
 
     def up(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the op `up`, and return the pre-activations and the activations. The sorted pairs go to `self.pairs`."""
         x, tensors = self._take_snapshots(ids, weights), self._tensors_of(0)
         pre, h, *pairs = stages.up(x, self._ids, self._weights_of(0), tensors, self._spec)
         self.pairs = SortedPairs(*pairs)
         return pre, h
 
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
+        """Run the op `down` on the activations `h`, and return each token's weighted sum. `pre` gets the gradient."""
         return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._tensors_of(1), self._spec)
 
     def _recomputes(self, weights: Tensor) -> bool:
-        """Tell whether to keep only the inputs. A loop keeps no pre-activations either if no gradient passes them."""
+        """Tell whether to save only the inputs, and recompute the pre-activations in the backward.
+
+        That is so if the spec asks for it, or if no gradient passes through the pre-activations, in which case the
+        original loop does not keep them either.
+        """
         if self._block.recomputes:
             return True
         if self._x.requires_grad or (weights.requires_grad and self._block.weight_at == "input"):
@@ -83,12 +100,15 @@ class TrainingCall:
         return snapshot_of_tokens(self._x, weights), snapshot(ids), snapshot(weights)
 
     def _weights_to_save(self, ctx: Any) -> Sequence[Tensor]:
-        """Return the experts' tensors for `save_for_backward`. Plain copies are not kept, but made again."""
+        """Return the experts' tensors for `save_for_backward`, and note their spec on `ctx`.
+
+        Contiguous copies are not saved: the backward makes them again from the originals.
+        """
         ctx.spec, (ctx.copied_spec, tensors) = self._spec, self._originals or (None, self._tensors)
         return tensors
 
     def _take_snapshots(self, ids: Tensor, weights: Tensor) -> Tensor:
-        """Of the inputs that the backward reads. Returns the tokens to go on with."""
+        """Copy the inputs that the backward reads, in case the caller changes them. Return the tokens to use."""
         self._keeps_ids = backward_reads_ids(self._block, weights)
         self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
         trains_input_weights = self._block.weight_at == "input" and self.weights.requires_grad
@@ -99,12 +119,15 @@ class TrainingCall:
         return [*map(self._tensors.__getitem__, _places_by_layer(self._spec)[stage])]
 
     def _weights_of(self, stage: int) -> Tensor:
-        """One stage gives the routing weights all of their gradient."""
+        """Return the routing weights for a stage, detached unless it is the stage that computes their gradient."""
         return self.weights if (self._block.weight_at == "input") == (stage == 0) else self.weights.detach()
 
 
 class _Whole(torch.autograd.Function):
-    """Records a call that has run. Its second result, the pre-activations, is there for a second derivative."""
+    """The autograd node of a call whose kernels have been launched already.
+
+    It returns the pre-activations as a second result, which only a second derivative needs.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +147,7 @@ class _Whole(torch.autograd.Function):
 
 
 class _Recomputed(torch.autograd.Function):
-    """Records a call that keeps only its inputs. Its backward runs the sort and the first matmul again."""
+    """The autograd node of a call that saves only its inputs. Its backward reruns the sort and the first matmul."""
 
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
@@ -152,7 +175,7 @@ def _saved_weights(ctx: Any, saved: Sequence[Tensor]) -> Sequence[Tensor]:
     """Return the tensors that the kernels read, from those that `_weights_to_save` gave."""
     if not ctx.copied_spec:
         return saved
-    with torch.enable_grad():  # a second or batched derivative differentiates by the copies
+    with torch.enable_grad():  # a second or batched derivative differentiates with respect to the copies
         return with_plain_copies(BlockSpec.parse(ctx.copied_spec), saved)[1]
 
 
@@ -170,7 +193,7 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients of the tokens, the routing weights and the tensors, for those that `needs` flags.
 
-    `pre` holds the pre-activations and is emptied, so that the first layer's gradients can take their place.
+    `pre` holds the pre-activations and is emptied, so that the first layer's gradients can reuse their memory.
     """
     spec, (up_plan, down_plan) = ctx.spec, plans
     (first, second), (up, down) = _places_by_layer(spec), _wanted_by_layer(spec, needs)
@@ -189,7 +212,7 @@ def _backward(
 
 @functools.lru_cache(maxsize=1024)
 def _places_by_layer(spec: str) -> list[list[int]]:
-    """Where each layer's tensors lie among all."""
+    """Return the indices of the first layer's tensors, and of the second layer's, among all the spec's tensors."""
     block = BlockSpec.parse(spec)
     groups = block.group(range(block.tensor_count))
     return [[place for index in each.operands for place in groups[index]] for each in stages.matmuls(spec)]

@@ -1,6 +1,6 @@
-"""PEFT stores LoRA's second factor for stacked weights with the experts as its last axis. Put them first.
+"""Transposes lora_B for stacked weights, which PEFT stores with the experts as its last axis, to put them first.
 
-torch's own copy takes seven times as long on the device as a transposing kernel, though less on the host.
+torch's own copy takes seven times as long on the device as a transposing kernel, though less time on the host.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ from .higher_order import is_higher_order
 
 
 def with_experts_first(factor: Tensor, ids: Tensor) -> Tensor:
-    """`factor.contiguous()`, for an `[experts, outputs, rank]` that a call with these ids reads."""
+    """Return a contiguous version of an `[experts, outputs, rank]` lora_B.
+
+    The transposing kernel is used only in eager calls whose `ids` route enough tokens not to be bound by the host.
+    """
     if is_watched(factor) or ids.numel() <= HOST_BOUND_ROWS * len(factor) or factor.is_contiguous():
         return factor.contiguous()
     if factor.stride() != _experts_last(factor) or why_no_kernels(factor.dtype, factor.device):
@@ -27,7 +30,10 @@ def with_experts_first(factor: Tensor, ids: Tensor) -> Tensor:
 
 
 class _ExpertsFirst(torch.autograd.Function):
-    """The gradient gets the factor's own layout, so that the views between it and the parameter copy nothing."""
+    """The differentiable transposition of lora_B, from experts last in memory to experts first.
+
+    The gradient gets the factor's own layout, so that the views between the factor and its parameter copy nothing.
+    """
 
     @staticmethod
     def forward(ctx: Any, factor: Tensor) -> Tensor:
@@ -51,5 +57,6 @@ _apply = bare_apply(_ExpertsFirst)
 
 
 def _experts_last(factor: Tensor) -> tuple[int, int, int]:
+    """Return the strides that an `[experts, outputs, rank]` factor has in PEFT's layout."""
     experts, _, rank = factor.shape
     return 1, rank * experts, experts

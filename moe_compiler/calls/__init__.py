@@ -1,1 +1,1 @@
-"""What rewritten blocks learn from their calls."""
+"""Holds the call-time state of rewritten blocks, and makes new plans as their calls change."""

@@ -1,6 +1,6 @@
-"""Let a checkpoint's recomputation take the path that its forward took.
+"""Makes an activation checkpoint's recomputation use the same plan, or the same unfused loop, as its forward.
 
-A fused block saves other tensors than the loop does. If the choice between them changed before the backward, as when
+A fused block and the loop save different tensors. If the choice between them changed before the backward, as when
 a plan is added or a mode is left, the checkpoint would hand one path's tensors to the other's backward.
 """
 
@@ -20,12 +20,12 @@ _PATHS = "_moe_compiler_paths"
 
 
 class CallRecord(NamedTuple):
-    """How one call ran its experts."""
+    """How one call in a checkpoint's forward ran its experts."""
 
     plan: Plan | None = None  # None for the user's own statements
     weights: Any = None
     reason: str = ""  # why it fell back, if that was announced
-    had_dispatch_mode: bool = False  # under one, the fused op has other autograd nodes
+    had_dispatch_mode: bool = False  # under a dispatch mode, the fused op records different autograd nodes
 
     def modes(self) -> AbstractContextManager[Any]:
         """Return a context in which a dispatch mode is active if, and only if, one was in the forward."""
@@ -35,13 +35,16 @@ class CallRecord(NamedTuple):
 
 
 def record(checkpoint: Any, key: Hashable, plan: Plan | None, weights: Any, reason: str) -> None:
-    """Note the path of a call in a checkpoint's forward. The note lives as long as the checkpoint's graph."""
+    """Record how a call in a checkpoint's forward ran its experts, for as long as the checkpoint's graph lives."""
     paths = vars(checkpoint).setdefault(_PATHS, defaultdict(list))
     paths[key].append(CallRecord(plan, weights, reason, has_dispatch_mode()))
 
 
 def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> CallRecord:
-    """Return the path of the forward's next call. Where none was noted, the user's own statements ran."""
+    """Return the record of the forward call that a checkpoint's recomputation repeats next for `key`.
+
+    If there is none, return an empty record, which means that the user's own statements ran.
+    """
     remaining: dict[Hashable, Iterator[CallRecord]] = vars(recomputation).setdefault(_PATHS, {})
     if key not in remaining:
         remaining[key] = iter(vars(checkpoint).get(_PATHS, {}).get(key, ()))
@@ -49,5 +52,7 @@ def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> CallRecord:
 
 
 class _Transparent(TorchDispatchMode):
+    """A dispatch mode that changes nothing. It stands in for a mode that was active in the forward."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **(kwargs or {}))

@@ -1,6 +1,7 @@
-"""What runs for real while Dynamo traces a block, so that plans can be made even under `fullgraph=True`.
+"""Holds the functions that execute eagerly while Dynamo traces a block, so that plans can be made in a full graph.
 
-These functions take and return only constants. So a state is named by its key, and a result by its place on the shelf.
+They take and return only constants, and so cause no graph break under `fullgraph=True`. A `State` is passed by its key,
+and a result is returned as the name of an attribute of `State.shelf`.
 """
 
 from __future__ import annotations
@@ -22,7 +23,11 @@ Sketch = tuple[tuple[Any, ...], ...]
 
 
 def sketch(values: Values) -> Sketch:
-    """A forward's arguments as constants, without fixing the sizes that count tokens."""
+    """Describe a forward's arguments by constants, without making Dynamo specialise on the sizes that count tokens.
+
+    A tensor becomes (dtype, device, number of token axes, trailing sizes). Any other value becomes a tuple of itself,
+    or of None if it is no constant.
+    """
     sketches: list[tuple[Any, ...]] = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -35,10 +40,13 @@ def sketch(values: Values) -> Sketch:
 
 
 def one_token(values: Values, keywords: Keywords) -> Example | None:
+    """Return an example call like the given one but with a single made-up token, or None if it has no token tensor."""
     return example_of(_blanks(sketch(values)), keywords)
 
 
 def _blanks(sketches: Sketch) -> Values:
+    """Make up one-token arguments that match the sketches of a call's arguments."""
+
     def blank(dtype: torch.dtype, device: torch.device, token_axes: int, tail: tuple[int, ...]) -> torch.Tensor:
         row = torch.arange(tail[0], device=device).to(dtype) if tail else torch.zeros((), dtype=dtype, device=device)
         return row.repeat(*[1] * (token_axes + len(tail))) if token_axes else row
@@ -48,6 +56,10 @@ def _blanks(sketches: Sketch) -> Values:
 
 @constant_when_compiling
 def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, wants_router_fusion: bool) -> None:
+    """Make the plans for a call that Dynamo is tracing, from a one-token call that matches its sketched arguments.
+
+    If `holder` names a child, that child has the experts, and only router-fused plans are made here.
+    """
     state, values = states[key], _blanks(sketches)
     module = next(iter(state.members.values()), None)
     if module is None or not any(map(torch.is_tensor, values)) or (example := example_of(values, keywords)) is None:
@@ -64,6 +76,10 @@ def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, 
 
 @constant_when_compiling
 def shelve_patched(key: str, function: types.FunctionType) -> str:
+    """Put a function's `PatchedFunction`, or None, on the state's shelf, and return the attribute's name.
+
+    A function that is new to the state is analysed first.
+    """
     state = states[key]
     if (module := next(iter(state.members.values()), None)) is not None and not is_ours(function):
         state.learn_function(module, function)
@@ -72,12 +88,16 @@ def shelve_patched(key: str, function: types.FunctionType) -> str:
 
 @constant_when_compiling
 def shelve_plans(key: str, number: int) -> str:
+    """Put the current plans of the numbered loop site on the state's shelf, and return the attribute's name."""
     return states[key].shelve(states[key].outline.run(number).plans)
 
 
 @constant_when_compiling
 def replan(key: str, number: int) -> tuple[str, str]:
-    """Which block is being traced is not known, so each sort gets a plan. Returns all plans, and why one may lack."""
+    """Make a plan for each distinct block that shares a state, since Dynamo does not say which one it is tracing.
+
+    Return the name on the state's shelf of the loop site's plans, and the reason to give if none of them fits.
+    """
     state, reason = states[key], "no plan fits this block and these inputs, and none can be made during compilation"
     for member in state.distinct_members() if state.last_example else ():
         if state.last_example and (decline := state.discover(member, state.last_example)):
@@ -87,7 +107,10 @@ def replan(key: str, number: int) -> tuple[str, str]:
 
 @constant_when_compiling
 def note_graph(key: str, class_name: str, reason: str) -> None:
-    """For `status`. With a class's name, the reason is announced as a fallback."""
+    """Record for `status` that a graph was compiled: fused if `reason` is empty, and otherwise unfused.
+
+    If `class_name` is given, also announce the reason as a fallback.
+    """
     states[key].compiled.add(reason)
     if class_name:
         states[key].announce(class_name, reason)

@@ -1,7 +1,7 @@
-"""Plans that fuse the router too, and for a few tokens a shared expert. They need kernels.
+"""Makes router-fused plans, which also take in the router and, for a few tokens, a shared expert. They need kernels.
 
-A shortcut is a plan like any other, for statements that hold both the router and the experts. Where none applies, those
-statements run and reach the experts' own plan, so nothing falls back: the reasons are logged, not warned of.
+A router-fused plan is a plan like any other, for statements that hold both the router and the experts. Where none
+applies, those statements execute and reach the experts' own plan. That is no fallback, so the reasons are only logged.
 """
 
 from __future__ import annotations
@@ -30,7 +30,11 @@ _log = logging.getLogger("moe_compiler")
 
 
 def can_fuse_router(x: torch.Tensor) -> bool:
-    """An exported program is to run anywhere, so it keeps the model's own router."""
+    """Tell whether a router may be fused for these tokens: on a GPU, or in Triton's interpreter.
+
+    It may not under torch.func's transforms, or in an export: an exported program must run anywhere, so it keeps the
+    model's own router.
+    """
     is_exported = is_exporting() or is_exporting_to_onnx()
     return (x.is_cuda or _interpreting()) and not is_exported and not is_transformed()
 
@@ -41,7 +45,10 @@ def _interpreting() -> bool:
 
 
 def prepare_router_fusion(state: State, module: nn.Module, values: Values, keywords: Keywords) -> None:
-    """Make the plans for this kind of call of the module's forward, unless that has been tried."""
+    """Make the router-fused plans for this kind of call of the module's forward, unless that has been tried.
+
+    A shared expert is fused too, but only for calls that need no gradients.
+    """
     x = values[0] if values else None
     if not isinstance(x, torch.Tensor) or not (x.is_cuda or interpreting()):
         return
@@ -62,6 +69,10 @@ def prepare_router_fusion(state: State, module: nn.Module, values: Values, keywo
 
 @interruptible
 def prepare_ahead(state: State, module: nn.Module) -> None:
+    """Make a module's router-fused plans for inference before its first call, from made-up inputs.
+
+    Do nothing if the module is in training mode, if its router cannot be fused, or if its state has tried already.
+    """
     weight = largest_weight(module)
     if not state.router_fusion_kinds and not module.training and can_fuse_router(weight):
         with suppress(Decline), declining(Unexamined), torch.no_grad():
@@ -73,6 +84,7 @@ def prepare_ahead(state: State, module: nn.Module) -> None:
 @interruptible
 @collecting_afterwards()
 def _add(state: State, module: nn.Module, example: Example, extent: Extent) -> bool:
+    """Try to add a plan that fuses the parts of the block in `extent`. Log and return whether that worked."""
     holder = vars(module)[ROUTER_FUSION]
     try:
         with one_at_a_time:

@@ -1,4 +1,4 @@
-"""What a model's rewritten blocks of one class share, and how it learns of new kinds of call."""
+"""Holds the state that a model's rewritten blocks of one class share, and makes plans for new kinds of call."""
 
 from __future__ import annotations
 
@@ -27,37 +27,45 @@ from ..lowering.thread_state import interruptible
 from ..strict import refuse_if_strict
 
 STATE = "_moe_compiler_state"
-ROUTER_FUSION = "_moe_compiler_shortcut"  # on a module that may have shortcuts: the child with the experts, or ""
+# Set on a module that may have router-fused plans: the name of the child with the experts, or "" for the module itself.
+ROUTER_FUSION = "_moe_compiler_shortcut"
 MAX_ANALYSES = 32  # a model that changes on every call must not be analysed on every call
 _CHANGES_TOO_OFTEN = f"it or its inputs have changed more than {MAX_ANALYSES} times"
 
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
 
-states: WeakValueDictionary[str, State] = WeakValueDictionary()  # Dynamo can hand a function only constants
+states: WeakValueDictionary[str, State] = WeakValueDictionary()  # by key, since Dynamo can pass only constants
 
 
 @dataclass(eq=False)
 class Tally:
-    """One block's calls outside of torch.compile."""
+    """Counts one block's eager calls and their fallbacks. Calls under torch.compile are not counted."""
 
     calls: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)  # by reason
 
 
 class State:
-    """The blocks share it so that they share plans and compiled graphs, and so that each warning comes once."""
+    """The plans, analysis results and call counts of a model's rewritten blocks of one class.
+
+    The blocks share one state so that they share plans and compiled graphs, and so that each warning comes once.
+    """
 
     def __init__(self, outline: Outline, install: Callable[[nn.Module, str], None], reduced: tuple[Any, ...]) -> None:
-        """`install` overrides one more of a block's methods. `reduced` is what a pickle holds in place of the state."""
+        """Create a state with no member blocks.
+
+        `install` overrides a named method of a block, so that its calls can reach a plan. `reduced` is the result of
+        `__reduce__`: what a pickle holds in place of the state.
+        """
         self.outline, self._install, self._reduced = outline, install, reduced
         self.members: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.tallies: dict[int, Tally] = {}
-        self.of_wrappers: dict[type, State] = {}
-        self.router_fusion_kinds: dict[Hashable, bool] = {}  # those that were tried, and whether the router fused
-        self.compiled: set[str] = set()  # why graphs were not fused, or "" for one that was
+        self.of_wrappers: dict[type, State] = {}  # for the PEFT wrappers that are put around these blocks later
+        self.router_fusion_kinds: dict[Hashable, bool] = {}  # for each kind of call tried, whether the router fused
+        self.compiled: set[str] = set()  # why compiled graphs were not fused, or "" for one that was
         self.last_example: Example | None = None
-        self.shelf = types.SimpleNamespace()
+        self.shelf = types.SimpleNamespace()  # holds objects for Dynamo to read by name; see `shelve`
         self._warned: set[str] = set()
         self._reasons: dict[Hashable, str] = {}
         self._analyses = 0
@@ -70,21 +78,26 @@ class State:
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced  # plans are made again, for the code that is loaded then
+        return self._reduced  # plans are not pickled, but made again from the code that is present at load time
 
     def adopt(self, module: nn.Module) -> None:
+        """Make the module a member of this state. A new member starts with a fresh call count."""
         if vars(module).get(STATE) is not self or self.members.get(id(module)) is not module:
             self.tallies[id(module)] = Tally()
         vars(module)[STATE] = self
         self.members[id(module)] = module
 
     def add(self, module: nn.Module, located: Located) -> None:
+        """Add a plan and its loop site, and route the calls of the method that leads there through the dispatcher."""
         self.outline.add(located.site, located.plan)
         self.outline.leave_as_it_is(original_forward(type(module)))
         self._install(module, located.site.method)
 
     def remember(self, module: nn.Module, example: Example, located: Located | None, reason: str = "") -> None:
-        """Note that calls like this one have been searched."""
+        """Record that calls of the example's kind have been analysed, with the reason if they were declined.
+
+        A plan whose forward never asks about training mode or grad mode is recorded for all four combinations.
+        """
         _, _, *rest = kind = kind_of(module, example.values, example.keywords, example.grad)
         modes = [kind[:2]] if not located or located.depends_on_modes else [(t, g) for t in (0, 1) for g in (0, 1)]
         self.outline.kinds.update({(*mode, *rest): reason for mode in modes})
@@ -93,7 +106,7 @@ class State:
 
     @interruptible
     def discover(self, module: nn.Module, example: Example) -> Decline | None:
-        """Search the forward for the loop that this call reaches."""
+        """Find the expert loop that an example call reaches, and add a plan for it. Return the decline, or None."""
         with one_at_a_time, collecting_afterwards():
             try:
                 self._count_analysis()
@@ -105,7 +118,7 @@ class State:
             return None
 
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
-        """A function on the way to the loop is new, or has new code."""
+        """Register a new or changed function on the way to the expert loop, and analyse the block again."""
         with one_at_a_time:
             if not self.outline.knows(function) and self._analyses < MAX_ANALYSES:
                 if self.last_example and not vars(module).get(ROUTER_FUSION):
@@ -114,7 +127,7 @@ class State:
                 self.outline.leave_as_it_is(function)
 
     def adapt(self, module: nn.Module, run: LoopSite, values: Values, keywords: Keywords) -> str:
-        """Add a plan for values that no plan of the run fits. Returns why there is none."""
+        """Make a plan for a call that none of a loop site's plans fits. Return why that failed, or "" on success."""
         if problem := why_not_now(values):
             return problem
         fitted = ((site, site.example.refitted(values, keywords)) for site in run.forms)
@@ -141,7 +154,11 @@ class State:
             return ""
 
     def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
-        """For a call that has reached no run: why its experts ran as they are. Empty if none ran, as in LayerDrop."""
+        """Return why a call that reached no loop site ran its experts unfused, or "" if it ran none, as in LayerDrop.
+
+        If the call ran them in a loop that was not yet known, that loop gets a plan for later calls. The result is also
+        "" if the call cannot be analysed.
+        """
         if why_not_now(values) or (example := example_of(values, keywords)) is None:
             return ""
         kind = kind_of(module, values, keywords, example.grad)
@@ -163,16 +180,21 @@ class State:
             return self._reasons.get(key, "")
 
     def distinct_members(self) -> list[nn.Module]:
+        """Return one member block for each distinct fingerprint of structure and settings."""
         fingerprints = Fingerprints()
         return list({fingerprints.of(member): member for member in self.members.values()}.values())
 
     def shelve(self, value: Any) -> str:
-        """The name of an attribute of `shelf` that has this value for good. Dynamo never sees such a one change."""
+        """Store a value in an attribute of `shelf`, and return the attribute's name.
+
+        Each value gets an attribute of its own that is never changed, so Dynamo's guards on it keep passing.
+        """
         name = f"item{id(value)}"
         setattr(self.shelf, name, value)
         return name
 
     def announce(self, class_name: str, reason: str) -> None:
+        """Warn, once for each reason, that a block runs its original forward. In strict mode, raise instead."""
         refuse_if_strict(class_name, reason)
         if (message := f"moe-compiler runs the original {class_name}.forward: {reason}") not in self._warned:
             self._warned.add(message)
@@ -185,19 +207,23 @@ class State:
 
 
 def kind_of(module: nn.Module, values: Values, keywords: Keywords, grad: bool) -> tuple[Any, ...]:
-    """Calls of one kind are expected to reach the same loop, with values of the same ranks."""
+    """Return a call's kind: its training and grad modes, whether a container has the weights, and its arguments' ranks.
+
+    Calls of one kind are expected to reach the same expert loop, with values of the same ranks.
+    """
     ranks = [value.dim() if isinstance(value, torch.Tensor) else type(value) for value in values]
     return module.training, grad, STORE in module._modules, keywords, *ranks
 
 
 def example_of(values: Values, keywords: Keywords) -> Example | None:
-    """For a call of a forward, if it has tokens."""
+    """Return an `Example` for a call of a forward, or None if the call has no tokens."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     example = Example.of(values, keywords, tensors[0].device, torch.is_grad_enabled())
     return example if example.main_index is not None and example.tokens else None
 
 
 def why_not_now(values: Values) -> str:
+    """Return why a call with these arguments cannot be analysed right now, or "" if it can."""
     first = next((value for value in values if isinstance(value, torch.Tensor)), None)
     is_plain = type(first) in (torch.Tensor, nn.Parameter) and not is_transformed() and not torch.jit.is_tracing()
     if first is None or not is_plain:
@@ -208,6 +234,7 @@ def why_not_now(values: Values) -> str:
 
 
 def _why_unfit(module: nn.Module, values: Values) -> str:
+    """Return the likely reason why a new plan's guard rejects the very call that the plan was made for."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if STORE in module._modules:
         return "its experts are no longer those whose weights were stored"

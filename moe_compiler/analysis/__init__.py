@@ -1,1 +1,1 @@
-"""Get plans for real modules: find their inputs, run `lowering`, and check the results."""
+"""Gets plans for real modules: finds their inputs, runs `lowering`, and checks the results."""

@@ -1,4 +1,4 @@
-"""Do the modules around a block use its experts' weights? Then those cannot move into a store."""
+"""Finds code outside a block that uses its experts' weights, which then cannot move into a weight container."""
 
 from __future__ import annotations
 
@@ -23,13 +23,18 @@ from .stores import as_before
 
 
 class Callers:
+    """Traces the modules that enclose a model's blocks, to find uses of the experts' weights outside the blocks."""
+
     def __init__(self, model: nn.Module, examples: Mapping[int, Example]) -> None:
-        """`examples`: how modules, by `id`, are known to be called. Others get made-up inputs, where any fit."""
+        """Take the known calls of modules, by `id`, from `examples`. Other modules get made-up inputs, if any fit."""
         self._model, self._examples, self._fingerprints = model, examples, Fingerprints()
         self._uses: dict[Hashable, SourceLine | None] = {}
 
     def use_of_weights(self, path: str, located: Located) -> SourceLine | None:
-        """A line outside the block at `path` that reads one of them."""
+        """Return a source line outside the block at `path` that reads one of its experts' weights, or None.
+
+        Only nearby ancestors are traced, such as the block's layer, and not a large model as a whole.
+        """
         steps = path.split(".") if path else []
         for depth in reversed(range(len(steps))):
             caller, way = self._model.get_submodule(".".join(steps[:depth])), ".".join(steps[depth:])
@@ -44,6 +49,10 @@ class Callers:
 
     @interruptible
     def _search(self, caller: nn.Module, way: str, located: Located) -> SourceLine | None:
+        """Trace one ancestor, and return its first line that reads an expert weight of the block at the path `way`.
+
+        Return None if there is none, or if the ancestor cannot be traced.
+        """
         names, subject = {f"{way}.{dotted(tensor)}" for tensor in located.plan.tensors}, as_before(caller)
 
         def is_fused(about: Facts) -> bool:

@@ -1,4 +1,4 @@
-"""The last check on a plan: with random weights and tokens, it must give the numbers of the code that it replaces.
+"""Checks a finished plan numerically: on random weights and tokens, it must match the code that it replaces.
 
 Both run on the CPU in fp32, whatever the model's dtype and device, and neither touches the model's own tensors.
 """
@@ -37,13 +37,14 @@ from .float32 import InFloat32, widened
 from .replicas import replica
 
 MAX_ELEMENTS = budget.MAX_BYTES // 4  # of any one tensor
-MAX_READ = 2**29  # with more weights than this for ten tokens to read, two are run
+MAX_READ = 2**29  # if ten tokens would read more weight elements than this, only two tokens are run
 
 
 def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
-    """Decline a plan whose numbers differ from the original's.
+    """Run a plan and the original statements on random data, and raise `Decline` if their results differ.
 
-    Statements that draw random numbers or call other libraries' ops are not run, since that would leave a trace.
+    The check is skipped for statements that draw random numbers or call other libraries' ops, since running them would
+    have side effects. It is also skipped if a weight is a tensor subclass, or if it would take too much memory.
     """
     is_plain = all(type(each) in (nn.Parameter, Tensor) for each in [*module.parameters(), *module.buffers()])
     if plan.has_effects or not is_plain or (call := _affordable_call(module, example, plan)) is None:
@@ -74,6 +75,7 @@ def _affordable_call(module: nn.Module, example: Example, plan: Plan) -> Example
 
 
 def _expert_size(plan: Plan) -> int:
+    """Count the weight elements of one expert."""
     return sum(math.prod(each.shape) for each in random_weights.layouts_of(plan.spec)) // plan.spec.experts
 
 
@@ -86,7 +88,10 @@ def _original_results(module: nn.Module, call: Example, plan: Plan) -> list[Tens
 
 
 class _Execution(Listener):
-    """One run on random tensors. Each run gets the same values, in tensors of its own."""
+    """One execution of the original code or of the plan, on random tensors.
+
+    Every execution gets the same values, in tensors of its own.
+    """
 
     def __init__(self, module: nn.Module, call: Example, plan: Plan) -> None:
         super().__init__()
@@ -106,14 +111,17 @@ class _Execution(Listener):
         self._call = call.map_tensors(argument)
 
     def tensor(self, tensor: Tensor, path: Path) -> Tensor:
+        """Return the random stand-in for one of the module's tensors. The sandbox calls this when code reads one."""
         if id(tensor) not in self._made:
             self._made[id(tensor)] = random_weights.other_tensor(tensor, self._seeds.get(id(tensor), 0))
         return self._mode.standing_for(self._made[id(tensor)], tensor.dtype)
 
     def of_statements(self) -> list[Tensor]:
+        """Run the user's statements in the sandbox, and return their results."""
         return self._results(prepare_call(self._module, self._call, self._sandbox, lambda value: value))
 
     def of_transformers(self) -> list[Tensor]:
+        """Run the module's forward with the experts implementation that transformers picks, and return its results."""
         copy = replica(self._module)
         registries: list[Any] = [table for each in copy.modules() for table in (each._parameters, each._buffers)]
         for registry in registries:
@@ -130,17 +138,18 @@ class _Execution(Listener):
         return self._results(lambda: plan.run(root, weights, self._call.values))
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
-        """Compute the experts, as a store does that the plan is given in place of its weights."""
+        """Compute the experts with torch's own ops. The plan calls this object as if it were a weight container."""
         assert isinstance(self._spec, BlockSpec)
         return Portable(self._spec)(x, ids, weights, self._weights)
 
     def _results(self, run: Callable[[], Any]) -> list[Tensor]:
-        """List the tensors that a run returns, and then its arguments, which it may have written to."""
+        """Call `run`, and return the tensors in its result followed by the arguments, which it may have written to."""
         with self._mode:
             return [*leaves(run(), Tensor), *self._call.tensors]
 
 
 def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:
+    """Stand in for `run_router`, using torch's own ops."""
     router = ROUTERS[key]
     leading = inputs[0].shape[: router.token_axes]
     is_per_token = [op.detail[1] for op in router.ops if op.kind == "input"]
@@ -155,6 +164,7 @@ def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:
 def _route_and_run(
     inputs: list[Tensor], key: str, private: Any, ids_at: int, weights_at: int, x: Tensor, tensors: Any, spec: str
 ) -> list[Tensor]:
+    """Stand in for `run_routed`, using torch's own ops."""
     routed = _route(inputs, key)
     return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
 
@@ -169,6 +179,9 @@ def _compare(got: list[Tensor], want: list[Tensor]) -> None:
 
 
 def _tolerance() -> float:
-    """Allow half the digits to differ. This looks for mistakes; rounding is for the tests to measure."""
+    """Return the relative error allowed, which lets half the digits differ.
+
+    The check looks for mistakes; rounding error is for the tests to measure.
+    """
     is_reduced = torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32")  # type: ignore[attr-defined, unused-ignore]
     return torch.finfo(torch.bfloat16 if is_reduced else torch.float32).eps ** 0.5

@@ -1,4 +1,4 @@
-"""Run a block's code on the CPU in fp32, while that code still sees the model's own dtypes and device."""
+"""Runs a block's code on the CPU in fp32, while that code still sees the model's own dtypes and device."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.floa
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return fp32 for a floating dtype of fewer than 32 bits, and any other dtype unchanged."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 class InFloat32(TorchFunctionMode):
-    """Turns each narrower floating dtype into fp32, and each device into the CPU.
+    """A torch function mode that replaces each floating dtype under 32 bits by fp32, and each device by the CPU.
 
     The user's code is told the dtype that a tensor would have had, so that it takes the same branches.
     """
@@ -30,10 +31,10 @@ class InFloat32(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._dtypes: dict[int, tuple[Tensor, torch.dtype]] = {}  # holds each tensor, so that its id stays its own
+        self._dtypes: dict[int, tuple[Tensor, torch.dtype]] = {}  # holds each tensor, so that its id is not reused
 
     def standing_for(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Note that a tensor stands for one of this dtype, and return it."""
+        """Record the dtype that the user's code is to see for a tensor, and return the tensor."""
         self._dtypes[id(tensor)] = tensor, dtype
         return tensor
 
@@ -51,7 +52,7 @@ class InFloat32(TorchFunctionMode):
         with torch.autocast("cpu", enabled=False):
             result = function(*args, **kwargs)
         if name in (*_CASTS, "to", "type", "type_as") and result is args[0]:
-            result = result.view_as(result)  # it stands for another dtype than its source
+            result = result.view_as(result)  # a new object, so that it can report a different dtype from its source
         for tensor in leaves(result, Tensor) if dtype else ():
             if tensor.is_floating_point():
                 self._dtypes.setdefault(id(tensor), (tensor, dtype))

@@ -1,4 +1,4 @@
-"""What the analysis is shown of a model that FSDP, or transformers' expert parallelism, has sharded."""
+"""Adapts a model that is sharded by FSDP, or by transformers' expert parallelism, so that it can be analysed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from .replicas import replica
 
 
 def as_in_a_call(model: nn.Module) -> nn.Module:
-    """The model, or a replica with plain tensors that have no values in place of those that FSDP gathers."""
+    """Return the model as its forward sees it under FSDP, with parameters that have been all-gathered.
+
+    That is a shallow copy with full-size meta tensors in place of FSDP's DTensors, or the model itself without FSDP.
+    """
     holders = [path for path, module in model.named_modules() if _is_fsdp(module)]
     if not holders:
         return model
@@ -27,7 +30,11 @@ def as_in_a_call(model: nn.Module) -> nn.Module:
 
 
 def with_local_ids(module: Any, example: Example) -> Example:
-    """Expert parallelism gives other ranks' slots an id that adds zero, and that not every loop can take."""
+    """Return the example with its expert ids wrapped into the local range, if the module is expert-parallel.
+
+    transformers gives a slot that belongs to another rank an out-of-range id, which adds zero but which not every loop
+    accepts.
+    """
     if not is_expert_parallel(module):
         return example
     return example.map_tensors(lambda tensor: tensor if tensor.is_floating_point() else tensor % module.num_experts)

@@ -1,4 +1,4 @@
-"""Find out how each module is called: from the user's example inputs, or by trying made-up ones."""
+"""Finds out how each module is called: from the user's example inputs, or by trying made-up ones."""
 
 from __future__ import annotations
 
@@ -29,12 +29,16 @@ MAX_WIDTHS = 4
 
 
 def example_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
+    """Return the `Example` for a call of the module with these arguments, on the device of its weights."""
     values, keywords = bind(parameter_names(original_forward(type(module))), args, kwargs)
     return Example.of(values, keywords, largest_weight(module).device)
 
 
 def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], Decline | None]:
-    """The first call of each module in a weightless run, by `id`, and what ended the run early."""
+    """Trace a call of the module on fake tensors, and record how the modules that could hold experts are called.
+
+    Return the first non-empty call of each, by `id`, and the decline that ended the trace early, or None.
+    """
     seen: dict[int, Example] = {}
 
     def observer(path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -54,7 +58,11 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 
 def _outside_the_run(value: Any) -> Any:
-    """An object that the run has made belongs to it, so a later call gets None."""
+    """Convert an argument that was seen during a trace into a value that can be used after the trace.
+
+    Fake tensors and traced numbers are unwrapped, and constants are kept. Any other object belongs to the trace, and
+    becomes None.
+    """
     if isinstance(value, (Fake, Scalar)):
         return value.backing if isinstance(value, Fake) else value.value
     if type(value) in (tuple, list, torch.Size):
@@ -65,10 +73,12 @@ def _outside_the_run(value: Any) -> Any:
 
 
 def has_forward(module: nn.Module) -> bool:
+    """Tell whether the module defines a Python forward, unlike a container or a scripted module."""
     return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def could_hold_experts(module: nn.Module) -> bool:
+    """Tell whether a module has a forward, and at least two weight matrices or one stack of them."""
     if (
         type(module) is nn.Linear or not has_forward(module) or is_adapter(type(module))
     ):  # there are thousands of linear layers
@@ -83,13 +93,16 @@ def _matrices(module: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def largest_weight(module: nn.Module) -> torch.Tensor:
-    """Its dtype and device stand for the module's."""
+    """Return the module's largest floating weight matrix, whose dtype and device are taken to be the module's.
+
+    If it has none, return an empty CPU tensor.
+    """
     floating = (matrix for matrix in _matrices(module) if matrix.is_floating_point())
     return max(floating, key=torch.numel, default=torch.empty(0, device="cpu"))
 
 
 def invent(module: nn.Module, parent: nn.Module | None) -> Example:
-    """A call that the module accepts. Raises `CannotRun` if none is found."""
+    """Make up an example call that the module accepts, by tracing guesses. Raises `CannotRun` if none works."""
     if parent and not is_near(parent, module):
         parent = None
     if parent and len(parameter_names(original_forward(type(module)))) > 1:
@@ -108,6 +121,7 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
 
 
 def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
+    """Yield plausible calls of the module: tokens alone, with ids and routing weights, or with a mask or the like."""
     signature = inspect.signature(original_forward(type(module)))
     dtype = largest_weight(module).dtype
     sizes = Counter(size for matrix in _matrices(module) for size in matrix.shape[-2:])
@@ -124,7 +138,7 @@ def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
         return example_for(module, values, {})
 
     shapes = [(BATCH, LENGTH), (BATCH * LENGTH,)]
-    second = "".join(parameter_names(original_forward(type(module)))[1:2])  # where several guesses run, it decides
+    second = "".join(parameter_names(original_forward(type(module)))[1:2])  # this parameter's name orders the guesses
     for shape, width in itertools.product(shapes, widths if accepts(1) else ()):
         yield guess(torch.empty(*shape, width, dtype=dtype, device="meta"))
     for shape, width in itertools.product(shapes[::-1], widths if accepts(3) else ()):
@@ -139,13 +153,13 @@ def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
     for shape, width in itertools.product(shapes, widths if accepts(2) else ()):
         x = torch.empty(*shape, width, dtype=dtype, device="meta")
         fill = int("mask" in second and "pad" not in second)  # so that no token is left out
-        for kind in [torch.bool] * ("mask" in second) + [torch.long]:
+        for kind in [torch.bool, torch.long] if "mask" in second else [torch.long]:
             yield guess(x, torch.full(shape, fill, dtype=kind, device="cpu"))
         yield guess(x, None)
 
 
 def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Tensor) -> tuple[int, torch.dtype] | None:
-    """The width and dtype of the routing weights, if a module beside this one is a router."""
+    """Return the top-k and the routing weights' dtype of a sibling module that is a router, or None."""
     for sibling in parent.children() if parent else ():
         with suppress(Decline):
             if sibling is not module and any(parameter.dim() == 2 for parameter in sibling.parameters()):
@@ -158,7 +172,10 @@ def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Te
 
 
 def is_near(outer: nn.Module, module: nn.Module) -> bool:
-    """Is it a block or a layer around the module? A large model as a whole takes too long to run."""
+    """Tell whether an ancestor is small enough to trace, like the block or the layer around the module.
+
+    A large model as a whole would take too long.
+    """
     return _size(outer) <= 100 + 3 * _size(module)
 
 

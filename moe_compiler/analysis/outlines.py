@@ -1,4 +1,4 @@
-"""What is known of a class of blocks: the runs of statements that plans replace, and the functions that lead there."""
+"""Records the loop sites of one class of blocks, their plans, and the patched functions that lead to them."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from ..lowering.plan.block import Plan
 
 @dataclass(eq=False)
 class LoopSite:
-    """Statements, or a whole function, and the plans that may replace them."""
+    """The statements, or the whole function, that hold an expert loop, with the plans that may replace them."""
 
     site: Site
     number: int
-    forms: list[Site] = field(default_factory=list)  # the ways in which it was seen to be reached, the latest first
+    forms: list[Site] = field(default_factory=list)  # the site with each form of inputs seen, the latest first
     plans: tuple[Plan, ...] = ()  # in the order in which a call tries them: those that fuse most come first
 
     @property
     def plain_plans(self) -> list[Plan]:
-        """Those that fuse the experts alone."""
+        """These are the plans that fuse the experts alone, without a router or a shared expert."""
         return [plan for plan in self.plans if not plan.fuses_router]
 
     def add(self, plan: Plan) -> None:
@@ -39,26 +39,31 @@ class LoopSite:
 
 @dataclass(frozen=True)
 class PatchedFunction:
-    """What runs in place of one of the user's functions, as long as that has the same code and defaults."""
+    """The replacement for one of the user's functions. It is valid while that keeps its code and defaults."""
 
     code: types.CodeType
     defaults: Any
-    spliced: types.FunctionType | None = None
-    whole: LoopSite | None = None  # if plans replace all of the function
-    names: tuple[str, ...] = ()  # its parameters, for those plans
+    spliced: types.FunctionType | None = None  # a copy that calls `enter` and `follow`, if the function needs one
+    whole: LoopSite | None = None  # set if the whole function is a loop site
+    names: tuple[str, ...] = ()  # the function's parameter names, if `whole` is set
 
 
 class Outline:
+    """The loop sites of one class of blocks, and the patched copies of the functions that lead to them."""
+
     def __init__(self, enter: Callable[..., Any], follow: Callable[..., Any]) -> None:
-        """The twins call `enter` at each run, and `follow` for each call on the way to one."""
+        """Start an empty outline. Patched functions call `enter` at a loop site, and `follow` on the way to one."""
         self._enter, self._follow = enter, follow
         self.runs: dict[Hashable, LoopSite] = {}
         self.patched_functions: dict[Any, PatchedFunction] = {}
-        self.kinds: dict[Hashable, str] = {}  # the kinds of call that were searched, and why none was found, if so
-        self._calls: dict[Any, set[Position]] = defaultdict(set)  # by function and code
+        self.kinds: dict[Hashable, str] = {}  # for each kind of call that was analysed: why it was declined, or ""
+        self._calls: dict[Any, set[Position]] = defaultdict(set)  # the calls that lead to a site, by (function, code)
 
     def add(self, site: Site, plan: Plan) -> None:
-        """Raises `Decline` if the site cannot be spliced in beside the others."""
+        """Add a plan for a loop site, and patch the functions that lead there.
+
+        Raises `Decline` if the site's statements overlap another site's.
+        """
         is_new = site.key not in self.runs
         run = self.runs.setdefault(site.key, LoopSite(site, len(self.runs)))
         for function, end in site.calls:
@@ -78,17 +83,21 @@ class Outline:
         self.patched_functions.update(patched_functions)
 
     def run(self, number: int) -> LoopSite:
+        """Return the loop site with the given number."""
         return next(run for run in self.runs.values() if run.number == number)
 
     def knows(self, function: types.FunctionType) -> bool:
+        """Tell whether the function has a `PatchedFunction` that matches its current code and defaults."""
         patched = self.patched_functions.get(function)
         return patched is not None and patched.code is function.__code__ and patched.defaults is function.__defaults__
 
     def leave_as_it_is(self, function: Any) -> None:
+        """Register a function if it is unknown, without adding a loop site, so that it is not analysed again."""
         if not self.knows(function):
             self.patched_functions[function] = self._patch(function)
 
     def _patch(self, function: types.FunctionType) -> PatchedFunction:
+        """Build the replacement for a function, with its known loop sites and the calls that lead to others."""
         code = function.__code__
         runs = [run for run in self.runs.values() if run.site.function is function and run.site.code is code]
         switches = [

@@ -1,4 +1,4 @@
-"""Get plans for a module: find the statements that hold its loop, and make a plan for a call of them."""
+"""Gets plans for a module: finds the statements that hold its expert loop, and makes a plan for a call of them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,12 @@ def discover(
     block: Path = (),
     owns_weights: bool = False,
 ) -> Located:
-    """`example` is a call of the module. A plan that the outline has is used again. Raises `Decline`."""
+    """Find the loop site that an example call of the module reaches, and return it with a plan. Raises `Decline`.
+
+    A plan that `outline` already has is reused if it fits. `extent` says which parts to fuse, and `block` is the path
+    to the child with the experts, if any. Set `owns_weights` if the experts' weights are to move into a weight
+    container, which rules out a generic expert graph (`Chain`).
+    """
     with declining(Unexamined):
         owns_weights |= store_of(resolve(module, block)) is not None
         subject = as_before(module)
@@ -67,12 +72,15 @@ def new_plan(
     block: Path = (),
     owns_weights: bool = False,
 ) -> Plan:
-    """`example` is a call of the site's statements. Raises `Decline`, whatever went wrong."""
+    """Make a plan for a loop site, and check it numerically against the original statements.
+
+    `example` is a call of the site's statements. Any failure is raised as `Decline`.
+    """
     rows = None if owns_weights or store_of(resolve(module, block)) is not None else chains.ROW_OPS
     example = with_local_ids(module, example)
     ops = Ops(run_experts, run_router, within_capacity, rows, run_routed, recomputing_spec, skip_idle_experts)
     module = as_before(module)
-    example = example.map_tensors(torch.Tensor.contiguous)  # as the guard takes them to be, where that matters
+    example = example.map_tensors(torch.Tensor.contiguous)  # the guard requires this wherever the layout matters
     with budget.one_block():
         plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_capacity_buffers)
         with declining(Decline):
@@ -81,7 +89,7 @@ def new_plan(
 
 
 def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan | None:
-    """One whose guard passes for this module, with one token on the device of its weights."""
+    """Return the first plan whose guard passes for the module, given one token on its weights' device, or None."""
     with isolated(site.example):
         device = largest_weight(module).device
         blank = site.example.resized(1, 1).map_tensors(lambda tensor: torch.zeros_like(tensor, device=device))
@@ -93,7 +101,7 @@ def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan |
 
 
 def check_limits(module: nn.Module) -> None:
-    """Decline what needs no run to be seen as too large; and everything, if this torch cannot be analysed."""
+    """Raise `Decline` if the module visibly has too many experts, or if tracing does not work on this torch."""
     selftest.check()
     lists = (
         child for child in module.children() if isinstance(child, (nn.ModuleList, nn.ModuleDict, nn.ParameterList))
@@ -105,9 +113,14 @@ def check_limits(module: nn.Module) -> None:
 
 
 class Fingerprints(dict[int, Hashable]):
-    """Modules with equal fingerprints are taken to decline alike. Only a guard decides that a plan fits one."""
+    """A cache of modules' fingerprints: hashes of their class, tensor shapes, settings, hooks and children.
+
+    Modules with equal fingerprints are assumed to be declined for the same reason. Whether a plan fits a module is
+    decided only by the plan's guard.
+    """
 
     def of(self, module: nn.Module) -> Hashable:
+        """Return the module's fingerprint, which ignores settings that hold its layer's number."""
         if isinstance(module, torch.jit.ScriptModule):
             return id(module)
         if id(module) not in self:
@@ -134,6 +147,8 @@ _LAYER_NUMBER = re.compile("layer_?(id|num|ind)")
 
 
 def call_fingerprint(module: nn.Module, example: Example) -> Hashable:
+    """Return a key that is equal for calls that would be declined alike, whatever their number of tokens."""
+
     def describe(index: int, value: Any) -> object:
         if example.is_traced(index):
             return getattr(value, "dtype", None), tuple(example.factors(index))

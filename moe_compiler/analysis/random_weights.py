@@ -1,4 +1,7 @@
-"""Random fp32 stand-ins for a block's tensors. The experts' weights overlap, so they take the memory of one matrix."""
+"""Makes random fp32 stand-ins for a block's tensors, for the numerical check of a plan.
+
+The experts' weights overlap in memory, so that together they take about as much as one matrix.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,16 @@ from ..lowering.ir.operands import Operand, Projection, View
 from ..lowering.ir.sizes import ceil_div, span
 from .float32 import widened
 
-_SHIFT = 208  # elements between the starts of two matrices; a multiple of what grouped matmuls must be aligned to
-_SMALL = 2**20  # a stack of up to so many elements keeps its strides, so that any view of it works
-_DRAWN = 2**20 + 7  # so many numbers are drawn, and then repeated
+_SHIFT = 208  # elements between the starts of two matrices; a multiple of the alignment that grouped matmuls need
+_SMALL = 2**20  # a stack of up to this many elements keeps its strides, so that any view of it works
+_DRAWN = 2**20 + 7  # this many random numbers are drawn, and then repeated
 
 
 def overlapping(spec: BlockSpec | Chain) -> BlockSpec | Chain:
-    """Make the spec of the same experts in fp32, with the experts of a large stack close together."""
+    """Return an fp32 version of a spec, in which the experts of each large stack overlap in memory.
+
+    A generic expert graph (`Chain`) changes only in its dtypes.
+    """
     operands = [dataclasses.replace(operand, dtype=widened(operand.dtype)) for operand in spec.operands]
     if isinstance(spec, Chain):
         return dataclasses.replace(spec, operands=tuple(operands))
@@ -61,13 +67,13 @@ def pool_size(layouts: Sequence[Operand]) -> int:
 
 
 def expert_weights(layouts: Sequence[Operand], scale: float) -> list[Tensor]:
-    """Make a tensor of each layout. They are views of one pool, each at an offset of its own."""
+    """Make a random tensor of each layout. All are views of one pool, each at an offset of its own."""
     pools = {dtype: _drawn(pool_size(layouts), 0, scale, dtype) for dtype in {each.dtype for each in layouts}}
     return [pools[each.dtype].as_strided(each.shape, each.strides, _SHIFT * n) for n, each in enumerate(layouts)]
 
 
 def other_tensor(like: Tensor, seed: int) -> Tensor:
-    """Make a stand-in for a tensor that is no expert's weight. Integers keep their values."""
+    """Make a random CPU stand-in for a tensor that is not an expert's weight. Integer tensors keep their values."""
     if not like.is_floating_point():
         return torch.zeros_like(like, device="cpu") if like.is_meta else like.detach().to("cpu", copy=True)
     scale = like.shape[-1] ** -0.5 if like.dim() > 1 and like.numel() else 0.1

@@ -1,4 +1,4 @@
-"""Shallow copies of a module's tree, which an analysis may adjust while other threads call the module itself."""
+"""Makes shallow copies of a module's tree, which an analysis may adjust while other threads call the module itself."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..lowering.paths import REGISTRIES
 
 
 def replica(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.Module:
-    """It shares all tensors and other attributes with the module, but no child."""
+    """Return a copy of the module's tree, with new module objects that share all tensors and other attributes."""
     made = {} if made is None else made
     if id(module) not in made and isinstance(module._modules, dict):  # a scripted module's are not
         copy = made[id(module)] = object.__new__(type(module))
@@ -26,11 +26,15 @@ def replica(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.M
 
 
 def real(module: nn.Module) -> nn.Module:
+    """Return the module that a replica was copied from, or the module itself if it is no replica."""
     return vars(module).get(STANDS_FOR, module)
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
-    """By the flag alone: a model's own `train()` may do more, such as merging adapters."""
+    """Return a replica of the module with `training` set to False throughout.
+
+    Only the flag is set, since a model's own `train()` may do more, such as merging adapters.
+    """
     made: dict[int, nn.Module] = {}
     copy = replica(module, made)
     for each in made.values():

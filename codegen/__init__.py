@@ -1,4 +1,7 @@
-"""A `Program` in, Triton source out. Decides nothing, and needs neither a GPU nor Triton."""
+"""Print a scheduled `Program` as a Python file of Triton kernels.
+
+The scheduler has chosen the tiles and the loops already. This package needs neither a GPU nor Triton.
+"""
 
 from moe_compiler.codegen.module import generate
 

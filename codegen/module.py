@@ -52,7 +52,11 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
 
 
 def generate(program: Program, check_tokens: int | None = None) -> str:
-    """Print a program. With `check_tokens`, running a forward file checks its kernels on so many random tokens."""
+    """Return the source of a file that defines the program's kernels, and a `run` function that launches them.
+
+    With `check_tokens`, the file of a forward program is also a script, which checks its kernels against plain PyTorch
+    on that many random tokens.
+    """
     source, spec = Source(), program.spec
     printers = [PRINTERS[type(step)](step, program.settings) for step in program.steps if isinstance(step, KernelStep)]
     for printer in printers:
@@ -68,6 +72,7 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
 
 
 def _emit_host_step(source: Source, step: Step) -> None:
+    """Add the line of `run` for a step that launches no kernel: an assignment, a `del` or an allocation."""
     if isinstance(step, Let):
         source.add(f"{step.name} = {step.value}")
     elif isinstance(step, Free):
@@ -78,6 +83,7 @@ def _emit_host_step(source: Source, step: Step) -> None:
 
 
 def _header(spec: BlockSpec) -> str:
+    """Return the generated file's docstring, which lists the block's sizes, activation and weight layouts."""
     operands = ""
     for name, operand in zip(spec.names, spec.operands, strict=True):
         operands += f"{name}: {dtype_name(operand.dtype)} {list(operand.shape)}, strides {list(operand.strides)}"

@@ -1,4 +1,7 @@
-"""The end of a dumped kernel file: run the kernels on random data against plain PyTorch, with no import of ours."""
+"""Print the self-test at the end of a dumped kernel file.
+
+The test compares the kernels with plain PyTorch on random data, and imports nothing from moe-compiler.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ _TOLERANCE = {"torch.bfloat16": 3e-2, "torch.float16": 4e-3, "torch.float32": 1e
 
 
 def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
+    """Return the source of a PyTorch reference, and of a `main` that compares `run` with it on random tokens."""
     source = Source()
     _emit_reference(source, spec)
     with source.function("main", [], "Exits with 1 if any row is wrong."):
@@ -43,11 +47,13 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
 
 
 def _size(spec: BlockSpec, index: int) -> int:
-    """The elements of one tensor, rounded up so that the next expert's stays aligned."""
+    """Return how many elements to allocate for one tensor of an operand, rounded up to keep the next one aligned."""
     return ceil_div(span(spec.operands[index].shape, spec.operands[index].strides), 8) * 8
 
 
 def _emit_reference(source: Source, spec: BlockSpec) -> None:
+    """Define `reference`, which computes the block as a loop over the experts in float64."""
+
     def read(view: View, *shape: int) -> str:
         stride = _size(spec, view.operand) if spec.operands[view.operand].per_expert else view.expert_stride
         strides = (view.out_stride, view.in_stride)[: len(shape)]

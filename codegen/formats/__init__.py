@@ -1,4 +1,4 @@
-"""One reader for each weight format."""
+"""Readers that print the Triton code for decoding each quantised weight format."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ READERS: dict[WeightFormat, type[FormatReader]] = {
 
 
 def reader_of(form: Format) -> FormatReader:
+    """Return the reader that prints the code for decoding this weight format. Raise ValueError if there is none."""
     if form.storage not in READERS:
         raise ValueError(f"the kernels have no reader for {form.name} weights")
     return READERS[form.storage](form.storage)

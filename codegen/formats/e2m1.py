@@ -1,6 +1,7 @@
-"""Read E2M1 weights: a sign, two bits of exponent, and one more.
+"""Decode E2M1 weights (MXFP4 and NVFP4), whose codes have a sign, two exponent bits and one mantissa bit.
 
-At the low end of a wider float's exponent, the code's bits make its value over a power of two, subnormals included.
+If a code's exponent bits are placed at the low end of a wider float's exponent, that float equals the code's value
+divided by a fixed power of two. This holds for subnormals too.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.ir.formats import BLOCK
 
 _PLACES = {
-    # One multiplication makes two copies of the code: one for the sign, and one for the rest.
+    # One multiplication makes two shifted copies of the code: one supplies the sign, and one the magnitude.
     torch.bfloat16: [
         "and.b32 a, shift, 8; shr.b32 a, words, a; and.b32 b, shift, 4; shl.b32 c, 0x000F000F, b; and.b32 a, a, c;",
         "shr.b32 c, 0x1040, b; mul.lo.s32 a, a, c; and.b32 values, a, 0x81C081C0;",
     ],
-    # Here the two copies would overlap.
+    # In fp16 the two copies would overlap, so the sign and the magnitude are shifted separately.
     torch.float16: [
         "sub.s32 a, 12, shift; shl.b32 a, words, a; shr.b32 b, a, 3; and.b32 b, b, 0x0E000E00;",
         "lop3.b32 values, a, 0x80008000, b, 0xEA;",
@@ -26,7 +27,7 @@ _PLACES = {
 }
 _LOOKUP = [
     ".reg .b32 x, y, odd, late; mov.b64 {x, y}, $1; and.b32 odd, $2, 1; shr.b32 late, $2, 1; shl.b32 shift, odd, 2;",
-    # Bring the run's codes of all four words into 16 bits, and look up their sizes.
+    # Gather the codes at position `run` of all four words into 16 bits, and look up their magnitudes.
     "prmt.b32 a, x, y, 0x5140; prmt.b32 b, x, y, 0x7362; shr.b32 a, a, shift; sub.s32 shift, 4, shift;",
     "shl.b32 b, b, shift; lop3.b32 a, a, b, 0x0F0F0F0F, 0xE4; and.b32 a, a, 0x77777777;",
     "shl.b32 c, late, 4; shr.b32 a, a, c; prmt.b32 values, $3, $4, a;",
@@ -37,6 +38,8 @@ _LOOKUP = [
 
 
 class E2M1Reader(NibbleReader):
+    """Prints the code that converts E2M1 codes to the matmul's dtype, or to e4m3 for fp8 matmuls."""
+
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
         source.add(f"""
             bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)
@@ -66,7 +69,10 @@ class E2M1Reader(NibbleReader):
             source.add(f"return values.reshape(block.shape[0], {BLOCK})")
 
     def _emit_lookup(self, source: Source) -> None:
-        """Look the eight sizes up in a table of e4m3 bytes, in which each drop has taken one from the exponents."""
+        """Print PTX that converts codes to e4m3 by looking up their eight magnitudes in a table of bytes.
+
+        The table applies the scale: `drops` is subtracted from the exponent of each entry that is not zero.
+        """
         sizes = torch.tensor(self.storage.table[:8], device="cpu") * 2**HEADROOM
         low, high = sizes.to(torch.float8_e4m3fn).view(torch.uint32).tolist()
         source.add(f"""

@@ -1,4 +1,4 @@
-"""Read e4m3 weights, and round tokens to e4m3."""
+"""Decode e4m3 weights, and round tokens to e4m3."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class Fp8Reader(FormatReader):
+    """Prints the conversions from and to e4m3. On a GPU without that type, weights are decoded by moving bits."""
+
     def emit_widen(self, source: Source, to: Widening) -> None:
         if to.native_fp8:
             # Straight from e4m3 to bf16 takes a conversion instruction for each value, which is slower than memory.

@@ -1,4 +1,4 @@
-"""Read int4 weights: a code, less 8."""
+"""Decode int4 weights, whose value is the 4-bit code minus 8."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class Int4Reader(NibbleReader):
+    """Prints the code that converts int4 codes to floats, by placing them in a float's mantissa."""
+
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
         # `code - 8` would become one addition to two int16, and ptxas 12.8 and 13.0 can lose its constant.
         source.add(f"""
@@ -18,7 +20,7 @@ class Int4Reader(NibbleReader):
         """)
 
     def pair_code(self, dtype: torch.dtype) -> PairCode:
-        # Conversion instructions cannot keep up with memory. Under the exponent of `base`, a code makes `base + code`.
+        # Conversion instructions cannot keep up with memory. A code in the mantissa of `base` makes `base + code`.
         base = 1 / torch.finfo(dtype).eps
         line = f"shr.b32 a, words, shift; lop3.b32 values, a, 0x000F000F, {twice(base, dtype)}, 0xEA;"
         return PairCode([line], offset=base + 8)

@@ -1,4 +1,4 @@
-"""Read int8 weights, and round tokens to int8."""
+"""Decode int8 weights, and round tokens to int8."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class Int8Reader(FormatReader):
+    """Prints the conversions from and to int8."""
+
     def emit_widen(self, source: Source, to: Widening) -> None:
         dtype = triton_type(to.dtype)
         if not (to.in_matvec and to.inline_ptx):
@@ -26,7 +28,11 @@ class Int8Reader(FormatReader):
             """)
 
     def pair_code(self, dtype: torch.dtype) -> PairCode:
-        """Under the exponent of `base`, the low seven bits and the top one each add to it. Subtract the second sum."""
+        """Return PTX that converts two int8 weights to 16-bit floats with no conversion instruction.
+
+        In the mantissa of `base`, the low seven bits give `base + low`, and the sign bit gives `base` or `base + 128`.
+        The first minus the second is the signed value.
+        """
         base = twice(1 / torch.finfo(dtype).eps, dtype)
         low = f"prmt.b32 c, words, 0, 0x4140; lop3.b32 a, c, 0x007F007F, {base}, 0xEA;"
         return PairCode([low, f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;"])

@@ -1,4 +1,4 @@
-"""What the readers of 4-bit codes share. A 16-bit word holds four codes, and PTX works on two words at a time."""
+"""The base class for readers of 4-bit formats. A 16-bit word holds four codes, and PTX decodes two words at a time."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class NibbleReader(FormatReader):
+    """Prints `widen` for a 4-bit format: as inline PTX where that is possible, and otherwise in Triton's own ops."""
+
     @abstractmethod
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
-        """Return the values of the low four bits of `code`, in Triton's own ops."""
+        """Print the statements that return the value of the low four bits of `code`, without inline PTX."""
 
     def left_out(self, to: Widening) -> float:
         return pair.factor if to.in_matvec and (pair := self._pair(to)) else 1

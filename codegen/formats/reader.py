@@ -1,4 +1,4 @@
-"""What a kernel needs from a weight format, beyond the facts in its record."""
+"""Define `FormatReader`, which prints the code for decoding a weight format, and the PTX helpers that readers share."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from moe_compiler.codegen.parts.source import Source
 from moe_compiler.lowering.ir.formats import WeightFormat
 
 PAIR_TYPES = {torch.bfloat16: "bf16x2", torch.float16: "f16x2"}  # PTX's names for two values in one register
-HEADROOM = 6  # a 4-bit value times 2 to this power still fits e4m3
-BAND = 12  # it stays exact under so many powers of two, from that one down
+HEADROOM = 6  # a 4-bit value times 2**HEADROOM still fits e4m3
+BAND = 12  # a 4-bit value stays exact in e4m3 under this many powers of two, from 2**HEADROOM down
 
 
 class Widening(NamedTuple):
-    """Where a file's `widen` runs, and what it returns."""
+    """Describes the `widen` function of a generated file, which converts quantised codes to floats.
+
+    The fields give the result's dtype, whether a matrix-vector kernel calls it, and what the target GPU supports.
+    """
 
     dtype: torch.dtype
     in_matvec: bool
@@ -25,9 +28,10 @@ class Widening(NamedTuple):
 
 
 class PairCode(NamedTuple):
-    """PTX that sets `values` from the codes at bit `shift` of the two `words`. It may use `a`, `b` and `c`.
+    """Holds PTX that decodes two quantised weights at once, into one register of two 16-bit floats.
 
-    The weights are `(values - offset) * factor`. The compiler folds whatever depends on `shift` alone.
+    The PTX sets `values` from the codes at bit `shift` of the two words in `words`, and may overwrite `a`, `b` and `c`.
+    The unscaled weights are `(values - offset) * factor`. The compiler folds whatever depends on `shift` alone.
     """
 
     lines: list[str]
@@ -36,34 +40,49 @@ class PairCode(NamedTuple):
 
 
 class FormatReader(ABC):
-    """Prints the code that turns one format's codes into values. Addresses and scales follow from the record."""
+    """Prints the Triton code that turns one weight format's codes into values.
+
+    The addresses of weights and scales are not a reader's concern: they follow from the `WeightFormat` record.
+    """
 
     def __init__(self, storage: WeightFormat) -> None:
         self.storage = storage
 
     def matvec_dtype(self, tokens: torch.dtype) -> torch.dtype:
-        """What `widen` gives in a matvec. fp16 is the cheapest way to fp32, and holds most formats' values exactly."""
+        """Return the dtype that `widen` converts weights to in a matrix-vector kernel.
+
+        fp16 is the cheapest way to fp32, and holds most formats' values exactly.
+        """
         return torch.float16
 
     @abstractmethod
     def emit_widen(self, source: Source, to: Widening) -> None:
-        """Define `widen(block)`, or for a packed format `widen(words, SHIFT)`: the codes' values, with no scale."""
+        """Define the Triton function `widen`, which converts codes to their unscaled values.
+
+        Its signature is `widen(block)`, or `widen(words, SHIFT)` for a packed format.
+        """
 
     def left_out(self, to: Widening) -> float:
-        """A factor that `widen` leaves to its caller. A matvec applies it once, to its sums."""
+        """Return the constant factor that the results of `widen` still have to be multiplied by.
+
+        A matrix-vector kernel applies the factor once, to its sums.
+        """
         return 1
 
     def pair_code(self, dtype: torch.dtype) -> PairCode | None:
-        """A quicker way than `widen`, two values at a time. That of an 8-bit format runs only on Hopper."""
+        """Return PTX that decodes two weights at a time, faster than `widen`, or None if the format has none.
+
+        The PTX of an 8-bit format runs only on Hopper.
+        """
         return None
 
     def widened(self, block: str, run: int | str) -> str:
-        """Call `widen` for the features whose codes come `run`th in their words."""
+        """Return the call of `widen` that decodes a block: for a packed format, code number `run` of each word."""
         shift = self.storage.bits * run if isinstance(run, int) else f"{self.storage.bits} * {run}"
         return f"widen({block}, {shift})" if self.storage.is_packed else f"widen({block})"
 
     def emit_scale_of(self, source: Source, converts_fp8: bool) -> None:
-        """Define `scale_of(byte)`, if the scales are bytes."""
+        """Define `scale_of(byte)`, which converts a stored scale to fp32, if the format stores its scales as bytes."""
         if self.storage.scale_code == "e8m0":
             with source.kernel("scale_of", ["byte"], "2^(byte - 127). The least of these is subnormal."):
                 source.add("return tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)")
@@ -78,34 +97,42 @@ class FormatReader(ABC):
                 """)
 
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
-        """Define `unpack_to_fp8(block, drops)`. Only a packed format that quantises tokens too needs this.
+        """Define `unpack_to_fp8(block, drops)`, which converts packed weights to e4m3 and scales them.
 
-        Each element of `block` holds four words. It returns each run's values times `2 ** (HEADROOM - drop)`, or zeros
-        if its drop is not in `range(BAND)`.
+        Each element of `block` holds four words. `drops` has an entry for each span of features whose codes have the
+        same position in their words. The span's values are multiplied by `2 ** (HEADROOM - drop)`, or become zeros if
+        its drop is not in `range(BAND)`. Only a packed format that can be used with fp8 tokens needs this function.
         """
         raise ValueError(f"{self.storage.name} cannot be widened to e4m3")
 
     def emit_round(self, source: Source) -> None:
-        """Return `scaled` in this format, and `scale`. Only a format that tokens are rounded to needs this."""
+        """Print the end of `quantize`, which returns `scaled` rounded to this format, and `scale`.
+
+        Only a format that tokens are quantised to needs this method.
+        """
         raise ValueError(f"tokens cannot be rounded to {self.storage.name}")
 
 
 def twice(value: float, dtype: torch.dtype) -> str:
-    """The bits of a register with two copies of the value."""
+    """Return the hex literal of a 32-bit register that holds two copies of a 16-bit value."""
     return f"{torch.tensor([value, value], dtype=dtype, device='cpu').view(torch.uint32).item():#010x}"
 
 
 def times_ptx(factor: str, dtype: torch.dtype) -> str:
-    """Multiply `values` by a pair. Cards before Hopper have only this one instruction for arithmetic in bf16."""
+    """Return PTX that multiplies the two 16-bit floats in `values` by the two in `factor`.
+
+    The PTX uses `fma`, which is the only instruction for bf16 arithmetic on GPUs before Hopper.
+    """
     return f"mov.b32 a, {factor}; mov.b32 b, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
 
 
 def plus_ptx(term: str, dtype: torch.dtype) -> str:
+    """Return PTX that adds the two 16-bit floats in `term` to the two in `values`."""
     return f"mov.b32 a, {twice(1, dtype)}; mov.b32 b, {term}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
 
 
 def emit_ptx(source: Source, lines: list[str]) -> None:
-    """Define `CODE`, with the registers that a `PairCode` expects."""
+    """Define the string constant `CODE`: these lines of PTX, in a scope with the registers that a `PairCode` uses."""
     with source.block("CODE: tl.constexpr = ("):
         for line in ["{ .reg .b32 words, shift, values, a, b, c;", *lines, "}"]:
             source.add(f'"{line} "')

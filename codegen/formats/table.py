@@ -1,4 +1,4 @@
-"""Read 4-bit codes whose values have no arithmetic form."""
+"""Decode 4-bit formats such as NF4, whose values come from a table and not from a formula."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class TableReader(NibbleReader):
+    """Prints the code that looks 4-bit codes up in the format's table of 16 values."""
+
     def matvec_dtype(self, tokens: torch.dtype) -> torch.dtype:
         return torch.float32 if tokens == torch.float32 else torch.float16
 
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
-        """Each bit of the code halves the candidates."""
+        """Print the table lookup as a tree of `tl.where`, in which each bit of the code halves the candidates."""
         values = list(map(repr, self.storage.table))
         for bit in range(self.storage.bits):
             source.add(f"is_set = (code & {1 << bit}) != 0")
@@ -24,7 +26,11 @@ class TableReader(NibbleReader):
         source.add(f"return value0.to({triton_type(dtype)})")
 
     def pair_code(self, dtype: torch.dtype) -> PairCode:
-        """Each thread holds the value of the code that ends its lane's number, and the others fetch it from there."""
+        """Return PTX that does the table lookup with warp shuffles.
+
+        Each thread holds the table entry that the low four bits of its lane number select, and the other threads fetch
+        the entry from there.
+        """
         pairs = torch.tensor(self.storage.table, dtype=dtype, device="cpu").view(torch.uint32).tolist()
         return PairCode(
             [

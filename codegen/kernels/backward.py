@@ -1,4 +1,4 @@
-"""The two matmuls that take gradients back through an expert."""
+"""Print the backward pass's two grouped matmuls, which give the gradients of the pre-activations and the tokens."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Kernels with a program for each token, which find its sorted rows through `position`.
+"""Print the kernels that move values between token order and expert order: combine, spread and their relatives.
 
-A position outside `[0, pairs)` is a slot with no expert. It adds exactly zero, whatever its weight.
+The table `position` gives the sorted row of each (token, expert) pair. A position outside `[0, pairs)` is a slot with
+no expert. It adds exactly zero, whatever its routing weight.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ TokenStep = TypeVar("TokenStep", bound=steps.ByToken, covariant=True)
 
 
 def _start_of(row: str, routing: Routing, settings: Settings, width: int, columns: int) -> str:
+    """Return the expression for the offset of a row in a matrix of `width` columns, in int64 if that is needed."""
     return times(wide(row, needs_int64(settings.max_tokens * routing.slots * width + columns)), width)
 
 
@@ -33,6 +35,7 @@ class _ByToken(Printer[TokenStep]):
         return _start_of(row, self.step.routing, self.settings, self.step.width, self.step.columns)
 
     def emit_place(self, source: Source) -> None:
+        """Define `token` and `column`, the part of the work that this thread block does."""
         columns, blocks = self.step.columns, ceil_div(self.step.width, self.step.columns)
         source.add(f"""
             token = {over("tl.program_id(0)", blocks)}
@@ -40,6 +43,7 @@ class _ByToken(Printer[TokenStep]):
         """)
 
     def emit_slot(self, source: Source) -> None:
+        """Define `pair` and `row` for the token's slot `slot`, and the masks that tell whether it has an expert."""
         source.add(f"""
             pair = {times("token", self.step.routing.slots)} + slot
             row = tl.load(position + pair)
@@ -50,6 +54,8 @@ class _ByToken(Printer[TokenStep]):
 
 
 class CombinePrinter(_ByToken[steps.Combine]):
+    """Prints the kernel that sums each token's sorted rows of `y` into `out`, with or without routing weights."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("y", "position", self.step.weighted and "weights", "out", "pairs")
 
@@ -68,6 +74,8 @@ class CombinePrinter(_ByToken[steps.Combine]):
 
 
 class SpreadPrinter(_ByToken[steps.Spread]):
+    """Prints the kernel that copies each token to its sorted rows of `y`, with or without routing weights."""
+
     def arguments(self) -> dict[str, str]:
         return by_name(self.step.tensor, "position", self.step.weighted and "weights", "y", "pairs")
 
@@ -84,6 +92,8 @@ class SpreadPrinter(_ByToken[steps.Spread]):
 
 
 class ClearPrinter(Printer[steps.Clear]):
+    """Prints the kernel that zeros the rows of `y` that belong to no (token, expert) pair."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("y", self.step.table, "pairs")
 
@@ -106,6 +116,8 @@ class ClearPrinter(Printer[steps.Clear]):
 
 
 class RoutingGradientPrinter(Printer[steps.RoutingGradient]):
+    """Prints the kernel that computes the gradient of each (token, expert) pair's routing weight."""
+
     def arguments(self) -> dict[str, str]:
         block = self.step.bias_of
         bias = ["ids", *weight_parameters(block, [block.down.bias])] if block and block.down.bias else []

@@ -1,4 +1,4 @@
-"""Kernels that prepare a matmul's factors: in another dtype or order, in 8 bits, and the ranges of their scales."""
+"""Print the kernels that prepare a matmul's operands: dequantise, transpose, quantise, and find the scales' ranges."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from moe_compiler.lowering.schedule import steps
 
 
 class DensifyPrinter(Printer[steps.Densify]):
+    """Prints the kernel that copies a matmul's weights into the tokens' dtype, dequantising them if need be."""
+
     @property
     def _copies(self) -> list[View]:
         return [projection.weight for _, projection in self.step.dense.projections]
@@ -67,6 +69,8 @@ class DensifyPrinter(Printer[steps.Densify]):
 
 
 class TransposePrinter(Printer[steps.Transpose]):
+    """Prints the kernel that writes the transpose of a contiguous matrix."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("matrix", "out")
 
@@ -86,6 +90,8 @@ class TransposePrinter(Printer[steps.Transpose]):
 
 
 class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
+    """Prints the kernel that quantises the tokens to 8 bits, with a scale for each group of `BLOCK` features."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("x", "x8", "x8_scales", "pairs")
 
@@ -109,6 +115,8 @@ class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
 
 
 class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
+    """Prints the kernel that quantises a matmul's input to 8 bits, with one scale for each row."""
+
     def arguments(self) -> dict[str, str]:
         tensor = self.step.tensor
         return by_name(tensor, f"{tensor}8", f"{tensor}8_scales", "pairs")
@@ -133,6 +141,11 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
 
 
 class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
+    """Prints the kernel that finds the largest exponent among each output feature's scales, and their spread.
+
+    The spread is counted in bands of `BAND` exponents. The fp8 loop of `widening_fp8` runs once for each band.
+    """
+
     @property
     def _scales(self) -> View:
         scales = self.step.matmul.projections[0][1].scales

@@ -1,4 +1,4 @@
-"""The two matmuls of the forward pass."""
+"""Print the two grouped matmuls of the forward pass."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ from moe_compiler.lowering.schedule.program import Settings
 
 class _Forward(MatmulPrinter[MatmulStep]):
     def emit_biases(self, source: Source, weight_at: str = "output") -> None:
-        """Apply the scales that the loop has not, any routing weight on the input, and the biases."""
+        """Print the start of the epilogue, which applies per-output scales, a routing weight on the input, and biases.
+
+        For quantised weights, LoRA's product is added here too, after the scales.
+        """
         spec, matmul, aligned = self.spec, self.matmul, self.settings.aligned
         for name, projection in matmul.projections if spec.format and not spec.format.group else ():
             source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.piece, '')}")
-        if self.low_rank and spec.format:  # the scales must not reach it
+        if self.low_rank and spec.format:  # added after the weights' scales, which must not apply to LoRA
             self.low_rank.emit(source, self.piece)
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")
@@ -91,7 +94,10 @@ class DownPrinter(_Forward[steps.Down]):
 
 
 class PreActivations:
-    """A tensor with the columns of `columns_of`, as a matmul over the inner features sees it."""
+    """Prints a tile's loads and stores of the pre-activations (the gate and up results), or of their gradient.
+
+    The tensor's columns are in the order of `columns_of`. `user` is a matmul whose outputs are the inner features.
+    """
 
     def __init__(self, user: MatmulPrinter[steps.GroupedMatmul], up: Matmul, tensor: str) -> None:
         self.width, self._piece = up.outputs, user.piece
@@ -103,6 +109,7 @@ class PreActivations:
             self.parts[(name,)] = user.result_rows(f"{tensor}_{name}", tensor, (columns.start, self.width))
 
     def load(self, source: Source) -> None:
+        """Define a variable for each projection, such as `gate` and `up`, with the tile's values in fp32."""
         for names, rows in self.parts.items():
             if len(names) == 1:
                 source.add(f"{names[0]} = {rows.load('first_column')}.to(tl.float32)")
@@ -111,7 +118,7 @@ class PreActivations:
                 source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._piece}, 2).split()")
 
     def store(self, source: Source, template: str, dtype: str) -> None:
-        """Store each projection's value. `template` makes the expression from its name."""
+        """Print the store of each projection's values. `template.format(name)` gives the expression to store."""
         for names, rows in self.parts.items():
             values = [f"{template.format(name)}.to({dtype})" for name in names]
             if len(names) == 1:

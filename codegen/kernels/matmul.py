@@ -1,4 +1,8 @@
-"""A grouped matmul: each tile multiplies some of one expert's sorted rows by that expert's weights."""
+"""Print a grouped matmul: each tile multiplies some of one expert's routed tokens (rows) by that expert's weights.
+
+The class docstring of each `MatmulPrinter` subclass is printed as its kernel's docstring, so editing it changes the
+generated files.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +30,9 @@ class MatmulPrinter(Printer[MatmulStep]):
     """Prints the kernel and its launch. A subclass says where the rows come from, and what becomes of the result."""
 
     inputs: list[Rows]  # one, or one for each panel of a summed matmul
-    others: list[Rows]  # what `finish` reads and writes
-    tensors: tuple[str | bool, ...] = ()  # further parameters
-    reads_tokens = False  # `pair` and `token` are in scope
+    others: list[Rows]  # the matrices that the epilogue, `finish`, reads and writes
+    tensors: tuple[str | bool, ...] = ()  # further kernel parameters; entries that are False are left out
+    reads_tokens = False  # whether the tile defines `pair` and `token` for its rows
 
     def __init__(self, step: MatmulStep, settings: Settings) -> None:
         super().__init__(step, settings)
@@ -43,18 +47,24 @@ class MatmulPrinter(Printer[MatmulStep]):
 
     @property
     def _widening(self) -> WideningLoop | None:
+        """The printer of the K loop that dequantises in registers, with A and B swapped, or None for other loops."""
         form = self.spec.format
         loop = WideningToFp8 if self.step.widens_to_fp8 else WideningLoop
         return loop(self.step, form, self.settings, self.inputs[0]) if form and self.tile.swapped else None
 
     @abstractmethod
     def finish(self, source: Source) -> None:
-        """Store `piece` columns from `first_column` on. The fp32 results are named as in `matmul.results`."""
+        """Print the epilogue, which stores `self.piece` columns of the tile from `first_column` on.
+
+        The kernel holds the fp32 results under the names in `matmul.results`.
+        """
 
     def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> Rows:
+        """Return the `Rows` for an input of the matmul that is already sorted by expert."""
         return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, part_of)
 
     def gathered_rows(self, name: str) -> Rows:
+        """Return the `Rows` for an input of the matmul that has a row for each token, and is gathered by `token`."""
         return Rows(
             name,
             self._row_width,
@@ -65,6 +75,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         )
 
     def result_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None, copies: int = 1) -> Rows:
+        """Return the `Rows` for a tensor that the epilogue reads or writes, with `copies` columns for each output."""
         width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.piece
         return Rows(
             name, width, columns, self.max_rows, self.tile.tma_store, tensor, part_of, reach=columns * self.tile.pieces
@@ -111,7 +122,10 @@ class MatmulPrinter(Printer[MatmulStep]):
         return self._arguments(self._heights) | by_name("tiles")
 
     def _arguments(self, heights: dict[str, int]) -> dict[str, str]:
-        """The arguments for tiles of these heights, which are keyed by the suffix of their descriptors."""
+        """Return the tile function's parameters, each with the expression that `run` passes for it.
+
+        `heights` maps the suffix of a TMA descriptor's name to the number of rows in its tiles.
+        """
         arguments: dict[str, str] = {}
         for rows in [*self.inputs, *self.others]:
             arguments |= rows.arguments(heights)
@@ -122,6 +136,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         return arguments | by_name(*weight_parameters(self.spec, vectors), self.reads_tokens and "order", *self.tensors)
 
     def _emit_place(self, source: Source) -> None:
+        """Define `expert`, `first`, `end` and `first_column` for tile number `tile`, from the sort's list of tiles."""
         tile, across = self.tile, self.step.column_tiles
         source.add(f"""
             entry = tiles + 4 + {over("tile", across)} * 4
@@ -144,6 +159,8 @@ class MatmulPrinter(Printer[MatmulStep]):
         """)
 
     def emit_tile(self, source: Source) -> None:
+        """Print the call of the tile function, with a shorter tile if few of the expert's rows are left."""
+
         def run(suffix: str) -> None:
             arguments = [*self._arguments({suffix: 0}), "expert", "first", "end", "first_column"]
             source.add(f"{self.matmul.name}_tile({', '.join(arguments)}, {self._heights[suffix]})")
@@ -157,13 +174,14 @@ class MatmulPrinter(Printer[MatmulStep]):
             run("")
 
     def _emit_loop(self, source: Source) -> None:
+        """Print the tile's K loop, which leaves the fp32 results under the names in `matmul.results`."""
         matmul, tile = self.matmul, self.tile
         emit_row_indices(source, [*self.inputs, *self.others])
         if self.reads_tokens:
             source.add(f"pair = tl.load(order + row, mask=row < end, other=0)\ntoken = pair // {self.spec.slots}")
         # If a short loop is unrolled, ptxas 12.8 mixes up its matmuls' descriptors with LoRA's, at the same addresses.
         depth = f"tl.minimum(first, 0) + {matmul.depth}" if self.low_rank else f"{matmul.depth}"
-        # Only a loop that names its stages fetches scales ahead.
+        # Triton prefetches the scales only in a loop that is given `num_stages`.
         starts = f"tl.range(0, {depth}, {tile.depth}, num_stages={tile.stages})"
         starts = starts if self.spec.format else f"range(0, {depth}, {tile.depth})"
         if self._widening:
@@ -174,7 +192,7 @@ class MatmulPrinter(Printer[MatmulStep]):
             reader.emit_addresses(source)
         for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
             source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
-        if self.low_rank and not self.spec.format:  # after the loop, it would make the first matmul a fifth slower
+        if self.low_rank and not self.spec.format:  # after the loop, LoRA would slow the first matmul by a fifth
             self.low_rank.emit(source, tile.columns)
         # Two matmuls into one accumulator would wait for each other in one loop.
         loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]
@@ -192,9 +210,11 @@ class MatmulPrinter(Printer[MatmulStep]):
                 source.add(f"{', '.join(panel.names)} = {split_columns(panel.name, 'ROWS', 2 * tile.columns)}")
 
     def emit_iteration(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+        """Print the body of the plain K loop. `totals` names the accumulator for each panel's reader."""
         emit_iteration(source, self.settings, rows, totals)
 
     def _emit_sweep(self, source: Source) -> None:
+        """Print a tile that loads its rows once, and multiplies them by several blocks of columns in turn."""
         tile, rows = self.tile, self.inputs[0]
         emit_row_indices(source, [rows, *self.others])
         loop = self._widening or EightBitLoop(rows, "row", self._readers)
@@ -208,6 +228,7 @@ class MatmulPrinter(Printer[MatmulStep]):
             self._emit_pieces(source)
 
     def _emit_halves(self, source: Source) -> None:
+        """Print the epilogue twice, for a K loop that has accumulated the tile's rows in two halves."""
         for first in ("first", "first + ROWS"):
             emit_row_indices(source, self.others, first=first)
             if first != "first":
@@ -215,6 +236,7 @@ class MatmulPrinter(Printer[MatmulStep]):
             self.finish(source)
 
     def _emit_pieces(self, source: Source) -> None:
+        """Print the epilogue, split along N into `tile.pieces` parts to save shared memory."""
         if self.tile.pieces == 1:
             return self.finish(source)
         for name in self.matmul.results:
@@ -227,11 +249,12 @@ class MatmulPrinter(Printer[MatmulStep]):
 
 
 def split_columns(value: str, rows: str | int, columns: int) -> str:
+    """Return the expression that splits a block into its left and right halves."""
     return f"{value}.reshape({rows}, 2, {columns // 2}).permute(0, 2, 1).split()"
 
 
 def emit_split(source: Source, name: str, rows: str | int, columns: int, pieces: int) -> None:
-    """Define the tuple `{name}_pieces`."""
+    """Define the tuple `{name}_pieces`, which is the block `name` split along its columns into `pieces` parts."""
     parts = [name]
     while len(parts) < pieces:
         for part in parts:

@@ -1,4 +1,7 @@
-"""The form for a few tokens: two matrix-vector kernels, with no sort, and mostly with the combine inside the second."""
+"""Print the decode kernels, which serve a few tokens with two matrix-vector products and no sort.
+
+The second kernel usually also sums over each token's experts. Otherwise a third kernel does.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ class _MatvecPrinter(Printer[steps.Matvec]):
         return wide("tl.program_id(1)", needs_int64((self.settings.max_tokens * spec.slots + 1) * widest))
 
     def emit_pair(self, source: Source) -> None:
+        """Define `pair` and `expert` for the thread block's (token, expert) pair. With no expert, the block exits."""
         source.add(f"""
             pair = {self.row_index}
             expert = expert_of(ids, pair, pair >= 0)
@@ -30,7 +34,10 @@ class _MatvecPrinter(Printer[steps.Matvec]):
         """)
 
     def emit_sums(self, source: Source, rows: str) -> str | bool:
-        """Define `column`, and each projection's result for the input at `rows`. Return the mask of the store."""
+        """Print the dot products, which define `column` and each projection's result for the input at `rows`.
+
+        Return the mask for storing the results, or False if no mask is needed.
+        """
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
         ragged = overhangs(matmul.width, strip.columns)
         source.add(f"column = {times('tl.program_id(0)', strip.columns)} + tl.arange(0, {strip.columns})")
@@ -46,6 +53,8 @@ class _MatvecPrinter(Printer[steps.Matvec]):
 
 
 class UpMatvecPrinter(_MatvecPrinter):
+    """Prints the kernel that computes the activations `h` from the tokens, for each (token, expert) pair."""
+
     def arguments(self) -> dict[str, str]:
         spec, views = self.step.spec, self.step.matmul.views
         return by_name("x", "h", *weight_parameters(spec, views), "ids", spec.weight_at != "output" and "weights")
@@ -73,6 +82,8 @@ class UpMatvecPrinter(_MatvecPrinter):
 
 
 class DownMatvecPrinter(_MatvecPrinter):
+    """Prints the kernel that multiplies `h` by the down matrices, and sums over each token's experts into `out`."""
+
     def arguments(self) -> dict[str, str]:
         spec, views = self.step.spec, self.step.matmul.views
         return by_name("h", "out", *weight_parameters(spec, views), "ids", spec.weight_at == "output" and "weights")
@@ -104,6 +115,8 @@ class DownMatvecPrinter(_MatvecPrinter):
 
 
 class PairMatvecPrinter(_MatvecPrinter):
+    """Prints the kernel that multiplies `h` by the down matrices, into a row of `y` for each (token, expert) pair."""
+
     def arguments(self) -> dict[str, str]:
         spec, views = self.step.spec, self.step.matmul.views
         return by_name("h", "y", *weight_parameters(spec, views), "ids", spec.weight_at == "output" and "weights")
@@ -119,6 +132,8 @@ class PairMatvecPrinter(_MatvecPrinter):
 
 
 class SumPairsPrinter(Printer[steps.SumPairs]):
+    """Prints the kernel that sums each token's rows of `y`, one for each of its experts, into `out`."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("y", "out", "ids")
 
@@ -138,6 +153,7 @@ class SumPairsPrinter(Printer[steps.SumPairs]):
 
 
 def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows: str) -> None:
+    """Print the K loop over unquantised weights that defines each projection's result for one (token, expert) pair."""
     spec, matmul, strip, panels = step.spec, step.matmul, step.strip, step.matmul.panels
     source.add(f"x_at = {rows} + k[None, :]")
     for panel in panels:
@@ -159,7 +175,10 @@ def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows
 
 
 def _emit_down_sums(source: Source, step: steps.Matvec, settings: Settings, rows: str) -> None:
-    """Define `down` for all of a token's slots at once. Blocks are [column, slot, k], or [slot, column, k]."""
+    """Print the K loop over unquantised weights that defines `down` for all of a token's slots at once.
+
+    Its blocks have the axes [column, slot, k], or [slot, column, k].
+    """
     spec, matmul, strip, view = step.spec, step.matmul, step.strip, step.spec.down.weight
     by_column, by_slot = ("[:, None, None]", "[None]") if step.columns_first else ("[None, :, None]", "[:, :, None]")
     offsets = matrix_offsets(view, matmul, f"{read_column(matmul, strip)}{by_column}", "k[None, None, :]")
@@ -180,4 +199,4 @@ def _emit_down_sums(source: Source, step: steps.Matvec, settings: Settings, rows
         with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
             source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
             source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
-    source.add(f"down = tl.sum(terms, 2){'.T' * step.columns_first}")
+    source.add("down = tl.sum(terms, 2).T" if step.columns_first else "down = tl.sum(terms, 2)")

@@ -1,4 +1,4 @@
-"""LoRA's first product, in either direction."""
+"""Print LoRA's first product, down to the rank: by lora_A in the forward pass, and by lora_B in the backward."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""The loop of a matrix-vector kernel over quantised weights.
+"""Print the K loop of a matrix-vector kernel over quantised weights.
 
-Blocks are [column, slot, chunk, lane], or with column and chunk swapped: whichever makes Triton give each thread the
-lanes of one chunk for all columns. A thread converts its inputs once, sums their products by itself, and scales the
-sum: a chunk lies within a group of scales.
+K is cut into chunks of `LANES` stored words (lanes). Blocks have the axes [column, slot, chunk, lane], or have column
+and chunk exchanged: whichever makes Triton give each thread the lanes of one chunk for all columns. A thread converts
+its inputs once and sums their products by itself. It then scales the sum, which is right because the features of one
+sum lie within one scale group.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ from moe_compiler.lowering.schedule.tiles import LANES, Strip
 
 
 def read_column(matmul: Matmul, strip: Strip) -> str:
-    """The variable with the columns that a program reads. Past the last column, they wrap around."""
+    """Return the name of the kernel's variable with the columns to read, which wrap around past the last column."""
     return "read_column" if overhangs(matmul.width, strip.columns) else "column"
 
 
 @dataclass(frozen=True)
 class QuantizedStrips:
+    """Prints the dot products of one thread block's columns (its strip) in a matvec over quantised weights."""
+
     spec: BlockSpec
     form: Format
     settings: Settings
@@ -37,7 +40,10 @@ class QuantizedStrips:
     columns_first: bool
 
     def emit_sums(self, source: Source, rows: str) -> None:
-        """Define each projection's result. Reads `expert` and `read_column`; the input starts at `rows`."""
+        """Print the K loop, and define each projection's result for the input vector at the pointer `rows`.
+
+        The surrounding kernel must define `expert`, and the variable that `read_column` names.
+        """
         self._emit_addresses(source, rows)
         if self._has_slots:
             source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
@@ -55,12 +61,12 @@ class QuantizedStrips:
                 terms += f" * tl.load({name}_global_scales_at)"
             chunks = f"tl.sum({terms}, 3)"
             total = f"tl.sum({chunks}, 2).T" if self.columns_first else f"tl.sum({chunks}, 0)"
-            source.add(
-                f"{name} = {total if self._has_slots else f'tl.sum({total}, 0)'}{f' * {factor}' * (factor != 1)}"
-            )
+            total = total if self._has_slots else f"tl.sum({total}, 0)"
+            source.add(f"{name} = {total} * {factor}" if factor != 1 else f"{name} = {total}")
 
     @property
     def _has_slots(self) -> bool:
+        """Whether a thread block computes all of a token's slots at once, as it does in the second matmul."""
         return not self.matmul.is_first
 
     @property
@@ -99,6 +105,7 @@ class QuantizedStrips:
         return self._by_slot(start) if view.expert_stride else start
 
     def _of_rows(self, view: View, projection: Projection) -> str:
+        """Return the expression for the addresses of the strip's scales or zero points in the first scale group."""
         rows, columns = self.form.storage.scale_rows, self.strip.columns
         is_shared = rows > 1 and rows % columns == 0 and projection.first_row % columns == 0
         row = plus(times("tl.program_id(0)", columns) if is_shared else "row", projection.first_row)

@@ -1,4 +1,7 @@
-"""A router's kernel: one warp for each token. Blocks are padded to powers of two, and the padding holds anything."""
+"""Print a router's kernel, which runs one warp for each token.
+
+Blocks are padded to powers of two, and the padding may hold any value.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +56,8 @@ def scatter_add(places, values, SIZE: tl.constexpr, COUNT: tl.constexpr):
 
 
 class RoutePrinter(Printer[Route]):
+    """Prints the kernel that evaluates a router's graph, with one fp32 variable for each of its ops."""
+
     def arguments(self) -> dict[str, str]:
         return by_name(*self.step.inputs, *self.step.outputs)
 
@@ -85,14 +90,17 @@ def _axes(shape: Shape) -> tuple[str, str]:
 
 
 def _flat(shape: Shape) -> str:
+    """Return the expression for the row-major offset of each element of a block in its unpadded shape."""
     return plus(times(_axes(shape)[0], shape[1]), _axes(shape)[1])
 
 
 def _inside(shape: Shape) -> str:
+    """Return the mask that is true for a block's real elements, and false for its padding."""
     return " & ".join(f"({axis} < {size})" for axis, size in zip(_axes(shape), shape, strict=True))
 
 
 def _rounded(value: str, op: RowOp) -> str:
+    """Return the expression that rounds an fp32 value to the op's dtype, as PyTorch would, and back to fp32."""
     if op.kind in ("input", "take", "top", "gather", "scatter") or op.dtype == torch.float32:
         return value
     if op.dtype == torch.bool:
@@ -101,6 +109,7 @@ def _rounded(value: str, op: RowOp) -> str:
 
 
 def _value(source: Source, op: RowOp, ops: tuple[RowOp, ...]) -> str:
+    """Return the expression for a router op's result before rounding, and print any statements that it needs first."""
     shape, names = op.shape, [f"v{operand}" for operand in op.operands]
     if op.kind == "input":
         address = plus(f"input{op.detail[0]}", times("token", math.prod(shape) * op.detail[1]), _flat(shape))

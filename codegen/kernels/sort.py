@@ -1,4 +1,4 @@
-"""Sort the (token, expert) pairs by expert on the device, into the tensors of `SortedPairs`."""
+"""Print the kernels that sort the (token, expert) pairs by expert on the device, into the tensors of `SortedPairs`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ TilesStep = TypeVar("TilesStep", bound=steps.ListTiles, covariant=True)
 
 class _ListsTiles(Printer[TilesStep]):
     def _padded(self, sizes: str) -> str:
+        """Return the expression for the rows that experts with `sizes` tokens take up, including any padding."""
         return sizes
 
     def allocate_tiles(self, source: Source, like: str) -> None:
@@ -27,6 +28,7 @@ class _ListsTiles(Printer[TilesStep]):
         source.allocate(Allocate("tiles", like, (f"4 * ({entries})",), torch.int32))
 
     def emit_tile_list(self, source: Source) -> None:
+        """Define `list_tiles`, which writes one expert's entries of `starts` and `tiles`, and returns its first row."""
         rows, doc = self.step.tile_rows, "List one expert's tiles; return its first row."
         with source.kernel("list_tiles", ["starts", "tiles", "expert", "sizes"], doc):
             source.add(f"""
@@ -49,6 +51,8 @@ class _ListsTiles(Printer[TilesStep]):
 
 
 class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
+    """Prints the kernel that lists the matmul tiles for rows that are already sorted, from each expert's offset."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("offsets", "starts", "tiles", "pairs")
 
@@ -74,6 +78,8 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
 
 
 class SortPrinter(_ListsTiles[steps.Sort]):
+    """Prints the kernels that sort the (token, expert) pairs by expert, and list the grouped matmuls' tiles."""
+
     def arguments(self) -> dict[str, str]:
         return by_name("ids", bool(self.step.chunk) and "counts", *SortedPairs._fields, "pairs")
 
@@ -102,6 +108,7 @@ class SortPrinter(_ListsTiles[steps.Sort]):
         return sizes if multiple <= 1 else f"tl.cdiv({sizes}, {multiple}) * {multiple}"
 
     def _emit_scan(self, source: Source) -> None:
+        """Define the sort for few tokens: one kernel, in which each expert's thread block scans all the ids."""
         with self.kernel(source, "Each program reads all ids and places one expert's pairs."):
             source.add(f"""
                 expert = tl.program_id(0)
@@ -117,6 +124,7 @@ class SortPrinter(_ListsTiles[steps.Sort]):
             """)
 
     def _emit_counting_sort(self, source: Source) -> None:
+        """Define the sort for many tokens: one kernel counts each chunk's ids, and a second places its pairs."""
         size, bins, experts = self.step.chunk, self.step.bins, self.step.routing.all_experts
         step = max(8192 // bins, 1)
         with source.kernel(

@@ -1,4 +1,7 @@
-"""The gradients of weights and biases: for each expert, a sum over its rows. An idle expert gets zeros."""
+"""Print the kernels for the gradients of weights and biases.
+
+Each expert's gradient is a sum over its routed tokens (rows). An expert with no tokens gets zeros.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,7 @@ class _Gradient(Printer[GradientStep]):
 
     @property
     def expert_start(self) -> str:
+        """The expression for a pointer to the start of `expert`'s gradient."""
         return plus(
             "gradient",
             times("expert.to(tl.int64)", self.step.spec.gradient_stride(self.step.view)),
@@ -43,6 +47,7 @@ class _Gradient(Printer[GradientStep]):
         source.add("expert = tl.program_id(1)\nfirst, end = tl.load(starts + expert), tl.load(starts + expert + 1)")
 
     def emit_indices(self, source: Source, matrices: list[Rows], depth: int) -> None:
+        """Define `row` for one iteration over an expert's rows, and `pair`, `token` and `weight` if they are used."""
         emit_row_indices(source, matrices, depth, "start")
         if "order" in self.routing_arguments(matrices):
             source.add(f"""
@@ -54,13 +59,15 @@ class _Gradient(Printer[GradientStep]):
 
 
 class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
+    """Prints the kernel that computes each expert's weight gradient, as `left.T @ right` over its routed tokens."""
+
     @property
     def _matrices(self) -> list[Rows]:
         sides = self.rows(self.step.left, self.step.tile.rows), self.rows(self.step.right, self.step.tile.columns)
         return [replace(rows, clamps_index=rows.index == "token") for rows in sides]
 
     def _as_stored(self, *pair: Item) -> tuple[Item, ...]:
-        """Order a value for the tile's rows and one for its columns so that the gradient's contiguous axis is last."""
+        """Put a value for the tile's rows and one for its columns in storage order, with the contiguous axis last."""
         return pair if self.step.right.gradient_stride == 1 else pair[::-1]
 
     def arguments(self) -> dict[str, str]:
@@ -104,7 +111,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
                     self.emit_indices(source, [left, right], tile.depth)
                     source.add(f"left = {left.load('top', rows=tile.depth)}")
                     source.add(f"right = {right.load('first_column', rows=tile.depth)}")
-                    # On the left, the weighted factor would be in registers, which the next iteration overwrites.
+                    # Weight the right operand: the left would stay in registers, which the next iteration overwrites.
                     if self.step.weighted:
                         source.add(f"right = (right * weight).to({triton_type(self.step.spec.dtype)})")
                     self._emit_product(source)
@@ -149,6 +156,8 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
 
 
 class BiasGradientPrinter(_Gradient[steps.BiasGradient]):
+    """Prints the kernel that computes each expert's bias gradient, by summing over its routed tokens."""
+
     def arguments(self) -> dict[str, str]:
         outputs, gradient = (
             self.rows(self.step.outputs, self.step.block),

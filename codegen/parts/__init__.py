@@ -1,1 +1,1 @@
-"""Pieces of Triton that several kernels share."""
+"""Printers for the pieces of Triton code that several kernels share."""

@@ -10,7 +10,7 @@ from moe_compiler.codegen.parts.source import Source
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.derivatives import derivative, unfolded
 
-# Printed in place.
+# Functions that are printed inline, as Triton expressions.
 _BUILTINS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "cos", "erf", "exp", "log", "sin", "sqrt")},
     **dict.fromkeys(("maximum", "greatest"), "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)"),
@@ -20,7 +20,7 @@ _BUILTINS = {
     "where": "tl.where({} != 0, {}, {})",
 }
 
-# Emitted as functions of `x` where they are used. Near zero, a series keeps the digits that a subtraction loses.
+# Functions of `x` that a file defines if it uses them. Near zero, a series keeps the digits that a subtraction loses.
 _HELPERS = {
     "sigmoid": "tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))",
     "silu": "tl.fdiv(x, 1.0 + tl.exp2(x * -1.4426950408889634))",
@@ -32,7 +32,7 @@ _HELPERS = {
     "log1p": "tl.where(tl.abs(x) < 0.03, x * (1.0 + x * (x * (1 / 3 - x / 4) - 0.5)), tl.log(1.0 + x))",
 }
 
-# Where it is not `torch.<name>`.
+# The PyTorch spelling of each function that is not simply `torch.<name>`.
 _TORCH = {
     **{name: f"torch.nn.functional.{name}({{}})" for name in ("silu", "gelu")},
     "gelu_tanh": 'torch.nn.functional.gelu({}, approximate="tanh")',
@@ -45,12 +45,14 @@ _TORCH = {
 
 
 def emit_activation(source: Source, spec: BlockSpec) -> None:
+    """Define the Triton function `activation`, which applies the block's activation to the first matmul's results."""
     emit_helpers(source, [spec.activation])
     with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
         source.add(f"return {print_for_triton(spec.activation)}")
 
 
 def emit_slopes(source: Source, spec: BlockSpec) -> None:
+    """Define `activation_and_slopes`, which returns the block's activation and its derivative by each argument."""
     results = [unfolded(spec.activation), *(derivative(spec.activation, symbol) for symbol in spec.branches)]
     emit_helpers(source, results)
     common, results = sympy.cse(results, sympy.numbered_symbols("part"))
@@ -62,6 +64,7 @@ def emit_slopes(source: Source, spec: BlockSpec) -> None:
 
 
 def emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
+    """Define the functions that the expressions call and that are not printed inline, such as `silu` and `gelu`."""
     used = {call.func.__name__ for expression in expressions for call in expression.atoms(sympy.Function)}
     for name in sorted(used & _HELPERS.keys()):
         with source.kernel(name, ["x"], f"{name} in fp32."):
@@ -69,14 +72,17 @@ def emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
 
 
 def literal(value: float) -> str:
+    """Return Python source for a float, which may be infinite or NaN."""
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
 def print_for_triton(expression: sympy.Expr) -> str:
+    """Return a pointwise sympy expression as Triton source. `emit_helpers` defines the functions that it calls."""
     return _print(expression, _BUILTINS, "")
 
 
 def print_for_torch(expression: sympy.Expr) -> str:
+    """Return a pointwise sympy expression as PyTorch source."""
     return _print(expression, _TORCH, "torch.")
 
 
@@ -90,7 +96,7 @@ def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str) -> st
         return " + ".join(parts)
     if expression.is_Mul:
         return " * ".join(f"({part})" if arg.is_Add else part for arg, part in zip(expression.args, parts, strict=True))
-    if expression.is_Pow:  # always to an integer
+    if expression.is_Pow:  # the exponent is always an integer
         product = " * ".join([f"({parts[0]})"] * abs(int(expression.exp)))
         return product if expression.exp > 0 else f"(1.0 / ({product}))"
     name = expression.func.__name__

@@ -1,4 +1,8 @@
-"""LoRA's dropout. Each kernel draws its masks again, as `ir/low_rank.py` lays down. The code in scope has `row`."""
+"""Print LoRA's dropout.
+
+Masks are never stored: each kernel draws them again, as `ir/low_rank.py` specifies. The surrounding kernel must define
+`row`.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,13 @@ from moe_compiler.lowering.ir.low_rank import LowRank
 
 
 def seed_parameter(spec: Experts, factors: LowRank) -> str:
+    """Return the name of the kernel parameter that holds the seed of LoRA's dropout."""
     assert factors.seed
     return spec.names[factors.seed.operand]
 
 
 def emit_dropout(source: Source) -> None:
+    """Define the Triton function `dropout`, which zeros the features of a block that one LoRA adapter drops."""
     if source.defines("dropout"):
         return
     parameters = ["block", "seed", "row", "first_feature", "term", "layer", "threshold"]
@@ -36,10 +42,18 @@ def emit_dropout(source: Source) -> None:
 
 
 def masked_terms(spec: Experts, factors: LowRank, first_feature: str, rank: str) -> Iterator[tuple[str, str]]:
-    """For each term, two templates: of a block of features after its dropout, and of a block with its ranks alone."""
+    """Yield two `str.format` templates for each LoRA adapter (term) of a layer.
+
+    The first applies the adapter's dropout to a block of features. The second zeros the entries of a block whose index
+    `rank` belongs to another adapter.
+    """
     for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
         place = f"{seed_parameter(spec, factors)}, row, {first_feature}, {index}, {factors.layer}"
-        bounds = [f"({rank} >= {own.start})"] * (own.start > 0) + [f"({rank} < {own.stop})"] * (own.stop < factors.rank)
+        bounds = []
+        if own.start > 0:
+            bounds.append(f"({rank} >= {own.start})")
+        if own.stop < factors.rank:
+            bounds.append(f"({rank} < {own.stop})")
         yield (
             f"dropout({{0}}, {place}, {term.threshold})" if term.threshold else "{0}",
             f"tl.where({' & '.join(bounds)}, {{0}}, tl.zeros_like({{0}}))" if bounds else "{0}",

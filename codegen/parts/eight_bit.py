@@ -1,7 +1,7 @@
-"""The loop of a matmul with both factors in 8 bits. Each iteration's product is scaled before it joins the total.
+"""Print the K loop of a matmul whose operands are both in 8 bits.
 
-The tensor cores idle during that scaling. Large tiles fill the gap in one of two ways: see `_emit_late` and
-`_emit_halves`.
+Each iteration's product is scaled before it is added to the accumulator, and the tensor cores idle during that scaling.
+Large tiles fill the gap in one of two ways: see `_emit_late` and `_emit_halves`.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ _AT_ONCE = 32  # values of a product that one wait covers; Triton pads them if a
 
 
 def emit_finished(source: Source, settings: Settings) -> None:
+    """Define `finished(product)`, which waits for the asynchronous `wgmma` that computes the product."""
     if source.defines("finished"):
         return
     doc = "Wait for a product. Triton omits this wait if the loop has waited for another one."
@@ -38,23 +39,25 @@ def emit_finished(source: Source, settings: Settings) -> None:
 
 @dataclass(frozen=True)
 class EightBitLoop:
-    """Prints a loop that adds to a total for each reader. The total is named after its panel."""
+    """Prints the K loop of an 8-bit matmul, with one accumulator for each reader, named after the reader's panel."""
 
     rows: Rows
-    index: str  # of the rows' scales
+    index: str  # the kernel's variable that indexes the rows' scales
     readers: list[PanelReader]
 
     def emit_loop(self, source: Source, loop: Loop, header: str) -> None:
+        """Print the variant of the K loop that `loop` names. `header` is the line of its `for` statement."""
         emit = {"8_bit": self._emit_plain, "8_bit_late": self._emit_late, "8_bit_halves": self._emit_halves}[loop]
         emit(source, header)
 
     def emit_kept_rows(self, source: Source) -> None:
-        """Load the rows of every iteration, for `emit_unrolled` to use any number of times."""
+        """Print the loads of the rows and their scales for all of K, which each `emit_unrolled` then reuses."""
         for prefix, start in self._iterations.items():
             source.add(f"start = {start}")
             self._emit_rows(source, prefix)
 
     def emit_unrolled(self, source: Source) -> None:
+        """Print the unrolled K loop for one block of columns, over the rows that `emit_kept_rows` has loaded."""
         (reader,), name = self.readers, self.readers[0].panel.name
         reader.emit_depths(source)
         reader.emit_addresses(source)
@@ -76,7 +79,11 @@ class EightBitLoop:
                 self._emit_product(source, reader, reader.panel.name)
 
     def _emit_late(self, source: Source, header: str) -> None:
-        """Scale the last product late: it runs while the next loads are issued, which Triton puts before an `if`."""
+        """Print a K loop that delays the scaling of each iteration's last product.
+
+        The scaling stands under an `if`, and Triton issues the next loads before an `if`. So the product runs while
+        they are issued.
+        """
         *others, last = self.readers
         scales = {f"scales{n}": value for n, value in enumerate(self._scales(last, "row_scales"))}
         factor, is_int8 = (
@@ -98,7 +105,10 @@ class EightBitLoop:
         source.add(f"{last.panel.name} += product.to(tl.float32) * {factor}")
 
     def _emit_halves(self, source: Source, header: str) -> None:
-        """Take the rows in two turns, with half the warps: two programs fit, and one scales as the other multiplies."""
+        """Print a K loop that multiplies the tile's rows in two halves, one after the other.
+
+        This takes half the warps, so two thread blocks fit on a multiprocessor, and one scales as the other multiplies.
+        """
         (reader,), name = self.readers, self.readers[0].panel.name
         source.add(f"lower = tl.zeros((ROWS, {reader.columns}), tl.float32)")
         with source.block(header):
@@ -112,7 +122,7 @@ class EightBitLoop:
                 self._emit_product(source, reader, "lower", "lower_")
 
     def _emit_loads(self, source: Source) -> None:
-        """Load all factors first: with nothing between them, the copies share one barrier."""
+        """Print all of an iteration's loads together. With nothing between them, the copies share one barrier."""
         for reader in self.readers:
             source.add(f"{reader.panel.name}_block = {reader.fetch()}")
         self._emit_rows(source)
@@ -134,7 +144,10 @@ class EightBitLoop:
 
     @staticmethod
     def _scales(reader: PanelReader, row_scales: str) -> list[str]:
-        """The rows' scales, times the scale of each of the one or two blocks of weights that the columns lie in."""
+        """Return the expressions for a product's scales: the rows' scales, times the weights' block scale if any.
+
+        There are two expressions if the tile's columns straddle two blocks of weights.
+        """
         projection = dict(reader.matmul.projections)[reader.panel.name]
         if not (projection.scales and reader.spec.format and reader.spec.format.group):
             return [row_scales]
@@ -146,6 +159,7 @@ class EightBitLoop:
 
     @staticmethod
     def _factor(reader: PanelReader, scales: list[str]) -> str:
+        """Return the expression that broadcasts a product's scales, and picks one for each column if there are two."""
         if len(scales) == 1:
             return f"{scales[0]}[:, None]"
         split = -dict(reader.matmul.projections)[reader.panel.name].first_row % BLOCK

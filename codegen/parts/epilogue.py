@@ -1,4 +1,4 @@
-"""What happens to a matmul's fp32 results before they are stored or summed. Shared by both kernel forms."""
+"""Print the epilogue that grouped matmuls and matvecs share: biases, activation, routing weights and output scale."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from moe_compiler.lowering.ir.matmuls import Matmul
 
 
 def routing_value(spec: Routing, tensor: str, dtype: str, for_shared: float) -> str:
-    """The entry of `ids` or `weights` for `pair`. A shared expert takes one more slot, for which they have none."""
+    """Return the expression that loads the entry of `ids` or `weights` for the (token, expert) pair `pair`.
+
+    A shared expert takes one more slot for each token. Those tensors have no entry for it, so it gets `for_shared`.
+    """
     if not spec.has_shared:
         return f"tl.load({tensor} + pair).to({dtype})"
     index = f"pair // {spec.slots} * {spec.top_k} + pair % {spec.slots} % {spec.top_k}"
@@ -18,10 +21,15 @@ def routing_value(spec: Routing, tensor: str, dtype: str, for_shared: float) -> 
 
 
 def routing_weight(spec: Routing) -> str:
+    """Return the expression for the fp32 routing weight of the (token, expert) pair `pair`: 1 for a shared expert."""
     return routing_value(spec, "weights", "tl.float32", 1.0)
 
 
 def emit_expert_of(source: Source, spec: Routing) -> None:
+    """Define `expert_of(ids, pair, inside)`, which returns the expert of each (token, expert) pair.
+
+    A pair whose id is out of range, or for which `inside` is false, gets `spec.all_experts`.
+    """
     if source.defines("expert_of"):
         return
     none = spec.all_experts
@@ -36,9 +44,10 @@ def emit_expert_of(source: Source, spec: Routing) -> None:
 def emit_biases(
     source: Source, spec: Experts, matmul: Matmul, aligned: bool, column: str, weighs: bool = False, spread: str = ""
 ) -> None:
-    """Add the biases to the accumulators, which are named after their projections. Reads `expert`.
+    """Print the statements that add `expert`'s biases to the accumulators, which are named after their projections.
 
-    With `weighs`, first multiply by `weight`. `spread` is the index that broadcasts a bias over the rows.
+    With `weighs`, the accumulators are first multiplied by the routing weight `weight`. `spread` is the subscript that
+    broadcasts a bias over the rows.
     """
     for name, projection in matmul.projections:
         if weighs:
@@ -48,9 +57,11 @@ def emit_biases(
 
 
 def inner_values(spec: BlockSpec, matmul: Matmul) -> str:
+    """Return the expression for the activation of the first matmul's results, with any routing weight due there."""
     activated = f"activation({', '.join(matmul.results)})"
     return f"({activated} * weight)" if spec.weight_at == "inner" else activated
 
 
 def scaled(total: str, scale: float) -> str:
+    """Return the expression `total * scale`, or just `total` for a scale of 1."""
     return total if scale == 1 else f"{total} * {literal(scale)}"

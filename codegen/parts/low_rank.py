@@ -1,4 +1,8 @@
-"""Add LoRA's second product to a matmul's accumulators. The tensor `narrowed` holds its first, for each sorted row."""
+"""Print LoRA's second product, by lora_B, which is added to a matmul's accumulators.
+
+The tensor `narrowed` holds the first product, by lora_A, for each routed token. In a backward matmul, the two factors
+change places.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,10 @@ from moe_compiler.lowering.schedule.tiles import Tile, rank_block
 
 @dataclass(frozen=True)
 class LowRankTerm:
-    """The code in scope has `expert`, `row`, `end` and `first_column`."""
+    """Prints the code that multiplies `narrowed`, LoRA's first product, by the second factor within a matmul's tile.
+
+    The surrounding kernel must define `expert`, `row`, `end` and `first_column`.
+    """
 
     spec: Experts
     matmul: Matmul
@@ -41,7 +48,7 @@ class LowRankTerm:
             emit_dropout(source)
 
     def emit(self, source: Source, columns: int) -> None:
-        """Add the product for `columns` outputs of each projection."""
+        """Print the code that adds LoRA's product to the accumulators, for `columns` outputs of each projection."""
         if self.factors.rank == (block := self.rows.columns):
             return self._emit_block(source, columns, "")
         with source.block(f"for rank in range(0, {self.factors.rank}, {block}):"):
@@ -68,7 +75,10 @@ class LowRankTerm:
                 source.add(f"{total} = awaited({total})  # or the next block would overwrite its left factor")
 
     def _outputs(self, panel: Panel | None, columns: int) -> str:
-        """For each column of the accumulator, its row in the wide factor. Columns past the last wrap around."""
+        """Return the expression for the row of LoRA's second factor that belongs to each column of an accumulator.
+
+        Columns past the last wrap around.
+        """
         width, count = self.matmul.width, len(panel.names) if panel else 1
 
         def wrapped(column: str, limit: int) -> str:

@@ -1,4 +1,7 @@
-"""Read one panel's weights, a block of `[depth, columns]` at a time, as they are stored."""
+"""Print the loads of a panel's weights as they are stored, a block of `[K, columns]` at a time.
+
+A panel is what one accumulator multiplies by: one projection, or gate and up where they lie in one tensor.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,15 @@ from moe_compiler.lowering.ir.matmuls import Matmul, Panel
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Tile
 
-_LOW_BITS = 30  # of a per-expert offset: a descriptor's coordinates are int32, so it takes the offset in two parts
+_LOW_BITS = 30  # a TMA descriptor's coordinates are int32, so a per-expert offset is split in two at this bit
 
 
 @dataclass(frozen=True)
 class PanelReader:
-    """Prints the addresses and the loads of one panel. The code in scope has `expert` and `first_column`."""
+    """Prints the addresses and the loads of the weights for one accumulator: one projection, or gate and up together.
+
+    The surrounding kernel must define `expert` and `first_column`.
+    """
 
     spec: Experts
     matmul: Matmul
@@ -34,18 +40,23 @@ class PanelReader:
         return self.spec.format is not None and self.spec.format.storage.is_packed
 
     def arguments(self) -> dict[str, str]:
+        """Return the kernel's parameters for the weights, as pointers or as a TMA descriptor, with their values."""
         names = weight_parameters(self.spec, [self.panel.view])
         if not self.tile.tma_weights:
             return {name: name for name in names}
         return {f"{self.panel.name}_blocks": self._descriptor()} | {name: name for name in names[1:]}
 
     def emit_depths(self, source: Source) -> None:
-        """Define `k`, which all panels of a matmul share: the depths of a block, or the words of a packed one."""
+        """Define `k`, the K indices within a block, or the word indices if it is packed. TMA loads need none.
+
+        All panels of a matmul share `k`.
+        """
         if not self.tile.tma_weights:
             words = self.spec.format.storage.words if self.spec.format else 0
             source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.depth})")
 
     def emit_addresses(self, source: Source) -> None:
+        """Define the pointers to the panel's first block, or for TMA the coordinates of a per-expert tensor."""
         name, view = self.panel.name, self.panel.view
         if not self.tile.tma_weights:
             source.add(f"{name}_at = {self._pointers(source)}")
@@ -58,13 +69,15 @@ class PanelReader:
             """)
 
     def load(self) -> str:
-        """The block at depth `start`."""
+        """Return the expression that loads the block of weights at K index `start`, as `[K, columns]`."""
         return self.oriented(self.fetch())
 
     def oriented(self, fetched: str) -> str:
+        """Return the expression for a block from `fetch` as `[K, columns]`, transposed if TMA loaded it otherwise."""
         return f"{fetched}.T" if self.tile.tma_weights and self.panel.depth_is_contiguous else fetched
 
     def fetch(self) -> str:
+        """Return the expression that loads the block at K index `start`. With TMA, its axes are in storage order."""
         panel, depth, name = self.panel, self.tile.depth, self.panel.name
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"

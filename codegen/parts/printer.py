@@ -1,4 +1,4 @@
-"""The base of the classes that print a kernel step."""
+"""The base class of the printers, each of which prints one kind of kernel step."""
 
 from __future__ import annotations
 
@@ -14,24 +14,30 @@ StepType = TypeVar("StepType", bound=KernelStep, covariant=True)
 
 
 class Printer(ABC, Generic[StepType]):
+    """Prints one kernel step of a program: the kernel's definition, and its launch in the file's `run` function."""
+
     def __init__(self, step: StepType, settings: Settings) -> None:
         self.step, self.settings = step, settings
 
     @abstractmethod
     def arguments(self) -> dict[str, str]:
-        """The kernel's parameters, each with its value at the launch."""
+        """Return the kernel's parameter names, each with the expression that `run` passes for it."""
 
     @abstractmethod
     def emit(self, source: Source) -> None:
         """Define the kernel, and the functions that it calls."""
 
     def launch(self, source: Source) -> None:
-        """Add the step's lines to `run`."""
+        """Add the lines that launch the step's kernel to the body of `run`."""
         source.launch(self.step.launch, list(self.arguments().values()), self.settings.dependent_launch)
 
     @contextmanager
     def kernel(self, source: Source, doc: str, waits: bool = True) -> Iterator[None]:
-        """Open the step's kernel. Unless it `waits` at once, it must call `follow_previous_kernel` itself."""
+        """Define the step's kernel, whose body is the lines that are added inside the `with`.
+
+        Under programmatic dependent launch, the kernel first waits for the previous one, or last if the step may
+        overlap that one. With `waits=False`, the body must place the wait itself, by calling `follow_previous_kernel`.
+        """
         with source.kernel(self.step.launch.kernel, list(self.arguments()), doc):
             if self.step.overlaps_previous and self.settings.dependent_launch:
                 source.add("gdc_launch_dependents()")
@@ -43,5 +49,8 @@ class Printer(ABC, Generic[StepType]):
 
 
 def by_name(*names: str | bool) -> dict[str, str]:
-    """Arguments that `run` has under the names of their parameters. Those that are `False` are left out."""
+    """Return the kernel arguments for variables that have the same name in `run` and in the kernel.
+
+    Entries that are `False` are left out, so that a caller can write `condition and "name"`.
+    """
     return {name: name for name in names if isinstance(name, str)}

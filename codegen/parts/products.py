@@ -1,4 +1,7 @@
-"""One iteration of a matmul's plain loop, and the values of quantised weights. `eight_bit` and `widening` have more."""
+"""Print the plain K loop of a matmul, and the expressions that dequantise weights and quantise tokens.
+
+The modules `eight_bit` and `widening` print the other main loops.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,10 @@ from moe_compiler.lowering.schedule.program import Settings
 
 
 def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[PanelReader, str]) -> None:
-    """Add the product at depth `start` to each reader's total."""
+    """Print one iteration of the plain K loop, which multiplies the rows by each panel's weights at `start`.
+
+    `totals` gives the name of the accumulator for each panel's reader.
+    """
     spec = next(iter(totals)).spec
     precision = tf32.precision(spec.dtype, settings)
     for reader in totals if spec.format else ():
@@ -39,7 +45,11 @@ def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[
 
 @contextlib.contextmanager
 def each_run(source: Source, spec: Experts) -> Iterator[tuple[str, str]]:
-    """Open a loop over the runs of the block at depth `start`, if it has several. Yields the run and its depth."""
+    """Print a loop over the code positions of a packed word, around the lines that are added inside the `with`.
+
+    Each position holds one span of the features in the block at K index `start`. Yield the expressions for the position
+    and for the span's first feature. A format that is not packed gets no loop.
+    """
     if (count := len(runs_of(spec))) == 1:
         yield "0", "start"
         return
@@ -48,17 +58,23 @@ def each_run(source: Source, spec: Experts) -> Iterator[tuple[str, str]]:
 
 
 def runs_of(spec: Experts) -> range:
-    """The runs of features in a block: each code of a packed word belongs to another."""
+    """Return the positions of the codes in a stored word, each of which holds one span of a block's features.
+
+    Weights that are not packed have only position 0.
+    """
     return range(spec.format.storage.per_word if spec.format else 1)
 
 
 def _splits_runs(spec: Experts) -> bool:
-    """Has each half of a run a scale of its own?"""
+    """Tell whether the span of features at one code position covers two scale groups, one for each half."""
     return spec.format is not None and 2 * spec.format.group == spec.format.storage.words
 
 
 def group_scales(source: Source, reader: PanelReader, start: str) -> str:
-    """Load the scales of the run at depth `start`. Empty if none change along the depth."""
+    """Return the expression for the scales of the span of weights at K index `start`, and print any loads it needs.
+
+    Return an empty string if the weights have no scales that vary along K.
+    """
     form = reader.spec.format
     if not form or not form.group:
         return ""
@@ -72,7 +88,10 @@ def group_scales(source: Source, reader: PanelReader, start: str) -> str:
 
 
 def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
-    """The values of the block's run at depth `start`, before any scale, in the tokens' dtype."""
+    """Return the expression that converts a block of weights to the tokens' dtype, less any zero point but unscaled.
+
+    For a packed format, `run` is the code position to decode. `start` is the K index of the first decoded feature.
+    """
     spec = reader.spec
     if form := spec.format:
         values, projection = reader_of(form).widened(block, run), dict(reader.matmul.projections)[reader.panel.name]
@@ -86,13 +105,19 @@ def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
 
 
 def emit_awaited_dot(source: Source, left: str, right: str, dtype: torch.dtype, settings: Settings) -> None:
-    """Add to `total` a product whose left factor is computed in registers, which the next one would overwrite."""
+    """Print `total += left @ right`, followed by a wait for the result.
+
+    The wait is for a left operand that is computed in registers, which the next product would otherwise overwrite.
+    """
     left, right = (tf32.rounded(factor, dtype, settings) for factor in (left, right))
     source.add(f"total = awaited(tl.dot({left}, {right}, total{tf32.precision(dtype, settings)}))")
 
 
 def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -> None:
-    """Define what a loop of `tl.dot` calls. A factor that is rounded to TF32 lies in registers, so it is awaited."""
+    """Define the helpers that a loop of `tl.dot` calls, as far as it needs them: `to_tf32` and `awaited`.
+
+    An operand that is rounded to TF32 lies in registers, so TF32 loops need `awaited` even without `awaits`.
+    """
     if settings.tf32 and not source.defines("to_tf32"):
         tf32.emit_to_tf32(source)
     if (settings.tf32 or awaits) and not source.defines("awaited"):
@@ -102,24 +127,30 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
 
 
 def widening(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Widening:
+    """Return the description of the `widen` function that decodes these weights, in a matmul or a matvec."""
     dtype = reader_of(form).matvec_dtype(spec.dtype) if in_matvec else spec.dtype
     return Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
 
 
 def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
-    """Define `widen` and what else it takes to read the weights, if they have a format."""
+    """Define `widen` and `scale_of`, which decode quantised weights and their scales. Do nothing for plain weights."""
     if spec.format and not source.defines("widen"):
         reader_of(spec.format).emit_widen(source, widening(spec, spec.format, settings, in_matvec))
         emit_scale_of(source, spec.format)
 
 
 def emit_scale_of(source: Source, form: Format, converts_fp8: bool = False) -> None:
-    """The card's own conversion saves a matmul instructions, and slows a matrix-vector kernel."""
+    """Define `scale_of(byte)`, if the format stores its scales as bytes and the file lacks the function.
+
+    `converts_fp8` selects the GPU's own e4m3 conversion, which saves instructions in a matmul but slows a matrix-vector
+    kernel.
+    """
     if not source.defines("scale_of"):
         reader_of(form).emit_scale_of(source, converts_fp8)
 
 
 def emit_quantize(source: Source, form: Format) -> None:
+    """Define `quantize(values)`, which rounds each row of a block to 8 bits and also returns the rows' scales."""
     if source.defines("quantize"):
         return
     doc, tokens = "Each row in 8 bits, and its scale.", form.token_storage
@@ -134,9 +165,11 @@ def emit_quantize(source: Source, form: Format) -> None:
 
 
 def before_padding(column: str, width: int, count: str) -> str:
-    """The mask of values that are to be quantised. `count` is any run-time integer that is not negative.
+    """Return the condition `column < width`, which masks the padding of values that are about to be quantised.
 
-    It hides a mask that would be constant. The padding would then be converted once and used several times, and
-    ptxas 12.8 gives all but one use of a pair of e4m3 values an undefined register.
+    A mask that the compiler could fold to a constant is made to depend on `count`, which may be any run-time integer
+    that is not negative. With a constant mask, the padding would be converted once and used several times, and ptxas
+    12.8 gives all but one use of a pair of e4m3 values an undefined register.
     """
-    return f"({column} < {int(width)}{f' - tl.minimum({count}, 0)' * (width < BLOCK)})"
+    opaque_zero = f" - tl.minimum({count}, 0)" if width < BLOCK else ""
+    return f"({column} < {int(width)}{opaque_zero})"

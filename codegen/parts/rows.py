@@ -1,7 +1,7 @@
-"""Read and write a block of one expert's rows, by pointer or by TMA.
+"""Print the loads and stores of a block of one expert's routed tokens (rows), by pointer or by TMA.
 
-The code in scope has `first` and `end`, the bounds of the block's rows, and `ROWS`. Rows past `end` read as zeros,
-which cost a card at its power limit less than any other value, and are not written.
+The surrounding kernel must define `first` and `end`, the bounds of the block's rows, and `ROWS`. Rows past `end` are
+not written. They read as zeros, which are the cheapest values to multiply for a GPU at its power limit.
 """
 
 from __future__ import annotations
@@ -14,27 +14,38 @@ from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix with a row for each sorted pair, or with `index`, a matrix from which those rows are gathered."""
+    """Prints the loads and stores of a matrix with a row for each (token, expert) pair, sorted by expert.
+
+    With another `index`, such as "token", the rows are gathered from the matrix by that variable.
+    """
 
     name: str
     width: int
-    columns: int  # of a block
+    columns: int  # in one block
     max_rows: int
     tma: bool = False
-    tensor: str = ""  # the launch's name for it, if that is not `name`
-    part_of: tuple[int, int] | None = None  # its first column in that tensor, and the tensor's width
+    tensor: str = ""  # the tensor's name in `run`, if that is not `name`
+    part_of: tuple[int, int] | None = None  # if it is a slice of `tensor`: its first column, and the full width
     index: str = "row"
-    clamps_index: bool = False  # `index` does so past `end`, and the other factor's zeros cancel those rows
-    saves_registers: bool = False  # by adding up the offsets before they meet the pointer, in every iteration
-    reach: int = 0  # blocks cover a multiple of so many columns, if that is more than one block
+    clamps_index: bool = False  # rows past `end` reread the last row, unmasked; the other operand is zero there
+    saves_registers: bool = False  # sum the offsets before adding them to the pointer, in every iteration
+    reach: int = 0  # the columns that one tile covers, if that is more than one block; decides the column mask
 
     @property
     def pointer(self) -> str:
-        """The kernel's parameter. For a part it is the whole tensor, since a slice takes the host microseconds."""
+        """The name of the kernel's pointer parameter.
+
+        If the matrix is a range of columns in a wider tensor, the whole tensor is passed, since slicing it would take
+        the host microseconds.
+        """
         return self.tensor or self.name
 
     def arguments(self, heights: dict[str, int]) -> dict[str, str]:
-        """The kernel's parameters and their values. A descriptor has one height, so there is one for each suffix."""
+        """Return the kernel's parameters for this matrix, each with the expression that `run` passes for it.
+
+        A TMA descriptor has a fixed block height, so there is one for each entry of `heights`, whose key is the suffix
+        of the descriptor's name.
+        """
         tensor = self.pointer
         if not self.tma:
             return {tensor: tensor}
@@ -44,12 +55,14 @@ class Rows:
         return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}
 
     def load(self, column: str, rows: str | int = "ROWS") -> str:
+        """Return the expression that loads the block whose first column is `column`."""
         if self.tma:
             return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {self.columns})"
         address, *conditions = self._address(column)
         return load(address, *conditions)
 
     def store(self, source: Source, column: str, value: str) -> None:
+        """Print the statement that stores `value` as the block whose first column is `column`."""
         if self.tma:
             source.add(
                 f"{self.name}.store([outer, middle, inner, {column}], {value}.reshape(1, 1, ROWS, {self.columns}))"
@@ -59,6 +72,7 @@ class Rows:
             source.add(f"tl.store({address}, {value}{mask(*conditions)})")
 
     def _address(self, column: str) -> tuple[str, str, str]:
+        """Return the expressions for a block's pointers, its row mask and its column mask. An unneeded mask is ""."""
         columns, (shift, stride) = self.columns, self.part_of or (0, self.width)
         across = f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
@@ -68,6 +82,7 @@ class Rows:
 
 
 def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:
+    """Define `row`, the indices of a block's rows, and the coordinates for ragged TMA if any matrix uses TMA."""
     source.add(f"row = {first} + tl.arange(0, {rows})")
     if any(matrix.tma for matrix in matrices):
         source.add(f"outer, middle, inner = to_ragged_indices({first}, end - {grouped(first)}, 0)")

@@ -1,4 +1,4 @@
-"""Build Python source line by line, and print index arithmetic without its zeros and ones."""
+"""Build Python source line by line, and print index arithmetic without needless `+ 0` and `* 1`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.schedule.program import Allocate, Count, Launch, RowTiles
 
 _WIDTH = 120
-_SIZE = re.compile(r"<(\w+)=(\d+)>")  # a `Size` in an f-string
+_SIZE = re.compile(r"<(\w+)=(\d+)>")  # how a named `Size` prints in an f-string, such as <HIDDEN=2048>
 
 # Each import, and a piece of text that shows it to be needed.
 _IMPORTS = {
@@ -30,23 +30,29 @@ _IMPORTS = {
 
 
 class Source:
+    """Collects the lines of a generated file, and takes care of indentation, line wrapping, imports and constants."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth, self._in_kernel = 0, False
         self._constants: dict[str, str] = {}
 
     def add(self, text: str) -> None:
-        """Append one line, or several that are indented as a block."""
+        """Append one line or several at the current indentation. The text is dedented, and long lines are wrapped."""
         for line in textwrap.dedent(_SIZE.sub(self._size, text)).strip("\n").rstrip().split("\n"):
             indent = "    " * self._depth + line[: len(line) - len(line.lstrip())]
             self._lines += [indent + each if each else "" for each in wrapped(line.lstrip(), _WIDTH - len(indent))]
 
     def _size(self, match: re.Match[str]) -> str:
-        """A size's name in a kernel, unless that stands for another value already."""
+        """Return the text for a `Size` in a line: its name inside a kernel, and its value elsewhere.
+
+        The value is also used if the name already stands for a different value in this file.
+        """
         name, value = match.groups()
         return name if self._in_kernel and self._constants.setdefault(name, value) == value else value
 
     def defines(self, function: str) -> bool:
+        """Tell whether the file already defines a top-level function with this name."""
         return any(line.startswith(f"def {function}(") for line in self._lines)
 
     def gap(self) -> None:
@@ -54,6 +60,7 @@ class Source:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Add a header line, such as an `if` or a `for`, and indent the lines that are added inside the `with`."""
         self.add(header)
         self._depth += 1
         yield
@@ -61,6 +68,7 @@ class Source:
 
     @contextmanager
     def function(self, name: str, parameters: Sequence[str], doc: str, decorator: str = "") -> Iterator[None]:
+        """Define a Python function, whose body is the lines that are added inside the `with`."""
         self.gap()
         self._lines += [decorator] if decorator else []
         with self.block(f"def {name}({', '.join(parameters)}):"):
@@ -69,7 +77,8 @@ class Source:
 
     @contextmanager
     def kernel(self, name: str, parameters: Sequence[str], doc: str) -> Iterator[None]:
-        # Triton would compile again for a count of one, and for multiples of 16.
+        """Define a `@triton.jit` function, whose body is the lines that are added inside the `with`."""
+        # Triton would otherwise compile the kernel again when `pairs` is 1, and when it is a multiple of 16.
         decorator = '@triton.jit(do_not_specialize=["pairs"])' if "pairs" in parameters else "@triton.jit"
         with self.function(name, parameters, doc, decorator):
             self._in_kernel = True
@@ -77,21 +86,27 @@ class Source:
             self._in_kernel = False
 
     def follow_previous_kernel(self, dependent_launch: bool) -> None:
-        """Wait for the previous kernel's results, and let the next kernel start and wait in turn."""
+        """Print a wait for the previous kernel's results, if kernels use programmatic dependent launch.
+
+        After the wait, the next kernel may start, and it waits in turn.
+        """
         if dependent_launch:
             self.add("gdc_wait()\ngdc_launch_dependents()")
 
     def define_empty(self) -> None:
+        """Define the function `empty`, through which the generated file allocates every tensor."""
         doc = "Every allocation goes through this function, so that a caller can put a quicker one in its place."
         with self.function("empty", ["like", "shape", "strides", "dtype"], doc):
             self.add("return like.new_empty_strided(shape, strides, dtype=dtype)")
 
     def allocate(self, step: Allocate) -> None:
+        """Add the line that allocates a tensor. It is contiguous unless the step gives strides."""
         shape, strides = python_tuple(step.shape), python_tuple(step.strides or _dense_strides(step.shape))
         line = f"{step.name} = empty({step.like}, {shape}, {strides}, {step.dtype or f'{step.like}.dtype'})"
         self.add(f"if {step.name} is None:\n    {line}" if step.unless_given else line)
 
     def launch(self, launch: Launch, arguments: Sequence[str], dependent_launch: bool) -> None:
+        """Add the line that launches a kernel, with its grid, arguments and compiler options."""
         kernel, grid = launch.kernel, python_tuple([_extent(each) for each in launch.grid])
         options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
         keywords = [f"{name}={value}" for name, value in options.items() if value]
@@ -100,6 +115,7 @@ class Source:
         self.add(f"{kernel}[{grid}]({', '.join([*arguments, *keywords])})")
 
     def file(self, doc: str, ending: str = "") -> str:
+        """Return the whole file: its docstring, the imports and constants that it uses, its lines, and `ending`."""
         constants = "".join(f"{name} = tl.constexpr({value})\n" for name, value in sorted(self._constants.items()))
         body, doc = f"\n{constants}{self}{ending}" if constants else f"{self}{ending}", _SIZE.sub(r"\2", doc)
         imports = "".join(f"{line}\n" for line, sign in _IMPORTS.items() if sign in body)
@@ -110,7 +126,8 @@ class Source:
 
 
 def _extent(extent: int | Count | RowTiles) -> int | str:
-    if isinstance(extent, RowTiles):  # spare programs return at once
+    """Return one axis of a launch grid, as a number or as a Python expression that `run` evaluates."""
+    if isinstance(extent, RowTiles):  # an upper bound; spare thread blocks return at once
         return times(f"(pairs // {extent.rows} + min(pairs, {extent.experts}))", extent.times)
     if isinstance(extent, Count):
         count = times(extent.of, extent.times)
@@ -132,43 +149,52 @@ def python_tuple(items: Sequence[int | str]) -> str:
 
 
 def times(term: str, factor: int) -> str:
+    """Return the expression `term * factor`: just `term` for a factor of 1, and an empty string for 0."""
     return "" if factor == 0 else term if factor == 1 else f"{term} * {factor}"
 
 
 def plus(*terms: str | int) -> str:
+    """Return the expression for the sum of the terms, without those that are empty or zero."""
     return " + ".join(f"{term}" for term in terms if term) or "0"
 
 
 def grouped(term: str) -> str:
-    """In brackets, unless it is a name, a number, or in brackets already."""
+    """Return an expression in brackets, unless it has no spaces, like a name or a number, or is in brackets already."""
     is_bracketed = term.startswith("(") and len(list(outermost(term))) == 2 and term.endswith(")")
     return term if is_bracketed or " " not in term else f"({term})"
 
 
 def over(term: str, divisor: int) -> str:
+    """Return the expression `term // divisor`, or just `term` for a divisor of 1."""
     return term if divisor == 1 else f"{grouped(term)} // {divisor}"
 
 
 def block_start(index: str, blocks: int, size: int) -> str:
-    """The first element of block `index % blocks`; empty if there is one block."""
+    """Return the expression for the first element of block `index % blocks`, or "" if there is only one block."""
     return times(f"{index} % {blocks}", size) if blocks > 1 else ""
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun for a kernel's docstring, such as "One row" or "4 rows"."""
     return f"One {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def wide(term: str, needed: bool) -> str:
+    """Return the expression converted to int64 if `needed`, and unchanged otherwise."""
     return f"{term}.to(tl.int64)" if needed else term
 
 
 def mask(*conditions: str | bool) -> str:
-    """The mask argument of a store, from those conditions that are needed."""
+    """Return the `, mask=...` argument of a load or store that joins the conditions with `&`.
+
+    Conditions that are False or empty are left out. If none remain, the result is an empty string.
+    """
     needed = [condition for condition in conditions if isinstance(condition, str) and condition]
     return f", mask={' & '.join(needed)}" if needed else ""
 
 
 def load(address: str, *conditions: str | bool) -> str:
+    """Return a `tl.load` expression that gives zero where a condition fails. False or empty conditions are left out."""
     masked = mask(*conditions)
     return f"tl.load({address}{masked}{', other=0.0' if masked else ''})"
 

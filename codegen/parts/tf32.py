@@ -1,4 +1,7 @@
-"""Multiply fp32 blocks. Tensor cores cut TF32 factors short, which shrinks each product, so they are rounded first."""
+"""Print `tl.dot` for fp32 blocks.
+
+Tensor cores truncate their operands to TF32, which biases each product towards zero, so operands are rounded first.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from moe_compiler.lowering.schedule.program import Settings
 
 
 def emit_to_tf32(source: Source) -> None:
+    """Define `to_tf32(block)`, which rounds fp32 values to the nearest TF32 value."""
     with source.kernel("to_tf32", ["block"], "Round to the nearest TF32 value, as cuBLAS does. NaN and infinity stay."):
         source.add("""
             power_of_two = (block.to(tl.uint32, bitcast=True) & 0xFF800000).to(tl.float32, bitcast=True)
@@ -18,10 +22,13 @@ def emit_to_tf32(source: Source) -> None:
 
 
 def rounded(factor: str, stored: torch.dtype, settings: Settings) -> str:
-    """A factor of `tl.dot`. Values that were stored in 16 bits or fewer are exact in TF32."""
+    """Return the expression for an operand of `tl.dot`, rounded to TF32 if the kernel multiplies in TF32.
+
+    Values that were stored in 16 bits or fewer are exact in TF32, and are left as they are.
+    """
     return f"to_tf32({factor})" if settings.tf32 and stored.itemsize > 2 else factor
 
 
 def precision(dtype: torch.dtype, settings: Settings) -> str:
-    """The last argument of `tl.dot`, where it needs one."""
+    """Return the `input_precision` argument of `tl.dot` for fp32 operands, and an empty string for other dtypes."""
     return f', input_precision="{"tf32" if settings.tf32 else "ieee"}"' if dtype == torch.float32 else ""

@@ -1,4 +1,4 @@
-"""Turn a whole block of stored words into weights, in the order of their features."""
+"""Print the function that dequantises a whole block of stored words into weights, in the order of their features."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from moe_compiler.lowering.ir.formats import Format
 
 @dataclass(frozen=True)
 class Unpack:
-    """Prints `unpack`, which calls `widen`; or with a `pair`, `unpack_pairs`, whose block has two words in an element.
+    """Prints the Triton function that dequantises a block of weights.
 
-    Zero points and scales come in fp32, with the axes output, run and word.
+    Without `pair`, the function is `unpack`, which calls `widen`. With `pair`, it is `unpack_pairs`, which uses inline
+    PTX and takes a block with two words in each element. Zero points and scales are passed in fp32, with the axes
+    (output feature, code position, word).
     """
 
     form: Format
@@ -29,13 +31,16 @@ class Unpack:
 
     @property
     def parameters(self) -> list[str]:
-        return ["block", *["zeros"] * self.form.storage.has_zeros, *["scales"] * bool(self.form.group)]
+        zeros = ["zeros"] if self.form.storage.has_zeros else []
+        scales = ["scales"] if self.form.group else []
+        return ["block", *zeros, *scales]
 
     @property
     def shortfall(self) -> float:
-        """What the product must still be multiplied by.
+        """The power of two that the matmul's result must still be multiplied by.
 
-        In bf16, the reader's factor is shared between this and the scales, which saves a multiplication of each weight.
+        In bf16, the format's constant factor is split between this number and the scales, which saves a multiplication
+        for each weight.
         """
         shares = self.pair and self.form.group and self.dtype == torch.bfloat16
         return math.sqrt(self.pair.factor) if self.pair and shares else 1
@@ -55,12 +60,15 @@ class Unpack:
             else:
                 values = f"widen({'(words >> shift).to(block.dtype), 0' if storage.is_packed else 'words'})"
                 values = f"({values} - zeros)" if storage.has_zeros else values
-                source.add(f"values = {values}{' * scales' * bool(self.form.group)}")
+                source.add(f"values = {values} * scales" if self.form.group else f"values = {values}")
             features = times("block.shape[1]", storage.per_word * (2 if self.pair else 1))
             source.add(f"return values.to({kind}).reshape(block.shape[0], {features})")
 
     def _emit_scaled_pairs(self, source: Source, pair: PairCode) -> None:
-        """All arithmetic is in one piece of PTX. Outside it, Triton would pair the values otherwise."""
+        """Print one piece of PTX that decodes two weights, subtracts their zero point and scales them.
+
+        If any of that arithmetic stood outside the PTX, Triton would pair the values up differently.
+        """
         dtype, kind, lines, names = self.dtype, triton_type(self.dtype), list(pair.lines), self.parameters[1:]
         given = {name: f"{{${place}, ${place}}}" for place, name in enumerate(names, start=4)}
         if "zeros" in given:
@@ -77,14 +85,17 @@ class Unpack:
 
     @property
     def _scaling_in_fp32(self) -> list[str]:
-        """From a pair in fp16 to the pair of weights."""
+        """The PTX that scales two fp16 values in fp32, and rounds them to the matmul's dtype."""
         return [
             "{ .reg .b16 even, odd; mov.b32 {even, odd}, values; cvt.f32.f16 a, even; cvt.f32.f16 b, odd; }",
             f"mul.f32 a, a, $4; mul.f32 b, b, $4; cvt.rn.{PAIR_TYPES[self.dtype]}.f32 values, b, a;",
         ]
 
     def _emit_pairs(self, source: Source, lines: list[str], registers: dict[str, str]) -> None:
-        """`registers` has the further arguments of the PTX, each with its constraint."""
+        """Print the inline PTX call that runs `lines` on each element of the block, and define `values`.
+
+        `registers` has the further arguments of the PTX, each with its register constraint.
+        """
         is_packed, kind = self.form.storage.is_packed, triton_type(self.dtype)
         first = f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"
         emit_ptx(source, [first, *lines, "mov.b32 {$0, $1}, values;"])

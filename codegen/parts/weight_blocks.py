@@ -1,6 +1,6 @@
-"""Read quantised weights in blocks of `[outputs, depth]`, with their scales. Gate and up share one block.
+"""Print the loads of quantised weights and their scales, in blocks of `[outputs, K]`.
 
-They alternate in runs of 8 outputs, which leaves both results for a column with the same thread.
+Gate and up share one block. They alternate every 8 outputs, which leaves both results for a column in the same thread.
 """
 
 from __future__ import annotations
@@ -17,18 +17,21 @@ from moe_compiler.lowering.ir.operands import Projection, View
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule.steps import GroupedMatmul
 
-_RUN = 8
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+_RUN = 8  # consecutive rows of a block that come from one projection, gate or up
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 @dataclass(frozen=True)
 class WeightBlocks:
-    """Prints the addresses and the loads. The code in scope has `expert` and `first_column`."""
+    """Prints the addresses and the loads of one tile's quantised weights, scales and zero points.
+
+    The surrounding kernel must define `expert` and `first_column`.
+    """
 
     step: GroupedMatmul
     storage: WeightFormat
     aligned: bool
-    words_at_once: int = 1  # in each element of a block
+    words_at_once: int = 1  # stored words that are loaded as one element of a block
 
     def __post_init__(self) -> None:
         first, width = self.first.weight, self.step.matmul.width
@@ -42,16 +45,17 @@ class WeightBlocks:
 
     @property
     def outputs(self) -> int:
+        """The number of rows in a block of weights: the tile's columns, for each projection."""
         return self._copies * self.step.tile.columns
 
     @property
     def across(self) -> int:
-        """The elements in one output's row of a block."""
+        """The number of elements along K in a block of weights."""
         return self.step.tile.depth // self.storage.per_word // self.words_at_once
 
     @property
     def has_pairs(self) -> bool:
-        """Can two neighbouring words be loaded as one?"""
+        """Whether the weights' strides and alignment allow two neighbouring words to be loaded as one element."""
         view = self.first.weight
         if self.storage.is_packed:
             return self._are_multiples(2, view.expert_stride, view.out_stride, view.in_stride)
@@ -60,12 +64,13 @@ class WeightBlocks:
         )
 
     def arguments(self) -> dict[str, str]:
+        """Return the kernel's parameters for the weights, as pointers or as a TMA descriptor, with their values."""
         if self.step.tile.tma_weights:
             return {f"{self.step.matmul.name}_blocks": self._descriptor()}
         return {name: name for name in weight_parameters(self.step.spec, [self.first.weight])}
 
     def emit_addresses(self, source: Source) -> None:
-        """Define `output`, the output feature of each row of a block."""
+        """Define `output`, the output feature of each row of a block, and without TMA the pointers `block_at`."""
         matmul, view = self.step.matmul, self._view
         column = f"place // {2 * _RUN} * {_RUN} + place % {_RUN}" if self._copies == 2 else "place"
         column = f"first_column + {column}"
@@ -81,7 +86,7 @@ class WeightBlocks:
         source.add(f"block_at = {plus(start, times(wide('output', is_wide), view.out_stride), across)}")
 
     def block(self) -> str:
-        """The block at depth `start`."""
+        """Return the expression that loads the block of weights at K index `start`."""
         matmul, tile, is_packed = self.step.matmul, self.step.tile, self.storage.is_packed
         start = over("start", BLOCK if is_packed else self.words_at_once)
         if not tile.tma_weights:
@@ -95,9 +100,12 @@ class WeightBlocks:
         return f"{block}.reshape({self.outputs}, {self.across})"
 
     def for_outputs(self, view: View, group: str = "") -> str:
-        """Load a scale or a zero point for each output, and for each run if `group` depends on that."""
+        """Return the expression that loads a scale or a zero point for each output feature of a block.
+
+        `group` is the expression for the scale group. If it varies with the code position, so does the result.
+        """
         dtype, in_group = self.step.spec.operands[view.operand].dtype, group and times(group, view.in_stride)
-        # Triton fetches nothing ahead of which a thread loads under four bytes. So it takes its neighbours' too.
+        # Triton does not prefetch a load of under four bytes per thread. So load each byte within its whole int32.
         is_too_short = self.outputs * self.storage.per_word < 4 * 32 * self.step.tile.warps
         in_fours = self._are_multiples(4, view.expert_stride, view.in_stride, self.step.matmul.width)
         if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
@@ -106,11 +114,12 @@ class WeightBlocks:
         return load(self.address_for_outputs(view, group))
 
     def address_for_outputs(self, view: View, group: str) -> str:
+        """Return the expression for the address of each output feature's scale or zero point in a scale group."""
         row = grouped(over("output", self.storage.scale_rows))
         return plus(self._start(view), times(row, view.out_stride), group and times(group, view.in_stride))
 
     def emit_results(self, source: Source, total: str) -> None:
-        """Define each projection's `[ROWS, columns]`, from a product of `[outputs, ROWS]`."""
+        """Define each projection's `[ROWS, columns]` result from `total`, which is transposed: `[outputs, ROWS]`."""
         names, columns = self.step.matmul.results, self.step.tile.columns
         if self._copies == 1:
             return source.add(f"{names[0]} = {total}.T")
@@ -129,7 +138,7 @@ class WeightBlocks:
 
     @property
     def _view(self) -> View:
-        """Of the first projection's weights, in elements of a block."""
+        """The view of the first projection's weights, with its strides counted in elements of a block."""
         view, unit = self.first.weight, self.words_at_once
         in_stride = view.in_stride // unit if self.storage.is_packed else view.in_stride
         return View(view.operand, 0, view.expert_stride // unit, view.out_stride // unit, in_stride)

@@ -1,4 +1,7 @@
-"""Address the weights where they lie. For per-expert tensors, a table `{name}_offsets` leads from the first."""
+"""Print the addresses of weights, biases and scales, which kernels read in place.
+
+If each expert has a tensor of its own, a kernel gets expert 0's, and a table `{name}_offsets` that leads to the others.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,15 @@ from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 
 def weight_parameters(spec: Experts, views: Iterable[View]) -> list[str]:
+    """Return the names of the kernel parameters for reading these views, with offset tables and a shared expert's."""
     return spec.parameters([each.operand for view in views for each in (view, spec.shared_expert_view(view)) if each])
 
 
 def expert_start(spec: Experts, view: View, aligned: bool) -> str:
-    """A pointer to the first element of the view for `expert`."""
+    """Return the expression for a pointer to the first element of `expert`'s matrix or vector in this view."""
     name, shared_view = spec.names[view.operand], spec.shared_expert_view(view)
     if spec.operands[view.operand].per_expert:
-        # Offsets are stored in 16-byte units where they can be: the product tells Triton that wide loads are safe.
+        # Aligned offsets are stored in 16-byte units: multiplying them here tells Triton that vector loads are safe.
         index = f"expert % {spec.experts}" if shared_view else "expert"
         step = times(f"tl.load({name}_offsets + {index})", spec.operands[view.operand].offset_unit(aligned))
     else:
@@ -34,27 +38,36 @@ def expert_start(spec: Experts, view: View, aligned: bool) -> str:
 
 
 def spans_int32(view: View, matmul: Matmul, gap: int = 0) -> bool:
-    """Can an offset inside one expert's matrix pass 2^31? The factor covers blocks that overhang."""
+    """Tell whether an offset inside one expert's matrix can overflow int32.
+
+    The extent is doubled, to allow for blocks that overhang the matrix.
+    """
     return needs_int64(2 * (matmul.width * view.out_stride + matmul.depth * view.in_stride) + gap)
 
 
 def matrix_offsets(view: View, matmul: Matmul, column: str, k: str) -> str:
+    """Return the expression for the offsets of output features `column` and K indices `k` in one expert's matrix."""
     is_wide = spans_int32(view, matmul)
     return plus(times(wide(column, is_wide), view.out_stride), times(wide(k, is_wide), view.in_stride))
 
 
 def depth_step(view: View, matmul: Matmul, start: str = "start") -> str:
-    """The offset of the block that starts at depth `start`."""
+    """Return the expression for the offset of the block of weights that starts at K index `start`."""
     return times(f"tl.cast({start}, tl.int64)" if spans_int32(view, matmul) else start, view.in_stride)
 
 
 def load_bias(spec: Experts, bias: View, matmul: Matmul, aligned: bool, column: str) -> str:
+    """Return the expression that loads `expert`'s bias for the output features `column`, in fp32."""
     offset = times(wide(column, spans_int32(bias, matmul)), bias.out_stride)
     return f"tl.load({plus(expert_start(spec, bias, aligned), offset)}).to(tl.float32)"
 
 
 def load_scales(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
-    """Load the scales of the columns from `first_column` on: a number if they share one, or else a row."""
+    """Return the expression that loads the fp32 scales of `columns` output features, from `first_column` on.
+
+    Its value is a scalar if those features share one scale, and a row vector otherwise. It includes any global scales.
+    `group` is the expression for the scale group along K, or empty if there is only one.
+    """
     assert spec.format and projection.scales
     place = (projection, matmul, aligned, columns)
     loaded, axes = _load_for_columns(spec, projection.scales, *place, group)
@@ -65,20 +78,21 @@ def load_scales(spec: Experts, projection: Projection, matmul: Matmul, aligned: 
 
 
 def load_zeros(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
+    """Return the expression that loads the zero points of `columns` output features from `first_column` on, in fp32."""
     assert projection.zeros
     loaded, axes = _load_for_columns(spec, projection.zeros, projection, matmul, aligned, columns, group)
     return f"{loaded}.to(tl.float32){axes}"
 
 
 def as_scale(form: Format, loaded: str) -> str:
-    """A stored scale, in fp32."""
+    """Return the expression that converts a loaded scale to fp32."""
     return f"scale_of({loaded})" if form.storage.scale_code else f"{loaded}.to(tl.float32)"
 
 
 def _load_for_columns(
     spec: Experts, view: View, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str
 ) -> tuple[str, str]:
-    """The load, and the subscript that makes it a row."""
+    """Return the load of a tile's scales or zero points, and the subscript that makes it a row ("" for a scalar)."""
     assert spec.format
     rows = spec.format.storage.scale_rows
     is_shared = rows % columns == 0 and projection.first_row % columns == 0

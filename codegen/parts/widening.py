@@ -1,6 +1,7 @@
-"""The loop of a matmul whose quantised weights are its left factor, which tensor cores take from registers.
+"""Print the K loop of a matmul that dequantises its weights in registers.
 
-An iteration loads one block of weights, widens and scales it there, and multiplies it by the rows.
+A and B are swapped: the weights are the left operand, which tensor cores can take from registers. An iteration loads
+one block of weights, dequantises it, and multiplies it by the routed tokens.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from moe_compiler.lowering.schedule.steps import GroupedMatmul
 
 
 def emit_after_last_matmul(source: Source, settings: Settings) -> None:
+    """Define `after_last_matmul(block, start)`, which returns the block once the previous `wgmma` has finished."""
     if source.defines("after_last_matmul"):
         return
     doc = "The block, once the last matmul is done. Triton would widen it into registers which that one still reads."
@@ -39,6 +41,7 @@ def emit_after_last_matmul(source: Source, settings: Settings) -> None:
 
 
 def emit_load_directly(source: Source) -> None:
+    """Define `load_directly(at)`, which loads fp32 values with inline PTX, so that Triton does not pipeline them."""
     if not source.defines("load_directly"):
         with source.kernel("load_directly", ["at"], "Load fp32 values into registers, unseen by Triton's pipeline."):
             source.add(
@@ -48,7 +51,10 @@ def emit_load_directly(source: Source) -> None:
 
 @dataclass(frozen=True)
 class WideningLoop:
-    """Prints the loop, which defines each projection's result. The code in scope has `expert` and `first_column`."""
+    """Prints a K loop that dequantises the weights in registers, and defines each projection's fp32 result.
+
+    The surrounding kernel must define `expert` and `first_column`.
+    """
 
     step: GroupedMatmul
     form: Format
@@ -59,6 +65,7 @@ class WideningLoop:
         return self._blocks.arguments()
 
     def emit_helpers(self, source: Source) -> None:
+        """Define the Triton functions that the K loop calls."""
         if self.step.loop == "widening_ahead":
             emit_after_last_matmul(source, self.settings)
         if self._fetches_scales_itself:
@@ -69,6 +76,7 @@ class WideningLoop:
         self._unpack.emit(source)
 
     def emit_loop(self, source: Source, header: str) -> None:
+        """Print the K loop, and define each projection's result. `header` is the line of the `for` statement."""
         self._emit_start(source)
         if self._fetches_scales_itself:
             source.add(f"start = 0\nnext_scales = {self._scales('start')}")
@@ -83,11 +91,12 @@ class WideningLoop:
         self._emit_results(source, self._unpack.shortfall)
 
     def emit_kept_rows(self, source: Source) -> None:
-        """Load the rows of every iteration, for `emit_unrolled` to use any number of times."""
+        """Print the loads of the rows for all of K, which each `emit_unrolled` then reuses."""
         for name, start in self._iterations.items():
             source.add(f"{name} = {self._rounded(self.rows.load(f'{start}'))}")
 
     def emit_unrolled(self, source: Source) -> None:
+        """Print the unrolled K loop for one block of columns, over the rows that `emit_kept_rows` has loaded."""
         self._emit_start(source)
         for name, start in self._iterations.items():
             source.add(f"start = {start}")
@@ -102,7 +111,10 @@ class WideningLoop:
 
     @property
     def _fetches_scales_itself(self) -> bool:
-        """If a block has fewer scales than the program has threads, Triton 3.6 fetches each 16 times over."""
+        """Whether the loop prefetches its scales with inline PTX, and not through Triton's pipeline.
+
+        If a block has fewer scales than the thread block has threads, Triton 3.6 fetches each scale 16 times over.
+        """
         view, are_few = self._blocks.first.scales, self._blocks.outputs < 32 * self.step.tile.warps
         is_fp32 = view is not None and self.step.spec.operands[view.operand].dtype == torch.float32
         return self.form.scales_in_fp32 and is_fp32 and are_few and self._unpack.pair is not None
@@ -113,7 +125,10 @@ class WideningLoop:
 
     @property
     def _blocks(self) -> WeightBlocks:
-        """Pairs of words are loaded as one, since Triton would pass them through shared memory to pair them later."""
+        """The printer for the loads of the weights, with two words in each element if the PTX decodes pairs.
+
+        If the words were loaded singly, Triton would pass them through shared memory to pair them later.
+        """
         return replace(self._single_words, words_at_once=2 if self._unpack.pair else 1)
 
     @property
@@ -139,7 +154,7 @@ class WideningLoop:
         blocks, form = self._blocks, self.form
         feature = "start + run" if form.storage.is_packed else "start"
         source.add(f"block = {blocks.block()}")
-        if form.storage.is_packed and 0 < form.group < form.storage.words:  # each half of a run has its own scale
+        if form.storage.is_packed and 0 < form.group < form.storage.words:  # two scale groups per code position
             source.add(f"""
                 early_scales = {self._scales(feature)}
                 late_scales = {self._scales(f"{feature} + {form.group}")}

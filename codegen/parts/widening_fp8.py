@@ -1,8 +1,8 @@
-"""The widening loop for rows in e4m3, which have one scale each. The weights are widened to e4m3, and stay exact.
+"""Print the K loop for 4-bit weights and e4m3 tokens, which converts the weights to e4m3 exactly.
 
-A weight's scale is a power of two, so it goes into the weight's exponent, relative to the largest scale of its output.
-That leaves nothing to scale inside the loop. e4m3 has room for one band of such scales; where an output's scales spread
-further, the loop runs again for each band.
+Each token has one scale. A weight's scale is a power of two, so it goes into the weight's exponent, relative to the
+largest scale of its output feature. That leaves nothing to scale inside the loop. e4m3 has room for a band of `BAND`
+consecutive exponents. If an output feature's scales spread further, the loop runs again for each band.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from moe_compiler.codegen.parts.widening import WideningLoop, emit_after_last_ma
 
 
 class WideningToFp8(WideningLoop):
+    """Prints a K loop that converts 4-bit weights to e4m3 in registers, and multiplies them by e4m3 tokens."""
+
     def arguments(self) -> dict[str, str]:
         return super().arguments() | by_name(f"{self.step.matmul.name}_ranges")
 

@@ -9,6 +9,10 @@ _TOKENS = re.compile(r'"[^"]*"|#.*|[()\[\]]|, | [+&*] ')
 
 
 def wrapped(line: str, width: int) -> list[str]:
+    """Split a line of Python into lines of at most `width` characters, as far as its brackets allow.
+
+    Comments and lines that start with a string are left whole.
+    """
     if len(line) <= width or line.startswith(("#", '"')):
         return [line]
     marks = list(outermost(line))
@@ -23,7 +27,7 @@ def wrapped(line: str, width: int) -> list[str]:
 
 
 def _filled(text: str, width: int) -> list[str]:
-    """Break what stands in brackets after its commas, or else before its weakest operator."""
+    """Split the text between two brackets into lines: after its commas, or else before its weakest operator."""
     marks = list(outermost(text))
     for separator in (", ", " & ", " + ", " * "):
         cuts = [at + (2 if mark == ", " else 1) for at, mark in marks if mark == separator]
@@ -39,7 +43,7 @@ def _filled(text: str, width: int) -> list[str]:
 
 
 def outermost(text: str) -> Iterator[tuple[int, str]]:
-    """The outermost brackets and the separators outside them, each with its place."""
+    """Yield the index and the text of each outermost bracket, and of each comma or operator outside all brackets."""
     depth = 0
     for token in _TOKENS.finditer(text):
         depth -= token[0] in (")", "]")

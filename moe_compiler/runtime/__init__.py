@@ -1,1 +1,1 @@
-"""Run a spec on a device: with generated kernels, or with PyTorch's own ops."""
+"""Run the experts that a block's spec describes: with generated kernels, or with PyTorch's own ops."""

@@ -33,13 +33,14 @@ def node_being_recorded() -> Any:
 
 
 def is_in_backward() -> bool:
+    """Tell whether autograd is running a backward pass on this thread."""
     return torch._C._current_graph_task_id() != -1
 
 
 def silence_hooks_without_gradient(node: Any) -> None:
     """Keep a leaf's hooks from running when its `AccumulateGrad` node gets no gradient. Ignore any other node.
 
-    Autograd calls them with None then, whereas a leaf that is not in the graph has them left alone.
+    Autograd would call the hooks with None, whereas it does not call those of a leaf that is absent from the graph.
     """
     leaf = getattr(node, "variable", None)
     if not isinstance(leaf, Tensor):
@@ -64,6 +65,8 @@ def silence_hooks_without_gradient(node: Any) -> None:
 
 
 class _UnlessNone:
+    """Wraps a tensor hook, and skips it when the gradient is None."""
+
     def __init__(self, hook: Callable[[Tensor], Tensor | None]) -> None:
         self.hook, self.__name__ = hook, getattr(hook, "__name__", "hook")
 

@@ -1,4 +1,4 @@
-"""Where one block's weights lie, worked out once."""
+"""Work out, once for each set of addresses, how a block's weights are passed to the kernels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from .torch_state import is_on_default_stream
 
 
 class Binding:
-    """It follows from the spec and the weights' addresses, and holds no weight, so offloading still frees them."""
+    """Caches what follows from the addresses of one block's weights: their alignment, and the tables of offsets.
+
+    A binding depends only on the spec and those addresses. It holds no weight, so offloading still frees the weights.
+    """
 
     def __init__(
         self, spec: BlockSpec, operands: Sequence[int] | None, addresses: tuple[int, ...], device: torch.device
@@ -31,10 +34,14 @@ class Binding:
                 self._starts.append((addresses[group[0] : group[-1] + 1], unit_bytes))
 
     def arguments(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """What kernels take: each operand, or its first expert's tensor and the table that leads to the others."""
+        """Return the kernel arguments for the experts' tensors.
+
+        A stacked operand is passed as it is. An operand with a tensor for each expert is passed as expert 0's tensor,
+        and a table of offsets that leads to the others.
+        """
         if not self._starts:
             return tensors
-        is_usual = is_on_default_stream(self._device)  # any other, as in a CUDA graph, has to claim the tables
+        is_usual = is_on_default_stream(self._device)  # other streams and CUDA graphs need `offset_table` each time
         if (tables := self._tables if is_usual else None) is None:
             tables = [offset_table(*each, self._device) for each in self._starts]
             self._tables = tables if is_usual else self._tables

@@ -16,12 +16,17 @@ from types import ModuleType
 
 
 def cache_directory() -> Path:
+    """Return the folder for generated files: `$MOE_COMPILER_CACHE`, or `moe-compiler` in the user's cache folder."""
     if chosen := os.environ.get("MOE_COMPILER_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moe-compiler"
 
 
 def load(source: str, stem: str) -> ModuleType:
+    """Write generated source to the cache folder, and import it as a module whose name is `stem` and a hash.
+
+    If the cache folder is not writable, use a temporary one, with a warning.
+    """
     name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     try:
         path = write(cache_directory() / f"{name}.py", source)
@@ -34,7 +39,11 @@ def load(source: str, stem: str) -> ModuleType:
 
 
 def write(path: Path, text: str) -> Path:
-    """Write aside and rename: of racing processes one wins, and no reader sees a part."""
+    """Write a text file atomically, unless it has that content already, and return its path.
+
+    The text goes to a temporary file, which is then renamed. So one of several racing processes wins, and no reader
+    sees a partial file.
+    """
     directory, content = path.parent, text.encode()
     with suppress(OSError):
         if path.read_bytes() == content:

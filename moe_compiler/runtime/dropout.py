@@ -1,4 +1,4 @@
-"""LoRA's dropout in PyTorch's own ops, with the masks that the kernels draw. `ir/low_rank.py` defines them."""
+"""Draw LoRA's dropout masks with PyTorch's own ops, exactly as the kernels do. `ir/low_rank.py` specifies them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)  #
 
 
 def draws(seed: Tensor, rows: range, features: int, term: int, layer: int) -> Tensor:
-    """`[rows, features]` numbers of 16 bits."""
+    """Return the random 16-bit numbers, as `[rows, features]`, that decide which features a LoRA adapter drops."""
     counter = torch.arange(-(-features // 32) * 4, device=seed.device).view(-1, 4)
     row = torch.arange(rows.start, rows.stop, device=seed.device)[:, None, None]
     words = torch.stack(philox(seed, counter, row, term, layer), 2)
@@ -19,7 +19,10 @@ def draws(seed: Tensor, rows: range, features: int, term: int, layer: int) -> Te
 
 
 def philox(seed: Tensor, *counter: Tensor | int) -> list[Tensor]:
-    """Four words of 32 bits, each held in an int64, whose products keep their low 64 bits."""
+    """Return the four 32-bit words that Philox4x32-10 gives for a seed and a counter of four words.
+
+    Each word is held in an int64, whose products keep their low 64 bits.
+    """
     words = list(torch.broadcast_tensors(*(each + torch.zeros_like(seed) for each in counter)))
     for step in range(_ROUNDS):
         low_key, high_key = seed + step * _KEY_STEPS[0], (seed >> 32) + step * _KEY_STEPS[1]

@@ -1,4 +1,4 @@
-"""Run a spec on generated kernels."""
+"""Run a block's experts on generated kernels."""
 
 from __future__ import annotations
 
@@ -27,12 +27,16 @@ from .repeats import CachedLaunch
 from .scale_range import ScaleCheck
 
 Tensors = Sequence[Tensor]
-Stage = tuple[Any, ...]  # a function of `programs`, and its further arguments
+Stage = tuple[Any, ...]  # a function from `block_programs`, followed by its further arguments
 MAX_BINDINGS = 1024  # a model needs up to three for each layer, and more if its weights move
 
 
 class Launcher:
-    """One spec's kernels on one device. `portable.Portable` has the same methods."""
+    """Runs one spec's experts, forward and backward, with generated kernels on one device.
+
+    `portable.Portable` has the same methods for the two passes. In all of them, `weights` are the routing weights, and
+    `tensors` is the flat list of the experts' tensors: of both layers, or of the one that the method runs.
+    """
 
     def __init__(self, spec: BlockSpec, device: torch.device) -> None:
         self.spec, self.device = spec, device
@@ -44,6 +48,10 @@ class Launcher:
         self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+        """Return the weighted sum of each token's experts, for inference. Write it to `out` if that is given.
+
+        A call with more tokens than the largest bucket is split into chunks.
+        """
         tokens, limit = x.shape[0], self._buckets[-1]
         rows = x.contiguous(), ids.contiguous(), weights.contiguous()
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
@@ -52,14 +60,18 @@ class Launcher:
         if 0 < tokens <= limit:
             return self.kernels(self._forward_program, options, *rows, *operands, *(() if out is None else (out,)))
         out = x.new_empty((tokens, self.spec.out_features), dtype=self.spec.out_dtype) if out is None else out
-        chunk = min(ceil_div(tokens, 16 * ceil_div(tokens, limit)) * 16, limit) if tokens else 1  # even, and aligned
+        chunk = min(ceil_div(tokens, 16 * ceil_div(tokens, limit)) * 16, limit) if tokens else 1  # even sizes, aligned
         for start in range(0, tokens, chunk):
             *inputs, result = (tensor[start : start + chunk] for tensor in (*rows, out))
             self.kernels(self._forward_program, options, *inputs, *operands, result)
         return out
 
     def bound(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> CachedLaunch | None:
-        """What serves later calls like this one. Nothing does for float32, whose kernels follow a setting."""
+        """Return the compiled file that can serve later inference calls with these layouts, or None.
+
+        There is none for float32, whose kernels depend on the TF32 setting, or for a call that is empty or needs
+        chunks.
+        """
         if self.spec.dtype == torch.float32 or not 0 < x.shape[0] <= self._buckets[-1]:
             return None
         options = bisect.bisect_left(self._buckets, x.shape[0]), True, False
@@ -67,13 +79,22 @@ class Launcher:
         return bound and bound._replace(operands=self._operands_for(options[0]))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
-        """`up` and `down` in one: the result, `pre`, the sorted pairs, and what each layer's backward may be given."""
+        """Run both layers for training, as `up` and `down` would, in one generated function.
+
+        Return the output, the pre-activations, the tensors of `SortedPairs`, and for each layer LoRA's first product or
+        None. A layer's backward may be given that product as `kept`.
+        """
         return self._train((programs.training_program,), None, tensors, weights, x, ids, weights)
 
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
+        """Sort the tokens and run the first layer.
+
+        Return the pre-activations, the activations and the sort's tensors.
+        """
         return self._train((programs.up_program,), self._first, tensors, weights, x, ids, weights)
 
     def down(self, h: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors) -> Tensor:
+        """Run the second layer on the sorted activations `h`, and return the sum over each token's experts."""
         return self._train((programs.down_program,), self._second, tensors, weights, for_tma(h), weights, *pairs)
 
     def down_backward(
@@ -87,6 +108,10 @@ class Launcher:
         needs: Needs,
         *kept: Tensor,
     ) -> list[Tensor]:
+        """Go back through the second layer and the activation, and return the gradients that `needs` asks for.
+
+        Their order is: the pre-activations, the routing weights, and the layer's operands.
+        """
         d_out = d_out if d_out.dtype is self.spec.dtype else d_out.to(self.spec.dtype)
         rows = d_out, for_tma(pre), ids, weights, *pairs, *kept
         return self._train((programs.down_backward_program, needs, bool(kept)), self._second, tensors, weights, *rows)
@@ -101,11 +126,18 @@ class Launcher:
         needs: Needs,
         *kept: Tensor,
     ) -> list[Tensor]:
+        """Go back through the first layer, and return the gradients that `needs` asks for.
+
+        Their order is: the tokens, the routing weights, and the layer's operands.
+        """
         rows = for_tma(d_pre), x, weights, *pairs, *kept
         return self._train((programs.up_backward_program, needs, bool(kept)), self._first, tensors, weights, *rows)
 
     def operands(self, tensors: Tensors, indices: tuple[int, ...] | None = None) -> tuple[bool, Tensors]:
-        """Whether all tensors are aligned, and the kernels' arguments for them."""
+        """Return whether the experts' tensors are all 16-byte aligned, and the kernel arguments that stand for them.
+
+        `indices` are the operands that `tensors` belong to, by default all.
+        """
         key = indices, tuple(map(Tensor.data_ptr, tensors))
         if (binding := self._bindings.get(key)) is None:
             if len(self._bindings) >= MAX_BINDINGS:
@@ -114,7 +146,11 @@ class Launcher:
         return binding.aligned, binding.arguments(tensors)
 
     def _operands_for(self, bucket: int) -> Callable[[Tensors], tuple[bool, Tensors]]:
-        """Return the form of `operands` for inference in this bucket. Only the grouped matmuls limit the scales."""
+        """Return the function that turns the experts' tensors into kernel arguments, for inference in a token bucket.
+
+        The function is `operands`, with a check of the scales if the bucket runs quantised grouped matmuls. Only those
+        limit the range of the scales.
+        """
         if not self.spec.format or (bucket == 0 and not any(self.spec.terms)):
             return self.operands
         if (in_fp8 := self._in_fp8.get(bucket)) is None:
@@ -126,18 +162,23 @@ class Launcher:
         return functools.partial(self._operands_with_checked_scales, in_fp8)
 
     def _operands_with_checked_scales(self, in_fp8: list[str], tensors: Tensors) -> tuple[bool, Tensors]:
-        """Call the weights unaligned if their scales are extreme, since those kernels scale each weight in fp32."""
+        """Return the result of `operands`, but report the weights as unaligned if their scales are extreme.
+
+        The kernels for unaligned weights scale each weight in fp32, so they can take any scale.
+        """
         aligned, operands = self.operands(tensors)
         return aligned and self._scale_check.fits(tensors, in_fp8), operands
 
     def _train(
         self, stage: Stage, layer: tuple[int, ...] | None, tensors: Tensors, weights: Tensor, *rows: Tensor
     ) -> Any:
+        """Run one stage of a training step on `rows`. `layer` lists the operands that it reads, or is None for all."""
         (aligned, operands), bucket = self.operands(tensors, layer), bisect.bisect_left(self._buckets, weights.shape[0])
         options = bucket, aligned, uses_tf32(self.spec.dtype), *stage
         return self.kernels(self._training_program, options, *map(Tensor.contiguous, rows), *operands)
 
     def _schedule(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Schedule:
+        """Return the inference schedule for a token bucket, with the tuned tiles if any are stored."""
         default = choose_forward(self.spec, target, self._buckets[bucket], aligned=aligned, tf32=tf32)
         return tuned.lookup(self.spec, self.device, target, default)
 

@@ -1,4 +1,4 @@
-"""Load generated files and launch them."""
+"""Generate, import and run kernel files, and tell whether a device can run them."""
 
 from __future__ import annotations
 
@@ -23,15 +23,17 @@ from . import cache
 from .repeats import CachedLaunch
 from .torch_state import current_gpu
 
-Schedule = Callable[..., Program]  # of a target and options
+Schedule = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
 
 
 def interpreting() -> bool:
+    """Tell whether Triton's interpreter is switched on, which runs kernels on the CPU."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def why_no_kernels(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Return the reason why generated kernels cannot run for this dtype and device, or None if they can."""
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return f"there are no kernels for {device.type} devices"
     if not _has_triton():
@@ -46,7 +48,11 @@ def why_no_kernels(dtype: torch.dtype, device: torch.device) -> str | None:
 
 
 def has_kernels(dtype: torch.dtype, device: torch.device) -> bool:
-    """Can kernels run? If not, warns once, or raises in strict mode. On a CPU, PyTorch's own ops are no fallback."""
+    """Tell whether generated kernels can run for this dtype and device.
+
+    If they cannot, warn once, or raise in strict mode. A CPU without Triton's interpreter gets neither, since PyTorch's
+    own ops are its normal path and not a fallback.
+    """
     obstacle = _obstacle(dtype, device, interpreting())
     if obstacle and (device.type != "cpu" or interpreting()):
         refuse_if_strict("experts", obstacle)
@@ -56,6 +62,7 @@ def has_kernels(dtype: torch.dtype, device: torch.device) -> bool:
 
 @functools.cache
 def _obstacle(dtype: torch.dtype, device: torch.device, interpreted: bool) -> str | None:
+    """Return `why_no_kernels`, cached. `interpreted` serves only as a part of the cache key."""
     return why_no_kernels(dtype, device)
 
 
@@ -71,6 +78,7 @@ def _has_triton() -> bool:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
+    """Return the scheduler's description of a device: its architecture, shared memory and multiprocessor count."""
     if device.type == "cpu":
         return for_this_triton(INTERPRETER)
     gpu: Any = torch.cuda.get_device_properties(device)
@@ -82,27 +90,31 @@ def target_of(device: torch.device) -> Target:
 
 
 def for_this_triton(target: Target) -> Target:
+    """Return the target with the flags that depend on the installed release of Triton."""
     is_newer = triton_release() >= (3, 7)
     return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer)
 
 
 def triton_release() -> tuple[int, ...]:
+    """Return the installed Triton's major and minor version."""
     import triton
 
     return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
+    """Tell whether matmuls in this dtype may use TF32, under PyTorch's current setting."""
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def for_tma(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor contiguous and aligned for TMA, copying it only if it is not so already."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % TMA_ALIGNMENT else tensor
 
 
 class Kernels:
-    """The generated files of one op on one device. Each is written and compiled at its first use."""
+    """Holds and runs the generated files of one op on one device. Each is written and compiled at its first use."""
 
     def __init__(self, stem: str, device: torch.device) -> None:
         self._stem, self._device, self._gpu = stem, device, device.index if device.type == "cuda" else None
@@ -113,11 +125,11 @@ class Kernels:
         return target_of(self._device)
 
     def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
-        """Run the program `schedule(target, *options)`."""
+        """Run the file for the program `schedule(target, *options)` on the arguments, and return its result."""
         if self._gpu is not None and current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self(schedule, options, *arguments)
-        key = (schedule, options, *map(_dtype_of, arguments))  # with the alignments, all that Triton looks at
+        key = (schedule, options, *map(_dtype_of, arguments))  # Triton specialises on dtypes and alignments only
         if math.gcd(*map(torch.Tensor.data_ptr, arguments)) % 16:
             key += tuple(tensor.data_ptr() % 16 for tensor in arguments)
         if run := self._runs.get(key):
@@ -125,13 +137,17 @@ class Kernels:
         return self._first_call(key, lambda target: schedule(target, *options), arguments)
 
     def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> CachedLaunch | None:
-        """The same program for aligned arguments, if it has run with such."""
+        """Return the compiled file for this program and these dtypes, for later calls with aligned tensors.
+
+        Return None unless the program has already run with aligned arguments.
+        """
         run = self._runs.get((schedule, options, *map(_dtype_of, arguments)))
         return CachedLaunch(run, self._gpu) if run else None
 
     def _first_call(
         self, key: Hashable, schedule: Callable[[Target], Program], arguments: Sequence[torch.Tensor]
     ) -> Any:
+        """Generate, load, run and cache a program's file. If it needs too much shared memory, try smaller tiles."""
         from triton import OutOfResources
 
         failure: Exception | None = None
@@ -156,12 +172,12 @@ class Kernels:
 
 @functools.cache
 def kernels_of(stem: str, device: torch.device) -> Kernels:
-    """For an op whose files belong to no spec."""
+    """Return the `Kernels` of an op whose files belong to no block's spec, such as a router. `stem` names the files."""
     return Kernels(stem, device)
 
 
 def _smaller_and_smaller(schedule: Callable[[Target], Program], target: Target) -> Iterator[tuple[Target, str]]:
-    """The file for the target, and then each other file that less shared memory leads to."""
+    """Yield the target with its generated source, and then each different source for ever less shared memory."""
     seen = set()
     while target.shared_memory:
         if (source := generate(schedule(target))) not in seen:

@@ -1,4 +1,4 @@
-"""A spec's matrices as PyTorch tensors, and their products with sorted rows."""
+"""View the experts' weights as PyTorch matrices, and multiply routed tokens (rows), sorted by expert, by them."""
 
 from __future__ import annotations
 
@@ -18,30 +18,39 @@ from . import dropout, packed_cpu, rounding
 
 
 class GroupSizes(dict[int, int]):
-    """How many rows each expert has, in order, in the run of sorted rows from `first_row` on."""
+    """Maps each expert in a range of sorted rows to its number of rows, in order. The range starts at `first_row`."""
 
     def __init__(self, first_row: int) -> None:
         self.first_row = first_row
 
 
 def part_of(group: Sequence[Tensor], view: View, expert: int, *shape: int) -> Tensor:
-    """One expert's matrix or vector, from the tensors of the view's operand."""
+    """Return a strided view of one expert's matrix or vector.
+
+    `group` has the tensors of the view's operand: one stacked tensor, or one for each expert.
+    """
     tensor = group[expert % len(group)]
     offset = tensor.storage_offset() + view.offset + expert * view.expert_stride
     return tensor.as_strided(shape, (view.out_stride, view.in_stride)[: len(shape)], offset)
 
 
 class Matrices:
+    """Reads the experts' matrices from a block's tensors, and computes grouped matmuls with PyTorch's own ops."""
+
     def __init__(self, spec: BlockSpec, tensors: Sequence[Tensor], operands: Sequence[int] | None = None) -> None:
         self.spec, self._groups = spec, spec.group(tensors, operands)
 
     def read(self, view: View, expert: int, *shape: int) -> Tensor:
+        """Return a strided view of one expert's matrix or vector. Expert number `spec.experts` is the shared expert."""
         if expert == self.spec.experts and (shared_view := self.spec.shared_expert_view(view)):
             view = shared_view
         return part_of(self._groups[view.operand], view, expert, *shape)
 
     def dense(self, matmul: Matmul, segment: Panel, expert: int) -> Tensor:
-        """`[outputs, inputs]` in the tokens' dtype."""
+        """Return one expert's weights as an `[outputs, inputs]` matrix in the tokens' dtype, dequantised if need be.
+
+        `segment` is one projection, or gate and up where they form one matrix.
+        """
         form, width = self.spec.format, len(segment.names) * matmul.width
         if form is None:
             matrix = self.read(segment.view, expert, width, matmul.depth)
@@ -54,7 +63,10 @@ class Matrices:
         return rounding.dequantize(values, scales, form, matmul.depth, self.spec.dtype, zeros, factors)
 
     def project(self, matmul: Matmul, rows: Tensor, sizes: GroupSizes) -> list[Tensor]:
-        """The result of each projection, with its bias."""
+        """Multiply sorted rows by their experts' weights.
+
+        Return each projection's result, with its LoRA and its bias.
+        """
         results: dict[str, Tensor] = {}
         inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
         for segment in single_panels(matmul.projections) if self.spec.shared else segments(matmul):
@@ -73,7 +85,10 @@ class Matrices:
         return [results[name] for name, _ in matmul.projections]
 
     def project_back(self, matmul: Matmul, d_results: Tensor, sizes: GroupSizes) -> Tensor:
-        """`d_results` has the columns of `columns_of`."""
+        """Return the gradient of a matmul's input rows, given the gradient of its results.
+
+        The columns of `d_results` are in the order of `columns_of`.
+        """
         terms = []
         for segment, part in zip(segments(matmul), d_results.chunk(len(segments(matmul)), 1), strict=True):
             inputs = zip(sizes, part.split(list(sizes.values())), strict=True)
@@ -83,6 +98,7 @@ class Matrices:
         return sum(terms[1:], terms[0])
 
     def low_rank_product(self, factors: LowRank, rows: Tensor, sizes: GroupSizes, width: int) -> Tensor:
+        """Return what LoRA adds to a layer's result for these sorted rows, with each adapter's dropout and scale."""
         narrowed = self.narrowed(factors, rows, sizes)
         if not factors.masks_outputs:
             return self.times(factors.wide, narrowed, sizes, width)
@@ -91,7 +107,7 @@ class Matrices:
         return sum(rest, first)
 
     def narrowed(self, factors: LowRank, rows: Tensor, sizes: GroupSizes) -> Tensor:
-        """LoRA's first product, with each term's dropout and scale."""
+        """Return LoRA's first product, from the rows down to the rank, with each adapter's dropout and scale."""
         parts, product = [], None
         for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
             if product is None or factors.masks_inputs:
@@ -101,31 +117,36 @@ class Matrices:
         return torch.cat(parts, 1)
 
     def dropped(self, factors: LowRank, term: int, rows: Tensor, sizes: GroupSizes) -> Tensor:
-        """A layer's inputs, or their gradients, with zeros for the features that the term drops."""
+        """Return a layer's inputs, or their gradients, with zeros for the features that LoRA adapter `term` drops."""
         if not (factors.seed and (threshold := factors.terms[term].threshold)):
             return rows
         (seed,), places = self._groups[factors.seed.operand], range(sizes.first_row, sizes.first_row + len(rows))
         return rows.where(dropout.draws(seed, places, rows.shape[1], term, factors.layer) >= threshold, 0)
 
     def times(self, view: View, rows: Tensor, sizes: GroupSizes, width: int) -> Tensor:
-        """Each expert's rows by its plain matrix of `width` outputs."""
+        """Multiply each expert's rows by its unquantised matrix in `view`, which has `width` output features."""
         inputs = zip(sizes, rows.split(list(sizes.values())), strict=True)
         return _joined([F.linear(each, self.read(view, expert, width, rows.shape[1])) for expert, each in inputs])
 
     def bias_rows(self, bias: View, width: int, sizes: GroupSizes) -> Tensor:
+        """Return a matrix with a row for each sorted row, which holds the bias of that row's expert."""
         return _joined([self.read(bias, expert, width).expand(count, width) for expert, count in sizes.items()])
 
     def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
+        """Yield each expert's rows times its weights, through torch's packed CPU matmuls where those apply."""
         form, owner = self.spec.format, self._groups[segment.view.operand][0]
         packed = (
             packed_cpu.PackedMatrices(*self.quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
         )
         for expert, rows in inputs:
-            product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # it has no gradient
+            product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # not differentiable
             yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
 
     def quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
-        """Return all experts' values, and scales as `[E, blocks of rows, groups]`. A segment starts at scale row 0."""
+        """Return views of all experts' stored codes, and of their scales as `[experts, blocks of rows, groups]`.
+
+        The segment must start at the first row of its scales.
+        """
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
         assert form and projection.scales and not projection.first_row
@@ -143,7 +164,7 @@ class Matrices:
 
 
 def each_term(factors: LowRank, narrowed: Tensor) -> Iterator[Tensor]:
-    """The rows with zeros in all ranks but one term's."""
+    """Yield LoRA's first product once for each adapter, with zeros in the columns of all other adapters."""
     for own in factors.places:
         yield F.pad(narrowed[:, own.start : own.stop], (own.start, factors.rank - own.stop))
 

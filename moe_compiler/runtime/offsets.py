@@ -1,4 +1,4 @@
-"""Tables that lead a kernel from expert 0's tensor to every other expert's, so that no weight is copied."""
+"""Build the offset tables that lead a kernel from expert 0's tensor to every other expert's, so no weight is copied."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ _read_by_graphs: dict[int, torch.Tensor] = {}  # never freed: nothing tells us w
 
 
 def offset_table(addresses: tuple[int, ...], unit_bytes: int, device: torch.device) -> torch.Tensor:
-    """Each address less the first, in units, on the device. Never waits for the device."""
+    """Return a tensor on the device with each address's distance from the first, in units of `unit_bytes`.
+
+    Tables on a GPU are cached, and are safe to use on the current stream and in CUDA graphs. The host never waits for
+    the device.
+    """
     if device.type != "cuda":
         return _on_host(addresses, unit_bytes)
     capturing, key = torch.cuda.is_current_stream_capturing(), (addresses, unit_bytes, device)

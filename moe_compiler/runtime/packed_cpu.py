@@ -1,4 +1,4 @@
-"""Torch's packed matmuls for CPUs. They are private API, and are used nowhere else."""
+"""Run quantised matmuls on the CPU with torch's packed kernels, which are private API and are used nowhere else."""
 
 from __future__ import annotations
 
@@ -20,27 +20,35 @@ _arm_packs = WeakIdKeyDictionary()
 
 
 def is_arm() -> bool:
+    """Tell whether torch has KleidiAI, its library of matmuls for Arm CPUs."""
     return torch.backends.kleidiai.is_available()
 
 
 def packing() -> str:
-    """The instruction set whose layout `repack` gives; empty if this CPU reads the stored layout."""
+    """Return the name of the x86 instruction set whose int4 layout `repack` produces on this CPU.
+
+    Return an empty string on other CPUs, where the weights stay in the stored layout.
+    """
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return torch.backends.cpu.get_cpu_capability() if is_x86 and not is_arm() else ""
 
 
 def packed_group(form: Format) -> int:
+    """Return the scale group size of int4 weights once they are repacked for the CPU, which divides `BLOCK`."""
     return math.gcd(form.group, BLOCK)
 
 
 def repack(words: Tensor) -> Tensor:
-    """One matrix of stored int4 words, in this CPU's layout, under the same shape. Its rows are a multiple of 16."""
+    """Convert one matrix of stored int4 words to the layout of this CPU's packed matmul, keeping its shape.
+
+    The number of output features must be a multiple of 16.
+    """
     packed = torch._convert_weight_to_int4pack_for_cpu(rounding.unpack(words, INT4).int(), 1)
     return packed.view(torch.int16).unflatten(1, (-1, INT4.words)).transpose(0, 1)
 
 
 def unpack(packed: Tensor) -> Tensor:
-    """The inverse of `repack`."""
+    """Convert one int4 matrix from this CPU's packed layout back to the stored layout, undoing `repack`."""
     return rounding.pack(_nibbles(_bytes(packed))[_places(packed.shape[1], BLOCK * len(packed))], INT4)
 
 
@@ -54,7 +62,10 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=2)
 def _places(width: int, depth: int) -> Tensor:
-    """Where each weight lies among the packed nibbles. Torch does not say, so pack each hex digit of the index."""
+    """Return the index of each weight of a `[width, depth]` matrix among the nibbles of torch's packed layout.
+
+    Torch does not document the layout, so it is found by packing each hex digit of the weights' indices in turn.
+    """
     index = torch.arange(width * depth, dtype=torch.int32, device="cpu")
     sources = torch.zeros_like(index)
     for shift in range(0, (width * depth).bit_length(), 4):
@@ -64,10 +75,13 @@ def _places(width: int, depth: int) -> Tensor:
 
 
 class PackedMatrices:
-    """All experts' matrices for one projection. Their views are made once: those take as long as a token's matmuls."""
+    """Multiplies rows by the experts' quantised matrices for one projection, with torch's packed CPU matmuls.
+
+    The views of the weights are made once for all experts, since making them takes as long as a token's matmuls.
+    """
 
     def __init__(self, values: Tensor, scales: Tensor, form: Format, owner: Tensor) -> None:
-        """`values` is a view of `owner`."""
+        """Prepare the views. `owner` is the tensor that `values` is a view of, and keys the cache of Arm layouts."""
         self._values, self._scales, self._form, self._owner = values, scales, form, owner
         if form.packing:
             (experts, width, groups), step = scales.shape, scales.stride(0)
@@ -75,11 +89,11 @@ class PackedMatrices:
             self._with_zeros = scales.as_strided((experts, groups, width, 2), (step, 2 * width, 2, 1))
 
     def linear(self, rows: Tensor, expert: int) -> Tensor | None:
-        """None if there is no packed matmul for these, or it would be slow."""
+        """Return the rows times one expert's weights, or None if no packed matmul applies or it would be slow."""
         form, (count, features), dtype = self._form, rows.shape, rows.dtype
         is_quick = dtype == torch.bfloat16 or (count <= _FEW_ROWS and dtype != torch.float64)
         bits = form.storage.cpu_matmul_bits
-        if bits and is_quick and dtype == torch.float16:  # it lacks the range for every scale, and for unscaled sums
+        if bits and is_quick and dtype == torch.float16:  # fp16 cannot hold every scale, or unscaled sums
             rows = rows.float()
         if bits == 8 and is_quick and features % 64 == 0 and (values := self._values[expert]).is_contiguous():
             product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
@@ -99,7 +113,10 @@ class PackedMatrices:
 
 
 def _arm_pack(values: Tensor, scales: Tensor, owner: Tensor, group: int, depth: int, width: int) -> Tensor:
-    """Kept beside the stored values: nothing gets those back out of it."""
+    """Return one expert's int4 weights in the layout of Arm's packed matmul, cached until `owner` changes.
+
+    The packed copy is kept beside the stored values, since those cannot be recovered from it.
+    """
     version, place = version_of(owner), (values.data_ptr(), scales.data_ptr())
     if _arm_packs.get(owner, (None,))[0] != version:
         _arm_packs[owner] = version, {}

@@ -1,4 +1,4 @@
-"""Run a spec with PyTorch's own ops: the CPU path, and the fallback on devices with no kernels."""
+"""Run a block's experts with PyTorch's own ops: the CPU path, and the fallback on devices with no kernels."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ Tensors = Sequence[Tensor]
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For an op whose dtypes are fixed already."""
+    """Decorate a function whose dtypes are already fixed, so that it runs with autocast off.
+
+    The device type is that of the function's first tensor argument.
+    """
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -39,7 +42,10 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def sort_pairs(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The pairs that have an expert, sorted by it, and how many each expert has."""
+    """Return the indices of the (token, expert) pairs sorted by expert, and the number of pairs for each expert.
+
+    Pairs whose id is outside `[0, experts)` are left out.
+    """
     ids = ids.flatten().long()
     chosen, order = torch.where((ids >= 0) & (ids < experts), ids, experts).sort(stable=True)
     counts = chosen.bincount(minlength=experts + 1)[:experts]
@@ -47,6 +53,11 @@ def sort_pairs(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 class Portable:
+    """Runs one spec's experts, forward and backward, with PyTorch's own ops.
+
+    `launch.Launcher` has the same methods for the two passes, and documents their arguments and results.
+    """
+
     def __init__(self, spec: BlockSpec) -> None:
         self.spec, self._up, self._down = spec, up_matmul(spec), down_matmul(spec)
         self._wide = torch.promote_types(spec.dtype, torch.float32)
@@ -56,6 +67,7 @@ class Portable:
 
     @without_autocast
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+        """Return the weighted sum of each token's experts, for inference. Write it to `out` if that is given."""
         spec, matrices = self.spec, Matrices(self.spec, tensors)
         if spec.shared:
             ids = F.pad(torch.where(ids < spec.experts, ids.long(), -1), (0, 1), value=spec.experts)
@@ -70,6 +82,10 @@ class Portable:
         return self._finished(total) if out is None else out.copy_(self._finished(total))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
+        """Run both layers for training. Return the output, the pre-activations, the sort's tensors and two Nones.
+
+        The Nones stand where the kernels return LoRA's first products, which this class computes again in the backward.
+        """
         groups = self.spec.group(tensors)
         first, second = ([it for index in each.operands for it in groups[index]] for each in (self._up, self._down))
         pre, h, *pairs = self.up(x, ids, weights, first)
@@ -77,6 +93,10 @@ class Portable:
 
     @without_autocast
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
+        """Sort the tokens and run the first layer.
+
+        Return the pre-activations, the activations and the sort's tensors.
+        """
         spec, pairs, (order, counts) = self.spec, ids.numel(), sort_pairs(ids, self.spec.experts)
         pre, h = x.new_zeros((pairs, len(spec.branches) * spec.inner)), x.new_zeros((pairs, spec.inner))
         matrices, row_weights = Matrices(spec, tensors, self._up.operands), self._row_weights(weights, order)
@@ -90,6 +110,7 @@ class Portable:
 
     @without_autocast
     def down(self, h: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors) -> Tensor:
+        """Run the second layer on the sorted activations `h`, and return the sum over each token's experts."""
         matrices = Matrices(self.spec, tensors, self._down.operands)
         total = h.new_zeros((len(weights), self.spec.out_features), dtype=self._wide)
         for rows, sizes, _, token, weight in self._sorted_batches(pairs, weights):
@@ -108,6 +129,7 @@ class Portable:
         needs: Needs,
         *kept: Tensor,
     ) -> list[Tensor]:
+        """Return the gradients that `needs` asks for: of the pre-activations, routing weights and second layer."""
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._down.operands)
         d_pre, d_weights = pre.new_zeros(pre.shape if needs.rows else 0), weights.new_zeros(weights.shape)
         gradients = _Gradients(spec, self._down, needs, pre.device)
@@ -128,7 +150,7 @@ class Portable:
                 d_weights.view(-1)[pair] = (spec.scale * dots).to(weights.dtype)
             bias_factor = factor if spec.weight_at == "output" else spec.scale
             gradients.fill(matrices, d_y, (value * factor).to(spec.dtype), sizes, bias_factor)
-        return [d_pre] * needs.rows + [d_weights] * needs.routing + gradients.tensors
+        return ([d_pre] if needs.rows else []) + ([d_weights] if needs.routing else []) + gradients.tensors
 
     @without_autocast
     def up_backward(
@@ -141,11 +163,12 @@ class Portable:
         needs: Needs,
         *kept: Tensor,
     ) -> list[Tensor]:
+        """Return the gradients that `needs` asks for: of the tokens, routing weights and first layer."""
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._up.operands)
         d_x, d_weights = x.new_zeros((len(weights), spec.hidden), dtype=self._wide), weights.new_zeros(weights.shape)
         gradients, is_weighted = _Gradients(spec, self._up, needs, x.device), spec.weight_at == "input"
         for rows, sizes, pair, token, weight in self._sorted_batches(pairs, weights):
-            inputs = x[token] if len(x) else x.new_zeros((len(token), spec.hidden))  # not saved if nothing needs them
+            inputs = x[token] if len(x) else x.new_zeros((len(token), spec.hidden))  # `x` is saved only if needed
             if needs.rows or needs.routing:
                 back = matrices.project_back(self._up, d_pre[rows], sizes).to(self._wide)
                 d_x.index_add_(0, token, back * weight if is_weighted else back)
@@ -153,11 +176,11 @@ class Portable:
                 d_weights.view(-1)[pair] = (back * inputs).sum(1).to(weights.dtype)
             inputs = (inputs * weight).to(spec.dtype) if is_weighted else inputs
             gradients.fill(matrices, d_pre[rows], inputs, sizes, 1)
-        return [d_x.to(x.dtype)] * needs.rows + [d_weights] * needs.routing + gradients.tensors
+        return ([d_x.to(x.dtype)] if needs.rows else []) + ([d_weights] if needs.routing else []) + gradients.tensors
 
     @without_autocast
     def to_pre_activations(self, pairs: SortedPairs, x: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
-        """Compute the first layer again, for autograd to differentiate."""
+        """Recompute the pre-activations from the tokens, with ops that autograd can differentiate."""
         pre = x.new_zeros((weights.numel(), len(self.spec.branches) * self.spec.inner))
         matrices = Matrices(self.spec, tensors, self._up.operands)
         for rows, sizes, _, token, weight in self._sorted_batches(pairs, weights):
@@ -169,7 +192,7 @@ class Portable:
 
     @without_autocast
     def from_pre_activations(self, pairs: SortedPairs, pre: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
-        """Compute the activation and the second layer again, for autograd to differentiate."""
+        """Recompute the block's output from the pre-activations, with ops that autograd can differentiate."""
         h = pre.new_zeros((len(pre), self.spec.inner))
         for rows, *_, weight in self._sorted_batches(pairs, weights):
             h[rows] = self._activated([pre[rows, columns] for columns in self._columns.values()], weight)
@@ -198,14 +221,20 @@ class Portable:
     def _sorted_batches(
         self, pairs: SortedPairs, weights: Tensor
     ) -> list[tuple[slice, GroupSizes, Tensor, Tensor, Tensor]]:
-        """Each batch, with its pairs, tokens and routing weights."""
+        """Split the sorted (token, expert) pairs into batches of whole experts.
+
+        Return each batch's range of rows, its experts' row counts, and its pairs, tokens and routing weights.
+        """
         order = pairs.order[: int(pairs.starts[-1])].long()  # kernels leave the rest unwritten
         tokens, row_weights = order // self.spec.top_k, self._row_weights(weights, order)
         batches = self._batches(pairs.starts.diff())
         return [(rows, sizes, order[rows], tokens[rows], row_weights[rows]) for rows, sizes in batches]
 
     def _batches(self, counts: Tensor) -> list[tuple[slice, GroupSizes]]:
-        """Runs of sorted rows, each with the row count of every expert in it."""
+        """Split the sorted rows into batches of whole experts.
+
+        Return each batch's range and its experts' row counts.
+        """
         batches: list[tuple[slice, GroupSizes]] = []
         end = 0
         for expert, count in ((expert, count) for expert, count in enumerate(counts.tolist()) if count):
@@ -219,7 +248,7 @@ class Portable:
 
 
 class _Gradients:
-    """Those of one matmul's operands that are asked for."""
+    """Holds the requested gradients of one matmul's weights, biases and LoRA factors, which start as zeros."""
 
     def __init__(self, spec: BlockSpec, matmul: Matmul, needs: Needs, device: torch.device) -> None:
         layouts = [spec.operands[index].stacked(spec.experts) for index in needs.operands]
@@ -235,6 +264,7 @@ class _Gradients:
     def fill(
         self, matrices: Matrices, d_results: Tensor, inputs: Tensor, sizes: GroupSizes, bias_factor: Tensor | float
     ) -> None:
+        """Compute the gradients of one batch's experts, from the matmul's inputs and the gradient of its results."""
         matmul, counts, columns = self._matmul, list(sizes.values()), columns_of(self._matmul)
         parts = d_results.chunk(len(segments(matmul)), 1)
         for segment, part in zip(segments(matmul), parts, strict=True):

@@ -1,4 +1,4 @@
-"""Run a router's graph with PyTorch's own ops, through which autograd can go again."""
+"""Run a router's graph with PyTorch's own ops, which autograd can differentiate again."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..lowering.ir.router import RouterGraph, RowOp, symbol
 
 
 def evaluate(router: RouterGraph, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Each input has one row for each token, and so has each output."""
+    """Compute a router's outputs with PyTorch's own ops. Each input and each output has one row for each token."""
     tokens, values = len(inputs[0]), dict[int, Tensor]()
     for index, op in enumerate(router.ops):
         if op.kind == "input":

@@ -1,4 +1,8 @@
-"""Launch kernels that always get like arguments. Triton takes longer to look at them than a decode step runs."""
+"""Launch compiled Triton kernels without Triton's inspection of their arguments.
+
+That inspection takes longer than a decode step runs. Skipping it is safe for a kernel whose arguments always have the
+same dtypes and alignment.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +22,19 @@ from .torch_state import empty_on_current_gpu, has_quick_allocator
 
 Run = Callable[..., Any]
 Grid = tuple[int, ...]
-Description = functools.partial  # of a TMA descriptor: the call that makes it, whose first argument is the tensor
+Description = functools.partial  # a deferred call that makes a TMA descriptor; its first argument is the tensor
 
-NEWEST_KNOWN_TRITON = (3, 9)  # its launcher is not public, so later releases go through its wrapper
+NEWEST_KNOWN_TRITON = (3, 9)  # Triton's C launcher is private, so later releases go through its public wrapper
 MAX_GRIDS = 256
-MAX_ADDRESSES = 1024  # for each descriptor of a kernel; layers of one shape share it
+MAX_ADDRESSES = 1024  # cached for each descriptor of a kernel; layers of one shape share the kernel
 _DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 
 
 def with_quick_launches(run: Run, gpu: int | None) -> Run:
-    """A generated file's `run`, which from its second call on trusts the arguments to be like those of the first."""
+    """Return a copy of a generated file's `run` that launches its kernels with less host overhead.
+
+    From its second call on, the copy trusts its arguments to have the dtypes and the alignment of the first call's.
+    """
     stream, scope = functools.partial(driver.active.get_current_stream, gpu), run.__globals__
     quick: dict[str, Any] = {
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
@@ -40,7 +47,10 @@ def with_quick_launches(run: Run, gpu: int | None) -> Run:
 
 
 class QuickLaunch(dict[Grid, Run]):
-    """Stands for a kernel in `kernel[grid](...)`, with a function for each grid."""
+    """Replaces a Triton kernel in `kernel[grid](...)`, and caches a launch function for each grid.
+
+    The first launch compiles the kernel through Triton, and later launches reuse the result.
+    """
 
     def __init__(self, kernel: Any, current_stream: Callable[[], int]) -> None:
         self._kernel, self._current_stream = kernel, current_stream
@@ -54,7 +64,7 @@ class QuickLaunch(dict[Grid, Run]):
         compiled, direct, stream, knobs = self._compiled, self._direct, self._current_stream, triton.knobs.runtime
 
         def launch(*arguments: Any, **options: Any) -> None:
-            before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # a profiler's: a chain, or a function
+            before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # a profiler's hooks: chains or functions
             if direct is None or getattr(before, "calls", before) or getattr(after, "calls", after):
                 return compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
             given = direct.encoded(arguments) if direct.descriptors else arguments
@@ -79,11 +89,15 @@ def _with_descriptors(arguments: Sequence[Any]) -> list[Any]:
 
 
 class _DirectLaunch:
-    """The C function under Triton's launcher, and what Triton passes it before a kernel's own arguments."""
+    """Holds the C function under Triton's launcher, and the values that precede a kernel's arguments in its calls."""
 
     @staticmethod
     def serves(compiled: Any, descriptors: list[int]) -> bool:
-        """Not if the launcher has more to do than to pass arguments on, as for an instrumented kernel."""
+        """Tell whether a compiled kernel can be launched by calling Triton's C function directly.
+
+        It cannot under an unknown release of Triton, or if the launcher does more than pass arguments on, as it does
+        for an instrumented kernel.
+        """
         if triton_release() > NEWEST_KNOWN_TRITON or type(launcher := compiled.run) is not nvidia.CudaLauncher:
             return False
         if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
@@ -104,14 +118,17 @@ class _DirectLaunch:
         self.descriptors = [(place, layout, dict[Any, list[Any]]()) for place, layout in layouts][::-1]
 
     def encoded(self, arguments: Sequence[Any]) -> list[Any]:
-        """With several values in place of each description. They hold no tensor, so they are kept for its address."""
+        """Return the arguments with each TMA descriptor expanded into the values that the C function takes.
+
+        Those values hold no tensor, so they are cached by the tensor's address and strides.
+        """
         result = list(arguments)
         for place, layout, known in self.descriptors:
             tensor = result[place].args[0]
             if (values := known.get(key := (tensor.data_ptr(), tensor.stride()))) is None:
                 if len(known) >= MAX_ADDRESSES:
                     known.clear()
-                unused = [None] * (triton_release() >= (3, 8))
+                unused = [None] if triton_release() >= (3, 8) else []
                 values = known[key] = nvidia.make_tensordesc_arg(result[place](), layout, *unused)
             result[place : place + 1] = values
         return result

@@ -1,4 +1,8 @@
-"""An eager call that is like a recent one goes straight to that one's generated function, past the checks."""
+"""Provide the fast path for repeated eager inference calls.
+
+A call whose tensors have the layouts of a recent call's goes straight to that call's generated function, and skips the
+ops' checks.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from .torch_state import current_gpu
 
 
 class CachedLaunch(NamedTuple):
-    """A generated function that is compiled for tensors which start on 16-byte boundaries."""
+    """Holds a generated file's `run`, compiled for tensors that start on 16-byte boundaries, and its GPU's index."""
 
     run: Callable[..., Any]
     gpu: int | None
@@ -26,7 +30,12 @@ _recent = KnownLayouts[CachedLaunch]()
 
 
 def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> Any:
-    """The result, or None if the call has to go the long way. The caller vouches for the layouts of `weights`."""
+    """Run the generated function that is cached for tensors with the layouts of `rows`, and return its result.
+
+    Return None if the call must take the normal path: nothing is cached, gradients are enabled, a tracer or a mode is
+    active, another GPU is current, or a tensor is unaligned. `program` is a spec's JSON or a router's key. The layouts
+    of `weights`, the experts' tensors, are not checked: the caller vouches for them.
+    """
     if torch.is_grad_enabled() or is_observed() or (bound := _recent.get(rows, program)) is None:
         return None
     run, gpu, operands = bound
@@ -39,6 +48,9 @@ def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ())
 
 
 def cache_launch(program: str, rows: Sequence[Tensor], bound: CachedLaunch | None) -> None:
-    """After a call that nothing watched."""
+    """Cache a generated function for `repeat` to use on tensors with the layouts of `rows`, if they are contiguous.
+
+    Call it only after an eager call, with no tracer or mode active.
+    """
     if bound and all(map(Tensor.is_contiguous, rows)) and not _recent.get(rows, program):
         _recent.add(rows, program, bound)

@@ -1,4 +1,4 @@
-"""What runs a spec on a device: generated kernels, or PyTorch's own ops."""
+"""Choose what runs a block's experts on a device: generated kernels, or PyTorch's own ops."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ _CPU = torch.device("cpu")
 
 
 def runner(spec: str, device: torch.device) -> Launcher | Portable:
+    """Return the cached object that runs a spec, given as JSON, on a device.
+
+    That is a `Launcher` if generated kernels can run there, and a `Portable` otherwise.
+    """
     found = _runner(spec, device, device == _CPU and interpreting())  # the environment is slow to read
     if type(found) is Portable and device != _CPU:
         has_kernels(found.spec.dtype, device)  # strict mode may have been switched on since the first call
@@ -26,7 +30,7 @@ def runner(spec: str, device: torch.device) -> Launcher | Portable:
 @functools.lru_cache(maxsize=1024)
 def _runner(spec: str, device: torch.device, interpreted: bool) -> Launcher | Portable:
     block = BlockSpec.parse(spec)
-    if block.recomputes:  # the same kernels and tuning results serve it
+    if block.recomputes:  # recomputation changes neither the kernels nor the tuning results
         return _runner(replace(block, recomputes=False).text, device, interpreted)
     if block.format and (packing := block.format.packing):
         if device.type != "cpu" or packing != packed_cpu.packing():

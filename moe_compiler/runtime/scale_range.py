@@ -1,8 +1,8 @@
-"""Find out whether the quick kernels for 4-bit weights can take a block's scales.
+"""Check whether the fast kernels for 4-bit weights can represent a block's scales.
 
 The grouped matmuls convert each scale to the tokens' 16-bit dtype, and scale two weights in one instruction. That is
 wrong for a scale that does not survive the conversion. Such blocks get the kernels for unaligned weights, which scale
-each weight in fp32. The matrix-vector kernels and the training kernels always do.
+each weight in fp32. The matrix-vector kernels and the training kernels always scale in fp32.
 """
 
 from __future__ import annotations
@@ -26,17 +26,23 @@ from .torch_state import version_of
 _SCALE_LIMIT = 2.0**48
 _FP16_PRECISION, _FP16_LEAST_ERROR = 2.0**-11, 2.0**-25  # what rounding a weight to fp16 may cost in any case
 
-# By the memory of the scales, since callers may make a new view of it for each call.
+# The checks' results, keyed by the storage of the scales, since callers may make a new view of it for each call.
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, tuple[Any, bool]]] = weakref.WeakKeyDictionary()
 
 
 def forget() -> None:
-    """Have all scales checked again. Tensors that were made in inference mode do not count their changes."""
+    """Clear the cached results of the scale checks, so that all scales are checked again.
+
+    This is needed after writing to tensors that were made in inference mode, which have no version counter.
+    """
     _verdicts.clear()
 
 
 class ScaleCheck:
-    """Checks the scales of one spec's weights. It waits for the device once for each set of values."""
+    """Checks whether the scales of one spec's 4-bit weights are in the range that the fast kernels can handle.
+
+    A check synchronises with the device, so its result is cached until the weights or the scales change.
+    """
 
     def __init__(self, spec: BlockSpec) -> None:
         self._spec, self._at_risk = spec, list[tuple[Matmul, int, int]]()
@@ -49,7 +55,10 @@ class ScaleCheck:
                 )
 
     def fits(self, tensors: Sequence[Tensor], in_fp8: Container[str]) -> bool:
-        """Return whether the quick kernels compute these weights rightly. `in_fp8` names the fp8 matmuls."""
+        """Tell whether the fast kernels give correct results for these weights.
+
+        `in_fp8` names the matmuls that run in fp8. While a CUDA graph is captured, unchecked scales count as unfit.
+        """
         for matmul, values_at, scales_at in self._at_risk:
             values, scales = tensors[values_at], tensors[scales_at]
             if (known := _verdicts.get(storage := scales.untyped_storage())) is None:
@@ -59,7 +68,7 @@ class ScaleCheck:
             state = version_of(scales), version_of(values), id(values.untyped_storage()), values.storage_offset()
             if (entry := known.get(key)) is None or entry[0] != state:
                 if scales.is_cuda and torch.cuda.is_current_stream_capturing():
-                    return False  # nothing may wait for the device now
+                    return False  # the check would synchronise, which graph capture forbids
                 entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors, is_fp8)
             if not entry[1]:
                 return False
@@ -67,7 +76,7 @@ class ScaleCheck:
 
 
 def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
-    """Return whether scales that are stored in this dtype can lie beyond what the quick kernels take."""
+    """Tell whether scales that are stored in this dtype can lie outside the range of the fast kernels."""
     form = spec.format
     if not (form and form.storage.is_packed and form.group and spec.dtype.itemsize == 2):
         return False
@@ -78,6 +87,7 @@ def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_fp8: bool) -> bool:
+    """Tell whether all of one matmul's scales that matter are in the range of the fast kernels, by reading them."""
     form, matrices, (segment,) = spec.format, Matrices(spec, tensors), segments(matmul)
     assert form
     scales = rounding.scale_values(matrices.quantized(matmul, segment)[1], form.storage).float().abs()

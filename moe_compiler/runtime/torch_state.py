@@ -1,4 +1,4 @@
-"""What the run time needs from torch's private API."""
+"""Wrap the parts of torch's private API that the runtime needs, for modes, streams, allocation and autograd."""
 
 from __future__ import annotations
 
@@ -17,33 +17,46 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
-    """Is a compiler, a tracer, a dispatch mode, a subclass or a transform at work, which must see a real op?"""
+    """Tell whether a call on this tensor must go through a registered torch op, and not straight to the kernels.
+
+    That is so under a compiler, a tracer, a dispatch mode or a transform, and for a tensor subclass or a meta tensor.
+    """
     return is_observed() or type(tensor) is not torch.Tensor or tensor.is_meta
 
 
 def is_exporting_to_onnx() -> bool:
+    """Tell whether an ONNX export is tracing this call."""
     is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
     return is_traced and _in_onnx_export()
 
 
 def is_autocasting() -> bool:
-    """On any device. To ask about one takes its name, which torch is slow to make and to parse."""
+    """Tell whether autocast is enabled on any device.
+
+    Asking about one device would take its type's name, which torch is slow to make and to parse.
+    """
     return torch._C._is_any_autocast_enabled()
 
 
 def current_gpu() -> int:
-    """`torch.cuda.current_device` for callers that hold a CUDA tensor, so need no check that CUDA has started."""
+    """Return the index of the current CUDA device, faster than `torch.cuda.current_device`.
+
+    The check that CUDA has started is skipped, so the caller must already hold a CUDA tensor.
+    """
     return torch._C._cuda_getDevice()
 
 
 def empty_on_current_gpu(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
-    """As Inductor's code allocates: past the dispatcher, in a third of the time."""
+    """Allocate an uninitialised tensor on the current GPU, whatever the device of `like`.
+
+    Like Inductor's code, this bypasses the dispatcher, and so takes a third of the time.
+    """
     return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
 
 @functools.cache
 def has_quick_allocator() -> bool:
-    """Does `empty_on_current_card` work with this torch?"""
+    """Tell whether `empty_on_current_gpu` works with the installed torch."""
     try:
         found = empty_on_current_gpu(torch.empty(0, device="cpu"), (2, 3), (1, 2), torch.int32)
     except (AttributeError, TypeError, RuntimeError):
@@ -52,7 +65,10 @@ def has_quick_allocator() -> bool:
 
 
 def is_on_default_stream(device: torch.device) -> bool:
-    """`torch.cuda.current_stream` builds an object, which takes microseconds."""
+    """Tell whether the device's current stream is its default stream. True for a device that is not a GPU.
+
+    This avoids `torch.cuda.current_stream`, which takes microseconds to build an object.
+    """
     return device.type != "cuda" or not torch._C._cuda_getCurrentRawStream(device.index)
 
 
@@ -71,29 +87,38 @@ def is_profiling() -> bool:
 
 
 def is_batched(gradient: torch.Tensor) -> bool:
-    """Is a backward running under `is_grads_batched` or `vmap`?"""
+    """Tell whether a gradient is batched, as in a backward under `is_grads_batched` or `vmap`."""
     if torch.compiler.is_compiling():
         return False
     return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its look at each tensor, for callers that no `torch.func` transform watches."""
+    """Return a faster form of `function.apply`, which skips the Python wrapper that inspects each tensor.
+
+    Call it only while no `torch.func` transform is active.
+    """
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def free_saved_tensors(ctx: Any) -> None:
-    """In the middle of a backward, unless the graph is to be retained."""
+    """Free an autograd node's saved tensors in the middle of its backward, unless the graph is to be retained."""
     ctx.maybe_clear_saved_tensors()
 
 
 def below_autograd() -> AbstractContextManager[None]:
-    """Inside an op's own autograd kernel, calling the op again reaches the next kernel."""
+    """Return a context in which ops skip their autograd kernels.
+
+    Inside it, an op's autograd kernel can call the op again to reach the next kernel.
+    """
     return torch._C._AutoDispatchBelowAutograd()
 
 
 def constant_when_compiling(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    """Mark a function so that Dynamo calls it while tracing, and treats its result as a constant.
+
+    This is `torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -1,4 +1,7 @@
-"""What `moe-compiler tune` found: a file in the cache for each card, Triton version, spec and bucket."""
+"""Store and look up the tiles that `moe-compiler tune` found.
+
+The cache folder has one file for each GPU model, Triton version, spec and token bucket.
+"""
 
 from __future__ import annotations
 
@@ -22,9 +25,10 @@ FORMAT_VERSION = 1
 
 
 def _key(spec: BlockSpec, device: torch.device, default: Schedule) -> dict[str, Any]:
+    """Return the fields that identify a tuning result. Their hash names its file."""
     import triton
 
-    # Tiles that were found for another main loop say nothing about the widening one, so its results have other files.
+    # Tiles tuned for another main loop do not suit the dequantising loop with A and B swapped, so it has its own key.
     loop = {"loop": "widening"} if isinstance(default, Grouped) and default.up.swapped else {}
     return loop | {
         "format_version": FORMAT_VERSION,
@@ -42,13 +46,17 @@ def _path(key: dict[str, Any]) -> Path:
 
 
 def store(spec: BlockSpec, device: torch.device, winner: Schedule) -> Path:
+    """Write the tiles of the fastest schedule to the cache folder, and return the file's path."""
     key = _key(spec, device, winner)
     entry = key | {"up": dataclasses.asdict(winner.up), "down": dataclasses.asdict(winner.down)}
     return cache.write(_path(key), json.dumps(entry, indent=2) + "\n")
 
 
 def lookup(spec: BlockSpec, device: torch.device, target: Target, default: Schedule) -> Schedule:
-    """`default`, with the stored tiles if there are any that fit."""
+    """Return the `default` schedule with its tuned tiles, or unchanged if none are stored.
+
+    A file that cannot be read, or whose tiles do not fit, is ignored with a warning.
+    """
     path = _path(key := _key(spec, device, default))
     try:
         entry = json.loads(path.read_bytes())

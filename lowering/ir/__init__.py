@@ -1,1 +1,1 @@
-"""What the analysis hands to a back end: blocks, their matmuls, weight formats, activations and routers."""
+"""The IR that the analysis hands to a back end: block specs, matmuls, weight formats, activations and routers."""

@@ -1,4 +1,4 @@
-"""The block spec: all that a back end knows about a block's experts.
+"""The block spec, which holds all that a back end knows about the experts of an MoE block.
 
 For token `t` and each of its slots `k`, with `e = ids[t, k]`:
 
@@ -34,12 +34,17 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Routing:
-    """How many experts there are, and how many a token gets. Sorting and combining need no more."""
+    """Holds the number of experts, and the number that each token chooses.
+
+    The kernels that sort and combine (token, expert) pairs need nothing more.
+    """
 
     experts: int
     top_k: int
     _: KW_ONLY
-    sparsity: int = 1  # about one slot in so many has an expert here, as on one of several ranks; for schedules only
+    # Only about one slot in `sparsity` names one of these experts, as on one of several ranks. Only the choice of a
+    # schedule depends on it.
+    sparsity: int = 1
 
     @property
     def has_shared(self) -> bool:
@@ -47,19 +52,22 @@ class Routing:
 
     @property
     def all_experts(self) -> int:
+        """The number of experts, counting any shared expert."""
         return Size(self.experts + 1, "all_experts") if self.has_shared else self.experts
 
     @property
     def slots(self) -> int:
+        """The number of experts that each token runs through, counting any shared expert."""
         return Size(self.top_k + 1, "slots") if self.has_shared else self.top_k
 
     def rows_per_expert(self, tokens: int) -> float:
+        """Return how many routed tokens an expert gets on average, in a call with `tokens` tokens."""
         return tokens * self.top_k / (self.experts * self.sparsity)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Routing):
-    """The tensors that hold the experts' weights. A matmul needs no more."""
+    """Describes the tensors that hold the experts' weights. A grouped matmul needs nothing more."""
 
     dtype: torch.dtype  # of the tokens and the matmuls; weights of another dtype are converted as they are read
     operands: tuple[Operand, ...]
@@ -67,27 +75,36 @@ class Experts(Routing):
     names: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # of the operands, in generated code
 
     def shared_expert_view(self, view: View) -> View | None:
-        """The shared expert's matrix in the role of `view`."""
+        """Return the shared expert's counterpart of the routed experts' matrix `view`, or None if there is none."""
         return None
 
     def gradient_of(self, operand: int) -> str:
+        """Return the name that generated code gives to an operand's gradient."""
         return f"d_{self.names[operand]}"
 
     def parameters(self, operands: Iterable[int]) -> list[str]:
-        """The names that operands are passed under. One with a tensor for each expert comes with a table of offsets."""
+        """Return the parameter names under which generated code receives the given operands.
+
+        An operand with a tensor for each expert is followed by its table of offsets.
+        """
         names = {self.names[index]: self.operands[index].per_expert for index in sorted(operands)}
         return [
             each for name, has_table in names.items() for each in ([name, f"{name}_offsets"] if has_table else [name])
         ]
 
     def gradient_stride(self, view: View) -> int:
-        """From one expert to the next in an operand's gradient, which is one tensor for all."""
+        """Return the stride between experts in the gradient of a view's operand.
+
+        The gradient is one stacked tensor, even if the operand has a tensor for each expert.
+        """
         operand = self.operands[view.operand]
         return span(operand.shape, operand.strides) if operand.per_expert else view.expert_stride
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec(Experts):
+    """Describes a block whose experts are two-layer MLPs: its sizes, its activation, and where its weights lie."""
+
     hidden: int
     inner: int
     out_features: int
@@ -98,31 +115,34 @@ class BlockSpec(Experts):
     activation: sympy.Expr  # in `pointwise.GATE` and `pointwise.UP`
     weight_at: WeightAt = "output"
     scale: float = 1.0
-    shared: tuple[View, ...] = ()  # for each projection, the matrix of one more expert that all tokens get, unweighted
-    terms: tuple[Terms, Terms] = ((), ())  # of LoRA in each layer
-    factors_at: int = 0  # the first of the operands that are LoRA's: its factors, and then any seed
-    recomputes: bool = False  # a training step keeps only its inputs. It changes no kernel
+    # The shared expert's matrix for each projection. Every token runs through that expert, with no routing weight.
+    shared: tuple[View, ...] = ()
+    terms: tuple[Terms, Terms] = ((), ())  # the LoRA adapters of the first layer, and of the second
+    factors_at: int = 0  # the index of LoRA's first operand. Its factors come first, and then any dropout seed
+    recomputes: bool = False  # a training step saves only its inputs for the backward. The kernels are the same
 
     @property
     def has_shared(self) -> bool:
         return bool(self.shared)
 
     def low_rank(self, layer: int) -> LowRank | None:
+        """Return the LoRA factors of layer 0 (gate and up) or layer 1 (down), or None if that layer has no adapter."""
         if not self.terms[layer]:
             return None
         operand, seed = (self.factors_at + 2 * sum(map(bool, self.terms[:before])) for before in (layer, 2))
         return LowRank.at(operand, self.terms[layer], *self._layer_sizes[layer], layer, seed)
 
     def with_terms(self, terms: tuple[Terms, Terms]) -> BlockSpec:
-        """The spec with LoRA, whose operands follow its own."""
+        """Return a copy of the spec with the given LoRA adapters, whose operands follow the block's own."""
         layers = [(padded_rank(each), *sizes) for each, sizes in zip(terms, self._layer_sizes, strict=True) if each]
         added = [each for layer in layers for each in factor_operands(self.experts, *layer, self.dtype)]
-        own, seed = self.operands[: self.factors_at or None], [SEED] * any(map(has_dropout, terms))
+        own = self.operands[: self.factors_at or None]
+        seed = [SEED] if any(map(has_dropout, terms)) else []
         return dataclasses.replace(self, operands=(*own, *added, *seed), terms=terms, factors_at=len(own))
 
     @property
     def _layer_sizes(self) -> list[tuple[int, int]]:
-        """Inputs and outputs."""
+        """The numbers of input and output features of each of the two layers."""
         return [(self.hidden, len(self.branches) * self.inner), (self.inner, self.out_features)]
 
     @property
@@ -131,7 +151,7 @@ class BlockSpec(Experts):
 
     @property
     def named_projections(self) -> dict[str, Projection]:
-        """By the names of their fields."""
+        """The block's projections, keyed by `gate` (if there is one), `up` and `down`."""
         return {symbol.name: each for symbol, each in self.branches.items()} | {"down": self.down}
 
     def shared_expert_view(self, view: View) -> View | None:
@@ -139,7 +159,7 @@ class BlockSpec(Experts):
 
     @property
     def branches(self) -> dict[sympy.Symbol, Projection]:
-        """The projections that feed the activation."""
+        """The projections that feed the activation, keyed by their symbols in its expression."""
         return {pointwise.GATE: self.gate, pointwise.UP: self.up} if self.gate else {pointwise.UP: self.up}
 
     def group(self, flat: Sequence[Item], operands: Sequence[int] | None = None) -> dict[int, Sequence[Item]]:
@@ -152,11 +172,12 @@ class BlockSpec(Experts):
 
     @property
     def tensor_count(self) -> int:
+        """The length of the flat list of tensors that the fused op takes."""
         return sum(self.experts if operand.per_expert else 1 for operand in self.operands)
 
     @functools.cached_property
     def text(self) -> str:
-        """The spec as JSON: the op's last argument, and so part of every exported graph."""
+        """The spec as JSON. This text is the fused op's last argument, and so is part of every exported graph."""
         return serial.to_json(
             dataclasses.asdict(dataclasses.replace(self, activation=pointwise.to_json(self.activation)))
         )
@@ -164,6 +185,7 @@ class BlockSpec(Experts):
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> BlockSpec:
+        """Build a spec from its JSON text. Raises `ValueError` if the text is malformed or inconsistent."""
         try:
             return _checked(BlockSpec(**serial.from_json(text)))
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
@@ -171,7 +193,10 @@ class BlockSpec(Experts):
 
 
 def _checked(spec: BlockSpec) -> BlockSpec:
-    """Raise `ValueError` if a view reaches outside its tensor, since kernels trust the spec."""
+    """Return the spec, or raise `ValueError` if it is inconsistent or a view reaches outside its tensor.
+
+    Kernels trust the spec, and make no such checks themselves.
+    """
     if not (1 <= spec.experts <= MAX_EXPERTS and 1 <= spec.top_k <= MAX_TOP_K):
         raise ValueError(f"the limits are {MAX_EXPERTS} experts and {MAX_TOP_K} for each token")
     for term in (term for layer in spec.terms for term in layer):

@@ -1,4 +1,7 @@
-"""Experts that are not two-layer MLPs, as a chain of steps on rows that are sorted by expert."""
+"""The generic expert graph (chain), which describes experts that are not two-layer MLPs.
+
+Its steps work on routed tokens that are sorted by expert.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +21,26 @@ Kind = InputKind | RowKind | Literal["vector", "linear"]  # the last two read pa
 
 
 def value(step: int) -> sympy.Symbol:
-    """The name of a step's result."""
+    """Return the symbol that stands for a step's result in the expressions of later steps."""
     return sympy.Symbol(f"v{step}")
 
 
 @dataclass(frozen=True)
 class Link:
+    """One step of a generic expert graph: an input, a stored vector, a linear layer, or an op along each row."""
+
     kind: Kind
-    source: sympy.Expr | None = None  # pointwise, in the results of earlier steps
+    source: sympy.Expr | None = None  # the step's input, as a pointwise expression in earlier steps' results
     options: tuple[float | torch.dtype, ...] = ()
-    parts: tuple[int, ...] = ()  # a vector; or a matrix and any bias
+    parts: tuple[int, ...] = ()  # indices into `Chain.parts`: of a vector, or of a matrix and any bias
 
 
 @dataclass(frozen=True)
 class Part:
-    """Matrices or vectors as `[experts or 1, *sizes]`, cut from an operand by views alone."""
+    """Locates the experts' matrices or vectors in an operand, as a view of the shape `[experts or 1, *sizes]`."""
 
     operand: int
-    shape: tuple[int, ...]  # in which the operand is taken; one with a tensor for each expert is stacked first
+    shape: tuple[int, ...]  # the operand is viewed in this shape. One with a tensor for each expert is stacked first
     slices: tuple[tuple[int, int, int], ...]
     order: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -43,7 +48,10 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Chain:
-    """The fields that a `BlockSpec` has too mean the same."""
+    """A generic expert graph: the counterpart of `BlockSpec` for experts that are not two-layer MLPs.
+
+    A field that `BlockSpec` also has means the same here.
+    """
 
     experts: int
     top_k: int
@@ -56,23 +64,28 @@ class Chain:
     steps: tuple[Link, ...]
     result: sympy.Expr
     is_weighted: bool  # the routing weight multiplies the result
-    pointwise_dtype: torch.dtype  # the widest that the original computes in
+    pointwise_dtype: torch.dtype  # the widest dtype that the original code computes in
     shared: tuple[()] = ()
 
     @property
     def text(self) -> str:
-        """Tells chains apart. It is never stored: an exported graph holds a chain as its steps' own nodes."""
+        """A string that tells generic expert graphs apart.
+
+        It is never stored, since an exported FX graph holds the steps as nodes of their own.
+        """
         return repr(self)
 
     @property
     def inner(self) -> int:
+        """The largest number of output features of any linear step."""
         return max(self.parts[step.parts[0]].sizes[1] for step in self.steps if step.kind == "linear")
 
     @property
     def activation(self) -> sympy.Expr:
-        """For the report, the whole chain in words."""
+        """A symbol whose name lists the graph's steps in words. Reports show it in place of an activation."""
         words: list[str] = []
         for source, kind in [*((step.source, step.kind) for step in self.steps), (self.result, "")]:
             words += sorted({call.func.__name__ for call in source.atoms(sympy.Function)}) if source else []
-            words += [kind] * (kind not in ("tokens", "other", "weight", "vector", "slice", ""))
+            if kind not in ("tokens", "other", "weight", "vector", "slice", ""):
+                words.append(kind)
         return sympy.Symbol(" > ".join(words))

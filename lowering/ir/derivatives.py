@@ -1,4 +1,4 @@
-"""Differentiate an activation, with the installed torch's conventions where it has a kink."""
+"""Differentiates an activation. Where it is not differentiable, the subgradient is that of the installed torch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _gelu_tanh(x: Expr) -> Expr:
     return x * call("sigmoid", number(math.sqrt(8 / math.pi)) * (x + number(0.044715) * x**3))
 
 
-# Written out, these share their costly part with their derivatives.
+# These functions are expanded, so that each shares its costly subexpression with its derivative.
 _DEFINITIONS: dict[str, Callable[[Expr], Expr]] = {
     "silu": lambda x: x * call("sigmoid", x),
     "gelu": lambda x: _HALF * x * (1 + call("erf", number(math.sqrt(0.5)) * x)),
@@ -44,12 +44,18 @@ _SLOPES: dict[str, Callable[[Expr], Expr]] = {
 
 
 def _choose(condition: Expr, chosen: Expr, other: Expr) -> Expr:
-    """Unlike a product with the condition, it keeps out an infinite slope on the side that was not taken."""
+    """Return an expression that is `chosen` where the condition holds, and `other` elsewhere.
+
+    Unlike a product with the condition, a `where` keeps out an infinite slope on the side that was not taken.
+    """
     return chosen if chosen == other else call("where", condition, chosen, other)
 
 
 def _extreme(is_maximum: bool, share: float, a: Expr, b: Expr, da: Expr, db: Expr) -> Expr:
-    """The slope of the greater or the lesser of two values. At a tie `a` has `share` of it, and `b` the rest."""
+    """Return the derivative of the maximum or minimum of `a` and `b`, given their derivatives `da` and `db`.
+
+    At a tie, `a` gets the fraction `share` of the gradient, and `b` the rest.
+    """
     low, high = (a, b) if is_maximum else (b, a)  # `b` is taken where low < high
     if share in (0, 1):
         return _choose(call("less" if share else "less_equal", low, high), db, da)
@@ -61,7 +67,7 @@ def _clamped(side: subgradients.Side, a: Expr, b: Expr, da: Expr, db: Expr) -> E
     return _extreme(side == "min", subgradients.slope_at_bound(side, not b.is_number), a, b, da, db)
 
 
-# From the arguments, and then their derivatives.
+# The derivatives of functions of several arguments. Each rule takes the arguments, and then their derivatives.
 _RULES: dict[str, Any] = {
     "maximum": functools.partial(_clamped, "min"),
     "minimum": functools.partial(_clamped, "max"),
@@ -74,6 +80,7 @@ _RULES: dict[str, Any] = {
 
 
 def unfolded(expression: Expr) -> Expr:
+    """Return the expression with each SiLU and GELU replaced by its definition."""
     for name, definition in _DEFINITIONS.items():
         expression = expression.replace(sympy.Function(name), definition)
     return expression
@@ -81,7 +88,11 @@ def unfolded(expression: Expr) -> Expr:
 
 @functools.lru_cache(maxsize=1024)
 def derivative(expression: Expr, symbol: sympy.Symbol) -> Expr:
-    """Sympy differentiates the algebra, with each outermost function held as a variable. The chain rule is ours."""
+    """Return the derivative of a pointwise expression with respect to `symbol`.
+
+    Sympy differentiates only the algebra, with each outermost function call held as a variable. The chain rule for
+    those calls is applied here.
+    """
     expression = unfolded(expression)
     calls = sorted(expression.atoms(sympy.Function), key=sympy.default_sort_key)
     held = {function: sympy.Dummy() for function in calls}
@@ -93,7 +104,7 @@ def derivative(expression: Expr, symbol: sympy.Symbol) -> Expr:
 
 
 def _chained(outer: Expr, function: Expr, symbol: sympy.Symbol) -> Expr:
-    """`outer` times the derivative of one call."""
+    """Return `outer` times the derivative of one function call with respect to `symbol`."""
     name, argument = function.func.__name__, function.args[0]
     if name in _RULES:
         return outer * _RULES[name](*function.args, *(derivative(each, symbol) for each in function.args))

@@ -1,6 +1,6 @@
-"""The formats of quantised weights, as records of facts. docs/quantisation.md has their layouts.
+"""Describes each format of quantised weights as a record of its properties. docs/quantisation.md has the layouts.
 
-Other code asks a record for a fact, and never for its name. docs/codegen.md says how to add one.
+Other code tests a format's properties, and never its name. docs/codegen.md says how to add a format.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ BLOCK = 128  # the features in one iteration over quantised weights: a packed en
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """How a format stores weights. A weight is the value of its code, less any zero point, times its scale.
+    """Describes how a format stores weights. A weight is the value of its code, less any zero point, times its scale.
 
     Codes that are narrower than `dtype` are packed: `BLOCK` features make an entry of `words` words, and word `w` holds
     features `w`, `w + words` and so on, from its low bits up. A matrix is then `[entries, outputs, words]`.
@@ -28,7 +28,7 @@ class WeightFormat:
     dtype: torch.dtype  # of a stored word
     least: float  # the range of values that weights are rounded to
     largest: float
-    per_word: int = 1  # codes
+    per_word: int = 1  # codes in each stored word
     table: tuple[float, ...] = ()  # the value of each packed code; without one, code `c` is `least + c`
     scale_rows: int = 1  # output features that share a scale
     group: int = 0  # input features that share a scale, by default; 0 is all of them
@@ -36,13 +36,13 @@ class WeightFormat:
     scale_axes: tuple[Literal["rows", "groups"], ...] = ("rows", "groups")  # of one matrix's stored scales
     has_16_bit_scales: bool = False  # in a 16-bit model; otherwise they are fp32
     fits_scales: bool = False  # the quantiser refits each scale by least squares
-    allows_power_of_two: bool = False  # for all scales
-    activations: tuple[str, ...] = ("float",)  # the choices of `quantize`, the default first
-    cpu_matmul_bits: int = 0  # torch's packed CPU matmul of so many bits computes with these values
+    allows_power_of_two: bool = False  # `quantize` may round all scales to powers of two
+    activations: tuple[str, ...] = ("float",)  # the kinds of activations that `quantize` offers, the default first
+    cpu_matmul_bits: int = 0  # if set, torch's packed CPU matmul of this bit width can run the format
     scale_code: Literal["", "e8m0", "e4m3"] = ""  # if set, each scale is one byte of that kind
     has_zeros: bool = False  # an int8 zero point beside each scale
     has_global_scales: bool = False  # one more factor for each output feature, in fp32
-    can_round: bool = True  # `quantize` makes it; the others come only from checkpoints
+    can_round: bool = True  # `quantize` can produce the format; otherwise it comes only from checkpoints
 
     @property
     def is_packed(self) -> bool:
@@ -54,11 +54,12 @@ class WeightFormat:
 
     @property
     def words(self) -> int:
+        """The number of stored words that hold `BLOCK` features."""
         return BLOCK // self.per_word
 
     @property
     def needs_whole_blocks(self) -> bool:
-        """Must a loop take `BLOCK` features in each iteration, to keep in line with the packing or the scales?"""
+        """Whether a K loop must take `BLOCK` features in each iteration, to line up with the packing or the scales."""
         return self.is_packed or self.group > 0
 
 
@@ -111,7 +112,7 @@ FORMATS = {
 
 
 def format_stored_as(dtype: torch.dtype | None) -> WeightFormat | None:
-    """The format that a bare tensor of this dtype is taken to have: the first with such words."""
+    """Return the format to assume for a bare tensor of this dtype: the first that is stored in it, or None."""
     matches = [each for each in FORMATS.values() if each.dtype == dtype]
     return matches[0] if matches else None
 
@@ -122,8 +123,8 @@ class Format:
 
     name: str
     group: int  # input features that share a scale; 0 is all of them
-    quantizes_tokens: bool = False  # where the GPU and the token count make 8-bit arithmetic pay
-    power_of_two: bool = False  # of the tokens' scales
+    quantizes_tokens: bool = False  # round the tokens to 8 bits too, where the GPU and the token count make that pay
+    power_of_two: bool = False  # the tokens' scales are powers of two
     packing: str = ""  # the instruction set, if the weights are in the layout of torch's 4-bit CPU matmul for it
 
     def __post_init__(self) -> None:
@@ -139,12 +140,12 @@ class Format:
 
     @property
     def token_storage(self) -> WeightFormat:
-        """A format with the codes that tokens are rounded to: e4m3 beside packed weights, or else the weights' own."""
+        """The format whose codes tokens are rounded to: e4m3 beside packed weights, and otherwise the weights' own."""
         return FP8_BLOCK if self.storage.is_packed else self.storage
 
     @property
     def scales_in_fp32(self) -> bool:
-        """Must each weight be scaled in fp32? A byte's scale may be too small for 16 bits."""
+        """Whether each weight must be scaled in fp32. The group scale of an 8-bit code may be too small for 16 bits."""
         return self.group > 0 and not self.storage.is_packed
 
     @property
@@ -152,13 +153,17 @@ class Format:
         return f"{self.name}, groups of {self.group}" if self.storage.group_step and self.group else self.name
 
     def padded(self, depth: int) -> int:
-        """The input features that are stored for a matrix with `depth` of them."""
+        """Return how many input features are stored for a matrix that has `depth` of them, counting padding."""
         return ceil_div(depth, BLOCK) * BLOCK if self.storage.is_packed else depth
 
     def groups(self, depth: int) -> int:
+        """Return the number of scale groups along K, for a matrix with `depth` input features."""
         return ceil_div(self.padded(depth), self.group) if self.group else 1
 
 
 def in_whole_groups(width: int) -> int:
-    """The width of 8-bit rows. They end in zeros, so that each group is one line of the cache and needs no mask."""
+    """Return the padded width of 8-bit activations with `width` features: the next multiple of `BLOCK`.
+
+    The padding is zeros, so that each group is one cache line and needs no mask.
+    """
     return ceil_div(width, BLOCK) * BLOCK

@@ -1,7 +1,8 @@
-"""LoRA in a spec: for each of its terms, a layer adds `scale * dropout(rows) @ narrow[e].T @ wide[e].T` to its product.
+"""Describes the LoRA adapters in a block's spec.
 
-`narrow` is `[experts, rank, inputs]` and `wide` is `[experts, outputs, rank]`. Both are contiguous, have the tokens'
-dtype, and hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
+For each adapter (a term), a layer adds `scale * dropout(rows) @ narrow[e].T @ wide[e].T` to its product. `narrow` is
+lora_A, `[experts, rank, inputs]`, and `wide` is lora_B, `[experts, outputs, rank]`. Both are contiguous, have the
+tokens' dtype, and hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
 
 Dropout's masks are never stored. Philox4x32-10, keyed by the operand `seed`, gives four words for the counter
 `(feature // 32 * 4 + feature % 8 // 2, sorted row, term, layer)`. A feature takes word `feature % 32 // 8`, the low
@@ -21,13 +22,13 @@ import torch
 from moe_compiler.lowering.ir.operands import Operand, View
 from moe_compiler.lowering.ir.sizes import ceil_div
 
-RANK_STEP = 16  # a rank is padded with zeros to a multiple of this, the least depth of a tensor core's matmul
-DRAWS = 2**16  # the values that a feature may draw
+RANK_STEP = 16  # a rank is padded with zeros to a multiple of this, the least K of a tensor core's matmul
+DRAWS = 2**16  # the number of values that a feature's random draw for dropout can take
 SEED = Operand((1,), (1,), torch.int64)
 
 
 class Term(NamedTuple):
-    """One adapter on one matrix."""
+    """One LoRA adapter on one matrix."""
 
     rank: int
     scale: float = 1.0
@@ -35,11 +36,12 @@ class Term(NamedTuple):
 
     @property
     def threshold(self) -> int:
+        """The least random 16-bit draw with which dropout keeps a feature."""
         return round(self.dropout * DRAWS)
 
     @property
     def factor(self) -> float:
-        """The scale, and what makes up for the dropped features."""
+        """The multiplier of the adapter's product: its scale, divided by the share of features that dropout keeps."""
         return self.scale / (1 - self.threshold / DRAWS) if self.threshold < DRAWS else 0.0
 
 
@@ -48,16 +50,18 @@ Terms = tuple[Term, ...]
 
 @dataclass(frozen=True)
 class LowRank:
+    """Locates the LoRA factors of one layer: lora_A in `narrow`, and lora_B in `wide`."""
+
     terms: Terms
     narrow: View
     wide: View
     layer: int
     seed: View | None = None  # if a term has dropout
-    is_transposed: bool = False  # then the masks belong to the outputs
+    is_transposed: bool = False  # for the backward, where the dropout masks apply to the outputs
 
     @classmethod
     def at(cls, operand: int, terms: Terms, inputs: int, outputs: int, layer: int, seed: int) -> LowRank:
-        """The factors that are this operand and the next."""
+        """Build a layer's LoRA factors, with lora_A in the operand at index `operand` and lora_B in the next one."""
         rank = padded_rank(terms)
         views = View(operand, 0, rank * inputs, inputs, 1), View(operand + 1, 0, outputs * rank, rank, 1)
         return cls(terms, *views, layer, View(seed, 0, 0, 0) if has_dropout(terms) else None)
@@ -68,7 +72,7 @@ class LowRank:
 
     @property
     def places(self) -> list[range]:
-        """Each term's ranks. The last has the padding too."""
+        """The range of the rank axis that each adapter occupies. The last range includes the padding."""
         starts = [0, *itertools.accumulate(term.rank for term in self.terms[:-1]), self.rank]
         return [range(*bounds) for bounds in itertools.pairwise(starts)]
 
@@ -82,11 +86,12 @@ class LowRank:
 
     @property
     def transposed(self) -> LowRank:
-        """What takes the gradient of the outputs back to the inputs."""
+        """The factors for the backward, exchanged and transposed, which map the outputs' gradient to the inputs'."""
         return replace(self, narrow=flipped(self.wide), wide=flipped(self.narrow), is_transposed=True)
 
 
 def padded_rank(terms: Sequence[Term]) -> int:
+    """Return the sum of the adapters' ranks, rounded up to a multiple of `RANK_STEP`."""
     return ceil_div(sum(term.rank for term in terms), RANK_STEP) * RANK_STEP
 
 
@@ -95,9 +100,11 @@ def has_dropout(terms: Sequence[Term]) -> bool:
 
 
 def factor_operands(experts: int, rank: int, inputs: int, outputs: int, dtype: torch.dtype) -> tuple[Operand, Operand]:
+    """Return the layouts of a layer's stacked lora_A and lora_B."""
     narrow = Operand((experts, rank, inputs), (rank * inputs, inputs, 1), dtype)
     return narrow, Operand((experts, outputs, rank), (outputs * rank, rank, 1), dtype)
 
 
 def flipped(view: View) -> View:
+    """Return the view of a matrix's transpose."""
     return replace(view, out_stride=view.in_stride, in_stride=view.out_stride)

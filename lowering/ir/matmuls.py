@@ -1,4 +1,4 @@
-"""The block's matmuls, and their panels: what one accumulator of a GEMM multiplies by."""
+"""Describes a block's grouped matmuls, and their panels: the weights that one GEMM accumulator multiplies by."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ Named = tuple[tuple[str, Projection], ...]
 
 @dataclass(frozen=True)
 class Panel:
-    """One matrix, or gate and up together, since one wide matmul is faster than two narrow ones.
+    """The weights that one GEMM accumulator multiplies by: one matrix, or gate and up together.
 
-    `interleaved`: their columns alternate, and `view` covers both. `apart`: the second lies `gap` elements on.
+    Gate and up are paired because one wide matmul is faster than two narrow ones. If they are `interleaved`, their
+    columns alternate, and `view` covers both. If they are `apart`, the second starts `gap` elements after the first.
     """
 
     names: tuple[str, ...]
@@ -38,33 +39,36 @@ class Panel:
 
 @dataclass(frozen=True)
 class Matmul:
-    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection."""
+    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection, where `depth` is K and `width` is N."""
 
     name: str
     depth: int
     width: int
     projections: Named
     panels: tuple[Panel, ...]
-    summed: bool = False  # each panel has rows of its own, and all add to one result
-    is_first: bool = False  # of the forward pass: its rows are the tokens
+    summed: bool = False  # each panel has its own left operand, and all the products add up to one result
+    is_first: bool = False  # the forward's first matmul, whose left operand is the tokens
     low_rank: LowRank | None = None
 
     @property
     def results(self) -> list[str]:
+        """The names of the matmul's results: one for each projection, or just one if their products are summed."""
         return [self.name] if self.summed else [name for name, _ in self.projections]
 
     @property
     def outputs(self) -> int:
-        """Of all projections together."""
+        """The number of output features of all projections together."""
         return len(self.projections) * self.width
 
     @property
     def views(self) -> list[View]:
+        """Every view that the matmul reads: weights, their copies, biases, scales, LoRA factors and any seed."""
         own = [view for _, each in self.projections for view in (each.weight, each.copy, each.bias, *each.scaling)]
         return [view for view in (*own, *self.factors, self.low_rank and self.low_rank.seed) if view]
 
     @property
     def factors(self) -> list[View]:
+        """The views of lora_A and lora_B, or an empty list without LoRA."""
         return [self.low_rank.narrow, self.low_rank.wide] if self.low_rank else []
 
     @cached_property
@@ -73,6 +77,7 @@ class Matmul:
 
 
 def up_matmul(spec: BlockSpec) -> Matmul:
+    """Return a block's first matmul, from the tokens to the pre-activations of gate and up."""
     projections = tuple((symbol.name, projection) for symbol, projection in spec.branches.items())
     panels = _paired(single_panels(projections))
     if spec.format or spec.shared or (panels[0].pairing == "apart" and not panels[0].depth_is_contiguous):
@@ -81,13 +86,14 @@ def up_matmul(spec: BlockSpec) -> Matmul:
 
 
 def down_matmul(spec: BlockSpec) -> Matmul:
+    """Return a block's second matmul, from the activations to the experts' outputs."""
     projections = (("down", spec.down),)
     panels = single_panels(projections)
     return Matmul("down", spec.inner, spec.out_features, projections, panels, low_rank=spec.low_rank(1))
 
 
 def narrowing(matmul: Matmul) -> Matmul:
-    """LoRA's first product: from the matmul's rows to the rank."""
+    """Return the first LoRA product of a matmul: its left operand times lora_A, with one column for each rank."""
     assert matmul.low_rank
     projections = (("total", Projection(matmul.low_rank.narrow)),)
     depth = matmul.depth * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.depth
@@ -95,10 +101,12 @@ def narrowing(matmul: Matmul) -> Matmul:
 
 
 def single_panels(projections: Named) -> tuple[Panel, ...]:
+    """Return a separate panel for each projection."""
     return tuple(Panel((name,), projection.weight) for name, projection in projections)
 
 
 def _paired(singles: tuple[Panel, ...]) -> tuple[Panel, ...]:
+    """Merge the panels of gate and up into one, if they lie in the same tensor with the same strides."""
     if len(singles) < 2:
         return singles
     first, second = sorted(singles, key=lambda panel: panel.view.offset)
@@ -111,13 +119,14 @@ def _paired(singles: tuple[Panel, ...]) -> tuple[Panel, ...]:
 
 
 def _joined(singles: tuple[Panel, ...], width: int) -> tuple[Panel, ...]:
+    """Merge the panels of gate and up into one, if together they form a plain matrix with no gap."""
     panels = _paired(singles)
     has_hole = panels and panels[0].pairing == "apart" and panels[0].gap != width * panels[0].view.out_stride
     return singles if has_hole else panels
 
 
 def segments(matmul: Matmul) -> tuple[Panel, ...]:
-    """The projections as the fewest plain matrices, of `len(names) * width` rows each.
+    """Group a matmul's projections into the fewest plain matrices (segments), of `len(names) * width` rows each.
 
     Training keeps the pre-activations in this order, so that each segment's gradient is one matmul.
     """
@@ -125,11 +134,12 @@ def segments(matmul: Matmul) -> tuple[Panel, ...]:
 
 
 def bias_segments(matmul: Matmul) -> tuple[Panel, ...]:
+    """Group the biases of a matmul's projections into the fewest plain vectors."""
     return _joined(tuple(Panel((name,), each.bias) for name, each in matmul.projections if each.bias), matmul.width)
 
 
 def columns_of(matmul: Matmul) -> dict[str, slice]:
-    """Where each projection's results lie, if those of the segments stand side by side."""
+    """Return each projection's columns in a matmul's output, when the results of its segments stand side by side."""
     columns: dict[str, slice] = {}
     for segment in segments(matmul):
         start = len(columns) * matmul.width
@@ -141,7 +151,7 @@ def columns_of(matmul: Matmul) -> dict[str, slice]:
 
 
 def transposed(matmul: Matmul, name: str) -> Matmul:
-    """The matmul that takes the gradient of the results back to the rows."""
+    """Return the backward of a matmul: the matmul that maps the gradient of its results to that of its input."""
     projections = tuple((segment.name, Projection(flipped(segment.view))) for segment in segments(matmul))
     copies = len(matmul.projections) // len(projections)
     depth = matmul.width if copies == 1 else Size(copies * matmul.width, "pre_width")
@@ -150,7 +160,10 @@ def transposed(matmul: Matmul, name: str) -> Matmul:
 
 
 def densified(spec: BlockSpec) -> BlockSpec:
-    """The spec over copies of its segments in `spec.dtype`, which are further operands: the first matmul's first."""
+    """Return a spec whose projections read dense copies of the weights, dequantised or cast to `spec.dtype`.
+
+    Each segment's copy is a new operand. Those of the first matmul come first.
+    """
     operands, copies = list(spec.operands), {}
     for matmul in (up_matmul(spec), down_matmul(spec)):
         for segment in segments(matmul):
@@ -164,7 +177,10 @@ def densified(spec: BlockSpec) -> BlockSpec:
 
 
 def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
-    """The spec with a further operand for each that holds matrices: its copy in `spec.dtype`. Also, which those are."""
+    """Add to a spec a copy in `spec.dtype` of each operand that holds matrices.
+
+    Returns the new spec, and the indices of the operands that were copied.
+    """
     copied, named = sorted({each.weight.operand for each in spec.projections}), spec.named_projections.items()
     places = {operand: place for place, operand in enumerate(copied, len(spec.operands))}
     changes = {name: replace(it, copy=replace(it.weight, operand=places[it.weight.operand])) for name, it in named}
@@ -173,13 +189,17 @@ def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
 
 
 def through_copies(spec: BlockSpec) -> BlockSpec:
-    """The spec in which any copies stand for the weights."""
+    """Return the spec with each weight replaced by its copy in the tokens' dtype, where it has one."""
     changes = {name: replace(it, weight=it.copy, copy=None) for name, it in spec.named_projections.items() if it.copy}
     return replace(spec, **changes)  # type: ignore[arg-type]
 
 
 def fills_operands(spec: BlockSpec) -> bool:
-    """Is each operand exactly one segment, or one run of biases? Then kernels can write its gradient in place."""
+    """Tell whether each operand is exactly one plain matrix or one bias vector for each expert.
+
+    Gate and up may share an operand if they form one segment. Kernels can then write each gradient in place. Quantised
+    weights are not checked.
+    """
     users = []
     for matmul in (up_matmul(spec), down_matmul(spec)):
         parts = [(panel, matmul.depth) for panel in segments(matmul) if not spec.format]

@@ -1,4 +1,4 @@
-"""Name a block's tensors and sizes, so that generated code says `down_scales` and `HIDDEN`, not `w3` and `2048`."""
+"""Names a block's tensors and sizes, so that generated code says `down_scales` and `HIDDEN`, not `w3` and `2048`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from moe_compiler.lowering.ir.sizes import Size
 
 
 def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
-    """An equal spec whose operands are named for their roles, and whose sizes are `Size`s. Given names are kept."""
+    """Return an equal spec whose operands are named for their roles, and whose sizes are named `Size`s.
+
+    Operands that already have names keep them.
+    """
     projections = spec.named_projections
     roles = [(name, kind_of_weights, each.weight) for name, each in projections.items()]
     kinds = ("scales", "zeros", "global_scales", "bias", "copy")

@@ -1,4 +1,4 @@
-"""The tensors that hold a block's weights, and where each matrix lies in them."""
+"""Describes the tensors that hold a block's weights, and where each matrix lies in them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that holds weights for all experts, or one such tensor for each expert."""
+    """The layout of a tensor that holds weights for all experts, or of the equal tensors that hold one expert each."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -25,11 +25,11 @@ class Operand:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, per_expert)
 
     def offset_unit(self, aligned: bool) -> int:
-        """How many elements one unit stands for, in the table of offsets that leads to each expert's tensor."""
+        """Return how many elements one unit stands for, in the table of offsets that leads to each expert's tensor."""
         return 16 // self.dtype.itemsize if aligned else 1
 
     def stacked(self, experts: int) -> Operand:
-        """The layout of one tensor for all experts, as a gradient has it."""
+        """Return the operand's layout as one tensor for all experts, which is the layout of its gradient."""
         if not self.per_expert:
             return self
         return Operand((experts, *self.shape), (span(self.shape, self.strides), *self.strides), self.dtype)
@@ -37,7 +37,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class View:
-    """Where a matrix or a bias lies in an operand, in elements.
+    """Locates a matrix or a bias in an operand, by an offset and strides in elements.
 
     Entry `[o, i]` of expert `e` is at `offset + e * expert_stride + o * out_stride + i * in_stride`.
     For packed weights, `i` counts entries of several words: see `WeightFormat`.
@@ -52,6 +52,8 @@ class View:
 
 @dataclass(frozen=True)
 class Projection:
+    """Locates one linear layer of the experts (gate, up or down): its matrix, and any bias and scales."""
+
     weight: View
     bias: View | None = None
     scales: View | None = None  # entry [(first_row + o) // scale_rows, i // group] scales weight [o, i]
@@ -62,7 +64,7 @@ class Projection:
 
     @property
     def scaling(self) -> list[View]:
-        """All that turns the values of codes into weights."""
+        """The views that dequantisation reads besides the codes: scales, zero points and global scales."""
         return [view for view in (self.scales, self.zeros, self.global_scales) if view]
 
 

@@ -10,12 +10,18 @@ MIN_TILE_ROWS = 16
 
 
 class SortedPairs(NamedTuple):
+    """The index tensors that sort a call's (token, expert) pairs by expert. Each pair has one sorted row."""
+
     order: Tensor  # the pair in each sorted row
     position: Tensor  # the inverse, with -1 for a pair that has no expert
     starts: Tensor  # each expert's first row, and then the end of the last
-    tiles: Tensor  # the count of row tiles; then for each its expert, and that one's first row, end and first tile
+    # The number of row tiles; then for each tile its expert, and that expert's first row, end row and first tile.
+    tiles: Tensor
 
 
 def tiles_size(pairs: int, experts: int) -> int:
-    """The length of `tiles`. It holds tiles of any height, so that what autograd saves does not depend on the GPU."""
+    """Return the length of the tensor `SortedPairs.tiles`.
+
+    There is room for tiles of any height, so that what autograd saves does not depend on the GPU.
+    """
     return 4 * (pairs // MIN_TILE_ROWS + 1 + experts)

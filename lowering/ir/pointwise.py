@@ -49,6 +49,7 @@ TORCH_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def call(name: str, *args: sympy.Expr | float) -> sympy.Expr:
+    """Return the expression for a call of a named pointwise function. A call on constants is evaluated at once."""
     if name not in TORCH_FUNCTIONS:
         raise ValueError(f"unknown pointwise function {name!r}")
     operands = [arg if isinstance(arg, sympy.Expr) else number(arg) for arg in args]
@@ -60,17 +61,22 @@ def call(name: str, *args: sympy.Expr | float) -> sympy.Expr:
 
 
 def apply(name: str, *args: Any) -> torch.Tensor:
+    """Run a named pointwise function on torch tensors."""
     return TORCH_FUNCTIONS[name](*args)
 
 
 def number(value: float) -> sympy.Expr:
+    """Return a constant as a sympy number: an integer if it is whole and small, and otherwise a double."""
     is_small_integer = float(value).is_integer() and abs(value) < 2**24
     return sympy.Integer(int(value)) if is_small_integer else sympy.Float(value, precision=53)
 
 
 @functools.lru_cache(maxsize=1024)
 def evaluator(expression: sympy.Expr) -> Callable[[Mapping[sympy.Symbol, Any]], Any]:
-    """The expression as a function of torch tensors. Built once, since walking sympy's tree is slow."""
+    """Compile an expression into a function that evaluates it, given a torch tensor for each symbol.
+
+    The function is cached, since walking sympy's tree is slow.
+    """
     if expression.is_Symbol:
         return operator.itemgetter(expression)
     if expression.is_number:
@@ -85,7 +91,7 @@ def evaluator(expression: sympy.Expr) -> Callable[[Mapping[sympy.Symbol, Any]], 
 
 
 def to_json(expression: sympy.Expr) -> Any:
-    """The expression as JSON data. Sympy's own text form can be read back only by `eval`."""
+    """Convert an expression to JSON data. Sympy's own text form could be read back only by `eval`."""
     if expression.is_Symbol:
         return expression.name
     if expression.is_number:
@@ -94,6 +100,7 @@ def to_json(expression: sympy.Expr) -> Any:
 
 
 def from_json(data: Any) -> sympy.Expr:
+    """Rebuild an activation's expression from the data that `to_json` gave."""
     if isinstance(data, str):
         return {GATE.name: GATE, UP.name: UP}[data]
     if not isinstance(data, list):
@@ -103,4 +110,5 @@ def from_json(data: Any) -> sympy.Expr:
 
 
 def describe(expression: sympy.Expr) -> str:
+    """Format an expression for people to read."""
     return StrPrinter({"full_prec": False}).doprint(expression)

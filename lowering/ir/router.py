@@ -1,4 +1,4 @@
-"""A router as a back end sees it: ops on one token's values, which are small blocks of fp32."""
+"""Describes a router to a back end, as ops on one token's values, which are small blocks of fp32."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Shape = tuple[int, int]  # groups, and entries in each. All ops work along the e
 
 @dataclass(frozen=True)
 class RowOp:
-    """Its result is rounded to `dtype`, as torch's own op would round it.
+    """One op of a router, on one token's values. Its result is rounded to `dtype`, as torch's own op would round it.
 
     The `detail` of an input is (its number, whether it has a row for each token); of a formula, a sympy expression in
     `symbol(operand)`; of a take, the offset and strides of the result in its operand; and of a range, its start and
@@ -37,16 +37,19 @@ class RowOp:
 
 @dataclass(frozen=True)
 class RouterGraph:
+    """A router's computation for one token, as ops that refer to their operands by index."""
+
     ops: tuple[RowOp, ...]
-    outputs: tuple[tuple[int, tuple[int, ...], bool], ...]  # an op, its shape for a token, and if it keeps the axes
+    # For each output: its op, its shape for one token, and whether it keeps the input's token axes.
+    outputs: tuple[tuple[int, tuple[int, ...], bool], ...]
     token_axes: int  # of the first input
-    saved: int = 0  # so many of the last outputs are for the backward alone
+    saved: int = 0  # the number of outputs, at the end, that only the backward needs
 
     @functools.cached_property
     def key(self) -> str:
         """Register the router, and return the key that stands for it in an FX graph.
 
-        Such graphs are never exported, so nothing has to read it back.
+        FX graphs with a fused router are never exported, so no other process has to resolve the key.
         """
         key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         ROUTERS[key] = self
@@ -57,4 +60,5 @@ ROUTERS: dict[str, RouterGraph] = {}
 
 
 def symbol(op: int) -> sympy.Symbol:
+    """Return the symbol that stands for an op's result in a router's formulas."""
     return sympy.Symbol(f"v{op}")

@@ -1,4 +1,4 @@
-"""Differentiate a router. Its backward is a router too: a chain of row ops, which the same printer makes a kernel."""
+"""Differentiates a router. The backward is a `RouterGraph` too, so the same printer turns it into a kernel."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from moe_compiler.lowering.ir.router import RouterGraph, RowOp, Shape, symbol
 
 
 def differentiable(router: RouterGraph) -> list[bool]:
-    """For each op, whether a gradient can flow through it to an input."""
+    """Return, for each op of a router, whether a gradient can flow through it to an input."""
     found: list[bool] = []
     for op in router.ops:
         has_source = op.kind == "input" or any(found[operand] for operand in op.operands)
@@ -25,7 +25,10 @@ def differentiable(router: RouterGraph) -> list[bool]:
 
 
 def gradient_sources(router: RouterGraph) -> frozenset[int]:
-    """The inputs that an output's gradient reaches. Inputs are the first ops, so each has its op's number."""
+    """Return the indices of the router's inputs that the gradient of some output reaches.
+
+    Inputs are the first ops, so an input's index is also that of its op.
+    """
     flows, reached = differentiable(router), {op for op, *_ in router.outputs}
     for index in reversed(range(len(router.ops))):
         if index in reached and flows[index]:
@@ -34,10 +37,11 @@ def gradient_sources(router: RouterGraph) -> frozenset[int]:
 
 
 def check_trainable(router: RouterGraph) -> None:
-    """Raises `Decline` if the kernels could not give every gradient that the router's own ops would."""
+    """Raise `Decline` if a fused router could not give every gradient that the original router's ops would."""
     flows = differentiable(router)
     results = {op for op, *_ in router.outputs if flows[op]}
-    for result in results:  # a hook on the earlier one would miss what comes through the later
+    # If one output feeds another, a hook on the first would miss the gradient through the second.
+    for result in results:
         if results & _ancestors(router.ops, router.ops[result].operands):
             raise Decline("other code uses a value from the middle of its router")
     backward(recording(router), tuple(flows[op] for op, *_ in router.outputs))
@@ -45,9 +49,9 @@ def check_trainable(router: RouterGraph) -> None:
 
 @functools.lru_cache(maxsize=256)
 def recording(router: RouterGraph) -> RouterGraph:
-    """The router, with further outputs that its backward starts from: its choices, and copies of its inputs.
+    """Return the router with extra outputs that its backward needs: its top-k choices, and copies of its inputs.
 
-    The caller may then change the inputs in place before the backward, as it does to a balancing bias.
+    The copies let the caller change the inputs in place before the backward, as it does to a balancing bias.
     """
     flows = differentiable(router)
     needed = _ancestors(router.ops, tuple(op for op, *_ in router.outputs if flows[op]), stop="top")
@@ -57,9 +61,10 @@ def recording(router: RouterGraph) -> RouterGraph:
 
 @functools.lru_cache(maxsize=256)
 def backward(router: RouterGraph, given: tuple[bool, ...]) -> tuple[RouterGraph, tuple[int, ...]]:
-    """From the saved outputs, and the gradients of the outputs in `given`, to those of the inputs with these numbers.
+    """Build a router's backward graph, and return it with the indices of the inputs whose gradients it computes.
 
-    Each result has a row for each token, even for an input that all tokens share.
+    The graph takes the outputs that `recording` saved, and then the gradient of each output that `given` marks. Each of
+    its results has a row for each token, even for an input that all tokens share.
     """
     builder, flows = _Builder(router), differentiable(router)
     for (output, *_), has_gradient in zip(router.outputs, given, strict=False):
@@ -78,11 +83,14 @@ def backward(router: RouterGraph, given: tuple[bool, ...]) -> tuple[RouterGraph,
 
 
 class _Builder:
-    """Its first ops have the numbers of the router's, and compute the same values again where they are needed."""
+    """Collects the ops of a router's backward graph.
+
+    The first ops have the same indices as the router's, and recompute the forward's values where those are needed.
+    """
 
     def __init__(self, router: RouterGraph) -> None:
         saved = [op for op, *_ in router.outputs[len(router.outputs) - router.saved :]]
-        self.terms: list[list[int]] = [[] for _ in router.ops]  # of each op's gradient
+        self.terms: list[list[int]] = [[] for _ in router.ops]  # the summands of each op's gradient
         self.ops, self._inputs = list(router.ops), len(saved)
         for index, op in enumerate(router.ops):
             if index in saved:
@@ -104,7 +112,7 @@ class _Builder:
         return self.add("formula", shape, *operands, detail=expression, dtype=dtype)
 
     def go_back(self, index: int, gradient: int, flows: list[bool]) -> None:
-        """Give each operand of the op its term."""
+        """Propagate the gradient of the op at `index` to its operands, by adding a summand to each one's gradient."""
         op = self.ops[index]
         for place, operand in enumerate(op.operands):
             if flows[operand] and (op.kind != "formula" or operand not in op.operands[:place]):
@@ -134,7 +142,7 @@ class _Builder:
 
 
 def _ancestors(ops: tuple[RowOp, ...], last: tuple[int, ...], stop: str = "") -> set[int]:
-    """These ops and all that they read, but nothing that an op of the kind `stop` reads."""
+    """Return the ops in `last` and all that they depend on, without looking past ops of the kind `stop`."""
     found = set(last)
     for index in reversed(range(len(ops))):
         if index in found and ops[index].kind != stop:

@@ -1,4 +1,4 @@
-"""Which (token, expert) pairs a block runs. Every way to choose them, or to drop some, ends as ids in slots.
+"""Describes which (token, expert) pairs a block runs. Every way to choose or drop pairs ends as expert ids in slots.
 
 An id outside `[0, experts)` adds nothing, so a pair is dropped by changing its id. The functions here are called by a
 plan's graph, and none of them waits for the device.
@@ -18,15 +18,16 @@ Ranges = tuple[tuple[int, int], ...]
 
 
 class Form(enum.Enum):
-    """What the tensor holds that says which experts run."""
+    """The kind of tensor by which a block says which experts run on which tokens."""
 
     SLOTS = enum.auto()  # [tokens, top_k] ids
     SEQUENCES = enum.auto()  # [batch, top_k] ids, for all tokens of a sequence
     TABLE = enum.auto()  # [tokens, experts] flags
-    LAST = enum.auto()  # the same, of which only a token's last counts, since results overwrite one another
+    LAST = enum.auto()  # such flags, of which only a token's last counts, since results overwrite one another
     GATES = enum.auto()  # [tokens, experts] weights, which a test or a limit thins out
-    LISTS = enum.auto()  # [experts, n] tokens, or so many for each sequence
-    CAPACITY_BUFFERS = enum.auto()  # the tokens themselves, which lie along one axis in an equal slab for each expert
+    LISTS = enum.auto()  # [experts, n] token indices, for the whole batch or for each sequence
+    # The tokens themselves, along one axis, in a capacity buffer of equal size for each expert.
+    CAPACITY_BUFFERS = enum.auto()
 
     @property
     def has_ids(self) -> bool:
@@ -39,7 +40,10 @@ class Form(enum.Enum):
 
 @dataclass(frozen=True)
 class Comparison:
-    """With a constant. `is_negated` keeps `not (w <= c)` apart from `w > c`, which differ for NaN."""
+    """A test of values against a constant, such as `weights > 0`. `name` is the tensor method, such as `gt`.
+
+    `is_negated` keeps `not (w <= c)` apart from `w > c`, which differ for NaN.
+    """
 
     name: str
     constant: float
@@ -53,37 +57,43 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Queue:
-    """The order in which an expert takes pairs until it is full."""
+    """The order in which an expert takes (token, expert) pairs until it reaches its capacity."""
 
-    scope: Scope = "batch"  # it has so many places for all pairs, for each sequence's, or for each slot's
+    scope: Scope = "batch"  # the capacity applies to the whole batch, to each sequence, or to each slot
     by_slot: bool = False  # all first choices come before any second one
     by_weight: bool = False  # the heaviest come first, and the order above breaks ties
 
 
 def passes(values: Tensor, name: str, constant: float, dtype: torch.dtype | None, is_negated: bool) -> Tensor:
+    """Return a mask of the values that pass a `Comparison`, which is given as its `arguments`."""
     outcome = getattr(values if dtype is None else values.to(dtype), name)(constant)
     return ~outcome if is_negated else outcome
 
 
 def every_expert(table: Tensor) -> Tensor:
+    """Return ids in the shape of a `[tokens, experts]` table, with expert `e` in slot `e` of every token."""
     return torch.arange(table.shape[1], dtype=torch.int32, device=table.device).expand(table.shape)
 
 
 def last_flagged(table: Tensor) -> Tensor:
-    """[tokens, 1]. A token with no flag gets the id after the last."""
+    """Return the id of each token's last flagged expert, as `[tokens, 1]`, from a `[tokens, experts]` table.
+
+    A token with no flag gets the id `experts`, one past the last.
+    """
     last = torch.where(table != 0, every_expert(table), -1).amax(1, keepdim=True)
     return torch.where(last < 0, table.shape[1], last)
 
 
 def for_each_token(values: Tensor, x: Tensor) -> Tensor:
-    """Repeat each sequence's row for its tokens."""
+    """Expand values with a row for each sequence to a row for each token of `x`."""
     return values[:, None].expand(-1, x.flatten(1, -2).shape[1], -1).flatten(0, 1)
 
 
 def tabulated(lists: Tensor, values: Tensor | None, x: Tensor, axes: tuple[int, int]) -> Tensor:
-    """A `[tokens, experts]` table of the values that go with the listed tokens. Without values, of ids.
+    """Turn each expert's list of tokens into a `[tokens, experts]` table of the values that go with those tokens.
 
-    `axes` are the one along which tokens are listed, and that of the experts. Any other counts sequences.
+    Without `values`, the table holds expert ids, and the id `experts` where a token is not listed. `axes` are the axis
+    of `lists` along which tokens are listed, and that of the experts. Any other axis counts sequences.
     """
     index = lists.movedim(axes, (-2, -1))
     index = index[None].flatten(0, -3)
@@ -96,28 +106,31 @@ def tabulated(lists: Tensor, values: Tensor | None, x: Tensor, axes: tuple[int, 
 
 
 def capacity_buffer_ids(x: Tensor, axis: int, experts: int) -> Tensor:
-    """[tokens, 1]: the slab that each row of `x` lies in."""
+    """Return, as `[tokens, 1]` ids, the expert in whose capacity buffer each row of `x` lies."""
     ids = torch.arange(experts, dtype=torch.int32, device=x.device)[:, None].expand(-1, x.shape[axis] // experts)
     return ids.flatten()[(..., *[None] * (x.dim() - 1 - axis))].expand(*x.shape[:-1], 1).reshape(-1, 1)
 
 
 def at_ids(table: Tensor, ids: Tensor, in_range: bool) -> Tensor:
-    """Each slot's entry of a `[tokens, experts]` table."""
+    """Gather each slot's entry from a `[tokens, experts]` table. Unless `in_range`, the ids are clamped first."""
     return table.gather(1, ids.long() if in_range else ids.long().clamp(0, table.shape[1] - 1))
 
 
 def without_repeats(ids: Tensor, no_expert: int) -> Tensor:
-    """Of a token's slots with the same id, only the last keeps it."""
+    """Replace an id by `no_expert` wherever the same token has that id again in a later slot."""
     return ids.masked_fill((ids[:, :, None] == ids[:, None, :]).triu(1).any(-1), no_expert)
 
 
 def running_count(values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
-    """`cumsum`, with the axis moved last. Along any other, a GPU takes one step after the other, for all tokens."""
+    """Return the cumulative sum along an axis, computed with that axis moved last.
+
+    Along any other axis, a GPU would scan all the tokens serially.
+    """
     return values.movedim(axis, -1).contiguous().cumsum(-1, dtype=dtype).movedim(-1, axis).contiguous()
 
 
 def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:
-    """Count the ids in the ranges from zero. All others become -1."""
+    """Renumber the ids that lie in the ranges consecutively from zero. All other ids become -1."""
     result, count = torch.full_like(ids, -1, dtype=torch.int32), 0
     for start, stop in ranges:
         result = torch.where((ids >= start) & (ids < stop), ids.int() + (count - start), result)
@@ -126,6 +139,9 @@ def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:
 
 
 def passed_through(total: Tensor, x: Tensor, weights: Tensor, is_passed: Tensor) -> Tensor:
-    """Add the token itself, times its weight, for each slot that hands it on unchanged."""
+    """Return `total` plus each token of `x` times its routing weight, for each slot that `is_passed` marks.
+
+    Those slots hand the token on unchanged, as an identity expert does.
+    """
     share = torch.where(is_passed, weights, 0).sum(1, keepdim=True)
     return (total + torch.where(is_passed.any(1, keepdim=True), x, 0) * share).to(total.dtype)

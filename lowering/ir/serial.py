@@ -1,4 +1,4 @@
-"""Write a block spec's fields as JSON, and read them back. Exported graphs and pickles hold this text."""
+"""Writes a block spec's fields as JSON, and reads them back. Exported graphs and pickles hold this text."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _KEYS = (  # in the order in which they are written
 
 
 def to_json(fields: dict[str, Any]) -> str:
+    """Write a `BlockSpec`'s fields as JSON, in the earliest format version that can hold them."""
     version = 3 if any(fields["terms"]) else 2 if fields["format"] or fields["shared"] or fields["sparsity"] > 1 else 1
     for projection in filter(None, (fields["gate"], fields["up"], fields["down"])):
         projection |= (later := {name: view for name in _LATER_VIEWS if (view := projection.pop(name))})
@@ -39,7 +40,7 @@ def to_json(fields: dict[str, Any]) -> str:
 
 
 def from_json(text: str) -> dict[str, Any]:
-    """The arguments of a `BlockSpec`."""
+    """Parse a spec's JSON into the keyword arguments of `BlockSpec`."""
     fields = json.loads(text)
     if (version := fields.pop("version")) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")

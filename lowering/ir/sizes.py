@@ -9,7 +9,7 @@ import sympy
 
 
 class Size(int):
-    """A number with a name. Arithmetic gives plain numbers.
+    """An integer with a name, which generated kernels use for it. Arithmetic on it gives plain integers.
 
     An f-string shows it as `<NAME=value>`, which `Source` prints as a constant in a kernel, and as digits elsewhere.
     """
@@ -30,17 +30,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least power of two that is at least `n`."""
+    """Return the least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of storage a strided tensor stretches over."""
+    """Return how many elements of storage a strided tensor stretches over."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Might two entries of a tensor share an address, as in an expanded one?"""
+    """Tell whether two entries of a strided tensor might share an address, as in an expanded tensor."""
     reach = 0
     for stride, size in sorted([(stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1]):
         if stride <= reach:
@@ -50,14 +50,19 @@ def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Tell whether a strided tensor is contiguous in some order of its axes, with no gaps and no overlap."""
     axes = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1)
     return all(stride == math.prod(size for _, size in axes[:index]) for index, (stride, _) in enumerate(axes))
 
 
 def overhangs(extent: int | sympy.Expr, block: int) -> bool:
-    """Can a block reach past the extent? If sympy shows that it cannot, no mask is emitted."""
+    """Tell whether the last block of an axis may reach past its extent, so that a kernel needs a mask.
+
+    The answer is False only if sympy shows that the extent is a multiple of the block.
+    """
     return sympy.Mod(extent, block) != 0
 
 
 def needs_int64(largest_offset: int | sympy.Expr) -> bool:
+    """Tell whether an offset may overflow int32. The answer is False only if sympy shows that it cannot."""
     return sympy.Lt(largest_offset, 2**31) is not sympy.true

@@ -1,4 +1,4 @@
-"""The spec of experts that are stored as `w13 [E, 2 * I, H]`, gate rows first, and `w2 [E, H, I]`."""
+"""Builds the spec of experts that are stored as `w13 [E, 2 * I, H]`, gate rows first, and `w2 [E, H, I]`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from moe_compiler.lowering.ir.operands import Operand, Projection, View
 
 
 def stacked_spec(block: BlockSpec, operands: Mapping[str, Operand], form: Format | None = None) -> BlockSpec:
-    """`block`, over other tensors."""
+    """Return a copy of a block's spec whose weights lie in the stacked operands `w13` and `w2`, in format `form`."""
     return replace(block, **stacked_fields(operands, block.inner if block.gate else 0, form))
 
 
 def stacked_fields(operands: Mapping[str, Operand], gate_rows: int, form: Format | None) -> dict[str, Any]:
-    """A spec's fields that locate weights in `w13` and `w2`, and any biases, scales and zero points of theirs."""
+    """Return the spec fields that locate the weights in `w13` and `w2`, with any biases, scales and zero points."""
 
     def view(name: str, first_row: int = 0, rows_at: int = 0) -> View | None:
         if name not in operands:
@@ -39,5 +39,5 @@ def stacked_fields(operands: Mapping[str, Operand], gate_rows: int, form: Format
 
 
 def row_axis(form: Format, is_scale: bool) -> int:
-    """The axis that counts output features, in one matrix's stored values or scales."""
+    """Return the axis that counts output features, in one matrix's stored values or (with `is_scale`) its scales."""
     return form.storage.scale_axes.index("rows") if is_scale else int(form.storage.is_packed)

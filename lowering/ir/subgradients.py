@@ -1,4 +1,4 @@
-"""Ask the installed torch for a clamp's slope at its bound, on which releases disagree."""
+"""Measures the subgradient that the installed torch gives a clamp at its bound, on which releases disagree."""
 
 from __future__ import annotations
 
@@ -13,13 +13,19 @@ Side = Literal["min", "max"]
 
 @functools.cache
 def slope_at_bound(side: Side, is_tensor: bool) -> float:
-    """The slope by `x` of `torch.clamp` where `x` equals its bound, which is a tensor or a number."""
-    with ThreadPoolExecutor(1) as other_thread:  # it has none of the caller's modes, hooks or transforms
+    """Return the gradient of `torch.clamp` with respect to `x`, where `x` equals the bound on the given side.
+
+    `is_tensor` says whether the bound is a tensor or a number.
+    """
+    with ThreadPoolExecutor(1) as other_thread:  # a new thread has none of the caller's modes, hooks or transforms
         return other_thread.submit(_measure, side, is_tensor).result()
 
 
 def _measure(side: Side, is_tensor: bool) -> float:
-    """Call the backward node by itself. Autograd's engine would start its threads, after which a fork is unsafe."""
+    """Measure a clamp's gradient at its bound, by calling the backward node directly.
+
+    Autograd's engine would start its threads, after which a fork is unsafe.
+    """
     x = torch.ones(1, device="cpu", requires_grad=True)
     bound: Any = x.detach() if is_tensor else 1.0
     node: Any = torch.clamp(x, **{str(side): bound}).grad_fn

@@ -1,1 +1,1 @@
-"""Every decision about kernels: from a spec, a GPU and a token count to a `Program`."""
+"""Makes every decision about kernels, turning a block's spec, a GPU and a token count into a `Program`."""

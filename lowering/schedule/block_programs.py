@@ -1,6 +1,7 @@
-"""The programs that run a block: one for inference, and those for training.
+"""Builds the programs that run a block's experts: one for inference, and several for training.
 
-The backward is cut at the pre-activations, so that they can be freed early. So is the forward of a compiled graph.
+The backward is split in two at the pre-activations, so that they can be freed early. The forward of a compiled graph is
+split there too.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ _SIZES = Let("tokens, pairs", "weights.shape[0], weights.numel()")
 
 
 def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
+    """Build the inference program of a block, from the tokens, ids and routing weights to the combined result."""
     spec = with_names(spec)
     pairs = "tokens" if spec.slots == 1 else f"tokens * {spec.slots}"
     steps: list[Step] = [Let("tokens", "x.shape[0]"), Let("pairs", pairs)]
@@ -53,30 +55,42 @@ def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
 
 
 def training_program(spec: BlockSpec, schedule: Training) -> Program:
-    """Both layers. After the result comes what the backward needs, with LoRA's first product for each layer or None."""
+    """Build the program that runs both layers in the forward of a training step.
+
+    It returns the result, and then what the backward needs: the pre-activations, the tensors of `SortedPairs`, and each
+    layer's product with lora_A, or None.
+    """
     spec = with_names(spec)
     first = _first_layer(spec, schedule.forward, keeps_pre=True)
     second = _second_layer(spec, schedule.forward, takes_out=False)
     kept = [name if terms else "None" for name, terms in zip(("up_narrowed", "narrowed"), spec.terms, strict=True)]
-    steps = [_SIZES, *first, *[Let("up_narrowed", "narrowed")] * bool(spec.terms[0]), *second]
+    keep_narrowed = [Let("up_narrowed", "narrowed")] if spec.terms[0] else []
+    steps = [_SIZES, *first, *keep_narrowed, *second]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))))
     doc, result = "From the tokens to the result, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
     return Program(doc, parameters, tuple(steps), _settings(schedule.forward), result, spec)
 
 
 def up_program(spec: BlockSpec, schedule: Training) -> Program:
+    """Build the first half of a training forward, from the tokens to the pre-activations and the activations."""
     spec = with_names(spec)
     steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "From the tokens to the activations."
     return _training(spec, schedule, up_matmul, doc, ["x", "ids", "weights"], steps, ", ".join(["pre", "h", *_SORTED]))
 
 
 def down_program(spec: BlockSpec, schedule: Training) -> Program:
+    """Build the second half of a training forward, from the activations to the combined result."""
     spec = with_names(spec)
     steps, doc = _second_layer(spec, schedule.forward, takes_out=False), "From the activations to the result."
     return _training(spec, schedule, down_matmul, doc, ["h", "weights", *_SORTED], steps, "out")
 
 
 def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_kept: bool = False) -> Program:
+    """Build the backward of the second layer, from the result's gradient to the pre-activations'.
+
+    The program computes only the gradients in `needs`, which may include the routing weights' and the layer's own. With
+    `is_kept`, it takes the forward's product with lora_A as a parameter.
+    """
     spec = with_names(spec)
     down, tile, is_weighted = spec.down, schedule.inner_gradient, spec.weight_at == "output"
     trains_matrix, d_out = down.weight.operand in needs.operands, Factor("d_out", spec.out_features, is_gathered=True)
@@ -115,12 +129,17 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
         steps.append(
             kernel.BiasGradient(spec, "down_bias_gradient", down.bias, is_weighted, d_out, columns, spec.scale)
         )
-    inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *["kept"] * is_kept]
+    inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "From the result's gradient to the pre-activations'."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
 
 
 def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_kept: bool = False) -> Program:
+    """Build the backward of the first layer, from the pre-activations' gradient to the tokens'.
+
+    The program computes only the gradients in `needs`, which may include the routing weights' and the layer's own. With
+    `is_kept`, it takes the forward's product with lora_A as a parameter.
+    """
     spec = with_names(spec)
     forward, matmul, is_weighted = schedule.forward, up_matmul(spec), spec.weight_at == "input"
 
@@ -154,12 +173,13 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
         if (bias := projection.bias) and bias.operand in needs.operands:
             d_pre, own = Factor("d_pre", width), range(width)[columns[name]]
             steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own))
-    inputs = ["d_pre", "x", "weights", *_SORTED, *["kept"] * is_kept]
+    inputs = ["d_pre", "x", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "From the pre-activations' gradient to the tokens'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))
 
 
 def _matvecs(spec: BlockSpec, schedule: Decode) -> list[Step]:
+    """Return the steps of a `Decode` schedule, which runs both layers as matrix-vector products."""
     up, down = up_matmul(spec), down_matmul(spec)
     if up.panels[0].pairing != "interleaved":  # only there does one load of both matrices save anything
         up = replace(up, panels=single_panels(up.projections))
@@ -177,9 +197,9 @@ def _matvecs(spec: BlockSpec, schedule: Decode) -> list[Step]:
 
 
 def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[Step]:
-    """From `x` and `ids` to the sorted pairs and `h`."""
+    """Return the steps that sort the (token, expert) pairs in `ids`, and compute the activations `h` from `x`."""
     tile, loop = schedule.up, main_loop(schedule.up, schedule.in_8_bits)
-    in_8_bits = schedule.in_8_bits and not tile.swapped  # in groups, and `h` too
+    in_8_bits = schedule.in_8_bits and not tile.swapped  # `x` and `h` are quantised, with a scale for each group
 
     def multiply(read: BlockSpec) -> list[Step]:
         steps = _allocate_rows(spec, "h", "pairs", spec.inner, in_8_bits)
@@ -205,7 +225,7 @@ def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[St
 
 
 def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[Step]:
-    """From `h` to `out`."""
+    """Return the steps that multiply the activations `h` by the down matrix, and combine the products into `out`."""
 
     def multiply(read: BlockSpec) -> list[Step]:
         down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
@@ -226,7 +246,7 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
 def _reading_weights(
     spec: BlockSpec, schedule: Grouped, layer: Layer, multiply: Callable[[BlockSpec], list[Step]]
 ) -> list[Step]:
-    """The steps of `multiply`, between those that get a layer's weights ready and those that let them go."""
+    """Return the steps of `multiply`, wrapped in those that prepare a layer's weights and free any temporary copy."""
     steps = _as_bytes(spec, schedule, layer(spec))
     if not schedule.densifies:
         return steps + multiply(through_copies(spec))
@@ -239,7 +259,7 @@ def _reading_weights(
 
 
 def _as_bytes(spec: BlockSpec, schedule: Schedule, *matmuls: Matmul) -> list[Step]:
-    """View e4m3 weights as bytes, on GPUs for which Triton refuses that dtype."""
+    """Return the steps that view e4m3 weights as bytes, on GPUs for which Triton refuses that dtype."""
     if not spec.format or spec.format.storage.dtype != torch.float8_e4m3fn or schedule.native_fp8:
         return []
     operands = sorted({projection.weight.operand for each in matmuls for _, projection in each.projections})
@@ -277,6 +297,7 @@ def _allocate_gradients(spec: BlockSpec, needs: Needs) -> list[Step]:
 
 
 def _gradients(spec: BlockSpec, rows: str, needs: Needs) -> str:
+    """Return the Python expression for the list of gradients that a backward program returns."""
     names = [name for name, is_needed in [(rows, needs.rows), ("d_weights", needs.routing)] if is_needed]
     return f"[{', '.join([*names, *map(spec.gradient_of, needs.operands)])}]"
 

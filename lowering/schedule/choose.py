@@ -1,4 +1,4 @@
-"""Choose kernels and tiles for a spec, a card and a bucket of token counts."""
+"""Chooses kernels and tiles for a block's spec, a GPU and a range of token counts (a bucket)."""
 
 from __future__ import annotations
 
@@ -16,20 +16,26 @@ from moe_compiler.lowering.schedule.target import Target
 from moe_compiler.lowering.schedule.tiles import Strip, Tile
 
 MAX_PAIRS = 2**19  # (token, expert) pairs in one pass; more tokens are taken in chunks, which bounds scratch memory
-MAX_SCRATCH = 2**31  # bytes in one pass, unless that would leave an expert under MIN_CHUNK_ROWS
+MAX_SCRATCH = 2**31  # scratch bytes in one pass, unless an expert would then get under MIN_CHUNK_ROWS tokens
 MIN_CHUNK_ROWS = 1024
-MAX_UNCHUNKED_PAIRS = 2**24  # in training, and in `permute`
+MAX_UNCHUNKED_PAIRS = 2**24  # the limit for calls that cannot be chunked: training, and `permute`
 SCAN_PAIRS = 2048  # up to here one launch sorts the pairs; above, a counting sort in two launches does
 SORT_CHUNK = 1024  # pairs for each program of that sort
 COMBINE_COLUMNS = 1024  # of one token, for each program of `Spread` and `Combine`
-HOST_BOUND_ROWS = 96  # up to here, a training step would wait for the host to describe its rows to TMA
+# Up to this many routed tokens for each expert, a training step would wait for the host to build TMA descriptors of its
+# activations.
+HOST_BOUND_ROWS = 96
 MAX_ROW_IN_8_BITS = 2**15  # features that one program quantises with one scale
-DENSE_ROWS = tiles.MANY_ROWS  # above it, converting the weights once beats converting them in every tile
+# With more routed tokens for each expert, converting the weights once beats converting them in every tile.
+DENSE_ROWS = tiles.MANY_ROWS
 
 
 @dataclass(frozen=True)
 class Decode:
-    """Two launches and no sort: each (token, expert) pair reads its expert's weights by itself."""
+    """The schedule for a few tokens, which uses two matrix-vector kernels and no sort.
+
+    Each (token, expert) pair reads its expert's weights by itself.
+    """
 
     max_tokens: int
     up: Strip
@@ -43,7 +49,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class Grouped:
-    """Sort the pairs by expert, run two grouped matmuls, and sum each token's rows."""
+    """The schedule that sorts (token, expert) pairs by expert, runs two grouped matmuls, and combines the results."""
 
     max_tokens: int
     sort_chunk: int  # pairs for each program of the counting sort; 0 scans instead
@@ -53,7 +59,7 @@ class Grouped:
     tf32: bool
     dependent_launch: bool
     aligned: bool
-    densifies: bool = False  # the matmuls read a temporary copy of the weights: see `densified`
+    densifies: bool = False  # the matmuls read a temporary dequantised or cast copy of the weights: see `densified`
     in_8_bits: bool = False  # the tokens and the activations are quantised too
     native_fp8: bool = False
     inline_ptx: bool = False
@@ -61,7 +67,10 @@ class Grouped:
 
 @dataclass(frozen=True)
 class Training:
-    """All tiles but the last have the same rows, since they share one list of tiles."""
+    """The schedule of a training step: the forward's, and the tiles of the backward's matmuls.
+
+    All tiles but `weight_gradient` have the same number of rows, since their kernels share one list of row tiles.
+    """
 
     forward: Grouped
     inner_gradient: Tile
@@ -73,9 +82,13 @@ Schedule = Decode | Grouped
 
 
 def token_buckets(spec: BlockSpec) -> list[int]:
-    """The largest token count of each bucket. The last is also the size of a chunk."""
+    """Return the largest token count of each bucket, which is a range of token counts that share their kernels.
+
+    The last count is also the size of the chunks that a larger call is split into.
+    """
     buckets = _buckets(spec, (spec.inner + spec.out_features) * spec.dtype.itemsize)
-    if spec.format and spec.format.storage.is_packed:  # so few bytes that the tensor cores' idle rows cost time
+    # Packed weights load so quickly that a tile's unused rows cost time, so very few tokens get a bucket of their own.
+    if spec.format and spec.format.storage.is_packed:
         few = tiles.FEW_ROWS * spec.experts * spec.sparsity // spec.top_k
         return sorted({*buckets, min(max(few, buckets[0]), buckets[-1])})
     return buckets
@@ -93,7 +106,10 @@ def _buckets(spec: Routing, pair_bytes: int) -> list[int]:
 def choose_forward(
     spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True, tf32: bool = False
 ) -> Schedule:
-    """Choose the form and the tiles for inference. `aligned`: every weight tensor starts on a 16-byte boundary."""
+    """Choose the schedule for inference on `tokens` tokens: `Decode` or `Grouped`, with its tiles.
+
+    `aligned` says that every weight tensor starts on a 16-byte boundary.
+    """
     buckets = token_buckets(spec)
     max_tokens = next((limit for limit in buckets if tokens <= limit), buckets[-1])
     if max_tokens > buckets[0] or any(spec.terms):
@@ -112,7 +128,7 @@ def choose_forward(
 
 
 def unchunked_bucket(spec: Routing, tokens: int, pair_bytes: int = 1) -> int:
-    """The largest token count of the bucket, for a call that cannot be cut into chunks."""
+    """Return the largest token count of the bucket that holds `tokens`, for a call that cannot be cut into chunks."""
     check_unchunked(tokens * spec.top_k)
     return next(
         limit for limit in [*_buckets(spec, pair_bytes)[1:-1], MAX_UNCHUNKED_PAIRS // spec.top_k] if tokens <= limit
@@ -120,6 +136,7 @@ def unchunked_bucket(spec: Routing, tokens: int, pair_bytes: int = 1) -> int:
 
 
 def check_unchunked(pairs: int) -> None:
+    """Raise `ValueError` if a call that cannot be cut into chunks has too many (token, expert) pairs."""
     if pairs > MAX_UNCHUNKED_PAIRS:
         raise ValueError(f"expected at most {MAX_UNCHUNKED_PAIRS:,} (token, expert) pairs in one call, got {pairs:,}")
 
@@ -127,6 +144,7 @@ def check_unchunked(pairs: int) -> None:
 def choose_training(
     spec: BlockSpec, target: Target, tokens: int, *, aligned: bool = True, tf32: bool = False
 ) -> Training:
+    """Choose the tiles of the forward and the backward for a training step on `tokens` tokens."""
     max_tokens = unchunked_bucket(spec, tokens, (spec.inner + spec.out_features) * spec.dtype.itemsize)
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), spec.rows_per_expert(max_tokens)
     read = as_read(spec, forward.densifies, forward.in_8_bits)
@@ -146,7 +164,10 @@ def choose_training(
 
 
 def repays_kept_copies(spec: BlockSpec, tokens: int) -> bool:
-    """Should a step convert its weights once, and keep them for the backward? A list would take too many launches."""
+    """Tell whether a training step should cast its weights once, and keep the copies for the backward.
+
+    Only stacked weights qualify, since a tensor for each expert would take too many launches.
+    """
     operands = [spec.operands[each.weight.operand] for each in spec.projections]
     are_stacks_to_convert = all(each.dtype != spec.dtype and not each.per_expert for each in operands)
     return are_stacks_to_convert and not (spec.format or any(spec.terms)) and spec.rows_per_expert(tokens) > DENSE_ROWS
@@ -155,6 +176,7 @@ def repays_kept_copies(spec: BlockSpec, tokens: int) -> bool:
 def grouped(
     spec: BlockSpec, target: Target, max_tokens: int, aligned: bool, tf32: bool, trains: bool = False
 ) -> Grouped:
+    """Choose the `Grouped` schedule for up to `max_tokens` tokens: its tiles, and how it converts the weights."""
     rows, form = spec.rows_per_expert(max_tokens), spec.format
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in through_copies(spec).projections)
@@ -179,13 +201,17 @@ def grouped(
 
 
 def _most_rows_without_a_copy(spec: BlockSpec, target: Target) -> float:
-    """For each expert. Hopper widens most formats so quickly in each tile that `densify` never pays."""
+    """Return the most routed tokens for each expert at which weights are converted in each tile, not into a copy.
+
+    Hopper dequantises most formats so quickly in each tile that a copy never pays.
+    """
     if not (spec.format and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2):
         return DENSE_ROWS
     return tiles.LONG_ROWS if spec.format.scales_in_fp32 else math.inf
 
 
 def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned: bool) -> bool:
+    """Tell whether quantising the activations to 8 bits is allowed, possible and faster, for this GPU and load."""
     if not (spec.format and spec.format.quantizes_tokens and spec.dtype.itemsize == 2):
         return False
     if not spec.format.storage.is_packed:
@@ -197,18 +223,22 @@ def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned
 
 
 def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32: bool) -> Settings:
-    """The settings of a program with grouped matmuls. Dependent launch would slow its long persistent kernels."""
+    """Return the settings for a program with grouped matmuls.
+
+    Dependent launch is off when experts get many tokens, since it would slow the long persistent kernels.
+    """
     overlaps = target.dependent_launch and spec.rows_per_expert(max_tokens) <= DENSE_ROWS
     tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
     return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia)
 
 
 def sort_chunk(routing: Routing, max_tokens: int) -> int:
+    """Return the (token, expert) pairs for each program of the counting sort, or 0 if one scanning launch will do."""
     return 0 if max_tokens * routing.slots <= SCAN_PAIRS else SORT_CHUNK
 
 
 def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
-    """The spec of what the matmuls themselves read."""
+    """Return a block's spec as its matmuls see it: over any converted copies of the weights, and in 8 bits or not."""
     if densifies:
         return densified(spec)
     return replace(through_copies(spec), format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))

@@ -1,4 +1,4 @@
-"""The schedules that a search may try, and which of them the generator can print."""
+"""Lists the schedules that the tuner may try, and checks which of them the code generator can print."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _powers(least: int, most: int) -> tuple[int, ...]:
 
 
 def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
-    """For each field of a tile, the values that it may take; the likeliest gains first."""
+    """Return the values that each field of a tile may take. The fields likeliest to gain speed come first."""
     if isinstance(schedule, Decode):
         sizes = {"columns": _powers(1, 128), "depth": _powers(1, 16384), "warps": _powers(1, 16)}
         return sizes | {"by_pair": (False, True)}
@@ -43,7 +43,10 @@ def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
 
 
 def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
-    """Can this schedule be printed and run? One from a file becomes code, so each value must be a known choice."""
+    """Tell whether a schedule can be printed and run, for a block's spec and a GPU.
+
+    A schedule that is read from a file becomes code, so each of its values must be a known choice.
+    """
     choices = _choices(schedule, target)
     for tile in (schedule.up, schedule.down):
         for name, value in ((field.name, getattr(tile, field.name)) for field in fields(tile)):
@@ -74,7 +77,10 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
 
 
 def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:
-    """For a swapped tile. Only Hopper's has its own way to wait for a matmul, and PTX for 8-bit formats."""
+    """Tell whether there is a main loop for a tile with A and B swapped, which dequantises weights in registers.
+
+    Only Hopper's loop can load ahead of its wait for a matmul, and only Hopper's has PTX for the 8-bit formats.
+    """
     if not spec.format or tile.halves or tile.programs:
         return False
     storage, is_hopper = spec.format.storage, target.tensor_cores == "wgmma"
@@ -83,7 +89,7 @@ def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> b
 
 
 def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:
-    """For a tile whose rows are the left factor."""
+    """Tell whether there is a main loop for an unswapped tile, whose routed tokens are the left operand."""
     in_8_bits = spec.format is not None and spec.format.quantizes_tokens
     if tile.ahead or tile.rows > 128 or (spec.format and spec.format.storage.is_packed):
         return False
@@ -99,7 +105,7 @@ def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -
 
 
 def neighbours(spec: BlockSpec, target: Target, schedule: Schedule) -> Iterator[Schedule]:
-    """The legal schedules that are one step away in one field."""
+    """Yield the legal schedules that differ from the given one by one step in one field of its tiles."""
     for name, values in _choices(schedule, target).items():
         for sides in [("up", "down")] if name == "rows" else [("up",), ("down",)]:
             index = values.index(getattr(getattr(schedule, sides[0]), name))

@@ -1,7 +1,8 @@
-"""The steps that LoRA adds to a layer.
+"""Builds the steps that LoRA adds to a layer.
 
-Each direction narrows its rows to the rank, into `narrowed`, and the layer's own matmul widens them in its accumulator.
-The wide factor's gradient needs the forward's `narrowed`. An eager step keeps it; a compiled one narrows again.
+The forward multiplies its input by lora_A, into `narrowed`, and the layer's own matmul adds `narrowed` times lora_B to
+its accumulator. The backward does the same with the factors transposed. lora_B's gradient needs the forward's
+`narrowed`: an eager training step keeps it, and a compiled one computes it again.
 """
 
 from __future__ import annotations
@@ -20,23 +21,30 @@ from moe_compiler.lowering.schedule.steps import Factor, Narrow, WeightGradient
 
 @dataclass(frozen=True)
 class LowRankSteps:
-    """There are none for a layer without LoRA."""
+    """Builds the LoRA steps of one layer's forward and backward. For a layer without LoRA, each list is empty."""
 
     spec: BlockSpec
     matmul: Matmul
     schedule: Grouped
 
     def is_trained(self, needs: Needs) -> bool:
+        """Tell whether the layer's lora_A or lora_B needs a gradient."""
         return any(view.operand in needs.operands for view in self.matmul.factors)
 
     def forward(self, inputs: Factor) -> list[Step]:
+        """Return the steps that multiply the layer's inputs by lora_A, into `narrowed`."""
         return self._narrow(self.matmul, inputs)
 
     def backward(self, d_outputs: Factor) -> list[Step]:
+        """Return the steps that multiply the gradient of the layer's outputs by lora_B, into `narrowed`."""
         return self._narrow(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
 
     def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, is_kept: bool) -> list[Step]:
-        """These follow `backward`, whose result the first of them reads. `is_kept`: the tensor `kept` is given."""
+        """Return the steps that compute the gradients of lora_A and lora_B.
+
+        They must follow the steps of `backward`, whose result lora_A's gradient reads. `is_kept` says that the
+        forward's product with lora_A is passed in as `kept`, and need not be computed again.
+        """
         if not (factors := self.matmul.low_rank):
             return []
         spec, narrowed, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
@@ -53,7 +61,8 @@ class LowRankSteps:
             return steps
         if not is_kept:
             return [*steps, *self.forward(inputs), gradient(factors.wide, on_input, d_outputs, narrowed)]
-        # The backward's `h` has the routing weight and the block's scale in it, and the forward's had not.
+        # `kept` came from the forward's `h`, which unlike the backward's lacks the routing weight and the block's
+        # scale.
         on_output = not self.matmul.is_first and spec.weight_at == "output"
         wide = gradient(factors.wide, on_input or on_output, d_outputs, replace(narrowed, name="kept"))
         return [*steps, wide if self.matmul.is_first else replace(wide, scale=spec.scale)]
@@ -64,6 +73,6 @@ class LowRankSteps:
         spec, matmul = replace(self.spec, format=None), narrowing(matmul)
         tile = tiles.narrowing_tile(spec, self.schedule.up.rows, matmul)
         if factors.masks_inputs and not self.schedule.inline_ptx:
-            tile = replace(tile, stages=1)  # for AMD's cards, Triton 3.6 cannot fetch ahead what two matmuls read
+            tile = replace(tile, stages=1)  # for AMD's GPUs, Triton 3.6 cannot prefetch what two matmuls read
         narrow = Narrow(spec, matmul, tile, "plain", rows, factors)
         return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), narrow]

@@ -1,4 +1,4 @@
-"""A program: all that one generated file does, as steps in order. The steps that launch kernels are in `steps`."""
+"""Defines a `Program`, which lists in order all that one generated file does. Kernel steps are in `steps.py`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from moe_compiler.lowering.ir.block import BlockSpec
 
 
 class Settings(NamedTuple):
-    """What holds for every kernel of a program."""
+    """The options that apply to every kernel of a program."""
 
     max_tokens: int = 0
     dependent_launch: bool = False  # a kernel may start while the one before it drains
@@ -31,7 +31,7 @@ class Count(NamedTuple):
 
 
 class RowTiles(NamedTuple):
-    """An extent of a grid: `times` the most tiles of `rows` rows that any routing can give the experts."""
+    """An extent of a grid: `times` the largest number of row tiles, each `rows` high, that any routing can need."""
 
     rows: int
     experts: int
@@ -39,6 +39,8 @@ class RowTiles(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """The name, grid and compile options of one Triton kernel launch."""
+
     kernel: str
     grid: tuple[int | Count | RowTiles, ...]
     warps: int = 4
@@ -48,27 +50,33 @@ class Launch(NamedTuple):
 
 
 class Step:
-    """One thing that a file's `run` does. Steps pass tensors to each other by name."""
+    """One action of a generated file's `run` function. Steps pass tensors to each other by name."""
 
 
 class KernelStep(Step, ABC):
+    """A step that launches a kernel."""
+
     @property
     @abstractmethod
     def launch(self) -> Launch: ...
 
     @property
     def launches(self) -> tuple[Launch, ...]:
+        """All of the step's launches, in order. Most steps have only one."""
         return (self.launch,)
 
     @property
     def overlaps_previous(self) -> bool:
-        """May it run beside the steps before it, back to the sort? It must touch none of their tensors but `x`."""
+        """Whether the kernel may run concurrently with the steps before it, back to the sort.
+
+        It must then touch none of their tensors but `x`.
+        """
         return False
 
 
 @dataclass(frozen=True)
 class Let(Step):
-    """Give a name to a Python expression."""
+    """A step that assigns a Python expression to a name."""
 
     name: str
     value: str
@@ -76,7 +84,7 @@ class Let(Step):
 
 @dataclass(frozen=True)
 class Allocate(Step):
-    """Make an empty tensor on the device of `like`, and by default of its dtype."""
+    """A step that makes an empty tensor on the device of the tensor `like`, and by default of its dtype."""
 
     name: str
     like: str
@@ -88,12 +96,16 @@ class Allocate(Step):
 
 @dataclass(frozen=True)
 class Free(Step):
+    """A step that releases the named tensors, so that their memory can be reused."""
+
     names: tuple[str, ...]
     why: str = ""
 
 
 @dataclass(frozen=True)
 class Program:
+    """Describes one generated file: the parameters, steps and result of its `run` function."""
+
     doc: str
     parameters: tuple[str, ...]
     steps: tuple[Step, ...]
@@ -107,7 +119,7 @@ class Program:
 
 
 class Needs(NamedTuple):
-    """The gradients that the backward of one layer is asked for."""
+    """Says which gradients the backward of one layer must compute: its input's, the routing weights', its operands'."""
 
     rows: bool
     routing: bool

@@ -1,4 +1,4 @@
-"""The programs of one or two steps: the ops that users compose themselves, and a router."""
+"""Builds the short programs: those of the ops that users compose themselves, of a transpose, and of a router."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from moe_compiler.lowering.schedule.target import Target
 
 
 def sort_program(target: Target, routing: Routing, max_tokens: int, multiple: int) -> Program:
+    """Build the program that sorts (token, expert) pairs by expert. Each expert starts at a multiple of `multiple`."""
     tile_rows = min(tiles.tile_rows(routing.rows_per_expert(max_tokens)), 64)
     sort = kernel.Sort(routing, tile_rows, max_tokens, choose.sort_chunk(routing, max_tokens), multiple)
     doc, steps = f"Sort pairs among {routing.experts} experts, into `order`.", (Let("pairs", "ids.numel()"), sort)
@@ -24,6 +25,7 @@ def sort_program(target: Target, routing: Routing, max_tokens: int, multiple: in
 
 
 def spread_program(target: Target, top_k: int, width: int, weighted: bool, clears: bool) -> Program:
+    """Build the program that copies each token to its sorted rows. With `clears`, it zeroes the unused rows."""
     routing, parameters = Routing(1, Size(top_k, "top_k")), ["x", "position", "y", *(["weights"] if weighted else [])]
     spread = kernel.Spread(routing, Size(width, "width"), choose.COMBINE_COLUMNS, weighted)
     steps = [Let("tokens, pairs", "x.shape[0], y.shape[0]"), spread]
@@ -34,6 +36,7 @@ def spread_program(target: Target, top_k: int, width: int, weighted: bool, clear
 
 
 def combine_program(target: Target, top_k: int, width: int, weighted: bool) -> Program:
+    """Build the program that sums each token's sorted rows, times their routing weights if `weighted`."""
     combine = kernel.Combine(Routing(1, Size(top_k, "top_k")), Size(width, "width"), choose.COMBINE_COLUMNS, weighted)
     steps = [Let("tokens, pairs", "out.shape[0], y.shape[0]"), combine]
     parameters = ["y", "position", "out", *(["weights"] if weighted else [])]
@@ -41,6 +44,7 @@ def combine_program(target: Target, top_k: int, width: int, weighted: bool) -> P
 
 
 def row_dots_program(target: Target, top_k: int, width: int) -> Program:
+    """Build the program that computes the routing weights' gradient: each token's dot products with its rows."""
     steps = [
         Let("pairs", "weights.numel()"),
         D_WEIGHTS,
@@ -51,12 +55,14 @@ def row_dots_program(target: Target, top_k: int, width: int) -> Program:
 
 
 def transpose_program(target: Target, rows: int, columns: int) -> Program:
+    """Build the program that writes the transpose of a `rows` by `columns` matrix."""
     step = kernel.Transpose(Size(rows, "rows"), Size(columns, "columns"))
     doc = f"Write the {rows} by {columns} entries at `matrix` to `out`, column after column."
     return Program(doc, ("matrix", "out"), (step,), Settings(dependent_launch=target.dependent_launch))
 
 
 def grouped_gemm_program(target: Target, weight: Operand, max_rows: int, aligned: bool, tf32: bool) -> Program:
+    """Build the program that multiplies rows that are sorted by expert, each by its expert's matrix."""
     experts, matmul = _one_layer(weight)
     wanted = tiles.forward_tile(matmul, target, experts.rows_per_expert(max_rows))
     tile = tiles.fitted(experts, matmul, wanted, target, aligned)
@@ -74,6 +80,7 @@ def grouped_gemm_program(target: Target, weight: Operand, max_rows: int, aligned
 
 
 def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32: bool) -> Program:
+    """Build the program that computes the gradient of a grouped matmul's weights."""
     experts, matmul = _one_layer(gradient)
     rows, view = experts.rows_per_expert(max_rows), matmul.panels[0].view
     factors = kernel.Factor("d_y", matmul.width), kernel.Factor("h", matmul.depth)
@@ -91,6 +98,7 @@ def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32
 
 
 def router_program(target: Target, router: RouterGraph) -> Program:
+    """Build the program that runs a router's graph, or its backward, as one kernel."""
     step, settings = kernel.Route(router), Settings(dependent_launch=target.dependent_launch)
     doc = "Route each token, from its logits to its choice of experts. All tensors are contiguous."
     leading = [f"input0.shape[{axis}]" for axis in range(router.token_axes)]
@@ -101,13 +109,13 @@ def router_program(target: Target, router: RouterGraph) -> Program:
 
 
 def _by_token(target: Target, top_k: int, doc: str, inputs: list[str], steps: list[Step], result: str = "") -> Program:
-    """A program whose kernels are the same at any token count, and so take the largest."""
+    """Build a program whose kernels are the same at any token count, and so are set up for the largest count."""
     settings = Settings(choose.MAX_UNCHUNKED_PAIRS // top_k, target.dependent_launch)
     return Program(doc, tuple(inputs), tuple(steps), settings, result)
 
 
 def _one_layer(weight: Operand) -> tuple[Experts, Matmul]:
-    """Experts that are one `[experts, outputs, inputs]` tensor, and the matmul by it."""
+    """Describe one `[experts, outputs, inputs]` tensor as `Experts`, and return that with the matmul by it."""
     (count, outputs, inputs), projections = weight.shape, (("down", Projection(View(0, 0, *weight.strides))),)
     experts = Experts(Size(count, "experts"), 1, dtype=weight.dtype, operands=(weight,), names=("matrices",))
     return experts, Matmul(

@@ -1,4 +1,4 @@
-"""The steps that launch kernels. Each holds its final tile and loop, and works out its own launch."""
+"""Defines the program steps that launch kernels. Each holds its final tile and loop, and works out its own launch."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
 from moe_compiler.lowering.schedule.program import Count, KernelStep, Launch, RowTiles
 from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Loop, Strip, Tile
 
-_GRADIENT_PROGRAMS = 2048  # enough that the last wave, and an overloaded expert, cost little
-_WIDEST_WARP = 64  # threads, on AMD's cards
+_GRADIENT_PROGRAMS = 2048  # enough programs that the last wave, and an overloaded expert, cost little
+_WIDEST_WARP = 64  # threads, on AMD's GPUs
 
 
 @dataclass(frozen=True)
 class ListTiles(KernelStep):
-    """List the row tiles of rows that are sorted already, from `offsets` into `starts` and `tiles`."""
+    """Fills `starts` and `tiles` from the experts' `offsets`, for rows that are already sorted by expert."""
 
     routing: Routing
     tile_rows: int
@@ -38,7 +38,7 @@ class ListTiles(KernelStep):
 
 @dataclass(frozen=True)
 class Sort(ListTiles):
-    """Sort the pairs in `ids` by expert, into the tensors of `SortedPairs`."""
+    """Sorts the (token, expert) pairs in `ids` by expert, into the tensors of `SortedPairs`."""
 
     max_tokens: int
     chunk: int  # pairs for each program of a counting sort; with 0, each program scans all pairs for one expert
@@ -46,6 +46,7 @@ class Sort(ListTiles):
 
     @property
     def scanned(self) -> int:
+        """The size of the block of (token, expert) pairs that each program scans, if there is no counting sort."""
         return max(power_of_two(self.max_tokens * self.routing.slots), 256)
 
     @property
@@ -61,12 +62,14 @@ class Sort(ListTiles):
 
 @dataclass(frozen=True)
 class Matvec(KernelStep):
-    """A matrix-vector product for each pair, which reads its expert's weights by itself."""
+    """Computes a matrix-vector product for each (token, expert) pair, which reads its expert's weights by itself."""
 
     spec: BlockSpec
     matmul: Matmul
     strip: Strip
-    columns_first: bool = False  # in its blocks. They belong on the axis that threads are spread along last
+    # The columns are the first axis of the kernel's blocks. They belong on the axis that Triton spreads threads along
+    # last.
+    columns_first: bool = False
 
     @property
     def by_pair(self) -> bool:
@@ -79,20 +82,20 @@ class Matvec(KernelStep):
 
 
 class UpMatvec(Matvec):
-    """From `x` to the activations `h`."""
+    """Computes the activations `h` from the tokens `x`, by a matrix-vector product for each (token, expert) pair."""
 
 
 class DownMatvec(Matvec):
-    """From `h` to `out`, summing each token's experts."""
+    """Computes `out` from the activations `h` by matrix-vector products, summing over each token's experts."""
 
 
 class PairMatvec(Matvec):
-    """From `h` to `y`, which has a weighted fp32 row for each pair."""
+    """Multiplies the activations `h` by the down matrix into `y`, a weighted fp32 row for each (token, expert) pair."""
 
 
 @dataclass(frozen=True)
 class SumPairs(KernelStep):
-    """Sum each token's rows of that `y` into `out`."""
+    """Sums each token's rows of `y`, which `PairMatvec` wrote, into `out`."""
 
     spec: BlockSpec
     columns: int = 256
@@ -104,7 +107,7 @@ class SumPairs(KernelStep):
 
 @dataclass(frozen=True)
 class GroupedMatmul(KernelStep):
-    """Multiply each expert's sorted rows by its weights, a tile at a time."""
+    """Multiplies each expert's routed tokens, in sorted order, by its weights, a tile at a time."""
 
     spec: Experts
     matmul: Matmul
@@ -135,19 +138,22 @@ class GroupedMatmul(KernelStep):
 
 @dataclass(frozen=True)
 class Up(GroupedMatmul):
-    """From the tokens to the activations `h`. With TMA it reads them from `y`, where `Spread` has put them."""
+    """Computes the activations `h` from the tokens, by the first grouped matmul.
+
+    With TMA, it reads the tokens from `y`, where `Spread` has put them in sorted order.
+    """
 
     spec: BlockSpec
     keeps_pre: bool = False  # also store the pre-activations
 
 
 class Down(GroupedMatmul):
-    """From `h` to `y`."""
+    """Multiplies the activations `h` by each expert's down matrix, into `y`."""
 
 
 @dataclass(frozen=True)
 class Narrow(GroupedMatmul):
-    """LoRA's first product, from `rows` to `narrowed`, with each term's dropout and scale."""
+    """Multiplies `rows` by lora_A into `narrowed`, with each adapter's dropout and scale."""
 
     rows: Factor
     factors: LowRank
@@ -155,29 +161,32 @@ class Narrow(GroupedMatmul):
 
 @dataclass(frozen=True)
 class InnerGradient(GroupedMatmul):
-    """From `d_out` back through the second matrix and the activation."""
+    """Propagates `d_out` back through the down matrix and the activation, to the pre-activations' gradient `d_pre`."""
 
     spec: BlockSpec
-    rows_at_once: int  # that go through the activation
+    rows_at_once: int  # the rows that the epilogue takes through the activation at a time
     stores_d_pre: bool
     stores_h: bool
-    partials: int  # sums for each row that `RoutingGradient` completes, or 0
+    partials: int  # the partial sums for each row that `RoutingGradient` completes, or 0
 
     @property
     def aliases_d_pre(self) -> bool:
-        """May `d_h` wait in `d_pre`? Each entry must be read by one thread, and give way to a value made from it."""
+        """Whether the intermediate `d_h` can use `d_pre`'s buffer.
+
+        That is safe only if one thread reads each element, and then overwrites it with a value computed from it.
+        """
         has_no_spare_threads = self.rows_at_once * self.tile.columns >= _WIDEST_WARP * self.tile.warps
         is_interleaved = segments(up_matmul(self.spec))[0].pairing == "interleaved"
         return self.stores_d_pre and has_no_spare_threads and not is_interleaved
 
 
 class TokenGradient(GroupedMatmul):
-    """From `d_pre` back through the first matrices, to `y`."""
+    """Propagates `d_pre` back through the gate and up matrices into `y`, a row for each (token, expert) pair."""
 
 
 @dataclass(frozen=True)
 class Densify(KernelStep):
-    """Convert the weights of `stored` to the tokens' dtype, into the operands of `dense`."""
+    """Dequantises or casts the weights of the matmul `stored` to the tokens' dtype, into the operands of `dense`."""
 
     spec: BlockSpec
     stored: Matmul
@@ -193,7 +202,7 @@ class Densify(KernelStep):
 
 @dataclass(frozen=True)
 class QuantizeTokens(KernelStep):
-    """From `x` to `x8` and `x8_scales`."""
+    """Quantises the tokens `x` to 8 bits, into `x8` and `x8_scales`, with a scale for each group of features."""
 
     spec: BlockSpec
     groups: int = 32  # for each program
@@ -206,7 +215,7 @@ class QuantizeTokens(KernelStep):
 
 @dataclass(frozen=True)
 class QuantizeRows(KernelStep):
-    """From a matmul's rows to `{tensor}8` and `{tensor}8_scales`, with one scale for each row."""
+    """Quantises a matmul's input to fp8, into `{tensor}8` and `{tensor}8_scales`, with one scale for each row."""
 
     spec: BlockSpec
     matmul: Matmul
@@ -229,7 +238,7 @@ class QuantizeRows(KernelStep):
 
     @property
     def rows(self) -> int:
-        """For each program."""
+        """The number of rows that each program quantises."""
         return max(4096 // self.columns, 1)
 
     @property
@@ -239,7 +248,11 @@ class QuantizeRows(KernelStep):
 
 @dataclass(frozen=True)
 class ScaleRanges(KernelStep):
-    """Into `{matmul.name}_ranges`: each output's largest exponent, and above its 8 bits, its last band."""
+    """Finds how far the exponents of each output feature's scales spread, for MXFP4 with fp8 activations.
+
+    Each entry of `{matmul.name}_ranges` has the largest exponent in its low 8 bits. The bits above hold the index of
+    the band of exponents, counted down from the largest, in which the least one lies.
+    """
 
     spec: BlockSpec
     matmul: Matmul
@@ -255,7 +268,7 @@ class ScaleRanges(KernelStep):
 
 @dataclass(frozen=True)
 class Transpose(KernelStep):
-    """From `matrix`, of `rows` by `columns`, to `out`, of `columns` by `rows`."""
+    """Transposes `matrix`, of `rows` by `columns`, into `out`."""
 
     rows: int
     columns: int
@@ -268,7 +281,7 @@ class Transpose(KernelStep):
 
 @dataclass(frozen=True)
 class ByToken(KernelStep):
-    """A kernel whose programs each take some columns of one token, and of all its sorted rows."""
+    """A kernel whose programs each take some columns of one token, and the same columns of all its sorted rows."""
 
     routing: Routing
     width: int
@@ -287,7 +300,7 @@ class ByToken(KernelStep):
 
 @dataclass(frozen=True)
 class Combine(ByToken):
-    """Sum each token's rows of `y` into `out`."""
+    """Sums each token's sorted rows of `y` into `out`, times their routing weights if `weighted`."""
 
     scale: float = 1.0
     kernel = "combine"
@@ -295,7 +308,7 @@ class Combine(ByToken):
 
 @dataclass(frozen=True)
 class Spread(ByToken):
-    """Copy each token of `tensor` to its rows of `y`."""
+    """Copies each token of `tensor` to its sorted rows of `y`, one for each expert that it chose."""
 
     tensor: str = "x"
     kernel = "spread"
@@ -303,7 +316,7 @@ class Spread(ByToken):
 
 @dataclass(frozen=True)
 class Clear(KernelStep):
-    """Zero the rows of `y` that belong to no pair. `table` is the tensor that tells which."""
+    """Zeroes the rows of `y` that belong to no (token, expert) pair. `table` names the tensor that tells which."""
 
     routing: Routing
     width: int
@@ -317,18 +330,18 @@ class Clear(KernelStep):
 
 @dataclass(frozen=True)
 class RoutingGradient(KernelStep):
-    """Compute `d_weights`, the routing weights' gradient, as the sum of whichever of these terms are set."""
+    """Computes `d_weights`, the routing weights' gradient, as the sum of the terms that its fields turn on."""
 
     routing: Routing
     width: int
-    partials: int = 0  # so many sums in each sorted row of `partials`
+    partials: int = 0  # the sum of this many partial sums, in the pair's sorted row of `partials`
     dots_rows: bool = False  # the token's row of `x` times the pair's row of `y`
     bias_of: BlockSpec | None = None  # the token's row of `d_out` times the expert's last bias in this block
     scale: float = 1.0
 
     @property
     def pairs(self) -> int:
-        """For each program."""
+        """The number of (token, expert) pairs that each program takes."""
         return 16 if self.dots_rows or self.bias_of else 128
 
     @property
@@ -338,7 +351,10 @@ class RoutingGradient(KernelStep):
 
 @dataclass(frozen=True)
 class Factor:
-    """The rows that a gradient sums over: a tensor with a row for each sorted pair, or else for each token."""
+    """One operand of a weight gradient's matmul or of a LoRA product, as a named tensor of rows.
+
+    The tensor has a sorted row for each (token, expert) pair or, if `is_gathered`, a row for each token.
+    """
 
     name: str
     width: int
@@ -350,7 +366,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class WeightGradient(KernelStep):
-    """For each expert, `left.T @ right` over its rows, stored at `view` in the operand's gradient."""
+    """Computes `left.T @ right` over each expert's routed tokens, and stores it at `view` in the operand's gradient."""
 
     spec: Experts
     name: str
@@ -358,15 +374,19 @@ class WeightGradient(KernelStep):
     weighted: bool  # by the routing weights
     left: Factor
     right: Factor
-    tile: Tile  # its rows and columns are the gradient's, and its depth runs over the expert's rows
-    dropout: LowRank | None = None  # whose masks `left` takes, where `right` has its ranks
+    tile: Tile  # its rows and columns are the gradient's, and its K runs over the expert's routed tokens
+    # For lora_A's gradient: the adapters whose dropout masks apply to `left`, each for its own ranks in `right`.
+    dropout: LowRank | None = None
     scale: float = 1.0
 
     @classmethod
     def fitted(
         cls, spec: Experts, name: str, view: View, weighted: bool, outputs: Factor, inputs: Factor, tile: Tile
     ) -> WeightGradient:
-        """Order the factors, and cut `tile` down to what the sizes and the layout allow."""
+        """Build the step for one matrix's gradient, with `tile` cut down to what the sizes and the layout allow.
+
+        `outputs` is the gradient of the layer's outputs. It is the left operand, unless `inputs` must be gathered.
+        """
 
         def factor(rows: Factor, stride: int) -> Factor:
             tma = tile.tma_rows and not rows.is_gathered and rows.width * spec.dtype.itemsize % TMA_ALIGNMENT == 0
@@ -377,7 +397,8 @@ class WeightGradient(KernelStep):
             left, right = right, left
         rows = min(tile.rows, max(16, power_of_two(left.width)))
         columns = min(tile.columns, max(16, power_of_two(right.width)))
-        if (rows, columns) == (64, 256):  # its warps trade the pieces through shared memory, which leaves no more room
+        # Its warps exchange the subtiles through shared memory, which leaves no more room.
+        if (rows, columns) == (64, 256):
             tile = replace(tile, tma_store=False, pieces=4)
         (unit, stride), expert_stride = sorted((view.in_stride, view.out_stride)), spec.gradient_stride(view)
         itemsize = spec.operands[view.operand].dtype.itemsize
@@ -389,7 +410,7 @@ class WeightGradient(KernelStep):
 
     @property
     def tiles(self) -> tuple[int, int]:
-        """Down and across one expert's matrix."""
+        """The numbers of tiles down and across one expert's matrix."""
         return ceil_div(self.left.width, self.tile.rows), ceil_div(self.right.width, self.tile.columns)
 
     @property
@@ -405,7 +426,7 @@ class WeightGradient(KernelStep):
 
 @dataclass(frozen=True)
 class BiasGradient(KernelStep):
-    """For each expert, the sum of `columns` of its rows, stored at `view` in the operand's gradient."""
+    """Sums `columns` of `outputs` over each expert's routed tokens, into the bias's gradient at `view`."""
 
     spec: Experts
     name: str
@@ -425,7 +446,10 @@ class BiasGradient(KernelStep):
 
 @dataclass(frozen=True)
 class Route(KernelStep):
-    """Run a router, with one warp for each token. It rounds as the model's own ops do, so it fuses none."""
+    """Runs a router, with one warp for each token.
+
+    Multiplies and adds are not fused, so that the kernel rounds as the model's own ops do.
+    """
 
     router: RouterGraph
 

@@ -1,18 +1,20 @@
-"""What a schedule needs to know about a card."""
+"""Describes the properties of a GPU that schedules depend on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
-# Where a matmul's factors lie. "mma", as on AMD's cards too: in registers. "wgmma", Hopper's: in shared memory, but the
-# left one may be in registers. "tcgen05", that of Blackwell's larger cards: in shared memory, and the sum in its own.
+# The kind of tensor core, which decides where a matmul's operands lie:
+# - "mma", which also stands for AMD's GPUs: in registers.
+# - "wgmma", on Hopper: in shared memory, but the left operand may be in registers.
+# - "tcgen05", on Blackwell's larger GPUs: in shared memory, with the accumulator in tensor memory.
 TensorCores = Literal["mma", "wgmma", "tcgen05"]
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """One card's data sheet, for the roofline in a dump. Dense rates, accumulating in fp32."""
+    """One GPU's peak rates from its data sheet, for the roofline in a dump. They are dense, accumulating in fp32."""
 
     gpu: str
     tflops_16_bit: float
@@ -22,6 +24,8 @@ class Peaks:
 
 @dataclass(frozen=True)
 class Target:
+    """A GPU architecture to generate kernels for, with its resources and features."""
+
     name: str
     shared_memory: int  # bytes that one program may use
     multiprocessors: int
@@ -43,7 +47,7 @@ class Target:
 
 
 def target_for(name: str, shared_memory: int, multiprocessors: int, peaks: Peaks | None = None) -> Target:
-    """With the features of the architecture that `name` is: NVIDIA's `sm_90`, or AMD's `gfx942`."""
+    """Build a `Target` with the features of the named architecture, such as NVIDIA's `sm_90` or AMD's `gfx942`."""
     if not name.startswith("sm_"):
         return Target(name, shared_memory, multiprocessors, tf32=False, fp8=name == "gfx950", peaks=peaks)
     capability = int(name.removeprefix("sm_"))
@@ -74,5 +78,6 @@ TARGETS = {
     ]
 }
 
-# The H100's kernels, less the inline assembly. Few multiprocessors, so that small tests loop in persistent kernels.
+# The target for Triton's interpreter gets the H100's kernels, less the inline assembly. It has few multiprocessors, so
+# that persistent kernels loop even in small tests.
 INTERPRETER = Target("interpreter", 232448, 3, "wgmma", tma=True, tf32=False, fp8=True)

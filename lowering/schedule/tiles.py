@@ -1,4 +1,4 @@
-"""The shape of one program's share of a matmul. No search: see docs/kernels.md."""
+"""Chooses the tile that each Triton program computes of a matmul, by rules and with no search. See docs/kernels.md."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from moe_compiler.lowering.schedule.target import Target
 
 TMA_ALIGNMENT = 16  # bytes
 LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
-FEW_ROWS = 2  # for each expert; up to here, nearly all of them have at most 8
-MANY_ROWS = 192  # for each expert; with more, it pays to convert weights once, and for programs to persist
-LONG_ROWS = 768  # for each expert; the last bucket starts here
-_STAYS_IN_L2 = 2**23  # weights of one expert
+FEW_ROWS = 2  # routed tokens for each expert, on average; up to here, nearly all experts get at most 8
+# Routed tokens for each expert; with more, it pays to convert weights once, and to use persistent programs.
+MANY_ROWS = 192
+LONG_ROWS = 768  # routed tokens for each expert; the last bucket starts here
+_STAYS_IN_L2 = 2**23  # the most weights in one expert's layer that are taken to stay in L2
 
 # The main loops of a grouped matmul. docs/kernels.md has a table of them.
 Loop = Literal[
@@ -30,35 +31,43 @@ Loop = Literal[
 
 @dataclass(frozen=True)
 class Tile:
-    """A program's share of a grouped matmul. `columns` counts output columns: a gated tile reads twice as many."""
+    """One Triton program's share of a grouped matmul, and the options of its loop.
+
+    `rows`, `columns` and `depth` are the block sizes along M, N and K. `columns` counts output columns, so a gated tile
+    reads twice as many columns of weights.
+    """
 
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
-    tail_rows: int = 0  # the shortest tile for what is left of an expert
-    programs: int = 0  # so many persistent programs loop over the tiles; 0 is a program for each tile
+    tail_rows: int = 0  # if set, the height of the shortest tile, for an expert's leftover rows
+    programs: int = 0  # the number of persistent programs that loop over the tiles; 0 is a program for each tile
     tma_weights: bool = False
-    tma_rows: bool = False  # the first matmul then reads a sorted copy of the tokens
+    tma_rows: bool = False  # TMA loads the left operand. The first matmul then reads a sorted copy of the tokens
     tma_store: bool = False
-    group: int = 8  # at most so many of an expert's row tiles run together, to share its weights in L2
-    pieces: int = 1  # the result is finished in so many runs of columns, which takes less shared memory
-    swapped: bool = False  # the weights are the left factor, which Hopper takes from registers, where they are unpacked
+    group: int = 8  # the most row tiles of an expert that run together, to share its weights in L2
+    pieces: int = 1  # the epilogue is split along N into this many subtiles, to save shared memory
+    # A and B are swapped: the weights are the left operand, which Hopper takes from the registers where they are
+    # unpacked.
+    swapped: bool = False
     ahead: bool = False  # if swapped, on Hopper: the next loads are issued while the last matmul still runs
-    halves: bool = False  # in 8 bits, the rows are multiplied in two turns, by half as many warps
-    sweep: int = 1  # a program reads short rows once, and keeps them for so many runs of `columns`
+    halves: bool = False  # in 8 bits, the tile's two halves along M are multiplied in turn, by half as many warps
+    sweep: int = 1  # for a short K: a program loads its rows once, and reuses them for this many column tiles
     registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
 
     @property
     def tails(self) -> list[int]:
-        """The heights of the shorter tiles, from the least up."""
-        return sorted({self.tail_rows, *[self.rows // 2] * (self.rows > 128)}) if self.tail_rows else []
+        """The heights of the shorter tiles that take an expert's leftover rows, in ascending order."""
+        if not self.tail_rows:
+            return []
+        return sorted({self.tail_rows, self.rows // 2}) if self.rows > 128 else [self.tail_rows]
 
 
 @dataclass(frozen=True)
 class Strip:
-    """A program's share of a matrix-vector product."""
+    """One Triton program's share of a matrix-vector product: `columns` outputs, in steps of `depth` along K."""
 
     columns: int
     depth: int
@@ -67,7 +76,8 @@ class Strip:
 
 
 def strip_for(matmul: Matmul, slots: int) -> Strip:
-    if not matmul.panels[0].depth_is_contiguous:  # a row of weights must be 128 bytes long, which leaves few strips
+    """Choose the block sizes of a matrix-vector kernel on unquantised weights, whose programs sum `slots` experts."""
+    if not matmul.panels[0].depth_is_contiguous:  # contiguous loads must be 128 bytes long, which leaves few strips
         strip = Strip(32, 128, 4) if matmul.is_first else Strip(64, 256, 8, by_pair=True)
     elif matmul.is_first:
         strip = Strip(1, 1024, warps=4)
@@ -79,11 +89,14 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
 
 
 def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
-    """`pairs` are one token's. A program of the second matmul takes them all."""
+    """Choose the block sizes of a matrix-vector kernel on quantised weights.
+
+    `pairs` is the number of (token, expert) pairs of one token. A program of the second matmul takes them all.
+    """
     storage, slots = form.storage, 1 if matmul.is_first else pairs
-    if matmul.is_first:  # `loads` are each thread's, for a column in one iteration
+    if matmul.is_first:  # `loads` counts each thread's loads for one column in one iteration
         columns, warps, loads = (4, 4, 1) if storage.scale_rows > 1 else (2, 4, 2)
-        columns = 4 if storage.has_zeros else columns  # they share the sums of the input that zero points multiply
+        columns = 4 if storage.has_zeros else columns  # columns share the input sums that zero points multiply
     else:
         columns, warps, loads = 4 if storage.is_packed else 8, 8, 1
     for_each_warp = 32 * loads * LANES * storage.per_word
@@ -96,11 +109,13 @@ def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
 
 
 def tile_rows(rows_per_expert: float) -> int:
+    """Return the tile height (M) for an average number of routed tokens for each expert."""
     return 16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64 if rows_per_expert <= 48 else 128
 
 
 def main_loop(tile: Tile, in_8_bits: bool) -> Loop:
-    if tile.swapped and tile.sweep > 1:  # its stores bound it, so its rows stay in 16 bits
+    """Return the kind of K loop that a grouped matmul uses with this tile."""
+    if tile.swapped and tile.sweep > 1:  # this loop is bound by its stores, so its activations stay in 16 bits
         return "widening_sweep"
     if tile.swapped:
         return "widening_to_fp8" if in_8_bits else "widening_ahead" if tile.ahead else "widening"
@@ -113,12 +128,13 @@ def main_loop(tile: Tile, in_8_bits: bool) -> Loop:
 
 
 def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
+    """Choose the preferred tile for a grouped matmul on unquantised weights, before `fitted` cuts it down."""
     branches, gathers = len(matmul.results), matmul.is_first
-    if rows_per_expert <= 8:  # bound by weight bytes: the longer the depth, the narrower and deeper the tile
+    if rows_per_expert <= 8:  # bound by weight bytes: the larger K is, the narrower and deeper the tile
         if matmul.depth <= 512:
             return Tile(16, 128 // branches, 128, warps=4, stages=3)
         if not (matmul.panels[0].depth_is_contiguous or matmul.panels[0].pairing == "interleaved"):
-            # Transposed weights lie along the columns, and memory is slow to deliver runs of under 128 bytes.
+            # Transposed weights lie along the columns, and memory is slow to deliver spans of under 128 bytes.
             return Tile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
         if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
             return Tile(16, 32, 256, warps=4, stages=3)
@@ -128,7 +144,7 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 48:
         depth, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
         return Tile(64, 128 // branches, depth, warps=4, stages=stages, tail_rows=16, tma_weights=True)
-    if target.tensor_cores == "mma":  # the factors take registers too, which leaves room for a smaller accumulator
+    if target.tensor_cores == "mma":  # the operands take registers too, so the accumulator must be smaller
         return Tile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
     tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)
     tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=tma_rows, tma_store=True)
@@ -152,11 +168,15 @@ def _stays_in_l2(matmul: Matmul) -> bool:
 
 
 def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
-    """Should the tokens be copied, not gathered? Gathering costs about 6%; the copy, the same at any width."""
+    """Tell whether to copy the tokens into sorted order for TMA, and not gather them in the first matmul.
+
+    Gathering costs about 6% of the matmul, whereas the copy costs the same at any N.
+    """
     return rows_per_expert > MANY_ROWS and matmul.width * len(matmul.results) > 4096
 
 
 def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
+    """Choose the preferred tile for a grouped matmul on quantised weights, before `fitted` cuts it down."""
     assert spec.format
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
@@ -177,9 +197,10 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
             return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         return replace(tile, warps=4, stages=3, halves=True)
     any_depth = not spec.format.storage.needs_whole_blocks
-    if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long runs of bytes best
+    if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long spans of bytes best
         return Tile(16, 64 // branches, 256, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 6 * BLOCK:  # too few bytes in each
+    # A narrower tile would read too few bytes, since K is short.
+    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 6 * BLOCK:
         return Tile(16, 128, BLOCK, warps=4, stages=3)
     if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
         return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
@@ -187,7 +208,10 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
 
 
 def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
-    """A tile whose weights are widened in registers. Each is widened once for all its rows, so high tiles pay."""
+    """Choose a tile with A and B swapped, whose weights are dequantised in registers.
+
+    Each weight is dequantised once for all of the tile's rows, so tall tiles pay.
+    """
     assert spec.format
     branches, rows = len(matmul.results), tile_rows(rows_per_expert)
     depth = BLOCK if spec.format.storage.is_packed else 64
@@ -220,18 +244,27 @@ def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
 
 
 def _is_short(matmul: Matmul) -> bool:
-    """Is the loop too short to hide its start and its store? Then a program should keep its rows for many columns."""
+    """Tell whether a second matmul's K loop is too short to hide its prologue and its store.
+
+    A program should then load its rows once, and reuse them for many columns.
+    """
     return not matmul.is_first and matmul.depth <= 2 * BLOCK and not matmul.low_rank
 
 
 def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expert: float) -> bool:
-    """Should a program keep its rows? Two such must fit on a multiprocessor, and there must be work for many."""
+    """Tell whether an 8-bit matmul's programs should load their rows once, and reuse them for many column tiles.
+
+    Two such programs must fit on a multiprocessor, and there must be enough work for many of them.
+    """
     results = spec.experts * min(rows_per_expert, LONG_ROWS) * matmul.width
     return matmul.depth <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
-    """The tile of `InnerGradient`. Its `pieces` are the runs of rows that go through the activation at once."""
+    """Choose the tile of `InnerGradient`, the backward through the down matrix and the activation.
+
+    In this tile, `pieces` splits the epilogue along M: one range of rows goes through the activation at a time.
+    """
     tile = forward_tile(matmul, target, rows_per_expert)
     if tile.rows == 128 and target.tensor_cores != "mma":
         tile = replace(tile, columns=256, stages=4, tail_rows=64, programs=0, group=16)
@@ -239,42 +272,49 @@ def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) 
 
 
 def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) -> Tile:
-    """The tile to prefer for a `WeightGradient`, which fits it to each matrix."""
+    """Choose the preferred tile for the weights' gradients. `WeightGradient.fitted` fits it to each matrix."""
     if spec.dtype == torch.float32 or rows_per_expert <= 48:
         return Tile(64, 256 // spec.dtype.itemsize, 16 if rows_per_expert <= 8 else 32, warps=4, stages=3)
     if target.tensor_cores == "mma" or target.shared_memory < 230_000:
         return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
-    # After a short loop, the second piece would wait for TMA to take the first.
+    # After a short loop, the epilogue's second subtile would wait for TMA to store the first.
     is_long = rows_per_expert > LONG_ROWS
     return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, pieces=2 if is_long else 4)
 
 
 def rank_block(rank: int) -> int:
-    """So many ranks go into one step of LoRA's second product."""
+    """Return the block size along the rank for the product with lora_B."""
     return 16 if rank % 32 else 32
 
 
 def narrowing_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
-    """LoRA's first product only streams its rows, so several programs should fit on a multiprocessor."""
+    """Choose the tile for the product with lora_A.
+
+    That kernel only streams its rows, so several programs should fit on a multiprocessor.
+    """
     depth = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.depth)))
     return Tile(rows, min(64, power_of_two(matmul.width)), depth, warps=4, stages=3 + (matmul.width <= 32), group=1)
 
 
 def factor_gradient_tile(spec: Experts, rows_per_expert: float) -> Tile:
+    """Choose the preferred tile for the gradients of lora_A and lora_B."""
     return Tile(256 // spec.dtype.itemsize, 64, 32 if rows_per_expert <= 48 else 64, warps=4, stages=3)
 
 
 def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
-    """The tile, less what the dtype, the layout, the sizes or the card rule out."""
+    """Cut a preferred tile down to what the dtype, the weights' layout, the sizes and the GPU allow.
+
+    Raises `ValueError` if not even the smallest tile fits in shared memory.
+    """
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
-        rows = min(tile.rows, 32 if spec.format else 64)  # with that depth, more rows would not fit the registers
+        rows = min(tile.rows, 32 if spec.format else 64)  # with that K, more rows would not fit the registers
         columns = min(tile.columns, 32 if is_packed else 64 // len(matmul.results))
         tile = Tile(rows, columns, depth, 4, min(tile.stages, 3), pieces=tile.pieces, swapped=is_packed)
     if matmul.low_rank and matmul.low_rank.masks_outputs:  # a masked product needs an accumulator of its own
         tile = replace(tile, columns=min(tile.columns, 128))
     if tile.rows <= 64 and _stays_in_l2(matmul):
-        tile = replace(tile, group=1)  # quicker to work out, which shows in short tiles
+        tile = replace(tile, group=1)  # a tile's position is then quicker to compute, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(
         tile,
@@ -290,9 +330,12 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
 
 
 def _tma_can_read(spec: Experts, matmul: Matmul, swapped: bool) -> bool:
+    """Tell whether the layout and dtype of a matmul's weights allow TMA loads."""
     if spec.format and swapped:
         view, storage = matmul.panels[0].view, spec.format.storage
-        steps = [view.expert_stride, view.out_stride, *[view.in_stride] * storage.is_packed]
+        steps = [view.expert_stride, view.out_stride]
+        if storage.is_packed:
+            steps.append(view.in_stride)
         is_aligned = all(step and step * storage.dtype.itemsize % TMA_ALIGNMENT == 0 for step in steps)
         return is_aligned and (storage.is_packed or view.in_stride == 1) and not spec.has_shared
     for panel in matmul.panels:
@@ -314,7 +357,10 @@ def _tma_can_read(spec: Experts, matmul: Matmul, swapped: bool) -> bool:
 
 
 def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
-    """Estimate the bytes that a program needs. If Triton takes more than the GPU has, the launch retries."""
+    """Estimate the bytes of shared memory that one program of a grouped matmul needs.
+
+    If Triton takes more than the GPU has, the launch is retried with smaller tiles.
+    """
     stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
     stored = stored[: len(matmul.results)]
     column_bytes = sum(dtype.itemsize for dtype in stored) / (spec.format.storage.per_word if spec.format else 1)
@@ -328,7 +374,8 @@ def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
         for_each_feature = tile.rows * row_bytes + tile.stages * tile.columns * column_bytes
         pipeline = int(ceil_div(matmul.depth, BLOCK) * BLOCK * for_each_feature)
     converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
-    # Unless its words come in pairs, a widened block passes through shared memory. Only the largest tiles mind that.
+    # Unless its words come in pairs, a dequantised block passes through shared memory. That matters only for the
+    # largest tiles.
     has_pairs = tile.tma_weights and spec.format and spec.format.storage.per_word in (1, 4)
     if (tile.swapped and (has_pairs or tile.warps < 8)) or row_bytes == 1:  # only the scales
         converted = 8192
@@ -339,7 +386,10 @@ def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
 
 
 def _shrunk(tile: Tile, form: Format | None) -> Tile:
-    """The next smaller tile. Blocks of scales fix the depth, and with quantised activations the columns too."""
+    """Return the next smaller tile, which needs less shared memory.
+
+    Blocks of scales fix the size along K, and with quantised activations the size along N too.
+    """
     if tile.stages > (2 if form else 3):
         return replace(tile, stages=tile.stages - 1)
     if tile.depth > 32 and not form:

@@ -1,1 +1,1 @@
-"""Test a candidate on routings of our choice."""
+"""Verifies a candidate expert loop, by tracing it again on routings that the compiler chooses (probes)."""

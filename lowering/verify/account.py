@@ -1,4 +1,4 @@
-"""Account for every bound in the probes' traces, so that what no probe triggered is not taken to be absent.
+"""Accounts for every bound in the probes' traces, so that a limit that no probe triggered is not taken to be absent.
 
 A bound on a quantity that grows with the tokens must be claimed by one of these, or it declines the block:
 
@@ -42,9 +42,9 @@ _TESTS = (Kind.COMPARISON, Kind.EQUALITY)
 
 @dataclass
 class BoundUses:
-    """All uses of one bound at one place in the code."""
+    """All uses of one bound at one place in the code, over all probe runs."""
 
-    bound: Expression | None  # None if it follows the routing
+    bound: Expression | None  # None if the bound depends on the routing
     uses: list[tuple[ProbeRun, Bound]] = field(default_factory=list)
 
     @property
@@ -66,9 +66,10 @@ class Account:
     def __init__(
         self, example: Example, routings: Routings, first: ProbeRun, doubled: ProbeRun | None, fixed: set[int]
     ) -> None:
-        """Every expert is in use in `first`, and has at least twice as many tokens in `doubled`.
+        """Start the account from a probe run with every expert in use (`first`), and a larger one (`doubled`).
 
-        `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
+        Each expert has at least twice as many tokens in `doubled`, which is None for another tracer's graph. `fixed`
+        has the sizes that belong to the model, such as its numbers of features and experts.
         """
         self._example, self._routings, self._fixed = example, routings, fixed
         self._first, self._doubled, self._flow = first, doubled, Dataflow(first.region.trace)
@@ -91,9 +92,10 @@ class Account:
         return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
 
     def review(self, runs: Sequence[ProbeRun], fusion: Fusion) -> list[Probe]:
-        """Claim each bound in the runs, and return the probes that must still pass. Raises `Decline`.
+        """Account for each bound in the probe runs, and return the further probes that must pass.
 
-        Once it returns none, `size_tests` are the conditions under which the claims hold.
+        Raises `Decline` if a bound cannot be accounted for. Once no probes are returned, `size_tests` holds the
+        conditions on a call's sizes under which the result is valid.
         """
         self._sizes = SizeFits(self._example, runs, self._fixed)
         self.capacity, self._has_rule = self._capacity_of(runs, fusion), fusion.drops.limit is not None
@@ -123,6 +125,7 @@ class Account:
         return self._bounds[run]
 
     def _capacity_of(self, runs: Sequence[ProbeRun], fusion: Fusion) -> Expression | None:
+        """Return the experts' capacity as an expression in the sizes of the token axes, or None if they have none."""
         if (limit := fusion.drops.limit) is None:
             return self._capacity_in_weights() if self._first.trusts_zeros else None
         node = capacity_node(runs[0].region, fusion)
@@ -133,7 +136,7 @@ class Account:
         return apply(max, apply(operator.add, source, limit.offset), limit.least)
 
     def _capacity_in_weights(self) -> Expression | None:
-        """Find the capacity by which code that the plan keeps gives the dropped pairs a weight of zero."""
+        """Find a capacity that the code before the expert loop enforces, by giving dropped tokens a weight of zero."""
         region = self._first.region
         for node in reversed(self._flow.nodes):
             if any(self._flow.feeds(node, weights) for weights in region.edges.weights):
@@ -145,6 +148,7 @@ class Account:
         return None
 
     def _tests_on_sizes(self, runs: Sequence[ProbeRun]) -> dict[Expression, SourceLine | None]:
+        """Collect the expressions in token counts that the code branches on, each with its source line."""
         tests: dict[Expression, SourceLine | None] = {}
         for node in (node for run in runs for node in run.region.nodes if facts(node).escapes):
             if node.target is not targets.escape and (test := self._sizes.of(node)) is not None and grows(test):
@@ -165,6 +169,7 @@ class Account:
     # The claims.
 
     def _claim_site(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
+        """Account for the bounds of one operation in the code, each by the rule that fits its kind."""
         is_growing = self._grows(uses)
         if uses[0][1].kind is Kind.LEAK:
             if is_growing and self._doubled:  # another tracer's graph has no Python left
@@ -189,7 +194,11 @@ class Account:
                 self._claim_constant(limit, max(constants))
 
     def _limits(self, uses: list[tuple[ProbeRun, Bound]]) -> list[BoundUses]:
-        """Group a site's uses by their bound. Plain numbers that differ with the routing came from Python's counts."""
+        """Group the uses of one operation by their bound.
+
+        Plain numbers that differ between the first two probes are taken to be counts that Python computed from the
+        routing.
+        """
         plain_uses = [(run, use) for run, use in uses if use.number is None and not use.is_routed]
         plain = [{use.value for run, use in plain_uses if run is each} for each in (self._first, self._doubled)]
         has_leaked = all(plain) and plain[0] != plain[1]
@@ -202,7 +211,7 @@ class Account:
         return list(limits.values())
 
     def _grows(self, uses: list[tuple[ProbeRun, Bound]]) -> bool:
-        """Tell whether the quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
+        """Tell whether the bounded quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
         largest: dict[ProbeRun, float] = defaultdict(float)
         for run, use in uses:
             if run.has_usual_ids:
@@ -223,7 +232,10 @@ class Account:
         return len(set(largest.values())) > 1 or bool(is_all_tokens) or (is_large and facts(use.node).ragged)
 
     def _claim_on_ids(self, limit: BoundUses) -> None:
-        """Claim a bound on a quantity of a fixed range, all of which the first probe has shown."""
+        """Account for a bound on a quantity of a fixed range, such as an id.
+
+        The first probe has shown all the values of such a quantity.
+        """
         use, routings = limit.first, self._routings
         if grows(limit.bound) and use.kind is not Kind.ARITHMETIC and not self._is_capacity(limit):
             raise Decline("it limits its ids, slots or features by the number of tokens", limit.source)
@@ -234,20 +246,24 @@ class Account:
             if use.value not in values and use.value < routings.experts:
                 raise Decline("it branches on a value of the routing that no probe has", limit.source)
         elif use.kind is Kind.ARITHMETIC and abs(use.value) > routings.experts and abs(use.value) not in self._fixed:
-            self._claim_constant(limit, abs(use.value))  # it makes room beside each id, for so many positions
+            # As in `id * constant + position`, which has room for only so many positions.
+            self._claim_constant(limit, abs(use.value))
         is_of_slots = max(values) == routings.top_k - (not use.is_axis) and routings.top_k > 2
         if is_of_slots and not routings.shows_every_slot:
             self._want("slots", routings.every_expert(rounds=routings.top_k))
 
     def _claim_routed(self, limit: BoundUses) -> None:
-        """Claim a bound that is itself a count. One may bound another, as a segment's start does its end."""
+        """Account for a bound that is itself a count of routed tokens.
+
+        One count may bound another, as the start of an expert's rows does their end, but no branch may go both ways.
+        """
         signs = {math.copysign(1, use.largest - use.value) for _, use in limit.uses if use.largest != use.value}
         is_branch = limit.first.kind in _TESTS and all(use.elements == 1 for _, use in limit.uses)
         if (is_branch and len(signs) > 1) or limit.first.kind is Kind.OTHER:
             raise self._unclaimed(limit)
 
     def _is_capacity(self, limit: BoundUses) -> bool:
-        """Tell whether the bound is the drop rule's at every size, and not only at those of the probes."""
+        """Tell whether a bound is the drop rule's capacity at every size, and not only at the sizes of the probes."""
         use = limit.first
         if self.capacity is None or limit.bound is None or use.kind is Kind.OTHER:
             return False
@@ -255,7 +271,7 @@ class Account:
             distances = {1}
         elif use.kind in _TESTS and self._is_on_counts(limit):
             distances = {0, 1} if use.kind is Kind.COMPARISON else set()
-        else:  # places may count from one or have a spare, and the probes that overfill an expert have them all
+        else:  # positions may count from one or have a spare, and the probes that overfill an expert cover them all
             distances = {-1, 0, 1, 2, 3}
         shapes = self._branches.shapes_like(list({run.counts for run, _ in limit.uses}))
         bound, capacity = limit.bound, self.capacity
@@ -265,7 +281,11 @@ class Account:
         return False
 
     def _overfill(self, limit: BoundUses) -> None:
-        """Claim a capacity that the drop rule does not have, since the kept code applies it to the weights."""
+        """Account for a capacity that is not in the drop rule, since the plan keeps the code that enforces it.
+
+        That code zeroes routing weights. Probes overfill the experts if they can. Otherwise, if a call could exceed the
+        capacity, the guard keeps calls below it.
+        """
         assert self.capacity is not None
         lengths = (2**power for power in range(3, math.prod(self.largest).bit_length()))
         if length := next((n for n in lengths if n > evaluate(self.capacity, self._long(n, -1)) + 2), None):
@@ -274,10 +294,14 @@ class Account:
             self._keep_out_of_reach(limit)
 
     def _is_on_counts(self, limit: BoundUses) -> bool:
-        """Tell whether the quantity has a value for each expert at most, where a mask has one for each pair."""
+        """Tell whether the bounded quantity has at most one value for each expert, unlike a mask of tokens."""
         return max(use.elements for _, use in limit.uses) <= self._routings.experts + 1
 
     def _claim_constant(self, limit: BoundUses, largest: float) -> None:
+        """Account for a constant bound on a growing quantity, by probes that pass it or by a test in the guard.
+
+        `largest` is the largest constant that the same operation uses, for any expert.
+        """
         use = limit.first
         size, kind = abs(use.value), use.kind
         if kind is Kind.OTHER or (kind not in _TESTS and not float(size).is_integer()):
@@ -302,11 +326,12 @@ class Account:
                 self._keep_out_of_reach(limit)
 
     def _claim_size(self, limit: BoundUses) -> None:
+        """Account for a bound that grows with the number of tokens, and is not the capacity."""
         use, bound = limit.first, limit.bound
         assert bound is not None
         has_offset = any(abs(each) > 2 for each in _offsets(bound, self._known))
         if use.kind in (Kind.ARITHMETIC, Kind.DIVISION) and not has_offset and not use.is_difference:
-            return  # it turns one numbering of the pairs into another
+            return  # the operation only turns one numbering of the (token, expert) pairs into another
         if not limit.is_reached:
             if has_offset or not self._is_tight(limit):
                 self._keep_out_of_reach(limit)
@@ -316,7 +341,7 @@ class Account:
             self._probe_each_expert(limit, [5])
 
     def _is_tight(self, limit: BoundUses) -> bool:
-        """Tell whether the bound is the most that the quantity can be, since probes of other shapes come up to it."""
+        """Tell whether a bound is the most that its quantity can be, since probes of several shapes come up to it."""
         assert limit.bound is not None
         shapes = {run.counts for run, use in limit.uses if 0 <= use.first_beyond(use.value) - use.largest <= 2}
         varies = all(
@@ -345,7 +370,7 @@ class Account:
         self.size_tests.append(SizeTest(test, Decline(reason, limit.source)))
 
     def _claim_leak(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
-        """Hold calls to the sizes that were probed, since Python may do anything with a count that it is handed."""
+        """Limit calls to the probed sizes, since plain Python may do anything with a count that it is handed."""
         largest: dict[Counts, float] = defaultdict(float)
         for run, use in uses:
             largest[run.counts] = max(largest[run.counts], use.largest)
@@ -364,9 +389,8 @@ class Account:
             self.size_tests.append(SizeTest(apply(operator.le, self._example.token_count, most), refusal))
         if len(self.largest) > 1 and self._example.sees_sequences:
             self._want_alike(self._long(tokens, -1), each_expert=False)
-        if (
-            len(self._routings.groups) <= FEW_GROUPS
-        ):  # a loop over tokens, whose largest probe is small, is slow to trace
+        if len(self._routings.groups) <= FEW_GROUPS:
+            # A loop over tokens is slow to trace. Its largest probe is small, and so are these.
             self._want_alike(
                 self._long(MIN_GUARDED_TOKENS if tokens >= MIN_GUARDED_TOKENS else 8, -1), each_expert=True
             )
@@ -389,7 +413,10 @@ class Account:
     # The probes that the claims rest on.
 
     def _probe_past(self, limit: BoundUses, lengths: list[float]) -> bool:
-        """Ask for probes of these lengths, or leave the bound to the guard if they are too long. True for the first."""
+        """Ask for probes of the given lengths, and return True.
+
+        If the lengths are too long to probe, leave the bound to the guard instead, and return False.
+        """
         if max(lengths) > math.prod(self.largest):
             self._keep_out_of_reach(limit)
             return False
@@ -397,12 +424,13 @@ class Account:
         return True
 
     def _probe_each_expert(self, limit: BoundUses, lengths: Sequence[float], axis: int = -1) -> None:
+        """Ask for probes that give these numbers of tokens to every expert, or to a few if all run the same code."""
         each_expert = len(self._routings.groups) <= FEW_GROUPS or not self._is_alike_for_all(limit)
         for length in lengths:
             self._want_alike(self._long(max(int(length), 1), axis), each_expert)
 
     def _is_alike_for_all(self, limit: BoundUses) -> bool:
-        """Tell whether every expert runs this code, or it runs once before all of them."""
+        """Tell whether every expert runs the operation with this bound, or it runs once before all of them."""
         nodes = [use.node for run, use in limit.uses if run is self._first]
         if len(nodes) != 1:
             return bool(nodes) and not len(nodes) % self._routings.experts
@@ -414,7 +442,10 @@ class Account:
         return all(self._flow.feeds(nodes[0], matmul) for matmul in matmuls)
 
     def _long(self, length: int, axis: int) -> Counts:
-        """Return a shape with one long token axis. Another tracer's graph takes only its own."""
+        """Return a shape with one long token axis, and the others of size 1.
+
+        For another tracer's graph, return the only shape that the graph takes.
+        """
         rank = len(self.largest)
         return tuple(length if each == axis % rank else 1 for each in range(rank)) if self._doubled else self.largest
 
@@ -422,6 +453,7 @@ class Account:
         return self._doubled is not None or shape == self._example.counts
 
     def _want_alike(self, shape: Counts, each_expert: bool) -> None:
+        """Ask for a probe whose tokens all choose the same experts, or with `each_expert`, enough to cover all."""
         for group in self._routings.groups[: None if each_expert else 1]:
             self._want((shape, group), self._routings.alike_at(shape, group))
 

@@ -1,4 +1,7 @@
-"""Is the hand-written backward of an activation the derivative of its forward? Then the fused block's own will do."""
+"""Checks whether the custom backward of an activation is the derivative of its forward.
+
+If it is, the fused block can use its own derivative instead.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,10 @@ _POINTS = 4096
 
 
 def true_derivatives(module: nn.Module, example: Example, region: Region) -> set[type]:
-    """Those of the region's autograd functions that have one. What their backwards read is added to its guard."""
+    """Return the autograd functions in a traced expert loop whose backward is the derivative of their forward.
+
+    What those backwards read is added to the loop's guard.
+    """
     calls: dict[Any, Call] = {}
     for call in (each for each in region.inlined if each.function and each.marker):
         assert call.marker
@@ -46,6 +52,8 @@ def true_derivatives(module: nn.Module, example: Example, region: Region) -> set
 
 
 class _Context:
+    """Stands in for the `ctx` argument of an autograd function."""
+
     def __init__(self, needs: Sequence[bool]) -> None:
         self.needs_input_grad = tuple(needs)
 
@@ -54,7 +62,11 @@ class _Context:
 
 
 def _both_ways(function: Any, gradient: torch.Tensor, *args: Any) -> tuple[Any, ...]:
-    """The result as the block's analysis saw it, the result when a backward follows, and the gradients."""
+    """Run an autograd function's forward and backward.
+
+    Returns its result without gradients (as the block's analysis saw it), its result when a backward follows, and then
+    the gradients of its tensor arguments.
+    """
 
     def forward(context: _Context) -> Any:
         if not hasattr(function, "setup_context"):
@@ -70,6 +82,7 @@ def _both_ways(function: Any, gradient: torch.Tensor, *args: Any) -> tuple[Any, 
 
 
 def _is_true(module: nn.Module, example: Example, region: Region, call: Call) -> bool:
+    """Tell whether the backward of one call of an autograd function is its derivative. If so, guard what it reads."""
     assert call.marker
 
     def blank(each: Any) -> Any:
@@ -87,7 +100,10 @@ def _is_true(module: nn.Module, example: Example, region: Region, call: Call) ->
 
 
 def _agree(result: sympy.Expr, inputs: list[sympy.Symbol], gradient: sympy.Symbol, gradients: list[sympy.Expr]) -> bool:
-    """At all magnitudes, and at and around each constant, where a kink or a clip may be."""
+    """Tell whether the expressions in `gradients` numerically match autograd's gradients of `result`.
+
+    The sample points have all magnitudes, and lie at and around each constant, where a subgradient or a clip may be.
+    """
     constants = {float(each) for term in (result, *gradients) for each in term.atoms(sympy.Number)}
     marks = [each * factor for each in constants for factor in (1, 0.999, 1.001, 2)]
     sizes = torch.cat([torch.logspace(-8, 8, 65), torch.linspace(0, 8, 129)]).double()
@@ -114,7 +130,10 @@ def _agree(result: sympy.Expr, inputs: list[sympy.Symbol], gradient: sympy.Symbo
 
 
 def _add_to_guard(module: nn.Module, example: Example, region: Region, call: Call, trace: Trace) -> None:
-    """Declines if the backward does or reads anything that a guard cannot answer for."""
+    """Add what a custom backward reads to the guard of the traced expert loop.
+
+    Raises `Decline` if the backward does or reads anything that a guard cannot check.
+    """
     seen, nodes = trace.seen, trace.graph.nodes
     asks = any(node.target is query and node.args[1] not in ("dtype", "device") for node in nodes)
     if seen.effects or seen.changes or seen.questions or trace.calls or asks or any(facts(n).escapes for n in nodes):

@@ -1,7 +1,8 @@
-"""Find each place in a probe's trace where a count, a position or an id meets a bound.
+"""Finds each place in a probe's trace where a count, a position or an id meets a bound.
 
-The replay follows floating values exactly, but takes the integers as they were recorded. A slice, a comparison or a
-remainder among those may act differently at a size that no probe had. `account` decides what each one may be.
+The symbolic replay follows floating values exactly, but takes the integers as they were recorded. A slice, a comparison
+or a remainder among those may act differently at a size that no probe had. `account.py` decides whether each one is
+safe.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ OPEN_END = 2**62  # graphs spell a slice with no end by a larger number
 
 
 class Kind(enum.Enum):
-    """What the code does with the two numbers. The value completes "it ... a count or a position"."""
+    """What the code does with a quantity and its bound. The value completes "it ... a count or a position"."""
 
     SLICE = "cuts off"  # by a slice, or by a dtype that is too narrow
     COMPARISON = "compares"  # or clamps
@@ -41,12 +42,12 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Bound:
-    """One operation on a quantity and a bound, in one probe."""
+    """One operation in a probe's trace that slices, compares or combines a quantity (a count, say) with a bound."""
 
     node: Node
     role: Hashable  # tells the node's bounds apart
     kind: Kind
-    largest: float  # of the quantity's magnitudes
+    largest: float  # the quantity's largest magnitude
     value: float = 0  # of the bound; for a tensor, its largest magnitude
     number: Node | None = None  # the node that computed the bound, give or take `offset`
     offset: int = 0
@@ -63,7 +64,7 @@ class Bound:
 
     @property
     def site(self) -> Hashable:
-        """Identify the operation across probes and turns of a loop."""
+        """A key that identifies the operation across probes and iterations of a loop."""
         return facts(self.node).place.site, self.role
 
     def first_beyond(self, value: float) -> float:
@@ -74,6 +75,7 @@ class Bound:
 
     @property
     def is_reached(self) -> bool:
+        """Whether the quantity went beyond the bound in this probe."""
         return self.largest >= self.first_beyond(self.value)
 
     @property
@@ -110,7 +112,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def bounds_in(region: Region, top_k: int) -> list[Bound]:
-    """List the bounds in the region's nodes, in their order, and then the slices that make its inputs."""
+    """List the bounds in a traced expert loop (region), in order, and then those of the slices that make its inputs."""
     finder = _Finder(region, top_k)
     inside = [bound for node in region.nodes for bound in finder.visit(node)]
     outside = [bound for node in _nodes_before(region) for bound in finder.slices(node) if bound.kind is Kind.SLICE]
@@ -128,9 +130,11 @@ def _nodes_before(region: Region) -> list[Node]:
 
 
 class _Finder:
+    """Visits the nodes of a traced expert loop in order, and yields the bounds in each."""
+
     def __init__(self, region: Region, top_k: int) -> None:
         self._trace, self._top_k = region.trace, top_k
-        # Sets of storages:
+        # The storages of tensors that depend on the routing, that are activations or weights, and that are remainders:
         self._routed = {storage_of(tensor(edge)) for edge in region.edges}
         self._activations = {storage_of(tensor(edge)) for edge in region.edges if tensor(edge).is_floating_point()}
         self._remainders: set[int] = set()
@@ -184,7 +188,7 @@ class _Finder:
                 )
 
     def _in_index(self, node: Node) -> Iterator[Bound]:
-        """Read the slices off the Python index, since torch makes no call for one that cuts nothing."""
+        """Yield the bounds in a Python index itself, since torch records no call for a slice that cuts nothing."""
         source, index = node.args[:2]
         if not isinstance(source, Node) or (sliced := tensor_of(source)) is None:
             return
@@ -256,7 +260,10 @@ class _Finder:
                 )
 
     def _is_bound_of(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Tell whether the first of two tensors is the bound: it ignores the routing, or else is the smaller."""
+        """Tell whether the first of two tensors is the bound, and the second the quantity.
+
+        The bound is the one that does not depend on the routing. If neither does, it is the smaller one.
+        """
         is_routed = [storage_of(each) in self._routed for each in (first, second)]
         if is_routed[0] != is_routed[1]:
             return is_routed[1]
@@ -279,7 +286,7 @@ class _Finder:
         return {"value": value, "table": tuple(bound.flatten().tolist()) if bound.numel() <= MAX_TABLE else ()}
 
     def _follow(self, node: Node, op: Op) -> None:
-        """Pass on to the op's results what is known of its operands."""
+        """Mark an op's results as dependent on the routing, as activations or as remainders, going by its operands."""
         sources = {storage_of(each.tensor) for each in op.inputs}
         takes_counts = facts(node).ragged or any(facts(each).from_values for each in node.all_input_nodes)
         is_remainder = _name(op) in ("remainder", "fmod") and op.args[1] != self._top_k

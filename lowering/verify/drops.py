@@ -1,4 +1,4 @@
-"""Which pairs does a block drop? The simplest rule that gives exactly the pairs of every probe."""
+"""Finds the simplest rule for dropping (token, expert) pairs that gives exactly the pairs of every probe."""
 
 from __future__ import annotations
 
@@ -29,51 +29,67 @@ _ORDERS = (Queue(), Queue(by_slot=True), Queue("slot", True), Queue("sequence"),
 
 
 class ProbeRun:
-    """One probe: the pairs that were chosen, and those that came out. Its tables are all [tokens, slots]."""
+    """The outcome of tracing one probe: the (token, expert) pairs that were chosen, and those that were computed.
+
+    The tables that its methods return are all `[tokens, slots]`.
+    """
 
     def __init__(self, region: Region, lifted: Lifted, counts: Counts, trusts_zeros: bool, is_usual: bool) -> None:
-        """`counts` are the sizes of the token axes. With `is_usual`, every id and flag is one that a router gives."""
+        """Record a probe's traced expert loop (`region`) and its symbolic replay (`lifted`).
+
+        `counts` are the sizes of the token axes. With `is_usual`, every id and flag is one that a router gives.
+        """
         self.region, self.lifted, self.trusts_zeros = region, lifted, trusts_zeros
         self.counts, self.sequences, self.has_usual_ids = counts, counts[0] if len(counts) > 1 else 1, is_usual
         self._places: dict[object, torch.Tensor] = {}
 
     @cached_property
     def sizes(self) -> dict[Place, int]:
-        """The integers that the region computes from sizes. The results of arithmetic come first, the latest first."""
+        """The integers that the traced loop computes from sizes, keyed by their places in the code.
+
+        The results of arithmetic come first, and the latest of those first.
+        """
         nodes = [n for n in self.region.nodes if type(facts(n).value) is int and not facts(n).from_values]
         computed = [node for node in nodes if node.op == "call_function" and not facts(node).escapes]
         return {facts(node).place: facts(node).value for node in [*computed[::-1], *nodes]}
 
     @property
     def has_zeros(self) -> bool:
-        """Has the code before the region dropped some pairs, by their weights?"""
+        """Whether the code before the expert loop has dropped some (token, expert) pairs, by zeroing their weights."""
         weights = [each for each in map(tensor, self.region.edges.weights) if not each.is_meta]
         return self.trusts_zeros and not self.region.dense and any((each == 0).any() for each in weights)
 
     def constants(self) -> list[int]:
+        """List the positive integer constants in the traced loop, in ascending order."""
         found = (each for node in self.region.nodes for each in leaves((node.args, node.kwargs), int))
         return sorted({each for each in found if type(each) is int and each > 0})
 
     def capacity(self, limit: Limit) -> int | None:
+        """Return the capacity that a limit gives each expert in this probe run, or None if it is not in the trace."""
         source = limit.source if isinstance(limit.source, int) else self.sizes.get(limit.source)
         return None if source is None else max(source + limit.offset, limit.least)
 
     def chosen(self, fusion: Fusion) -> torch.Tensor:
-        """The ids, with the one after the last for each that names no expert."""
+        """Return the ids that the probe chose, with `fusion.choices` in place of each one that is out of range."""
         ids = self.lifted.ids
         ids = torch.where(ids < 0, ids + fusion.choices, ids) if fusion.ids_wrap else ids
         return torch.where((ids >= 0) & (ids < fusion.choices), ids, fusion.choices)
 
     def weights(self, fusion: Fusion) -> torch.Tensor | None:
+        """Return each slot's routing weight, or None if the block has none or their values are not known."""
         values = [tensor(edge) for edge in self.region.edges.weights]
         is_known = values and not any(each.is_meta for each in values)
         return pairs.for_slots(self.region, values, self.chosen(fusion)) if is_known else None
 
     def columns(self, fusion: Fusion) -> torch.Tensor:
+        """Return the column of the routing weights that belongs to each slot, or -1 if the block has no weights."""
         return pairs.columns_for_slots(self.region, self.chosen(fusion))
 
     def tested(self, fusion: Fusion) -> torch.Tensor | None:
-        """The ids that queue for a place. None if the values that decide it are not known."""
+        """Return the ids that compete for capacity, after the mask, any early weight test and any dropping of repeats.
+
+        The result is None if the values that decide it are not known.
+        """
         ids, drops = self.chosen(fusion), fusion.drops
         if drops.mask_test and self.region.flags:
             flags = tensor(self.region.flags).reshape(len(ids), -1)
@@ -85,14 +101,17 @@ class ProbeRun:
         return selection.without_repeats(ids, fusion.choices) if fusion.drops_repeats else ids
 
     def passing(self, ids: torch.Tensor, fusion: Fusion) -> torch.Tensor:
-        """The ids whose weights pass their test."""
+        """Return the ids, with `fusion.choices` in place of each one whose routing weight fails the weight test."""
         test = fusion.drops.weight_test
         if test is None or (weights := self.weights(fusion)) is None:
             return ids
         return torch.where(selection.passes(weights, *test.arguments), ids, fusion.choices)
 
     def places(self, fusion: Fusion, queue: Queue, favoured: torch.Tensor | None = None) -> torch.Tensor | None:
-        """How many pairs come before each in its expert's queue. The `favoured` win ties of weight."""
+        """Return each (token, expert) pair's position in its expert's queue, or None if that cannot be known.
+
+        The pairs that `favoured` marks win ties of weight.
+        """
         key = (queue, replace(fusion.drops, limit=None), fusion.ids_wrap, fusion.drops_repeats, favoured is None)
         if key not in self._places:
             ids, weights = self.tested(fusion), self.weights(fusion)
@@ -100,10 +119,11 @@ class ProbeRun:
                 return None
             token, slot = torch.meshgrid(*map(torch.arange, ids.shape), indexing="ij")
             group = {"batch": 0 * slot, "slot": slot, "sequence": token // (len(ids) // self.sequences)}[queue.scope]
-            keys = [slot] * queue.by_slot + ([] if favoured is None else [~favoured])
+            keys = [slot] if queue.by_slot else []
+            keys += [] if favoured is None else [~favoured]
             keys += [-weights.double()] if queue.by_weight and weights is not None else []
             lines, order = (group * (fusion.choices + 1) + ids).flatten(), torch.arange(ids.numel())
-            for each in [*keys, lines]:  # the last decides most
+            for each in [*keys, lines]:  # the last key is the most significant
                 order = order[each.flatten()[order].argsort(stable=True)]
             places = torch.arange(len(order)) - torch.searchsorted(lines[order], lines[order])
             self._places[key] = torch.empty_like(order).scatter_(0, order, places).view(ids.shape)
@@ -111,10 +131,16 @@ class ProbeRun:
 
 
 class DropFinder:
-    """Keeps the runs that a rule has explained, since a later one may call for another rule."""
+    """Finds the rule by which a block drops (token, expert) pairs.
+
+    It keeps the probe runs that the rule has explained so far, since a later run may call for another rule.
+    """
 
     def __init__(self, experts: Sequence[AnyExpert | None], shared: Sequence[AnyExpert]) -> None:
-        """`experts` has one for each id, and None where it adds nothing. All tokens get the `shared`."""
+        """Start with no probe runs, for a block with the given routed and shared experts.
+
+        `experts` has an entry for each id, which is None if that id adds nothing. Every token runs through `shared`.
+        """
         self.experts, self.shared = experts, shared
         self.runs: list[ProbeRun] = []
         self._forgives_ties = False  # the code ranks with an op that leaves the order of equal weights open
@@ -124,7 +150,7 @@ class DropFinder:
         return list(dict.fromkeys(test for run in self.runs for test in run.lifted.weight_tests))
 
     def mismatch(self, run: ProbeRun, fusion: Fusion) -> str:
-        """Empty if the fused block would sum exactly what this run has."""
+        """Describe how the fused block's sums would differ from a probe run's, or return "" if they would be equal."""
         if (ids := self.kept(run, fusion)) is None:
             return "it drops pairs by values that the analysis cannot follow"
         weights, columns, slots = run.weights(fusion), run.columns(fusion), ids.shape[1]
@@ -159,17 +185,17 @@ class DropFinder:
         return run.passing(torch.where(places < capacity, ids, fusion.choices), fusion)
 
     def _present(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor:
-        """Which slots' results came out."""
+        """Return a `[tokens, slots]` mask of the slots whose expert's result is in the probe run's output."""
         ids, experts = run.chosen(fusion), [*self.experts, None]
         keys, inverse = distinct_rows([run.lifted.mixture_of[:, None].expand(ids.shape), ids, run.columns(fusion)])
         summands: list[set[Summand]] = [set(each) for each in run.lifted.mixtures]
         return torch.tensor([(experts[e], None if c < 0 else c) in summands[m] for m, e, c in keys])[inverse]
 
     def explain(self, run: ProbeRun, fusion: Fusion) -> Drops | None:
-        """A rule for this run and all earlier ones."""
+        """Return the simplest drop rule that fits a new probe run and all earlier ones, or None if none fits."""
         runs, before = [run, *self.runs], self._forgives_ties
         rankings = {is_stable for each in runs for is_stable in each.lifted.rankings}
-        for self._forgives_ties in [False, *[True] * (rankings == {False})]:
+        for self._forgives_ties in [False, True] if rankings == {False} else [False]:
             for drops in self._rules(run, fusion, bool(rankings)):
                 if not any(self.mismatch(each, replace(fusion, drops=drops)) for each in runs):
                     return drops
@@ -177,6 +203,7 @@ class DropFinder:
         return None
 
     def _rules(self, run: ProbeRun, fusion: Fusion, is_ranked: bool) -> Iterator[Drops]:
+        """Yield the drop rules to try, the simplest first: tests of weights and masks, and then capacity limits too."""
         weight_tests: Sequence[Comparison | None] = [
             *dict.fromkeys([*self.weight_tests, *run.lifted.weight_tests])
         ] or [None]
@@ -190,7 +217,7 @@ class DropFinder:
         plain = [
             Drops(weight_test, mask_test, None, passes_token)
             for passes_token, weight_test, mask_test in itertools.product(
-                [False, True][: 1 + has_identity], weight_tests, mask_tests
+                [False, True] if has_identity else [False], weight_tests, mask_tests
             )
         ]
         yield from plain
@@ -201,9 +228,10 @@ class DropFinder:
             )
 
     def _limits(self, latest: ProbeRun, fusion: Fusion, is_ranked: bool) -> Iterator[Limit]:
-        """Those that keep as many pairs as came out, in each run."""
+        """Yield the capacity limits that keep as many (token, expert) pairs as were computed, in every probe run."""
         queues = [each for each in _ORDERS if each.scope != "sequence" or fusion.sequences_from]
-        queues = [replace(each, by_weight=True) for each in queues] * is_ranked + queues
+        if is_ranked:
+            queues = [replace(each, by_weight=True) for each in queues] + queues
         runs, constants = [latest, *self.runs], latest.constants()
         sizes = [run.sizes for run in runs]
         sources: dict[tuple[int, ...], Place | int] = {}  # by their values, since each expert may repeat the arithmetic
@@ -225,7 +253,7 @@ class DropFinder:
                     break
 
     def _bounds(self, run: ProbeRun, fusion: Fusion, queue: Queue) -> tuple[float, float]:
-        """The least and the greatest capacity that the run allows."""
+        """Return the least and the greatest capacity that fit a probe run, if experts fill in the order of `queue`."""
         present, ids, weights = self._present(run, fusion), run.tested(fusion), run.weights(fusion)
         places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)
         if places is None or ids is None:

@@ -1,4 +1,4 @@
-"""Would the fused block's gradients be the original's? Equal results do not imply it."""
+"""Checks whether the fused block's gradients would equal the original's. Equal results do not imply that."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ _GRADIENT_OPTIONS = ("padding_idx", "scale_grad_by_freq", "sparse", "sparse_grad
 def why_untrainable(
     region: Region, tensors: Sequence[Path], trusts_zeros: bool, true_derivatives: set[type]
 ) -> Decline | None:
-    """Say why the fused op, which takes `tensors`, would give other gradients than the region, or return None.
+    """Return a `Decline` that says why the fused op's gradients would differ from a traced loop's, or None.
 
-    The autograd functions in `true_derivatives` may be differentiated like any other code.
+    `tensors` are the weights that the fused op takes. The autograd functions in `true_derivatives` may be
+    differentiated like any other code.
     """
     flow = Dataflow(region.trace)
     for call in region.inlined:
@@ -33,7 +34,7 @@ def why_untrainable(
     for node in flow.nodes:
         if node.target is query and node.args[1] in GRADIENT_QUERIES and facts(node).call in region.inlined:
             return Decline("it asks whether a tensor has a gradient", facts(node).source)
-    if facts(region.out).no_grad:  # the fused op runs so too
+    if facts(region.out).no_grad:  # the fused op then runs without gradients too
         return None
     for node in region.nodes:
         if node in flow.from_floats and (option := next(filter(None, map(_gradient_option, facts(node).ops)), "")):
@@ -77,7 +78,10 @@ def _gradient_option(op: Op) -> str:
 
 
 def check_grad_mode(region: Region) -> None:
-    """Code may switch gradients on inside the region, as `inference_mode(False)` does, if no such value leaves it."""
+    """Raise `Impure` if a traced expert loop switches gradients on for a value that is used outside it.
+
+    Code may switch them on, as `inference_mode(False)` does, for values that stay inside the loop.
+    """
     inside, nodes = set(region.nodes), region.trace.graph.nodes
     leaving = {
         region.out,
@@ -91,7 +95,7 @@ def check_grad_mode(region: Region) -> None:
 
 
 def _floating_sources(last: Node, within: set[Node]) -> list[Node]:
-    """What reaches `last` by floating values, up to and including the first nodes outside `within`."""
+    """List the nodes that reach `last` through floating values, up to and including the first outside `within`."""
     found, pending = dict[Node, None](), [last]
     while pending:
         if (node := pending.pop()) not in found and (is_float(node) or facts(node).value is None):

@@ -1,4 +1,4 @@
-"""Tell from the first probes which expert each id names, and make one spec of them."""
+"""Works out from the first probes which expert each id names, and builds one spec from those experts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from moe_compiler.lowering.paths import Path
 
 
 def identify(runs: Sequence[tuple[Region, Lifted]], count: int) -> list[AnyExpert | None]:
-    """Expert `e` is what most of the tokens that chose `e` have under the right weight. The pairs are checked later."""
+    """Return the expert that each of `count` ids names, or None for an id that adds nothing.
+
+    Expert `e` is the computation that most of the tokens that chose `e` have in their sums, under that slot's routing
+    weight. The individual (token, expert) pairs are checked later.
+    """
     votes: list[Counter[AnyExpert]] = [Counter() for _ in range(count)]
     for region, lifted in runs:
         ids, columns = lifted.ids, pairs.columns_for_slots(region, lifted.ids)
@@ -34,6 +38,7 @@ def identify(runs: Sequence[tuple[Region, Lifted]], count: int) -> list[AnyExper
 
 
 def ranges_of(flags: Sequence[bool]) -> Ranges:
+    """Return the `(start, stop)` ranges of consecutive true flags."""
     runs = [list(run) for flag, run in itertools.groupby(range(len(flags)), flags.__getitem__) if flag]
     return tuple((run[0], run[-1] + 1) for run in runs)
 
@@ -41,7 +46,10 @@ def ranges_of(flags: Sequence[bool]) -> Ranges:
 def spec_of(
     experts: Sequence[AnyExpert | None], region: Region, lifted: Lifted, tensor_at: Callable[[Path], torch.Tensor]
 ) -> tuple[BlockSpec | Chain, tuple[Path, ...]]:
-    """Of those that compute something."""
+    """Build the block's spec from the identified experts, skipping identity experts and ids that add nothing.
+
+    Returns the spec, or a generic expert graph if the experts are not two-layer MLPs, with the paths of its tensors.
+    """
     plain, chains = [e for e in experts if isinstance(e, Expert)], [e for e in experts if isinstance(e, ChainExpert)]
     slots, result = lifted.ids.shape[1], tensor(region.result)
     if plain and chains:

@@ -1,4 +1,4 @@
-"""Read from the probes which tensors a loop leaves out of autograd's graph when an expert gets no token.
+"""Reads from the probes which tensors a loop leaves out of autograd's graph when an expert gets no token.
 
 A loop that skips an idle expert leaves its gradients `None`. One that calls it on no rows, adds `0 * weight.sum()` or
 stacks the weights gives zeros. Optimisers tell the two apart, so the fused block must too.
@@ -28,7 +28,7 @@ from moe_compiler.lowering.verify.probes import Probe
 
 
 class _History(NamedTuple):
-    """What one run's result depends on, as autograd would record it."""
+    """Holds what one probe run's result depends on, as autograd would record it."""
 
     tensors: dict[Path, Node]  # each stored tensor, with a node that reads it
     layers: dict[Path, Node]  # each module that was called, with a node inside it
@@ -63,7 +63,7 @@ def probes_with_idle_experts(
 def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:
     """Return the rule by which the loop skips idle experts, or None if it skips none.
 
-    Raises `Decline` if no rule fits all runs, and the block must then not train fused.
+    Raises `Decline` if no rule fits all probe runs, and the block must then not train fused.
     """
     if not any(operand.per_expert for operand in fusion.spec.operands):
         return None
@@ -98,7 +98,10 @@ def _skipping(
     fusion: Fusion,
     drops: Drops,
 ) -> Skipping | None:
-    """Build the rule from `seen`, which pairs runs with the experts that have a token after `drops`."""
+    """Build the rule by which the loop skips idle experts, or return None if it skips nothing.
+
+    `seen` pairs each probe run's history with the experts that still have a token after `drops`.
+    """
     starts, adapted, shared, start = [], [], [], 0
     for index, operand in enumerate(fusion.spec.operands):
         paths = fusion.tensors[start : start + (fusion.spec.experts if operand.per_expert else 1)]
@@ -131,7 +134,10 @@ def _skipping(
 
 
 def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], set[int]]]) -> bool:
-    """Tell whether idle experts' `paths` are never used (True) or always are (False). Raise for anything between."""
+    """Tell whether the loop never uses an idle expert's tensor or module in `paths` (True), or always does (False).
+
+    Raises `Decline` for anything in between.
+    """
     used, skipped = dict[Path, Node](), dict[Path, None]()
     for reached, busy in seen:
         in_use = {paths[expert] for expert in busy}  # experts may be tied
@@ -151,6 +157,7 @@ def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], se
 
 
 def _history_of(run: ProbeRun) -> _History:
+    """Collect the stored tensors, modules and floating values that a probe run's result depends on."""
     history = _History({}, {}, set())
     _follow(history, [run.region.out], 0)
     return history
@@ -178,5 +185,5 @@ def _follow(history: _History, results: list[Node], first_index: int) -> None:
 
 
 def _carries_gradients(node: Node) -> bool:
-    """Tell floating values, writes and tuples of tensors from integers, flags and sizes."""
+    """Tell whether a node may carry a gradient: a floating value, a write or a tuple, but no integer, flag or size."""
     return is_float(node) or facts(node).value is None

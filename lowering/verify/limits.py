@@ -1,4 +1,4 @@
-"""Probes on both sides of each threshold, mask and capacity that a block has shown."""
+"""Makes probes on both sides of each threshold, mask and capacity that a block has shown."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MAX_CROWD_TOKENS = 16384
 
 @dataclass(frozen=True)
 class Filling:
+    """An override that fills a mask with one value."""
+
     value: int
 
     def __call__(self, flags: torch.Tensor) -> None:
@@ -29,11 +31,15 @@ class Filling:
 
 
 def usual_mask_test(region: Region, usual_probe: Mapping[str, Any]) -> Comparison | None:
+    """Return the test that a mask's flag must pass for its token to be kept, or None if the loop has no mask.
+
+    `usual_probe` holds the filling of the mask with which nothing was dropped.
+    """
     return Comparison("eq" if usual_probe.get("flags") == Filling(0) else "ne", 0) if region.flags else None
 
 
 def passing(tests: Sequence[Comparison]) -> list[float]:
-    """Weights above every threshold."""
+    """Return 64 distinct routing weights that lie above the threshold of every test."""
     highest = max([0, *(test.constant for test in tests)])
     return [(1 + highest) * (1 + step / 64) for step in range(64)]
 
@@ -71,7 +77,7 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
 
 
 def _neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
-    """Zero, a negative weight, and the nearest to each threshold."""
+    """Return routing weights to probe: zero, -1, and each threshold with its two nearest values in `dtype`."""
     values = [0.0, -1.0]
     for constant in (torch.tensor(test.constant, dtype=dtype) for test in tests if test.constant):
         values += [
@@ -83,7 +89,10 @@ def _neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
 def around_capacity(
     routings: Routings, finder: DropFinder, fusion: Callable[[], Fusion], usual_probe: Mapping[str, Any]
 ) -> Iterator[Probe]:
-    """Overflow at several sizes, with every expert. The rule in `fusion()` may change after each probe."""
+    """Yield probes that overfill the experts' capacity at several sizes, until every expert has overflowed.
+
+    The caller must run each probe before it takes the next, since the drop rule in `fusion()` may change.
+    """
     region, is_ranked = finder.runs[0].region, any(run.lifted.rankings for run in finder.runs)
     overflowing = [run.region.tokens for run in finder.runs if _overflowing(run, fusion()) or run.has_zeros]
     if not overflowing and not is_ranked:
@@ -129,7 +138,7 @@ def around_capacity(
         probe = crowd(unseen[: max(size, 1)], 1, length)
         if size < top_k and limit.queue.scope == "slot":  # each slot must have one expert for all tokens
             probe = replace(probe, ids=probe.ids[:1].repeat(length, 1))
-        elif size < top_k and not fusion().ids_in_range:  # only repeats reach it
+        elif size < top_k and not fusion().ids_in_range:  # only repeated ids can fill this expert
             probe = replace(probe, ids=torch.full_like(probe.ids, unseen[0]))
         yield probe
         if not _overflowing(finder.runs[-1], fusion()) >= set(unseen[: max(size, 1)]):
@@ -138,7 +147,7 @@ def around_capacity(
 
 
 def _overflowing(run: ProbeRun, fusion: Fusion) -> set[int]:
-    """The experts that were offered more pairs than they have places."""
+    """Return the experts that were offered more tokens than their capacity in a probe run."""
     limit, ids = fusion.drops.limit, run.tested(fusion)
     if limit is None or ids is None or (places := run.places(fusion, limit.queue)) is None:
         return set()

@@ -1,4 +1,4 @@
-"""Run a block on routings of our choice."""
+"""Makes probes, which are routings that the compiler chooses, and traces a block with them forced in."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ MAX_SEQUENCES = 64
 
 @dataclass(frozen=True)
 class Probe:
-    description: str  # completes "with ..."
+    """A routing to force into a block while it is traced: expert ids, and perhaps routing weights and a mask."""
+
+    description: str  # completes "with ..." in the reason for a decline
     batch: int
     ids: torch.Tensor  # [tokens, top_k]
     weights: Override | None = None
@@ -35,31 +37,36 @@ class Probe:
     is_usual: bool = True  # no id is out of range, and no flag is other than 0 or 1
 
     def fitted(self, tokens: int) -> list[Probe]:
-        """For a graph that takes one number of tokens: the same routings, repeated or in several runs."""
+        """Turn the probe into probes of exactly `tokens` tokens each, by repeating and splitting its ids.
+
+        Another tracer's graph needs this, since it takes only one number of tokens.
+        """
         rows = torch.arange(-(-len(self.ids) // tokens) * tokens) % len(self.ids)
         return [replace(self, ids=ids) for ids in self.ids[rows].split(tokens)]
 
 
 class Routings:
-    """Makes the probes for one block."""
+    """Makes the probe routings for one block, from a fixed random seed."""
 
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
-        self.shows_every_slot = experts <= 32  # in the first probe, for every expert
-        starts = (
-            [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
-        )  # those forms have no ids to set
+        self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
+        # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.
+        starts = [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
         self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
         self._random = torch.Generator().manual_seed(0)
 
     def _among(self, pool: int, tokens: int) -> torch.Tensor:
-        """Distinct experts for each token, out of a random pool."""
+        """Draw `top_k` distinct experts for each token, out of a random pool of `pool` experts."""
         pool = min(max(pool, self.top_k), self.experts)
         members = torch.randperm(self.experts, generator=self._random)[:pool]
         return members[torch.rand(tokens, pool, generator=self._random).topk(self.top_k).indices]
 
     def every_expert(self, rounds: int = 1) -> Probe:
-        """Each expert has two tokens or more; where there are few, each is seen in each slot."""
+        """Make a probe that uses every expert, and repeats its tokens `rounds` times with their slots rotated.
+
+        Each expert has two tokens or more. If there are few experts, each one appears in each slot.
+        """
         shifts = torch.arange(self.experts) if self.shows_every_slot else torch.arange(0, 2 * self.experts, self.top_k)
         order = torch.randperm(self.experts, generator=self._random)
         ids = order[(shifts[:, None] + torch.arange(self.top_k)) % self.experts]
@@ -74,11 +81,12 @@ class Routings:
         return [replace(each, description=description, counts=counts) for each in probe.fitted(rows)]
 
     def every_expert_repeated(self, description: str, times: int) -> Probe:
+        """Make a probe that repeats a routing with every expert in use `times` times."""
         probe = self.every_expert()
         return replace(probe, description=description, ids=probe.ids.repeat(times, 1))
 
     def doubled(self, ids: torch.Tensor, counts: Counts, sees_sequences: bool) -> Probe:
-        """Repeat a probe's ids along every token axis, so that each count of tokens grows and nothing else does."""
+        """Make a larger probe by repeating ids along every token axis, so that only the counts of tokens grow."""
         has_batch = sees_sequences or self._form is Form.SEQUENCES
         larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)
         if self._form is Form.SEQUENCES:
@@ -89,7 +97,10 @@ class Routings:
         return Probe(f"tokens of the shape {list(larger)}", larger[0], ids, counts=larger)
 
     def small(self, with_sequences: bool) -> list[Probe]:
-        """Make probes in which each expert is idle before one that is not. The last two differ only in their size."""
+        """Make probes of a few tokens, in which each expert is idle before one that is not.
+
+        The last two probes differ only in their size.
+        """
         last = torch.arange(self.experts - self.top_k, self.experts)[None]
         first_and_last = torch.cat([torch.arange(self.top_k - 1), last[0, -1:]])[None]
         probes = [Probe("idle experts", 3, torch.arange(self.top_k).repeat(6, 1))]
@@ -98,6 +109,7 @@ class Routings:
         return [*probes, Probe("one token", 1, last), Probe("sequences of one token", 2, last.repeat(2, 1))]
 
     def alike_at(self, counts: Counts, group: Sequence[int]) -> Probe:
+        """Make a probe whose token axes have the sizes `counts`, and whose tokens all choose the experts in `group`."""
         description = f"tokens of the shape {list(counts)} that all choose the experts {list(group)}"
         return Probe(description, counts[0], torch.tensor(group).repeat(self._rows(counts), 1), counts=counts)
 
@@ -106,14 +118,19 @@ class Routings:
         return counts[0] if self._form is Form.SEQUENCES else math.prod(counts)
 
     def alike(self, tokens: int) -> Probe:
+        """Make a probe whose tokens all choose the same random experts."""
         ids = self._among(self.top_k, 1).repeat(tokens, 1)
         return Probe(f"{tokens:,} tokens that all choose the same experts", 2, ids)
 
     def one_expert(self, tokens: int) -> Probe:
+        """Make a probe that has the same expert in every slot of every token."""
         return Probe("one expert in every slot", 2, self._among(self.top_k, 1)[:, :1].repeat(tokens, self.top_k))
 
     def crowded(self, pool: Sequence[int], batch: int, length: int) -> Probe:
-        """The experts of the pool get about as many tokens each, in a random order and in all slots."""
+        """Make a probe that shares its tokens about evenly among the experts in `pool`.
+
+        They come in a random order, and in all slots. A pool of fewer than `top_k` experts is filled up with others.
+        """
         members = torch.tensor(
             [*pool, *(e for e in range(self.experts) if e not in pool)][: max(len(pool), self.top_k)]
         )
@@ -122,10 +139,11 @@ class Routings:
         return Probe(f"{batch * length:,} tokens that crowd {len(members)} experts", batch, ids)
 
     def varied(self, description: str, tokens: int) -> Probe:
+        """Make a probe whose tokens choose at random among a few experts."""
         return Probe(description, 2, self._among(self.top_k + 2, tokens))
 
     def any_number(self) -> Probe:
-        """For a table: from no expert to all of them."""
+        """Make a probe for a `[tokens, experts]` table, whose tokens choose from no expert up to all of them."""
         shares = torch.tensor([0, 1, 0.5, 0.2, 0.8, 0.3])[:, None]
         is_chosen = torch.rand(len(shares), self.experts, generator=self._random) < shares
         return Probe(
@@ -133,23 +151,28 @@ class Routings:
         )
 
     def repeated(self) -> Probe:
+        """Make a probe in which some tokens choose the same expert twice."""
         ids = self._among(self.top_k + 2, 6)
         ids[::2, -1] = ids[::2, 0]
         return Probe("an expert that a token chooses twice", 2, ids)
 
     def stray(self, value: int) -> Probe:
+        """Make a probe with the out-of-range id `value` in one slot of one token, and in all slots of another."""
         ids = self._among(self.top_k + 2, 6)
         ids[1, 0], ids[4] = value, value
         return Probe(f"the id {value}", 2, ids, is_usual=False)
 
     def shared(self, description: str) -> Probe:
-        """The first token shares its experts with the second, in another order, so that a test of the weights runs."""
+        """Make a probe of two tokens that choose the same experts in another order, or two experts if `top_k` is 1.
+
+        This routing makes sure that the code's test of the routing weights runs.
+        """
         ids = self._among(self.top_k, 1)
         others = ids.roll(1, 1) if self.top_k > 1 else (ids + 1) % self.experts
         return Probe(description, 1, torch.cat([ids, others]))
 
     def drawing(self, values: Sequence[float], by_row: bool = False) -> Override:
-        """Each element, or each row, gets one of the values."""
+        """Make an override that gives each element of a tensor, or each row, one of the values at random."""
 
         def force(tensor: torch.Tensor) -> None:
             shape = (*tensor.shape[:-1], 1) if by_row and tensor.dim() > 1 else tensor.shape
@@ -170,17 +193,20 @@ def in_turn(values: Sequence[float]) -> Override:
 
 
 def joined(probes: list[Probe]) -> Probe:
+    """Concatenate probes with unusual ids into one probe."""
     return Probe("unusual ids", 2, torch.cat([probe.ids for probe in probes]), is_usual=False)
 
 
 def run(
     module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls
 ) -> tuple[Region, Counts]:
-    """Trace the block with the probe's ids forced in. Returns the region, and the sizes of the token axes."""
+    """Trace a block with a probe's routing forced in.
+
+    Returns the traced expert loop (region), and the sizes of the token axes.
+    """
     layout, batch, length = boundary.layout, probe.batch, len(probe.ids) // probe.batch
-    if (
-        layout.form is Form.SEQUENCES and not probe.counts
-    ):  # each row of ids is for a sequence; many equal rows stand for long ones
+    if layout.form is Form.SEQUENCES and not probe.counts:
+        # Each row of ids is for a whole sequence. Many equal rows stand for fewer, longer sequences.
         is_alike = bool((probe.ids == probe.ids[0]).all())
         batch = min(len(probe.ids), MAX_SEQUENCES) if is_alike else len(probe.ids)
         probe, length = replace(probe, ids=probe.ids[:batch]), len(probe.ids) // batch if is_alike else 3
@@ -201,6 +227,7 @@ def run(
 
 
 def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Tensor) -> None:
+    """Overwrite the tensor that chooses the experts with a probe's routing, in that tensor's own form."""
     if choice.is_meta or (layout.form.has_ids and choice.numel() != probe.ids.numel()):
         raise Decline(
             "it routes by the values of its activations"
@@ -220,7 +247,10 @@ def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Te
 
 
 def _force_lists(lists: torch.Tensor, probe: Probe) -> None:
-    """Each expert takes random tokens, or the same as all others if the probe's tokens are alike."""
+    """Overwrite each expert's list of tokens with random tokens.
+
+    If the probe's tokens all choose the same experts, every expert gets the same list.
+    """
     groups, (count, experts) = lists.shape[:-2], lists.shape[-2:]
     is_alike = bool((probe.ids == probe.ids[0]).all())
     shape = (*groups, len(probe.ids) // groups.numel(), 1 if is_alike else experts)
@@ -228,7 +258,7 @@ def _force_lists(lists: torch.Tensor, probe: Probe) -> None:
 
 
 def _force_weights(fill: Override, weights: torch.Tensor) -> None:
-    """Zeros stay: they are where an expert is not chosen."""
+    """Overwrite the routing weights by calling `fill`, but keep the zeros, which mark experts that are not chosen."""
     if weights.is_meta:
         raise Decline("it routes by the values of its activations")
     is_zero = weights == 0

@@ -1,4 +1,4 @@
-"""Decide whether a fused block must recompute its pre-activations in the backward, to keep as little as the loop."""
+"""Decides whether a fused block must recompute its pre-activations in the backward, to save as little as the loop."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from moe_compiler.lowering.verify.drops import ProbeRun
 
 
 def must_recompute(runs: Sequence[ProbeRun], fusion: Fusion, sources: Iterable[Provenance]) -> bool:
-    """Tell whether the loop may keep less than a row of pre-activations for each slot.
+    """Tell whether the original expert loop may save less than a row of pre-activations for each slot.
 
-    It does if it checkpoints its experts, or if slots may be empty: the fused block cannot size its buffers to the
-    pairs without waiting for the device. `sources` is what is known of the code that made the ids.
+    The fused block must then recompute them. The loop saves less if it checkpoints its experts, or if slots may be
+    empty: the fused block cannot size its buffers to the (token, expert) pairs without waiting for the device.
+    `sources` is what is known of the code that made the ids.
     """
     regions = [run.region for run in runs]
     return (

@@ -1,4 +1,4 @@
-"""Account for the code's branches on sizes: probe each way through them, and let the guard admit only those ways."""
+"""Accounts for the code's branches on sizes. Each way through them is probed, and the guard admits only those ways."""
 
 from __future__ import annotations
 
@@ -27,13 +27,17 @@ class SizeTest(NamedTuple):
 
 
 class SizeBranches:
-    """The tests that the code makes on sizes, and the ways through them that some shapes take."""
+    """Holds the tests that the code makes on sizes, and the way (their outcomes) that each sample shape takes."""
 
     def __init__(self, tests: dict[Expression, SourceLine | None], own: Counts, fixed: set[int]) -> None:
-        """`own` is the shape of the call that is being analysed, and `fixed` has the model's own sizes."""
+        """Evaluate the code's tests on a range of sample shapes.
+
+        `own` is the shape of the call that is being analysed, and `fixed` has the model's own sizes.
+        """
         constants = {each for test in tests for each in _constants(test)}
         self.shapes = [*sample_shapes(len(own), constants), own]
-        # One that is the same for every shape only checks the model's sizes, unless it has a constant of its own.
+        # A test with the same outcome for every shape only checks the model's sizes, unless it has a constant of its
+        # own.
         self._tests = {
             test: source
             for test, source in tests.items()
@@ -42,15 +46,19 @@ class SizeBranches:
         self._ways = {shape: self.way(shape) for shape in self.shapes}
 
     def way(self, shape: Counts) -> Way:
+        """Return the outcome of each test, for token axes of the given sizes."""
         return tuple(evaluate(test, shape) for test in self._tests)
 
     def shapes_like(self, shapes: Sequence[Counts]) -> list[Counts]:
-        """List the sample shapes that take the same way as any of these."""
+        """List the given shapes, and the sample shapes that take the same way through the branches as one of them."""
         ways = set(map(self.way, shapes))
         return [*shapes, *(shape for shape in self.shapes if self._ways[shape] in ways)]
 
     def within(self, can_probe: Callable[[Counts], bool]) -> dict[Way, list[Counts]]:
-        """Group by their way the shapes that a probe can have. Raises `Decline` if there are too many ways."""
+        """Group the shapes that a probe can have by their way through the branches.
+
+        Raises `Decline` if there are more than `MAX_WAYS` ways.
+        """
         ways: dict[Way, list[Counts]] = {}
         for shape in filter(can_probe, self.shapes):
             ways.setdefault(self._ways[shape], []).append(shape)
@@ -61,7 +69,7 @@ class SizeBranches:
         return ways
 
     def guard(self, probed: Sequence[Way]) -> Iterator[SizeTest]:
-        """Yield the tests that hold a call to the ways that were probed."""
+        """Yield the guard's tests that admit only calls that take one of the probed ways through the branches."""
         varying = []
         for index, (test, source) in enumerate(self._tests.items()):
             if len({way[index] for way in probed}) > 1:

@@ -1,4 +1,4 @@
-"""Express the numbers that a block computes from tensors' sizes in terms of the call's token axes."""
+"""Expresses the numbers that a block computes from tensors' sizes in terms of the call's token axes."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ _LENGTHS = (*range(1, 34), *(2**power for power in range(6, 25)), *(3 * 2**power
 
 
 class SizeFits:
-    """The expression behind each number in some probes' traces.
+    """Finds the expression, in the sizes of the token axes, behind each Python number in the probes' traces.
 
     Arithmetic is in the trace. The size of a tensor is not, so it is fitted to its values in all the probes.
     """
 
     def __init__(self, example: Example, runs: Sequence[ProbeRun], fixed: set[int]) -> None:
-        """`fixed` has the sizes that belong to the model, such as its numbers of features and experts."""
+        """Fit an expression to each tensor size that the probe runs read.
+
+        `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
+        """
         self._fixed, self._products = fixed, _products(example)
         self._expressions: dict[Node, Expression | None] = {}
         values: dict[Hashable, set[tuple[Counts, float]]] = defaultdict(set)
@@ -68,7 +71,7 @@ class SizeFits:
         return apply(node.target, *operands)
 
     def fit(self, seen: set[tuple[Counts, float]]) -> Expression | None:
-        """Find a constant, or a multiple of some token axes, that has each of these values at its shape."""
+        """Find a constant, or a multiple of some token axes, that matches every (shape, value) in `seen`, or None."""
         counts, value = min(seen)
         multiples = [
             apply(operator.mul, value // size, product)
@@ -83,6 +86,7 @@ class SizeFits:
 
 
 def is_number(node: Node) -> bool:
+    """Tell whether a traced node's value is a Python number."""
     return isinstance(facts(node).value, (int, float))
 
 
@@ -103,7 +107,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _identity(node: Node) -> tuple[Any, ...]:
-    """Return what a size has in common with the same size in other probes, and in other turns of a loop."""
+    """Return a key that identifies a size across probes and iterations of a loop."""
     arguments = [arg.target for arg in node.all_input_nodes if arg.op == "placeholder"]
     return facts(node).place.site, node.target, *arguments, *node.args[1:]
 
@@ -126,5 +130,5 @@ def _first_fitting(options: Iterable[Expression | None], seen: set[tuple[Counts,
 
 
 def grows(expression: Expression | None) -> bool:
-    """Tell whether the number follows the sizes of the token axes."""
+    """Tell whether an expression depends on the sizes of the token axes."""
     return expression is not None and not is_constant(expression)

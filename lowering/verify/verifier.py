@@ -1,4 +1,8 @@
-"""One trace proves nothing. A candidate stands if every probe gives the same spec, pairs and surrounding code."""
+"""Verifies a candidate expert loop on probe routings, since one trace proves nothing.
+
+A candidate stands if every probe gives the same spec, the expected (token, expert) pairs and the same code around the
+experts.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,13 +64,15 @@ from moe_compiler.lowering.verify.saved_memory import must_recompute
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
 LARGE_PROBE_ROWS = 2**19
-QUADRATIC_PROBE_TOKENS = 256  # where the code has a place for each token in each expert's buffer
+QUADRATIC_PROBE_TOKENS = 256  # for code whose buffers have a place for each token in each expert
 MAX_ID_GUESSES = 8
-SHARED_EXPERT_TOKENS = 16  # beyond, a dense matmul of its own is as quick
+SHARED_EXPERT_TOKENS = 16  # with more tokens, a separate dense matmul runs the shared expert as quickly
 
 
 @dataclass
 class Verified:
+    """The result of verifying an expert loop: its fused graph, the traced loops of all probes, and its conditions."""
+
     fusion: Fusion
     graph: Graph
     regions: list[Region]
@@ -75,6 +81,7 @@ class Verified:
 
     @property
     def shares_weights(self) -> bool:
+        """Whether traced code outside the expert loop also reads the experts' weights."""
         region, inside = self.regions[0], set(self.regions[0].nodes)
         paths = set(self.fusion.tensors)
         storages = {storage_of(tensor(node)) for node in inside if facts(node).path in paths}
@@ -83,20 +90,27 @@ class Verified:
 
     @property
     def largest_value(self) -> int:
-        """Count the elements of the largest tensor that the loop makes, for each token of the smallest probe."""
+        """The size of the largest tensor that the loop makes in the smallest probe, in elements for each token."""
         region = min(self.regions, key=lambda each: each.tokens)
         results = (each for node in region.nodes for op in facts(node).ops for each in leaves(op.result, Argument))
         return max((each.tensor.numel() for each in results), default=0) // region.tokens
 
     @property
     def routing_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """The dtypes of the ids and of the routing weights, or int32 and fp32 where the block has no such tensor."""
         region = self.regions[0]
         ids = tensor(region.ids).dtype if region.layout.form.has_ids else torch.int32
         return ids, tensor(region.weights).dtype if region.weights else torch.float32
 
 
 def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, usual: Provenance) -> Verified:
-    """`usual` is what was seen of the ids in the code before the traced one, which nothing guards."""
+    """Verify a candidate expert loop on probe routings, and return its fused graph. Raises `Decline` if it fails.
+
+    After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
+    experts, that there are more ids, or that a routing weight of zero marks a dropped (token, expert) pair.
+
+    `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it.
+    """
     check_guardable(module, dataclasses.replace(example, grad=False), candidate.region)
     check_grad_mode(candidate.region)
     has_default = candidate.region.layout.form is Form.LAST  # a token with no flag has an id of its own
@@ -119,13 +133,19 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
 
 
 def _working_nodes(region: Region) -> int:
-    """Leaves out the calls of idle experts, which only some runs record."""
+    """Count the ops in a trace, leaving out those with empty results.
+
+    Such ops come from calls of idle experts, which only some probe runs record.
+    """
     made = (tensor_of(node) for node in region.trace.graph.nodes if facts(node).ops)
     return sum(value is None or value.numel() > 0 for value in made)
 
 
 def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | None:
-    """Where a test that runs once has another outcome than before."""
+    """Find the line of the first test whose outcome in a traced loop differs from that in the earlier traces.
+
+    Only tests that run once in a trace count.
+    """
     tests = [
         [n for n in each.nodes if facts(n).escapes and isinstance(facts(n).value, bool)] for each in (region, *earlier)
     ]
@@ -137,6 +157,10 @@ def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | N
 
 @contextmanager
 def _conclusively() -> Iterator[None]:
+    """Turn a `Decline` into `Refuted`, so that no other choice of statements is tried.
+
+    `Impure` and `OverBudget` pass through unchanged.
+    """
     try:
         yield
     except (Impure, OverBudget):
@@ -146,6 +170,8 @@ def _conclusively() -> Iterator[None]:
 
 
 class _Verifier:
+    """Makes one attempt to verify a candidate, under one set of assumptions (`reading`) and with `count` ids."""
+
     def __init__(self, module: nn.Module, example: Example, candidate: Candidate, reading: Reading, count: int) -> None:
         self.module, self.example, self.candidate, self.reading, self.count = module, example, candidate, reading, count
         region = candidate.region
@@ -155,7 +181,7 @@ class _Verifier:
         self.routings = Routings(count, self.top_k, self.form)
         self.idle = IdleCalls()
         self.usual_probe: dict[str, Any] = {}  # the weights and the mask with which no pair is dropped
-        # What may make another reading worth a try, if this one fails:
+        # These tell `verify` which other assumptions are worth a try, if this attempt fails:
         self.lossy, self.offered, self.saw_zero_weights = frozenset[torch.dtype](), 0, False
 
     @property
@@ -163,6 +189,7 @@ class _Verifier:
         return [run.region for run in self.finder.runs]
 
     def run(self, ops: Ops, usual: Provenance) -> Verified:
+        """Run all the probes, and return the verified result. Raises `Decline` if one of them fails."""
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
@@ -177,7 +204,7 @@ class _Verifier:
             self._probe_unusual_ids(usual)
         constants = self.account.ids_in_code(self.finder.runs)
         for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
-            with suppress(*[CannotRun] * (not is_needed)):
+            with nullcontext() if is_needed else suppress(CannotRun):
                 self._probe(probe)
         self._probe_idle_experts(usual)
         with _conclusively(), self._blaming(first.region):
@@ -195,9 +222,12 @@ class _Verifier:
         return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
 
     def _open_account(self, first: ProbeRun) -> None:
-        """Probe the first routing again with more tokens, which shows the quantities that grow with them."""
+        """Create the `Account` of the loop's bounds.
+
+        The first routing is probed again with more tokens, which shows the quantities that grow with them.
+        """
         spec, example, doubled = self.fusion.spec, self.example, None
-        if example.is_graph:  # its own arguments may be anything, so the account goes by the block's rows
+        if example.is_graph:  # a graph's arguments may be anything, so count the tokens that enter the loop
             example = Example.of((tensor(first.region.x).flatten(0, -2),), (), example.device)
         else:
             self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
@@ -207,19 +237,20 @@ class _Verifier:
         self.account = Account(example, self.routings, first, doubled, fixed)
 
     def _probe_small(self, first: ProbeRun) -> bool:
-        """Probe a few tokens. Returns whether some were too few for code that takes the best so many."""
+        """Run the probes of a few tokens. Return whether some had too few for code that takes a top-k of the tokens."""
         before, small = len(self.finder.runs), self.routings.small(self.example.sees_sequences)
         for probe in small:
             self._probe_if_enough_tokens(first, probe)
         return len(self.finder.runs) < before + len(small)
 
     def _probe_if_enough_tokens(self, first: ProbeRun, probe: Probe) -> None:
+        """Run a probe, and excuse an error from code that takes a top-k of the tokens, which may have too few."""
         takes_the_best = self.form is Form.LISTS or bool(first.lifted.rankings)
-        with suppress(*[CannotRun] * takes_the_best):
+        with suppress(CannotRun) if takes_the_best else nullcontext():
             self._probe(probe)
 
     def _settle_account(self, first: ProbeRun) -> list[Expression]:
-        """Probe until every bound is claimed. Returns the tests that the claims need of a call's sizes."""
+        """Probe until every bound in the traces is accounted for. Return the tests that a call's sizes must pass."""
         account, overfilled = self.account, None
         while True:
             if overfilled != self.fusion.drops:
@@ -256,7 +287,10 @@ class _Verifier:
                 self._passes(probe)
 
     def _prepare_training(self, usual: Provenance) -> str:
-        """Settle what a step keeps and what idle experts get. Return why the block cannot train fused, if so."""
+        """Decide what a training step saves, and which gradients idle experts get.
+
+        Returns the reason why the block cannot train fused, or an empty string if it can.
+        """
         try:
             skipping = find_skipping(self.finder, self.fusion)
         except Decline as decline:
@@ -268,6 +302,7 @@ class _Verifier:
         return ""
 
     def _why_untrainable(self) -> str:
+        """Return the reason why the fused gradients would differ from the loop's in some probe, or an empty string."""
         functions = true_derivatives(self.module, self.example, self.regions[0])
         declines = (
             why_untrainable(region, self.fusion.tensors, self.reading.trusts_zeros, functions)
@@ -276,7 +311,7 @@ class _Verifier:
         return next((decline.described for decline in declines if decline), "")
 
     def _begin(self, ops: Ops) -> ProbeRun:
-        """Find the experts, and the fusion that the other probes test."""
+        """Identify the experts, and build the fusion that the other probes test. Return the first probe run."""
         runs = self._with_every_expert()
         region, lifted = (first := runs[0]).region, runs[0].lifted
         self.reading = dataclasses.replace(self.reading, adds_base=lifted.adds_base)
@@ -322,7 +357,11 @@ class _Verifier:
         return first
 
     def _with_every_expert(self) -> list[ProbeRun]:
-        """If pairs are lost, try again with weights and a mask that lose none, and then with more tokens."""
+        """Trace the block with every expert in use, and return the probe runs.
+
+        If (token, expert) pairs are dropped, try again with weights and a mask that drop none, and then with more
+        tokens.
+        """
         probe = self.routings.every_expert()
         for flag in (1, 0) if self.boundary.edges.mask else [None]:
             self.usual_probe |= {} if flag is None else {"flags": limits.Filling(flag)}
@@ -339,7 +378,11 @@ class _Verifier:
         return runs
 
     def _is_starved(self, run: ProbeRun) -> bool:
-        """So few tokens may leave an expert no place at all, and without weights, too few to tell experts apart."""
+        """Tell whether a probe run kept too few (token, expert) pairs to identify the experts.
+
+        A small probe may leave the experts no capacity at all. Without routing weights, any dropped pair makes the
+        experts hard to tell apart.
+        """
         count = sum(len(run.lifted.mixtures[index]) for index in run.lifted.mixture_of.tolist())
         return not count or (not run.region.weights and count < int((run.lifted.ids < self.count).sum()))
 
@@ -353,7 +396,10 @@ class _Verifier:
         return [unweighted[0]]
 
     def _note_sparsity(self) -> None:
-        """A token has a slot for each expert. Schedules should expect as many rows as there will be."""
+        """Record in the spec how sparse the slots are, for a block whose tokens have a slot for each expert.
+
+        Schedules then expect as many routed tokens as there will be.
+        """
         if self.form is Form.TABLE:
             share = float((tensor(self.candidate.region.ids) != 0).double().mean())
         else:
@@ -371,7 +417,7 @@ class _Verifier:
         if repeats:
             self.account.most_repeats = self.top_k
         if repeats and self.account.has_bounds(self.finder.runs):  # repeats give an expert more pairs than tokens
-            with suppress(CannotRun, *[Undefined] * usual.distinct):
+            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
                 self._probe(self.routings.one_expert(6))
 
     def _stray_ids(self, usual: Provenance) -> list[int]:
@@ -387,17 +433,20 @@ class _Verifier:
         return sorted((each for each in strays if low <= each <= high and not 0 <= each < count), key=abs)
 
     def _probe_each_unusual_id(self, repeats: list[Probe], strays: list[int], usual: Provenance) -> None:
+        """Probe repeated and out-of-range ids one by one. Adjust the fusion if ids wrap or repeats count once."""
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
         for probe in repeats:
             if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
                 self._adjust(drops_repeats=True)
-            with suppress(CannotRun, *[Undefined] * usual.distinct):  # the original has no result here to preserve
+            # If the original fails on a repeated id, it has no result to preserve.
+            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
                 self._probe(probe, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
+        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices == self.count else [CannotRun]
         for value in strays:
-            excused = [] if 0 <= value < choices else [CannotRun, *[Undefined] * (usual.choices == self.count)]
+            excused = [] if 0 <= value < choices else if_out_of_range
             try:
                 with suppress(*excused):
                     self._probe(self.routings.stray(value), explains=False)
@@ -407,7 +456,10 @@ class _Verifier:
                 raise
 
     def _first_unused_id(self) -> int:
-        """The number of ids is likely to be in the code, or a loop to end just before it."""
+        """Guess the number of ids, as the first likely value that adds nothing or raises in a probe. Return 0 if none.
+
+        The number is likely to be a constant in the code, or one more than a loop's last index.
+        """
         constants = [each for each in self.finder.runs[0].constants() if self.count <= each < MAX_EXPERTS]
         constants = [each for each in constants if each + 1 not in constants]
         for value in sorted({*constants, *(each + 1 for each in [self.count, *constants])})[:MAX_ID_GUESSES]:
@@ -416,6 +468,7 @@ class _Verifier:
         return 0
 
     def _passes(self, probe: Probe, *excused: type[Decline]) -> bool:
+        """Tell whether a probe passes under the current drop rule, or fails with one of the `excused` declines."""
         try:
             self._probe(probe, explains=False)
         except OverBudget:
@@ -425,7 +478,7 @@ class _Verifier:
         return True
 
     def _wraps(self) -> bool:
-        """Does the id -1 mean the last expert, as it does when it is used as an index?"""
+        """Tell whether the id -1 runs an expert, as it does when it is used as an index and so means the last one."""
         try:
             results = [run.lifted for run in self._lift(self.routings.stray(-1))]
         except Decline:
@@ -434,11 +487,12 @@ class _Verifier:
         return any(mixtures)
 
     def _adjust(self, **changes: Any) -> None:
+        """Change fields of the fusion, and rebuild the fused graph."""
         self.fusion = dataclasses.replace(self.fusion, **changes)
         self.graph = replace(self.regions[0], self.fusion, self.example)
 
     def _probe_large(self, first: ProbeRun) -> None:
-        """Overload a few experts with as many tokens as is quick."""
+        """Overload a few experts with as many tokens as can be traced quickly, which reveals capacity limits."""
         region, lifted = first.region, first.lifted
         if self.example.is_graph:
             return self._probe(self.routings.alike(region.tokens))
@@ -461,7 +515,7 @@ class _Verifier:
         self.account.largest = self.finder.runs[-1].counts
 
     def _nodes_per_token(self) -> float:
-        """More than none for a loop over tokens."""
+        """Estimate how many nodes each token adds to a trace. The result is zero unless the code loops over tokens."""
         sizes = {each.tokens: _working_nodes(each) for each in self.regions}
         if sizes.get(1) == sizes.get(2):
             return 0
@@ -476,6 +530,7 @@ class _Verifier:
         return region, counts
 
     def _lift(self, probe: Probe) -> list[ProbeRun]:
+        """Trace the block with a probe's routing, and replay each trace symbolically. Return the probe runs."""
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         regions, reading = [self._run(part) for part in parts], self.reading
         return [
@@ -484,7 +539,10 @@ class _Verifier:
         ]
 
     def _probe(self, probe: Probe, explains: bool = True) -> None:
-        """With `explains`, pairs that are lost may lead to another rule for dropping them."""
+        """Run a probe and check it against the fusion. Raises `Decline`, with the probe's description, if it fails.
+
+        With `explains`, missing (token, expert) pairs may lead to a new rule for dropping them, and not to a decline.
+        """
         try:
             for run in self._lift(probe):
                 self._check(run, explains)
@@ -494,9 +552,12 @@ class _Verifier:
             raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
 
     def _check(self, run: ProbeRun, explains: bool = True) -> None:
+        """Check that a probe run agrees with the fusion in dtypes, strides, sums and graph, and then record the run."""
         spec, region, unchecked = self.fusion.spec, run.region, [run.region]
         with self._blaming(region):
-            exact = {spec.dtype, spec.out_dtype, torch.float64, *[torch.float32] * (spec.dtype != torch.float64)}
+            exact = {spec.dtype, spec.out_dtype, torch.float64}
+            if spec.dtype != torch.float64:
+                exact.add(torch.float32)
             if spec.dtype not in FLOAT_DTYPES or (lossy := run.lifted.casts - exact - self.reading.rounded):
                 lossy = run.lifted.casts - exact or {spec.dtype}
                 self.lossy = frozenset(lossy.intersection(FLOAT_DTYPES))
@@ -523,6 +584,7 @@ class _Verifier:
             self.idle.learn(call)
 
     def _check_graph(self, region: Region) -> None:
+        """Raise `Impure` unless a probe's traced loop gives the same fused graph as the first probe's."""
         for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
             if first.format_node() != other.format_node() or first.target != other.target:
                 source = (
@@ -536,7 +598,7 @@ class _Verifier:
 
     @contextmanager
     def _blaming(self, region: Region) -> Iterator[None]:
-        """Point at the line that completes the sum, where no better one is known."""
+        """Give a `Decline` that has no source line the line that completes the experts' sum."""
         try:
             yield
         except Decline as decline:

@@ -22,6 +22,7 @@ from ..strict import refuse_if_strict
 from . import cache
 from .repeats import CachedLaunch
 from .torch_state import current_gpu
+from .triton_version import triton_release
 
 Schedule = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
@@ -93,13 +94,6 @@ def for_this_triton(target: Target) -> Target:
     """Return the target with the flags that depend on the installed release of Triton."""
     is_newer = triton_release() >= (3, 7)
     return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer)
-
-
-def triton_release() -> tuple[int, ...]:
-    """Return the installed Triton's major and minor version."""
-    import triton
-
-    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:

@@ -17,8 +17,8 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
 
 from ..lowering.ir.sizes import ceil_div
-from .loader import triton_release
 from .torch_state import empty_on_current_gpu, has_quick_allocator
+from .triton_version import triton_release
 
 Run = Callable[..., Any]
 Grid = tuple[int, ...]

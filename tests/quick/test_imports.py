@@ -1,6 +1,7 @@
 """Imports run one way: each part of the source imports only itself and the parts before it."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -28,8 +29,11 @@ def modules():
 MODULES = dict(modules())
 
 
-def imports(name):
-    for node in ast.walk(ast.parse(MODULES[name].read_text())):
+def imports(name, with_types=True):
+    tree = ast.parse(MODULES[name].read_text())
+    if not with_types:
+        tree.body = [each for each in tree.body if not ast.unparse(each).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             package = f"moe_compiler.{name}".rpartition(".")[0]
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
@@ -45,6 +49,14 @@ def test_imports_run_one_way():
     edges = [(name, other) for name in MODULES for other in imports(name)]
     assert len(edges) > len(MODULES)
     assert [(name, other) for name, other in edges if rank(other) > rank(name)] == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    def module_of(name):
+        return next((each for each in (name, name.rpartition(".")[0]) if each in MODULES), None)
+
+    graph = {name: set(filter(None, map(module_of, imports(name, with_types=False)))) for name in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_only_the_loader_and_the_dump_print_programs():

@@ -1,0 +1,10 @@
+"""Find out which release of Triton is installed, without importing Triton before it is needed."""
+
+from __future__ import annotations
+
+
+def triton_release() -> tuple[int, ...]:
+    """Return the installed Triton's major and minor version."""
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))

@@ -1,1 +1,1 @@
-"""Quantised experts: the formats, the CPU's packed matmuls, and `quantize`."""
+"""Quantising a model's experts: `quantize`, the weight container that it attaches, and conversions into its layout."""

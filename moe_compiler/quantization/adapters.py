@@ -1,4 +1,7 @@
-"""Let PEFT put LoRA on weights that a store has taken. It goes by their names and shapes, and never needs values."""
+"""Lets PEFT put LoRA adapters on quantised experts, whose original weights are gone.
+
+PEFT goes by the weights' names and shapes and never needs their values, so it is shown stand-ins.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from ..lowering.capture.forwards import is_adapter
 
 
 class StandIn(Tensor):
-    """Has the shape, dtype and device of a weight, and no memory."""
+    """A tensor with a weight's shape, dtype and device but no memory. Any op on it other than `detach` raises."""
 
     def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> StandIn:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -31,7 +34,10 @@ class StandIn(Tensor):
 
 @functools.cache
 def watch_for_tuners() -> None:
-    """PEFT makes a tuner for a model, and then has it inject the adapters."""
+    """Register, once, the global hook that replaces a PEFT tuner's `inject_adapter` if its model has quantised experts.
+
+    PEFT first makes a tuner for a model and then has it inject the adapters, so the hook sees the tuner in time.
+    """
 
     def on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if name == "model" and child is not None and _is_tuner(module) and any(_stored_weights(child)):
@@ -45,29 +51,35 @@ def _is_tuner(module: nn.Module) -> bool:
 
 
 def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Pickles name this function, and the three below, so they keep their names and arguments."""
+    """Run a PEFT tuner's own `inject_adapter` with stand-ins for the quantised weights, and prepare the new adapters.
+
+    Pickles name this function, `stand_in`, `refuse_to_run` and `refuse_to_merge`, so all four keep their names and
+    arguments.
+    """
     with _with_stand_ins(model):
         type(tuner).inject_adapter(tuner, model, *args, **kwargs)
     prepare_adapters(model)
 
 
 def stand_in(store: Store, shape: torch.Size) -> Tensor:
-    """What an adapter asks for its dtype and device."""
+    """Return a placeholder with a quantised weight's shape, from which a PEFT layer reads its dtype and device."""
     return torch.empty((), dtype=store.dtype, device=_device(store)).expand(shape)
 
 
 def refuse_to_run(*_: Any, **__: Any) -> None:
+    """Raise in place of a PEFT layer's unfused path, which would read the weight that has been quantised."""
     raise RuntimeError("an adapter on quantised experts must run fused, and a warning has said why this call cannot")
 
 
 def refuse_to_merge(*_: Any, **__: Any) -> None:
+    """Raise in place of a PEFT layer's `merge`, which would write to the weight that has been quantised."""
     raise RuntimeError(
         "an adapter cannot be merged into quantised experts: load it into the 16-bit model, and merge there"
     )
 
 
 def prepare_adapters(model: nn.Module) -> None:
-    """For the adapters and the tuners that the model has by now."""
+    """Patch the PEFT tuners and layers that a model already has, so that none reads a quantised expert's weight."""
     weights = {(id(registry), key): (store, shape) for store, shape, registry, key in _stored_weights(model)}
     for module in model.modules() if weights else ():
         if _is_tuner(module):
@@ -86,6 +98,7 @@ def _device(store: Store) -> torch.device:
 
 
 def _stored_weights(model: nn.Module) -> Iterator[tuple[Store, torch.Size, dict[str, Any], str]]:
+    """Yield each weight that quantising has removed: its weight container, its shape, and the dict and key it had."""
     for block in model.modules():
         if (store := store_of(block)) is not None and store.takes_adapters:
             for name, like in store.originals().items():
@@ -94,6 +107,7 @@ def _stored_weights(model: nn.Module) -> Iterator[tuple[Store, torch.Size, dict[
 
 @contextmanager
 def _with_stand_ins(model: nn.Module) -> Iterator[None]:
+    """Put a `StandIn` in the place of each weight that quantising has removed, for the length of a `with` block."""
     slots = list(_stored_weights(model))
     try:
         for store, shape, registry, key in slots:

@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""The public function `quantize`, for a model's experts or for one stack of weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Read an fp8 checkpoint's block scales into a store's layout. What cannot be read rightly raises `ValueError`."""
+"""Reads an fp8 checkpoint's block scales into the layout of `QuantizedWeights`, for `load_state_dict`.
+
+Scales that cannot be read correctly raise `ValueError`.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,15 @@ _LARGEST_E4M3 = 0x7E  # the bits of 448
 
 
 def fit(form: Format) -> bool:
-    """Can this format hold such a checkpoint's weights and scales as they are?"""
+    """Tell whether a format can hold a checkpoint's e4m3 weights and their 128 x 128 block scales unchanged."""
     return (form.storage.dtype, form.storage.scale_rows, form.group) == (torch.float8_e4m3fn, BLOCK, BLOCK)
 
 
 def popped(state_dict: dict[str, Any], weight_key: str) -> Tensor | None:
-    """Take a weight's scales out of the state dict, in fp32. A byte `b` is UE8M0, and stands for `2^(b - 127)`."""
+    """Remove a weight's block scales from a state dict and return them in fp32, or return None if it has none.
+
+    A byte `b` is UE8M0, and stands for `2^(b - 127)`.
+    """
     if (scales := state_dict.pop(weight_key + SUFFIX, None)) is None:
         return None
     if scales.dtype not in (*FLOAT_DTYPES, torch.uint8, torch.float8_e8m0fnu):
@@ -34,7 +40,11 @@ def popped(state_dict: dict[str, Any], weight_key: str) -> Tensor | None:
 
 
 def joined(spec: BlockSpec, matmul: Matmul, given: Mapping[int, Sequence[Tensor | None]], values: Tensor) -> Tensor:
-    """The scales of `values`, which holds the matmul's matrices, from those that are `given` for each operand."""
+    """Return one matmul's block scales, stacked over the experts, with the gate's rows before up's.
+
+    `given` has the checkpoint's scales for each tensor of each of the spec's operands. `values` has the matmul's fp8
+    weights, already stacked; they show whether gate and up were quantised together where the shapes do not.
+    """
     runs, parts = segments(matmul), []
     if [name for run in runs for name in run.names] != matmul.results or runs[0].pairing == "interleaved":
         raise ValueError("fp8 weights must have the gate's rows together, and before up's")
@@ -61,7 +71,7 @@ def joined(spec: BlockSpec, matmul: Matmul, given: Mapping[int, Sequence[Tensor 
 
 
 def _has_blocks_of_its_own(operand: Operand, view: View, experts: int, rows: int, depth: int) -> bool:
-    """Does the operand hold just these matrices, row by row, with each of them starting a block?"""
+    """Tell whether an operand holds only the view's matrices, row-major, and each starts a new block of scales."""
     count = 1 if operand.per_expert else experts
     is_in_order = view == View(view.operand, 0, rows * depth if count > 1 else view.expert_stride, depth, 1)
     if not is_in_order or operand.strides[-2:] != (depth, 1) or operand.shape[-1] != depth:
@@ -70,11 +80,16 @@ def _has_blocks_of_its_own(operand: Operand, view: View, experts: int, rows: int
 
 
 def _were_quantised_together(values: Tensor) -> bool:
-    """A scale takes its block's largest weight to 448. Is that so for blocks across gate and up, and only for those?"""
+    """Tell whether gate and up were quantised as one matrix, judging by their fp8 values.
+
+    A scale takes its block's largest weight to 448. That must hold for blocks laid across both matrices, and fail for
+    blocks laid on each by itself.
+    """
     return _fill_their_range(values) and not all(map(_fill_their_range, values.chunk(2, 1)))
 
 
 def _fill_their_range(values: Tensor) -> bool:
+    """Tell whether each 128 x 128 block of stacked e4m3 values either reaches 448 in magnitude or is all zeros."""
     for rows in values.view(torch.uint8).split(BLOCK, 1):
         columns = (rows & 0x7F).amax(1)
         peaks = torch.stack([block.amax(1) for block in columns.split(BLOCK, 1)])

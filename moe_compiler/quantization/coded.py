@@ -1,4 +1,4 @@
-"""One quantised matrix with nothing packed: the form in which weights pass between a store and other layouts."""
+"""The unpacked form of a quantised matrix, through which weights pass between our layout and other libraries'."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from ..runtime import rounding
 
 
 class Coded(NamedTuple):
-    """Every tensor has a row for each output feature, so rows can be chosen and joined freely."""
+    """One quantised matrix, as unpacked codes with their scales and any zero points.
+
+    Every tensor has a row for each output feature, so rows can be chosen and joined freely.
+    """
 
     codes: Tensor  # [outputs, inputs]
     scales: Tensor  # [outputs, groups]
@@ -24,20 +27,25 @@ class Coded(NamedTuple):
     global_scales: Tensor | None = None  # [outputs, 1]
 
     def rows(self, chosen: slice | Tensor) -> Coded:
+        """Return the matrix made of the chosen output features."""
         return Coded(*(None if part is None else part[chosen] for part in self))  # type: ignore[arg-type]
 
     def regrouped(self, group: int, shorter: int) -> Coded:
-        """With the same weights, in groups that divide its own."""
+        """Return the same weights with their groups of `group` inputs split into groups of `shorter`, a divisor."""
         if group == shorter:
             return self
         chosen = torch.arange(0, self.codes.shape[1], shorter, device=self.codes.device) // group
         return self._replace(scales=self.scales[:, chosen], zeros=None if self.zeros is None else self.zeros[:, chosen])
 
     def weights(self, form: Format, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the dequantised matrix, `[outputs, inputs]`."""
         return rounding.weights_of(form.storage, form.group, dtype, *self).to(dtype)
 
     def stored(self, form: Format) -> dict[str, Tensor]:
-        """As a store holds it, by the suffix of each tensor's name. Rows that share a scale there must do so here."""
+        """Return the matrix's tensors in the layout of `QuantizedWeights`, by the suffix of each tensor's name.
+
+        Rows that share a scale in that layout must have equal scales here.
+        """
         (width, depth), storage = self.codes.shape, form.storage
 
         def laid_out(grouped: Tensor) -> Tensor:
@@ -52,12 +60,16 @@ class Coded(NamedTuple):
 
 
 def joined(parts: Sequence[Coded]) -> Coded:
+    """Concatenate quantised matrices along their output features."""
     columns = zip(*parts, strict=True)
     return parts[0] if len(parts) == 1 else Coded(*(None if each[0] is None else torch.cat(each) for each in columns))  # type: ignore[arg-type]
 
 
 def each_expert(tensors: Mapping[str, Tensor], name: str, form: Format, depth: int) -> Iterator[Coded]:
-    """The inverse of `Coded.stored`, for a store's `w13` or `w2`."""
+    """Yield each expert's unpacked matrix from a weight container's tensors. This is the inverse of `Coded.stored`.
+
+    `name` is "w13" or "w2", and `depth` is the number of input features (K) without padding.
+    """
     storage, groups = form.storage, ceil_div(depth, form.group or depth)
     for expert, values in enumerate(tensors[name]):
         codes = rounding.unpack(values, storage)[:, :depth].to(torch.uint8) if storage.is_packed else values
@@ -76,7 +88,10 @@ def each_expert(tensors: Mapping[str, Tensor], name: str, form: Format, depth: i
 def random_stack(
     name: str, form: Format, sizes: tuple[int, int, int], dtype: torch.dtype, device: torch.device | str
 ) -> dict[str, Tensor]:
-    """Stored tensors for `[E, outputs, inputs]`, for timing. The weights keep their inputs' size, roughly."""
+    """Return random quantised tensors for weights of `sizes`, `[E, outputs, inputs]`, by name, for timing.
+
+    The weights are scaled so that outputs have roughly the magnitude of their inputs.
+    """
     (experts, width, depth), storage, result = sizes, form.storage, {}
     layouts = rounding.layouts(form, width, depth, dtype)
     values, scales, *extras = (

@@ -1,4 +1,4 @@
-"""From a block's own tensors, in whatever layout, to those of a `QuantizedWeights`."""
+"""Converts a block's original weights, in whatever layout, to the tensors of a `QuantizedWeights`, and back."""
 
 from __future__ import annotations
 
@@ -26,20 +26,23 @@ from .store import QuantizedWeights
 
 
 def matmuls_of(spec: BlockSpec) -> list[tuple[str, Matmul]]:
-    """Each with the suffix of its tensors in a store."""
+    """Return a block's two matmuls, each after the suffix of its tensors' names: "13" as in `w13`, and "2"."""
     return [("13", up_matmul(spec)), ("2", down_matmul(spec))]
 
 
 def attach_quantized(
     block: nn.Module, spec: BlockSpec, names: Sequence[str], form: Format, tensors: dict[str, Tensor]
 ) -> None:
-    """`names` are the spec's tensors, whose place the store takes."""
+    """Give a block a `QuantizedWeights` that holds `tensors`, and remove the original weights listed in `names`."""
     store = QuantizedWeights(spec.text, names, spec.operands[0].dtype, form, tensors)
     attach(block, store, lambda: block.register_load_state_dict_pre_hook(load_original_keys))
 
 
 def quantized_stack(name: str, weights: Tensor, form: Format) -> tuple[Tensor, Tensor]:
-    """Return the values and scales of the argument `name`, `[E, outputs, inputs]`. Meta weights give meta results."""
+    """Quantise weights `[E, outputs, inputs]`, and return their values and scales. Meta weights give meta results.
+
+    `name` is what error messages call the argument.
+    """
     check_tensor(name, weights, ("E", "outputs", "inputs"), FLOAT_DTYPES)
     if not weights.numel() or not (weights.is_meta or weights.isfinite().all()):
         raise ValueError(f"{name}: expected finite weights, and no size 0")
@@ -52,7 +55,7 @@ def quantized_stack(name: str, weights: Tensor, form: Format) -> tuple[Tensor, T
 
 
 def _stay_finite(values: Tensor, scales: Tensor, form: Format, depth: int, dtype: torch.dtype) -> bool:
-    """Return whether all weights that a stack's values and scales stand for are finite in this dtype."""
+    """Tell whether a stack's values and scales dequantise to weights that are all finite in `dtype`."""
     if values.is_meta:
         return True
     largest = rounding.scale_values(scales, form.storage).abs().max().item() * -form.storage.least
@@ -67,7 +70,10 @@ def _allocated(like: Tensor, form: Format, experts: int, width: int, depth: int)
 
 @torch.no_grad()
 def quantized(spec: BlockSpec, tensors: Sequence[Tensor], form: Format) -> dict[str, Tensor]:
-    """An expert at a time. Raises `ValueError` for a weight that is not finite."""
+    """Quantise a block's original tensors, an expert at a time, and return those of a `QuantizedWeights` by name.
+
+    Raises `ValueError` for a weight that is not finite, or that would not be once it is rounded.
+    """
     matrices, like, result = Matrices(spec, tensors), tensors[0], dict[str, Tensor]()
     if not form.storage.can_round and not like.is_meta:
         raise ValueError(f"floating weights cannot be rounded to {form.name}")
@@ -83,7 +89,10 @@ def quantized(spec: BlockSpec, tensors: Sequence[Tensor], form: Format) -> dict[
 
 @torch.no_grad()
 def with_biases(spec: BlockSpec, packed: dict[str, Tensor], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """All tensors of a store, in order. Of the spec's `tensors`, only the biases are read."""
+    """Return all tensors of a `QuantizedWeights` in order: the `packed` weights and scales, and the stacked biases.
+
+    `tensors` are the block's original ones, of which only the biases are read.
+    """
     matrices, result = Matrices(spec, tensors), dict[str, Tensor]()
     for suffix, matmul in matmuls_of(spec):
         result |= {name: tensor for name, tensor in packed.items() if name.startswith(f"w{suffix}")}
@@ -92,7 +101,7 @@ def with_biases(spec: BlockSpec, packed: dict[str, Tensor], tensors: Sequence[Te
 
 
 def original_biases(spec: BlockSpec, names: Sequence[str], stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `with_biases`: the block's own tensors that hold biases, by their names."""
+    """Rebuild a block's original bias tensors, by name, from a weight container's. This undoes `with_biases`."""
     result: dict[str, Tensor] = {}
     for suffix, matmul in matmuls_of(spec):
         for index, (_, projection) in enumerate(matmul.projections):
@@ -107,7 +116,7 @@ def original_biases(spec: BlockSpec, names: Sequence[str], stored: dict[str, Ten
 
 
 def random_packed(spec: BlockSpec, form: Format, device: torch.device) -> dict[str, Tensor]:
-    """A store's tensors but for the biases, for timing."""
+    """Return random quantised weights and scales for a block, by their names in `QuantizedWeights`, for timing."""
     result: dict[str, Tensor] = {}
     for suffix, matmul in matmuls_of(spec):
         sizes = spec.experts, len(matmul.projections) * matmul.width, matmul.depth
@@ -117,7 +126,7 @@ def random_packed(spec: BlockSpec, form: Format, device: torch.device) -> dict[s
 
 @torch.no_grad()
 def expand_into(spec: BlockSpec, tensors: Sequence[Tensor], packed: dict[str, Tensor], form: Format) -> None:
-    """Give the spec's own tensors the weights that a store's stand for."""
+    """Dequantise the `packed` weights into a block's original `tensors`, in place. The biases stay as they are."""
     matrices = Matrices(spec, tensors)
     for suffix, matmul in matmuls_of(spec):
         for expert, coded in enumerate(each_expert(packed, f"w{suffix}", form, matmul.depth)):
@@ -135,12 +144,12 @@ def _quantized_spec(text: str, form: Format) -> BlockSpec:
 
 
 def quantized_spec(spec: BlockSpec, form: Format | None) -> BlockSpec:
-    """What a GPU runs once the block is quantised."""
+    """Return the spec that a GPU runs once a block is quantised to `form`. With no format, return `spec` itself."""
     return _quantized_spec(spec.text, form) if form else spec
 
 
 def bytes_of(spec: BlockSpec | Chain) -> int:
-    """Of the experts' weights, with their scales and biases."""
+    """Return the size in bytes of a block's expert weights, with their scales and biases."""
     operands = (each.stacked(spec.experts) for each in spec.operands)
     return sum(math.prod(each.shape) * each.dtype.itemsize for each in operands)
 
@@ -150,6 +159,7 @@ def _matrix(matrices: Matrices, matmul: Matmul, expert: int) -> Tensor:
 
 
 def _biases(matrices: Matrices, matmul: Matmul, name: str, like: Tensor) -> dict[str, Tensor]:
+    """Return `{name: a matmul's stacked biases}`, with zeros for a projection that lacks one; or {} if all do."""
     views = [projection.bias for _, projection in matmul.projections]
     if not any(views):
         return {}
@@ -165,9 +175,10 @@ def _biases(matrices: Matrices, matmul: Matmul, name: str, like: Tensor) -> dict
 
 
 def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Before a quantised block loads: quantise floating weights, and take fp8 ones with their scales as they are.
+    """Convert a state dict's entries under a quantised block's original keys into those of its weight container.
 
-    Pickles name this function, so it keeps its name and arguments.
+    This is the block's pre-hook for `load_state_dict`. Floating weights are quantised, and fp8 weights are taken with
+    their scales as they are. Pickles name this function, so it keeps its name and arguments.
     """
     store, errors = store_of(block), rest[-1]
     if not isinstance(store, QuantizedWeights):
@@ -201,6 +212,7 @@ def _given(state_dict: dict[str, Any], key: str, like: Tensor) -> Tensor:
 
 
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """Return a tensor's values with the strides of `like`, copying them only if the strides differ."""
     if tensor.stride() == like.stride():
         return tensor
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
@@ -209,6 +221,7 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
 def _taken_as_is(
     spec: BlockSpec, tensors: list[Tensor], scales: list[Tensor | None], form: Format
 ) -> dict[str, Tensor]:
+    """Stack a checkpoint's fp8 weights and block scales into a weight container's tensors, with no rounding."""
     if not block_scales.fit(form):
         raise ValueError(f"the weights are in 8 bits already, and the model is {form.name}")
     matrices, given, result = Matrices(spec, tensors), spec.group(scales), dict[str, Tensor]()

@@ -1,1 +1,1 @@
-"""Experts over several devices, on torch.distributed."""
+"""Sharding a model's experts over several devices, with torch.distributed."""

@@ -1,4 +1,4 @@
-"""`parallelize` and `expert_load`."""
+"""The public functions `parallelize` and `expert_load`."""
 
 from __future__ import annotations
 
@@ -106,7 +106,11 @@ def parallelize(
 
 
 def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
-    """By block, the tokens that each expert has got from all ranks. It is a collective: call it on every rank."""
+    """Return how many tokens each expert has received from all ranks, by the path of its block.
+
+    The model must have been sharded with `record_load=True`. With `reset`, the counts start again from zero. This is a
+    collective: call it on every rank.
+    """
     from .collectives import summed
 
     stores: dict[str, Any] = {path: store_of(module) for path, module in model.named_modules()}
@@ -123,7 +127,7 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
 
 
 def _axes(mesh: Any) -> tuple[int | None, int | None]:
-    """The mesh's dimensions for the experts and for their inner width."""
+    """Return the mesh dimensions that split the experts and their inner width. Either may be None."""
     from torch.distributed.device_mesh import DeviceMesh
 
     if not isinstance(mesh, DeviceMesh):
@@ -140,7 +144,10 @@ def _axes(mesh: Any) -> tuple[int | None, int | None]:
 
 
 def _shardable(finding: Finding) -> Finding:
-    """Cuts the block once without values: what cannot be cut is declined on every rank alike."""
+    """Return the finding for a block, turned into a decline if the block's weights cannot be sharded.
+
+    The weights are cut once on the meta device, so that every rank declines the same blocks.
+    """
     if not isinstance(plan := finding.outcome, Plan) or store_of(finding.module) is not None:
         return finding
     assert isinstance(plan.spec, BlockSpec)
@@ -156,6 +163,7 @@ def _shardable(finding: Finding) -> Finding:
 
 
 def _source(block: Finding) -> tuple[Store, dict[str, Tensor]]:
+    """Return a weight container that describes a block's unsharded tensors, and those tensors by state-dict key."""
     if isinstance(quantized := store_of(block.module), QuantizedWeights):
         return quantized, {f"{STORE}.{name}": tensor for name, tensor in quantized.stored().items()}
     plan = block.outcome
@@ -167,6 +175,7 @@ def _source(block: Finding) -> tuple[Store, dict[str, Tensor]]:
 def _layout(
     block: Finding, placement: Any, sizes: list[int], ranks: list[int]
 ) -> tuple[placements.Placement, shards.Share]:
+    """Return a block's checked placement and this rank's share. Raises `ValueError` if the mesh cannot split it."""
     assert isinstance(block.outcome, Plan) and isinstance(block.outcome.spec, BlockSpec)
     spec, form, label = block.outcome.spec, getattr(store_of(block.module), "form", None), block.path or "the model"
     given = placement.get(block.path) if isinstance(placement, Mapping) else placement

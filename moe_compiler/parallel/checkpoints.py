@@ -1,4 +1,4 @@
-"""A rank's pieces of a tensor, as `torch.distributed.checkpoint` saves and loads them.
+"""Presents a rank's slices of a tensor in the form that `torch.distributed.checkpoint` saves and loads.
 
 A DTensor can say "rows 4 to 8", but not "experts 0, 3 and 7, and of each, a part of the gate and a part of up".
 """
@@ -14,7 +14,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 
 class Pieces(Tensor):
-    """Has the shape of the whole tensor, and only the values of `boxes`, each under its corner."""
+    """A state-dict tensor with the unsharded shape, which holds values only for this rank's slices.
+
+    `boxes` maps each slice's offsets within the unsharded tensor to the slice.
+    """
 
     boxes: dict[torch.Size, Tensor]
 

@@ -1,4 +1,4 @@
-"""Functional collectives, each with the gradient that its use here calls for."""
+"""Differentiable collectives, each with the gradient that sharded experts need from it."""
 
 from __future__ import annotations
 
@@ -49,29 +49,35 @@ class _Shared(torch.autograd.Function):
 
 
 def exchange(rows: Tensor, sent: Sizes, received: Sizes, group: ProcessGroup) -> Tensor:
-    """All-to-all."""
+    """Send `sent[r]` rows to each rank `r`, and return the `received[r]` rows from each, in one all-to-all."""
     return _Exchange.apply(rows, sent, received, group)
 
 
 def summed(part: Tensor, group: ProcessGroup) -> Tensor:
-    """All-reduce, in fp32. Every rank then computes the same loss from it, so its gradient is not summed again."""
+    """Return the sum of all ranks' tensors: an all-reduce, which adds floating values in fp32 or wider.
+
+    Every rank then computes the same loss from the result, so the backward does not sum the gradient again.
+    """
     return _Sum.apply(part, group)
 
 
 def shared(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """Mark a value that all ranks have, and use for a part of the work: its gradient is their sum."""
+    """Return a tensor that all ranks have, marked so that the backward sums its gradient over the ranks.
+
+    Use it where each rank does a part of the work on the same input.
+    """
     return _Shared.apply(whole, group) if torch.is_grad_enabled() and whole.requires_grad else whole
 
 
 def gathered(own: Tensor, group: ProcessGroup) -> list[Tensor]:
-    """Return each rank's tensor, with no gradient. They have one shape."""
+    """Return every rank's tensor, with no gradient. The tensors must all have one shape."""
     parts = [own.new_empty(own.numel()) for _ in range(group.size())]
     dist.all_gather(parts, own.detach().reshape(-1), group)
     return [each.view(own.shape) for each in parts]
 
 
 def gathered_objects(own: Value, group: ProcessGroup) -> list[Value]:
-    """Return each rank's Python value. It waits for the device."""
+    """Return every rank's Python value. The call waits for the device."""
     parts = [own] * group.size()
     dist.all_gather_object(parts, own, group)
     return parts

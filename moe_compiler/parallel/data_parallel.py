@@ -31,7 +31,7 @@ _TOKEN_TOLERANCE = 0.05  # ranks that compute the same tokens in 16 bits may rou
 
 
 class Shards(Protocol):
-    """Is one rank's part of a block's experts."""
+    """One rank's shard of a block's experts, as far as this module needs to know `ShardedWeights`."""
 
     team: Team
     placement: Placement
@@ -114,6 +114,7 @@ def _watch_for_wrappers() -> None:
 
 
 def _join_ddp(ddp: DistributedDataParallel, module: nn.Module) -> None:
+    """Hide the shards from a DDP wrapper that is being constructed, and set up the averaging of their gradients."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     if not (owners := owners_of(parameters.values())):
         return
@@ -142,7 +143,10 @@ class _Member(NamedTuple):
 
 
 def _averaging(shards: Shards, groups: Sequence[ProcessGroup], wrapper: str) -> Averaging:
-    """Work out how the meshes lie in the data-parallel ranks, which `groups` span. Every rank reaches one verdict."""
+    """Return how to average a shard's gradient, given how the meshes lie in the data-parallel ranks.
+
+    `groups` span those ranks. This is a collective: if the set-up cannot train correctly, every rank raises.
+    """
     team, rank = shards.team, dist.get_rank()
     senders = [rank] if team.with_own_tokens is None else dist.get_process_group_ranks(team.with_own_tokens)
     members = [_Member(rank, team.ranks, team.name, senders, (team.mode == "replicated", shards.placement))]

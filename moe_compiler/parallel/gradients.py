@@ -126,7 +126,7 @@ def _order(args: Sequence[Any], kwargs: dict[str, Any]) -> float:
 
 def _local_norm(func: Function, gradient: ShardGradient, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     order = _order(args, kwargs)
-    if not gradient.numel() and (order < 0 or order == math.inf):  # torch has no such norm of nothing
+    if not gradient.numel() and (order < 0 or order == math.inf):  # torch refuses these on empty tensors
         norm = gradient.new_full((), math.inf if order < 0 else 0, dtype=kwargs.get("dtype"))
     else:
         norm = func(gradient, *args, **kwargs)
@@ -134,6 +134,7 @@ def _local_norm(func: Function, gradient: ShardGradient, args: Sequence[Any], kw
 
 
 def _each_norm(gradients: Sequence[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Do what `torch._foreach_norm` does, but return a `LocalNorm` for each gradient of a shard."""
     others = [each for each in gradients if not isinstance(each, ShardGradient)]
     norms = iter(_foreach(privates.foreach_norm, [others, *args], kwargs) or ())
     return [
@@ -143,6 +144,7 @@ def _each_norm(gradients: Sequence[Tensor], args: Sequence[Any], kwargs: dict[st
 
 
 def _stacked_norms(norms: Sequence[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Stack scalar norms into a `StackedNorms`, which remembers the ones that count only this rank's shard."""
     mesh, local = None, dict[Team, list[Tensor]]()
     if distributed := [each for each in norms if isinstance(each, DTensor)]:
         stacked: Any = torch.stack([*distributed])  # so that one collective completes them all

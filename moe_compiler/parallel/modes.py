@@ -1,4 +1,4 @@
-"""The three ways for tokens to meet experts that lie on other ranks."""
+"""The three modes of `parallelize`: ways to bring tokens to experts that lie on other ranks."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ Local = Callable[[Tensor, Tensor, Tensor], Tensor]  # this rank's experts, on (t
 
 
 class Routes(NamedTuple):
-    """For each of `[T, K]` slots."""
+    """The destination and the routing weight of each (token, expert) pair, as `[tokens, top_k]` tensors."""
 
     ranks: Tensor  # -1 for no expert
-    ids: Tensor  # among that rank's experts
+    ids: Tensor  # the expert's index among those of its rank
     weights: Tensor
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def all_to_all(x: Tensor, routes: Routes, local: Local, group: ProcessGroup) -> Tensor:
-    """A token goes once to each rank that has one of its experts. The sizes depend on the routing."""
+    """Send each token to its experts' ranks, run the `local` experts there, and return each token's summed result.
+
+    A token goes once to each rank that has any of its experts. The sizes of the messages depend on the routing.
+    """
     ranks, slots = group.size(), routes.ranks.shape[1]
     slot = torch.arange(slots, device=x.device)
     is_repeat = ((routes.ranks[:, :, None] == routes.ranks[:, None, :]) & (slot < slot[:, None])).any(2)
@@ -43,7 +46,10 @@ def all_to_all(x: Tensor, routes: Routes, local: Local, group: ProcessGroup) -> 
 
 
 def decode(x: Tensor, routes: Routes, local: Local, group: ProcessGroup, max_tokens: int) -> Tensor:
-    """Each rank has a place for every token of every other, so that no size depends on the routing."""
+    """Send tokens to their experts' ranks in buffers of a fixed size, and return each token's summed result.
+
+    Each rank has room for `max_tokens` tokens from every rank, so that no size depends on the routing.
+    """
     ranks, tokens = group.size(), x.shape[0]
     if tokens > max_tokens:
         raise ValueError(f"this rank has {tokens} tokens, and parallelize was given max_tokens={max_tokens}")
@@ -59,6 +65,6 @@ def decode(x: Tensor, routes: Routes, local: Local, group: ProcessGroup, max_tok
 
 
 def replicated(x: Tensor, routes: Routes, local: Local, group: ProcessGroup) -> Tensor:
-    """Every rank has the same tokens already."""
+    """Run this rank's experts on tokens that every rank has already, and return the sum of all ranks' results."""
     ids = torch.where(routes.ranks == group.rank(), routes.ids, -1)
     return summed(local(shared(x, group), ids, shared(routes.weights, group)), group)

@@ -1,4 +1,4 @@
-"""Which ranks hold which experts, and which part of the inner width."""
+"""Decides which ranks hold which experts, and which part of the experts' inner width."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ Placement = tuple[tuple[int, ...], ...]  # the experts of each rank
 
 
 def even_parts(count: int, ranks: int, unit: int = 1) -> list[range]:
-    """As equal as whole units allow. The first ranks get the larger parts."""
+    """Split `range(count)` into a range for each rank, as evenly as cuts at multiples of `unit` allow.
+
+    The first ranks get the larger parts.
+    """
     units = -(-count // unit)
     ends = [min(unit * (rank * (units // ranks) + min(rank, units % ranks)), count) for rank in range(ranks + 1)]
     return [range(start, end) for start, end in itertools.pairwise(ends)]
 
 
 def checked(placement: Any, experts: int, ranks: int) -> Placement:
-    """By default, runs of consecutive experts."""
+    """Validate a user's placement and return it as tuples. For None, give each rank a range of consecutive experts."""
     if placement is None:
         return tuple(map(tuple, even_parts(experts, ranks)))
     rows = placement.tolist() if isinstance(placement, Tensor) else placement
@@ -46,11 +49,14 @@ def checked(placement: Any, experts: int, ranks: int) -> Placement:
 
 
 def balance(load: Tensor | Sequence[float], ranks: int, *, replicas: int = 0) -> list[list[int]]:
-    """A placement that evens out the ranks' work, while their numbers of experts differ by at most one.
+    """Return a placement for `parallelize` that evens out the ranks' work: a list of experts for each rank.
+
+    The ranks' numbers of experts differ by at most one.
 
     Args:
         load: the tokens that each expert got, as `expert_load` gives them.
-        replicas: so many more copies go to the busiest experts, for inference.
+        ranks: the number of ranks that split the experts.
+        replicas: the number of extra copies to give to the busiest experts, for inference.
     """
     counts = load.tolist() if isinstance(load, Tensor) else load
     if not isinstance(counts, Sequence) or not all(isinstance(n, (int, float)) and 0 <= n < math.inf for n in counts):
@@ -67,7 +73,8 @@ def balance(load: Tensor | Sequence[float], ranks: int, *, replicas: int = 0) ->
         if copies[expert] < ranks:
             heapq.heappush(busiest, (-counts[expert] / copies[expert], expert))
 
-    # In rounds, so that no rank fills up early: the heaviest copy goes to the least loaded of those with the fewest.
+    # Deal the experts out in rounds, so that no rank fills up early: the heaviest remaining copy goes to the least
+    # loaded of the ranks that have the fewest experts.
     placement, work = [list[int]() for _ in range(ranks)], [0.0] * ranks
     for expert in sorted(range(len(counts)), key=lambda e: -counts[e] / copies[e]):
         for rank in heapq.nsmallest(copies[expert], range(ranks), key=lambda r: (len(placement[r]), work[r])):

@@ -1,4 +1,4 @@
-"""What sharded training needs from the private API of DistributedDataParallel, `fully_shard` and tensor subclasses."""
+"""The private APIs of DistributedDataParallel, `fully_shard` and tensor subclasses that sharded training needs."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def allow_foreach(subclass: type[torch.Tensor]) -> None:
 
 
 def hide_from_ddp(ddp: DistributedDataParallel, names: Iterable[str]) -> None:
-    """Keep a wrapper that is being constructed from broadcasting these parameters, and averaging their gradients."""
+    """Keep a DDP wrapper under construction from broadcasting the named parameters and averaging their gradients."""
     ddp.parameters_to_ignore.update(names)
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """Return the wrapper whose forward is running, if any."""
+    """Return the DistributedDataParallel wrapper whose forward is running, if any."""
     return DistributedDataParallel._get_active_ddp_module()
 
 

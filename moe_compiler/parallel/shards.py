@@ -20,16 +20,20 @@ from ..runtime.matrices import part_of
 
 
 class Piece(NamedTuple):
-    """A run of one expert in a local tensor, and where it lies in the whole one with this key."""
+    """A slice of one expert in a rank's local tensor, with its position in the unsharded tensor.
+
+    `local` names the local tensor, and `place` indexes the slice in it. `key` is the unsharded tensor's state-dict key,
+    and `corner` has the slice's offsets there.
+    """
 
     local: str
     place: tuple[Any, ...]
     key: str
     corner: torch.Size
-    axes: tuple[int | None, ...]  # for each axis of the whole, the run's own, or None if it is one entry long there
+    axes: tuple[int | None, ...]  # for each unsharded axis, the slice's own axis, or None if it has length 1 there
 
     def box(self, local: Tensor) -> Tensor:
-        """The run, on the axes of the whole."""
+        """Return a view of this slice of the local tensor, with its axes arranged as the unsharded tensor's are."""
         run = local[self.place]
         shape, strides = (
             [1 if axis is None else each[axis] for axis in self.axes] for each in (run.shape, run.stride())
@@ -38,7 +42,7 @@ class Piece(NamedTuple):
 
 
 def _locate(run: Tensor, whole: Tensor) -> tuple[torch.Size, tuple[int | None, ...]]:
-    """`run` is a view of `whole`."""
+    """Return the offsets of the view `run` within `whole`, and for each axis of `whole`, the view's axis along it."""
     corner, axes, rest = [0] * whole.dim(), list[int | None]([None] * whole.dim()), int(run.storage_offset())
     own = {stride: axis for axis, stride in enumerate(run.stride()) if run.shape[axis] > 1}
     for stride, axis in sorted(
@@ -54,7 +58,10 @@ def _locate(run: Tensor, whole: Tensor) -> tuple[torch.Size, tuple[int | None, .
 
 @dataclass(frozen=True)
 class _Part:
-    """One local tensor: for each expert, these runs along one axis of its whole matrix or vector."""
+    """The recipe for one local tensor: from each expert's unsharded matrix or vector, take `runs` along `axis`.
+
+    `wholes` has each expert's state-dict key and unsharded view, and `runs` are ranges of indices.
+    """
 
     name: str
     wholes: list[tuple[str, Tensor]]
@@ -64,15 +71,18 @@ class _Part:
 
 @dataclass(frozen=True)
 class Share:
-    """What one rank holds."""
+    """The experts, and the range of their inner width, that one rank holds."""
 
     experts: tuple[int, ...]
     inner: range
-    has_last_bias: bool  # of the ranks that split the inner width, one adds it
+    has_last_bias: bool  # of the ranks that split the inner width, only one adds the down projection's bias
 
 
 def inner_unit(spec: BlockSpec, form: Format | None, ranks: int) -> int:
-    """The inner width is cut at multiples of this: whole blocks of scales, or rows that wide loads can read."""
+    """Return the number at whose multiples the experts' inner width may be split between ranks.
+
+    It keeps blocks of scales whole or, in formats without those, keeps rows aligned for wide loads where it can.
+    """
     if form and form.storage.needs_whole_blocks:
         return math.lcm(BLOCK, form.group or 1)
     return next(unit for unit in (64, 8, 1) if spec.inner >= 4 * unit * ranks or unit == 1)
@@ -81,7 +91,10 @@ def inner_unit(spec: BlockSpec, form: Format | None, ranks: int) -> int:
 def cut(
     spec: BlockSpec, wholes: dict[str, Tensor], names: Sequence[str], form: Format | None, share: Share
 ) -> tuple[dict[str, tuple[tuple[int, ...], torch.dtype]], list[Piece]]:
-    """The shape and dtype of each local tensor, and their pieces. `wholes` are on the meta device."""
+    """Work out a rank's local tensors: return each one's shape and dtype by name, and the slices that fill them.
+
+    `wholes` are the block's unsharded tensors by state-dict key, on the meta device.
+    """
     layouts, pieces = {}, []
     for part in _quantized_parts(spec, wholes, form, share) if form else _float_parts(spec, wholes, names, share):
         like, runs = part.wholes[0][1], [run for run in part.runs if run]
@@ -97,12 +110,15 @@ def cut(
 
 
 def _runs(inner: range, width: int, copies: int, unit: int = 1) -> list[range]:
-    """Of an axis that has `copies` of the inner width one after the other, in entries of `unit` features."""
+    """Return the ranges that `inner` covers on an axis that holds `copies` of the inner width, one after another.
+
+    Each entry of the axis stands for `unit` features.
+    """
     return [range((n * width + inner.start) // unit, -(-(n * width + inner.stop) // unit)) for n in range(copies)]
 
 
 def _float_tensors(spec: BlockSpec, has_last_bias: bool) -> list[tuple[str, Panel, bool, bool]]:
-    """The name and the segment of each, whether it is of the first matmul, and whether it is a matrix."""
+    """List the local tensors of unquantised experts, each as (name, segment, is of the first matmul, is a matrix)."""
     up, down = up_matmul(spec), down_matmul(spec)
     tensors = [(each.name, each, matmul is up, True) for matmul in (up, down) for each in segments(matmul)]
     matmuls = (up, down) if has_last_bias else (up,)
@@ -151,6 +167,7 @@ def _quantized_parts(spec: BlockSpec, wholes: dict[str, Tensor], form: Format, s
 
 
 def local_spec(spec: BlockSpec, operands: dict[str, Operand], form: Format | None, share: Share) -> BlockSpec:
+    """Return the spec of one rank's share of a block, over the local tensors that `operands` describes."""
     local = replace(spec, experts=len(share.experts), inner=len(share.inner))
     if form:
         return stacked_spec(local, operands, form)

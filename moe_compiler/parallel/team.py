@@ -1,4 +1,4 @@
-"""The ranks of the device mesh that `parallelize` was given."""
+"""Describes the ranks of the device mesh that `parallelize` was given."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ class Team:
 
     @property
     def groups(self) -> list[ProcessGroup]:
-        """Return the groups of several ranks. A reduction over each in turn covers the mesh."""
+        """The mesh's process groups that have more than one rank. A reduction over each in turn covers the mesh."""
         return [group for group in (self.experts, self.inner) if group is not None and group.size() > 1]
 
     @property
     def with_own_tokens(self) -> ProcessGroup | None:
-        """Return the group in which each rank brings other tokens, if there is one."""
+        """The process group in which each rank brings different tokens, or None if there is none."""
         return self.experts if self.mode != "replicated" and self.experts in self.groups else None
 
     def __deepcopy__(self, memo: Any) -> Team:

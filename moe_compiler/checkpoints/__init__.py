@@ -1,1 +1,1 @@
-"""Other libraries' quantised weights: their configs, their layouts in files and in loaded models, and saving."""
+"""Reading and writing other libraries' quantised weights: their configs, and their layouts in files and in memory."""

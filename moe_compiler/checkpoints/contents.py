@@ -1,6 +1,7 @@
-"""Sort a checkpoint's tensors into each block's experts and the rest. Reads no weights.
+"""Sorts a checkpoint's tensors into each block's experts and the rest, without reading any weights yet.
 
-What is missing, misshapen or not understood raises `ValueError`.
+A tensor that is missing, misshapen or not understood raises `ValueError`. A "key" names a tensor in the checkpoint, and
+a "target" names the model's tensor that it loads into.
 """
 
 from __future__ import annotations
@@ -33,21 +34,27 @@ TRIPWIRE = (0, 0)
 
 
 def with_expert(key: str, expert: int) -> str:
+    """Return a checkpoint key with its last numeric component, the expert's index, replaced by `expert`."""
     return re.sub(r"^(.*)\.\d+\.", rf"\g<1>.{expert}.", key)
 
 
 def role_key(owner: str, expert: int, role: str) -> str:
-    """For a family whose checkpoints stack the experts: the key that quantisers give one expert's matrix."""
+    """Return the key that quantisers give one expert's matrix, in a family whose 16-bit checkpoints stack the experts.
+
+    `role` is "gate", "up", "gate_up" or "down".
+    """
     return f"{owner}.{expert}.{role}_proj.weight"
 
 
 class Contents:
+    """An index of a checkpoint's tensors, which knows where each loads into and which ones blocks have taken."""
+
     def __init__(self, entries: dict[str, Lazy], names: Names, scheme: Scheme | None) -> None:
         entries = {key: entry for key, entry in entries.items() if entry.shape != TRIPWIRE}
         self.entries, self.names, self._scheme = entries, names, scheme
         self.places = {key: names.place(key) for key in dict.fromkeys(map(weight_key, entries) if scheme else entries)}
         self._keys: dict[str, list[str]] = defaultdict(list)  # by target
-        self._beside: dict[str, list[str]] = defaultdict(list)  # by a dotted prefix of theirs
+        self._beside: dict[str, list[str]] = defaultdict(list)  # all keys, by the part before their last dot
         self._taken: set[str] = set()
         self._readers: dict[str, Reader | None] = {}
         for key, place in self.places.items():
@@ -57,13 +64,15 @@ class Contents:
             self._beside[key.rpartition(".")[0]].append(key)
 
     def keys_of(self, target: str) -> list[str]:
+        """Return the checkpoint's keys that load into the model's tensor `target`."""
         return self._keys.get(target, [])
 
     def is_quantised(self, key: str) -> bool:
+        """Tell whether the checkpoint holds the weight `key` in a quantised layout."""
         return reader_for(self.entries, key, self._scheme) is not None if self._scheme else bool(self.reader(key))
 
     def reader(self, key: str, transposed: bool = False) -> Reader | None:
-        """None for a weight that is not quantised."""
+        """Return the cached reader for the quantised weight `key`, or None if the weight is not quantised."""
         if key not in self._readers:
             if not self._scheme and self.entries[key].dtype.itemsize == 1:
                 raise ValueError(f"{key} is {self.entries[key].dtype}, but the config has no quantization_config")
@@ -72,7 +81,7 @@ class Contents:
         return self._readers[key]
 
     def take(self, key: str) -> None:
-        """Keep a weight, and all that belongs to it, from the rest."""
+        """Mark a weight as taken, with its scales and other companion tensors, so that `rest` leaves them out."""
         reader = self.reader(key)
         self._taken.update(reader.keys.values() if reader else [key])
         if reader is None:
@@ -88,7 +97,10 @@ class Contents:
                 self._taken.add(other)
 
     def rest(self, is_left: Callable[[str], bool]) -> dict[str, Lazy]:
-        """All that no block has taken. Quantised weights are expanded, unless `is_left` holds for their target."""
+        """Return the tensors that no block has taken, by key, for transformers to load.
+
+        Quantised weights among them are dequantised as they are read, unless `is_left` is true of their target.
+        """
         expanded = {}
         for key, place in self.places.items():
             own = self.names.own.get(place.target)
@@ -105,7 +117,10 @@ class Contents:
         return {key: entry for key, entry in self.entries.items() if key not in self._taken} | expanded
 
     def check_shapes(self) -> None:
-        """Of the plain tensors among the rest. Some releases of transformers do not, once there is a quantizer."""
+        """Raise `ValueError` if a tensor that loads unchanged, and that no block has taken, has the wrong shape.
+
+        Some releases of transformers skip this check once there is a quantizer.
+        """
         for key, place in self.places.items():
             own, is_plain = self.names.own.get(place.target), not (place.converter or self._readers.get(key))
             if own is not None and is_plain and key not in self._taken and self.entries[key].shape != own.shape:
@@ -117,10 +132,16 @@ class Contents:
 
 
 class BlockContents:
-    """One block's experts in a checkpoint. `form` is None if they are not quantised, and are not to be."""
+    """One block's expert weights in a checkpoint, checked but not yet read.
+
+    `form` is the format that they will have, or None if they are not quantised and are not to be.
+    """
 
     def __init__(self, contents: Contents, spec: BlockSpec, targets: Sequence[str], wanted: Format | None) -> None:
-        """`targets` are the model's names for the spec's tensors. Floating weights are rounded to `wanted`."""
+        """Find and check the experts' tensors, and take them out of `contents` if they will run quantised.
+
+        `targets` are the model's names for the spec's tensors. Floating weights are to be rounded to `wanted`.
+        """
         self._contents, self._spec, self._targets = contents, spec, list(targets)
         self._taken: list[str] = []
         projections = [(matmul, *each) for _, matmul in convert.matmuls_of(spec) for each in matmul.projections]
@@ -131,7 +152,7 @@ class BlockContents:
             raise ValueError(f"{plain} is not quantised, and other weights of its block's experts are")
         self._packed = PackedExperts(spec, rows) if any(found) else None  # type: ignore[arg-type]
         self.form = self._packed.form if self._packed else wanted
-        if self.form and wanted:  # packed weights take only its choice of activations
+        if self.form and wanted:  # quantised weights take only the choice of activations from `wanted`
             if self.form.label != wanted.label:
                 raise ValueError(f"quantize: the checkpoint is quantised already, as {self.form.label}")
             self.form = replace(self.form, quantizes_tokens=wanted.quantizes_tokens)
@@ -143,7 +164,7 @@ class BlockContents:
             contents.take(key)
 
     def read(self, device: torch.device) -> dict[str, Tensor]:
-        """The tensors of the block's store."""
+        """Read the experts onto a device, and return the tensors of the block's `QuantizedWeights` by name."""
         assert self.form
         tensors = [self._tensor(target, device) for target in self._targets]
         if not self._packed:
@@ -151,7 +172,7 @@ class BlockContents:
         return convert.with_biases(self._spec, self._packed.read(device), tensors)
 
     def _tensor(self, target: str, device: torch.device) -> Tensor:
-        """Without values, if it is packed."""
+        """Read one of the model's tensors from the checkpoint. For a quantised weight, return a meta tensor."""
         contents, own = self._contents, self._contents.names.own[target]
         if target not in self._plain:
             return own
@@ -159,6 +180,7 @@ class BlockContents:
         return convert.laid_out(tensor.to(device, own.dtype), own)
 
     def _check_plain(self, target: str) -> None:
+        """Note the keys of an unquantised tensor, and raise `ValueError` if they are missing or give another shape."""
         contents, own = self._contents, self._contents.names.own[target]
         if not (keys := contents.keys_of(target)):
             raise ValueError(f"{target} is missing")
@@ -171,7 +193,7 @@ class BlockContents:
             raise ValueError(f"{target} has shape {list(shape)} in the checkpoint; expected {list(own.shape)}")
 
     def _rows(self, matmul: Matmul, name: str, projection: Projection) -> list[ProjectionRows | None]:
-        """For each expert; None if its weight is not quantised."""
+        """Return where each expert's weight for one projection lies in the checkpoint, or None if it is unquantised."""
         spec, contents = self._spec, self._contents
         targets = spec.group(self._targets)[projection.weight.operand]
         by_role = self._rows_by_role(matmul, name, targets[0].rpartition(".")[0]) if len(targets) == 1 else None
@@ -188,6 +210,7 @@ class BlockContents:
     def _rows_of_tensor(
         self, matmul: Matmul, projection: Projection, target: str, keys: list[str]
     ) -> list[ProjectionRows | None]:
+        """Return where a projection lies for each expert in the model's tensor `target`, which loads from `keys`."""
         spec, contents, place = self._spec, self._contents, self._contents.places[keys[0]]
         experts = [None] if spec.operands[projection.weight.operand].per_expert else range(spec.experts)
         is_apart, parts = place.expert(keys[0]) is not None, place.part[1]
@@ -213,6 +236,7 @@ class BlockContents:
         return result
 
     def _rows_by_role(self, matmul: Matmul, name: str, owner: str) -> list[ProjectionRows | None] | None:
+        """Return where each expert's projection lies under `role_key`'s keys, or None if none there is quantised."""
         contents, width = self._contents, matmul.width
         is_joined = matmul.is_first and bool(contents.keys_of(role_key(owner, 0, "gate_up")))
         role, start = ("gate_up", width * (name == "up")) if is_joined else (name, 0)

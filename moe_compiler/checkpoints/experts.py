@@ -1,4 +1,4 @@
-"""From the quantised weights of a block, wherever they lie, to the tensors of a store."""
+"""Converts a block's quantised weights, in a checkpoint or in a loaded model, to those of a `QuantizedWeights`."""
 
 from __future__ import annotations
 
@@ -22,22 +22,26 @@ from .readers import Reader
 
 
 class ProjectionRows(NamedTuple):
-    """Where one projection of one expert lies."""
+    """The location of one projection of one expert: a quantised weight's reader, and the output features within it."""
 
     reader: Reader
-    expert: int | None  # in a stack
+    expert: int | None  # the matrix's index, if the reader's weight is a stack
     chosen: slice
 
 
 class Axes(NamedTuple):
-    """How one of the model's own tensors holds a projection."""
+    """The orientation and the position of a projection within one of the model's own weight tensors."""
 
     is_transposed: bool
-    outputs: int  # of all that the tensor holds for one expert
-    chosen: slice  # the projection's, among those
+    outputs: int  # all output features that the tensor holds for one expert
+    chosen: slice  # the projection's own output features
 
 
 def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
+    """Return how the model's tensor `name` holds the projection `view`.
+
+    Raises `ValueError` unless the tensor is one matrix for each expert.
+    """
     operand = spec.operands[view.operand]
     is_transposed = view.in_stride != operand.strides[-1]
     (outputs, inputs), (unit, _) = (
@@ -52,16 +56,20 @@ def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
 
 
 def rows_in(reader: Reader, expert: int | None, shape: Sequence[int], chosen: slice = slice(None)) -> ProjectionRows:
+    """Return the location of a projection in a reader's weight. Raises `ValueError` unless the weight has `shape`."""
     if reader.shape != tuple(shape):
         raise ValueError(f"{reader.key} stands for a weight of shape {list(reader.shape)}; expected {list(shape)}")
     return ProjectionRows(reader, expert, slice(*chosen.indices(shape[-2])))
 
 
 class PackedExperts:
-    """Making it reads no weights, and raises `ValueError` if no one format can hold them."""
+    """A block's quantised expert weights in another library's layout, with the one format that can hold them all.
+
+    The constructor reads no weights, and raises `ValueError` if there is no such format.
+    """
 
     def __init__(self, spec: BlockSpec, rows: dict[str, list[ProjectionRows]]) -> None:
-        """`rows` has each expert's, by the name of the projection."""
+        """Choose the format. `rows` maps each projection's name to its location for each expert."""
         self._spec, self._rows = spec, rows
         readers = [each.reader for projection in rows.values() for each in projection]
         first = readers[0]
@@ -75,7 +83,7 @@ class PackedExperts:
             self.form = Format(formats.FP8_GROUP.name, BLOCK)
 
     def _keeps_blocks(self) -> bool:
-        """Do the checkpoint's blocks of rows fall on those of a store, where up's rows follow the gate's?"""
+        """Tell whether the source's blocks of scales line up with those of `w13`, where up's rows follow the gate's."""
         rows, inner = self._rows, self._spec.inner
         for gate, up in zip(rows.get("gate", ()), rows["up"], strict=False):
             is_one_matrix = gate.reader is up.reader and (gate.chosen.start, up.chosen.start) == (0, inner)
@@ -85,7 +93,7 @@ class PackedExperts:
 
     @torch.no_grad()
     def read(self, device: torch.device) -> dict[str, Tensor]:
-        """The store's tensors but for the biases, an expert at a time."""
+        """Read the weights, an expert at a time, and return all tensors of a `QuantizedWeights` except the biases."""
         result: dict[str, Tensor] = {}
         for suffix, matmul in matmuls_of(self._spec):
             for expert in range(self._spec.experts):

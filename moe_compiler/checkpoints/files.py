@@ -1,4 +1,4 @@
-"""The tensors of safetensors files, each read only when it is asked for."""
+"""Opens safetensors files so that each tensor is read only when it is asked for."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Lazy:
-    """A tensor that is made when it is indexed. transformers' loader takes it for a slice of a safetensors file."""
+    """A tensor that is read or computed when it is indexed. transformers' loader takes it for a safetensors slice."""
 
     def __init__(self, shape: Iterable[int], dtype: torch.dtype, read: Callable[[Any], Tensor]) -> None:
         self.shape, self.dtype, self._read = torch.Size(shape), dtype, read
@@ -34,6 +34,10 @@ class Lazy:
 
 
 def entries_of(files: Iterable[str]) -> dict[str, Lazy]:
+    """Return the tensors of some safetensors files by key, unread.
+
+    Raises `ValueError` for a damaged file, an unsupported dtype or a key that is in two files.
+    """
     import safetensors
 
     entries = {}

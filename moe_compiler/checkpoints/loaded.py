@@ -1,4 +1,4 @@
-"""Experts that another library has loaded packed: transformers' FP8 experts, and bitsandbytes' `Linear4bit`."""
+"""Takes over experts that another library has loaded quantised: transformers' FP8 experts, or bitsandbytes' NF4."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def _is_a(module: nn.Module, package: str, name: str) -> bool:
 
 
 def packed_names(model: nn.Module) -> list[str]:
-    """The parameters that may be such experts' weights."""
+    """Return the names of a model's quantised parameters in `FP8Experts` and `Linear4bit` modules.
+
+    Not all of them need belong to experts.
+    """
     names = []
     for path, module in model.named_modules():
         if _is_a(module, "bitsandbytes", "Linear4bit") and getattr(module.weight, "quant_state", None) is not None:
@@ -36,7 +39,10 @@ def packed_names(model: nn.Module) -> list[str]:
 
 
 def expanded(model: nn.Module, names: Collection[str]) -> nn.Module:
-    """A replica for the analysis, with floating tensors that have no values in place of these."""
+    """Return a replica of a model for the analysis, with floating meta tensors in place of the named quantised weights.
+
+    With no names, return the model itself.
+    """
     if not names:
         return model
     copy, dtype = replica(model), _dtype_of(model)
@@ -58,7 +64,7 @@ def _slot(model: nn.Module, name: str) -> tuple[Any, str]:
 
 
 def _dtype_of(model: nn.Module) -> torch.dtype:
-    """That of the tokens, going by the largest tensor that is not quantised."""
+    """Guess the dtype of a model's tokens from its largest unquantised parameter."""
     plain = (
         each
         for name, each in model.named_parameters()
@@ -68,6 +74,7 @@ def _dtype_of(model: nn.Module) -> torch.dtype:
 
 
 def _shape(owner: Any, key: str) -> tuple[int, ...]:
+    """Return the shape that a module's quantised weight has once it is dequantised."""
     if isinstance(owner, nn.Linear):
         return owner.out_features, owner.in_features
     *rows, depth = (weight := owner._parameters[key]).shape
@@ -75,14 +82,16 @@ def _shape(owner: Any, key: str) -> tuple[int, ...]:
 
 
 def _make_plain(owner: nn.Module) -> None:
+    """Turn a bitsandbytes `Linear4bit` into an `nn.Linear`, in place. Other modules are left alone."""
     if _is_a(owner, "bitsandbytes", "Linear4bit"):
         owner.__class__ = nn.Linear
         vars(owner).pop("quant_state", None)
-        if "_old_forward" in vars(owner):  # accelerate's
+        if "_old_forward" in vars(owner):  # accelerate's hook calls this saved forward
             vars(owner)["_old_forward"] = types.MethodType(nn.Linear.forward, owner)
 
 
 def _reader(block: nn.Module, name: str) -> Reader:
+    """Return a reader for a loaded quantised weight, by presenting its tensors as a checkpoint would hold them."""
     owner, key = _slot(block, name)
     weight = owner._parameters[key]
     if weight.is_meta:
@@ -107,10 +116,13 @@ def _reader(block: nn.Module, name: str) -> Reader:
 
 
 class LoadedExperts:
-    """Making it changes nothing, and raises `ValueError` if the weights cannot be read."""
+    """One block's expert weights as another library has loaded them, ready to move into a `QuantizedWeights`.
+
+    The constructor changes nothing, and raises `ValueError` if the weights cannot be read.
+    """
 
     def __init__(self, block: nn.Module, spec: BlockSpec, names: list[str]) -> None:
-        """`names` are the spec's tensors."""
+        """Check the weights and choose their format. `names` are the block's names for the spec's tensors."""
         self._block, self._spec, self._names = block, spec, names
         self._weights = [name for each in spec.projections for name in spec.group(names)[each.weight.operand]]
         if plain := set(self._weights) - set(packed_names(block)):
@@ -132,17 +144,18 @@ class LoadedExperts:
         return self._packed.form
 
     def move_into_store(self) -> None:
+        """Give the block a `QuantizedWeights` with the converted weights, and release the other library's."""
         slots = [_slot(self._block, name) for name in self._names]
         tensors = [getattr(owner, key) for owner, key in slots]
         stored = convert.with_biases(self._spec, self._packed.read(tensors[0].device), tensors)
         convert.attach_quantized(self._block, self._spec, self._names, self.form, stored)
         for owner, _ in slots:
             _make_plain(owner)
-        del self._packed  # and with it, the weights
+        del self._packed  # its readers keep the old weights alive
 
 
 def quantisation_of(block: nn.Module, model: nn.Module) -> str:
-    """A name for how another library has quantised the block. Empty if none has."""
+    """Return the name of the method or layer with which another library has quantised a block, or "" if none has."""
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
     method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
     for path, module in block.named_modules():

@@ -1,4 +1,7 @@
-"""Between a checkpoint's keys and a transformers model's own. All use of its weight conversions is here."""
+"""Translates between a checkpoint's keys and the names of a transformers model's tensors.
+
+All use of transformers' weight conversions is in this module.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ _KEEP_ROWS = ("MergeModulelist", "Concatenate", "Transpose", "Force16BytesAlignm
 
 
 def check_transformers(purpose: str) -> None:
+    """Raise `ImportError`, naming `purpose`, unless a recent enough transformers is installed."""
     try:
         import transformers
     except ImportError:
@@ -25,17 +29,17 @@ def check_transformers(purpose: str) -> None:
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
-    """Asks without importing transformers."""
+    """Tell whether a module is a transformers `PreTrainedModel`, without importing transformers."""
     bases = ((base.__module__, base.__name__) for base in type(module).__mro__)
     return ("transformers.modeling_utils", "PreTrainedModel") in bases
 
 
 class Destination(NamedTuple):
-    """Where a checkpoint's tensor goes."""
+    """The model's tensor that a checkpoint's tensor loads into, and any transformers converter on the way."""
 
     target: str
     converter: Any = None
-    pattern: str = ""  # the converter's source that it is
+    pattern: str = ""  # the converter's source pattern that the key matches
 
     @property
     def operations(self) -> list[str]:
@@ -43,25 +47,29 @@ class Destination(NamedTuple):
 
     @property
     def keeps_rows(self) -> bool:
-        """Does the conversion leave each output's weights together, and in order?"""
+        """Whether the conversion leaves each output feature's weights together, and in order."""
         return not self.converter or (len(self.targets) == 1 and set(self.operations) <= set(_KEEP_ROWS))
 
     @property
     def part(self) -> tuple[int, int]:
-        """Which of how many runs of the target's outputs it is."""
+        """The index of this source among those whose output features are joined into the target, and their number."""
         sources = self.converter.source_patterns if self.converter else [""]
         return sources.index(self.pattern), len(sources)
 
     @property
     def targets(self) -> list[str]:
+        """The names of all of the model's tensors that the conversion produces."""
         patterns = self.converter.target_patterns if self.converter else [self.target]
         return [self.target.replace(patterns[0], pattern) for pattern in patterns]
 
     def expert(self, key: str) -> int | None:
+        """Return the expert's index in a key if the conversion stacks a tensor from each expert, or else None."""
         return int(re.findall(r"\.(\d+)(?=\.)", key)[-1]) if "MergeModulelist" in self.operations else None
 
 
 class Names:
+    """The mapping between a transformers model's tensors and its checkpoints' keys. `own` is the model's state dict."""
+
     def __init__(self, model: Any, key_mapping: Mapping[str, str] | None = None) -> None:
         from transformers import conversion_mapping, core_model_loading
 
@@ -77,7 +85,7 @@ class Names:
         self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
 
     def place(self, key: str) -> Destination:
-        """Its target need not be one of the model's tensors."""
+        """Return where a checkpoint's key loads into. The target need not be a tensor that the model has."""
         prefix = self._model.base_model_prefix
         target, pattern = self._loading.rename_source_key(key, self._renamings, self._converters, prefix, self.own)
         if target not in self.own and key in self.own:
@@ -85,7 +93,7 @@ class Names:
         return Destination(target, self._by_pattern[pattern], pattern) if pattern else Destination(target)
 
     def converted(self, target: str, keys: list[str], read: Callable[[str], Tensor]) -> Tensor:
-        """The model's tensor, from all the keys that go into it."""
+        """Build the model's tensor `target` from all the checkpoint `keys` that go into it, each given by `read`."""
         places = {key: self.place(key) for key in sorted(keys, key=self._loading.dot_natural_key)}
         first = next(iter(places.values()))
         if not first.converter:
@@ -97,12 +105,12 @@ class Names:
         return result[0] if isinstance(result, list) else result
 
     def saved_keys(self, target: str) -> list[str]:
-        """The keys under which this family's checkpoints hold one of the model's tensors."""
+        """Return the keys under which this model family's checkpoints hold one of the model's tensors."""
         return list(self._reverted({target: torch.empty(self.own[target].shape, device="meta")}, self._all))
 
     def as_saved(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Under the keys that the model was loaded from."""
-        if (used := getattr(self._model, "_weight_conversions", None)) is not None:  # but for a quantizer's own
+        """Convert the model's state dict back to the keys and layouts of the checkpoint that it was loaded from."""
+        if (used := getattr(self._model, "_weight_conversions", None)) is not None:  # undo all but a quantizer's
             used = [it for it in used if not any(hasattr(op, "hf_quantizer") for op in getattr(it, "operations", ()))]
         return self._reverted(state_dict, used)
 

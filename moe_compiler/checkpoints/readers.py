@@ -1,4 +1,4 @@
-"""One reader for each layout of a quantised weight. It checks shapes and dtypes when it is made, and reads later.
+"""Readers for other libraries' layouts of a quantised weight, one class for each layout.
 
 A weight goes by the key that it has in a 16-bit checkpoint. It is one matrix, or a stack with one for each expert.
 """
@@ -41,42 +41,50 @@ Entries = Mapping[str, Entry]
 
 
 def nibbles(words: Tensor) -> Tensor:
-    """The 4-bit codes along the last axis, from each word's low bits up."""
+    """Unpack words into their 4-bit codes along the last axis, from each word's low bits up."""
     pairs = words.contiguous().view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 class Reader:
+    """The base class of readers, each of which turns one quantised weight into unpacked codes and scales.
+
+    The constructor checks shapes and dtypes, and raises `ValueError` if they are wrong. The weight is read later.
+    """
+
     form: Format
-    shape: tuple[int, ...]  # any experts, outputs, inputs
+    shape: tuple[int, ...]  # of the dequantised weight: [outputs, inputs] or [experts, outputs, inputs]
     block_rows = 1  # outputs that share a scale
 
     def __init__(self, entries: Entries, key: str, scheme: Scheme, transposed: bool = False) -> None:
-        """`transposed`: if the layout leaves it open, the matrices are `[inputs, outputs]`."""
+        """Check the tensors of the weight `key`.
+
+        `transposed` says that the matrices are `[inputs, outputs]`, where the layout leaves that open.
+        """
         self._entries, self.key, self._scheme, self._transposed = entries, key, scheme, transposed
         self._layer = key.removesuffix(".weight")
-        self.keys: dict[str, str] = {}  # by role
+        self.keys: dict[str, str] = {}  # the key of each stored tensor, by role
         self._check()
 
     def _check(self) -> None:
-        """Set `form` and `shape`, or raise `ValueError`."""
+        """Check the weight's tensors and set `form`, `shape` and `keys`, or raise `ValueError`."""
         raise NotImplementedError
 
     def _decoded(self, parts: dict[str, Tensor]) -> Coded:
-        """One matrix, from its tensors by role."""
+        """Return one matrix's unpacked codes and scales, given its stored tensors by role, such as "codes"."""
         raise NotImplementedError
 
     @property
     def fits_kernels(self) -> bool:
-        """Can `form` hold it? If not, only `weights` works."""
+        """Whether `form`, and so the kernels, can hold this weight as it is. If not, only `weights` can read it."""
         return True
 
     def read(self, expert: int | None, device: torch.device | str) -> Coded:
-        """`expert` picks a matrix from a stack."""
+        """Read one matrix onto a device as unpacked codes and scales. `expert` picks the matrix from a stack."""
         return self._decoded(self._parts(expert, device))
 
     def weights(self, expert: int | None) -> Tensor:
-        """What the matrix stands for, in fp32 on the CPU."""
+        """Return one matrix dequantised, in fp32 on the CPU. `expert` picks the matrix from a stack."""
         return self.read(expert, "cpu").weights(self.form)
 
     def _parts(self, expert: int | None, device: torch.device | str) -> dict[str, Tensor]:
@@ -90,7 +98,10 @@ class Reader:
     def _take(
         self, role: str, keys: str | Sequence[str], dtypes: Sequence[torch.dtype], *shapes: Sequence[int]
     ) -> torch.Size:
-        """Note the first of the keys that is there, and return its shape, which must be one of any `shapes`."""
+        """Record the first of `keys` that exists as the tensor with this role, and return its shape.
+
+        Raises `ValueError` unless it has one of `dtypes` and, if any are given, one of `shapes`.
+        """
         keys = [keys] if isinstance(keys, str) else keys
         if (key := next((key for key in keys if key in self._entries), None)) is None:
             raise ValueError(f"{keys[0]} is missing")
@@ -104,7 +115,7 @@ class Reader:
         return entry.shape
 
     def _group(self, scales: str, groups: int) -> int:
-        """The size of group, among the config's, that gives so many."""
+        """Return the config's group size that splits the inputs into `groups` groups, or else 0 for a single group."""
         depth = self.shape[-1]
         sizes = [size for size in self._scheme.groups if size > 0 and ceil_div(depth, size) == groups]
         if not sizes and groups != 1:
@@ -113,7 +124,7 @@ class Reader:
 
 
 class EightBits(Reader):
-    """e4m3 or int8 values, with a scale for the matrix, for each output, or for each block."""
+    """Reads e4m3 or int8 values with one scale for the matrix, for each output feature, or for each block."""
 
     def _check(self) -> None:
         values = self._take("codes", self.key, (E4M3, torch.int8))
@@ -162,6 +173,7 @@ class EightBits(Reader):
         return codes.float() * scales.repeat_interleave(min(self.block_depth or depth, depth), 1)[:, :depth]
 
     def _oriented(self, parts: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the codes as `[outputs, inputs]`, and the scales in fp32 with a row for each output feature."""
         codes, scales = parts["codes"], parts["scales"]
         scales = (scales.view(E8M0) if scales.dtype == torch.uint8 else scales).float()
         codes, scales = (codes.T, scales.t()) if self._transposed else (codes, scales)
@@ -170,7 +182,7 @@ class EightBits(Reader):
 
 
 class E2M1(Reader):
-    """MXFP4 and NVFP4: two codes in a byte, the even input in the low nibble."""
+    """Reads MXFP4 and NVFP4 weights, which have two codes in a byte, with the even input in the low nibble."""
 
     def _check(self) -> None:
         key = self.key
@@ -198,7 +210,7 @@ class E2M1(Reader):
 
 
 class PackedIntegers(Reader):
-    """compressed-tensors' int4: eight inputs in a word, and eight outputs in a word of zero points."""
+    """Reads compressed-tensors' int4: eight inputs in a word of codes, and eight outputs in one of zero points."""
 
     def _check(self) -> None:
         key = self.key
@@ -224,7 +236,7 @@ class PackedIntegers(Reader):
 
 
 class PackedBytes(EightBits):
-    """compressed-tensors' int8 in words: four inputs in each, plus 128."""
+    """Reads compressed-tensors' packed int8, which has four inputs in each int32 word, each stored plus 128."""
 
     def _check(self) -> None:
         *rows, _ = self._take("codes", f"{self.key}_packed", (torch.int32,))
@@ -237,6 +249,7 @@ class PackedBytes(EightBits):
 
 
 def _inputs_of(entries: Entries, key: str) -> int:
+    """Return a packed weight's number of input features, from the `_shape` tensor that compressed-tensors saves."""
     entry = entries.get(f"{key}_shape")
     if entry is None or entry.dtype.is_floating_point or not 0 < entry.shape.numel() < 2**16:
         raise ValueError(f"{key}_shape is missing, or does not hold the matrix's sizes")
@@ -244,7 +257,10 @@ def _inputs_of(entries: Entries, key: str) -> int:
 
 
 class Gptq(Reader):
-    """Eight inputs in a word, in `[inputs / 8, outputs]`; and eight outputs in a word of zero points."""
+    """Reads GPTQ's int4 weights.
+
+    The codes are `[inputs / 8, outputs]`, with eight inputs in a word. A word of zero points has eight outputs.
+    """
 
     def _check(self) -> None:
         *experts, words, width = self._take("codes", f"{self._layer}.qweight", (torch.int32,))
@@ -271,7 +287,10 @@ class Gptq(Reader):
 
 
 class Awq(Gptq):
-    """Eight outputs in a word, out of order, in `[inputs, outputs / 8]`. The zero points are packed alike."""
+    """Reads AWQ's int4 weights.
+
+    The codes are `[inputs, outputs / 8]`, with eight outputs in a word, out of order. The zero points are packed alike.
+    """
 
     def _check(self) -> None:
         *experts, depth, words = self._take("codes", f"{self._layer}.qweight", (torch.int32,))
@@ -286,7 +305,10 @@ class Awq(Gptq):
 
 
 class Nf4(Reader):
-    """bitsandbytes: the flattened tensor, the even element in the high nibble. The scales may be quantised too."""
+    """Reads bitsandbytes' NF4: the flattened tensor, with each even element in a high nibble.
+
+    The scales may be quantised too.
+    """
 
     def _check(self) -> None:
         key = self.key
@@ -341,14 +363,14 @@ class Nf4(Reader):
 
 
 def weight_key(key: str) -> str:
-    """The key of the weight whose codes a tensor would hold."""
+    """Return the 16-bit checkpoint's key for the weight whose codes lie under `key`. Other keys stay as they are."""
     if key.endswith(".qweight"):
         return key.removesuffix("qweight") + "weight"
     return key.removesuffix("_packed").removesuffix("_blocks")
 
 
 def reader_for(entries: Entries, key: str, scheme: Scheme) -> type[Reader] | None:
-    """None if the weight is not quantised."""
+    """Return the reader class for the layout of the weight `key`, or None if the weight is not quantised."""
     layer = key.removesuffix(".weight")
     if f"{layer}.qweight" in entries:
         if scheme.method not in ("gptq", "awq"):

@@ -1,4 +1,4 @@
-"""`save_pretrained` for a transformers model with quantised experts."""
+"""Implements `save_pretrained` for a transformers model with quantised experts."""
 
 from __future__ import annotations
 
@@ -26,14 +26,20 @@ from .writers import GptOss, Tensors, Writer, writer_for
 
 
 def make_savable(model: nn.Module) -> None:
-    """transformers would write the stores' own keys, which it then loads as experts with random weights."""
+    """Give each transformers model with quantised experts a `save_pretrained` that writes a standard checkpoint.
+
+    transformers' own would write the weight containers' keys, and on loading give the experts random weights.
+    """
     for module in model.modules():
         if is_pretrained_model(module) and _stores(module):
             vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    """Pickles name this function, so it keeps its name and arguments."""
+    """Save a transformers model with its quantised experts in a standard layout, and a matching `quantization_config`.
+
+    The arguments are those of transformers' method. Pickles name this function, so it keeps its name and arguments.
+    """
     stock = functools.partial(type(model).save_pretrained, model)
     if getattr(model, "_hf_peft_config_loaded", False) or not (stores := _stores(model)):  # only adapters are saved
         return stock(*args, **kwargs)
@@ -62,7 +68,11 @@ def _stores(model: nn.Module) -> dict[str, QuantizedWeights]:
 
 
 def _config(model: Any, writer: Writer, *state_dicts: Tensors) -> dict[str, Any]:
-    """Layers that are not quantised go by the model's names and by the checkpoint's, since readers differ."""
+    """Return the `quantization_config` to save, merged with that of any layers which transformers keeps quantised.
+
+    Unquantised layers are listed by both the model's names and the checkpoint's, since loaders differ in which they
+    use.
+    """
     plain = {
         key.removesuffix(".weight")
         for state_dict in state_dicts
@@ -85,7 +95,10 @@ def _config(model: Any, writer: Writer, *state_dicts: Tensors) -> dict[str, Any]
 
 @contextmanager
 def _as_unloaded(model: Any, quantization_config: dict[str, Any]) -> Iterator[None]:
-    """With this config, and with no quantizer, which would put its own state dict in place of ours."""
+    """Give a model this `quantization_config` and no quantizer, for the length of a `with` block.
+
+    A quantizer would save its own state dict in place of ours.
+    """
     changes = [(vars(model.config), "quantization_config", quantization_config), (vars(model), "hf_quantizer", None)]
     earlier = [{key: table[key]} if key in table else {} for table, key, _ in changes]
     try:
@@ -99,13 +112,18 @@ def _as_unloaded(model: Any, quantization_config: dict[str, Any]) -> Iterator[No
 
 
 class _Block:
+    """Converts one block's quantised experts into a checkpoint's tensors."""
+
     def __init__(self, path: str, store: QuantizedWeights, writer: Writer, names: Names) -> None:
         self._path, self._store, self._writer, self._names = path, store, writer, names
         self._spec, self._originals = BlockSpec.parse(store.spec), store.originals()
         names.own.update({f"{path}.{name}": like for name, like in self._originals.items()})
 
     def tensors(self, state_dict: Tensors) -> Tensors:
-        """Takes the block's experts out of the state dict, and returns them as a checkpoint has them."""
+        """Remove the block's quantised experts from a state dict, and return them under a checkpoint's keys and layout.
+
+        The biases go back into the state dict, under their original names.
+        """
         prefix, spec, result = f"{self._path}.{STORE}.", self._spec, Tensors()
         stored = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         if missing := self._store.tensors.keys() - stored.keys():
@@ -129,7 +147,7 @@ class _Block:
         return [f"{self._path}.{each}" for each in self._spec.group(self._store.names)[operand]]
 
     def _stacked(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """With the outputs in the order of the model's own parameter."""
+        """Return a matmul's tensors stacked over the experts, with outputs in the order of the model's parameter."""
         (target,) = self._targets(matmul, matmul.results[0])
         order = torch.empty(len(matmul.results) * matmul.width, dtype=torch.long, device="cpu")
         for rows, (_, projection) in zip(torch.arange(len(order)).split(matmul.width), matmul.projections, strict=True):
@@ -138,7 +156,10 @@ class _Block:
         return {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
 
     def _apart(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """With keys for each expert."""
+        """Return a matmul's tensors under separate keys for each expert.
+
+        Where transformers would load them wrongly, a `TRIPWIRE` tensor is added to make it fail instead.
+        """
         width, form, result = matmul.width, self._store.form, Tensors()
         shares_blocks = len(matmul.results) > 1 and form.storage.scale_rows > 1 and width % BLOCK and 2 * width > BLOCK
         own = {name: self._own_keys(matmul, name) for name in matmul.results}
@@ -155,13 +176,16 @@ class _Block:
                 result |= self._written(key, matrix.rows(slice(index * width, (index + 1) * width)))
         if not is_own:  # transformers does not know these keys
             result |= {self._targets(matmul, name)[0]: torch.zeros(TRIPWIRE, device="cpu") for name in matmul.results}
-        elif not is_list and self._writer.is_misread(width, matmul.depth):  # so it gets one more expert to stack
+        elif not is_list and self._writer.is_misread(width, matmul.depth):  # an extra, empty expert makes stacking fail
             keys = [key for key in result if key.startswith(own[matmul.results[0]][0].removesuffix("weight"))]
             result |= {with_expert(key, self._spec.experts): result[key].new_zeros(TRIPWIRE) for key in keys}
         return result
 
     def _own_keys(self, matmul: Matmul, name: str) -> list[str]:
-        """Each expert's key in this family's checkpoints. Empty if those have none for this projection alone."""
+        """Return each expert's key for a projection in this model family's checkpoints.
+
+        The list is empty if those checkpoints have no key for this projection alone.
+        """
         names, targets = self._names, self._targets(matmul, name)
         keys = [key for target in targets for key in names.saved_keys(target)]
         try:

@@ -1,4 +1,7 @@
-"""What a `quantization_config` says. A variant that cannot be read rightly raises `ValueError`, by its name."""
+"""Parses a checkpoint's `quantization_config`.
+
+A variant that cannot be read correctly raises a `ValueError` that names the setting.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +18,27 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Scheme:
-    """What the tensors of a checkpoint cannot tell by themselves."""
+    """The facts from a `quantization_config` that a checkpoint's tensors cannot tell by themselves."""
 
     method: str
-    form: Format  # that the experts are expected to have; where there are tensors, those decide
+    form: Format  # the experts' expected format; where there are tensors, those decide
     groups: tuple[int, ...] = ()  # the sizes of groups that the config names
-    blocks: tuple[tuple[int, int], ...] = ()  # and those of blocks, as outputs and inputs
-    zero_offset: int = 0  # what a stored zero point lacks
+    blocks: tuple[tuple[int, int], ...] = ()  # the sizes of blocks that it names, as (outputs, inputs)
+    zero_offset: int = 0  # to be added to each stored zero point: GPTQ's first format stores them less one
     skipped: tuple[str, ...] = ()  # patterns of the modules that are not quantised
 
     def expected(self, path: str, inner: int) -> Format | None:
-        """For the experts of the block at this path, going by the config alone."""
+        """Return the format that the config implies for the experts of the block at `path`, or None if unquantised."""
         if any(re.match(pattern, f"{path}.0.down_proj") for pattern in self.skipped):
             return None
         return Format(formats.FP8_GROUP.name, BLOCK) if inner % self.form.storage.scale_rows else self.form
 
 
 def scheme_of(settings: Any, expert_dtype: object = None) -> Scheme:
-    """`expert_dtype` is the model config's, which DeepSeek-V4 sets."""
+    """Parse a `quantization_config`, given as an object or a dict.
+
+    `expert_dtype` is the model config's setting of that name, which DeepSeek-V4 has.
+    """
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     if not isinstance(settings, Mapping):
         raise ValueError(f"quantization_config: expected an object, got {type(settings).__name__}")
@@ -48,7 +54,7 @@ def scheme_of(settings: Any, expert_dtype: object = None) -> Scheme:
 
 
 def _require(settings: Settings, key: str, *allowed: Any) -> Any:
-    """The setting, which is the first allowed value if it is absent."""
+    """Return a setting, or raise `ValueError` if it is not among `allowed`. The first allowed value is the default."""
     value = allowed[0] if settings.get(key) is None else settings[key]
     value = getattr(value, "value", value)
     if (value := value.lower() if isinstance(value, str) else value) not in allowed:
@@ -66,7 +72,10 @@ def _format(storage: WeightFormat, group: Any = None, quantizes_tokens: bool = F
 
 
 def _skipped(names: Any) -> tuple[str, ...]:
-    """An entry is `re:` and a pattern, or a part of a path, in which `*` is anything."""
+    """Turn a config's list of unquantised modules into regular expressions for their paths.
+
+    An entry is either `re:` and a pattern, or a part of a path in which `*` matches anything.
+    """
     patterns = tuple(
         name[3:] if name.startswith("re:") else rf"(.*\.)?{re.escape(name).replace(re.escape('*'), '.*')}(\.|$)"
         for name in names or ()

@@ -1,4 +1,4 @@
-"""A model's folder or Hub repository, read with transformers' own functions."""
+"""Reads a model's local folder or Hub repository, with transformers' own functions."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ MAX_JSON_BYTES = 2**26
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's local folder or Hub repository, with the options for fetching its files."""
+
     name: str
     hub_options: dict[str, Any]
     trust_remote_code: bool | None = None
 
     def scheme(self, config: Any) -> Scheme | None:
+        """Return the quantisation scheme in the config or in `hf_quant_config.json`, or None if neither has one."""
         text = config.get_text_config(decoder=True)
         settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
         if settings is None and (path := self._file("hf_quant_config.json")):  # where ModelOpt may keep it
@@ -31,6 +34,7 @@ class Checkpoint:
         return None if settings is None else scheme_of(settings, getattr(text, "expert_dtype", None))
 
     def entries(self, variant: str | None) -> dict[str, Lazy]:
+        """Return the checkpoint's tensors by key, unread, from its safetensors file or those in its index."""
         infix = f".{variant}" if variant else ""
         if path := self._file(f"model{infix}.safetensors"):
             return entries_of([path])
@@ -64,6 +68,7 @@ class Checkpoint:
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Raises `ValueError` if the file is too large or holds anything else."""
     if file.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{file} is too large for a config or an index: the limit is {MAX_JSON_BYTES >> 20} MiB")
     try:
@@ -76,7 +81,10 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def model_class(config: Any, is_remote: bool = False) -> Any:
-    """The class that the checkpoint was saved from, or else the one for generating text."""
+    """Return the transformers class that a checkpoint was saved from, or else the auto class for generating text.
+
+    A model that does not generate text gets `AutoModel`.
+    """
     import transformers
 
     if is_remote:
@@ -91,7 +99,10 @@ def model_class(config: Any, is_remote: bool = False) -> Any:
 
 
 def blank_model(cls: Any, config: Any, **options: Any) -> Any:
-    """On the meta device, where even so, initialising 45,000 matrices would take a minute."""
+    """Build a transformers model from its config, on the meta device and in eval mode.
+
+    Initialisation is skipped: even on that device, it would take a minute for 45,000 matrices.
+    """
     try:
         from transformers.initialization import no_init_weights
     except ImportError:  # transformers 4

@@ -1,4 +1,4 @@
-"""One writer for each standard layout. It gives a matrix's tensors, and the `quantization_config` that names them."""
+"""Writers for the standard checkpoint layouts of a quantised weight, one class for each layout."""
 
 from __future__ import annotations
 
@@ -18,25 +18,30 @@ Tensors = dict[str, Tensor]
 
 
 def paired(codes: Tensor, multiple: int = 2) -> Tensor:
-    """The inverse of `nibbles`, with the last axis padded to a multiple."""
+    """Pack 4-bit codes two to a byte, low nibble first, after padding the last axis to a multiple of `multiple`."""
     codes = F.pad(codes, (0, -codes.shape[-1] % multiple))
     return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()
 
 
 class Writer:
+    """The base class of writers, which give a matrix's tensors in one layout and the config that describes them."""
+
     def __init__(self, form: Format, dtype: torch.dtype) -> None:
         self.form, self.dtype = form, dtype
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
-        """`key` is that of the matrix in a 16-bit checkpoint."""
+        """Return a quantised matrix's tensors by their checkpoint keys. `key` is its key in a 16-bit checkpoint."""
         raise NotImplementedError
 
     def config(self, skipped: list[str]) -> dict[str, Any]:
-        """`skipped` are the layers that are not quantised."""
+        """Return the `quantization_config` for this layout. `skipped` names the layers that are not quantised."""
         raise NotImplementedError
 
     def is_misread(self, width: int, depth: int) -> bool:
-        """Would transformers stack such matrices wrongly, and say nothing? It guesses groups from shapes."""
+        """Tell whether transformers would silently load matrices `[width, depth]` wrongly when it stacks the experts.
+
+        It guesses the size of a group from the tensors' shapes.
+        """
         return 0 < self.form.group < depth and depth % self.form.group != 0
 
     def _whole_groups(self, key: str, matrix: Coded) -> None:
@@ -45,6 +50,8 @@ class Writer:
 
 
 class Fp8Blocks(Writer):
+    """Writes DeepSeek-V3's layout: e4m3 values, with a `_scale_inv` for each 128 x 128 block."""
+
     def is_misread(self, width: int, depth: int) -> bool:
         is_ragged = self.form.storage == formats.FP8_GROUP or (width > BLOCK and width % BLOCK != 0)
         return is_ragged or super().is_misread(width, depth)
@@ -62,6 +69,8 @@ class Fp8Blocks(Writer):
 
 
 class DeepSeekFp4(Fp8Blocks):
+    """Writes DeepSeek-V4's MXFP4 experts: two codes in each int8, with e8m0 scales, under an fp8 config."""
+
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         self._whole_groups(key, matrix)
         return {
@@ -74,7 +83,7 @@ class DeepSeekFp4(Fp8Blocks):
 
 
 class GptOss(Writer):
-    """Its tensors are stacked, under the key of the model's own parameter."""
+    """Writes gpt-oss's MXFP4 `_blocks` and `_scales`, which the caller stacks under the model's own parameter's key."""
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         self._whole_groups(key, matrix)
@@ -85,13 +94,15 @@ class GptOss(Writer):
 
 
 class CompressedTensors(Writer):
+    """Writes compressed-tensors' layouts, for every format that has no other writer."""
+
     @property
     def _is_packed(self) -> bool:
         is_int8 = not self.form.storage.dtype.is_floating_point and not self.form.quantizes_tokens
         return self.form.storage.is_packed or is_int8
 
     def is_misread(self, width: int, depth: int) -> bool:
-        return self.form.storage.has_global_scales or super().is_misread(width, depth)  # it drops them
+        return self.form.storage.has_global_scales or super().is_misread(width, depth)  # it drops global scales
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         storage, scale = self.form.storage, f"{key}_scale"
@@ -137,6 +148,8 @@ class CompressedTensors(Writer):
 
 
 class Bitsandbytes(Writer):
+    """Writes bitsandbytes' NF4 layout, with unquantised scales."""
+
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         self._whole_groups(key, matrix)
         size, dtype = self.form.group or matrix.codes.shape[1], str(self.dtype).removeprefix("torch.")
@@ -159,7 +172,7 @@ class Bitsandbytes(Writer):
 
 
 def writer_for(form: Format, dtype: torch.dtype, config: Any) -> Writer:
-    """`config` is the model's."""
+    """Return the writer for experts of this format, in a model with this dtype and this transformers config."""
     kind: type[Writer] = CompressedTensors
     if form.storage in (formats.FP8_BLOCK, formats.FP8_GROUP):
         kind = Fp8Blocks

@@ -1,4 +1,4 @@
-"""Importing this registers `experts_implementation="moe_compiler"` with transformers."""
+"""Importing this package registers `experts_implementation="moe_compiler"` with transformers."""
 
 from ..checkpoints.names import check_transformers
 

@@ -1,6 +1,7 @@
-"""`experts_implementation="moe_compiler"`: the model is rewritten at its first call.
+"""Implements transformers' `experts_implementation="moe_compiler"`, which rewrites a model at its first call.
 
-Its experts get their fused forward earlier, as they are made, since expert parallelism keeps the forward that it finds.
+The experts get their fused forward earlier, as they are constructed, since transformers' expert parallelism keeps the
+forward that it finds.
 """
 
 from __future__ import annotations
@@ -30,12 +31,16 @@ _states: dict[int, States] = {}  # by the config, which all blocks of a model sh
 
 
 def register() -> None:
+    """Register the experts implementation with transformers, and a global hook that sees models ask for it."""
     ALL_EXPERTS_FUNCTIONS.register(OUR_IMPLEMENTATION, experts_forward)
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
 
 
 def experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """transformers calls this for experts that have no fused forward yet, and for a call that has fallen back."""
+    """Run a transformers experts module that has no fused forward yet, or whose fused call has fallen back.
+
+    transformers calls this function. It installs the fused forward where it still can, and otherwise runs unfused.
+    """
     if STATE not in vars(experts):
         if "forward" not in vars(experts) or "_old_forward" in vars(experts):
             _install(experts)
@@ -49,11 +54,13 @@ def experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_asked_for(module: nn.Module | None) -> bool:
+    """Tell whether a module's config selects our experts implementation."""
     config = vars(module).get("config") if module is not None else None
     return getattr(config, "_experts_implementation", None) == OUR_IMPLEMENTATION
 
 
 def _on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Give newly constructed experts their fused forward, and a new model the hook that rewrites it when called."""
     if child is not None and _is_asked_for(child) and STATE not in vars(child) and picks_implementation(type(child)):
         _install(child)
     is_new_model = isinstance(module, PreTrainedModel) and not module._modules
@@ -71,7 +78,10 @@ def _install(experts: nn.Module) -> None:
 
 
 def rewrite_once(model: nn.Module, _: Any) -> None:
-    """Pickles name this function, so it keeps its name and arguments."""
+    """Rewrite a model before its first call. This is a forward pre-hook, which then removes itself.
+
+    Pickles name this function, so it keeps its name and arguments.
+    """
     if not (torch.compiler.is_compiling() and any(hasattr(module, STATE) for module in model.modules())):
         _rewrite(model)
 

@@ -1,4 +1,4 @@
-"""Load a checkpoint with transformers' own loader, but for the experts, which go into stores a block at a time."""
+"""Loads a checkpoint with transformers' own loader, except for quantised experts, which are read a block at a time."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ from .quantizer import Request, free_room
 
 
 def load(source: Checkpoint, wanted: Format | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' loading info. `options` are for its `from_pretrained`."""
+    """Load a checkpoint, and return the model and transformers' loading info.
+
+    Floating experts are quantised to `wanted`, if that is given. `options` are for transformers' `from_pretrained`.
+    """
     config, options = _config(source, options)
     is_remote = type(config).__module__.startswith("transformers_modules.")
     cls, scheme = model_class(config, is_remote), source.scheme(config)
@@ -39,19 +42,24 @@ def load(source: Checkpoint, wanted: Format | None, options: dict[str, Any]) -> 
 
 
 def check_loaded(info: dict[str, Any], blocks: list[str]) -> None:
-    """transformers only logs the tensors that it has given random values."""
+    """Raise `ValueError` if the loading info shows a missing or misshapen tensor, or an unused scale, in these blocks.
+
+    transformers itself only logs the tensors that it has given random values.
+    """
     prefixes = tuple(f"{path}." for path in blocks)
     lacking = [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]
     if keys := [key for key in lacking if key.startswith(prefixes)]:
         is_ours = any(f".{STORE}." in key for key in info["unexpected_keys"])
-        hint = ": the checkpoint holds a quantised model's state dict, which is for `load_state_dict`" * is_ours
+        hint = (
+            ": the checkpoint holds a quantised model's state dict, which is for `load_state_dict`" if is_ours else ""
+        )
         raise ValueError(f"{min(keys)} is missing or misshapen{hint}")
     if keys := [key for key in info["unexpected_keys"] if key.startswith(prefixes) and "scale" in key]:
         raise ValueError(f"{min(keys)} has been left out, since the config has no quantization_config for it")
 
 
 def _config(source: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config, with those of the options that are its settings, and the other options."""
+    """Return the model's config with any options that are config settings applied, and the remaining options."""
     given = options.pop("config", None)
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given), options
@@ -69,6 +77,10 @@ def _config(source: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str,
 def _load_packed(
     source: Checkpoint, cls: Any, config: Any, scheme: Scheme | None, wanted: Format | None, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
+    """Load a model whose experts are quantised, or are to be, and return it with transformers' loading info.
+
+    The model is analysed on the meta device, transformers loads all but the experts, and then each block's are read.
+    """
     for name in ("distributed_config", "tp_plan", "gguf_file", "state_dict", "quantization_config"):
         if options.get(name) is not None:
             raise ValueError(f"{name}: it cannot be combined with quantised experts")
@@ -122,6 +134,7 @@ def _take_quantization_config(config: Any) -> Any:
 
 
 def _dtype(older: Any, given: Any, config: Any, entries: dict[str, Lazy]) -> torch.dtype:
+    """Return the dtype to load in: the one asked for, or else the config's, or else the largest floating tensor's."""
     if (dtype := given or older) in (None, "auto"):
         floating = [entry for key, entry in entries.items() if entry.dtype in FLOAT_DTYPES and "scale" not in key]
         largest = max(floating, key=lambda entry: entry.shape.numel(), default=None)
@@ -132,7 +145,7 @@ def _dtype(older: Any, given: Any, config: Any, entries: dict[str, Lazy]) -> tor
 
 
 def _stock_quantizer(scheme: Scheme | None, settings: Any, device_map: Any) -> Any:
-    """transformers' own, if it can run the checkpoint's other layers here without expanding them."""
+    """Return transformers' own quantizer if it can run the checkpoint's other layers quantised here, or else None."""
     if scheme and scheme.method == "fp8":
         is_on_gpu = device_map is not None and str(device_map) != "cpu" and torch.cuda.is_available()
         can_run = is_on_gpu and torch.cuda.get_device_capability() >= (8, 9) and _has("kernels")
@@ -142,10 +155,12 @@ def _stock_quantizer(scheme: Scheme | None, settings: Any, device_map: Any) -> A
 
 
 def _has(package: str) -> bool:
+    """Tell whether both this package and accelerate are installed."""
     return all(importlib.util.find_spec(name) is not None for name in (package, "accelerate"))
 
 
 def _check_devices(device_map: Any, blocks: list[str]) -> None:
+    """Raise `ValueError` if a device map offloads any of these blocks: to disk, or to the CPU beside other devices."""
     places = {name: str(place) for name, place in device_map.items()} if isinstance(device_map, dict) else {}
     offloaded = {"disk", "cpu"} if set(places.values()) - {"disk", "cpu"} else {"disk"}
     for name, place in ((name, place) for name, place in places.items() if place in offloaded):

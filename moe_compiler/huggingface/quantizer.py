@@ -1,4 +1,4 @@
-"""Keep transformers from making room for 16-bit experts, through its interface for quantizers."""
+"""Keeps transformers from allocating 16-bit experts as it loads a model, by way of its interface for quantizers."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ _METHOD = "moe_compiler"  # no checkpoint names it
 
 
 class Request(QuantizationConfigMixin):
-    """The `quantization_config` of one call of transformers' `from_pretrained`."""
+    """A `quantization_config` that makes one call of transformers' `from_pretrained` leave the experts out."""
 
     def __init__(self, stores: dict[str, tuple[list[str], int]], fused: list[str], stock: Any) -> None:
-        """By path, `stores` has the names of the tensors that each will replace, and its bytes.
+        """Record which blocks to leave out, and which quantizer takes care of the other layers.
 
-        `stock` is any quantizer of transformers' that is to take care of all but the `fused` blocks.
+        `stores` maps a block's path to the names of the tensors that its weight container will replace, and the
+        container's size in bytes. `stock` is a quantizer of transformers' for all but the `fused` blocks, or None.
         """
         self.quant_method, self._stores, self._fused, self._stock = _METHOD, stores, fused, stock
 
@@ -33,6 +34,7 @@ class Request(QuantizationConfigMixin):
         return {"quant_method": _METHOD}
 
     def quantizer(self) -> Any:
+        """Return the quantizer for this load, patched to skip the fused blocks and to remove their experts' weights."""
         quantizer: Any = self._stock or _LeavesNoTrace(self)
 
         def preprocess_model(model: nn.Module, **options: Any) -> None:
@@ -45,7 +47,10 @@ class Request(QuantizationConfigMixin):
         return quantizer
 
     def _make_room(self, model: nn.Module) -> None:
-        """Take the experts' weights out. A buffer of the store's size stands in, which the device map then places."""
+        """Remove the experts' weights, and give each block a buffer of its weight container's size instead.
+
+        The device map then places that buffer, and so reserves the memory.
+        """
         for path, (names, size) in self._stores.items():
             block, holder = model.get_submodule(path), nn.Module()
             for name in names:
@@ -57,17 +62,21 @@ class Request(QuantizationConfigMixin):
 
 
 def free_room(block: Any) -> torch.device:
-    """Returns the device that the block's store belongs on."""
+    """Remove the buffer that reserved memory for a block's quantised experts, and return the device that it was on."""
     return block._modules.pop(STORE).room.device
 
 
 @register_quantizer(_METHOD)
 class _Entrance(HfQuantizer):
+    """The quantizer class that is registered with transformers. Constructing it gives the request's own quantizer."""
+
     def __new__(cls, request: Request, **options: Any) -> Any:
         return request.quantizer()
 
 
 class _LeavesNoTrace(HfQuantizer):
+    """A quantizer that quantises nothing, and removes itself and its config from the model after loading."""
+
     is_trainable = True
 
     def is_serializable(self) -> bool:
@@ -82,6 +91,7 @@ class _LeavesNoTrace(HfQuantizer):
 
 @contextmanager
 def _hidden(model: nn.Module, paths: list[str]) -> Iterator[None]:
+    """Replace the modules at these paths by empty ones, for the length of a `with` block."""
     slots = [(model.get_submodule(parent)._modules, name) for parent, _, name in (p.rpartition(".") for p in paths)]
     blocks = [children[name] for children, name in slots]
     try:

@@ -10,6 +10,8 @@ from .pretrained import from_pretrained
 from .quantization.api import quantize
 from .status import status
 
+__version__ = "0.2.0"  # pyproject.toml reads this literal without importing the package
+
 __all__ = [
     "NotFusedError",
     "balance",

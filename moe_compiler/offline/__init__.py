@@ -1,1 +1,1 @@
-"""The command, and dumps: what needs no GPU and no weights."""
+"""The `moe-compiler` command and `dump`. Neither needs a model's weights, and only `tune` needs a GPU."""

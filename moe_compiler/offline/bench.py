@@ -28,7 +28,10 @@ TOLERANCE_IN_8_BITS = 0.1  # e4m3 rounds the tokens, and then the activations, b
 def bench(
     finding: Finding, form: Format | None, counts: Sequence[int], device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    """With a format, the fused block has random packed weights, and the original has what those stand for."""
+    """Time a block's original and fused forwards, and yield a row with both times and the error for each token count.
+
+    With a format, the fused block gets random quantised weights, and the original gets those weights dequantised.
+    """
     plan, example = finding.outcome, finding.example
     assert isinstance(plan, Plan) and example and finding.located
     spec = plan.spec
@@ -63,6 +66,7 @@ def bench(
 
 @torch.no_grad()
 def _with_weights(module: nn.Module, device: torch.device) -> nn.Module:
+    """Return a module on the device. If it has meta parameters, return a copy with random weights."""
     if not any(parameter.is_meta for parameter in module.parameters()):
         return module.to(device)
     module = copy.deepcopy(module).to_empty(device=device)
@@ -73,7 +77,10 @@ def _with_weights(module: nn.Module, device: torch.device) -> nn.Module:
 
 @torch.no_grad()
 def _measure(module: nn.Module, call: Example, device: torch.device) -> tuple[torch.Tensor, float]:
-    """The first result, and the median wall time in milliseconds of three calls or more, over about half a second."""
+    """Return a call's first output tensor, and its median wall time in milliseconds.
+
+    The median is over three calls or more, which take about half a second in all.
+    """
     args, kwargs = call.map_tensors(torch.clone).call_arguments()
     torch.manual_seed(0)
     result = leaves(module(*args, **kwargs), torch.Tensor)[0].to("cpu", torch.float64, copy=True)

@@ -9,11 +9,12 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
+
+import moe_compiler
 
 from ..api import Findings, find_blocks, lower_blocks, summarise
 from ..lowering.decline import Decline
@@ -38,6 +39,7 @@ _MODEL = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `moe-compiler` command with these arguments, or those of the process, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
         with redirect_stdout(sys.stderr):  # a factory's own prints must not spoil --json
@@ -52,6 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
+    """Carry out a subcommand, and return its JSON data, its text, and whether every block fused and was right."""
     if options.command == "dump":
         check_options(options.out, options.target, options.tokens)
     if options.command == "tune" and (obstacle := why_no_kernels(torch.float16, _device())):
@@ -136,7 +139,7 @@ def _bench(findings: Findings, counts: list[int]) -> tuple[list[dict[str, Any]],
                 rows.append(row | {"device": gpu})
                 before, after = row["original_ms"], row["fused_ms"]
                 figures = f"{row['tokens']:8}{before:13.3f}{after:10.3f}{before / after:9.2f}x{row['error']:9.0e}"
-                lines.append(figures + "  WRONG" * (not row["ok"]))
+                lines.append(figures if row["ok"] else f"{figures}  WRONG")
         except RuntimeError as error:  # mostly memory; or the original refuses these sizes
             raise BadModel(f"cannot run {first.path or 'the model'} on the {gpu}: {str(error)[:300]}") from error
     return rows, "\n".join(lines)
@@ -144,7 +147,7 @@ def _bench(findings: Findings, counts: list[int]) -> tuple[list[dict[str, Any]],
 
 @contextmanager
 def _progress(message: str, patience: float) -> Iterator[None]:
-    """Say what is going on: at once on a terminal, and in a log only if it takes longer than `patience` seconds."""
+    """Print a message on stderr during a `with` block: at once on a terminal, and in a log after `patience` seconds."""
     timer = threading.Timer(0 if sys.stderr.isatty() else patience, print, [f"{message} ..."], {"file": sys.stderr})
     timer.start()
     try:
@@ -155,27 +158,16 @@ def _progress(message: str, patience: float) -> Iterator[None]:
 
 
 def _counts(text: str) -> list[int]:
+    """Parse the value of `--tokens`: token counts with commas between them."""
     counts = [int(part) if part.strip().isdecimal() else 0 for part in text.split(",")]
     if not all(0 < count <= MAX_TOKENS for count in counts):
         raise argparse.ArgumentTypeError(f"expected counts from 1 to {MAX_TOKENS}, as in 1,256; got {text!r}")
     return counts
 
 
-class _Flatten(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, [count for counts in values for count in counts])
-
-
-def _version() -> str:
-    try:
-        return metadata.version("moe-compiler")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("moe-compiler", description="Fuse a model's MoE blocks.", epilog=_EXIT_CODES)
-    parser.add_argument("--version", action="version", version=f"moe-compiler {_version()}")
+    parser.add_argument("--version", action="version", version=f"moe-compiler {moe_compiler.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in [
         ("explain", "say which blocks fuse, and why others do not"),
@@ -195,14 +187,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--activations", help="as for moe_compiler.quantize")
         if name == "tune":
             shown = "token counts, each for its bucket (default: every bucket)"
-            command.add_argument("--tokens", type=_counts, nargs="+", action=_Flatten, help=shown)
+            command.add_argument("--tokens", type=_counts, help=shown)
             command.add_argument(
                 "--seconds", type=_seconds, default=300, help="for the search; 0 only compiles (default: 300)"
             )
         elif name != "explain":
             default = list(DEFAULT_TOKENS if name == "dump" or torch.cuda.is_available() else DEFAULT_TOKENS[:-1])
             shown = f"token counts (default: {','.join(map(str, default))})"
-            command.add_argument("--tokens", type=_counts, nargs="+", action=_Flatten, default=default, help=shown)
+            command.add_argument("--tokens", type=_counts, default=default, help=shown)
         if name == "dump":
             command.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
             command.add_argument("--target", choices=list(TARGETS), default="sm_90", help="default: sm_90")

@@ -26,6 +26,7 @@ from ..lowering.schedule.target import TARGETS, Target
 from ..quantization.convert import bytes_of
 from ..report import Report
 from ..search import Finding
+from .excerpt import loop_excerpt
 
 FORMAT_VERSION = 1
 DEFAULT_TOKENS = (1, 16, 256, 4096)
@@ -52,6 +53,7 @@ def dump(
 
 
 def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
+    """Raise if the folder, the target GPU or the token counts that were given for a dump are not valid."""
     if not isinstance(out_dir, (str, os.PathLike)):
         raise TypeError(f"out_dir: expected a path, got {type(out_dir).__name__}")
     if Path(out_dir).exists() and not Path(out_dir).is_dir():
@@ -67,10 +69,12 @@ def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
 
 
 def report_data(name: str, findings: list[Finding]) -> dict[str, Any]:
+    """Return the part of `report.json` that all subcommands share: the model's name, and the report on its blocks."""
     return {"format_version": FORMAT_VERSION, "model": name, **dataclasses.asdict(summarise(findings))}
 
 
 def distinct_blocks(findings: Findings) -> list[list[Finding]]:
+    """Group the fused blocks that have the same spec and the same code around their experts."""
     groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         if isinstance(lowered := finding.outcome, Lowered):
@@ -80,15 +84,17 @@ def distinct_blocks(findings: Findings) -> list[list[Finding]]:
 
 
 def write_dump(name: str, findings: Findings, folder: Path, target: str, tokens: Sequence[int]) -> dict[str, Any]:
+    """Write the dump of an analysed model into a folder, and return the content of its `report.json`."""
     from .page import render  # Pygments takes a while to import
 
     files: dict[str, str] = {}
     data: dict[str, Any] = report_data(name, findings) | {"target": target, "blocks": []}
-    for index, group in enumerate(distinct_blocks(findings)):
+    groups = distinct_blocks(findings)
+    for index, group in enumerate(groups):
         data["blocks"].append(
             _block(index, group, findings.spec_of(group[0]), TARGETS[target], sorted(set(tokens)), files)
         )
-    files["index.html"] = render(data, files)
+    files["index.html"] = render(data, files, [loop_excerpt(group[0]) for group in groups])
     data["files"] = {path: _digest(text.encode()) for path, text in sorted(files.items())}
     _write(folder, files | {"report.json": _json(data)})
     return data
@@ -97,6 +103,7 @@ def write_dump(name: str, findings: Findings, folder: Path, target: str, tokens:
 def _block(
     index: int, group: list[Finding], spec: BlockSpec | Chain, target: Target, counts: list[int], files: dict[str, str]
 ) -> dict[str, Any]:
+    """Add the files for one group of like blocks to `files`, and return the group's entry in `report.json`."""
     lowered = group[0].outcome
     assert isinstance(lowered, Lowered)
     folder = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '_', group[0].path)[:80] or 'model'}"
@@ -104,7 +111,8 @@ def _block(
     files[f"{folder}/graph_after.txt"] = _code(lowered)
     steps, cases = [dataclasses.asdict(step) for step in lowered.original.steps], list[dict[str, Any]]()
     block = {"folder": folder, "paths": [finding.path for finding in group], "steps": steps, "cases": cases}
-    if not isinstance(spec, BlockSpec):  # a chain runs on the kernels of `permute`, `grouped_gemm` and `unpermute`
+    # A generic expert graph has no kernels of its own: it runs on those of `permute`, `grouped_gemm` and `unpermute`.
+    if not isinstance(spec, BlockSpec):
         return block
     files[f"{folder}/spec.json"] = _json(json.loads(spec.text))
     for tokens in counts if spec.dtype != torch.float64 else ():
@@ -120,7 +128,10 @@ def _block(
 
 
 def _roofline(spec: BlockSpec, target: Target, tokens: int) -> dict[str, float]:
-    """The least work: each expert that uniform routing reaches is read once, and each token read and written once."""
+    """Return the least FLOPs and bytes that a call needs, and the time that each takes at the GPU's peak rate.
+
+    Each expert that uniform routing reaches is read once, and each token is read and written once.
+    """
     assert target.peaks
     per_expert = spec.inner * (len(spec.branches) * spec.hidden + spec.out_features)
     reached = spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
@@ -136,6 +147,7 @@ def _roofline(spec: BlockSpec, target: Target, tokens: int) -> dict[str, float]:
 
 
 def _code(lowered: Lowered) -> str:
+    """Return a block's fused FX graph as readable Python, with `spec` in place of the spec's JSON."""
     source = lowered.graph.python_code("module").src.replace("(self, ", "(", 1).replace(repr(lowered.spec.text), "spec")
     return re.sub(r";  (\w+ = )+None$", "", source.strip(), flags=re.MULTILINE) + "\n"
 
@@ -149,7 +161,7 @@ def _digest(content: bytes) -> str:
 
 
 def _written_before(folder: Path) -> set[str]:
-    """The files that an earlier dump wrote here, and that nobody has changed since."""
+    """Return the files that an earlier dump wrote into a folder, and that nobody has changed since."""
     try:
         earlier = json.loads((folder / "report.json").read_bytes())
         if earlier["format_version"] != FORMAT_VERSION:
@@ -168,6 +180,7 @@ def _written_before(folder: Path) -> set[str]:
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
+    """Replace an earlier dump by `files`. Raises `FileExistsError`, with no change, if another file is in the way."""
     ours = _written_before(folder)
     for name, text in files.items():
         path = folder / name

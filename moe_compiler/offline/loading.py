@@ -21,11 +21,13 @@ from ..lowering.capture.fake import map_leaves
 
 
 class BadModel(Exception):
-    """Its message is all that the user sees."""
+    """An error in the command's input. The command prints only its message, with no traceback."""
 
 
 @dataclass
 class Loaded:
+    """A model that the command has loaded. `is_graph` says that it is an exported program."""
+
     model: nn.Module
     example_inputs: ExampleInputs = None
     is_graph: bool = False
@@ -33,6 +35,10 @@ class Loaded:
 
 
 def load(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:
+    """Load the model that the command's MODEL argument names: a factory, an exported program or a transformers config.
+
+    Any failure is raised as `BadModel`.
+    """
     path, (source, _, factory) = Path(name), name.rpartition(":")
     try:
         if source and factory.isidentifier() and not path.exists():

@@ -1,4 +1,4 @@
-"""A dump's `index.html`: one file with no scripts and no outside resources. All text goes through `escape`."""
+"""Renders a dump's `index.html`: one file with no scripts and no outside resources. All users' text is escaped."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pygments.lexers import PythonLexer
 from ..lowering.schedule.target import TARGETS
 from ..report import DeclinedBlock, FusedBlock, folded
 
-_MAX_STEPS = 16  # in one box
+_MAX_ROWS = 24  # in one box
 
 _KERNELS = {
     "count_pairs": "counts each expert's pairs",
@@ -34,7 +34,12 @@ _KERNELS = {
 }
 
 
-def render(data: dict[str, Any], files: dict[str, str]) -> str:
+def render(data: dict[str, Any], files: dict[str, str], loops: list[list[tuple[str, int]]]) -> str:
+    """Return a dump's page as HTML.
+
+    `data` is the content of `report.json`, and `files` has the dump's other files by path. `loops` has the result of
+    `loop_excerpt` for each of the report's `blocks`.
+    """
     style = resources.files(__package__).joinpath("page.css").read_text() + HtmlFormatter().get_style_defs(".highlight")
     fused, name = {block["path"]: FusedBlock(**block) for block in data["fused"]}, escape(data["model"])
     total = len(fused) + len(data["declined"])
@@ -48,40 +53,58 @@ def render(data: dict[str, Any], files: dict[str, str]) -> str:
             f"<b>{escape(paths)}</b> is declined: {escape(block.reason)}<br><code>{escape(block.source or '')}</code>"
         )
         parts.append(f'<p class="box declined">{text}</p>')
-    for block in data["blocks"]:
+    for block, loop in zip(data["blocks"], loops, strict=True):
         members = [fused[path] for path in block["paths"]]
         parts.append(f"<h2>{escape(', '.join(paths for paths, _ in folded(members)))}</h2>")
-        parts.append(_picture(block, members[0]))
+        parts.append(_picture(block, members[0], loop))
         parts += [_roofline(block["cases"], data["target"]), _sources(block, files)]
     return "\n".join(parts) + "\n</html>\n"
 
 
 def _box(title: str, rows: list[tuple[str, str]], kind: str = "") -> str:
-    if len(rows) > _MAX_STEPS:
-        rows = [*rows[:_MAX_STEPS], (f"... and {len(rows) - _MAX_STEPS} more", "")]
-    lines = "".join(f"<div><code>{escape(code)}</code><span>{escape(note)}</span></div>" for code, note in rows)
+    if len(rows) > _MAX_ROWS:
+        rows = [*rows[:_MAX_ROWS], (f"... and {len(rows) - _MAX_ROWS} more", "")]
+    lines = "".join(f"<div>{_code(code)}<span>{escape(note)}</span></div>" for code, note in rows)
     return f'<div class="box {kind}"><b>{escape(title)}</b>{lines}</div>'
 
 
-def _picture(block: dict[str, Any], sizes: FusedBlock) -> str:
+def _code(line: str) -> str:
+    """Return a line of code as HTML. An indented line that wraps goes on to the right of where it began."""
+    indentation = len(line) - len(line.lstrip(" "))
+    style = f' style="--hang:{indentation + 2}ch"' if indentation else ""
+    return f"<code{style}>{escape(line)}</code>"
+
+
+def _op_count(ops: int) -> str:
+    return {0: "", 1: "1 op"}.get(ops, f"{ops:,} ops")
+
+
+def _picture(block: dict[str, Any], sizes: FusedBlock, loop_lines: list[tuple[str, int]]) -> str:
+    """Return a block's "Before" and "After" columns. "After" shows the kernels for the largest token count."""
+
     def steps(stage: str) -> list[tuple[str, str]]:
-        return [(s["code"], f"{s['ops']:,} op{'s' * (s['ops'] > 1)}") for s in block["steps"] if s["stage"] == stage]
+        return [(step["code"], _op_count(step["ops"])) for step in block["steps"] if step["stage"] == stage]
 
     head = _box(
         "Routing, kept as it is" if steps("before") else "Tokens, expert ids and routing weights", steps("before")
     )
     tail = _box("The rest, kept as it is" if steps("after") else "Result", steps("after"))
-    loop = _box(f"The loop over {sizes.experts} experts, folded", steps("experts"), "loop")
-    kernels = [("Steps on sorted rows", "{activation}")]
+    rows = [(code, _op_count(ops)) for code, ops in loop_lines]
+    loop = _box(f"The loop over {sizes.experts} experts, folded", rows, "loop")
+    kernels, tokens = [("Steps on sorted rows", "{activation}")], "any number of tokens"
     if sizes.dtype == "float64":
         kernels = [("PyTorch ops", "float64 has no kernels")]
     if block["cases"]:
-        kernels = [(name, _KERNELS[name]) for name in block["cases"][-1]["launches"]]
+        largest = block["cases"][-1]
+        kernels = [(name, _KERNELS[name]) for name in largest["launches"]]
+        tokens = "1 token" if largest["tokens"] == 1 else f"{largest['tokens']:,} tokens"
     fused = "".join(_box(name, [(text.format(activation=sizes.activation), "")], "kernel") for name, text in kernels)
     facts = f"{sizes.experts} experts, top {sizes.top_k}, hidden {sizes.hidden}, inner {sizes.inner}, {sizes.dtype}"
+    if sizes.format:
+        facts += f"; the experts are quantised to {sizes.format}"
     return (
-        f'<p class="note">{escape(facts)}</p><div class="sides">'
-        f"<div><h3>Before</h3>{head}{loop}{tail}</div><div><h3>After</h3>{head}{fused}{tail}</div></div>"
+        f'<p class="note">{escape(facts)}</p><div class="sides"><div><h3>Before</h3>{head}{loop}{tail}</div>'
+        f"<div><h3>After, for {tokens}</h3>{head}{fused}{tail}</div></div>"
     )
 
 

@@ -25,12 +25,14 @@ from ..runtime.loader import target_of, uses_tf32
 from ..runtime.portable import Portable
 from .bench import TOLERANCE
 
-MIN_GAIN = 0.98  # a winner takes at most this share of the time, in two rounds: less is noise
+MIN_GAIN = 0.98  # a winner must take under this share of the best time, twice: a smaller gain is noise
 CHECKED_ROWS = 64
 
 
 @dataclass
 class _Bucket:
+    """The state of the search for one range of token counts, which is timed at `tokens`."""
+
     tokens: int
     default: Schedule
     best: Schedule
@@ -39,13 +41,19 @@ class _Bucket:
 
 
 class Tuner:
+    """Searches for quicker forward schedules for one block's spec on one GPU, with random weights."""
+
     def __init__(self, spec: BlockSpec, routing_dtypes: tuple[torch.dtype, torch.dtype], device: torch.device) -> None:
         self.spec, self.routing_dtypes, self.device = spec, routing_dtypes, device
         self.target, self.launcher = target_of(device), Launcher(spec, device)
         self.tensors = [tensor for index in range(len(spec.operands)) for tensor in self._random_operand(index)]
 
     def run(self, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
-        """Buckets take turns, each with one step away from its best. Yields a row for each."""
+        """Compile and tune the bucket of each token count, or all buckets, and yield a row of timings for each bucket.
+
+        For `seconds` in all, the buckets take turns to try a schedule that is one step away from their best so far.
+        Each winner is stored in the cache at once.
+        """
         limits, buckets = token_buckets(self.spec), {}
         for tokens in counts or [
             max(1, (below + limit) // 2) for below, limit in zip([0, *limits], limits, strict=False)
@@ -75,10 +83,11 @@ class Tuner:
             }
 
     def _try(self, bucket: _Bucket, candidate: Schedule) -> None:
+        """Time a candidate against a bucket's best schedule, and store it as the new best if it clearly wins twice."""
         bucket.tried.add(candidate)
         try:
             challenger = self._timer(bucket.tokens, candidate)
-        except Exception:  # Triton cannot compile it, it does not fit the card, or its numbers are wrong
+        except Exception:  # Triton cannot compile it, it does not fit the GPU, or its numbers are wrong
             bucket.rejected += 1
             return
         holder = self._timer(bucket.tokens, bucket.best)
@@ -92,7 +101,10 @@ class Tuner:
         return forward_program(self.spec, candidate)
 
     def _timer(self, tokens: int, candidate: Schedule) -> Callable[[], float]:
-        """Compiles the candidate, and raises `ValueError` if its result is wrong."""
+        """Compile a candidate schedule, and return a function that times one call of it in microseconds.
+
+        Raises `ValueError` if the candidate's result is wrong.
+        """
         operands, calls = self.launcher.operands(self.tensors)[1], self._calls(tokens)
 
         def run() -> None:
@@ -110,7 +122,10 @@ class Tuner:
         return lambda: _microseconds(run, self.device) / len(calls)
 
     def _calls(self, tokens: int) -> list[tuple[Tensor, ...]]:
-        """Several routings for few tokens, so that the weights come from memory and not from L2."""
+        """Return random (tokens, ids, routing weights, output) tuples to time the kernels on.
+
+        Small token counts get several routings, so that the weights come from memory and not from L2.
+        """
         spec, calls = self.spec, list[tuple[Tensor, ...]]()
         with torch.device(self.device):
             generator = torch.Generator(self.device).manual_seed(tokens)
@@ -141,6 +156,7 @@ class Tuner:
 
 
 def _microseconds(run: Callable[[], None], device: torch.device) -> float:
+    """Return how long a function takes in microseconds: on a GPU, the median over replays of its CUDA graph."""
     if device.type != "cuda":
         began = time.perf_counter()
         run()
@@ -150,7 +166,7 @@ def _microseconds(run: Callable[[], None], device: torch.device) -> float:
     with torch.cuda.graph(graph):
         run()
     while len(samples) < 5 or sum(samples) < 10_000:
-        graph.replay()  # keeps the card busy while the timed replay is launched
+        graph.replay()  # keeps the GPU busy while the timed replay is launched
         start.record()
         graph.replay()
         end.record()

@@ -1,5 +1,6 @@
 """Dumps and the command."""
 
+import html
 import json
 import os
 import re
@@ -208,3 +209,90 @@ def test_the_page_draws_the_kernels_that_the_largest_case_launches(tmp_path):
     for tokens, names in cases:
         moe_compiler.dump(idioms.InterleavedClamped(), tmp_path, tokens=[tokens])
         assert re.findall(r'"box kernel"><b>(\w+)', (tmp_path / "index.html").read_text()) == names.split()
+
+
+def loop_on_page(folder):
+    """Return the lines in the box of the page's first expert loop."""
+    box = (folder / "index.html").read_text().split('"box loop">')[1].split('class="box')[0]
+    return [html.unescape(line) for line in re.findall(r"<code[^>]*>(.*?)</code>", box)]
+
+
+def test_the_page_shows_the_loop_as_it_was_written(run, tmp_path):
+    assert run("dump", FACTORY, "--out", "out", "--tokens", "1")[0] == 0
+    assert loop_on_page(tmp_path / "out") == [
+        "def forward(self, x: torch.Tensor) -> torch.Tensor:",
+        "    out = torch.zeros_like(tokens)",
+        "    for index, expert in enumerate(self.experts):",
+        "        token, slot = torch.where(ids == index)",
+        "        out.index_add_(0, token, expert(tokens[token]) * weights[token, slot, None])",
+        "def forward(self, x: torch.Tensor) -> torch.Tensor:",
+        "    return self.down(F.silu(self.gate(x)) * self.up(x))",
+    ]
+    (block,) = json.loads((tmp_path / "out" / "report.json").read_text())["blocks"]
+    assert block.keys() == {"folder", "paths", "steps", "cases"}
+    assert block["steps"][1] == {"stage": "experts", "code": "token, slot = torch.where(ids == index)", "ops": 32}
+
+
+def test_the_page_finds_the_loop_in_a_decorated_forward(run, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    assert run("dump", tmp_path, "--out", "out", "--tokens", "1")[0] == 0
+    assert re.search(
+        r"^    for .*:\n(        .*\n)*        .*index_add_", "\n".join(loop_on_page(tmp_path / "out")), re.M
+    )
+
+
+class LoopWithBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(16, 4)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 16)) for _ in range(4))
+
+    def forward(self, x):
+        weights, ids = self.router(x).softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        for index in range(4):  # <script>alert(1)</script>
+            token, slot = torch.where(ids == index)
+            if index < 0:
+                continue
+            else:
+                out.index_add_(0, token, self.experts[index](x[token]) * weights[token, slot, None])
+        return out
+
+
+def test_the_page_keeps_the_loops_branches_and_escapes_them(tmp_path):
+    assert moe_compiler.dump(LoopWithBranches(), tmp_path, (torch.randn(5, 16),), tokens=[1]).fused
+    assert loop_on_page(tmp_path)[2:7] == [
+        "    for index in range(4):  # <script>alert(1)</script>",
+        "        token, slot = torch.where(ids == index)",
+        "        if index < 0:",
+        "        else:",
+        "            out.index_add_(0, token, self.experts[index](x[token]) * weights[token, slot, None])",
+    ]
+    assert "<script" not in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "heading", "ending"),
+    [
+        ("--tokens 1", "After, for 1 token", "float32"),
+        ("--tokens 4096,1 --quantize int4", "After, for 4,096 tokens", "quantised to int4, groups of 32"),
+    ],
+)
+def test_the_page_names_the_token_count_and_the_format(options, heading, ending, run, tmp_path):
+    assert run("dump", FACTORY, "--out", "out", *options.split())[0] == 0
+    page = (tmp_path / "out" / "index.html").read_text()
+    assert f"<h3>{heading}</h3>" in page and f"{ending}</p>" in page
+
+
+@pytest.mark.parametrize("name", ["dump", "bench", "tune"])
+def test_token_counts_are_separated_only_by_commas(name, run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(name, FACTORY, *(["--out", "out"] if name == "dump" else []), "--tokens", "1", "9")
+    assert "unrecognized arguments: 9" in capsys.readouterr().err
+
+
+def test_the_command_prints_the_packages_version(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("--version")
+    assert capsys.readouterr().out == f"moe-compiler {moe_compiler.__version__}\n"

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import moe_compiler
+
 ROOT = Path(__file__).parents[2]
 SOURCES = ["pyproject.toml", "README.md", "moe_compiler", "lowering", "codegen"]
 
@@ -68,7 +70,9 @@ def test_installed_package_runs_the_main_job(way, tmp_path):
         "model = MoE(16, 16, 4, 2); torch.compile(model, backend='moe_compiler'); assert type(model) is not MoE"
     )
     run(sys.executable, "-c", script, **options)
-    assert run(sys.executable, site / "bin" / "moe-compiler", "--version", **options).split()[1][0].isdigit()
+    version = moe_compiler.__version__
+    assert run(sys.executable, site / "bin" / "moe-compiler", "--version", **options) == f"moe-compiler {version}\n"
+    assert [path.name for path in site.glob("*.dist-info")] == [f"moe_compiler-{version}.dist-info"]
     assert float(output.split("relative error")[1].split()[0]) < 1e-2
 
 

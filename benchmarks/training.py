@@ -1,6 +1,6 @@
 """Time forward plus backward of the expert part of a layer against its peers: `python -m benchmarks.training`.
 
-The method is in docs/training.md. Exits with 1 if a gradient is wrong.
+The method is in docs/performance.md. Exits with 1 if a gradient is wrong.
 """
 
 from __future__ import annotations

@@ -75,6 +75,7 @@ class Account:
         self._first, self._doubled, self._flow = first, doubled, Dataflow(first.region.trace)
         self._bounds: dict[ProbeRun, list[Bound]] = {}
         self._asked: set[Hashable] = set()
+        self._tests_on_ids: set[Hashable] = set()  # the places in the code that compare ids with constants
         self.largest: Counts = first.counts  # the shape of the largest probe that overloads its experts
         self.most_repeats = 1  # how often a token may choose one expert
         self.size_tests: list[SizeTest] = []
@@ -241,6 +242,10 @@ class Account:
             raise Decline("it limits its ids, slots or features by the number of tokens", limit.source)
         if limit.bound is None or grows(limit.bound):
             return
+        if use.kind in _TESTS and use.quantity is None:
+            self._tests_on_ids.add(use.site)
+        if self._may_combine_ids():
+            self._want("combinations", routings.every_combination(math.prod(self.largest)))
         values = {each.largest for _, each in limit.uses}
         if use.kind is Kind.EQUALITY and use.elements == 1 and min(values) < use.value < max(values):
             if use.value not in values and use.value < routings.experts:
@@ -251,6 +256,11 @@ class Account:
         is_of_slots = max(values) == routings.top_k - (not use.is_axis) and routings.top_k > 2
         if is_of_slots and not routings.shows_every_slot:
             self._want("slots", routings.every_expert(rounds=routings.top_k))
+
+    def _may_combine_ids(self) -> bool:
+        """Tell whether the code tests ids in more places than choosing an expert takes, with no probe for it yet."""
+        is_possible = self._routings.has_combinations and self._doubled is not None
+        return is_possible and len(self._tests_on_ids) > 1 and "combinations" not in self._asked
 
     def _claim_routed(self, limit: BoundUses) -> None:
         """Account for a bound that is itself a count of routed tokens.

@@ -51,6 +51,7 @@ class Routings:
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
         self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
+        self.has_combinations = form is Form.SLOTS and 1 < top_k <= experts  # of experts within one token
         # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.
         starts = [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
         self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
@@ -73,6 +74,20 @@ class Routings:
         ids = torch.cat([ids, self._among(self.top_k + 2, 5 * (len(ids) // 5 + 3) - len(ids))])
         ids = torch.cat([ids.roll(turn, 1) for turn in range(rounds)])
         return Probe("every expert in use", 5, ids[torch.randperm(len(ids), generator=self._random)])
+
+    def every_combination(self, most_tokens: int) -> Probe:
+        """Make a probe in which every two experts share a token, in the first two slots and in both orders.
+
+        The further slots are random. With more combinations than `most_tokens`, a random part of them is used.
+        """
+        count = self.experts * (self.experts - 1)
+        numbers = torch.randperm(count, generator=self._random)[:most_tokens]
+        numbers = numbers[torch.arange(5 * ceil_div(len(numbers), 5)) % len(numbers)]
+        first = numbers % self.experts
+        second = (first + 1 + numbers // self.experts) % self.experts
+        scores = torch.rand(len(numbers), self.experts, generator=self._random)
+        scores.scatter_(1, first[:, None], 3).scatter_(1, second[:, None], 2)
+        return Probe("every two experts chosen together", 5, scores.topk(self.top_k).indices)
 
     def every_expert_at(self, counts: Counts) -> list[Probe]:
         """Make as many probes of one shape as it takes to have every expert in use."""

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..api import ExampleInputs
 from ..checkpoints.schemes import Scheme
-from ..checkpoints.source import Checkpoint, blank_model, read_json
+from ..checkpoints.source import Checkpoint, blank_model, model_class, read_json
 from ..lowering.capture.fake import map_leaves
 
 
@@ -113,17 +113,11 @@ def _from_config(name: str, dtype: torch.dtype | None, trust_remote_code: bool) 
         "dtype": dtype or (stated if isinstance(stated, torch.dtype) else torch.bfloat16),
         "trust_remote_code": is_remote,
     }
-    causal = (
-        "AutoModelForCausalLM" in settings["auto_map"]
-        if is_remote
-        else type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    cls = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     try:
         scheme = Checkpoint(str(path.parent) if path.is_file() else name, {}).scheme(config)
     except ValueError as error:
         raise BadModel(f"{name}: {error}") from None
-    return Loaded(blank_model(cls, config, **options), scheme=scheme)
+    return Loaded(blank_model(model_class(config, is_remote), config, **options), scheme=scheme)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

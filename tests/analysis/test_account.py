@@ -183,6 +183,32 @@ def test_a_slice_before_the_loop_holds_at_every_size(most):
         assert_same(module, original, torch.randn(tokens, HIDDEN), tolerance=1e-4)
 
 
+class SkipsOneCombination(Picking):
+    def forward(self, rows):
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        out = torch.zeros_like(rows)
+        for index in range(len(self.up)):
+            token, slot = torch.where((ids == index) & ~self.pick(ids)[:, None])
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [lambda ids: (ids[:, 0] == 29) & (ids[:, 1] == 7), lambda ids: (ids == 3).any(1) & (ids == 22).any(1)],
+    ids=["in order", "in any slots"],
+)
+def test_a_rule_for_two_experts_that_a_token_has_both_chosen(rule):
+    original = copy.deepcopy(module := SkipsOneCombination(rule, experts=40, top_k=2))
+    moe_compiler.rewrite(module)
+    for pair in ([29, 7], [3, 22]):
+        for each in (module, original):
+            each.router.bias.data.zero_()[pair] = torch.tensor([21.0, 20.0])
+        assert_same(module, original, torch.randn(9, HIDDEN) / 10, tolerance=1e-4)
+
+
 def test_a_pair_that_is_too_light_takes_up_a_place_or_not():
     from tests.corpus.dropping import Dropping, late_threshold, thresholded
 

@@ -142,6 +142,14 @@ def test_config_as_editors_save_it(encoding, run, tmp_path):
     assert status == 0 and [(b["inner"], b["dtype"]) for b in json.loads(out)["fused"]] == [(48, "float16")] * 2
 
 
+@pytest.mark.parametrize(("architectures", "prefix"), [(None, "model.layers."), (["MixtralModel"], "layers.")])
+def test_the_class_that_a_config_names_is_analysed(architectures, prefix, run, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"architectures": architectures}))
+    status, out, _ = run("explain", tmp_path, "--json")
+    assert status == 0 and json.loads(out)["fused"][0]["path"].startswith(prefix)
+
+
 def test_bench_times_and_checks(run, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))

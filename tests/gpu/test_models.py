@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moe_compiler
+from moe_compiler.runtime import loader
 from tests.corpus.idioms import InterleavedClamped, LoopOverHit, SortSplit
 from tests.support.helpers import (
     assert_close_gradients,
@@ -66,6 +67,7 @@ def test_a_branch_on_the_device_is_followed():
 def test_float64_says_that_it_has_no_kernels():
     module, original = rewritten(LoopOverHit().cuda().double().eval())
     x = torch.randn(2, 9, 32, device="cuda").double()
+    loader._warn_once.cache_clear()  # an earlier test in this process may have had the warning
     with pytest.warns(UserWarning, match="no kernels for float64"):
         module(x)
     assert_fused_and_same(module, original, x, tolerance=1e-12)

@@ -69,9 +69,9 @@ class E2M1Reader(NibbleReader):
             source.add(f"return values.reshape(block.shape[0], {BLOCK})")
 
     def _emit_lookup(self, source: Source) -> None:
-        """Print PTX that converts codes to e4m3 by looking up their eight magnitudes in a table of bytes.
+        """Print PTX that converts FP4 weight codes to e4m3, by looking up their eight magnitudes in a table of bytes.
 
-        The table applies the scale: `drops` is subtracted from the exponent of each entry that is not zero.
+        The table also scales them by `2 ** -drops`: `drops` is subtracted from the exponent of each non-zero entry.
         """
         sizes = torch.tensor(self.storage.table[:8], device="cpu") * 2**HEADROOM
         low, high = sizes.to(torch.float8_e4m3fn).view(torch.uint32).tolist()

@@ -77,7 +77,10 @@ class FormatReader(ABC):
         return None
 
     def widened(self, block: str, run: int | str) -> str:
-        """Return the call of `widen` that decodes a block: for a packed format, code number `run` of each word."""
+        """Return the Triton expression that decodes a block of quantised weights to unscaled floats, with `widen`.
+
+        If a stored word packs several weights, only the one at position `run` in each word is decoded.
+        """
         shift = self.storage.bits * run if isinstance(run, int) else f"{self.storage.bits} * {run}"
         return f"widen({block}, {shift})" if self.storage.is_packed else f"widen({block})"
 
@@ -106,7 +109,7 @@ class FormatReader(ABC):
         raise ValueError(f"{self.storage.name} cannot be widened to e4m3")
 
     def emit_round(self, source: Source) -> None:
-        """Print the end of `quantize`, which returns `scaled` rounded to this format, and `scale`.
+        """Print the end of the Triton function that quantises tokens: it returns `scaled` in this format, and `scale`.
 
         Only a format that tokens are quantised to needs this method.
         """
@@ -132,7 +135,7 @@ def plus_ptx(term: str, dtype: torch.dtype) -> str:
 
 
 def emit_ptx(source: Source, lines: list[str]) -> None:
-    """Define the string constant `CODE`: these lines of PTX, in a scope with the registers that a `PairCode` uses."""
+    """Print a kernel's string constant `CODE`: these lines of PTX, in a scope that declares their 32-bit registers."""
     with source.block("CODE: tl.constexpr = ("):
         for line in ["{ .reg .b32 words, shift, values, a, b, c;", *lines, "}"]:
             source.add(f'"{line} "')

@@ -35,7 +35,7 @@ class _ByToken(Printer[TokenStep]):
         return _start_of(row, self.step.routing, self.settings, self.step.width, self.step.columns)
 
     def emit_place(self, source: Source) -> None:
-        """Define `token` and `column`, the part of the work that this thread block does."""
+        """Print the kernel lines that set `token` and `column`: the token and features that a thread block handles."""
         columns, blocks = self.step.columns, ceil_div(self.step.width, self.step.columns)
         source.add(f"""
             token = {over("tl.program_id(0)", blocks)}
@@ -43,7 +43,10 @@ class _ByToken(Printer[TokenStep]):
         """)
 
     def emit_slot(self, source: Source) -> None:
-        """Define `pair` and `row` for the token's slot `slot`, and the masks that tell whether it has an expert."""
+        """Print the kernel lines that find `row`, the expert-sorted row of a token's top-k choice number `slot`.
+
+        They also set `pair`, the choice's flat index, and masks that are false if the choice has no expert.
+        """
         source.add(f"""
             pair = {times("token", self.step.routing.slots)} + slot
             row = tl.load(position + pair)

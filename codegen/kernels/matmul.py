@@ -60,11 +60,11 @@ class MatmulPrinter(Printer[MatmulStep]):
         """
 
     def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> Rows:
-        """Return the `Rows` for an input of the matmul that is already sorted by expert."""
+        """Return the printer of tile loads from a matmul input whose rows are already sorted by expert."""
         return Rows(name, self._row_width, self.tile.depth, self.max_rows, self.tile.tma_rows, tensor, part_of)
 
     def gathered_rows(self, name: str) -> Rows:
-        """Return the `Rows` for an input of the matmul that has a row for each token, and is gathered by `token`."""
+        """Return the printer of tile loads from a matmul input with a row for each token, which gathers by `token`."""
         return Rows(
             name,
             self._row_width,
@@ -75,7 +75,10 @@ class MatmulPrinter(Printer[MatmulStep]):
         )
 
     def result_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None, copies: int = 1) -> Rows:
-        """Return the `Rows` for a tensor that the epilogue reads or writes, with `copies` columns for each output."""
+        """Return the printer of the epilogue's loads and stores of a tensor whose rows are sorted by expert.
+
+        The tensor has `copies` columns for each output feature of the matmul.
+        """
         width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.piece
         return Rows(
             name, width, columns, self.max_rows, self.tile.tma_store, tensor, part_of, reach=columns * self.tile.pieces
@@ -122,7 +125,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         return self._arguments(self._heights) | by_name("tiles")
 
     def _arguments(self, heights: dict[str, int]) -> dict[str, str]:
-        """Return the tile function's parameters, each with the expression that `run` passes for it.
+        """Map each parameter of the Triton function that computes one output tile to the expression passed for it.
 
         `heights` maps the suffix of a TMA descriptor's name to the number of rows in its tiles.
         """
@@ -136,7 +139,10 @@ class MatmulPrinter(Printer[MatmulStep]):
         return arguments | by_name(*weight_parameters(self.spec, vectors), self.reads_tokens and "order", *self.tensors)
 
     def _emit_place(self, source: Source) -> None:
-        """Define `expert`, `first`, `end` and `first_column` for tile number `tile`, from the sort's list of tiles."""
+        """Print the kernel lines that locate output tile number `tile` of a grouped matmul, from the sort's tile list.
+
+        They set its `expert`, its `first` row and `first_column`, and the `end` of that expert's rows.
+        """
         tile, across = self.tile, self.step.column_tiles
         source.add(f"""
             entry = tiles + 4 + {over("tile", across)} * 4
@@ -210,7 +216,10 @@ class MatmulPrinter(Printer[MatmulStep]):
                 source.add(f"{', '.join(panel.names)} = {split_columns(panel.name, 'ROWS', 2 * tile.columns)}")
 
     def emit_iteration(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
-        """Print the body of the plain K loop. `totals` names the accumulator for each panel's reader."""
+        """Print the default K loop's body, which loads a block of input rows and accumulates its products with weights.
+
+        `totals` maps the printer of each weight matrix's loads to the name of its accumulator.
+        """
         emit_iteration(source, self.settings, rows, totals)
 
     def _emit_sweep(self, source: Source) -> None:

@@ -34,9 +34,9 @@ class _MatvecPrinter(Printer[steps.Matvec]):
         """)
 
     def emit_sums(self, source: Source, rows: str) -> str | bool:
-        """Print the dot products, which define `column` and each projection's result for the input at `rows`.
+        """Print a matrix-vector kernel's dot products of the input at pointer `rows` with a block of weight columns.
 
-        Return the mask for storing the results, or False if no mask is needed.
+        They set `column`, and each projection's result. Return the mask for storing those, or False if none is needed.
         """
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
         ragged = overhangs(matmul.width, strip.columns)

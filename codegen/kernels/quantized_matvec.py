@@ -105,7 +105,10 @@ class QuantizedStrips:
         return self._by_slot(start) if view.expert_stride else start
 
     def _of_rows(self, view: View, projection: Projection) -> str:
-        """Return the expression for the addresses of the strip's scales or zero points in the first scale group."""
+        """Return the expression for the addresses of the scales or zero points of a thread block's output features.
+
+        The addresses are those of the first scale group along K.
+        """
         rows, columns = self.form.storage.scale_rows, self.strip.columns
         is_shared = rows > 1 and rows % columns == 0 and projection.first_row % columns == 0
         row = plus(times("tl.program_id(0)", columns) if is_shared else "row", projection.first_row)

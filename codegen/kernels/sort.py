@@ -28,7 +28,10 @@ class _ListsTiles(Printer[TilesStep]):
         source.allocate(Allocate("tiles", like, (f"4 * ({entries})",), torch.int32))
 
     def emit_tile_list(self, source: Source) -> None:
-        """Define `list_tiles`, which writes one expert's entries of `starts` and `tiles`, and returns its first row."""
+        """Define the Triton function `list_tiles`, which records where one expert's rows lie once sorted by expert.
+
+        It writes the expert's first row to `starts` and returns it, and writes an entry to `tiles` for each row tile.
+        """
         rows, doc = self.step.tile_rows, "List one expert's tiles; return its first row."
         with source.kernel("list_tiles", ["starts", "tiles", "expert", "sizes"], doc):
             source.add(f"""

@@ -47,7 +47,10 @@ class _Gradient(Printer[GradientStep]):
         source.add("expert = tl.program_id(1)\nfirst, end = tl.load(starts + expert), tl.load(starts + expert + 1)")
 
     def emit_indices(self, source: Source, matrices: list[Rows], depth: int) -> None:
-        """Define `row` for one iteration over an expert's rows, and `pair`, `token` and `weight` if they are used."""
+        """Print the lines that set `row`, the next `depth` of an expert's sorted rows in a weight gradient's sum.
+
+        Where needed, they also load each row's (token, expert) `pair`, its `token` and its routing `weight`.
+        """
         emit_row_indices(source, matrices, depth, "start")
         if "order" in self.routing_arguments(matrices):
             source.add(f"""
@@ -67,7 +70,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
         return [replace(rows, clamps_index=rows.index == "token") for rows in sides]
 
     def _as_stored(self, *pair: Item) -> tuple[Item, ...]:
-        """Put a value for the tile's rows and one for its columns in storage order, with the contiguous axis last."""
+        """Order two values, for a gradient tile's row and column axes, so that the contiguous axis's comes last."""
         return pair if self.step.right.gradient_stride == 1 else pair[::-1]
 
     def arguments(self) -> dict[str, str]:

@@ -46,18 +46,21 @@ class EightBitLoop:
     readers: list[PanelReader]
 
     def emit_loop(self, source: Source, loop: Loop, header: str) -> None:
-        """Print the variant of the K loop that `loop` names. `header` is the line of its `for` statement."""
+        """Print the K loop of an 8-bit matmul, in the variant that `loop` names: plain, scaled late, or in two halves.
+
+        `header` is the line of its `for` statement.
+        """
         emit = {"8_bit": self._emit_plain, "8_bit_late": self._emit_late, "8_bit_halves": self._emit_halves}[loop]
         emit(source, header)
 
     def emit_kept_rows(self, source: Source) -> None:
-        """Print the loads of the rows and their scales for all of K, which each `emit_unrolled` then reuses."""
+        """Print the loads of a tile's 8-bit activations and their scales for all of K, for column blocks to share."""
         for prefix, start in self._iterations.items():
             source.add(f"start = {start}")
             self._emit_rows(source, prefix)
 
     def emit_unrolled(self, source: Source) -> None:
-        """Print the unrolled K loop for one block of columns, over the rows that `emit_kept_rows` has loaded."""
+        """Print an 8-bit matmul's unrolled K loop for one block of output columns, over activations loaded earlier."""
         (reader,), name = self.readers, self.readers[0].panel.name
         reader.emit_depths(source)
         reader.emit_addresses(source)
@@ -144,9 +147,9 @@ class EightBitLoop:
 
     @staticmethod
     def _scales(reader: PanelReader, row_scales: str) -> list[str]:
-        """Return the expressions for a product's scales: the rows' scales, times the weights' block scale if any.
+        """Return the expressions that dequantise an 8-bit `tl.dot`: the tokens' scales, times any weight block scale.
 
-        There are two expressions if the tile's columns straddle two blocks of weights.
+        There are two expressions if the tile's columns straddle two blocks of weights, and otherwise one.
         """
         projection = dict(reader.matmul.projections)[reader.panel.name]
         if not (projection.scales and reader.spec.format and reader.spec.format.group):
@@ -159,7 +162,10 @@ class EightBitLoop:
 
     @staticmethod
     def _factor(reader: PanelReader, scales: list[str]) -> str:
-        """Return the expression that broadcasts a product's scales, and picks one for each column if there are two."""
+        """Return the expression that broadcasts per-row dequantisation scales over the columns of an 8-bit `tl.dot`.
+
+        If the tile straddles two blocks of weights, `scales` has an entry for each, and each column takes its own.
+        """
         if len(scales) == 1:
             return f"{scales[0]}[:, None]"
         split = -dict(reader.matmul.projections)[reader.panel.name].first_row % BLOCK

@@ -57,7 +57,10 @@ def emit_biases(
 
 
 def inner_values(spec: BlockSpec, matmul: Matmul) -> str:
-    """Return the expression for the activation of the first matmul's results, with any routing weight due there."""
+    """Return the Triton expression that applies the activation to the first matmul's results, such as gate and up.
+
+    It includes the routing weight if the block applies that between the activation and the down projection.
+    """
     activated = f"activation({', '.join(matmul.results)})"
     return f"({activated} * weight)" if spec.weight_at == "inner" else activated
 

@@ -47,16 +47,19 @@ class PanelReader:
         return {f"{self.panel.name}_blocks": self._descriptor()} | {name: name for name in names[1:]}
 
     def emit_depths(self, source: Source) -> None:
-        """Define `k`, the K indices within a block, or the word indices if it is packed. TMA loads need none.
+        """Print the kernel line that sets `k`, the indices along K within a block of weights, in words if packed.
 
-        All panels of a matmul share `k`.
+        TMA loads need no such line. All weight matrices of a matmul share `k`.
         """
         if not self.tile.tma_weights:
             words = self.spec.format.storage.words if self.spec.format else 0
             source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.depth})")
 
     def emit_addresses(self, source: Source) -> None:
-        """Define the pointers to the panel's first block, or for TMA the coordinates of a per-expert tensor."""
+        """Print the kernel lines that set the pointers to the first K block of the current expert's weight matrix.
+
+        With TMA, they set the descriptor coordinates of the expert's own tensor instead. Stacked weights need none.
+        """
         name, view = self.panel.name, self.panel.view
         if not self.tile.tma_weights:
             source.add(f"{name}_at = {self._pointers(source)}")
@@ -73,7 +76,7 @@ class PanelReader:
         return self.oriented(self.fetch())
 
     def oriented(self, fetched: str) -> str:
-        """Return the expression for a block from `fetch` as `[K, columns]`, transposed if TMA loaded it otherwise."""
+        """Return the expression for a loaded block of weights as `[K, columns]`, transposed if TMA loaded K last."""
         return f"{fetched}.T" if self.tile.tma_weights and self.panel.depth_is_contiguous else fetched
 
     def fetch(self) -> str:

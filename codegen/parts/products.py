@@ -23,9 +23,9 @@ from moe_compiler.lowering.schedule.program import Settings
 
 
 def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[PanelReader, str]) -> None:
-    """Print one iteration of the plain K loop, which multiplies the rows by each panel's weights at `start`.
+    """Print one K iteration of a grouped matmul, which accumulates the input rows times the weights at K index `start`.
 
-    `totals` gives the name of the accumulator for each panel's reader.
+    Quantised weights are decoded and scaled. `totals` maps each weight matrix's load printer to its accumulator's name.
     """
     spec = next(iter(totals)).spec
     precision = tf32.precision(spec.dtype, settings)
@@ -45,10 +45,10 @@ def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[
 
 @contextlib.contextmanager
 def each_run(source: Source, spec: Experts) -> Iterator[tuple[str, str]]:
-    """Print a loop over the code positions of a packed word, around the lines that are added inside the `with`.
+    """Print a loop over the weights that are packed in one stored word, around the lines added inside the `with`.
 
-    Each position holds one span of the features in the block at K index `start`. Yield the expressions for the position
-    and for the span's first feature. A format that is not packed gets no loop.
+    Each position in the words holds consecutive features of the block at K index `start`. Yield the expressions for the
+    position and for its first feature. A format that is not packed gets no loop.
     """
     if (count := len(runs_of(spec))) == 1:
         yield "0", "start"
@@ -58,22 +58,22 @@ def each_run(source: Source, spec: Experts) -> Iterator[tuple[str, str]]:
 
 
 def runs_of(spec: Experts) -> range:
-    """Return the positions of the codes in a stored word, each of which holds one span of a block's features.
+    """Return `range(n)`, where `n` is the number of quantised weights in one stored word, or 1 if they are not packed.
 
-    Weights that are not packed have only position 0.
+    Each of these positions holds a span of consecutive input features of a block.
     """
     return range(spec.format.storage.per_word if spec.format else 1)
 
 
 def _splits_runs(spec: Experts) -> bool:
-    """Tell whether the span of features at one code position covers two scale groups, one for each half."""
+    """Tell whether packed weights that are decoded together, one from each word of a K block, span two scale groups."""
     return spec.format is not None and 2 * spec.format.group == spec.format.storage.words
 
 
 def group_scales(source: Source, reader: PanelReader, start: str) -> str:
-    """Return the expression for the scales of the span of weights at K index `start`, and print any loads it needs.
+    """Return the expression for the scales of the quantised weights decoded together from K index `start` on.
 
-    Return an empty string if the weights have no scales that vary along K.
+    Print any loads that it needs first. Return an empty string if the weights have no scales that vary along K.
     """
     form = reader.spec.format
     if not form or not form.group:
@@ -127,7 +127,10 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
 
 
 def widening(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Widening:
-    """Return the description of the `widen` function that decodes these weights, in a matmul or a matvec."""
+    """Return the options for printing the Triton function that decodes quantised weights to floats.
+
+    They are its result dtype, whether a matrix-vector kernel calls it, and whether it may use native fp8 and PTX.
+    """
     dtype = reader_of(form).matvec_dtype(spec.dtype) if in_matvec else spec.dtype
     return Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
 

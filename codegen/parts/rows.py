@@ -55,14 +55,14 @@ class Rows:
         return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}
 
     def load(self, column: str, rows: str | int = "ROWS") -> str:
-        """Return the expression that loads the block whose first column is `column`."""
+        """Return the Triton expression that loads the current tile's rows of this matrix, from column `column` on."""
         if self.tma:
             return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {self.columns})"
         address, *conditions = self._address(column)
         return load(address, *conditions)
 
     def store(self, source: Source, column: str, value: str) -> None:
-        """Print the statement that stores `value` as the block whose first column is `column`."""
+        """Print the statement that stores `value` to the current tile's rows of this matrix, from `column` on."""
         if self.tma:
             source.add(
                 f"{self.name}.store([outer, middle, inner, {column}], {value}.reshape(1, 1, ROWS, {self.columns}))"
@@ -72,7 +72,10 @@ class Rows:
             source.add(f"tl.store({address}, {value}{mask(*conditions)})")
 
     def _address(self, column: str) -> tuple[str, str, str]:
-        """Return the expressions for a block's pointers, its row mask and its column mask. An unneeded mask is ""."""
+        """Return Triton expressions for the pointers, row mask and column mask of this matrix's tile from `column` on.
+
+        A mask that is not needed is an empty string.
+        """
         columns, (shift, stride) = self.columns, self.part_of or (0, self.width)
         across = f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
         start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
@@ -82,7 +85,10 @@ class Rows:
 
 
 def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:
-    """Define `row`, the indices of a block's rows, and the coordinates for ragged TMA if any matrix uses TMA."""
+    """Print the kernel line that sets `row` to a tile's `rows` consecutive row indices, from `first` on.
+
+    If any of the matrices uses TMA, also print the ragged TMA coordinates that stop at the expert's last row.
+    """
     source.add(f"row = {first} + tl.arange(0, {rows})")
     if any(matrix.tma for matrix in matrices):
         source.add(f"outer, middle, inner = to_ragged_indices({first}, end - {grouped(first)}, 0)")

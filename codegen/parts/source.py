@@ -44,9 +44,9 @@ class Source:
             self._lines += [indent + each if each else "" for each in wrapped(line.lstrip(), _WIDTH - len(indent))]
 
     def _size(self, match: re.Match[str]) -> str:
-        """Return the text for a `Size` in a line: its name inside a kernel, and its value elsewhere.
+        """Return the text that replaces a named size's marker in generated code: its name in a kernel, else its value.
 
-        The value is also used if the name already stands for a different value in this file.
+        A name that is used is recorded as a constant of the file. If it already has another value, the value is used.
         """
         name, value = match.groups()
         return name if self._in_kernel and self._constants.setdefault(name, value) == value else value

@@ -92,9 +92,9 @@ class Unpack:
         ]
 
     def _emit_pairs(self, source: Source, lines: list[str], registers: dict[str, str]) -> None:
-        """Print the inline PTX call that runs `lines` on each element of the block, and define `values`.
+        """Print an inline PTX call that decodes two weights from each element of `words`, and joins them as `values`.
 
-        `registers` has the further arguments of the PTX, each with its register constraint.
+        `lines` is the PTX. `registers` has its further arguments, each with its register constraint.
         """
         is_packed, kind = self.form.storage.is_packed, triton_type(self.dtype)
         first = f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"

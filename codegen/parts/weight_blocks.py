@@ -45,7 +45,7 @@ class WeightBlocks:
 
     @property
     def outputs(self) -> int:
-        """The number of rows in a block of weights: the tile's columns, for each projection."""
+        """The number of output features in one loaded block of weights: the tile's width, doubled for gate with up."""
         return self._copies * self.step.tile.columns
 
     @property
@@ -70,7 +70,10 @@ class WeightBlocks:
         return {name: name for name in weight_parameters(self.step.spec, [self.first.weight])}
 
     def emit_addresses(self, source: Source) -> None:
-        """Define `output`, the output feature of each row of a block, and without TMA the pointers `block_at`."""
+        """Print the kernel lines that set `output`, the output feature of each row in a block of quantised weights.
+
+        Without TMA, they also set `block_at`, the pointers to the first such block along K.
+        """
         matmul, view = self.step.matmul, self._view
         column = f"place // {2 * _RUN} * {_RUN} + place % {_RUN}" if self._copies == 2 else "place"
         column = f"first_column + {column}"
@@ -138,7 +141,7 @@ class WeightBlocks:
 
     @property
     def _view(self) -> View:
-        """The view of the first projection's weights, with its strides counted in elements of a block."""
+        """The first projection's weight layout, with offset 0 and strides in loaded elements of one or two words."""
         view, unit = self.first.weight, self.words_at_once
         in_stride = view.in_stride // unit if self.storage.is_packed else view.in_stride
         return View(view.operand, 0, view.expert_stride // unit, view.out_stride // unit, in_stride)

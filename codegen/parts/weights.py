@@ -16,12 +16,15 @@ from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 
 def weight_parameters(spec: Experts, views: Iterable[View]) -> list[str]:
-    """Return the names of the kernel parameters for reading these views, with offset tables and a shared expert's."""
+    """Return the names of the kernel parameters for the tensors that hold the given weights, biases or scales.
+
+    They include a shared expert's counterparts, and the address offset tables of per-expert tensors.
+    """
     return spec.parameters([each.operand for view in views for each in (view, spec.shared_expert_view(view)) if each])
 
 
 def expert_start(spec: Experts, view: View, aligned: bool) -> str:
-    """Return the expression for a pointer to the first element of `expert`'s matrix or vector in this view."""
+    """Return the Triton expression for a pointer to `expert`'s part of the weights, biases or scales in `view`."""
     name, shared_view = spec.names[view.operand], spec.shared_expert_view(view)
     if spec.operands[view.operand].per_expert:
         # Aligned offsets are stored in 16-byte units: multiplying them here tells Triton that vector loads are safe.

@@ -65,7 +65,7 @@ class WideningLoop:
         return self._blocks.arguments()
 
     def emit_helpers(self, source: Source) -> None:
-        """Define the Triton functions that the K loop calls."""
+        """Define the Triton helpers with which a K loop dequantises weights, loads scales and awaits matmuls."""
         if self.step.loop == "widening_ahead":
             emit_after_last_matmul(source, self.settings)
         if self._fetches_scales_itself:
@@ -91,12 +91,12 @@ class WideningLoop:
         self._emit_results(source, self._unpack.shortfall)
 
     def emit_kept_rows(self, source: Source) -> None:
-        """Print the loads of the rows for all of K, which each `emit_unrolled` then reuses."""
+        """Print the loads of a tile's input activations for all of K, for several blocks of output columns to reuse."""
         for name, start in self._iterations.items():
             source.add(f"{name} = {self._rounded(self.rows.load(f'{start}'))}")
 
     def emit_unrolled(self, source: Source) -> None:
-        """Print the unrolled K loop for one block of columns, over the rows that `emit_kept_rows` has loaded."""
+        """Print an unrolled K loop that dequantises a column block of weights and multiplies preloaded tokens by it."""
         self._emit_start(source)
         for name, start in self._iterations.items():
             source.add(f"start = {start}")
@@ -125,7 +125,7 @@ class WideningLoop:
 
     @property
     def _blocks(self) -> WeightBlocks:
-        """The printer for the loads of the weights, with two words in each element if the PTX decodes pairs.
+        """The printer of the loads of quantised weights, which loads two words at once if PTX decodes in pairs.
 
         If the words were loaded singly, Triton would pass them through shared memory to pair them later.
         """

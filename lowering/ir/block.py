@@ -61,7 +61,10 @@ class Routing:
         return Size(self.top_k + 1, "slots") if self.has_shared else self.top_k
 
     def rows_per_expert(self, tokens: int) -> float:
-        """Return how many routed tokens an expert gets on average, in a call with `tokens` tokens."""
+        """Return the average number of tokens routed to each expert: `tokens * top_k / (experts * sparsity)`.
+
+        `sparsity` is above 1 if only one choice in that many goes to these experts, as on one of several ranks.
+        """
         return tokens * self.top_k / (self.experts * self.sparsity)
 
 
@@ -75,7 +78,10 @@ class Experts(Routing):
     names: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # of the operands, in generated code
 
     def shared_expert_view(self, view: View) -> View | None:
-        """Return the shared expert's counterpart of the routed experts' matrix `view`, or None if there is none."""
+        """Return where the shared expert stores the matrix that corresponds to the routed experts' `view`.
+
+        This base version returns None, which means that there is no such matrix.
+        """
         return None
 
     def gradient_of(self, operand: int) -> str:
@@ -93,9 +99,9 @@ class Experts(Routing):
         ]
 
     def gradient_stride(self, view: View) -> int:
-        """Return the stride between experts in the gradient of a view's operand.
+        """Return the stride between experts in the gradient of the weight or bias tensor that `view` points into.
 
-        The gradient is one stacked tensor, even if the operand has a tensor for each expert.
+        The gradient is one stacked tensor, even if the parameter has a tensor for each expert.
         """
         operand = self.operands[view.operand]
         return span(operand.shape, operand.strides) if operand.per_expert else view.expert_stride
@@ -163,7 +169,11 @@ class BlockSpec(Experts):
         return {pointwise.GATE: self.gate, pointwise.UP: self.up} if self.gate else {pointwise.UP: self.up}
 
     def group(self, flat: Sequence[Item], operands: Sequence[int] | None = None) -> dict[int, Sequence[Item]]:
-        """Split the flat list of tensors that an op takes into a list for each operand, or for each of `operands`."""
+        """Split the fused op's flat list of expert tensors into a dict from each parameter's index to its tensors.
+
+        A parameter has one stacked tensor, or one for each expert. `operands` gives the indices, if `flat` has only
+        some.
+        """
         groups, start = {}, 0
         for index in range(len(self.operands)) if operands is None else operands:
             end = start + (self.experts if self.operands[index].per_expert else 1)

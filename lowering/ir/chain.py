@@ -21,7 +21,7 @@ Kind = InputKind | RowKind | Literal["vector", "linear"]  # the last two read pa
 
 
 def value(step: int) -> sympy.Symbol:
-    """Return the symbol that stands for a step's result in the expressions of later steps."""
+    """Return the sympy symbol `v{step}`, by which later steps of an expert's graph refer to that step's result."""
     return sympy.Symbol(f"v{step}")
 
 
@@ -69,7 +69,7 @@ class Chain:
 
     @property
     def text(self) -> str:
-        """A string that tells generic expert graphs apart.
+        """The `repr` of this description of an expert's computation, which serves as a key to tell such graphs apart.
 
         It is never stored, since an exported FX graph holds the steps as nodes of their own.
         """

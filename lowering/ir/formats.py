@@ -54,7 +54,7 @@ class WeightFormat:
 
     @property
     def words(self) -> int:
-        """The number of stored words that hold `BLOCK` features."""
+        """The number of stored words that hold 128 (`BLOCK`) quantised weights."""
         return BLOCK // self.per_word
 
     @property
@@ -140,7 +140,7 @@ class Format:
 
     @property
     def token_storage(self) -> WeightFormat:
-        """The format whose codes tokens are rounded to: e4m3 beside packed weights, and otherwise the weights' own."""
+        """The 8-bit format that activations are quantised to: e4m3 if the weights are packed, and otherwise theirs."""
         return FP8_BLOCK if self.storage.is_packed else self.storage
 
     @property

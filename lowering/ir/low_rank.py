@@ -100,7 +100,7 @@ def has_dropout(terms: Sequence[Term]) -> bool:
 
 
 def factor_operands(experts: int, rank: int, inputs: int, outputs: int, dtype: torch.dtype) -> tuple[Operand, Operand]:
-    """Return the layouts of a layer's stacked lora_A and lora_B."""
+    """Return the contiguous layouts of lora_A, `[experts, rank, inputs]`, and of lora_B, `[experts, outputs, rank]`."""
     narrow = Operand((experts, rank, inputs), (rank * inputs, inputs, 1), dtype)
     return narrow, Operand((experts, outputs, rank), (outputs * rank, rank, 1), dtype)
 

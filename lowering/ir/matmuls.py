@@ -101,12 +101,15 @@ def narrowing(matmul: Matmul) -> Matmul:
 
 
 def single_panels(projections: Named) -> tuple[Panel, ...]:
-    """Return a separate panel for each projection."""
+    """Return a `Panel`, the weights that one matmul accumulator multiplies by, for each projection on its own."""
     return tuple(Panel((name,), projection.weight) for name, projection in projections)
 
 
 def _paired(singles: tuple[Panel, ...]) -> tuple[Panel, ...]:
-    """Merge the panels of gate and up into one, if they lie in the same tensor with the same strides."""
+    """Merge the descriptions of the gate and up weights into one, so that a single wider matmul computes both.
+
+    They are returned unchanged unless they lie at different offsets in the same tensor, with the same strides.
+    """
     if len(singles) < 2:
         return singles
     first, second = sorted(singles, key=lambda panel: panel.view.offset)
@@ -119,7 +122,10 @@ def _paired(singles: tuple[Panel, ...]) -> tuple[Panel, ...]:
 
 
 def _joined(singles: tuple[Panel, ...], width: int) -> tuple[Panel, ...]:
-    """Merge the panels of gate and up into one, if together they form a plain matrix with no gap."""
+    """Merge the descriptions of the gate and up weights into one, if they form one strided matrix with no gap.
+
+    Their rows may be concatenated or interleaved. Otherwise they are returned unchanged.
+    """
     panels = _paired(singles)
     has_hole = panels and panels[0].pairing == "apart" and panels[0].gap != width * panels[0].view.out_stride
     return singles if has_hole else panels
@@ -139,7 +145,10 @@ def bias_segments(matmul: Matmul) -> tuple[Panel, ...]:
 
 
 def columns_of(matmul: Matmul) -> dict[str, slice]:
-    """Return each projection's columns in a matmul's output, when the results of its segments stand side by side."""
+    """Return the slice of a matmul's output columns that each projection, such as gate or up, occupies, by name.
+
+    Projections whose weights form one matrix keep its order, even if interleaved. Separate ones stand side by side.
+    """
     columns: dict[str, slice] = {}
     for segment in segments(matmul):
         start = len(columns) * matmul.width
@@ -160,9 +169,9 @@ def transposed(matmul: Matmul, name: str) -> Matmul:
 
 
 def densified(spec: BlockSpec) -> BlockSpec:
-    """Return a spec whose projections read dense copies of the weights, dequantised or cast to `spec.dtype`.
+    """Return a block's spec changed to read dense copies of the weights, dequantised or cast to `spec.dtype`.
 
-    Each segment's copy is a new operand. Those of the first matmul come first.
+    The copies' layouts are appended to `operands`, first layer first. Gate and up share one if they form one matrix.
     """
     operands, copies = list(spec.operands), {}
     for matmul in (up_matmul(spec), down_matmul(spec)):
@@ -189,16 +198,16 @@ def with_copies(spec: BlockSpec) -> tuple[BlockSpec, list[int]]:
 
 
 def through_copies(spec: BlockSpec) -> BlockSpec:
-    """Return the spec with each weight replaced by its copy in the tokens' dtype, where it has one."""
+    """Return a block's spec changed to read each weight from its copy in the tokens' dtype, where it records one."""
     changes = {name: replace(it, weight=it.copy, copy=None) for name, it in spec.named_projections.items() if it.copy}
     return replace(spec, **changes)  # type: ignore[arg-type]
 
 
 def fills_operands(spec: BlockSpec) -> bool:
-    """Tell whether each operand is exactly one plain matrix or one bias vector for each expert.
+    """Tell whether the block's weights and biases each cover their whole tensor densely, so no element goes unused.
 
-    Gate and up may share an operand if they form one segment. Kernels can then write each gradient in place. Quantised
-    weights are not checked.
+    Kernels can then write each gradient in place. Only gate and up may share a tensor, and only if they form one matrix
+    or vector. Quantised weights are not checked.
     """
     users = []
     for matmul in (up_matmul(spec), down_matmul(spec)):

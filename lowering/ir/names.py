@@ -11,9 +11,9 @@ from moe_compiler.lowering.ir.sizes import Size
 
 
 def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
-    """Return an equal spec whose operands are named for their roles, and whose sizes are named `Size`s.
+    """Return an equal spec of a block, whose tensors and sizes carry the names that generated code prints for them.
 
-    Operands that already have names keep them.
+    A tensor is named for its role, such as `gate_up_weight`, unless it has a name already.
     """
     projections = spec.named_projections
     roles = [(name, kind_of_weights, each.weight) for name, each in projections.items()]

@@ -25,7 +25,7 @@ class Operand:
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, per_expert)
 
     def offset_unit(self, aligned: bool) -> int:
-        """Return how many elements one unit stands for, in the table of offsets that leads to each expert's tensor."""
+        """Return the unit, in elements, of the offsets between per-expert tensors: 16 bytes' worth if aligned, or 1."""
         return 16 // self.dtype.itemsize if aligned else 1
 
     def stacked(self, experts: int) -> Operand:

@@ -20,7 +20,7 @@ class SortedPairs(NamedTuple):
 
 
 def tiles_size(pairs: int, experts: int) -> int:
-    """Return the length of the tensor `SortedPairs.tiles`.
+    """Return the length of the table that lists a grouped matmul's row tiles, for `pairs` (token, expert) pairs.
 
     There is room for tiles of any height, so that what autograd saves does not depend on the GPU.
     """

@@ -142,7 +142,10 @@ class _Builder:
 
 
 def _ancestors(ops: tuple[RowOp, ...], last: tuple[int, ...], stop: str = "") -> set[int]:
-    """Return the ops in `last` and all that they depend on, without looking past ops of the kind `stop`."""
+    """Return the indices of the router ops in `last`, and of all ops that they depend on, directly or not.
+
+    The inputs of an op whose `kind` is `stop` are not followed.
+    """
     found = set(last)
     for index in reversed(range(len(ops))):
         if index in found and ops[index].kind != stop:

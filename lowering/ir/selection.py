@@ -65,7 +65,10 @@ class Queue:
 
 
 def passes(values: Tensor, name: str, constant: float, dtype: torch.dtype | None, is_negated: bool) -> Tensor:
-    """Return a mask of the values that pass a `Comparison`, which is given as its `arguments`."""
+    """Return the boolean mask from comparing `values` with `constant` by the tensor method `name`, such as `gt`.
+
+    The values are first cast to `dtype` if it is given, and the mask is inverted if `is_negated`.
+    """
     outcome = getattr(values if dtype is None else values.to(dtype), name)(constant)
     return ~outcome if is_negated else outcome
 
@@ -106,7 +109,7 @@ def tabulated(lists: Tensor, values: Tensor | None, x: Tensor, axes: tuple[int, 
 
 
 def capacity_buffer_ids(x: Tensor, axis: int, experts: int) -> Tensor:
-    """Return, as `[tokens, 1]` ids, the expert in whose capacity buffer each row of `x` lies."""
+    """Return the expert of each row of `x`, as `[tokens, 1]`, where `axis` has an equal run of rows for each expert."""
     ids = torch.arange(experts, dtype=torch.int32, device=x.device)[:, None].expand(-1, x.shape[axis] // experts)
     return ids.flatten()[(..., *[None] * (x.dim() - 1 - axis))].expand(*x.shape[:-1], 1).reshape(-1, 1)
 
@@ -130,7 +133,7 @@ def running_count(values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
 
 
 def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:
-    """Renumber the ids that lie in the ranges consecutively from zero. All other ids become -1."""
+    """Map the expert ids in the `(start, stop)` ranges to consecutive int32 ids from zero, and all other ids to -1."""
     result, count = torch.full_like(ids, -1, dtype=torch.int32), 0
     for start, stop in ranges:
         result = torch.where((ids >= start) & (ids < stop), ids.int() + (count - start), result)

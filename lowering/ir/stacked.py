@@ -17,7 +17,10 @@ def stacked_spec(block: BlockSpec, operands: Mapping[str, Operand], form: Format
 
 
 def stacked_fields(operands: Mapping[str, Operand], gate_rows: int, form: Format | None) -> dict[str, Any]:
-    """Return the spec fields that locate the weights in `w13` and `w2`, with any biases, scales and zero points."""
+    """Return the `BlockSpec` arguments for experts stacked in the tensors `w13` (gate, then up) and `w2` (down).
+
+    They give the offset and strides of each projection's weights, and of any biases, scales and zero points.
+    """
 
     def view(name: str, first_row: int = 0, rows_at: int = 0) -> View | None:
         if name not in operands:

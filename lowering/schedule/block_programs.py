@@ -246,7 +246,10 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
 def _reading_weights(
     spec: BlockSpec, schedule: Grouped, layer: Layer, multiply: Callable[[BlockSpec], list[Step]]
 ) -> list[Step]:
-    """Return the steps of `multiply`, wrapped in those that prepare a layer's weights and free any temporary copy."""
+    """Return the steps that run one expert layer: those that prepare its weights, then the matmul's from `multiply`.
+
+    If the schedule asks for it, the weights are dequantised or cast into a temporary copy, which is freed afterwards.
+    """
     steps = _as_bytes(spec, schedule, layer(spec))
     if not schedule.densifies:
         return steps + multiply(through_copies(spec))
@@ -297,7 +300,10 @@ def _allocate_gradients(spec: BlockSpec, needs: Needs) -> list[Step]:
 
 
 def _gradients(spec: BlockSpec, rows: str, needs: Needs) -> str:
-    """Return the Python expression for the list of gradients that a backward program returns."""
+    """Return the source of the list that a generated backward returns, with only the gradients that `needs` asks for.
+
+    The order is: the layer's input (named `rows`), the routing weights, and the layer's parameters.
+    """
     names = [name for name, is_needed in [(rows, needs.rows), ("d_weights", needs.routing)] if is_needed]
     return f"[{', '.join([*names, *map(spec.gradient_of, needs.operands)])}]"
 

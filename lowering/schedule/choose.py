@@ -223,7 +223,7 @@ def _8_bits_pay(spec: BlockSpec, target: Target, rows_per_expert: float, aligned
 
 
 def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32: bool) -> Settings:
-    """Return the settings for a program with grouped matmuls.
+    """Return the options that all kernels of a grouped-matmul program share, such as TF32, fp8 and dependent launch.
 
     Dependent launch is off when experts get many tokens, since it would slow the long persistent kernels.
     """
@@ -233,12 +233,18 @@ def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32
 
 
 def sort_chunk(routing: Routing, max_tokens: int) -> int:
-    """Return the (token, expert) pairs for each program of the counting sort, or 0 if one scanning launch will do."""
+    """Return how many (token, expert) pairs each thread block takes in the counting sort by expert.
+
+    Return 0 if there are so few pairs that one kernel, in which each expert scans them all, will do.
+    """
     return 0 if max_tokens * routing.slots <= SCAN_PAIRS else SORT_CHUNK
 
 
 def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
-    """Return a block's spec as its matmuls see it: over any converted copies of the weights, and in 8 bits or not."""
+    """Return a block's spec changed to describe the weights that its matmuls really read, such as cast copies.
+
+    With `densifies`, those are dense copies. Otherwise `in_8_bits` sets whether the activations are quantised too.
+    """
     if densifies:
         return densified(spec)
     return replace(through_copies(spec), format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))

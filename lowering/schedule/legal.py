@@ -22,7 +22,10 @@ def _powers(least: int, most: int) -> tuple[int, ...]:
 
 
 def _choices(schedule: Schedule, target: Target) -> dict[str, tuple[Any, ...]]:
-    """Return the values that each field of a tile may take. The fields likeliest to gain speed come first."""
+    """Return the allowed values of each tunable kernel parameter, such as block sizes, stages and warps, by name.
+
+    The parameters likeliest to gain speed come first.
+    """
     if isinstance(schedule, Decode):
         sizes = {"columns": _powers(1, 128), "depth": _powers(1, 16384), "warps": _powers(1, 16)}
         return sizes | {"by_pair": (False, True)}
@@ -89,7 +92,10 @@ def _can_widen(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> b
 
 
 def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -> bool:
-    """Tell whether there is a main loop for an unswapped tile, whose routed tokens are the left operand."""
+    """Tell whether the code generator can print `activations @ weights` for this tile and weight format.
+
+    This covers only tiles that keep the activations as the left operand, which rules out packed weights.
+    """
     in_8_bits = spec.format is not None and spec.format.quantizes_tokens
     if tile.ahead or tile.rows > 128 or (spec.format and spec.format.storage.is_packed):
         return False
@@ -105,7 +111,10 @@ def _can_multiply(spec: BlockSpec, target: Target, matmul: Matmul, tile: Tile) -
 
 
 def neighbours(spec: BlockSpec, target: Target, schedule: Schedule) -> Iterator[Schedule]:
-    """Yield the legal schedules that differ from the given one by one step in one field of its tiles."""
+    """Yield the tuner's next candidates: each valid schedule with one tile parameter moved to an adjacent value.
+
+    The tile height changes for both matmuls together. A new height or number of thread blocks also resets `tail_rows`.
+    """
     for name, values in _choices(schedule, target).items():
         for sides in [("up", "down")] if name == "rows" else [("up",), ("down",)]:
             index = values.index(getattr(getattr(schedule, sides[0]), name))

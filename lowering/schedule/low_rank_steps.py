@@ -32,11 +32,11 @@ class LowRankSteps:
         return any(view.operand in needs.operands for view in self.matmul.factors)
 
     def forward(self, inputs: Factor) -> list[Step]:
-        """Return the steps that multiply the layer's inputs by lora_A, into `narrowed`."""
+        """Return the kernel steps that multiply an expert layer's inputs by lora_A, into the rank-wide `narrowed`."""
         return self._narrow(self.matmul, inputs)
 
     def backward(self, d_outputs: Factor) -> list[Step]:
-        """Return the steps that multiply the gradient of the layer's outputs by lora_B, into `narrowed`."""
+        """Return the kernel steps that multiply a layer's output gradient by lora_B, into the rank-wide `narrowed`."""
         return self._narrow(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
 
     def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, is_kept: bool) -> list[Step]:

@@ -62,14 +62,14 @@ class KernelStep(Step, ABC):
 
     @property
     def launches(self) -> tuple[Launch, ...]:
-        """All of the step's launches, in order. Most steps have only one."""
+        """The kernel launches, with their names and grids, that this step of a program makes in order: usually one."""
         return (self.launch,)
 
     @property
     def overlaps_previous(self) -> bool:
-        """Whether the kernel may run concurrently with the steps before it, back to the sort.
+        """Whether this kernel may run at the same time as the earlier kernels, back to the sort of tokens by expert.
 
-        It must then touch none of their tensors but `x`.
+        It must then touch none of their tensors but the tokens `x`. The default is False.
         """
         return False
 

@@ -25,7 +25,10 @@ def sort_program(target: Target, routing: Routing, max_tokens: int, multiple: in
 
 
 def spread_program(target: Target, top_k: int, width: int, weighted: bool, clears: bool) -> Program:
-    """Build the program that copies each token to its sorted rows. With `clears`, it zeroes the unused rows."""
+    """Build the kernel program that copies each token to its `top_k` rows in a buffer that is sorted by expert.
+
+    With `weighted`, each copy is multiplied by its routing weight. With `clears`, the unused rows are zeroed.
+    """
     routing, parameters = Routing(1, Size(top_k, "top_k")), ["x", "position", "y", *(["weights"] if weighted else [])]
     spread = kernel.Spread(routing, Size(width, "width"), choose.COMBINE_COLUMNS, weighted)
     steps = [Let("tokens, pairs", "x.shape[0], y.shape[0]"), spread]
@@ -36,7 +39,10 @@ def spread_program(target: Target, top_k: int, width: int, weighted: bool, clear
 
 
 def combine_program(target: Target, top_k: int, width: int, weighted: bool) -> Program:
-    """Build the program that sums each token's sorted rows, times their routing weights if `weighted`."""
+    """Build the kernel program that sums each token's `top_k` expert outputs, from a buffer that is sorted by expert.
+
+    With `weighted`, each is first multiplied by its routing weight.
+    """
     combine = kernel.Combine(Routing(1, Size(top_k, "top_k")), Size(width, "width"), choose.COMBINE_COLUMNS, weighted)
     steps = [Let("tokens, pairs", "out.shape[0], y.shape[0]"), combine]
     parameters = ["y", "position", "out", *(["weights"] if weighted else [])]
@@ -44,7 +50,10 @@ def combine_program(target: Target, top_k: int, width: int, weighted: bool) -> P
 
 
 def row_dots_program(target: Target, top_k: int, width: int) -> Program:
-    """Build the program that computes the routing weights' gradient: each token's dot products with its rows."""
+    """Build the kernel program for the routing weights' gradient, with one dot product for each (token, expert) pair.
+
+    Each is of the token's row in `x` and the pair's row in `y`, which is sorted by expert.
+    """
     steps = [
         Let("pairs", "weights.numel()"),
         D_WEIGHTS,
@@ -109,13 +118,13 @@ def router_program(target: Target, router: RouterGraph) -> Program:
 
 
 def _by_token(target: Target, top_k: int, doc: str, inputs: list[str], steps: list[Step], result: str = "") -> Program:
-    """Build a program whose kernels are the same at any token count, and so are set up for the largest count."""
+    """Wrap kernel steps in a `Program` that serves any number of tokens, by setting it up for the largest allowed."""
     settings = Settings(choose.MAX_UNCHUNKED_PAIRS // top_k, target.dependent_launch)
     return Program(doc, tuple(inputs), tuple(steps), settings, result)
 
 
 def _one_layer(weight: Operand) -> tuple[Experts, Matmul]:
-    """Describe one `[experts, outputs, inputs]` tensor as `Experts`, and return that with the matmul by it."""
+    """Return the descriptions of the experts and the grouped matmul for a lone `[experts, outputs, inputs]` weight."""
     (count, outputs, inputs), projections = weight.shape, (("down", Projection(View(0, 0, *weight.strides))),)
     experts = Experts(Size(count, "experts"), 1, dtype=weight.dtype, operands=(weight,), names=("matrices",))
     return experts, Matmul(

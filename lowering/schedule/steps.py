@@ -171,7 +171,7 @@ class InnerGradient(GroupedMatmul):
 
     @property
     def aliases_d_pre(self) -> bool:
-        """Whether the intermediate `d_h` can use `d_pre`'s buffer.
+        """Whether the backward may keep the activations' gradient in the buffer of the pre-activations' gradient.
 
         That is safe only if one thread reads each element, and then overwrites it with a value computed from it.
         """
@@ -238,7 +238,7 @@ class QuantizeRows(KernelStep):
 
     @property
     def rows(self) -> int:
-        """The number of rows that each program quantises."""
+        """The number of activation rows that each thread block quantises to 8 bits: about 4,096 elements' worth."""
         return max(4096 // self.columns, 1)
 
     @property
@@ -341,7 +341,7 @@ class RoutingGradient(KernelStep):
 
     @property
     def pairs(self) -> int:
-        """The number of (token, expert) pairs that each program takes."""
+        """The number of (token, expert) pairs whose routing weight's gradient each thread block computes."""
         return 16 if self.dots_rows or self.bias_of else 128
 
     @property
@@ -383,7 +383,7 @@ class WeightGradient(KernelStep):
     def fitted(
         cls, spec: Experts, name: str, view: View, weighted: bool, outputs: Factor, inputs: Factor, tile: Tile
     ) -> WeightGradient:
-        """Build the step for one matrix's gradient, with `tile` cut down to what the sizes and the layout allow.
+        """Build the kernel step for a weight's gradient, with `tile` cut down to what its sizes and layout allow.
 
         `outputs` is the gradient of the layer's outputs. It is the left operand, unless `inputs` must be gathered.
         """

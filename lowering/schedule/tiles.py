@@ -76,7 +76,10 @@ class Strip:
 
 
 def strip_for(matmul: Matmul, slots: int) -> Strip:
-    """Choose the block sizes of a matrix-vector kernel on unquantised weights, whose programs sum `slots` experts."""
+    """Choose the block sizes and warp count of a matrix-vector kernel on unquantised weights.
+
+    `slots` is the number of a token's experts that one thread block sums over.
+    """
     if not matmul.panels[0].depth_is_contiguous:  # contiguous loads must be 128 bytes long, which leaves few strips
         strip = Strip(32, 128, 4) if matmul.is_first else Strip(64, 256, 8, by_pair=True)
     elif matmul.is_first:
@@ -114,7 +117,7 @@ def tile_rows(rows_per_expert: float) -> int:
 
 
 def main_loop(tile: Tile, in_8_bits: bool) -> Loop:
-    """Return the kind of K loop that a grouped matmul uses with this tile."""
+    """Return the name of the K loop variant, such as "plain" or "8_bit", for a grouped matmul with this tile."""
     if tile.swapped and tile.sweep > 1:  # this loop is bound by its stores, so its activations stay in 16 bits
         return "widening_sweep"
     if tile.swapped:
@@ -261,9 +264,9 @@ def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expe
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
-    """Choose the tile of `InnerGradient`, the backward through the down matrix and the activation.
+    """Choose the tile sizes of the kernel that backpropagates through the down projection and the activation.
 
-    In this tile, `pieces` splits the epilogue along M: one range of rows goes through the activation at a time.
+    In this tile, `pieces` is the number of row ranges that go through the activation's backward one after another.
     """
     tile = forward_tile(matmul, target, rows_per_expert)
     if tile.rows == 128 and target.tensor_cores != "mma":
@@ -283,7 +286,7 @@ def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) 
 
 
 def rank_block(rank: int) -> int:
-    """Return the block size along the rank for the product with lora_B."""
+    """Return the block size along LoRA's rank in the product with lora_B: 32 if that divides the rank, and else 16."""
     return 16 if rank % 32 else 32
 
 
@@ -302,9 +305,9 @@ def factor_gradient_tile(spec: Experts, rows_per_expert: float) -> Tile:
 
 
 def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
-    """Cut a preferred tile down to what the dtype, the weights' layout, the sizes and the GPU allow.
+    """Return a grouped matmul's preferred tile, cut down to what the dtype, weight layout, sizes and GPU allow.
 
-    Raises `ValueError` if not even the smallest tile fits in shared memory.
+    Raise `ValueError` if not even the smallest tile fits in shared memory.
     """
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
@@ -386,9 +389,10 @@ def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
 
 
 def _shrunk(tile: Tile, form: Format | None) -> Tile:
-    """Return the next smaller tile, which needs less shared memory.
+    """Return a matmul tile shrunk by one step to save shared memory, or raise `ValueError` if it cannot shrink.
 
-    Blocks of scales fix the size along K, and with quantised activations the size along N too.
+    Pipeline stages go first, down to 3 (2 if quantised); then K is halved, then N, and then the remaining stages go.
+    Quantised weights fix the size along K, and quantised activations the size along N too.
     """
     if tile.stages > (2 if form else 3):
         return replace(tile, stages=tile.stages - 1)

@@ -67,10 +67,10 @@ class Launcher:
         return out
 
     def bound(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> CachedLaunch | None:
-        """Return the compiled file that can serve later inference calls with these layouts, or None.
+        """Return the compiled inference function for tensors like these, for later calls to run directly, or None.
 
-        There is none for float32, whose kernels depend on the TF32 setting, or for a call that is empty or needs
-        chunks.
+        There is none before it has run, for float32 (whose kernels depend on the TF32 setting), or for a call that is
+        empty or must be split into chunks.
         """
         if self.spec.dtype == torch.float32 or not 0 < x.shape[0] <= self._buckets[-1]:
             return None
@@ -87,9 +87,9 @@ class Launcher:
         return self._train((programs.training_program,), None, tensors, weights, x, ids, weights)
 
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
-        """Sort the tokens and run the first layer.
+        """Sort the tokens by expert and run the gate and up projections and the activation, for training.
 
-        Return the pre-activations, the activations and the sort's tensors.
+        Return the pre-activations, the activations and the index tensors of the sort.
         """
         return self._train((programs.up_program,), self._first, tensors, weights, x, ids, weights)
 
@@ -146,10 +146,10 @@ class Launcher:
         return binding.aligned, binding.arguments(tensors)
 
     def _operands_for(self, bucket: int) -> Callable[[Tensors], tuple[bool, Tensors]]:
-        """Return the function that turns the experts' tensors into kernel arguments, for inference in a token bucket.
+        """Return the function that turns the experts' tensors into kernel arguments, for inference at a range of sizes.
 
-        The function is `operands`, with a check of the scales if the bucket runs quantised grouped matmuls. Only those
-        limit the range of the scales.
+        `bucket` is the index of that range of token counts. If it runs quantised grouped matmuls, which alone limit the
+        range of the scales, the function also checks the scales.
         """
         if not self.spec.format or (bucket == 0 and not any(self.spec.terms)):
             return self.operands
@@ -162,9 +162,10 @@ class Launcher:
         return functools.partial(self._operands_with_checked_scales, in_fp8)
 
     def _operands_with_checked_scales(self, in_fp8: list[str], tensors: Tensors) -> tuple[bool, Tensors]:
-        """Return the result of `operands`, but report the weights as unaligned if their scales are extreme.
+        """Return whether the kernels for aligned weights may run, and the kernel arguments for the experts' tensors.
 
-        The kernels for unaligned weights scale each weight in fp32, so they can take any scale.
+        Extreme quantisation scales count as unaligned, since the kernels for unaligned weights scale each weight in
+        fp32, and so can take any scale.
         """
         aligned, operands = self.operands(tensors)
         return aligned and self._scale_check.fits(tensors, in_fp8), operands
@@ -172,13 +173,20 @@ class Launcher:
     def _train(
         self, stage: Stage, layer: tuple[int, ...] | None, tensors: Tensors, weights: Tensor, *rows: Tensor
     ) -> Any:
-        """Run one stage of a training step on `rows`. `layer` lists the operands that it reads, or is None for all."""
+        """Run the generated kernels for one part of a training forward or backward, and return their results.
+
+        `rows` are the inputs other than the experts' `tensors`. `layer` has the indices of the expert parameters that
+        this part reads, or is None for all.
+        """
         (aligned, operands), bucket = self.operands(tensors, layer), bisect.bisect_left(self._buckets, weights.shape[0])
         options = bucket, aligned, uses_tf32(self.spec.dtype), *stage
         return self.kernels(self._training_program, options, *map(Tensor.contiguous, rows), *operands)
 
     def _schedule(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Schedule:
-        """Return the inference schedule for a token bucket, with the tuned tiles if any are stored."""
+        """Return the choice of inference kernels and tile sizes for the range of token counts with index `bucket`.
+
+        Tile sizes that the tuner has stored replace the defaults.
+        """
         default = choose_forward(self.spec, target, self._buckets[bucket], aligned=aligned, tf32=tf32)
         return tuned.lookup(self.spec, self.device, target, default)
 

@@ -63,7 +63,10 @@ def has_kernels(dtype: torch.dtype, device: torch.device) -> bool:
 
 @functools.cache
 def _obstacle(dtype: torch.dtype, device: torch.device, interpreted: bool) -> str | None:
-    """Return `why_no_kernels`, cached. `interpreted` serves only as a part of the cache key."""
+    """Return the cached reason why generated kernels cannot run for this dtype and device, or None if they can.
+
+    `interpreted` serves only as a part of the cache key.
+    """
     return why_no_kernels(dtype, device)
 
 
@@ -91,7 +94,7 @@ def target_of(device: torch.device) -> Target:
 
 
 def for_this_triton(target: Target) -> Target:
-    """Return the target with the flags that depend on the installed release of Triton."""
+    """Return a copy of a GPU's description, with the code generation flags set for Triton before 3.7 or from 3.7 on."""
     is_newer = triton_release() >= (3, 7)
     return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer)
 
@@ -119,7 +122,10 @@ class Kernels:
         return target_of(self._device)
 
     def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
-        """Run the file for the program `schedule(target, *options)` on the arguments, and return its result."""
+        """Run the generated kernels of the program `schedule(target, *options)` on the arguments. Return the result.
+
+        They are generated and compiled on the first call with these options, dtypes and alignments.
+        """
         if self._gpu is not None and current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self(schedule, options, *arguments)
@@ -131,9 +137,9 @@ class Kernels:
         return self._first_call(key, lambda target: schedule(target, *options), arguments)
 
     def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> CachedLaunch | None:
-        """Return the compiled file for this program and these dtypes, for later calls with aligned tensors.
+        """Return the cached function that launches a program's kernels for these dtypes, with its GPU's index.
 
-        Return None unless the program has already run with aligned arguments.
+        Return None unless the program has already run with 16-byte aligned arguments, which later calls must have too.
         """
         run = self._runs.get((schedule, options, *map(_dtype_of, arguments)))
         return CachedLaunch(run, self._gpu) if run else None
@@ -166,12 +172,18 @@ class Kernels:
 
 @functools.cache
 def kernels_of(stem: str, device: torch.device) -> Kernels:
-    """Return the `Kernels` of an op whose files belong to no block's spec, such as a router. `stem` names the files."""
+    """Return the object that generates, caches and runs the kernels of a stand-alone op, such as a router, on a device.
+
+    `stem` starts the names of its generated files.
+    """
     return Kernels(stem, device)
 
 
 def _smaller_and_smaller(schedule: Callable[[Target], Program], target: Target) -> Iterator[tuple[Target, str]]:
-    """Yield the target with its generated source, and then each different source for ever less shared memory."""
+    """Yield GPU descriptions with the kernel source generated for each, cutting shared memory by a third each time.
+
+    The first is `target` itself. A source that has been yielded already is skipped.
+    """
     seen = set()
     while target.shared_memory:
         if (source := generate(schedule(target))) not in seen:

@@ -129,7 +129,7 @@ class Matrices:
         return _joined([F.linear(each, self.read(view, expert, width, rows.shape[1])) for expert, each in inputs])
 
     def bias_rows(self, bias: View, width: int, sizes: GroupSizes) -> Tensor:
-        """Return a matrix with a row for each sorted row, which holds the bias of that row's expert."""
+        """Return the experts' biases as `[rows, width]`, each repeated for that expert's token count in `sizes`."""
         return _joined([self.read(bias, expert, width).expand(count, width) for expert, count in sizes.items()])
 
     def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
@@ -143,9 +143,9 @@ class Matrices:
             yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
 
     def quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
-        """Return views of all experts' stored codes, and of their scales as `[experts, blocks of rows, groups]`.
+        """Return views of all experts' quantised weights, and of their scales as `[experts, blocks of rows, groups]`.
 
-        The segment must start at the first row of its scales.
+        `segment` is one projection, or gate and up as one matrix. It must start at the first row of its scales.
         """
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
@@ -164,7 +164,7 @@ class Matrices:
 
 
 def each_term(factors: LowRank, narrowed: Tensor) -> Iterator[Tensor]:
-    """Yield LoRA's first product once for each adapter, with zeros in the columns of all other adapters."""
+    """Yield a copy of `narrowed`, the inputs times lora_A, for each adapter, with other adapters' columns zeroed."""
     for own in factors.places:
         yield F.pad(narrowed[:, own.start : own.stop], (own.start, factors.rank - own.stop))
 

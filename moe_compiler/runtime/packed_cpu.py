@@ -81,7 +81,10 @@ class PackedMatrices:
     """
 
     def __init__(self, values: Tensor, scales: Tensor, form: Format, owner: Tensor) -> None:
-        """Prepare the views. `owner` is the tensor that `values` is a view of, and keys the cache of Arm layouts."""
+        """Keep all experts' quantised weights and scales, viewed as torch's packed CPU matmul takes them if repacked.
+
+        `owner` is the tensor that `values` is a view of, and keys the cache of the weights in Arm's layout.
+        """
         self._values, self._scales, self._form, self._owner = values, scales, form, owner
         if form.packing:
             (experts, width, groups), step = scales.shape, scales.stride(0)

@@ -93,9 +93,9 @@ class Portable:
 
     @without_autocast
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
-        """Sort the tokens and run the first layer.
+        """Sort the tokens by expert and run the gate and up projections and the activation, with PyTorch's own ops.
 
-        Return the pre-activations, the activations and the sort's tensors.
+        Return the pre-activations, the activations and the index tensors of the sort.
         """
         spec, pairs, (order, counts) = self.spec, ids.numel(), sort_pairs(ids, self.spec.experts)
         pre, h = x.new_zeros((pairs, len(spec.branches) * spec.inner)), x.new_zeros((pairs, spec.inner))
@@ -264,7 +264,10 @@ class _Gradients:
     def fill(
         self, matrices: Matrices, d_results: Tensor, inputs: Tensor, sizes: GroupSizes, bias_factor: Tensor | float
     ) -> None:
-        """Compute the gradients of one batch's experts, from the matmul's inputs and the gradient of its results."""
+        """Write the requested weight, bias and LoRA gradients of the experts in `sizes` into this object's tensors.
+
+        They are computed from one matmul's `inputs` and the gradient of its results, both sorted by expert.
+        """
         matmul, counts, columns = self._matmul, list(sizes.values()), columns_of(self._matmul)
         parts = d_results.chunk(len(segments(matmul)), 1)
         for segment, part in zip(segments(matmul), parts, strict=True):

@@ -30,11 +30,11 @@ _recent = KnownLayouts[CachedLaunch]()
 
 
 def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> Any:
-    """Run the generated function that is cached for tensors with the layouts of `rows`, and return its result.
+    """Run the kernels cached by an earlier call whose inputs had the layouts of `rows`, and return their result.
 
-    Return None if the call must take the normal path: nothing is cached, gradients are enabled, a tracer or a mode is
-    active, another GPU is current, or a tensor is unaligned. `program` is a spec's JSON or a router's key. The layouts
-    of `weights`, the experts' tensors, are not checked: the caller vouches for them.
+    Return None if nothing is cached, gradients are enabled, a tracer or a mode is active, another GPU is current, or a
+    tensor is unaligned. `program` identifies the MoE block (its spec's JSON) or the router. The layouts of `weights`,
+    the experts' tensors, are not checked: the caller vouches for them.
     """
     if torch.is_grad_enabled() or is_observed() or (bound := _recent.get(rows, program)) is None:
         return None
@@ -48,9 +48,9 @@ def repeat(program: str, rows: Sequence[Tensor], weights: Sequence[Tensor] = ())
 
 
 def cache_launch(program: str, rows: Sequence[Tensor], bound: CachedLaunch | None) -> None:
-    """Cache a generated function for `repeat` to use on tensors with the layouts of `rows`, if they are contiguous.
+    """Cache a compiled launch function, so that later calls whose inputs have the layouts of `rows` skip the dispatch.
 
-    Call it only after an eager call, with no tracer or mode active.
+    Nothing is cached unless `rows` are contiguous. Call it only after an eager call, with no tracer or mode active.
     """
     if bound and all(map(Tensor.is_contiguous, rows)) and not _recent.get(rows, program):
         _recent.add(rows, program, bound)

@@ -59,7 +59,7 @@ def with_options(name: object, group_size: object, activations: object, power_of
 
 
 def _having(fact: str) -> str:
-    """Return, for an error message, the names of the formats of `quantize` whose field `fact` is set."""
+    """Return the names of the formats that `quantize` produces and whose attribute `fact` is true, joined by "or"."""
     return " or ".join(name for name in roundable() if getattr(FORMATS[name], fact))
 
 

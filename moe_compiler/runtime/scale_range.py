@@ -55,9 +55,10 @@ class ScaleCheck:
                 )
 
     def fits(self, tensors: Sequence[Tensor], in_fp8: Container[str]) -> bool:
-        """Tell whether the fast kernels give correct results for these weights.
+        """Tell whether these quantised weights' scales are in range for the fast kernels, which do not scale in fp32.
 
-        `in_fp8` names the matmuls that run in fp8. While a CUDA graph is captured, unchecked scales count as unfit.
+        The answer is cached until the tensors change. `in_fp8` names the matmuls that run in fp8. While a CUDA graph is
+        captured, unchecked scales give False.
         """
         for matmul, values_at, scales_at in self._at_risk:
             values, scales = tensors[values_at], tensors[scales_at]
@@ -76,7 +77,7 @@ class ScaleCheck:
 
 
 def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
-    """Tell whether scales that are stored in this dtype can lie outside the range of the fast kernels."""
+    """Tell whether packed weights' scales of dtype `stored` could be out of range for kernels that scale in 16 bits."""
     form = spec.format
     if not (form and form.storage.is_packed and form.group and spec.dtype.itemsize == 2):
         return False
@@ -87,7 +88,10 @@ def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_fp8: bool) -> bool:
-    """Tell whether all of one matmul's scales that matter are in the range of the fast kernels, by reading them."""
+    """Read one matmul's quantisation scales, and tell whether kernels that scale in 16 bits or fp8 can represent them.
+
+    A scale that is too small is accepted if its weights are all zero.
+    """
     form, matrices, (segment,) = spec.format, Matrices(spec, tensors), segments(matmul)
     assert form
     scales = rounding.scale_values(matrices.quantized(matmul, segment)[1], form.storage).float().abs()

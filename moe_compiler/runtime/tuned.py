@@ -25,7 +25,10 @@ FORMAT_VERSION = 1
 
 
 def _key(spec: BlockSpec, device: torch.device, default: Schedule) -> dict[str, Any]:
-    """Return the fields that identify a tuning result. Their hash names its file."""
+    """Return the dict that identifies a tuning result: the GPU, versions, block's spec, token count and kernel form.
+
+    Its hash names the result's file.
+    """
     import triton
 
     # Tiles tuned for another main loop do not suit the dequantising loop with A and B swapped, so it has its own key.

@@ -140,7 +140,10 @@ def lower_blocks(
 
 
 def install_blocks(model: nn.Module, findings: list[Finding], states: States) -> None:
-    """Rewrite each block that has a plan, and PEFT's wrappers around it, and set up router fusion."""
+    """Make each MoE block that the analysis could fuse run its fused code, in place.
+
+    PEFT's wrappers around those blocks are rewritten too, and fusion of their routers is enabled.
+    """
     blocks = []
     for finding in findings:
         if finding.located and finding.example:
@@ -158,12 +161,11 @@ def replaceable_blocks(
     allowed: type = object,
     keeps_adapters: bool = False,
 ) -> Findings:
-    """Rewrite the model, and return findings that decline each block whose weights cannot move into a container.
+    """Rewrite the model, and return each block's analysis, as a decline if its weights cannot be quantised or sharded.
 
-    This is the first step of quantising or sharding, which `verb` names in error messages. A block's weights may
-    already be in a weight container of the class `allowed`. `is_done` accepts the containers that an earlier,
-    interrupted call has finished. Unless `keeps_adapters` is set, blocks with LoRA adapters are declined. Raises
-    `ValueError` if there is nothing to work on.
+    `verb` names which of the two is meant, for error messages. A block's weights may already be in a container module
+    of the class `allowed`. `is_done` accepts the containers that an earlier, interrupted call has finished. Unless
+    `keeps_adapters` is set, blocks with LoRA adapters are declined. Raises `ValueError` if there is nothing to work on.
     """
     check_model(model)
     stores = {path: store for path, module in model.named_modules() if (store := store_of(module)) is not None}
@@ -187,10 +189,10 @@ def replaceable_blocks(
 def replaceable(
     model: nn.Module, findings: list[Finding], stores: tuple[type, ...] = (type(None),), keeps_adapters: bool = True
 ) -> list[Finding]:
-    """Return the findings, with a decline for each block whose weights cannot move into a new weight container.
+    """Return the blocks' analyses, declining each block whose weights cannot be replaced by quantised or sharded ones.
 
-    Only blocks whose present container has one of the classes in `stores` are checked. `NoneType` stands for no
-    container.
+    A block is checked only if the module that now contains its converted weights has one of the classes in `stores`.
+    `NoneType` stands for a block that still has its original weights.
     """
     wrapped = {id(child_of(module, "base_layer")) for module in model.modules() if is_adapter(type(module))}
 
@@ -251,9 +253,9 @@ def _weights_of(findings: list[Finding]) -> set[str]:
 
 
 def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings) -> Finding:
-    """Record in `findings` how a block's packed experts can move into a weight container, and return its finding.
+    """Record in `findings` how to take over a block's experts that another library has quantised, and return `finding`.
 
-    If they cannot move, return a finding that declines the block.
+    If the weights cannot be taken over, return a new analysis result that declines the block.
     """
     plan = finding.outcome
     assert isinstance(plan, Plan) and finding.located
@@ -307,7 +309,7 @@ def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Exam
 
 
 def summarise(findings: list[Finding]) -> Report:
-    """Build the user's report from the findings."""
+    """Return the `Report` of an analysis: each fused block's sizes and format, and each declined block's reason."""
     report = Report([], [])
     if getattr(findings, "lacked_inputs", False) and not findings:
         vars(report)["lacked_inputs"] = True

@@ -64,7 +64,10 @@ def _wrap(optimize: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(context: Callable[[Any], Any], target: Any) -> Any:
-    """Rewrite the modules that a `torch.compile` target uses, and apply Dynamo's `context` to the target."""
+    """Rewrite the modules that a `torch.compile` target uses, and return the target wrapped by Dynamo's `context`.
+
+    If the target is a function, its modules are rewritten when it is called.
+    """
     if inspect.isclass(target):
         raise TypeError("the moe_compiler backend rewrites modules: compile an instance, and not its class")
     owner = getattr(target, "__self__", target)

@@ -35,7 +35,7 @@ _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as 
 
 
 def new_state() -> State:
-    """Return an empty `State` for the rewritten blocks of one class."""
+    """Return an empty `State`: the cache of fused code and call counts that rewritten blocks of one class share."""
     return State(Outline(enter, follow), _override, (load_state, (PICKLE_VERSION,)))
 
 
@@ -54,10 +54,10 @@ def check_pickle_version(version: int) -> None:
 
 
 def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> Any:
-    """Run a rewritten block's original forward, with a fused plan in place of its expert loop where one fits.
+    """Call a rewritten block's forward with its expert loop replaced by fused code if possible, and return the result.
 
-    A new kind of call is first analysed to find its loop. If the call then runs its experts without reaching a known
-    loop site, that is reported as a fallback. `names` are the forward's parameter names.
+    A call with new modes or argument ranks is first analysed to find its loop. If the call then runs its experts
+    outside any known loop, that is reported as a fallback. `names` are the forward's parameter names.
     """
     state: State | None = getattr(module, STATE, None)
     if state is None:
@@ -96,10 +96,10 @@ def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: An
 
 
 def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function that may lead to the block's expert loop, using its patched copy if it has one.
+    """Call a function from a block's forward, with any expert loop that it reaches fused, and return its result.
 
-    A function that is new, or whose code has changed, is analysed first. If its whole body is a loop site, a plan may
-    run in its place.
+    That runs a patched copy of the function, or fused code alone if its whole body is the loop. A function that is new,
+    or whose code has changed, is analysed first.
     """
     if isinstance(callee, types.MethodType):
         callee, args = callee.__func__, (callee.__self__, *args)
@@ -127,10 +127,10 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords = ()) -> tuple[Any] | None:
-    """Run a fused plan in place of a loop site's statements, and return its result in a one-element tuple.
+    """Run fused code in place of a block's expert loop, and return its result in a one-element tuple.
 
-    Return None if the user's own statements must run instead. `values` are the statements' inputs. The recomputation of
-    an activation checkpoint makes the same choice as its forward did.
+    Return None if the original loop must run instead. `values` are the loop's inputs. The recomputation of an
+    activation checkpoint makes the same choice as its forward did.
     """
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
@@ -158,10 +158,10 @@ def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords =
 def _choose(
     module: nn.Module, state: State, run: LoopSite, values: Values, keywords: Keywords, is_compiling: bool
 ) -> tuple[Choice | None, str]:
-    """Return a plan that fits the call, with its weights, and an empty reason. Make a new plan if none fits.
+    """Return ((fused code, its weights), "") for a call of an expert loop, building new code if none fits.
 
-    If no plan can run, return None and the reason. That reason is empty when running the user's statements does not
-    count as a fallback.
+    If none can run, return (None, the reason). That reason is empty when running the original loop does not count as a
+    fallback.
     """
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
     reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
@@ -201,7 +201,10 @@ def _why_no_plan_can_run() -> str:
 
 
 def _run_plan(module: nn.Module, chosen: Choice, values: Values, is_compiling: bool) -> tuple[Any]:
-    """Count the call, run the chosen plan with any LoRA adapters, and return its result in a one-element tuple."""
+    """Run the fused code chosen for an expert loop, with any LoRA adapters, and return its result in a 1-tuple.
+
+    The call is counted for `status`.
+    """
     plan, weights = chosen
     block: Any = module._modules[plan.holder] if plan.holder else module
     if (state := getattr(block, STATE, None)) is not None:
@@ -270,7 +273,7 @@ def _first_match(plans: Iterable[Plan], module: nn.Module, values: Values, keywo
 
 
 def _override(module: nn.Module, name: str) -> None:
-    """Override the named method in the block's rewritten class, so that its calls go through `follow`.
+    """Override a method in a block's rewritten class, so that any expert loop that the method reaches can run fused.
 
     This affects all rewritten blocks of that class.
     """

@@ -39,9 +39,9 @@ States = MutableMapping[type, State]  # one state for each rewritten class, shar
 
 
 def install(module: nn.Module, states: States) -> State:
-    """Swap the module's class for its rewritten subclass, and return the `State` that it shares with that class.
+    """Swap a module's class for a subclass that runs its expert loop fused, and return its cache of fused code.
 
-    A module that is not given a plan makes one at its first call.
+    Modules of one class share that cache, a `State`. If it has no code for the module, the first call builds some.
     """
     if not hasattr(type(module), ORIGINAL_CLASS):
         _swap_class(module, _fused_class(cast(type, type(module))))
@@ -51,10 +51,10 @@ def install(module: nn.Module, states: States) -> State:
 
 
 def install_plan(module: nn.Module, located: Located, example: Example, eval_only: bool, states: States) -> None:
-    """Rewrite the module, and give it a plan and the loop site that the plan replaces.
+    """Rewrite a module in place, and register the fused code that is to replace its expert loop.
 
-    `example` is the call of the module's forward in which the loop site was found. An `eval_only` plan leaves that kind
-    of call to be analysed again.
+    `example` is the call of the forward in which the loop was found. With `eval_only`, calls like it are left to be
+    analysed again.
     """
     state = install(module, states)
     state.add(module, located)
@@ -63,7 +63,7 @@ def install_plan(module: nn.Module, located: Located, example: Example, eval_onl
 
 
 def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Example]], states: States) -> None:
-    """Enable router-fused plans on each module that calls both a router and its experts.
+    """Mark and rewrite each module that calls both a router and its experts, so that the two can be fused.
 
     That module is the block itself or, if the block takes its routing as arguments, the block's parent.
     """
@@ -118,7 +118,10 @@ def _wraps_block(module: nn.Module, base: nn.Module | None) -> bool:
 
 
 def uninstall(module: nn.Module) -> None:
-    """Give a rewritten module its original class back, and drop its state. Other modules are unaffected."""
+    """Undo the rewrite of one module: drop its fused code and restore its class. A plain module is left alone.
+
+    If another library has subclassed the rewritten class since, that subclass stays, and runs the original forward.
+    """
     vars(module).pop(ROUTER_FUSION, None)
     if state := vars(module).pop(STATE, None):
         state.members.pop(id(module), None)

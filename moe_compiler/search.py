@@ -58,7 +58,7 @@ class Finding:
 
     @property
     def is_final(self) -> bool:
-        """This is true if the module's ancestors need not be tried as the block.
+        """Tell whether this module's analysis is conclusive, so that its parent need not be tried as the MoE block.
 
         A module that is passed its routing, or capacity buffers, may yet fuse together with the caller that makes them.
         """
@@ -73,10 +73,10 @@ class Search:
     """One search of a model for its MoE blocks. Structurally equal modules share one analysis."""
 
     def __init__(self, examples: dict[int, Example] | None, owns_weights: bool = False) -> None:
-        """Start a search. `examples` gives the known calls of modules, by `id`; other modules get made-up inputs.
+        """Start a search for MoE blocks. `examples` has known calls of modules, by `id`; others get made-up inputs.
 
-        Set `owns_weights` if the experts' weights are to move into weight containers. A loop site must then cover all
-        of the block's code that touches them.
+        Set `owns_weights` if the experts' weights are to be quantised or sharded. The statements that are fused must
+        then include all of the block's code that touches them.
         """
         self._given, self._has_examples, self._owns_weights = examples or {}, examples is not None, owns_weights
         self._fingerprints = Fingerprints()
@@ -86,7 +86,7 @@ class Search:
         self.lacked_inputs = False
 
     def find(self, module: nn.Module, path: str = "", parent: nn.Module | None = None) -> list[Finding]:
-        """Return a finding for each MoE block in the module's tree, trying children before their parents."""
+        """Return each MoE block in a module's tree, with its fused code or why it was declined; children go first."""
         if id(module) in self._visited or isinstance(module, torch.jit.ScriptModule):
             return []
         self._visited.add(id(module))
@@ -118,7 +118,10 @@ class Search:
         return [own] if _looks_like_experts(module) else []
 
     def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
-        """Analyse one module, and return its finding. If only training mode may be in the way, retry in eval mode."""
+        """Analyse one module as an MoE block, and return its fused code or why it was declined, as a `Finding`.
+
+        If only training mode may be in the way, retry in eval mode.
+        """
         kind = (self._fingerprints.of(module), id(module) in self._given)
         try:
             with budget.one_block():
@@ -136,7 +139,10 @@ class Search:
     def _finding(
         self, module: nn.Module, path: str, parent: nn.Module | None, kind: Hashable, eval_only: bool
     ) -> Finding:
-        """Return a finding with a plan for the module, reusing an equal module's if it fits. Raises `Decline`."""
+        """Return a `Finding` with the fused code for a module's expert loop, or raise `Decline`.
+
+        The code of an earlier module with the same structure is reused if it fits.
+        """
         known = self._outcomes.get((kind, eval_only))
         if isinstance(known, Decline):
             raise known

@@ -26,7 +26,11 @@ class Callers:
     """Traces the modules that enclose a model's blocks, to find uses of the experts' weights outside the blocks."""
 
     def __init__(self, model: nn.Module, examples: Mapping[int, Example]) -> None:
-        """Take the known calls of modules, by `id`, from `examples`. Other modules get made-up inputs, if any fit."""
+        """Prepare to search a model for code outside an MoE block that reads the block's expert weights.
+
+        `examples` has known calls of modules to trace, by the module's `id`. Other modules get made-up inputs, if any
+        fit.
+        """
         self._model, self._examples, self._fingerprints = model, examples, Fingerprints()
         self._uses: dict[Hashable, SourceLine | None] = {}
 
@@ -49,9 +53,9 @@ class Callers:
 
     @interruptible
     def _search(self, caller: nn.Module, way: str, located: Located) -> SourceLine | None:
-        """Trace one ancestor, and return its first line that reads an expert weight of the block at the path `way`.
+        """Trace a module that contains an MoE block, and return a line outside the block that reads an expert weight.
 
-        Return None if there is none, or if the ancestor cannot be traced.
+        `way` is the path to the block. The first such line is returned, or None if there is none or tracing fails.
         """
         names, subject = {f"{way}.{dotted(tensor)}" for tensor in located.plan.tensors}, as_before(caller)
 

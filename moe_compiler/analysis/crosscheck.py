@@ -41,7 +41,7 @@ MAX_READ = 2**29  # if ten tokens would read more weight elements than this, onl
 
 
 def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
-    """Run a plan and the original statements on random data, and raise `Decline` if their results differ.
+    """Run a block's fused replacement and its original code on random data, and raise `Decline` if they differ.
 
     The check is skipped for statements that draw random numbers or call other libraries' ops, since running them would
     have side effects. It is also skipped if a weight is a tensor subclass, or if it would take too much memory.
@@ -59,7 +59,10 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
 
 
 def _affordable_call(module: nn.Module, example: Example, plan: Plan) -> Example | None:
-    """Resize the example to a few tokens, or return None if even those would take too much memory."""
+    """Return the example call cut to a few tokens, for comparing a block's fused and original results.
+
+    Return None if even those would take too much memory, or if the fused code does not accept those sizes.
+    """
     layouts = random_weights.layouts_of(random_weights.overlapping(plan.spec))
     weights = {id(resolve(module, path)) for path in plan.tensors}
     others = sum(each.numel() for each in [*module.parameters(), *module.buffers()] if id(each) not in weights)
@@ -80,7 +83,10 @@ def _expert_size(plan: Plan) -> int:
 
 
 def _original_results(module: nn.Module, call: Example, plan: Plan) -> list[Tensor]:
-    """Run the user's statements, or the implementation that transformers would choose in their place."""
+    """Return the reference results for checking a fused block: those of its original code, on random weights.
+
+    If transformers would choose another experts implementation in place of that code, it is run where it can be.
+    """
     if picks_implementation(type(module)) and call.tokens * plan.spec.top_k * _expert_size(plan) <= MAX_ELEMENTS:
         with suppress(RuntimeError):  # its grouped_mm refuses odd sizes, and its loop does not
             return _Execution(module, call, plan).of_transformers()
@@ -111,13 +117,16 @@ class _Execution(Listener):
         self._call = call.map_tensors(argument)
 
     def tensor(self, tensor: Tensor, path: Path) -> Tensor:
-        """Return the random stand-in for one of the module's tensors. The sandbox calls this when code reads one."""
+        """Return the random tensor that replaces one of the module's tensors while fused and original are compared.
+
+        It is made when the code first reads that tensor, and then reused.
+        """
         if id(tensor) not in self._made:
             self._made[id(tensor)] = random_weights.other_tensor(tensor, self._seeds.get(id(tensor), 0))
         return self._mode.standing_for(self._made[id(tensor)], tensor.dtype)
 
     def of_statements(self) -> list[Tensor]:
-        """Run the user's statements in the sandbox, and return their results."""
+        """Run the block's original expert loop with random weights in place of its own, and return the results."""
         return self._results(prepare_call(self._module, self._call, self._sandbox, lambda value: value))
 
     def of_transformers(self) -> list[Tensor]:
@@ -130,7 +139,7 @@ class _Execution(Listener):
         return self._results(lambda: original_forward(type(copy))(*args, **kwargs))
 
     def of_plan(self) -> list[Tensor]:
-        """Run the plan's graph with torch's own ops in place of the kernels."""
+        """Run the block's fused graph on random weights, with torch's ops in place of kernels; return the results."""
         swaps: dict[int, Any] = {id(run_router): _route, id(run_routed): _route_and_run, id(expect): lambda *_: None}
         names = {name: swaps.get(id(value), value) for name, value in self._plan.forward.__globals__.items()}
         plan = replace(self._plan, forward=types.FunctionType(self._plan.forward.__code__, names))
@@ -149,7 +158,7 @@ class _Execution(Listener):
 
 
 def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:
-    """Stand in for `run_router`, using torch's own ops."""
+    """Compute a fused router's outputs with torch's own ops, in place of its kernel, for the numerical check."""
     router = ROUTERS[key]
     leading = inputs[0].shape[: router.token_axes]
     is_per_token = [op.detail[1] for op in router.ops if op.kind == "input"]
@@ -164,7 +173,7 @@ def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:
 def _route_and_run(
     inputs: list[Tensor], key: str, private: Any, ids_at: int, weights_at: int, x: Tensor, tensors: Any, spec: str
 ) -> list[Tensor]:
-    """Stand in for `run_routed`, using torch's own ops."""
+    """Return a fused router's outputs and then its experts' result, using torch's ops, for the numerical check."""
     routed = _route(inputs, key)
     return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
 

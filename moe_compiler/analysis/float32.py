@@ -34,7 +34,7 @@ class InFloat32(TorchFunctionMode):
         self._dtypes: dict[int, tuple[Tensor, torch.dtype]] = {}  # holds each tensor, so that its id is not reused
 
     def standing_for(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Record the dtype that the user's code is to see for a tensor, and return the tensor."""
+        """Record that a tensor is to report `dtype` to the model's code, whatever it is computed in, and return it."""
         self._dtypes[id(tensor)] = tensor, dtype
         return tensor
 

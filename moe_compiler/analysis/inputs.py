@@ -29,7 +29,7 @@ MAX_WIDTHS = 4
 
 
 def example_for(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
-    """Return the `Example` for a call of the module with these arguments, on the device of its weights."""
+    """Return a record of a module call's arguments (an `Example`), to trace on the device of the module's weights."""
     values, keywords = bind(parameter_names(original_forward(type(module))), args, kwargs)
     return Example.of(values, keywords, largest_weight(module).device)
 

@@ -29,7 +29,7 @@ class LoopSite:
 
     @property
     def plain_plans(self) -> list[Plan]:
-        """These are the plans that fuse the experts alone, without a router or a shared expert."""
+        """Return this expert loop's fused replacements that cover only the experts, and no router or shared expert."""
         return [plan for plan in self.plans if not plan.fuses_router]
 
     def add(self, plan: Plan) -> None:
@@ -52,7 +52,10 @@ class Outline:
     """The loop sites of one class of blocks, and the patched copies of the functions that lead to them."""
 
     def __init__(self, enter: Callable[..., Any], follow: Callable[..., Any]) -> None:
-        """Start an empty outline. Patched functions call `enter` at a loop site, and `follow` on the way to one."""
+        """Create an empty record of a block class's expert loops, and of the patched functions that reach them.
+
+        Patched functions call `enter` in place of a loop, and `follow` for each call that leads to one.
+        """
         self._enter, self._follow = enter, follow
         self.runs: dict[Hashable, LoopSite] = {}
         self.patched_functions: dict[Any, PatchedFunction] = {}
@@ -60,9 +63,9 @@ class Outline:
         self._calls: dict[Any, set[Position]] = defaultdict(set)  # the calls that lead to a site, by (function, code)
 
     def add(self, site: Site, plan: Plan) -> None:
-        """Add a plan for a loop site, and patch the functions that lead there.
+        """Register `plan` as a fused replacement for an expert loop, and patch copies of the functions that reach it.
 
-        Raises `Decline` if the site's statements overlap another site's.
+        Raises `Decline` if the loop's statements, `site`, overlap others that are fused already.
         """
         is_new = site.key not in self.runs
         run = self.runs.setdefault(site.key, LoopSite(site, len(self.runs)))
@@ -83,21 +86,24 @@ class Outline:
         self.patched_functions.update(patched_functions)
 
     def run(self, number: int) -> LoopSite:
-        """Return the loop site with the given number."""
+        """Return the record of the expert loop with this number: its statements, and their fused replacements."""
         return next(run for run in self.runs.values() if run.number == number)
 
     def knows(self, function: types.FunctionType) -> bool:
-        """Tell whether the function has a `PatchedFunction` that matches its current code and defaults."""
+        """Tell whether a function has been examined for expert loops since its code or defaults last changed."""
         patched = self.patched_functions.get(function)
         return patched is not None and patched.code is function.__code__ and patched.defaults is function.__defaults__
 
     def leave_as_it_is(self, function: Any) -> None:
-        """Register a function if it is unknown, without adding a loop site, so that it is not analysed again."""
+        """Mark a function as examined for expert loops, if it is not yet, so that its calls start no new analysis."""
         if not self.knows(function):
             self.patched_functions[function] = self._patch(function)
 
     def _patch(self, function: types.FunctionType) -> PatchedFunction:
-        """Build the replacement for a function, with its known loop sites and the calls that lead to others."""
+        """Return a record with a copy of a function that intercepts its expert loops, and calls that lead to any.
+
+        No copy is made if there is nothing to intercept, or if the loop is the whole function, which is just noted.
+        """
         code = function.__code__
         runs = [run for run in self.runs.values() if run.site.function is function and run.site.code is code]
         switches = [

@@ -44,11 +44,11 @@ def discover(
     block: Path = (),
     owns_weights: bool = False,
 ) -> Located:
-    """Find the loop site that an example call of the module reaches, and return it with a plan. Raises `Decline`.
+    """Trace an example call of a module, and return its expert loop's location and fused replacement (a plan).
 
-    A plan that `outline` already has is reused if it fits. `extent` says which parts to fuse, and `block` is the path
-    to the child with the experts, if any. Set `owns_weights` if the experts' weights are to move into a weight
-    container, which rules out a generic expert graph (`Chain`).
+    Raises `Decline` if there is none. A plan that `outline` already has is reused if it fits. `extent` says which parts
+    to fuse, and `block` is the path to the child with the experts, if any. Set `owns_weights` if the experts' weights
+    are to be quantised or sharded, which rules out experts that run op by op (`Chain`).
     """
     with declining(Unexamined):
         owns_weights |= store_of(resolve(module, block)) is not None
@@ -72,9 +72,9 @@ def new_plan(
     block: Path = (),
     owns_weights: bool = False,
 ) -> Plan:
-    """Make a plan for a loop site, and check it numerically against the original statements.
+    """Build and return the fused replacement for an expert loop, after checking it numerically against the loop.
 
-    `example` is a call of the site's statements. Any failure is raised as `Decline`.
+    `site` is the loop's statements, and `example` has inputs for them. Any failure is raised as `Decline`.
     """
     rows = None if owns_weights or store_of(resolve(module, block)) is not None else chains.ROW_OPS
     example = with_local_ids(module, example)
@@ -89,7 +89,10 @@ def new_plan(
 
 
 def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan | None:
-    """Return the first plan whose guard passes for the module, given one token on its weights' device, or None."""
+    """Return the first of an expert loop's fused replacements that is valid for this module, or None.
+
+    Each one's guard is tried with a single token of zeros, on the device of the module's weights.
+    """
     with isolated(site.example):
         device = largest_weight(module).device
         blank = site.example.resized(1, 1).map_tensors(lambda tensor: torch.zeros_like(tensor, device=device))
@@ -120,7 +123,10 @@ class Fingerprints(dict[int, Hashable]):
     """
 
     def of(self, module: nn.Module) -> Hashable:
-        """Return the module's fingerprint, which ignores settings that hold its layer's number."""
+        """Return a cached hash of a module's class, tensor shapes, settings and children, to recognise like blocks.
+
+        Settings that hold the layer's number are ignored.
+        """
         if isinstance(module, torch.jit.ScriptModule):
             return id(module)
         if id(module) not in self:

@@ -23,9 +23,9 @@ _DRAWN = 2**20 + 7  # this many random numbers are drawn, and then repeated
 
 
 def overlapping(spec: BlockSpec | Chain) -> BlockSpec | Chain:
-    """Return an fp32 version of a spec, in which the experts of each large stack overlap in memory.
+    """Return a copy of a block's spec in fp32, with strides that overlap the experts of each large weight stack.
 
-    A generic expert graph (`Chain`) changes only in its dtypes.
+    Random test weights then need little memory. For experts that run op by op (`Chain`), only the dtypes change.
     """
     operands = [dataclasses.replace(operand, dtype=widened(operand.dtype)) for operand in spec.operands]
     if isinstance(spec, Chain):
@@ -57,17 +57,20 @@ def overlapping(spec: BlockSpec | Chain) -> BlockSpec | Chain:
 
 
 def layouts_of(spec: BlockSpec | Chain) -> list[Operand]:
-    """List the layout of each tensor that the spec takes."""
+    """Return the shape, strides and dtype of each weight tensor of a block, repeated where each expert has its own."""
     return [operand for operand in spec.operands for _ in range(spec.experts if operand.per_expert else 1)]
 
 
 def pool_size(layouts: Sequence[Operand]) -> int:
-    """Count the elements that `expert_weights` allocates."""
+    """Return the number of elements in a buffer from which random weights of all these layouts can be cut as views."""
     return max(span(each.shape, each.strides) for each in layouts) + _SHIFT * len(layouts)
 
 
 def expert_weights(layouts: Sequence[Operand], scale: float) -> list[Tensor]:
-    """Make a random tensor of each layout. All are views of one pool, each at an offset of its own."""
+    """Return a random tensor for each given shape, strides and dtype.
+
+    To save memory, those of one dtype are overlapping views of one buffer, each at an offset of its own.
+    """
     pools = {dtype: _drawn(pool_size(layouts), 0, scale, dtype) for dtype in {each.dtype for each in layouts}}
     return [pools[each.dtype].as_strided(each.shape, each.strides, _SHIFT * n) for n, each in enumerate(layouts)]
 

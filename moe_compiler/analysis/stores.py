@@ -66,7 +66,10 @@ def store_of(module: nn.Module) -> Store | None:
 
 
 def names_of(block: nn.Module, plan: Plan) -> list[str]:
-    """Return the dotted names of a plan's weights as a weight container records them, without PEFT's `base_layer`."""
+    """Return the dotted names, within a block, of the expert weights that its fused code reads.
+
+    PEFT's `base_layer` is left out of the names.
+    """
     return [name_past_adapters(block, dotted(path)) for path in plan.tensors]
 
 
@@ -148,7 +151,7 @@ def _is_registered(block: nn.Module, name: str) -> bool:
 
 
 def attach(block: nn.Module, store: Store, *hooks: Callable[[], RemovableHandle]) -> None:
-    """Add a weight container to the block, register its hooks, and set the weights that it replaces to None.
+    """Add `store`, a module with quantised or sharded expert weights, to a block, and set the originals to None.
 
     Each of `hooks` registers one hook and returns its handle. On any exception, Ctrl-C included, all changes are
     undone.

@@ -35,15 +35,18 @@ class CallRecord(NamedTuple):
 
 
 def record(checkpoint: Any, key: Hashable, plan: Plan | None, weights: Any, reason: str) -> None:
-    """Record how a call in a checkpoint's forward ran its experts, for as long as the checkpoint's graph lives."""
+    """Record on an activation checkpoint whether and how an expert loop ran fused, so that recomputation can match.
+
+    The record lasts as long as the checkpoint's graph.
+    """
     paths = vars(checkpoint).setdefault(_PATHS, defaultdict(list))
     paths[key].append(CallRecord(plan, weights, reason, has_dispatch_mode()))
 
 
 def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> CallRecord:
-    """Return the record of the forward call that a checkpoint's recomputation repeats next for `key`.
+    """Return how the expert loop `key` ran in an activation checkpoint's forward, for the call now being recomputed.
 
-    If there is none, return an empty record, which means that the user's own statements ran.
+    Each call returns the next record. If none is left, the record is empty, which means that the original loop ran.
     """
     remaining: dict[Hashable, Iterator[CallRecord]] = vars(recomputation).setdefault(_PATHS, {})
     if key not in remaining:

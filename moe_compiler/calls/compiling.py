@@ -45,7 +45,10 @@ def one_token(values: Values, keywords: Keywords) -> Example | None:
 
 
 def _blanks(sketches: Sketch) -> Values:
-    """Make up one-token arguments that match the sketches of a call's arguments."""
+    """Return made-up arguments for a one-token call, from each tensor's dtype, device, token axes and trailing sizes.
+
+    An argument that is described by a tuple of one constant becomes that constant.
+    """
 
     def blank(dtype: torch.dtype, device: torch.device, token_axes: int, tail: tuple[int, ...]) -> torch.Tensor:
         row = torch.arange(tail[0], device=device).to(dtype) if tail else torch.zeros((), dtype=dtype, device=device)
@@ -56,9 +59,10 @@ def _blanks(sketches: Sketch) -> Values:
 
 @constant_when_compiling
 def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, wants_router_fusion: bool) -> None:
-    """Make the plans for a call that Dynamo is tracing, from a one-token call that matches its sketched arguments.
+    """Analyse a block and build its fused code for a call that Dynamo is tracing, using a made-up one-token call.
 
-    If `holder` names a child, that child has the experts, and only router-fused plans are made here.
+    `sketches` describe the real arguments. If `holder` names a child, that child has the experts, and only code that
+    fuses the router with them is built here.
     """
     state, values = states[key], _blanks(sketches)
     module = next(iter(state.members.values()), None)
@@ -76,9 +80,9 @@ def prepare(key: str, sketches: Sketch, keywords: Keywords, holder: str | None, 
 
 @constant_when_compiling
 def shelve_patched(key: str, function: types.FunctionType) -> str:
-    """Put a function's `PatchedFunction`, or None, on the state's shelf, and return the attribute's name.
+    """Store a function's fused-loop patch, or None, in an attribute for Dynamo to read, and return its name.
 
-    A function that is new to the state is analysed first.
+    A function that has not been seen before is first searched for expert loops.
     """
     state = states[key]
     if (module := next(iter(state.members.values()), None)) is not None and not is_ours(function):
@@ -88,15 +92,16 @@ def shelve_patched(key: str, function: types.FunctionType) -> str:
 
 @constant_when_compiling
 def shelve_plans(key: str, number: int) -> str:
-    """Put the current plans of the numbered loop site on the state's shelf, and return the attribute's name."""
+    """Store the numbered expert loop's fused replacements in an attribute for Dynamo to read, and return its name."""
     return states[key].shelve(states[key].outline.run(number).plans)
 
 
 @constant_when_compiling
 def replan(key: str, number: int) -> tuple[str, str]:
-    """Make a plan for each distinct block that shares a state, since Dynamo does not say which one it is tracing.
+    """Build fused code for each distinct rewritten block of a class, since Dynamo does not say which one it is tracing.
 
-    Return the name on the state's shelf of the loop site's plans, and the reason to give if none of them fits.
+    Return the name of the attribute that holds the numbered loop's fused replacements, and the reason to give if none
+    of them fits.
     """
     state, reason = states[key], "no plan fits this block and these inputs, and none can be made during compilation"
     for member in state.distinct_members() if state.last_example else ():
@@ -107,9 +112,9 @@ def replan(key: str, number: int) -> tuple[str, str]:
 
 @constant_when_compiling
 def note_graph(key: str, class_name: str, reason: str) -> None:
-    """Record for `status` that a graph was compiled: fused if `reason` is empty, and otherwise unfused.
+    """Record for `status` that torch.compile traced a block: fused if `reason` is empty, and otherwise unfused.
 
-    If `class_name` is given, also announce the reason as a fallback.
+    If `class_name` is given, also warn that the block runs its original forward, or raise in strict mode.
     """
     states[key].compiled.add(reason)
     if class_name:

@@ -45,9 +45,10 @@ def _interpreting() -> bool:
 
 
 def prepare_router_fusion(state: State, module: nn.Module, values: Values, keywords: Keywords) -> None:
-    """Make the router-fused plans for this kind of call of the module's forward, unless that has been tried.
+    """Build and register code that fuses a module's router with its experts, for calls with arguments like these.
 
-    A shared expert is fused too, but only for calls that need no gradients.
+    It is tried once for each dtype, rank and mode of call, and only on a GPU or in Triton's interpreter. A shared
+    expert is fused too, but only for calls that need no gradients.
     """
     x = values[0] if values else None
     if not isinstance(x, torch.Tensor) or not (x.is_cuda or interpreting()):
@@ -69,9 +70,9 @@ def prepare_router_fusion(state: State, module: nn.Module, values: Values, keywo
 
 @interruptible
 def prepare_ahead(state: State, module: nn.Module) -> None:
-    """Make a module's router-fused plans for inference before its first call, from made-up inputs.
+    """Build the inference code that fuses a module's router with its experts, from made-up inputs, before any call.
 
-    Do nothing if the module is in training mode, if its router cannot be fused, or if its state has tried already.
+    Do nothing in training mode, if the router cannot be fused here, or if this was tried for the module's class.
     """
     weight = largest_weight(module)
     if not state.router_fusion_kinds and not module.training and can_fuse_router(weight):
@@ -84,7 +85,10 @@ def prepare_ahead(state: State, module: nn.Module) -> None:
 @interruptible
 @collecting_afterwards()
 def _add(state: State, module: nn.Module, example: Example, extent: Extent) -> bool:
-    """Try to add a plan that fuses the parts of the block in `extent`. Log and return whether that worked."""
+    """Try to fuse a block's experts with its router, its shared expert or both, as `extent` says.
+
+    The fused code is registered for later calls. Log and return whether that worked.
+    """
     holder = vars(module)[ROUTER_FUSION]
     try:
         with one_at_a_time:

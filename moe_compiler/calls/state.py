@@ -53,10 +53,10 @@ class State:
     """
 
     def __init__(self, outline: Outline, install: Callable[[nn.Module, str], None], reduced: tuple[Any, ...]) -> None:
-        """Create a state with no member blocks.
+        """Create the empty record of fused code and call counts that a model's rewritten blocks of one class share.
 
-        `install` overrides a named method of a block, so that its calls can reach a plan. `reduced` is the result of
-        `__reduce__`: what a pickle holds in place of the state.
+        `install` overrides a named method of a block, so that its calls can reach fused code. `reduced` is the result
+        of `__reduce__`: what a pickle holds in place of this object.
         """
         self.outline, self._install, self._reduced = outline, install, reduced
         self.members: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -81,22 +81,22 @@ class State:
         return self._reduced  # plans are not pickled, but made again from the code that is present at load time
 
     def adopt(self, module: nn.Module) -> None:
-        """Make the module a member of this state. A new member starts with a fresh call count."""
+        """Attach a block to this object, to share its class's fused code. A new block's call counts start at 0."""
         if vars(module).get(STATE) is not self or self.members.get(id(module)) is not module:
             self.tallies[id(module)] = Tally()
         vars(module)[STATE] = self
         self.members[id(module)] = module
 
     def add(self, module: nn.Module, located: Located) -> None:
-        """Add a plan and its loop site, and route the calls of the method that leads there through the dispatcher."""
+        """Register an expert loop's fused replacement, and override the block's method on the way, to use it."""
         self.outline.add(located.site, located.plan)
         self.outline.leave_as_it_is(original_forward(type(module)))
         self._install(module, located.site.method)
 
     def remember(self, module: nn.Module, example: Example, located: Located | None, reason: str = "") -> None:
-        """Record that calls of the example's kind have been analysed, with the reason if they were declined.
+        """Record that calls with the example's modes and argument ranks need no new analysis, and any decline.
 
-        A plan whose forward never asks about training mode or grad mode is recorded for all four combinations.
+        If the forward never asks about training mode or grad mode, this is recorded for all four combinations.
         """
         _, _, *rest = kind = kind_of(module, example.values, example.keywords, example.grad)
         modes = [kind[:2]] if not located or located.depends_on_modes else [(t, g) for t in (0, 1) for g in (0, 1)]
@@ -106,7 +106,10 @@ class State:
 
     @interruptible
     def discover(self, module: nn.Module, example: Example) -> Decline | None:
-        """Find the expert loop that an example call reaches, and add a plan for it. Return the decline, or None."""
+        """Find the expert loop that an example call reaches, and register a fused replacement for it.
+
+        Return the `Decline` if that fails, or else None.
+        """
         with one_at_a_time, collecting_afterwards():
             try:
                 self._count_analysis()
@@ -118,7 +121,10 @@ class State:
             return None
 
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
-        """Register a new or changed function on the way to the expert loop, and analyse the block again."""
+        """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.
+
+        Nothing is done once the limit on the number of analyses has been reached.
+        """
         with one_at_a_time:
             if not self.outline.knows(function) and self._analyses < MAX_ANALYSES:
                 if self.last_example and not vars(module).get(ROUTER_FUSION):
@@ -127,7 +133,10 @@ class State:
                 self.outline.leave_as_it_is(function)
 
     def adapt(self, module: nn.Module, run: LoopSite, values: Values, keywords: Keywords) -> str:
-        """Make a plan for a call that none of a loop site's plans fits. Return why that failed, or "" on success."""
+        """Build and register a fused replacement for an expert loop, for inputs that none of its present ones accepts.
+
+        Return why that failed, or "" on success.
+        """
         if problem := why_not_now(values):
             return problem
         fitted = ((site, site.example.refitted(values, keywords)) for site in run.forms)
@@ -154,10 +163,10 @@ class State:
             return ""
 
     def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
-        """Return why a call that reached no loop site ran its experts unfused, or "" if it ran none, as in LayerDrop.
+        """Return why a block's call that reached no known expert loop ran its experts unfused.
 
-        If the call ran them in a loop that was not yet known, that loop gets a plan for later calls. The result is also
-        "" if the call cannot be analysed.
+        Return "" if it ran none, as in LayerDrop, or cannot be analysed. A loop that is newly found here is fused for
+        later calls.
         """
         if why_not_now(values) or (example := example_of(values, keywords)) is None:
             return ""
@@ -180,12 +189,12 @@ class State:
             return self._reasons.get(key, "")
 
     def distinct_members(self) -> list[nn.Module]:
-        """Return one member block for each distinct fingerprint of structure and settings."""
+        """Return the rewritten blocks of one class, keeping one for each distinct structure and settings."""
         fingerprints = Fingerprints()
         return list({fingerprints.of(member): member for member in self.members.values()}.values())
 
     def shelve(self, value: Any) -> str:
-        """Store a value in an attribute of `shelf`, and return the attribute's name.
+        """Store a value in a new attribute of the namespace `shelf`, for Dynamo to read, and return that name.
 
         Each value gets an attribute of its own that is never changed, so Dynamo's guards on it keep passing.
         """
@@ -216,7 +225,7 @@ def kind_of(module: nn.Module, values: Values, keywords: Keywords, grad: bool) -
 
 
 def example_of(values: Values, keywords: Keywords) -> Example | None:
-    """Return an `Example` for a call of a forward, or None if the call has no tokens."""
+    """Return a record of a forward's arguments, device and grad mode for tracing, or None if the call has no tokens."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     example = Example.of(values, keywords, tensors[0].device, torch.is_grad_enabled())
     return example if example.main_index is not None and example.tokens else None

@@ -81,7 +81,10 @@ class Contents:
         return self._readers[key]
 
     def take(self, key: str) -> None:
-        """Mark a weight as taken, with its scales and other companion tensors, so that `rest` leaves them out."""
+        """Mark a checkpoint's weight, with its scales and the like, as ours to read, so that transformers skips it.
+
+        Raises `ValueError` if a quantised weight has an unknown companion tensor that may change its meaning.
+        """
         reader = self.reader(key)
         self._taken.update(reader.keys.values() if reader else [key])
         if reader is None:
@@ -97,9 +100,10 @@ class Contents:
                 self._taken.add(other)
 
     def rest(self, is_left: Callable[[str], bool]) -> dict[str, Lazy]:
-        """Return the tensors that no block has taken, by key, for transformers to load.
+        """Return, by key and unread, the checkpoint's tensors that transformers is to load: all that we do not read.
 
-        Quantised weights among them are dequantised as they are read, unless `is_left` is true of their target.
+        Quantised weights among them are dequantised as they are read, unless `is_left` is true of the name that they
+        load into.
         """
         expanded = {}
         for key, place in self.places.items():
@@ -138,9 +142,10 @@ class BlockContents:
     """
 
     def __init__(self, contents: Contents, spec: BlockSpec, targets: Sequence[str], wanted: Format | None) -> None:
-        """Find and check the experts' tensors, and take them out of `contents` if they will run quantised.
+        """Find and check one block's expert tensors in a checkpoint, and choose the format in which they will run.
 
-        `targets` are the model's names for the spec's tensors. Floating weights are to be rounded to `wanted`.
+        If that is a quantised one, they are withheld from transformers. `targets` are the model's names for the block's
+        tensors. Floating weights are to be quantised to `wanted`.
         """
         self._contents, self._spec, self._targets = contents, spec, list(targets)
         self._taken: list[str] = []
@@ -180,7 +185,10 @@ class BlockContents:
         return convert.laid_out(tensor.to(device, own.dtype), own)
 
     def _check_plain(self, target: str) -> None:
-        """Note the keys of an unquantised tensor, and raise `ValueError` if they are missing or give another shape."""
+        """Record which checkpoint keys load into the model's unquantised tensor `target`, and check them.
+
+        Raises `ValueError` if they are missing or give another shape.
+        """
         contents, own = self._contents, self._contents.names.own[target]
         if not (keys := contents.keys_of(target)):
             raise ValueError(f"{target} is missing")
@@ -193,7 +201,10 @@ class BlockContents:
             raise ValueError(f"{target} has shape {list(shape)} in the checkpoint; expected {list(own.shape)}")
 
     def _rows(self, matmul: Matmul, name: str, projection: Projection) -> list[ProjectionRows | None]:
-        """Return where each expert's weight for one projection lies in the checkpoint, or None if it is unquantised."""
+        """Return, for each expert, the checkpoint weight and the slice of its outputs that hold gate, up or down.
+
+        An expert's entry is None if its weight is not quantised. Raises `ValueError` if a weight is missing.
+        """
         spec, contents = self._spec, self._contents
         targets = spec.group(self._targets)[projection.weight.operand]
         by_role = self._rows_by_role(matmul, name, targets[0].rpartition(".")[0]) if len(targets) == 1 else None
@@ -210,7 +221,10 @@ class BlockContents:
     def _rows_of_tensor(
         self, matmul: Matmul, projection: Projection, target: str, keys: list[str]
     ) -> list[ProjectionRows | None]:
-        """Return where a projection lies for each expert in the model's tensor `target`, which loads from `keys`."""
+        """Return the checkpoint weight and slice that hold a projection, for each expert in the tensor `target`.
+
+        `keys` are those that load into `target`. An expert's entry is None if its weight is not quantised.
+        """
         spec, contents, place = self._spec, self._contents, self._contents.places[keys[0]]
         experts = [None] if spec.operands[projection.weight.operand].per_expert else range(spec.experts)
         is_apart, parts = place.expert(keys[0]) is not None, place.part[1]
@@ -236,7 +250,11 @@ class BlockContents:
         return result
 
     def _rows_by_role(self, matmul: Matmul, name: str, owner: str) -> list[ProjectionRows | None] | None:
-        """Return where each expert's projection lies under `role_key`'s keys, or None if none there is quantised."""
+        """Return each expert's checkpoint weight and slice for gate, up or down, under quantisers' per-expert keys.
+
+        Quantisers use such keys even where 16-bit checkpoints stack the experts. Return None if no quantised weight
+        lies under them.
+        """
         contents, width = self._contents, matmul.width
         is_joined = matmul.is_first and bool(contents.keys_of(role_key(owner, 0, "gate_up")))
         role, start = ("gate_up", width * (name == "up")) if is_joined else (name, 0)

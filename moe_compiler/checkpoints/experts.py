@@ -38,9 +38,10 @@ class Axes(NamedTuple):
 
 
 def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
-    """Return how the model's tensor `name` holds the projection `view`.
+    """Return a weight tensor's orientation, its number of output features, and the slice of them that is a projection.
 
-    Raises `ValueError` unless the tensor is one matrix for each expert.
+    `view` is the projection: gate, up or down. Raises `ValueError` unless the tensor, `name`, is one matrix for each
+    expert.
     """
     operand = spec.operands[view.operand]
     is_transposed = view.in_stride != operand.strides[-1]
@@ -56,7 +57,10 @@ def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
 
 
 def rows_in(reader: Reader, expert: int | None, shape: Sequence[int], chosen: slice = slice(None)) -> ProjectionRows:
-    """Return the location of a projection in a reader's weight. Raises `ValueError` unless the weight has `shape`."""
+    """Return a record that locates one expert's projection as the output features `chosen` of a quantised weight.
+
+    Raises `ValueError` unless that weight, which `reader` reads, has `shape`.
+    """
     if reader.shape != tuple(shape):
         raise ValueError(f"{reader.key} stands for a weight of shape {list(reader.shape)}; expected {list(shape)}")
     return ProjectionRows(reader, expert, slice(*chosen.indices(shape[-2])))
@@ -69,7 +73,10 @@ class PackedExperts:
     """
 
     def __init__(self, spec: BlockSpec, rows: dict[str, list[ProjectionRows]]) -> None:
-        """Choose the format. `rows` maps each projection's name to its location for each expert."""
+        """Choose one quantised format that holds all of a block's checkpoint weights, or raise `ValueError`.
+
+        `rows` gives, by projection name and then by expert, the weight and the slice of its outputs to read.
+        """
         self._spec, self._rows = spec, rows
         readers = [each.reader for projection in rows.values() for each in projection]
         first = readers[0]
@@ -83,7 +90,7 @@ class PackedExperts:
             self.form = Format(formats.FP8_GROUP.name, BLOCK)
 
     def _keeps_blocks(self) -> bool:
-        """Tell whether the source's blocks of scales line up with those of `w13`, where up's rows follow the gate's."""
+        """Tell whether a checkpoint's 128 x 128 scale blocks stay aligned when gate and up are joined into `w13`."""
         rows, inner = self._rows, self._spec.inner
         for gate, up in zip(rows.get("gate", ()), rows["up"], strict=False):
             is_one_matrix = gate.reader is up.reader and (gate.chosen.start, up.chosen.start) == (0, inner)
@@ -93,7 +100,10 @@ class PackedExperts:
 
     @torch.no_grad()
     def read(self, device: torch.device) -> dict[str, Tensor]:
-        """Read the weights, an expert at a time, and return all tensors of a `QuantizedWeights` except the biases."""
+        """Read a block's quantised weights and scales onto a device, and return them stacked over the experts, by name.
+
+        The names are `w13`, `w2` and those of their scales. Biases are not read.
+        """
         result: dict[str, Tensor] = {}
         for suffix, matmul in matmuls_of(self._spec):
             for expert in range(self._spec.experts):

@@ -122,7 +122,10 @@ class LoadedExperts:
     """
 
     def __init__(self, block: nn.Module, spec: BlockSpec, names: list[str]) -> None:
-        """Check the weights and choose their format. `names` are the block's names for the spec's tensors."""
+        """Check a block's expert weights that another library has quantised, and choose our format for them.
+
+        `names` are the expert tensors' names within the block. Raises `ValueError` if only some are quantised.
+        """
         self._block, self._spec, self._names = block, spec, names
         self._weights = [name for each in spec.projections for name in spec.group(names)[each.weight.operand]]
         if plain := set(self._weights) - set(packed_names(block)):
@@ -144,7 +147,7 @@ class LoadedExperts:
         return self._packed.form
 
     def move_into_store(self) -> None:
-        """Give the block a `QuantizedWeights` with the converted weights, and release the other library's."""
+        """Convert a block's quantised experts from another library's layout to ours, and free the old weights."""
         slots = [_slot(self._block, name) for name in self._names]
         tensors = [getattr(owner, key) for owner, key in slots]
         stored = convert.with_biases(self._spec, self._packed.read(tensors[0].device), tensors)

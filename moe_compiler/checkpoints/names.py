@@ -47,18 +47,18 @@ class Destination(NamedTuple):
 
     @property
     def keeps_rows(self) -> bool:
-        """Whether the conversion leaves each output feature's weights together, and in order."""
+        """Tell whether loading this checkpoint tensor keeps each output feature's weights together and in order."""
         return not self.converter or (len(self.targets) == 1 and set(self.operations) <= set(_KEEP_ROWS))
 
     @property
     def part(self) -> tuple[int, int]:
-        """The index of this source among those whose output features are joined into the target, and their number."""
+        """Return (index, count) of this checkpoint tensor among those that transformers joins, as gate and up."""
         sources = self.converter.source_patterns if self.converter else [""]
         return sources.index(self.pattern), len(sources)
 
     @property
     def targets(self) -> list[str]:
-        """The names of all of the model's tensors that the conversion produces."""
+        """Return the names of all of the model's tensors that transformers makes from this checkpoint tensor."""
         patterns = self.converter.target_patterns if self.converter else [self.target]
         return [self.target.replace(patterns[0], pattern) for pattern in patterns]
 
@@ -85,7 +85,10 @@ class Names:
         self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
 
     def place(self, key: str) -> Destination:
-        """Return where a checkpoint's key loads into. The target need not be a tensor that the model has."""
+        """Return the name of the tensor that transformers loads a checkpoint's key into, with any conversion.
+
+        The model need not have a tensor of that name.
+        """
         prefix = self._model.base_model_prefix
         target, pattern = self._loading.rename_source_key(key, self._renamings, self._converters, prefix, self.own)
         if target not in self.own and key in self.own:

@@ -57,7 +57,7 @@ class Reader:
     block_rows = 1  # outputs that share a scale
 
     def __init__(self, entries: Entries, key: str, scheme: Scheme, transposed: bool = False) -> None:
-        """Check the tensors of the weight `key`.
+        """Find and check the codes and scales of the checkpoint's quantised weight `key`, without reading their values.
 
         `transposed` says that the matrices are `[inputs, outputs]`, where the layout leaves that open.
         """
@@ -67,7 +67,7 @@ class Reader:
         self._check()
 
     def _check(self) -> None:
-        """Check the weight's tensors and set `form`, `shape` and `keys`, or raise `ValueError`."""
+        """Check a quantised weight's stored tensors, and record its format, shape and keys, or raise `ValueError`."""
         raise NotImplementedError
 
     def _decoded(self, parts: dict[str, Tensor]) -> Coded:
@@ -76,7 +76,7 @@ class Reader:
 
     @property
     def fits_kernels(self) -> bool:
-        """Whether `form`, and so the kernels, can hold this weight as it is. If not, only `weights` can read it."""
+        """Tell whether the kernels can run this quantised weight as it is. If not, it can only be dequantised."""
         return True
 
     def read(self, expert: int | None, device: torch.device | str) -> Coded:
@@ -98,9 +98,9 @@ class Reader:
     def _take(
         self, role: str, keys: str | Sequence[str], dtypes: Sequence[torch.dtype], *shapes: Sequence[int]
     ) -> torch.Size:
-        """Record the first of `keys` that exists as the tensor with this role, and return its shape.
+        """Record the first of `keys` in the checkpoint as this weight's `role`, such as "codes", and return its shape.
 
-        Raises `ValueError` unless it has one of `dtypes` and, if any are given, one of `shapes`.
+        Raises `ValueError` unless it exists, has one of `dtypes` and, if any are given, has one of `shapes`.
         """
         keys = [keys] if isinstance(keys, str) else keys
         if (key := next((key for key in keys if key in self._entries), None)) is None:

@@ -147,7 +147,10 @@ class _Block:
         return [f"{self._path}.{each}" for each in self._spec.group(self._store.names)[operand]]
 
     def _stacked(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """Return a matmul's tensors stacked over the experts, with outputs in the order of the model's parameter."""
+        """Return one expert layer's quantised weights and scales by checkpoint key, each stacked over the experts.
+
+        The output features are put in the order that the model's original parameter has.
+        """
         (target,) = self._targets(matmul, matmul.results[0])
         order = torch.empty(len(matmul.results) * matmul.width, dtype=torch.long, device="cpu")
         for rows, (_, projection) in zip(torch.arange(len(order)).split(matmul.width), matmul.projections, strict=True):
@@ -156,9 +159,9 @@ class _Block:
         return {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
 
     def _apart(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """Return a matmul's tensors under separate keys for each expert.
+        """Return one expert layer's quantised weights and scales, under separate checkpoint keys for each expert.
 
-        Where transformers would load them wrongly, a `TRIPWIRE` tensor is added to make it fail instead.
+        Where transformers would load them wrongly, a misshapen tensor is added to make it fail instead.
         """
         width, form, result = matmul.width, self._store.form, Tensors()
         shares_blocks = len(matmul.results) > 1 and form.storage.scale_rows > 1 and width % BLOCK and 2 * width > BLOCK

@@ -31,7 +31,7 @@ _states: dict[int, States] = {}  # by the config, which all blocks of a model sh
 
 
 def register() -> None:
-    """Register the experts implementation with transformers, and a global hook that sees models ask for it."""
+    """Register our experts implementation with transformers, and a global hook that fuses new models that select it."""
     ALL_EXPERTS_FUNCTIONS.register(OUR_IMPLEMENTATION, experts_forward)
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
 

@@ -20,10 +20,10 @@ class Request(QuantizationConfigMixin):
     """A `quantization_config` that makes one call of transformers' `from_pretrained` leave the experts out."""
 
     def __init__(self, stores: dict[str, tuple[list[str], int]], fused: list[str], stock: Any) -> None:
-        """Record which blocks to leave out, and which quantizer takes care of the other layers.
+        """Create a quantisation config that makes transformers skip the expert weights that we load ourselves.
 
-        `stores` maps a block's path to the names of the tensors that its weight container will replace, and the
-        container's size in bytes. `stock` is a quantizer of transformers' for all but the `fused` blocks, or None.
+        `stores` maps a block's path to the names of those weights, and their size in bytes once quantised. `stock` is a
+        quantizer of transformers' for all but the `fused` blocks, or None.
         """
         self.quant_method, self._stores, self._fused, self._stock = _METHOD, stores, fused, stock
 
@@ -34,7 +34,10 @@ class Request(QuantizationConfigMixin):
         return {"quant_method": _METHOD}
 
     def quantizer(self) -> Any:
-        """Return the quantizer for this load, patched to skip the fused blocks and to remove their experts' weights."""
+        """Return a transformers quantizer, patched to skip the fused MoE blocks and to remove their expert weights.
+
+        Those weights are then not loaded by transformers, so that we can load them quantised.
+        """
         quantizer: Any = self._stock or _LeavesNoTrace(self)
 
         def preprocess_model(model: nn.Module, **options: Any) -> None:

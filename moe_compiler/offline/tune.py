@@ -49,10 +49,10 @@ class Tuner:
         self.tensors = [tensor for index in range(len(spec.operands)) for tensor in self._random_operand(index)]
 
     def run(self, counts: Sequence[int] | None, seconds: float) -> Iterator[dict[str, Any]]:
-        """Compile and tune the bucket of each token count, or all buckets, and yield a row of timings for each bucket.
+        """Tune a block's kernel schedule for each range of token counts, and yield its default and tuned times.
 
-        For `seconds` in all, the buckets take turns to try a schedule that is one step away from their best so far.
-        Each winner is stored in the cache at once.
+        `counts` picks the ranges, by default all. For `seconds` in all, the ranges take turns to try a schedule that is
+        one step away from their best so far. Each winner is stored in the cache at once.
         """
         limits, buckets = token_buckets(self.spec), {}
         for tokens in counts or [

@@ -25,7 +25,10 @@ def within_capacity(
     shape = (sequences, tokens // sequences, top_k)
 
     def queued(values: Tensor) -> Tensor:
-        """Reshape `[tokens, top_k]` values into one row for each scope that has a capacity, in queue order."""
+        """Reshape `[tokens, top_k]` values into one row for each batch, sequence or slot with its own expert capacity.
+
+        Each row is in the order in which experts accept (token, expert) pairs.
+        """
         values = values.reshape(shape).mT if by_slot else values
         return values.reshape(top_k if scope == "slot" else sequences, -1)
 

@@ -23,7 +23,10 @@ Pairs = tuple[Tensor, ...]  # the row map, each expert's first row, the pair in 
 
 
 def sort_pairs(ids: Tensor, experts: int) -> Pairs:
-    """Sort the (token, expert) pairs by expert, and return the tables that the other steps take as `pairs`."""
+    """Sort the (token, expert) pairs by expert, giving each a row, and return four index tables.
+
+    They hold each pair's row, each expert's first row, each row's pair, and each row's expert.
+    """
     row_map, starts, order = row_ops.sort(ids, experts, 1)
     numbers = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
     # Not `starts[1:]`: on a GPU, Inductor in torch 2.11 ignores the offset of sliced boundaries.
@@ -31,19 +34,19 @@ def sort_pairs(ids: Tensor, experts: int) -> Pairs:
 
 
 def rows_of_tokens(x: Tensor, pairs: Pairs) -> Tensor:
-    """Copy each token to the sorted row of each of its (token, expert) pairs."""
+    """Return the tokens permuted by expert: one copy of a token for each of its (token, expert) pairs."""
     row_map, _, order, _ = pairs
     return row_ops.spread(x, row_map, None, order.shape[0], order)
 
 
 def rows_of_weights(weights: Tensor, pairs: Pairs) -> Tensor:
-    """Return the routing weight of each sorted row, as `[rows, 1]`."""
+    """Return the routing weights as `[rows, 1]`, with one row for each (token, expert) pair, sorted by expert."""
     row_map, _, order, _ = pairs
     return row_ops.spread(weights.reshape(-1, 1), row_map.reshape(-1, 1), None, order.shape[0], order)
 
 
 def rows_of_vectors(vectors: Tensor, pairs: Pairs) -> Tensor:
-    """Return, for each sorted row, its expert's entry in `vectors`, such as a bias.
+    """Return, for each (token, expert) pair in order of expert, its expert's entry in `vectors`, such as a bias.
 
     Unused rows get an extra zero vector, whose gradient is discarded.
     """
@@ -52,7 +55,7 @@ def rows_of_vectors(vectors: Tensor, pairs: Pairs) -> Tensor:
 
 
 def linear(rows: Tensor, pairs: Pairs, dtype: torch.dtype, matrices: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Apply to each sorted row its expert's linear layer, in `dtype`.
+    """Apply each expert's linear layer to its tokens, which are sorted by expert, as one grouped GEMM in `dtype`.
 
     A single matrix that all experts share takes all their rows as one group.
     """
@@ -62,7 +65,10 @@ def linear(rows: Tensor, pairs: Pairs, dtype: torch.dtype, matrices: Tensor, bia
 
 
 def sum_rows(rows: Tensor, pairs: Pairs, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Sum each token's sorted rows, times their routing weights if those are given, and return that in `dtype`."""
+    """Return each token's sum of its experts' outputs, in `dtype`, given those as rows sorted by expert.
+
+    Each row is multiplied by its routing weight, if `weights` is given.
+    """
     return row_ops.combine(rows.to(torch.promote_types(rows.dtype, dtype)), pairs[0], weights).to(dtype)
 
 

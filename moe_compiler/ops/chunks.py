@@ -12,7 +12,10 @@ from ..runtime.torch_state import is_exporting
 
 
 def fits_one_sort(pairs: int) -> bool:
-    """Tell whether a call needs no chunks. An exported graph must hold for all sizes, so it is never cut."""
+    """Tell whether this many (token, expert) pairs are few enough to sort at once, without splitting the batch.
+
+    The answer is always yes in an export, whose graph must hold for all sizes.
+    """
     if not torch.compiler.is_compiling():
         return pairs <= choose.MAX_UNCHUNKED_PAIRS
     # A size that depends on values cannot be guarded.

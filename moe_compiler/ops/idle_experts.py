@@ -120,7 +120,10 @@ class _Pruner:
         return _drop(self._places, bool(self._peers), gradients) if self._places else None
 
     def _hook_earlier_nodes(self) -> list[int]:
-        """Hook each earlier node that has a gradient to drop, and return the indices of those that the root drops."""
+        """Hook the autograd nodes behind a fused call's last one, so that experts with no tokens get None as gradient.
+
+        Return the indices of the gradients that the last node must itself replace by None.
+        """
         if not (idle := self._idle_edges()):
             return []
         root: Any = self._root and self._root()
@@ -154,7 +157,7 @@ class _Pruner:
 
 
 def _drop(places: list[int], is_compiled: bool, gradients: Gradients, *_: Gradients) -> Gradients:
-    """Replace the gradients at `places` by None.
+    """Return an autograd node's gradients with None at `places`, which belong to experts that got no tokens.
 
     A compiled graph has already added what its other code gives the same tensors, so there only zeros are dropped.
     """
@@ -175,13 +178,16 @@ def _edge_to(tensor: Tensor) -> Hashable:
 
 
 def _edge(edge: tuple[Any, int]) -> Hashable:
-    """Return the key of an entry of `next_functions`, in the form that `_edge_to` gives."""
+    """Return a hashable key for an autograd edge from `next_functions`: a plain leaf's address, or else the edge."""
     leaf: Any = getattr(edge[0], "variable", None)
     return _edge_to(leaf) if type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided else edge
 
 
 def _places_of(idle: set[Hashable], edges: Edges) -> list[int]:
-    """Return the indices of the idle edges among `edges`, and keep their leaves' hooks from being called with None."""
+    """Return the indices of the autograd `edges` that are in `idle`, as leading to experts that got no tokens.
+
+    Also keep the hooks of those edges' leaves from being called with None.
+    """
     places = [place for place, edge in enumerate(edges) if _edge(edge) in idle]
     for place in places:
         autograd_state.silence_hooks_without_gradient(edges[place][0])
@@ -189,7 +195,7 @@ def _places_of(idle: set[Hashable], edges: Edges) -> list[int]:
 
 
 def _nodes_behind(edges: Edges, boundary: set[Any]) -> Iterator[Any]:
-    """Yield the nodes that `edges` lead to, the nearest first, up to but without those in `boundary`."""
+    """Yield the autograd nodes reachable from `edges`, breadth first, stopping short of those in `boundary`."""
     seen, pending = {None, *boundary}, deque(edges)
     while pending:
         if (node := pending.popleft()[0]) not in seen:

@@ -50,7 +50,10 @@ class Adapted:
     """A block's expert weights together with their PEFT LoRA layers. A plan takes it in place of the weights."""
 
     def __init__(self, module: nn.Module, base: Any, adapters: Adapters) -> None:
-        """Look up the adapters' layers in the module. `base` is a list of the base weights, or their container."""
+        """Collect the PEFT LoRA layers on a block's experts, by their paths, to run with the base weights.
+
+        `base` is a list of those weights, or the module that holds them quantised or sharded.
+        """
         self.base = base
         self.layers = [(operand, [resolve(module, path) for path in paths]) for operand, paths in adapters]
         self.factors: list[tuple[int, list[Tensor]]] = []  # set by `run`: (operand, each expert's lora_A or lora_B)
@@ -128,7 +131,7 @@ def _cached_layout(spec: str, base_spec: str, operand: int) -> tuple[bool, int, 
 
 
 def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Tensor:
-    """Return a lora_B of `outputs` rows, with the given one's rows moved as `moves` says, and zeros elsewhere."""
+    """Return a stacked lora_B with `outputs` rows: zeros, with each (source, target) slice in `moves` copied in."""
     moved = wide.new_zeros((wide.shape[0], outputs, wide.shape[2]))
     for source, target in moves:
         moved[:, slice(*target)] = wide[:, slice(*source)]

@@ -16,7 +16,10 @@ from .snapshots import snapshot, snapshot_of_tokens
 
 
 def recomputing_spec(spec: str) -> str:
-    """Return the spec's JSON with `recomputes` set if grad mode is on, and unchanged for inference."""
+    """Return a block's JSON spec, flagged so that the backward recomputes the activations instead of saving them.
+
+    With grad mode off, return it unchanged.
+    """
     return _constant_with_flag(spec) if torch.is_grad_enabled() else spec
 
 

@@ -101,7 +101,10 @@ _apply_directly = bare_apply(_Differentiable)
 
 @functools.cache
 def _recording(program: str) -> tuple[str, frozenset[int]]:
-    """Return the key of the router's variant that saves values for its backward, and its differentiable inputs."""
+    """Return the registry key of a fused router's training variant, and the indices of its differentiable inputs.
+
+    That variant also returns the values that its backward needs.
+    """
     router = ROUTERS[program]
     return router_gradient.recording(router).key, router_gradient.gradient_sources(router)
 
@@ -115,7 +118,7 @@ def _flows(program: str) -> list[bool]:
 
 @functools.cache
 def _backward(program: str, given: tuple[bool, ...]) -> tuple[str, tuple[int, ...]]:
-    """Return the key of the program for a router's backward, and the inputs whose gradients it computes.
+    """Return the registry key of a fused router's backward, and the indices of the inputs that it gives gradients.
 
     `given` flags the router's outputs that have a gradient.
     """

@@ -29,7 +29,10 @@ def _launch(schedule: Callable[..., Program], options: tuple[Hashable, ...], *te
 
 
 def _by_token(schedule: Callable[..., Program], x: Tensor, row_map: Tensor, flags: Any, *tensors: Tensor | None) -> Any:
-    """Launch a per-token kernel that is specialised for the row map's top-k and the width of `x`."""
+    """Launch a permute, unpermute or row-dot kernel, specialised for top-k and the width of `x`, and return its result.
+
+    `schedule` builds the kernel's program. The tensors are made contiguous, and any None among them is left out.
+    """
     given = (tensor.contiguous() for tensor in tensors if tensor is not None)
     return _launch(schedule, (row_map.shape[1], x.shape[1], *flags), *given)
 
@@ -45,7 +48,10 @@ def _runs_kernels(*tensors: Tensor) -> bool:
 
 
 def _slots(row_map: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the token, the top-k slot and the row of each (token, expert) pair that has a row."""
+    """Return the token, top-k slot and value of each entry of `row_map` that lies in `[0, rows)`, as three vectors.
+
+    `row_map` is `[tokens, top_k]`, and gives each (token, expert) pair's row once the pairs are sorted by expert.
+    """
     token, slot = torch.where((row_map >= 0) & (row_map < rows))
     return token, slot, row_map[token, slot].long()
 
@@ -55,7 +61,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def padded_rows(pairs: int, experts: int, multiple: int) -> int:
-    """Return how many rows are enough for any routing, if each expert's rows are padded to a multiple."""
+    """Return the most rows that `pairs` (token, expert) pairs can need, with each expert's padded to a multiple."""
     return (pairs + experts * (multiple - 1)) // multiple * multiple
 
 
@@ -89,9 +95,10 @@ def _sort_shapes(ids: Tensor, experts: int, multiple: int) -> tuple[Tensor, ...]
 
 @torch.library.custom_op("moe_compiler::spread", mutates_args=())
 def spread(x: Tensor, row_map: Tensor, weights: Tensor | None, rows: int, order: Tensor | None) -> Tensor:
-    """Copy each token to its rows, times its routing weights if those are given. Unused rows are zero.
+    """Return `[rows, hidden]` with token `t` copied to each row `row_map[t, k]`, times `weights[t, k]` if given.
 
-    With `order`, as `sort` returns it, the kernel clears just the unused rows, instead of the whole result first.
+    Unused rows are zero. With `order`, each row's pair or -1, the kernel clears just those, instead of the whole result
+    first.
     """
     bits = x.view(torch.uint8) if x.dtype.itemsize == 1 else x
     uses_kernels = rows > 0 and _runs_kernels(bits, row_map)
@@ -107,7 +114,7 @@ def spread(x: Tensor, row_map: Tensor, weights: Tensor | None, rows: int, order:
 
 @torch.library.custom_op("moe_compiler::combine", mutates_args=())
 def combine(y: Tensor, row_map: Tensor, weights: Tensor | None) -> Tensor:
-    """Sum each token's rows of `y`, times its routing weights if those are given."""
+    """Return, for each token `t`, the sum over slots `k` of `y[row_map[t, k]]`, times `weights[t, k]` if given."""
     if _runs_kernels(y, row_map):
         out = y.new_empty((len(row_map), y.shape[1]))
         _by_token(programs.combine_program, y, row_map, (weights is not None,), y, row_map, out, weights)
@@ -123,7 +130,7 @@ def combine(y: Tensor, row_map: Tensor, weights: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("moe_compiler::row_dots", mutates_args=())
 def row_dots(x: Tensor, y: Tensor, row_map: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the dot product of each token in `x` with each of its rows in `y`, as `[tokens, top_k]`."""
+    """Return the `[tokens, top_k]` dot products of `x[t]` with `y[row_map[t, k]]`, or zero if there is no such row."""
     if _runs_kernels(x, y, row_map):
         like, known = x.new_empty(row_map.shape, dtype=dtype), torch.where(row_map < len(y), row_map, -1)
         return _by_token(programs.row_dots_program, x, row_map, (), x, y, known, like)

@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def matmuls(spec: str) -> tuple[Matmul, Matmul]:
-    """Return the up and the down matmul of a spec, given as JSON."""
+    """Return descriptions of an expert's two matmuls, gate with up and then down, from a block's JSON spec."""
     return up_matmul(BlockSpec.parse(spec)), down_matmul(BlockSpec.parse(spec))
 
 
@@ -81,9 +81,9 @@ def backward_reads_ids(spec: BlockSpec, weights: Tensor) -> bool:
 
 
 def stage_runner(spec: str, weights: Tensor) -> Launcher | Portable:
-    """Return the runner for a spec's training stages on the routing weights' device.
+    """Return the object that runs a block's training matmuls on the routing weights' device, by kernels or torch ops.
 
-    A call with no tokens gets PyTorch's own ops. Raises if the call is too large for one sort.
+    A call with no tokens gets PyTorch's own ops. Raises if there are too many (token, expert) pairs to sort at once.
     """
     check_unchunked(weights.numel())
     return runner(spec, weights.device) if weights.numel() else Portable(BlockSpec.parse(spec))
@@ -103,7 +103,10 @@ def _up(
 def _up_again(
     d_out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Run `up` in a backward. The unread `d_out` keeps a compiler from merging it with the forward's."""
+    """Recompute the experts' first layer in a backward, and return its pre-activations, activations and sort tables.
+
+    `d_out` is not read. It keeps a compiler from merging this call with the forward's.
+    """
     return _up(x, ids, weights, tensors, spec)
 
 
@@ -167,7 +170,10 @@ def _up_backward(
 
 @functools.lru_cache(maxsize=1024)
 def _needs(bits: int, spec: str, stage: int) -> Needs:
-    """Unpack an op's `needs`. From the lowest bit: the rows, the routing weights, and each operand of the matmul."""
+    """Decode a bit mask into the gradients that the backward of the up or the down matmul must compute.
+
+    From the lowest bit: the matmul's input, the routing weights, and each of its weight tensors.
+    """
     matmul = matmuls(spec)[stage]
     return Needs(
         bool(bits & 1), bool(bits & 2), tuple(n for bit, n in enumerate(matmul.operands, 2) if bits >> bit & 1)
@@ -196,9 +202,10 @@ def _gradients(spec: str, stage: int, wanted: Wanted, op: Callable[..., list[Ten
 
 @functools.lru_cache(maxsize=1024)
 def _places(spec: str, stage: int, wanted: Wanted) -> tuple[int, list[int | slice]]:
-    """Return the bit mask `needs` for a backward op, and the input to which each of the op's results belongs.
+    """Return a bit mask of the gradients wanted from an expert matmul's backward, and the input index for each.
 
-    Inputs are numbered as rows, routing weights, tensors. A stacked gradient for a tensor per expert gets a slice.
+    Inputs are numbered as activations, routing weights, weight tensors. Where each expert has its own tensor, their
+    stacked gradient gets a slice of indices.
     """
     block, flags = BlockSpec.parse(spec), (wanted.rows, wanted.routing, *wanted.tensors)
     places: list[int | slice] = [0, 1]

@@ -60,14 +60,15 @@ class TrainingCall:
         return self.record(ids, weights)
 
     def launch(self, ids: Tensor, weights: Tensor) -> None:
-        """Launch the forward kernels. Call this with grad mode off, and then `record`.
+        """Launch the experts' forward kernels for training, and keep their results on this object.
 
-        The kernels go first, so that they run while the host prepares the backward.
+        Call this with grad mode off, and then `record` to attach them to autograd's graph. The kernels go first, so
+        that they run while the host prepares the backward.
         """
         self._results = stages.stage_runner(self._spec, weights).forward(self._x, ids, weights, self._tensors)
 
     def record(self, ids: Tensor, weights: Tensor) -> Tensor:
-        """Attach the result that `launch` computed to autograd's graph, and return it."""
+        """Attach the experts' output, which `launch` has already computed, to autograd's graph, and return it."""
         if self._recomputes(weights):
             return _apply_recomputed(self, *self._inputs_to_recompute_from(ids, weights), *self._tensors)
         x = self._take_snapshots(ids, weights)
@@ -172,7 +173,7 @@ _apply_whole, _apply_recomputed = bare_apply(_Whole), bare_apply(_Recomputed)
 
 
 def _saved_weights(ctx: Any, saved: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the tensors that the kernels read, from those that `_weights_to_save` gave."""
+    """Return the expert weights for the backward kernels, remaking any contiguous copies from the saved originals."""
     if not ctx.copied_spec:
         return saved
     with torch.enable_grad():  # a second or batched derivative differentiates with respect to the copies

@@ -144,7 +144,7 @@ def _axes(mesh: Any) -> tuple[int | None, int | None]:
 
 
 def _shardable(finding: Finding) -> Finding:
-    """Return the finding for a block, turned into a decline if the block's weights cannot be sharded.
+    """Return a block's analysis result, turned into a decline if the block's expert weights cannot be sharded.
 
     The weights are cut once on the meta device, so that every rank declines the same blocks.
     """
@@ -175,7 +175,10 @@ def _source(block: Finding) -> tuple[Store, dict[str, Tensor]]:
 def _layout(
     block: Finding, placement: Any, sizes: list[int], ranks: list[int]
 ) -> tuple[placements.Placement, shards.Share]:
-    """Return a block's checked placement and this rank's share. Raises `ValueError` if the mesh cannot split it."""
+    """Return a block's validated list of experts for each rank, and this rank's experts and range of the inner width.
+
+    Raises `ValueError` if the mesh cannot split the block.
+    """
     assert isinstance(block.outcome, Plan) and isinstance(block.outcome.spec, BlockSpec)
     spec, form, label = block.outcome.spec, getattr(store_of(block.module), "form", None), block.path or "the model"
     given = placement.get(block.path) if isinstance(placement, Mapping) else placement

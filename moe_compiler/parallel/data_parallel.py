@@ -64,13 +64,16 @@ _live_shards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def owners_of(parameters: Iterable[Tensor]) -> dict[int, Shards]:
-    """Return the owner of each parameter that is a shard, by the parameter's `id` and in the given order."""
+    """Map the `id` of each parameter that is a shard of experts to the module that holds it, in the given order."""
     owners = {id(tensor): shards for shards in _live_shards for tensor in shards.tensors.values()}
     return {id(each): owners[id(each)] for each in parameters if id(each) in owners}
 
 
 def watch_gradients(shards: Shards) -> list[RemovableHandle]:
-    """Register the hooks that average and mark the shards' gradients, and return their handles."""
+    """Hook a rank's sharded expert parameters to average their gradients for data parallelism, and return the handles.
+
+    The hooks also give each gradient a tensor subclass, so that gradient clipping counts all ranks' shards.
+    """
     _watch_for_wrappers()
     _live_shards.add(shards)
     handles, average = [], unserializable_hook(functools.partial(_average, weakref.ref(shards)))
@@ -98,7 +101,10 @@ def _average(reference: weakref.ref[Any], gradient: Tensor | None) -> Tensor | N
 
 @functools.cache
 def _watch_for_wrappers() -> None:
-    """Register the hook that sees a wrapper take its module, which DDP does before it broadcasts any parameter."""
+    """Register a global hook that keeps new DDP wrappers from broadcasting sharded experts, and refuses FSDP1.
+
+    It runs when a wrapper takes its module, which DDP does before it broadcasts any parameter.
+    """
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is None:
@@ -143,9 +149,10 @@ class _Member(NamedTuple):
 
 
 def _averaging(shards: Shards, groups: Sequence[ProcessGroup], wrapper: str) -> Averaging:
-    """Return how to average a shard's gradient, given how the meshes lie in the data-parallel ranks.
+    """Return the divisor for sharded experts' gradients, and the group of ranks that hold the same shard, or None.
 
-    `groups` span those ranks. This is a collective: if the set-up cannot train correctly, every rank raises.
+    `groups` span the data-parallel ranks. This is a collective: if the set-up cannot train correctly, every rank
+    raises.
     """
     team, rank = shards.team, dist.get_rank()
     senders = [rank] if team.with_own_tokens is None else dist.get_process_group_ranks(team.with_own_tokens)
@@ -174,7 +181,10 @@ def _averaging(shards: Shards, groups: Sequence[ProcessGroup], wrapper: str) -> 
 
 
 def _check_copies_are_equal(shards: Shards, copies: ProcessGroup | None) -> None:
-    """Raise on every rank if the meshes began with different experts. `fully_shard` broadcasts no parameter."""
+    """Raise on every rank if data-parallel copies of an expert shard differ in their weights' norms.
+
+    The check is needed because `fully_shard` broadcasts no parameter.
+    """
     if copies is None:
         return
     norms = torch.stack([each.detach().float().norm() for each in shards.tensors.values()])
@@ -190,7 +200,10 @@ def _check_copies_are_equal(shards: Shards, copies: ProcessGroup | None) -> None
 
 @torch.no_grad()
 def check_first_step(shards: Any, x: Tensor) -> None:
-    """Raise on every rank if a block's first training call shows a set-up that would train wrongly."""
+    """Raise if DDP wrapped the model before sharding, or if ranks that must have the same tokens do not.
+
+    This is a collective, for a sharded block's first training call.
+    """
     ddp, team = privates.running_ddp(), shards.team
     if shards.averaging is None and ddp is not None and any(each is shards for each in ddp.modules()):
         raise RuntimeError("the model was wrapped in DistributedDataParallel before `parallelize`: wrap it afterwards")

@@ -65,7 +65,7 @@ privates.allow_foreach(ShardGradient)
 
 
 def mark_gradient(team: Team, shard: Tensor) -> None:
-    """Make a shard's accumulated gradient a `ShardGradient`, over the same memory."""
+    """Recast a sharded expert parameter's `.grad`, with no copy, to a subclass whose total norm covers all ranks."""
     if shard.grad is not None and not isinstance(shard.grad, ShardGradient):
         shard.grad = _marked(shard.grad, ShardGradient, team=team)
 
@@ -77,7 +77,11 @@ def _marked(tensor: Tensor, kind: type[_Marked], **attributes: Any) -> Tensor:
 
 
 def _call(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run one of torch's functions on arguments of which some are marked."""
+    """Run a torch function on sharded experts' gradients or their norms, and return its result.
+
+    Norms, stacks of norms, foreach ops and AMP's unscaling are adapted, so that clipping and overflow checks cover all
+    ranks' shards.
+    """
     first, rest = (args[0], args[1:]) if args else (None, ())
     if isinstance(first, ShardGradient) and func in _NORMS:
         return _local_norm(func, first, rest, kwargs)
@@ -144,7 +148,10 @@ def _each_norm(gradients: Sequence[Tensor], args: Sequence[Any], kwargs: dict[st
 
 
 def _stacked_norms(norms: Sequence[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """Stack scalar norms into a `StackedNorms`, which remembers the ones that count only this rank's shard."""
+    """Stack gradients' scalar norms into a tensor that remembers which of them cover only this rank's experts.
+
+    The norm of that tensor can then add in the other ranks' shards.
+    """
     mesh, local = None, dict[Team, list[Tensor]]()
     if distributed := [each for each in norms if isinstance(each, DTensor)]:
         stacked: Any = torch.stack([*distributed])  # so that one collective completes them all

@@ -28,7 +28,7 @@ _steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 @functools.cache
 def watch_optimizers() -> None:
-    """Register the hook that runs before each step of any optimiser. It leaves those without shards alone."""
+    """Register a global pre-step hook that checks and adapts optimisers with sharded experts, and ignores others."""
     register_optimizer_step_pre_hook(_before_step)
 
 
@@ -75,9 +75,10 @@ def _check_gradients_agree(parameters: list[Tensor], group: ProcessGroup) -> Non
 
 
 def _with_dtensors_apart(optimizer: Optimizer) -> Optimizer:
-    """Return a stand-in for one step, which shares the optimiser's state but has DTensors in groups of their own.
+    """Return a shallow copy of an optimiser for one step, with DTensors and plain tensors in separate groups.
 
-    Under `fully_shard`, the shards are plain tensors among DTensors, and foreach and fused steps refuse a mixture.
+    It shares the original's state. Under `fully_shard`, sharded experts are plain tensors among DTensors, and foreach
+    and fused steps refuse a mixture.
     """
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer))

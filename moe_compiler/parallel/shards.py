@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     axes: tuple[int | None, ...]  # for each unsharded axis, the slice's own axis, or None if it has length 1 there
 
     def box(self, local: Tensor) -> Tensor:
-        """Return a view of this slice of the local tensor, with its axes arranged as the unsharded tensor's are."""
+        """Return a view of this slice of a rank's parameter, with its axes arranged as in the unsharded weight."""
         run = local[self.place]
         shape, strides = (
             [1 if axis is None else each[axis] for axis in self.axes] for each in (run.shape, run.stride())
@@ -110,15 +110,18 @@ def cut(
 
 
 def _runs(inner: range, width: int, copies: int, unit: int = 1) -> list[range]:
-    """Return the ranges that `inner` covers on an axis that holds `copies` of the inner width, one after another.
+    """Return the index ranges of a rank's part of the experts' inner width, `inner`, along one axis of a weight.
 
-    Each entry of the axis stands for `unit` features.
+    The axis holds that width `copies` times in a row, as for gate and up. Each entry stands for `unit` features.
     """
     return [range((n * width + inner.start) // unit, -(-(n * width + inner.stop) // unit)) for n in range(copies)]
 
 
 def _float_tensors(spec: BlockSpec, has_last_bias: bool) -> list[tuple[str, Panel, bool, bool]]:
-    """List the local tensors of unquantised experts, each as (name, segment, is of the first matmul, is a matrix)."""
+    """List the weight and bias tensors that a rank holds for its share of unquantised experts.
+
+    Each is (name, its part of the matmul's weights, whether it is of the first layer, whether it is a matrix).
+    """
     up, down = up_matmul(spec), down_matmul(spec)
     tensors = [(each.name, each, matmul is up, True) for matmul in (up, down) for each in segments(matmul)]
     matmuls = (up, down) if has_last_bias else (up,)

@@ -46,10 +46,10 @@ class ShardedWeights(Store):
         records: bool,
         trained: Container[str],
     ) -> None:
-        """Copy this rank's `share` out of the unsharded tensors.
+        """Create this rank's expert parameters, by copying its experts and its part of their width from a block's.
 
-        `wholes` are those tensors, by their keys in the block's state dict, and `trained` has the keys of the ones that
-        train. If `records` is set, each expert's tokens are counted in `load`.
+        `wholes` are the unsharded tensors, by their keys in the block's state dict, and `trained` has the keys of the
+        ones that train. If `records` is set, each expert's tokens are counted in `load`.
         """
         super().__init__(source.spec, source.names, source.dtype)
         self.team, self.placement, self.records = team, placement, records
@@ -112,7 +112,10 @@ class ShardedWeights(Store):
         return (modes.replicated if team.mode == "replicated" else modes.all_to_all)(x, routes, local, team.experts)
 
     def _check_training(self, x: Tensor, has_replicas: bool) -> None:
-        """Raise if training through this call would not give what one process gives."""
+        """Raise if sharded experts would train wrongly, as when replicas train or a parameter is partly frozen.
+
+        The first training call also checks the order of DDP wrapping, and that ranks agree on tokens where they must.
+        """
         trains = any(tensor.requires_grad for tensor in self.tensors.values())
         if trains and has_replicas:
             raise RuntimeError("replicas of an expert would drift apart in training: freeze them, or use no_grad()")
@@ -186,7 +189,7 @@ class ShardedWeights(Store):
 
     @torch.no_grad()
     def fill(self, given: dict[str, Tensor]) -> None:
-        """Copy values into this rank's parameters, from unsharded tensors or from its own `Pieces`, by state-dict key.
+        """Copy this rank's slices into its expert parameters, from whole tensors or saved slices, by state-dict key.
 
         Raises `ValueError` if a tensor has another shape or other slices, or holds scales that would be rounded.
         """
@@ -214,7 +217,7 @@ class ShardedWeights(Store):
         return self
 
     def _watch_gradients(self) -> None:
-        """Register the hooks that average and mark the parameters' gradients, in place of any earlier ones."""
+        """Replace the hooks that average this rank's expert gradients and let clipping count all ranks' shards."""
         for handle in self._gradient_hooks:
             handle.remove()
         self._gradient_hooks = data_parallel.watch_gradients(self)
@@ -228,9 +231,10 @@ class ShardedWeights(Store):
 
 
 def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
-    """Replace a sharded block's parameters in its state dict by `Pieces`, under the keys from before sharding.
+    """Rewrite a sharded block's state dict in place, so that it has the keys and shapes from before sharding.
 
-    This is the block's state-dict post-hook.
+    Each entry is a tensor subclass, `Pieces`, that holds values only for this rank's slices. This is the block's
+    state-dict post-hook.
     """
     store: Any = store_of(block)
     for name in store.tensors:
@@ -243,9 +247,10 @@ def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 
 def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-    """Fill a sharded block's parameters from the state dict's entries under the keys from before sharding.
+    """Copy this rank's slices of the experts into a sharded block, from a state dict with the unsharded keys.
 
-    This is the block's pre-hook for `load_state_dict`. An entry may be an unsharded tensor, or this rank's `Pieces`.
+    This is the block's pre-hook for `load_state_dict`. An entry may be a whole tensor, or the slices that this rank
+    saved (`Pieces`).
     """
     store: Any = store_of(block)
     *_, missing, _, errors = rest
@@ -267,7 +272,11 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 @as_cached_text
 def _spec_text(operands: dict[str, Operand], spec: str, options: Any, share: Any, mode: str) -> BlockSpec:
-    """Return the spec of this rank's experts, with how sparsely tokens use them. The decorator caches its JSON."""
+    """Return the spec from which kernels are generated for this rank's shard of a block's experts.
+
+    Its `sparsity` estimates how many top-k slots arrive for each one that names a local expert. The decorator caches
+    the spec's JSON.
+    """
     own = shards.Share(share[0], range(share[1], share[2]), share[3])
     block = BlockSpec.parse(spec)
     part = len(own.experts) / block.experts

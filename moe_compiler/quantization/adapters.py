@@ -51,10 +51,10 @@ def _is_tuner(module: nn.Module) -> bool:
 
 
 def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Run a PEFT tuner's own `inject_adapter` with stand-ins for the quantised weights, and prepare the new adapters.
+    """Let a PEFT tuner add its adapters to a model whose quantised experts no longer have their original weights.
 
-    Pickles name this function, `stand_in`, `refuse_to_run` and `refuse_to_merge`, so all four keep their names and
-    arguments.
+    Placeholders take those weights' places meanwhile, and the new layers are patched not to read them. Pickles name
+    this function, `stand_in`, `refuse_to_run` and `refuse_to_merge`, so all four keep their names and arguments.
     """
     with _with_stand_ins(model):
         type(tuner).inject_adapter(tuner, model, *args, **kwargs)
@@ -107,7 +107,7 @@ def _stored_weights(model: nn.Module) -> Iterator[tuple[Store, torch.Size, dict[
 
 @contextmanager
 def _with_stand_ins(model: nn.Module) -> Iterator[None]:
-    """Put a `StandIn` in the place of each weight that quantising has removed, for the length of a `with` block."""
+    """Put a placeholder parameter of the same shape where quantising has removed each weight, during a `with` block."""
     slots = list(_stored_weights(model))
     try:
         for store, shape, registry, key in slots:

@@ -71,7 +71,10 @@ def joined(spec: BlockSpec, matmul: Matmul, given: Mapping[int, Sequence[Tensor 
 
 
 def _has_blocks_of_its_own(operand: Operand, view: View, experts: int, rows: int, depth: int) -> bool:
-    """Tell whether an operand holds only the view's matrices, row-major, and each starts a new block of scales."""
+    """Tell whether a weight tensor holds just one projection's matrices, with no 128 x 128 scale block across two.
+
+    The matrices must be row-major, and in the order of the experts.
+    """
     count = 1 if operand.per_expert else experts
     is_in_order = view == View(view.operand, 0, rows * depth if count > 1 else view.expert_stride, depth, 1)
     if not is_in_order or operand.strides[-2:] != (depth, 1) or operand.shape[-1] != depth:

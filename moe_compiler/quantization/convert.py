@@ -26,14 +26,14 @@ from .store import QuantizedWeights
 
 
 def matmuls_of(spec: BlockSpec) -> list[tuple[str, Matmul]]:
-    """Return a block's two matmuls, each after the suffix of its tensors' names: "13" as in `w13`, and "2"."""
+    """Return descriptions of an expert's two matmuls, as `[("13", gate and up), ("2", down)]`, for `w13` and `w2`."""
     return [("13", up_matmul(spec)), ("2", down_matmul(spec))]
 
 
 def attach_quantized(
     block: nn.Module, spec: BlockSpec, names: Sequence[str], form: Format, tensors: dict[str, Tensor]
 ) -> None:
-    """Give a block a `QuantizedWeights` that holds `tensors`, and remove the original weights listed in `names`."""
+    """Add a child module with the quantised `tensors` to a block, and remove the original weights listed in `names`."""
     store = QuantizedWeights(spec.text, names, spec.operands[0].dtype, form, tensors)
     attach(block, store, lambda: block.register_load_state_dict_pre_hook(load_original_keys))
 

@@ -33,7 +33,7 @@ class Decline(Exception):
 
     @property
     def described(self) -> str:
-        """The reason, followed by the user's line if that is known."""
+        """Return the reason why a block was not fused, followed by the user's source line if that is known."""
         return self.reason + (f" ({self.source})" if self.source else "")
 
 
@@ -86,9 +86,10 @@ class NoExperts(Unexamined):
 
 @contextmanager
 def declining(kind: type[Decline]) -> Iterator[None]:
-    """Turn any error within this context, even a fault of the compiler's own, into a `Decline` of class `kind`.
+    """Re-raise any error within this context, even the compiler's own, as `kind`, a refusal to fuse (`Decline`).
 
-    `OverBudget` passes through unchanged. So does any other decline that agrees with `kind` on being `Unexamined`.
+    `OverBudget` passes through unchanged. So does any other `Decline` if both or neither of it and `kind` are
+    `Unexamined`, which means that no expert loop was found.
     """
     try:
         yield

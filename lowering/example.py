@@ -110,9 +110,10 @@ class Example:
 
     @staticmethod
     def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
-        """Build the example for a call of a module's forward, under the modes that are now active.
+        """Return a record of one call of a forward, for tracing it again at any number of tokens.
 
-        The tokens are taken to be the first floating-point tensor with at least two dimensions.
+        It holds the arguments, without floating-point values, and torch's current modes. The tokens are taken to be the
+        first floating-point tensor with at least two dimensions.
         """
         floats = (
             n for n, v in enumerate(values) if isinstance(v, torch.Tensor) and v.is_floating_point() and v.dim() > 1
@@ -125,7 +126,7 @@ class Example:
         )
 
     def now(self, device: torch.device, grad: bool) -> Example:
-        """Return a copy of the example for this device and grad mode, with the current autocast and inference modes.
+        """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.
 
         Models on the meta device are analysed as if on the CPU.
         """
@@ -150,7 +151,7 @@ class Example:
 
     @property
     def visible_axes(self) -> list[Axes]:
-        """The distinct groups of token axes whose product appears in some size of an argument."""
+        """List each group of token axes, such as (batch,) or (batch, length), that an argument's size scales with."""
         return list(dict.fromkeys(axes for growth in self.growth for axes in growth if axes))
 
     @property
@@ -161,7 +162,7 @@ class Example:
 
     @property
     def sees_sequences(self) -> bool:
-        """Whether any argument has a size that shows the batch size apart from the sequence length."""
+        """Tell whether any argument has a dimension that scales with only one of batch size and sequence length."""
         return any(len(axes) < len(self.counts) for axes in self.visible_axes)
 
     def is_traced(self, index: int) -> bool:
@@ -171,7 +172,7 @@ class Example:
         return isinstance(value, torch.Tensor) or is_number
 
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Split the example's values into positional and keyword arguments."""
+        """Return the `(args, kwargs)` with which to make this recorded call."""
         split = len(self.values) - len(self.keywords)
         return self.values[:split], dict(zip(self.keywords, self.values[split:], strict=True))
 
@@ -179,7 +180,10 @@ class Example:
         return replace(self, values=tuple(function(v) if isinstance(v, torch.Tensor) else v for v in self.values))
 
     def factors(self, index: int) -> list[tuple[int, Axes]]:
-        """Factor each size of the argument at `index` into a constant and the token axes whose sizes multiply it."""
+        """Return (constant, token axes) for each size of the argument at `index`: the size is the product of them all.
+
+        For example, `batch * length * 2` gives `(2, (0, 1))`, and a fixed size of 64 gives `(64, ())`.
+        """
         sizes = sizes_of(self.values[index])
         growth = self.growth[index] or [()] * len(sizes)
         return [(size // _product(self.counts, axes), axes) for size, axes in zip(sizes, growth, strict=True)]
@@ -189,7 +193,10 @@ class Example:
         return self.with_counts(self.shape_of(batch, length))
 
     def shape_of(self, batch: int, length: int) -> tuple[int, ...]:
-        """Return the sizes of the token axes for `batch` sequences of `length` tokens."""
+        """Return the input's shape, without its hidden dimension, for `batch` sequences of `length` tokens.
+
+        That is `(batch * length,)` if this call's tokens are flattened, and otherwise `(batch, 1, ..., length)`.
+        """
         rank = len(self.counts)
         return (batch * length,) if rank == 1 else (batch, *[1] * (rank - 2), length)
 
@@ -219,7 +226,7 @@ class Example:
         return replace(self, values=tuple(make(*each) for each in enumerate(self.values)), counts=counts)
 
     def refitted(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Example | None:
-        """Return an example for another call's arguments, assuming that their sizes scale as this example's do.
+        """Return a copy of this example call with another call's arguments, assuming that their sizes scale alike.
 
         Return None if the keywords, or the number, kinds or ranks of the arguments, rule that out.
         """
@@ -255,7 +262,10 @@ def _product(counts: Sequence[int], axes: Axes) -> int:
 
 
 def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:
-    """Guess which token axes each size of a tensor scales with, by matching its leading sizes against `counts`."""
+    """Guess, for each dimension of a tensor, which token axes (such as batch and length) its size scales with.
+
+    Its leading sizes are matched against `counts`, the sizes of those axes. Return an empty tuple if none match.
+    """
     if not isinstance(value, torch.Tensor) or not counts or not value.dim():
         return ()
     if value.shape[: len(counts)] == counts:

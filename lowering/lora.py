@@ -39,9 +39,10 @@ def dropout_of(layer: Any, name: str) -> float:
 
 
 def state_of(layer: Any) -> tuple[Any, ...] | str:
-    """Return the name, rank, scaling and dropout of each active adapter in a LoRA layer, which a plan relies on.
+    """Return the name, rank, scaling and dropout of each active adapter in a LoRA layer.
 
-    If the layer cannot be fused, return the reason as a string. The guard calls this for each layer on every call.
+    If the layer cannot be fused, return the reason as a string. A fused block rechecks this for each layer on every
+    call.
     """
     own, states = layer.__dict__, []
     if "parameter_name" in own and not hasattr(layer, "get_delta_factors"):
@@ -71,10 +72,10 @@ def state_of(layer: Any) -> tuple[Any, ...] | str:
 
 
 def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: Sequence[Path]) -> Adapters:
-    """Pair each LoRA layer that the fused block would no longer call with the operand of the spec that it adapts.
+    """Return (index of a fused block's weight operand, paths of the LoRA layers that adapt it) for each adapter.
 
-    Decline if a layer cannot be fused, if it adapts anything but a whole expert matrix, or if the experts' adapters
-    differ.
+    `layers` are the LoRA layers that the fused block would no longer call. Raises `Decline` if one cannot be fused, if
+    it adapts anything but a whole expert matrix, or if the experts' adapters differ.
     """
     by_weight: dict[Path, list[Path]] = {}
     for path in sorted(set(layers), key=repr):

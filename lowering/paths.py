@@ -44,12 +44,15 @@ Path = tuple[str | Item | Origin, ...]  # a string is an attribute
 
 
 def is_in_block(path: Path) -> bool:
-    """Tell whether a path starts at the block's module, rather than at an `Origin`."""
+    """Tell whether a chain of lookups starts at the MoE block's module, and not at a class, global or argument."""
     return not path or not isinstance(path[0], Origin)
 
 
 def resolve(root: object, path: Path) -> Any:
-    """Follow a path from `root`, and return the value at its end."""
+    """Apply the attribute and item lookups in `path` to `root`, and return the value at the end.
+
+    An `Origin` step starts again from the object that it holds.
+    """
     value: Any = root
     for step in path:
         if isinstance(step, str):
@@ -77,7 +80,7 @@ def listed_modules(module: nn.Module) -> Iterator[tuple[str, Hashable, nn.Module
 
 
 def dotted(path: Path) -> str:
-    """Format a path as the dotted name that a user knows, such as `gate.weight`."""
+    """Format a chain of attribute and item lookups as the dotted name that a user knows, such as `gate.weight`."""
     names = (
         step if isinstance(step, str) else str(step.key) if isinstance(step, Item) else step.name
         for step in path

@@ -48,7 +48,7 @@ Expression = int | float | TokenCount | Apply
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Expression:
-    """Build the call of a function, or compute its value if all operands are constants."""
+    """Return a symbolic size expression that applies `function` to `operands`, or its value if all are constants."""
     if all(map(is_constant, operands)):
         return function(*operands)
     return Apply(function, operands)
@@ -59,7 +59,10 @@ def is_constant(expression: Any) -> bool:
 
 
 def evaluate(expression: Expression, counts: Counts) -> Any:
-    """Compute the expression for a call with these sizes. Where it divides by zero, the result is NaN."""
+    """Return the value of a symbolic size expression when the token axes have the sizes `counts`.
+
+    Where the arithmetic fails, as on a division by zero, the result is NaN.
+    """
     if isinstance(expression, TokenCount):
         return math.prod(counts[axis] for axis in expression.axes)
     if not isinstance(expression, Apply):
@@ -71,7 +74,7 @@ def evaluate(expression: Expression, counts: Counts) -> Any:
 
 
 def parts(expression: Expression) -> Iterator[Expression]:
-    """Yield the expression and each expression within it."""
+    """Yield a symbolic size expression and then, recursively, each of its operands."""
     yield expression
     if isinstance(expression, Apply):
         for operand in expression.operands:
@@ -79,7 +82,7 @@ def parts(expression: Expression) -> Iterator[Expression]:
 
 
 def to_source(expression: Expression, size_name: Callable[[Axes], str], constant_name: Callable[[Any], str]) -> str:
-    """Print an expression as Python source.
+    """Return Python source text for a symbolic expression in the sizes of the token axes.
 
     `size_name` gives the text for a product of token axes, and `constant_name` the text for a constant or a function.
     """

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def interruptible(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Wrap a function that starts an analysis, so that an interrupt leaves no mode behind."""
+    """Wrap a function so that torch's thread-local modes, such as autocast, are restored if Ctrl-C interrupts it."""
 
     @functools.wraps(function)
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -42,7 +42,10 @@ def interruptible(function: Callable[Parameters, Result]) -> Callable[Parameters
 
 
 def _finish_abandoned_contexts(error: BaseException | None) -> None:
-    """Free the contexts whose exit was skipped. Otherwise they would restore stale modes when they are collected."""
+    """Clear an interrupt's traceback frames and collect garbage, to free context managers whose exit was skipped.
+
+    Otherwise they would restore stale torch modes when they are collected later.
+    """
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

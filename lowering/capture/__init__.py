@@ -45,15 +45,12 @@ def capture(
     idle: IdleCalls | None = None,
     names_writes: bool = False,
 ) -> Trace:
-    """Execute the example's call on fake tensors in a sandbox, and return its trace.
+    """Run a module's example call on fake tensors, changing no real object, and return its trace as an FX graph.
 
-    `overrides` overwrite the values of the nodes at given places, as a probe does with the expert ids. `observer` sees
-    the arguments of every module call. `spies` run in place of the functions that are their keys.
-
-    `idle` says which calls of experts without tokens may be skipped. Without it that is guessed, and the trace is fit
-    only for proposing regions. With `names_writes`, a tensor gets a new node after each assignment to its items.
-
-    Raises `CannotRun` if the module's code raises an error.
+    `overrides` overwrite given nodes' values, as to force the expert ids. `observer` sees each module call's arguments.
+    `spies` run in place of the functions that are their keys. `idle` says which calls of experts without tokens may be
+    skipped; without it that is guessed, and the trace is fit only for finding candidate loops. With `names_writes`, a
+    tensor gets a new node after each item assignment. Raises `CannotRun` if the module's code raises an error.
     """
     with isolated(example), ExitStack() as undo:
         recorder = Recorder(example, overrides or {}, spies or {})
@@ -87,9 +84,9 @@ def capture(
 def prepare_call(
     module: nn.Module, example: Example, sandbox: Sandbox, traced: Callable[[Any], Any]
 ) -> Callable[[], Any]:
-    """Return a function of no arguments that makes the example's call on the sandbox's stand-ins.
+    """Return a function of no arguments that runs the example call on tracing proxies of the module and arguments.
 
-    `traced` makes the stand-in for each argument that is a tensor or a size.
+    `traced` makes the proxy for each argument that is a tensor or a size.
     """
     root = sandbox.of(module)
 
@@ -106,9 +103,9 @@ def prepare_call(
 
 @contextmanager
 def isolated(example: Example) -> Iterator[None]:
-    """Enter the example's grad mode and autocast, and leave all of torch's other modes, within this context.
+    """Within this context, use the example call's grad mode and autocast, and suspend torch's other modes and Dynamo.
 
-    The modes are thread-local. A lock lets only one thread analyse at a time.
+    The modes are thread-local. A lock lets only one thread analyse a block at a time.
     """
     device = example.device
     with (

@@ -24,16 +24,26 @@ class Containers:
     """Tracks the lists, dicts and dataclasses that traced code stores or returns, to find any a plan cannot rebuild."""
 
     def __init__(self, existed_before: Callable[[Any], Any]) -> None:
-        """Start with nothing watched. `existed_before` tells whether a value stands for one of the user's objects."""
+        """Create an empty tracker of the lists, dicts and dataclasses that traced code stores or returns.
+
+        `existed_before` tells whether a value is the proxy of an object that the user had before tracing began.
+        """
         self._existed_before = existed_before
         self._watched: list[tuple[Any, list[Any], Effect]] = []
 
     def watch(self, value: Any, effect: Effect) -> None:
-        """Note each container within the value. `effect` is reported if a plan could not rebuild one."""
+        """Snapshot the items of each list, dict and dataclass nested in `value`, to detect later changes or sharing.
+
+        `effect` is the side effect to report if the fused forward could not recreate one of them.
+        """
         self._watched += [(container, _items(container), effect) for container in self._within(value)]
 
     def effects(self) -> Iterator[Effect]:
-        """Yield the effect of each watched container that a plan could not rebuild. Call this when the trace ends."""
+        """Yield a side effect for each stored or returned container that the fused forward could not recreate.
+
+        That is one that changed afterwards, was handed on twice, existed before tracing, or is of a list or dict
+        subclass. Call this when the trace ends.
+        """
         uses = Counter(id(container) for container, *_ in self._watched)
         for container, items, effect in self._watched:
             now = _items(container)
@@ -57,7 +67,7 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def _items(container: Any) -> list[Any]:
-    """List what a container holds, without running any of the user's code."""
+    """List the items of a tuple or list, or the keys and values of a dict or dataclass, running no user code."""
     if issubclass(cls := type(container), (tuple, list)):
         return list(tuple.__iter__(container) if issubclass(cls, tuple) else list.__iter__(container))
     items = object.__getattribute__(container, "__dict__") if _is_dataclass(container) else container

@@ -25,7 +25,7 @@ class Contraction:
 
 
 def run(fakes: FakeMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a torch function and return its result. For a matmul, log one `Contraction` in place of its ATen ops."""
+    """Call a torch function and return its result. If it is a matmul, log it as one einsum in place of its ATen ops."""
     parse = _PARSERS.get(name)
     try:
         parsed = parse(*args, **kwargs) if parse else None

@@ -95,7 +95,10 @@ class Argument:
 
     @property
     def values(self) -> torch.Tensor:
-        """The tensor with the values that the op saw. Raises `Decline` if they are unknown, or have changed since."""
+        """Return this operand's tensor, with the values that it had when its op was traced.
+
+        Raises `Decline` if they are unknown, or have been changed in place since.
+        """
         if self.version is None:
             raise Decline("it routes by the values of its activations")
         if self.version != self.tensor._version:
@@ -219,7 +222,7 @@ class FakeMode(TorchDispatchMode):
         return False  # nothing is compiled during a trace, and the wrapper would import Dynamo
 
     def operand(self, tensor: torch.Tensor) -> Argument:
-        """Wrap a tensor as the `Argument` of a logged op, noting whether its values are known."""
+        """Return the op log's record of an operand: its CPU or meta tensor, and its version if its values are known."""
         backing = tensor.backing if isinstance(tensor, Fake) else self.stand_in(tensor, keep_values=True)
         is_known = not backing.is_meta and storage_of(backing) not in self._overwritten
         return Argument(backing, backing._version if is_known else None)
@@ -302,9 +305,10 @@ class FakeMode(TorchDispatchMode):
             return to_meta(call.inputs[0].tensor)
 
     def _without_values(self, call: Op, inferred: Any) -> Any:
-        """Return the result of an op that is not computed, and mark the values that it writes as unknown.
+        """Return a placeholder result for an op that tracing does not compute, and mark what it writes as unknown.
 
-        A matmul that may be the router's gets random values.
+        The result is the tensors that it changes in place, or else the meta tensor `inferred`. A matmul that may be the
+        router's gets random values instead.
         """
         if written := [operand.tensor for operand in call.written]:
             self._overwritten.update((storage_of(tensor), tensor) for tensor in written)
@@ -315,7 +319,7 @@ class FakeMode(TorchDispatchMode):
     def _infer(self, call: Op) -> Any:
         """Return an op's result on the meta device.
 
-        Results are cached, because meta kernels are slow, and experts and probes repeat the same calls.
+        Results are cached, because meta kernels are slow, and the same calls recur across experts and traces.
         """
         if call.target.overloadpacket in _MASK_INDEXED:
             call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs)

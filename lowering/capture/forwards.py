@@ -95,8 +95,8 @@ def _past_adapter(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 def traced_forward(cls: type) -> Callable[..., Any]:
     """Return the function to trace as a class's forward.
 
-    That is the original forward, without transformers' switch between implementations. For a PEFT LoRA layer, it is a
-    function that only calls the base layer.
+    That is its forward from before `rewrite`, without transformers' switch between experts implementations. For a PEFT
+    LoRA layer, it is a function that only calls the base layer.
     """
     if is_adapter(cls):
         return _past_adapter

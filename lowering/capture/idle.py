@@ -30,7 +30,10 @@ class IdleCalls:
         self._results: dict[Hashable, tuple[torch.Size, torch.dtype, Call]] = {}
 
     def learn(self, call: Call) -> None:
-        """Remember the shape and dtype of a recorded call's result, if it took one empty tensor and returned one."""
+        """Cache the output shape and dtype of a traced module call that took one empty tensor and returned one.
+
+        Tracing can then skip later calls of that expert with no tokens. Any other call is ignored.
+        """
         given = call.marker.args if call.marker and not call.marker.kwargs and not call.function else ()
         if len(given) == 1 and isinstance(given[0], Node) and isinstance(call.result, Node):
             rows, result = tensor_of(given[0]), tensor_of(call.result)
@@ -38,10 +41,13 @@ class IdleCalls:
                 self._results[self._identity(call.path), rows.shape, rows.dtype] = result.shape, result.dtype, call
 
     def finished(self, call: Call) -> None:
-        """Handle a module call that has just returned. The recorder calls this hook, which does nothing by default."""
+        """Do nothing. Tracing calls this hook after each module call, so that a subclass can cache its result."""
 
     def result(self, path: Path, args: Any, kwargs: Any) -> tuple[torch.Tensor, Call] | None:
-        """Return an empty result and the recorded call that it stands for, if this call can be skipped."""
+        """Return (empty output, earlier call) for an expert called with no tokens, if a like call is cached, else None.
+
+        Tracing uses that output in place of running the module at `path`.
+        """
         if len(args) != 1 or kwargs or not isinstance(args[0], Fake):
             return None
         with outside():

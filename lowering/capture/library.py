@@ -74,7 +74,7 @@ def is_user_file(file: str) -> bool:
 
 
 def is_value(value: object) -> bool:
-    """Tell whether an object is an immutable value, which needs no stand-in in the sandbox."""
+    """Tell whether an object is an immutable value, such as a number, string or dtype, that tracing need not copy."""
     if isinstance(value, enum.Enum):
         return not any(isinstance(each, (types.FunctionType, property)) and not name.startswith("_")
                        for name, each in vars(type(value)).items())  # fmt: skip
@@ -94,9 +94,10 @@ def home_of(value: Any) -> str:
 
 
 def treatment_of(value: Any) -> Treatment:
-    """Decide whether the sandbox follows, trusts, asks or skips a function or class.
+    """Return how tracing must handle a function or class that a block's code uses, or any other object by its class.
 
-    Any other object is judged by its class.
+    `FOLLOW` traces into its Python code, `TRUST` calls it as it is, `ASK` calls it and rechecks the answer on each
+    fused call, and `SKIP` does not run it.
     """
     home, name = home_of(value), getattr(value, "__name__", "") if is_routine_or_class(value) else ""
     package = home.partition(".")[0]

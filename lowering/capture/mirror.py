@@ -39,7 +39,7 @@ _mirrorable: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def can_mirror(cls: Any) -> bool:
-    """Tell whether the sandbox can build a stand-in (a mirror) for a class.
+    """Tell whether tracing can replace a class by a proxy class (a mirror) that logs attribute reads and writes.
 
     All of an instance's state must lie in attributes and items that Python code can copy.
     """
@@ -64,7 +64,7 @@ def _is_plain_python(cls: type) -> bool:
 
 
 def real_class(cls: type) -> type:
-    """Return the class that a sandbox mirror stands for, or `cls` itself if it is not a mirror."""
+    """Return the user's class that a tracing proxy class was copied from, or `cls` itself if it is no such proxy."""
     return vars(cls).get("_moe_compiler_real", cls) if isinstance(cls, _MirrorType) else cls
 
 
@@ -75,7 +75,7 @@ def member_of(cls: type, name: str) -> Any:
 
 
 def mirror_of(cls: type, sandbox: Sandbox) -> type:
-    """Build the sandbox's stand-in for a class: a new class with the same members, each of which notes its uses."""
+    """Build the proxy class that replaces `cls` in tracing: it has the same members, but logs each use of them."""
     bases: list[type] = []
     for base in cls.__bases__ if cls is not nn.Module and cls not in _NAMESPACES else (cls,):
         if base is nn.Module:
@@ -116,7 +116,7 @@ class Member:
     name: str
 
     def read(self, owner: type) -> Any:
-        """Note a read of this member through the class `owner`, and return the member's stand-in."""
+        """Log that traced code read this method or class attribute through `owner`, and return its tracing proxy."""
         order = real_class(owner).__mro__
         # Any class that comes earlier in the MRO could later override the member, so the guard must watch it too.
         for earlier in order[: order.index(self.cls)] if self.cls in order and owner is not Fake else ():
@@ -321,7 +321,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def attach(instance: Any, value: Any, path: Path, sandbox: Sandbox) -> None:
-    """Make a blank instance of a mirror stand for `value`."""
+    """Set up a blank proxy object so that it lazily copies the attributes of `value`, and logs their reads and writes.
+
+    They are logged under `path`, the chain of lookups by which the traced code reached `value`.
+    """
     attributes = {name: each for name, each in attributes_of(value).items() if not name.startswith("_moe_compiler")}
     state = _own(instance)[_STATE] = _State(sandbox, path, attributes, hasattr(value, "__dict__"))
     if isinstance(value, nn.Module):
@@ -335,7 +338,10 @@ def _resolve(instance: Any, state: _State, name: str) -> None:
 
 
 def written_behind_our_back(instance: Any) -> list[Path]:
-    """List the paths of a mirror instance's attributes that were set through `object.__setattr__` or `__dict__`."""
+    """List the attributes that traced code set on a proxy object without being logged, each as its lookup path.
+
+    Such writes bypass the proxy's `__setattr__`, through `object.__setattr__` or `__dict__`.
+    """
     own = _own(instance)
     state: _State = own[_STATE]
     names = own.keys() - {_STATE, *state.writers}

@@ -115,7 +115,10 @@ class Recorder(TorchFunctionMode, Listener):
             return result
 
     def add_input(self, value: Any) -> Any:
-        """Add a placeholder for a tensor, a size or a tuple of sizes, and return the stand-in to pass to the code."""
+        """Add an FX placeholder for a tensor, a size or a tuple of sizes, and return the value to pass to traced code.
+
+        That is a fake tensor, or numbers whose arithmetic is recorded in the graph.
+        """
         with outside():
             node = self._add("placeholder", f"input{len(self.graph.nodes)}")
             if isinstance(value, torch.Tensor):
@@ -124,7 +127,10 @@ class Recorder(TorchFunctionMode, Listener):
             return self._bind(node, value)
 
     def finish(self, result: Any) -> None:
-        """Record the output, and note the effects that only show at the end of the trace."""
+        """Add the FX graph's output node for `result`, and log the side effects that only show when tracing ends.
+
+        They are torch errors that the code caught, and lists or dicts that the fused forward could not recreate.
+        """
         with outside():
             self._add("output", "output", self._as_arguments(result))
             reason = "it hands on a list or dict that has other uses too, or is of a class of its own"
@@ -140,14 +146,17 @@ class Recorder(TorchFunctionMode, Listener):
         return fake
 
     def assign(self, path: Path, value: Any) -> None:
-        """Record that the code sets the attribute at `path` to `value`."""
+        """Add a node to the traced graph which says that the code assigned `value` to the attribute at `path`."""
         with outside():
             facts(self._add("call_function", trace.assignment, value)).path = path
             reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
             self._containers.watch(value, Effect(self.call, reason, current_line()))
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Record a call of the module at `path`, or skip it if the module is an idle expert with a known result."""
+        """Run a submodule's forward, mark the call in the traced graph, and return its result.
+
+        An expert that gets no tokens is not run if the shape of its empty result is already known.
+        """
         if self.observer:
             with outside():
                 self.observer(path, args, kwargs)
@@ -160,7 +169,7 @@ class Recorder(TorchFunctionMode, Listener):
         return result
 
     def call_function(self, function: type, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Record a call of a custom autograd function."""
+        """Run a custom autograd function's forward, mark the call in the traced graph, and return its result."""
         return self._within(Call(self.call.path, self.call, function=function), forward, args, kwargs)
 
     def _within(self, call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -179,9 +188,9 @@ class Recorder(TorchFunctionMode, Listener):
             self.call = outer
 
     def python_attribute(self, fake: Fake, name: str, is_set: bool) -> Any:
-        """Record that the code sets a custom Python attribute on a tensor, or looks one up.
+        """Log that traced code sets or looks up a custom Python attribute on a fake tensor.
 
-        Return the attribute's stand-in if a real tensor has it, and otherwise `ABSENT`.
+        For a lookup, return a tracing proxy of the attribute if the real tensor has it. Otherwise return `ABSENT`.
         """
         if not is_sandboxed(sys._getframe(2)):
             return ABSENT
@@ -205,7 +214,10 @@ class Recorder(TorchFunctionMode, Listener):
         return answer
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Apply `function` to tracked numbers and record that as a node. Return the result, tracked if not a bool."""
+        """Apply `function` to traced numbers, such as sizes, add that call to the FX graph, and return the result.
+
+        Unless it is a bool, the result is wrapped so that arithmetic on it is recorded too.
+        """
         value = function(*map_leaves(operands, Scalar, lambda scalar: scalar.value))
         with outside():
             node = self._add("call_function", function, *operands)
@@ -213,13 +225,16 @@ class Recorder(TorchFunctionMode, Listener):
         return self._track(node, value)
 
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool:
-        """Record a comparison of tracked numbers as one whose outcome Python has seen, and return the outcome."""
+        """Compare traced numbers, such as tensor sizes, add the comparison to the FX graph, and return it as a bool.
+
+        The node is marked as seen by Python, since the code may branch on it.
+        """
         outcome = self.compute(function, left, right)
         facts(next(iter(reversed(self.graph.nodes)))).escapes = True
         return bool(outcome)
 
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any:
-        """Record that Python uses a tracked number as a plain one, and return its value.
+        """Return the plain value of a traced number, such as a size, and note in the graph that Python used it.
 
         With `is_key`, the use is a lookup in a set or dict.
         """
@@ -249,7 +264,10 @@ class Recorder(TorchFunctionMode, Listener):
         return value if isinstance(value, bool) else (Integer if isinstance(value, int) else Real)(value, node, self)
 
     def _sizes(self, tensor: torch.Tensor, name: str, result: Any, dim: int | None = None) -> Any:
-        """Record a read of a tensor's shape, one size or its element count, and return that as tracked integers."""
+        """Add FX nodes for a read of a tensor's shape, one size or its element count, and return the sizes read.
+
+        They are wrapped so that arithmetic on them is recorded in the graph too.
+        """
 
         def read(method: str, value: int, *args: int) -> Any:
             node = self._add("call_method", method, tensor, *args)
@@ -284,14 +302,17 @@ class Recorder(TorchFunctionMode, Listener):
             return CountArray.of(result, node, self) if is_counts else result
 
     def array_item(self, array: Node, value: int) -> Any:
-        """Track one integer of a NumPy array that was made from a tensor."""
+        """Add a graph node for reading one integer from a NumPy array made from a tensor, and return the integer.
+
+        It is wrapped so that arithmetic on it and comparisons of it are recorded too.
+        """
         with outside():
             node = self._add("call_function", trace.array_item, array)
         facts(node).from_values = facts(node).is_item = True
         return self._track(node, value)
 
     def _record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        """Add the node for a torch call that has just run, note what it read and wrote, and return its result."""
+        """Add the FX node for a torch call that has just run, with what it read and wrote, and return its result."""
         ops, self.fakes.log = self.fakes.log, []
         if getattr(function, "__name__", "") == "__get__":
             node = self._add("call_function", getattr, args[0], name)
@@ -337,7 +358,11 @@ class Recorder(TorchFunctionMode, Listener):
         return self._bind(node, result)
 
     def _bind(self, node: Node, result: Any) -> Any:
-        """Make `node` the source of `result`, and of its items if it is a sequence."""
+        """Register `node` as the FX node that produced `result`, and return the value for the traced code to use.
+
+        Each item of a sequence gets a `getitem` node, and numbers are wrapped so that their arithmetic is recorded. A
+        tensor is overwritten if values, such as forced expert ids, were given for this node.
+        """
         if isinstance(result, (tuple, list)):
             items = []
             for index, item in enumerate(result):
@@ -377,7 +402,7 @@ class Recorder(TorchFunctionMode, Listener):
         return node
 
     def _as_arguments(self, value: Any) -> Any:
-        """Convert a value to a node's argument, by replacing its tensors and tracked numbers with their nodes."""
+        """Convert a value to an FX node's argument, by replacing its tensors and traced numbers with their nodes."""
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, Scalar):
@@ -406,7 +431,7 @@ class Recorder(TorchFunctionMode, Listener):
         return Opaque(cls.__name__)
 
     def _locate(self) -> tuple[tuple[Frame, ...], tuple[int, ...], SourceLine | None]:
-        """Return the stack of sandboxed frames, an id for each frame's invocation, and the user's innermost line."""
+        """Return the traced code's call stack, outermost first, an id for each call, and the innermost user line."""
         frame: FrameType | None = sys._getframe(2)
         site, invocations, source = [], [], None
         while frame and frame is not self.outermost_frame:

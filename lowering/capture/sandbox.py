@@ -85,7 +85,7 @@ class Globals(dict[str, Any]):
 
 
 def is_sandboxed(frame: types.FrameType) -> bool:
-    """Tell whether a frame is running the sandbox's stand-in for a function."""
+    """Tell whether a Python frame is running traced code, that is, a function copy whose globals log each lookup."""
     return type(frame.f_globals) is Globals
 
 
@@ -134,7 +134,7 @@ class Sandbox:
         self._instances: list[Any] = []
 
     def read(self, path: Path, value: Any) -> Any:
-        """Note that the code reads `value` at `path`, and return the value's stand-in."""
+        """Log that traced code read `value` by the lookups in `path`, and return the proxy that it gets instead."""
         self.note_read(path)
         return self.of(value, path)
 
@@ -144,19 +144,22 @@ class Sandbox:
         budget.check_time()
 
     def note_effect(self, reason: str) -> None:
-        """Note a side effect that a plan could not repeat, with the user's current line."""
+        """Log a side effect of the traced code that a fused forward could not repeat, with the user's current line."""
         self.seen.effects.append(Effect(self.listener.call, reason, current_line()))
 
     def note_change(self, path: Path) -> None:
-        """Note, as a side effect, that the code changes the value at `path`."""
+        """Log that traced code changes the attribute or global at `path`: a side effect that fusion cannot repeat."""
         self.note_effect(f"each call changes `{dotted(path)}`")
 
     def origin_of(self, stand_in: Any) -> tuple[Any, Path] | None:
-        """Return the real value and the path behind a stand-in, or None if there is none, as for what the code made."""
+        """Return the real object that a tracing proxy replaces, and the chain of lookups (path) that first reached it.
+
+        Return None for any other value, such as one that the traced code has made itself.
+        """
         return self._origins.get(id(stand_in))
 
     def call_module(self, module: nn.Module, path: Path, args: Any, kwargs: Any) -> Any:
-        """Call the traced forward of a module's stand-in through the listener, without firing any hook."""
+        """Trace a call of a submodule: run its original forward on its proxy, firing no hook, and return the result."""
         real = self._origins[id(module)][0]
         if "_orig_mod" in real._modules:  # what torch.compile wraps
             return module._orig_mod(*args, **kwargs)  # type: ignore[operator]
@@ -167,11 +170,14 @@ class Sandbox:
         return self.listener.call_module(path, forward, args, kwargs)
 
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the stand-in for a function, and note the function as read."""
+        """Return the version of a function to run in tracing, and log that the traced code depends on the function.
+
+        For the user's code, that is a copy whose globals and closure are proxies that log their uses.
+        """
         return self.read((Origin(function, getattr(function, "__name__", "")),), function)
 
     def finish(self) -> Observations:
-        """Return the observations, after adding the paths of all that has changed in place since it was first read."""
+        """Return the log of what the traced code read and did, after adding the objects that it changed in place."""
         changed = [path for stand_in, before, path in self._snapshots if not _is_same(_contents(stand_in), before)]
         self.seen.changes = changed + [
             path for each in self._instances for path in mirror.written_behind_our_back(each)
@@ -179,7 +185,11 @@ class Sandbox:
         return self.seen
 
     def of(self, value: Any, path: Path = ()) -> Any:
-        """Return the stand-in for a value that was reached by `path`, making it on first use. No read is noted."""
+        """Return the proxy that traced code gets in place of a real value, so that it cannot change the original.
+
+        A tensor becomes a fake tensor, an object becomes a copy that logs its uses, and an immutable value stays
+        itself. Proxies are made on first use. `path` is the chain of lookups that reached the value. No read is logged.
+        """
         if id(value) in self._made:
             _, stand_in, first = self._made[id(value)]
             if first != path and not isinstance(value, (type, types.ModuleType)):
@@ -202,7 +212,7 @@ class Sandbox:
         return self._leaf(value, path)
 
     def class_for(self, cls: type) -> type:
-        """Return the mirror that stands for a class, making it on first use."""
+        """Return the proxy class that replaces `cls` in tracing and logs uses of its members, made on first use."""
         if id(cls) not in self._made:
             self._remember(cls, mirror.mirror_of(cls, self), (Origin(cls, cls.__name__),))
         return self._made[id(cls)][1]
@@ -212,7 +222,7 @@ class Sandbox:
         return stand_in
 
     def _wrapper(self, value: Any, path: Path) -> Any:
-        """Return the stand-in for an object that only wraps or binds others, such as a method, property or partial.
+        """Return a bound method, property, partial or similar wrapper, rebuilt around tracing proxies of its parts.
 
         Return None for any other object.
         """
@@ -244,7 +254,12 @@ class Sandbox:
         return None
 
     def _leaf(self, value: Any, path: Path) -> Any:
-        """Return the stand-in for a NumPy array or a random generator, or for any other value by its `Treatment`."""
+        """Return what traced code gets in place of a value that is not a tensor, container, plain object or wrapper.
+
+        A NumPy array is copied, and a random generator is replaced by a private one. A Python function is copied for
+        tracing, a query of state is wrapped to log its answers, and a trusted library object is passed on. Anything
+        else becomes a dummy that does nothing.
+        """
         if isinstance(value, numpy.ndarray) and value.dtype != object:
             self._snapshots.append((stand_in := value.copy(), value.tobytes(), path))
             return self._remember(value, stand_in, path)
@@ -261,7 +276,10 @@ class Sandbox:
         return self._remember(value, Skipped(value), path)
 
     def _function(self, function: types.FunctionType, path: Path) -> Any:
-        """Return a copy of a function that has stand-ins for its globals, closure, defaults and attributes."""
+        """Return a copy of a function for tracing, with proxies for its globals, closure, defaults and attributes.
+
+        The proxies log what the code reads, and keep it from changing the real objects.
+        """
         if id(function.__globals__) not in self._globals:
             self._globals[id(function.__globals__)] = Globals(function.__globals__, self)
         real_cells = function.__closure__ or ()
@@ -292,7 +310,11 @@ class Sandbox:
         )
 
     def _object(self, value: Any, path: Path) -> Any:
-        """Return the stand-in for a container, an object with attributes, or an object that is both."""
+        """Return a copy of a container or Python object for traced code to use, so that the original cannot change.
+
+        Its items and attributes are proxies in turn, and attribute reads and writes are logged. A container of more
+        than `MAX_ITEMS` items becomes a dummy that does nothing.
+        """
         base: Any = next((base for base in CONTAINERS if isinstance(value, base)), object)
         if base is not object and base.__len__(value) > MAX_ITEMS:
             self.seen.has_skipped = True
@@ -326,9 +348,9 @@ class Sandbox:
             base.__init__(stand_in, items, *([value.maxlen] if base is collections.deque else []))
 
     def _key(self, key: Any) -> Any:
-        """Return the stand-in for a dict key or set item that is a class or a module, and any other key as it is.
+        """Return the key to use in tracing's copy of a dict or set: a proxy for a class or module, else the key itself.
 
-        Classes and modules are the only objects that are commonly keys. The guard compares keys by identity.
+        Classes and modules are the only objects that are commonly keys. The run-time guard compares keys by identity.
         """
         return self.of(key, (Origin(key),)) if isinstance(key, (type, nn.Module)) else key
 
@@ -339,7 +361,7 @@ def _compute_and_keep(compute: Callable[[Any], Any], name: str, owner: Any) -> A
 
 
 def current_line() -> SourceLine | None:
-    """Return the innermost line of the user's code that is running in the sandbox, or None."""
+    """Return the file and line of the innermost user code that is being traced on the current stack, or None."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame and not (is_sandboxed(frame) and is_user_file(frame.f_code.co_filename)):
         frame = frame.f_back

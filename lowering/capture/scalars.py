@@ -52,7 +52,7 @@ class Scalar:
         return self.listener.compute(round, self, ndigits)
 
     def item(self) -> Scalar:
-        """Return the number itself, for code that takes it for one of NumPy's."""
+        """Return this traced number unchanged, for code that calls `.item()` on it as if it were a NumPy scalar."""
         return self
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:

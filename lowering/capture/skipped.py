@@ -69,5 +69,5 @@ class Skipped(float):
 
 
 def original_of(value: Any) -> Any:
-    """Return the object that a `Skipped` stands for, or any other value as it is."""
+    """Return the real object, such as a logger, that tracing replaced by a do-nothing dummy, or else `value` itself."""
     return vars(value)["original"] if isinstance(value, Skipped) else value

@@ -49,9 +49,10 @@ def full_name(value: Any) -> str:
 
 
 def is_known(value: Any) -> bool:
-    """Tell whether a value is a library function whose meaning is known, so that its code need not be followed.
+    """Tell whether a value is one of the few library functions that tracing handles without following their code.
 
-    These are profiler annotations, einops' functions and torch's activation checkpoint.
+    They are `record_function`, NVTX ranges and marks, `torch.utils.checkpoint.checkpoint`, and einops' `rearrange`,
+    `repeat`, `reduce` and `einsum`.
     """
     name = full_name(value)
     names = (*_ANNOTATIONS, *_MARKERS, *_EINOPS, "einops.einops.einsum", "torch.utils.checkpoint.checkpoint")
@@ -59,7 +60,11 @@ def is_known(value: Any) -> bool:
 
 
 def for_library(value: Any, sandbox: Sandbox) -> Any:
-    """Return what the sandbox runs in place of a library function, or None if the function needs no substitute."""
+    """Return the function that tracing runs in place of a library function, or None if it needs no substitute.
+
+    Profiler annotations do nothing, einops' reshapes become single torch calls, and checkpoint and `torch.compile`
+    wrappers are bypassed. A `torch.nn.functional` function whose torch op has been patched is not run.
+    """
     if not isinstance(value, (types.FunctionType, type)):
         return None
     if is_known(value):
@@ -86,7 +91,7 @@ def compiled_from(function: Any) -> Any:
 
 
 def _as_one_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a function through `__torch_function__`, so that the recorder sees it as a single torch call."""
+    """Call a function through `__torch_function__`, so that tracing records it as a single torch call."""
     tensors = tuple(leaves(args, torch.Tensor))
     if not torch.overrides.has_torch_function(tensors):
         return function(*args, **kwargs)
@@ -109,7 +114,10 @@ def uncached(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def asking(function: Callable[..., Any], sandbox: Sandbox) -> Callable[..., Any]:
-    """Wrap a function that reports some state, so that each call really runs and its answer is noted for the guard."""
+    """Wrap a query of global state, such as `os.getenv`, so that in tracing it really runs and its answer is logged.
+
+    The fused block's guard repeats the query on each call, and requires the same answer.
+    """
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         if not all(is_value(value) and not isinstance(value, Skipped) for value in (*args, *kwargs.values())):
@@ -146,7 +154,7 @@ def private_generator(value: Any) -> Any:
 
 
 def statement_builtins(sandbox: Sandbox, real_globals: dict[str, Any]) -> dict[str, Any]:
-    """Return the sandbox's versions of the builtins that `import` and `class` statements call."""
+    """Return a dict of `__import__` and `__build_class__` for traced code, whose imports give proxy modules."""
 
     def load(name: str, _: Any = None, __: Any = None, names: Any = (), level: int = 0) -> Any:
         with outside():
@@ -157,9 +165,10 @@ def statement_builtins(sandbox: Sandbox, real_globals: dict[str, Any]) -> dict[s
 
 
 def builtin(name: str, sandbox: Sandbox, frame: types.FrameType) -> Any:
-    """Return the sandbox's version of the builtin `name`, for the code that is running in `frame`.
+    """Return the object that traced code in `frame` gets when it looks up the Python builtin `name`.
 
-    Some of the real builtins would tell a stand-in from what it stands for, or lose track of a size.
+    `type` and `isinstance` are replaced so that fake values pass for real ones. `len`, `min`, `max`, `int` and `float`
+    are replaced so that arithmetic on sizes stays in the graph. Impure builtins, such as `print`, do nothing.
     """
     value = vars(builtins)[name]
     if value in (min, max) or (value in (int, float) and _is_only_called(name, frame)):
@@ -187,9 +196,9 @@ def _is_only_called(name: str, frame: types.FrameType) -> bool:
 
 
 def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `min`, `max`, `int` or `float`, and record the call in the graph if it is applied to tracked sizes.
+    """Call `min`, `max`, `int` or `float`, and record the call in the FX graph if it is applied to traced sizes.
 
-    A capacity that is computed this way then stays right at any number of tokens.
+    An expert capacity that is computed this way then stays right at any number of tokens.
     """
     if function in (int, float) and len(args) == 1 and not kwargs:
         number = args[0]
@@ -205,7 +214,7 @@ def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _length(value: Any) -> Any:
-    """Return `len(value)`, as a tracked size for a fake tensor. The builtin would give a plain integer."""
+    """Return `len(value)`, but for a fake tensor as `size(0)`, so that tracing records it and sees no constant."""
     return value.size(0) if isinstance(value, Fake) and value.backing.dim() else len(value)
 
 

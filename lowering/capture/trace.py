@@ -30,7 +30,7 @@ class Call:
 
     @property
     def chain(self) -> Iterator[Call]:
-        """This call and the calls that enclose it, from the innermost outwards."""
+        """Yield this traced call of a module or autograd function, then the calls that enclose it, innermost first."""
         call: Call | None = self
         while call:
             yield call
@@ -80,7 +80,7 @@ class Facts:
 
 
 def facts(node: Node) -> Facts:
-    """Return the `Facts` that the recorder attached to a node."""
+    """Return the metadata that tracing stored on an FX node, such as its value, source line, reads and writes."""
     return node.meta["facts"]
 
 
@@ -137,7 +137,7 @@ class Observations:
     has_skipped: bool = False  # it reached something that the sandbox does not run
 
     def asks(self, function: Callable[..., Any]) -> bool:
-        """Tell whether the traced code called `function` to query some state."""
+        """Tell whether the traced code called `function`, a query of global state such as `torch.is_grad_enabled`."""
         return any(question.function is function for question in self.questions)
 
 

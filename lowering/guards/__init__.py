@@ -59,10 +59,10 @@ def guard_source(
     size_tests: Sequence[Expression],
     store_at: Path | None,
 ) -> tuple[str, dict[str, Any]]:
-    """Return the source of a plan's `guard` function, and its globals.
+    """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
-    Decline if the module is in a state that cannot be fused. If the weights have been quantised or sharded, `store_at`
-    is the path of the module that has a weight container (the child named `STORE`) in their place.
+    Raises `Decline` if the module is in a state that cannot be fused. If the weights have been quantised or sharded,
+    `store_at` is the path of the module that has a weight container (the child named `STORE`) in their place.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
@@ -86,7 +86,7 @@ def guard_source(
 
 
 def check_guardable(module: nn.Module, example: Example, region: Region) -> None:
-    """Decline if the trace of an expert loop (region) did or read anything that `guard_source` would refuse."""
+    """Raise `Decline` if a traced expert loop has side effects, or relies on state that no run-time guard can check."""
     _GuardWriter(module, example, set()).region(region)
 
 
@@ -103,7 +103,10 @@ class _GuardWriter(GuardWriter):
         self._states: dict[Hashable, Hashable] = {}
 
     def arguments(self, size_tests: Sequence[Expression]) -> None:
-        """Add the tests of autocast, the default dtype, the call's arguments, and the conditions in `size_tests`."""
+        """Add run-time guard lines that check autocast, the default dtype, and arguments' dtypes, devices and shapes.
+
+        Also add a line for each condition on the token counts in `size_tests`.
+        """
         example = self.example
         self.lines[f"{', '.join(f'a{index}' for index in range(len(example.values)))}, = values"] = None
         self.require(f"keywords == {example.keywords!r}")
@@ -133,9 +136,10 @@ class _GuardWriter(GuardWriter):
             self.require(to_source(test, functools.partial(_product_name, products), self.constant))
 
     def _sizes(self, sizes: str, factors: list[tuple[int, Axes]], products: dict[Axes, str]) -> None:
-        """Add the tests of one argument's sizes, and note in `products` the names for products of token axes.
+        """Add run-time guard lines that check one argument's rank, and that each size is fixed or follows the tokens.
 
         The first size that scales with some token axes defines their product, and all later ones must agree with it.
+        `products` is updated with the source text for each such product.
         """
         if not factors:
             return self.require(f"len({sizes}) == 0")
@@ -149,7 +153,10 @@ class _GuardWriter(GuardWriter):
                 self.require(f"{name} == {factor}" + (f" * {products[axes]}" if axes else ""))
 
     def region(self, region: Region) -> None:
-        """Add the tests of all that the replaced code read, called or asked in one trace. Decline if it had effects."""
+        """Add run-time guard lines to check that the values, modules and global state a traced loop used are unchanged.
+
+        Raises `Decline` if the code that fusion replaces had side effects.
+        """
         seen, self.aliases = region.trace.seen, region.trace.seen.aliases
         for effect in seen.effects:
             if effect.by in region.inlined:
@@ -175,7 +182,10 @@ class _GuardWriter(GuardWriter):
         self._nodes(region)
 
     def _call(self, call: Call) -> None:
-        """Add the tests that a module whose forward is inlined is unchanged, and has no hook or wrapper to trigger."""
+        """Add run-time guard lines that check that a submodule bypassed by fusion has the same forward, and no hooks.
+
+        They also reject a wrapped forward. Raises `Decline` if the submodule has a hook or wrapper already.
+        """
         module, name, label = self.lookup(call.path), self.variable(call.path), f"`{dotted(call.path)}`"
         cls, source = type(module), facts(call.marker).source if call.marker else None
         if module._forward_hooks or module._forward_pre_hooks or (self.example.grad and _has_backward_hooks(module)):
@@ -198,7 +208,10 @@ class _GuardWriter(GuardWriter):
         self._own_forward(call.path, label)
 
     def _own_forward(self, path: Path, label: str) -> None:
-        """Add tests for the wrappers that the trace bypassed: transformers' implementation switch, and LoRA layers."""
+        """Add run-time guard lines that check a module's LoRA settings, and its transformers experts implementation.
+
+        Tracing bypasses both wrappers. Raises `Decline` if the chosen implementation is not a supported one.
+        """
         module, name = self.lookup(path), self.variable(path)
         if picks_implementation(type(module)):
             if (chosen := module.config._experts_implementation) not in TRANSFORMERS_IMPLEMENTATIONS:
@@ -210,11 +223,14 @@ class _GuardWriter(GuardWriter):
             )
 
     def _shared(self, state: Hashable) -> Hashable:
-        """Return one shared object for all equal states, so that identical experts get identical guard lines."""
+        """Return the first seen object equal to this LoRA state, so that equal experts get identical guard lines."""
         return self._states.setdefault(state, state)
 
     def _reads(self, region: Region) -> None:
-        """Add a test of each value that the replaced code read. Decline if that code changes any state."""
+        """Add run-time guard lines that check that each attribute and global read by the replaced code is unchanged.
+
+        Raises `Impure`, a refusal to fuse, if that code changes any state.
+        """
         seen, nodes = region.trace.seen, region.trace.graph.nodes
         assignments = {facts(node).path: node for node in nodes if node.target is targets.assignment}
         reads = {
@@ -237,10 +253,11 @@ class _GuardWriter(GuardWriter):
                 raise Impure(decline.reason, decline.source or line) from None
 
     def _kept_calls(self, region: Region) -> None:
-        """Add tests of what decides the dtype and shape of a kept module's result, such as a router's logits.
+        """Add run-time guard lines that fix the output dtype and shape of submodules that still run, such as a router.
 
-        This applies to the results that the plan relies on. It is too late to fall back once the module has run, so a
-        hook that might change either is refused here.
+        For each whose result the fused code relies on, they check its class, its tensors and its integer and dtype
+        attributes. It is too late to fall back once it has run, so a forward hook, which might change either, is
+        refused.
         """
         calls, nodes = relied_on(region), region.trace.graph.nodes
         for call in (call for call in region.trace.calls if call in calls):
@@ -259,9 +276,10 @@ class _GuardWriter(GuardWriter):
                 self.test(path)
 
     def _nodes(self, region: Region) -> None:
-        """Add tests that a written input aliases no other, and of the tensor properties that the code asked for.
+        """Add run-time guard lines that check that an input changed in place shares memory with no other input.
 
-        Also collect the tensor methods that the replaced code called, for `tensor_methods`.
+        Also check the tensor properties that the replaced code asked for, such as `is_contiguous`, and collect the
+        names of the tensor methods that it called, for `tensor_methods`.
         """
         inputs = {storage: name for name, storage in zip(self._inputs, region.input_storages, strict=False)}
         for node in region.trace.graph.nodes:
@@ -293,7 +311,7 @@ class _GuardWriter(GuardWriter):
             raise Impure(f"it asks for a tensor's `{name}`", facts(node).source)
 
     def tensor_methods(self) -> None:
-        """Add a test that the `torch.Tensor` methods which the replaced code called have not been patched since.
+        """Add a run-time guard line that checks that no `torch.Tensor` method called by the replaced code is patched.
 
         A patched method would have to be called. The test is skipped under Dynamo, which would not call it anyway.
         """
@@ -309,7 +327,7 @@ class _GuardWriter(GuardWriter):
             self.require(f"torch.compiler.is_dynamo_compiling() or {is_same}")
 
     def store(self, block: Path, weights: Sequence[Path]) -> None:
-        """Add the line that returns the weight container in place of the experts' weights.
+        """Add a guard line that returns the container of quantised or sharded expert weights, instead of plain tensors.
 
         The container is used only if it holds these very weights, and none of them has been set on the module again.
         """
@@ -321,7 +339,7 @@ class _GuardWriter(GuardWriter):
         self.lines[f"if {gone} and {store}.names == {self.constant(names)}: return {store}"] = None
 
     def layouts(self, weights: Sequence[Path]) -> None:
-        """Add tests of each weight's class, dtype, device, shape and strides.
+        """Add run-time guard lines that check each expert weight's class, dtype, device, shape and strides.
 
         The guard skips them if weights of exactly these layouts have passed before.
         """
@@ -343,7 +361,7 @@ class _GuardWriter(GuardWriter):
 
 
 def _product_name(products: dict[Axes, str], axes: Axes) -> str:
-    """Spell the product of some token axes in the guard's variables."""
+    """Return source for the product of some token axes' sizes, such as batch * length, in the guard's variables."""
     if axes in products:
         return products[axes]
     return f"({' * '.join(products[axis,] for axis in axes)})"

@@ -24,14 +24,17 @@ class KnownLayouts(Generic[Value]):
         self._known: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
 
     def get(self, tensors: Sequence[Tensor], key: Hashable) -> Value | None:
-        """Return the value that was stored for this key and for tensors of these layouts, or None."""
+        """Return the value cached for `key` and these tensors' class, dtype, device, shape and strides, or None."""
         for test, value in self._known.get(key, ()):
             if test(*tensors):
                 return value
         return None
 
     def add(self, tensors: Sequence[Tensor], key: Hashable, value: Value) -> None:
-        """Store a value for this key and these tensors' layouts. Nothing is stored for tensor subclasses."""
+        """Cache a value under `key` and these tensors' classes, dtypes, devices, shapes and strides.
+
+        Nothing is stored for tensor subclasses other than `Parameter`.
+        """
         if all(type(each) in (Tensor, nn.Parameter) for each in tensors) and _layout_test_works():
             if len(self._known) >= MAX_KEYS:
                 self.clear()
@@ -43,7 +46,7 @@ class KnownLayouts(Generic[Value]):
 
 @functools.cache
 def _layout_test_works() -> bool:
-    """Tell whether torch's private C++ layout test exists and notices each kind of change.
+    """Tell whether torch's private C++ check of tensors' class, dtype, device, shape and strides exists and works.
 
     If not, nothing is cached, and the callers' own tests run on every call.
     """

@@ -15,9 +15,9 @@ _VARIABLE = re.compile(r"'[^']*'|\"[^\"]*\"|(?<![\w.])(v\d+)\b")  # quoted text 
 
 
 def roll(writer: GuardWriter, weights: Sequence[Path]) -> None:
-    """Replace the lines that a guard repeats for each expert with one loop that makes the same tests.
+    """Replace the lines that a generated guard function repeats for each expert with one loop that tests the same.
 
-    Afterwards, the writer names each expert's values that later lines need as items of lists, which the loop fills.
+    Later lines, and the writer's variables, then refer to each expert's values as items of lists that the loop builds.
     """
     depth = next((n for n, steps in enumerate(zip(*weights, strict=False)) if len(set(steps)) > 1), 0)
     container = weights[0][:depth]

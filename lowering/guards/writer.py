@@ -27,7 +27,10 @@ class GuardWriter:
     """Collects the lines and the globals of a guard, which tests that values are as they were during the analysis."""
 
     def __init__(self, module: nn.Module, weights: set[Path]) -> None:
-        """Start an empty guard. `test` skips the paths in `weights`, which get their own tests after all others."""
+        """Create an empty builder of the source of a guard: the function that checks that fusion is valid for a call.
+
+        `test` skips the expert weights at the paths in `weights`, which get their own tests after all others.
+        """
         self.module, self.weights = module, weights
         self.lines: dict[str, None] = {}
         self.namespace: dict[str, Any] = {"torch": torch, "is_ours": is_ours, "is_traced": is_tracers_wrapper}
@@ -39,11 +42,11 @@ class GuardWriter:
         self._first_paths: dict[int, Path] = {}
 
     def require(self, condition: str) -> None:
-        """Add a line that fails the guard unless `condition` holds."""
+        """Add a line to the generated guard function that rejects the call (returns None) unless `condition` holds."""
         self.forbid(f"not ({condition})")
 
     def forbid(self, condition: str) -> None:
-        """Add a line that fails the guard if `condition` holds."""
+        """Add a line to the generated guard function that rejects the call (returns None) if `condition` holds."""
         self.lines[f"if {condition}: return None"] = None
 
     def constant(self, value: Any) -> str:
@@ -55,7 +58,10 @@ class GuardWriter:
         return name
 
     def lookup(self, path: Path) -> Any:
-        """Return the real value at a path, or `ABSENT`. A class's member is returned as it is stored, unbound."""
+        """Follow a chain of attribute and item lookups, and return the value at its end, or `ABSENT` if there is none.
+
+        Results are cached. A class's member is returned as it is stored, unbound.
+        """
         if path not in self._values:
             owner, step = self.lookup(path[:-1]), path[-1]
             try:
@@ -71,7 +77,10 @@ class GuardWriter:
         return self._values[path]
 
     def variable(self, path: Path) -> str:
-        """Return the guard's name for the value at a path, adding the lines that look it up on first use."""
+        """Return the generated guard's variable for the value that a chain of attribute and item lookups leads to.
+
+        On first use, add the source lines that make those lookups.
+        """
         if path not in self.variables:
             step = path[-1]
             if isinstance(step, Origin):
@@ -87,7 +96,7 @@ class GuardWriter:
         return self.variables[path]
 
     def equals(self, variable: str, value: Any) -> None:
-        """Add a test that a variable still has the given value.
+        """Add a line to the generated guard function that checks that a variable still has the given value.
 
         A number must keep its type too, because a parameter may compare equal to the float that it replaces.
         """
@@ -100,9 +109,10 @@ class GuardWriter:
             self.require(f"{variable} is {constant}")
 
     def test(self, path: Path) -> None:
-        """Add the tests that the value at a path is unchanged, or still absent.
+        """Add run-time guard lines to check that the attribute, item or global at `path` is unchanged, or still absent.
 
-        Raises `Impure` if the value is something whose use a plan cannot repeat.
+        For a tensor, only the dtype and shape are checked. Raises `Impure`, a refusal to fuse, if the value is not
+        known to be free of side effects.
         """
         if path in self._tested or path in self.weights:
             return
@@ -123,7 +133,7 @@ class GuardWriter:
         self._test_value(path, value)
 
     def member(self, cls: type, name: str) -> None:
-        """Add a test that a class still has the same member under `name`, or an override that `rewrite` installed."""
+        """Add run-time guard lines to check that `cls` has the same member `name`, or `rewrite`'s override of it."""
         owners = {self.constant(cls): member_of(cls, name)}
         if cls is unfused(type(self.module)):  # the block's class is, or will be, a subclass of it
             owners["type(module)"] = member_of(type(self.module), name)
@@ -190,9 +200,10 @@ class GuardWriter:
             self.test((*path, "default_factory"))
 
     def _test_function(self, path: Path, function: types.FunctionType) -> None:
-        """Add tests of a function's identity or globals, and of its code, closure, defaults and attributes.
+        """Add run-time guard lines that check a function's identity or globals, code, closure, defaults and attributes.
 
-        It is tested by its parts because each layer may have a closure of its own with the same code.
+        It is tested by its parts because each layer may have a closure of its own with the same code. Raises `Impure`,
+        a refusal to fuse, if the function assigns a global or an enclosing function's variable.
         """
         name, code = self.variable(path), function.__code__
         for variable, line in _assigned_outside(code):
@@ -232,7 +243,10 @@ def _is_constant(value: Any) -> bool:
 
 
 def _has_identity(value: Any) -> bool:
-    """Tell whether a value's identity matters to a guard, because it could change or refer back to itself."""
+    """Tell whether a value is a mutable container, function or plain object, whose aliasing a guard must check.
+
+    Such a value could change, or refer back to itself. Classes and tuples do not count.
+    """
     if isinstance(value, (type, tuple)):
         return False
     return isinstance(value, (*CONTAINERS, types.FunctionType)) or can_mirror(type(value))

@@ -55,10 +55,11 @@ class Located:
 def locate(
     module: nn.Module, example: Example, plan_for: Callable[[Site], Plan], extent: Extent, owns_weights: bool
 ) -> Located:
-    """Find a block's loop site, by trying spans of statements from the shortest to the whole forward.
+    """Find the statements that hold a block's expert loop, and return them with the fused code that can replace them.
 
-    Return the first site that `plan_for` accepts, with its plan, or else raise the most informative decline. With
-    `owns_weights`, a site also holds all other code that touches the experts' weights, since they will be removed.
+    Spans are tried from the shortest to the whole forward, until `plan_for` fuses one. If none fuses, raise the most
+    informative `Decline`. With `owns_weights`, the span also holds all other code that touches the experts' weights,
+    since they will be removed.
     """
     with declining(Unexamined):
         whole = whole_forward(module, example)
@@ -94,7 +95,10 @@ def locate(
 def _with_own_tokens(
     module: nn.Module, example: Example, sample: Example, trace: Trace
 ) -> Iterator[tuple[Example, Candidate]]:
-    """Yield candidate regions for a loop whose rows are not the block's tokens, each with the call that showed it."""
+    """Yield (example call, candidate subgraph) for an expert loop whose input is not one row for each block token.
+
+    Its input may be a masked subset of the tokens, more rows than tokens, or per-expert capacity buffers.
+    """
     if not (families := set(expert_projections(module, Dataflow(trace)).values())):
         return
     for rows in [count for count in routed_counts(trace, families) if count != sample.tokens][:MAX_GUESSES]:
@@ -115,9 +119,9 @@ def _with_own_tokens(
 def _first_with_plan(
     searches: Iterable[SiteSearch], last: list[Site], plan_for: Callable[[Site], Plan], other_failures: list[Decline]
 ) -> tuple[Site, Plan]:
-    """Return the first site that `plan_for` accepts, with its plan, trying the searches' sites and then `last`.
+    """Return the first span of statements that `plan_for` can fuse, with the fused code that it made for the span.
 
-    If there is none, raise the most informative decline.
+    The spans from `searches` are tried, and then those in `last`. If none fuses, raise the most informative `Decline`.
     """
     failures, tried = list[Decline](), set[Any]()
 
@@ -143,10 +147,10 @@ def _first_with_plan(
 
 
 def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent) -> Proposals:
-    """Propose regions that may be the expert loop in a trace of the whole forward.
+    """Return the subgraphs that may be the expert loop in a trace of a block's whole forward.
 
-    Ids that are filled in item by item have no node of their own. If such code gives no candidate, it is traced again
-    with a node for each assignment.
+    Expert ids that are assigned item by item have no node of their own. If such code gives no candidate, it is traced
+    again with a node for each assignment.
     """
     assigned = (node.all_input_nodes[0] for node in trace.graph.nodes if node.target is operator.setitem)
     if any(not is_float(node) for node in assigned):
@@ -158,7 +162,7 @@ def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent)
 
 
 def _guesses(proposals: Proposals) -> Iterator[Candidate]:
-    """Yield the likeliest candidate regions, and then the first candidate for each other form of routing."""
+    """Yield the subgraphs likeliest to be the expert loop, then the first for each other way to express the routing."""
     yield from proposals.candidates[:MAX_GUESSES]
     firsts: dict[Any, Candidate] = {}
     for candidate in [*proposals.candidates, *proposals.rarer()]:
@@ -168,9 +172,9 @@ def _guesses(proposals: Proposals) -> Iterator[Candidate]:
 
 
 def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decline | None]:
-    """Trace the module at a token count that no other size is likely to equal. Return (that call, its trace, None).
+    """Trace a module at a token count that no other size is likely to equal, and return (resized call, trace, None).
 
-    If the module fails only at that size, return the original example, its trace and the decline.
+    If the module fails only at that size, return the original call, its trace and the `Decline` that says why.
     """
     sample = distinctive(module, example)
     try:
@@ -181,7 +185,10 @@ def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decli
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:
-    """Tell whether the example's call runs any expert matmul outside all of the given loop sites."""
+    """Tell whether tracing the example call shows an expert matmul outside all the given spans of statements (sites).
+
+    Return False if the call cannot be traced.
+    """
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
         trace = capture(module, example)
         nodes = expert_projections(module, Dataflow(trace))

@@ -60,20 +60,21 @@ class Arguments:
 
     @property
     def keys(self) -> list[Key]:
-        """The variable names or argument positions that have a value in both executions."""
+        """List the variable names or argument positions bound at the loop's start in both traces of the block."""
         return [key for key in self._values[0] if key in self._values[1]]
 
     def unfit(self, keys: Iterable[Key]) -> list[Key]:
-        """Return the keys whose values no example can stand for.
+        """Return those of the given variables that cannot be passed as arguments when the expert loop is traced alone.
 
         These are objects that the code has made, and values that depend on the routing.
         """
         return [key for key in keys if self._growth(key) is None]
 
     def example(self, keys: list[Key], keywords: tuple[str, ...], function: Callable[..., Any], hidden: int) -> Example:
-        """Build an example call of `function` on the values of `keys`.
+        """Return a resizable example call of `function`, whose arguments are the traced values of the variables `keys`.
 
-        The tokens are taken to be a floating-point tensor that scales with them, by preference one of width `hidden`.
+        The tokens are taken to be a floating-point tensor that scales with the token count, by preference one of width
+        `hidden`.
         """
         values = tuple(self._values[0][key] for key in keys)
         growth = tuple(self._growth(key) or () for key in keys)
@@ -88,7 +89,10 @@ class Arguments:
         return replace(example, function=function)
 
     def _growth(self, key: Key) -> Growth | None:
-        """Return the token axes that each size of a value scales with, or None if no example can stand for it."""
+        """Return, for each size of the variable `key`, the token axes (such as batch and length) that it scales with.
+
+        Return an empty tuple if none scales, and None if the value cannot be recreated at other token counts.
+        """
         first, second = (values[key] for values in self._values)
         if first is _UNFIT or type(first) is not type(second) or len(sizes_of(first)) != len(sizes_of(second)):
             return None
@@ -100,7 +104,10 @@ class Arguments:
         return None if None in growth else tuple(growth) if any(growth) else ()  # type: ignore[arg-type]
 
     def _axes(self, first: int, second: int) -> Axes | None:
-        """Find the token axes that explain a size which was `first` in one execution and `second` in the other."""
+        """Return the token axes (such as batch and length) whose product a size is proportional to, or else None.
+
+        The size was `first` and `second` in two traces at different input shapes. A constant size gives an empty tuple.
+        """
         rank = len(self._examples[0].counts)
         for axes in itertools.chain(*(itertools.combinations(range(rank), size) for size in range(rank + 1))):
             products = [math.prod(example.counts[axis] for axis in axes) for example in self._examples]
@@ -141,7 +148,7 @@ class OwnTokenArguments(Arguments):
 
 
 def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
-    """Choose which axes of the capacity buffers count as token axes, and return their sizes by axis.
+    """Return {axis: size} for the axes of per-expert capacity buffers that are taken to grow with the token count.
 
     They are the buffers' length, and a batch axis if there is one. The experts' axis counts only if it holds several
     rows for each expert.
@@ -154,10 +161,10 @@ def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) 
 def _values_at(
     module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, follows_values: bool = False
 ) -> tuple[dict[Key, Any], dict[Key, list[Any]]]:
-    """Execute the block up to the watched point of `function`, and return the values there.
+    """Trace a block until it reaches the point in `function` that `watch` marks, and return the variables there.
 
-    Also return, for each number, the sizes that it was computed from. With `follows_values`, numbers that depend on the
-    data are accepted too.
+    Also return, for each number, the sizes that it was computed from. With `follows_values`, numbers that depend on
+    tensors' values are accepted too.
     """
     found: dict[Key, Any] = {}
     sources: dict[Key, list[Any]] = {}
@@ -183,7 +190,7 @@ def _values_at(
 
 
 def _sizes_behind(number: Node) -> list[Any]:
-    """List the values in the arithmetic that produced a number, if it rounds or clamps, and else nothing.
+    """List the values in the traced arithmetic that produced a number, if it rounds or clamps, and else return `[]`.
 
     Only rounding and clamping can keep a number the same while the sizes behind it change.
     """
@@ -199,7 +206,11 @@ def _sizes_behind(number: Node) -> list[Any]:
 
 
 def _unwrapped(value: Any, sandbox: Sandbox, device: torch.device) -> Any:
-    """Convert a value in the sandbox to what an `Example` holds for it, or to `_UNFIT` if an example cannot hold it."""
+    """Convert a traced variable to an argument with which its expert loop can be traced alone, or else to `_UNFIT`.
+
+    A fake tensor becomes a meta or CPU tensor, a traced size a plain number, and a part of the block a reference by
+    path. Objects that the code made, and numbers read out of tensors, give `_UNFIT`.
+    """
     if origin := sandbox.origin_of(value):
         is_stored_elsewhere = isinstance(value, (Fake, Skipped))
         return Held(origin[1]) if is_in_block(origin[1]) else _UNFIT if is_stored_elsewhere else origin[0]

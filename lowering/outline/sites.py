@@ -51,12 +51,12 @@ class Site:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """A value that is equal for sites with the same statements and inputs."""
+        """Return a key that is equal for spans of code with the same function, statements and input variables."""
         return self.function, self.code, self.statements, self.inputs
 
 
 def holds(site: Site, frame: Frame) -> bool:
-    """Tell whether a recorded frame was executing one of the loop site's statements."""
+    """Tell whether a stack frame recorded in tracing was executing one of the statements that `site` would replace."""
     if frame.code != id(site.code):
         return False
     if site.statements is None or (source := source_of(site.function)) is None:
@@ -66,7 +66,7 @@ def holds(site: Site, frame: Frame) -> bool:
 
 
 def whole_forward(module: nn.Module, example: Example) -> Site:
-    """Return the loop site that covers all of a module's forward."""
+    """Return a `Site`, a span of code that fusion may replace, that covers the whole of a module's forward."""
     cls = type(module)
     call = replace(
         example,
@@ -105,10 +105,10 @@ class SiteSearch:
             self.essential += self.work
 
     def sites(self, last_was_impure: Callable[[], bool]) -> Iterator[Site]:
-        """Yield the possible loop sites, starting in the innermost function that does all of the experts' work.
+        """Yield spans of statements that may hold the expert loop, from the innermost function doing all its work.
 
-        Sites that also include the choice of experts come last. `last_was_impure` tells whether the previous site was
-        declined as `Impure`, in which case shorter spans of the same function are tried.
+        Spans that also include the choice of experts come last. `last_was_impure` tells whether the previous span was
+        refused for side effects or uncheckable state, in which case shorter spans of the same function are tried.
         """
         with_choice = [] if self.takes_capacity_buffers else [[*self.essential, origin_of(self.region.ids)]]
         for essential in (self.essential, *with_choice):
@@ -122,9 +122,11 @@ class SiteSearch:
                         yield from self._sites_in(stacks[0], level, essential, way, last_was_impure)
 
     def _way_to(self, stack: list[tuple[Frame, int]], level: int) -> dict[str, Any] | None:
-        """Return the `Site` fields that say how the frame at `level` is reached, or None if a call cannot be followed.
+        """Return a dict that says how a block's code reaches the frame at `level` of a traced call stack.
 
-        They are the innermost method that was looked up on the block, and the calls from that method to the frame.
+        `method` is the innermost method looked up on the block, if not `forward`. `calls` holds (caller, source
+        position) for each call from there to the frame. Return None if one of those calls cannot be found in the
+        source.
         """
         functions, calls = self.trace.seen.functions, list[tuple[types.FunctionType, Position]]()
         looked_up: list[Any] = [read.path[1] for read in self.trace.seen.reads if read.path[:1] == ("__dict__",)]
@@ -151,10 +153,10 @@ class SiteSearch:
         way: dict[str, Any],
         last_was_impure: Callable[[], bool],
     ) -> Iterator[Site]:
-        """Yield the loop sites in the function at `level` of the stack that cover the `essential` nodes.
+        """Yield spans of statements, in the function at `level` of a stack, that made the `essential` traced nodes.
 
-        The first also covers the loop's preparatory work. Those that start later follow only if it was declined as
-        impure.
+        The first also covers the statements that prepare the expert loop's inputs. Spans that start later follow only
+        if it was refused for side effects or uncheckable state.
         """
         function, invocation = self.trace.seen.functions[stack[level][0].code], stack[level][1]
         source = source_of(function)
@@ -196,9 +198,10 @@ class SiteSearch:
                 yield finished(site, start_of(body[part.start]), end_of(body[part][-1]))
 
     def _site(self, function: types.FunctionType, source: Syntax, run: Statements) -> Site | None:
-        """Build the loop site for some statements, or return None if that is impossible.
+        """Return a `Site` for replacing the statements `run`: their input and output variables, and an example call.
 
-        The span is extended backwards until it includes the assignment of each value that cannot be passed in.
+        The span is extended backwards until it includes the assignment of each value that cannot be passed in. Return
+        None if there is no such assignment.
         """
         while True:
             arguments = self._arguments(function, _stopping(source, run))
@@ -228,7 +231,10 @@ class SiteSearch:
         return Arguments(self.module, self.example, function, watch)
 
     def _whole(self, function: types.FunctionType) -> Site:
-        """Build the loop site that covers all of a function, for a lambda or a function without usable source."""
+        """Return a `Site`, a span of code that fusion may replace, for all of a lambda or a function without source.
+
+        Raises `NoExperts` if one of its arguments cannot be recreated for tracing the function alone.
+        """
         names = parameter_names(function)
 
         def watch(_: Any, report: Callable[..., None]) -> Callable[..., Any]:
@@ -259,13 +265,19 @@ def _stopping(source: Syntax, run: Statements) -> Callable[..., Any]:
 
 
 def _is_method(module: nn.Module, step: Any) -> bool:
-    """Tell whether a path's step names a method that a subclass of the module's original class can override."""
+    """Tell whether `step.key` names a plain method that the module's class has unchanged from before `rewrite`.
+
+    A subclass of the original class can override such a method.
+    """
     member = member_of(type(module), str(step.key))
     return isinstance(member, types.FunctionType) and member is member_of(original_class(type(module)), str(step.key))
 
 
 def _stack(node: Node) -> list[tuple[Frame, int]]:
-    """Return a node's frames with their invocation ids, outermost first, down to the call of any child module."""
+    """Return the call stack that made a traced node, as (frame, call id) pairs from the outermost inwards.
+
+    It stops where the block calls a child module.
+    """
     about = facts(node)
     outermost = [call.marker for call in about.call.chain if call.marker][-1:]
     depth = len(facts(outermost[0]).place.site) if outermost else None
@@ -278,9 +290,10 @@ def _position(frame: Frame) -> Position:
 
 
 def _call_at(source: Syntax, frame: Frame, callee: str) -> Position | None:
-    """Return the source position at which the frame's current call ends, or None if no single call can be followed.
+    """Return the (line, column) at which a frame's current call expression ends, or None if it is not unique.
 
-    Python 3.10 records only the line, so there the callee's name decides between several calls.
+    Python 3.10 records only the line, so there the callee's name decides between several calls. A callee whose name
+    starts with `__` gives None too.
     """
     calls = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call)]
     if _position(frame)[1] >= 0:
@@ -292,9 +305,10 @@ def _call_at(source: Syntax, frame: Frame, callee: str) -> Position | None:
 
 
 def _work(region: Region) -> list[Node]:
-    """List the nodes that a loop site should cover: the region's own, and those that shape its inputs and output.
+    """List the traced nodes whose statements fusion should replace: the expert loop's, and those that prepare for it.
 
-    Arithmetic on sizes is left out, since its results can be passed in.
+    The latter make views of its inputs and output, or build dense routing weights. Arithmetic on sizes is left out,
+    since its results can be passed in.
     """
     work = [
         node
@@ -317,7 +331,7 @@ def _work(region: Region) -> list[Node]:
 
 
 def _weight_users(region: Region) -> list[Node]:
-    """List the nodes of the whole trace that use a parameter or buffer which the region reads."""
+    """List the nodes of a block's whole trace that use a parameter or buffer which its expert loop (region) reads."""
     stored = {node for node in region.nodes if node.target is targets.stored_tensor}
     return [node for node in region.trace.graph.nodes if stored.intersection(node.all_input_nodes)]
 

@@ -32,15 +32,15 @@ class Syntax:
 
     @property
     def tree(self) -> Tree:
-        """The node that defines the function. It is cached and shared, so change it only in an `editable` copy."""
+        """Return the AST node that defines the function. It is cached and shared, so change only an `editable` copy."""
         return _definitions(self.module, self.code)[0]
 
     def editable(self) -> Syntax:
-        """Return a deep copy whose tree may be changed."""
+        """Return a deep copy of this function's parsed source, whose AST may be edited without changing the cache."""
         return Syntax(self.code, copy.deepcopy(self.module))
 
     def compiled(self) -> types.CodeType:
-        """Compile the tree as it is now, and return the function's code object.
+        """Compile the function's AST, with any edits made to it, and return the function's code object.
 
         The code keeps the file's name and line numbers, for tracebacks.
         """

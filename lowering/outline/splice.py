@@ -45,10 +45,11 @@ def patch_function(
     enter: Callable[..., Any],
     follow: Callable[..., Any],
 ) -> types.FunctionType:
-    """Return a copy of a function that calls `enter` at each loop site, and skips the site if that gives a result.
+    """Return a copy of a function that calls `enter` before each expert loop, and skips the loop if it gets a result.
 
-    The copy takes one more keyword, `_moe_block`. `calls` are the end positions of the calls that are to go through
-    `follow`. Raises `LookupError` if two loop sites overlap, and neither holds the other.
+    The copy takes one more keyword, `_moe_block`. The call expressions that end at the positions in `calls` go through
+    `follow`, which picks a patched callee. Raises `LookupError` if two loops' spans overlap, and neither holds the
+    other.
     """
     source = source.editable()
     tree: Any = source.tree
@@ -64,7 +65,10 @@ def patch_function(
 
 
 def _without_super(callee: ast.expr, function: ast.FunctionDef) -> ast.expr:
-    """Spell `super().name` as a call of `inherited`: torch 2.11's Dynamo cannot inspect such a method."""
+    """Return the AST of an equivalent call of `inherited` in place of `super().name`, and any other callee unchanged.
+
+    torch 2.11's Dynamo cannot inspect a method that is reached through `super()`.
+    """
     match callee:
         case ast.Attribute(ast.Call(ast.Name("super"), owners), name):
             first = [each.arg for each in function.args.posonlyargs + function.args.args][:1]

@@ -58,7 +58,7 @@ class Statements:
 
 
 def _bodies(owner: Any, live_after: frozenset[str] = frozenset()) -> Iterator[tuple[list[ast.stmt], set[str]]]:
-    """Yield each list of statements that a loop site may lie in, with the variables that are live after its end."""
+    """Yield a function's body and each nested `if`, `with` or `try` body, with the variables that are live after it."""
     live = set(live_after)
     if isinstance(owner, ast.Try):
         live |= read_in([*owner.handlers, *owner.orelse, *owner.finalbody])

@@ -47,10 +47,10 @@ class Lowered:
 
     @property
     def block_spec(self) -> BlockSpec:
-        """This is the spec of a block that is known to have two-layer MLP experts.
+        """Return the block's spec (its shapes and activation), asserting that its experts are two-layer MLPs.
 
-        That holds if the block was analysed for moving its weights into a weight container, which rules out a generic
-        expert graph (chain).
+        That holds if the block was analysed for quantising or sharding its weights, which rules out a generic expert
+        graph.
         """
         assert isinstance(self.spec, BlockSpec)
         return self.spec
@@ -77,7 +77,10 @@ class Plan(Lowered):
     traced: tuple[int, ...]  # the indices of the arguments that `forward` takes
 
     def run(self, module: nn.Module, weights: Any, values: tuple[Any, ...]) -> Any:
-        """Call the fused forward on the weights and the loop site's arguments. The guard is not checked."""
+        """Run the fused forward on the expert weights and the replaced loop's input variables, and return its result.
+
+        The caller must have checked the guard, which tells whether the fused code is valid for this call.
+        """
         return self.forward(module, weights, *[values[index] for index in self.traced])
 
 
@@ -90,10 +93,11 @@ def lower_block(
     block: Path = (),
     takes_capacity_buffers: bool = False,
 ) -> Plan:
-    """Analyse the example's function, and return a plan that replaces all of it. Raises `Decline` if there is none.
+    """Trace and verify the example call's function, and return a fused forward that replaces it, with its guard.
 
-    `usual` is what the code before that function was seen to guarantee about the ids. `extent` says what to fuse along
-    with the routed experts. `block` is the path of the part of `module` that has the experts.
+    Raises `Decline` if it cannot be fused. `usual` is what the code before that function was seen to guarantee about
+    the expert ids. `extent` says whether to fuse the router or a shared expert too. `block` is the path of the part of
+    `module` that has the experts.
     """
     with isolated(example), torch.no_grad():
         with declining(Unexamined):
@@ -127,10 +131,10 @@ def lower_block(
 
 
 def first_verified(module: nn.Module, example: Example, proposals: Proposals, ops: Ops, usual: Provenance) -> Verified:
-    """Verify the candidate regions in order, and return the first that passes. Otherwise raise the best reason.
+    """Return the first candidate subgraph that is verified to be an expert loop, or raise the most useful `Decline`.
 
-    A generic expert graph (chain) is the slowest way to run experts. So the usual candidates, and then the rarer ones,
-    are all tried as two-layer MLPs before any of them is tried as a chain.
+    A generic expert graph (chain) is the slowest way to run experts. So within the usual candidates, and then within
+    the rarer ones, all are tried as two-layer MLPs before any is tried as a chain.
     """
     failures: list[Decline] = []
     for batch in (lambda: proposals.candidates[:MAX_CANDIDATES], proposals.rarer):
@@ -171,7 +175,10 @@ def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
 
 
 def _finish(module: nn.Module, example: Example, verified: Verified, graph: Graph, extent: Extent, block: Path) -> Plan:
-    """Make the plan for a fused graph: write its guard, and compile both to Python functions."""
+    """Return the `Plan` for a verified block: its fused FX graph and its run-time guard, compiled to Python functions.
+
+    Raises `Decline` if the block's adapters, dropout or state rule out fusion.
+    """
     code, fusion = graph.python_code("module"), verified.fusion
     calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
     store_at = None if fusion.spec.shared or isinstance(fusion.spec, Chain) else block

@@ -110,7 +110,7 @@ def _attributes(owner: nn.Module, graph: Graph) -> dict[str, Any]:
 def _next_block(
     module: GraphModule, example: Example, op: Callable[..., torch.Tensor], declined: list[Decline]
 ) -> Verified | None:
-    """Return the first block in the graph that passes verification, or None if none is left.
+    """Return the first MoE block in an FX graph that is verified to equal the fused op, or None if none is left.
 
     `declined` is overwritten with the reasons for the blocks that were passed over.
     """
@@ -136,7 +136,7 @@ def _next_block(
 
 
 def _blocks(module: GraphModule, trace: Trace, example: Example) -> Iterator[Proposals]:
-    """Yield the candidate regions of each MoE block in a graph's trace.
+    """Yield, for each MoE block in the trace of an FX graph, the subgraphs that may be its expert loop.
 
     A graph does not say how many tokens it has, so the rows of each top-k and of each integer input are tried.
     """
@@ -156,7 +156,10 @@ def _blocks(module: GraphModule, trace: Trace, example: Example) -> Iterator[Pro
 
 
 def _as_module(owner: GraphModule, example: Example, verified: Verified) -> GraphModule:
-    """Turn a plan's graph, which reaches into a `module` argument, into one with the usual kinds of node."""
+    """Return a `GraphModule` for a fused graph, with `get_attr` and `call_module` nodes in place of its lookups.
+
+    The fused graph takes the module and the expert weights as arguments. The result has the inputs of `owner`.
+    """
     graph, (module, tensors, *rest) = Graph(), verified.graph.nodes
     old_inputs = [node for node in owner.graph.nodes if node.op == "placeholder"]
     inputs = [graph.placeholder(node.name) for node in old_inputs]

@@ -39,7 +39,10 @@ class Listing:
 
 
 def listing(region: Region) -> Listing:
-    """Return the listing of the trace that holds a region, with the nodes of that expert loop marked."""
+    """Return a readable listing of a block's trace: its nodes as text, with the expert loop's starred, and a summary.
+
+    The summary counts the ops of each source line or module call, before, within and after the loop.
+    """
     inside, end = set(region.nodes), facts(region.out).index
     lines, steps = [], Counter[tuple[str, str]]()
     for node in region.trace.graph.nodes:

@@ -25,10 +25,10 @@ from moe_compiler.lowering.ir.selection import Form
 
 
 def propose_capacity_buffers(module: nn.Module, trace: Trace, is_replaced: bool = True) -> Proposals:
-    """Return the candidate regions for a loop that runs each expert on an equal part of one tensor.
+    """Return guesses at the traced nodes that form a loop which runs each expert on an equal part of one tensor.
 
-    `is_replaced` says that all of the traced code will be replaced; see `close`. Raises `NoExperts` if the trace has no
-    such loop.
+    With `is_replaced`, the nodes that steer Python control flow count as part of the loop. Raises `NoExperts` if the
+    trace has no such loop.
     """
     if candidates := list(_candidates(module, trace, is_replaced)):
         return Proposals(candidates, [])

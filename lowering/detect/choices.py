@@ -63,9 +63,9 @@ def routed_counts(trace: Trace, experts: set[int]) -> list[int]:
 
 
 def repeated_choices(usual: list[Choice]) -> Iterator[Choice]:
-    """Yield choices for a router that takes one argmax for each slot, and never joins the ids in one tensor.
+    """Yield guesses at the ids of a router that takes one argmax for each slot, and never joins them in one tensor.
 
-    Each result groups the one-slot choices in `usual` that have equal provenance.
+    Each guess groups the one-slot id tensors in `usual` that choose among the same number of experts.
     """
     firsts: dict[int, Choice] = {}
     for each in usual:

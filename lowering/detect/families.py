@@ -21,7 +21,10 @@ from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
 
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
-    """Return the matmul nodes whose weight belongs to a family of alike matrices, each with its family's size."""
+    """Map each traced matmul whose weight looks like one expert's to the number of matrices that are like it.
+
+    Alike matrices are slices of one tensor, or have one shape and names that differ only in a number or a key.
+    """
     alike = _count_alike(module)
     sources: dict[Node, set[Node]] = {}  # for each node computed from weights alone, the stored tensors behind it
     projections = {}
@@ -47,7 +50,10 @@ def matrix_shape(weight: torch.Tensor) -> torch.Size:
 
 
 def _count(stored: torch.Tensor, matrix: int, alike: int) -> int:
-    """Return the size of a stored tensor's family, given one matrix's elements and the number of alike tensors."""
+    """Return how many experts' matrices a weight suggests: its first axis if stacked, or else a count of its likes.
+
+    That count is the larger of `alike`, the number of similar tensors, and how often `matrix` elements fit in it.
+    """
     return stored.shape[0] if len(matrix_shape(stored)) > 2 else max(alike, stored.numel() // max(matrix, 1))
 
 

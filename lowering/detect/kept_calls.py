@@ -8,7 +8,7 @@ from moe_compiler.lowering.detect.region import Region, is_alias
 
 
 def relied_on(region: Region) -> set[Call]:
-    """Return the module calls that a plan keeps, and whose results it takes to have a certain dtype and shape.
+    """Return the submodule calls that stay in the fused forward, and must keep returning the traced dtype and shape.
 
     Those are the calls whose results reach the fused op, or are inspected by the replaced Python code, and the calls
     nested in them. A router is one. A shared expert whose result is only added afterwards is not, and may return

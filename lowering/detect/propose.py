@@ -63,10 +63,10 @@ def propose(
     is_replaced: bool = True,
     seeks_rarer: bool = True,
 ) -> Proposals:
-    """Return the candidate expert loops (regions) in a module's trace, the likeliest first.
+    """Return guesses at which nodes of a module's trace form its loop over experts, the likeliest first.
 
-    `counts` are the sizes of the token axes. `is_replaced` says that all of the traced code will be replaced; see
-    `close`. Raises `NoExperts` if nothing in the trace looks like routing to experts.
+    `counts` are the sizes of the token axes. With `is_replaced`, the nodes that steer Python control flow count as part
+    of the loop. Raises `NoExperts` if nothing in the trace looks like routing to experts.
     """
     proposer = _Proposer(module, trace, counts, extent, is_replaced)
     usual = list(choices.ids_for_tokens(trace, proposer.flow, proposer.tokens))
@@ -95,7 +95,7 @@ class _Proposer:
             raise NoExperts("it does not run a set of experts")
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
-        """Return the candidates for the less common ways to route, such as masks, tables and lists of tokens."""
+        """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""
         counts = set(self.projections.values())
         others = list(choices.other_choices(self.trace, self.flow, self.tokens, self.batch, counts))
         # Gates that no test or limit reads are a soft mixture, in which every expert runs anyway.
@@ -118,7 +118,7 @@ class _Proposer:
     def candidates(
         self, options: Iterable[Choice], with_masks: bool = False, around_moves: bool = False
     ) -> tuple[list[Candidate], list[Decline]]:
-        """Return the candidate regions for some guesses at the ids, the likeliest first, and why others failed."""
+        """Return the expert loops that follow from guesses at the ids, the likeliest first, and why others failed."""
         flow = self.flow
         found, failures, fused, too_many = [], [], _inputs_of_fused_blocks(flow), None
         for choice in options:
@@ -163,7 +163,7 @@ class _Proposer:
 
 
 def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:
-    """Keep only the earliest of the choices whose tensors share a storage."""
+    """Deduplicate guesses at the expert ids, keeping the earliest in the trace of those that share a storage."""
     return {storage_of(tensor(each.nodes[0])): each for each in latest_first}.values()
 
 
@@ -209,7 +209,10 @@ class _Cuts:
         self.unrouted = [node for node in self.before if not flow.feeds(self.ids, node) and tensor(node).dim() > 1]
 
     def regions(self, extent: Extent, is_replaced: bool, with_masks: bool) -> Iterator[Region]:
-        """Yield a region for each plausible result and layout. Raises `Decline` if all that were tried fail."""
+        """Yield a candidate expert loop for each plausible output node and layout of the routing weights.
+
+        Raises `Decline` if all that were tried fail.
+        """
         with_shared = Extent.SHARED_EXPERT in extent
         x, outs = self._tokens(), [out for out in self._results() if not with_shared or self._adds_more(out)][:3]
         if x is None:
@@ -236,7 +239,7 @@ class _Cuts:
             raise failures[0]
 
     def _layouts(self) -> list[Layout | None]:
-        """Return the layouts of routing weights to try for this form of ids. None stands for no weights."""
+        """Return the layouts of routing weights to try: one per top-k slot, expert or token, or None if unweighted."""
         form, axes = self.choice.form, self.choice.axes
         slot, expert, token = (Layout(form, each, axes) for each in ("slot", "expert", "token"))
         if form.has_ids:
@@ -259,7 +262,10 @@ class _Cuts:
         return [*firsts.values()][:MAX_OF_A_FORM]
 
     def _without_router(self, region: Region) -> Region:
-        """Return the region unchanged, or decline if it still holds a part of the router's work."""
+        """Return a candidate expert loop unchanged, or raise `Decline` if it ranks or uses the router's scores itself.
+
+        It may still rank tokens by their routing weights, as a capacity limit does.
+        """
         for node in filter(is_choice, reversed(region.nodes)):
             if choices.chooses_for_each_token(node, self.tokens):
                 raise Decline("after choosing experts, it ranks each token's scores again", facts(node).source)
@@ -318,9 +324,10 @@ class _Cuts:
         return [latest] if len(latest) == slots else []
 
     def _weights(self, x: Node, out: Node, layout: Layout) -> list[Node]:
-        """Return the nodes that may hold the routing weights, the latest first, so that renormalising stays outside.
+        """Return the traced nodes that may hold the routing weights, the latest first, so renormalising stays unfused.
 
-        Nodes that feed all later options come before the rest, since only they can close a region.
+        Nodes that feed all later options come before the rest, since only they can be the loop's sole source of
+        weights.
         """
         if layout.form is Form.GATES:
             return [self.ids]

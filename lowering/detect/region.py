@@ -117,7 +117,7 @@ class Region:
 
     @property
     def flags(self) -> Node | None:
-        """This is the node that a mask test reads: the mask, or else the ids if they are a table of flags."""
+        """The node whose flags say which tokens or pairs to keep: a mask, a `[tokens, experts]` table, or None."""
         return self.edges.mask or (self.ids if self.layout.form is Form.TABLE else None)
 
     @property
@@ -154,7 +154,7 @@ def _is_shaped_like(node: Node, other: Node) -> bool:
 
 
 def locate(trace: Trace, boundary: Boundary) -> Region:
-    """Find the region that a boundary describes in another trace of the same code, such as a probe run's.
+    """Return the expert loop in a new trace of the same code, found by the code locations of its inputs and result.
 
     Raises `Decline` if the code took another path in that trace.
     """
@@ -173,7 +173,7 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
     """Return the node that ends an expert loop in which no expert ran, as a list that is empty if there is none.
 
     With no (token, expert) pair to run, the loop ends in a test that finds none. That node is marked as writing to the
-    accumulator, so that it can stand for the sum. `later` are the sites that follow the loop.
+    accumulator, so that it can stand for the sum. `later` are the code locations that follow the loop.
     """
     rest = list(trace.graph.nodes)[facts(accumulator).index :]
     loop = list(itertools.takewhile(lambda node: facts(node).place.site not in later and node.op != "output", rest))
@@ -192,7 +192,7 @@ def _past_idle_experts(trace: Trace, out: Node, usual: frozenset[Hashable]) -> N
     """Return the last node that adds to the experts' sum: `out`, or a later one that belongs to an idle expert.
 
     After the last expert with tokens, idle ones may still add to the sum, as in `out + 0 * weight.sum()`. `usual` are
-    the sites that follow the loop when no expert is idle.
+    the code locations that follow the loop when no expert is idle.
     """
     for node in list(trace.graph.nodes)[facts(out).index :]:
         about, total = facts(node), storage_of(tensor(holder(trace, out)))
@@ -213,7 +213,7 @@ def close(
     with_router: bool = False,
     is_replaced: bool = True,
 ) -> Region:
-    """Build the region that lies between the `given` input nodes and `out`, the node that completes the sum.
+    """Return the expert loop as a `Region`: the traced nodes between the `given` inputs and the final sum, `out`.
 
     `is_replaced` says that all of the traced code will be replaced. Whatever steers its Python control flow then
     belongs to the region too. Raises `Decline` if the region needs any other input, or changes an input in place.
@@ -250,7 +250,10 @@ def origin_of(ids: Node) -> Node:
 
 
 def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> set[Node]:
-    """Return the nodes that the `roots` depend on, up to the region's edges. Decline if they need other inputs."""
+    """Return the traced nodes that `roots` depend on, stopping at the expert loop's inputs (`edges`).
+
+    Raises `Decline` if they also need another argument, a global tensor or a stored integer tensor.
+    """
     later = [node for node in trace.graph.nodes if facts(node).index > facts(out).index]
     shapes_settle = not any(op.is_value_shaped for node in later for op in facts(node).ops)
     nodes: set[Node] = set()
@@ -297,7 +300,7 @@ def _is_edge(node: Node, edge: Node) -> bool:
 
 
 def _unfoldable(trace: Trace, edges: Iterable[Node]) -> set[Call]:
-    """Return the calls that a plan must inline, because more leaves them than the tensors that they return."""
+    """Return the traced calls that the fused forward must inline, since more leaves them than returned tensors."""
     returned = {call: set(leaves(call.result, Node)) for call in trace.calls}
     uses = [(source, facts(node).call) for node in trace.graph.nodes for source in node.all_input_nodes]
     unfoldable = set()

@@ -129,7 +129,10 @@ def _define_rows(interpreter: Interpreter, rows: torch.Tensor, name: str) -> sym
 
 
 def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor, trusts_zeros: bool) -> None:
-    """Define the routing weights in the interpreter's memory: a symbol for each column, or zero where known."""
+    """Store a traced loop's routing weights in the symbolic interpreter, as one symbol for each of a token's weights.
+
+    A weight that is known to be zero, because its expert is not chosen or is dropped, is stored as the constant 0.
+    """
     terms = interpreter.terms
     for edge, columns in zip(region.edges.weights, pairs.columns_of(region), strict=True):
         weights, zero = tensor(edge), terms.code(sympy.S.Zero)
@@ -148,7 +151,10 @@ def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor,
 
 
 def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> torch.Tensor:
-    """Return the number of the term in each token's row of a result. Decline if a row holds another token's."""
+    """Return, for each token, the index in `terms.expressions` of the sympy expression for its row of `result`.
+
+    Raises `Decline` if a row was computed from another token, or if the features are not on the last axis.
+    """
     terms = interpreter.terms
     field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):

@@ -114,9 +114,9 @@ def contracted(terms: Terms, contraction: Contraction, factors: Sequence[Field],
 
 
 def _product(terms: Terms, left: Field, right: Field) -> Field:
-    """Multiply two symbolic tensors of which neither is a stored weight.
+    """Return the elementwise product of two symbolic tensors, of which neither is a parameter or a buffer.
 
-    Only a row times a row, or a row times a number, can be modelled.
+    Raises `Decline` unless it is a row of features times a row, or a row times a number.
     """
     axis = feature_axis(left, right)
     if axis is not None and not all(each.keep_moving(axis).is_long(axis) for each in (left, right)):
@@ -125,7 +125,10 @@ def _product(terms: Terms, left: Field, right: Field) -> Field:
 
 
 def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], dtype: torch.dtype) -> Field:
-    """Multiply symbolic rows by stored matrices. The reduction dimension must be among the `finished` axes."""
+    """Return the symbolic matmul of rows of activations with weight matrices, as a linear layer computes it.
+
+    Raises `Decline` unless the weights are stored ones, and the features are among the reduced (`finished`) axes.
+    """
     if is_stored(rows):
         raise Decline("it computes its weights on each call")
     # Rows of zeros have no feature axis of their own.

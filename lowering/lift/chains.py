@@ -33,7 +33,10 @@ class ChainExpert:
 
 
 def read_chain(terms: Terms, expression: sympy.Expr) -> ChainExpert:
-    """Read one expert as a generic expert graph (chain), from all that its slot adds to its token's result."""
+    """Convert the sympy expression for one expert's output into a list of steps, such as linears and norms.
+
+    This is for experts that are not two-layer MLPs. A routing weight that scales the whole output is split off.
+    """
     reader, is_weighted = _Reader(terms), False
     for symbol in (each for each in expression.free_symbols if isinstance(terms.atoms[each], RoutingWeight)):
         rest = sympy.Add(*(term / symbol for term in sympy.Add.make_args(expression)))
@@ -60,7 +63,7 @@ class _Reader:
         return expression.xreplace({symbol: self._value(self.terms.atoms[symbol]) for symbol in symbols})
 
     def _order(self, symbol: sympy.Symbol) -> tuple[Any, ...]:
-        """Return a sort key for an atom's symbol that orders all experts' atoms alike, so their steps match."""
+        """Return a sort key for a symbol, such as a matmul's, that puts every expert's steps in the same order."""
         atom = self.terms.atoms[symbol]
         stored = atom.matrix if isinstance(atom, Projected) else atom
         place = (re.sub(r"\d+", "", dotted(stored.path)), dotted(stored.path)) if isinstance(stored, Stored) else ()
@@ -105,7 +108,7 @@ class _Reader:
 def assemble_chain(
     experts: Sequence[ChainExpert], tensor_at: Callable[[Path], torch.Tensor], **fields: Any
 ) -> tuple[Chain, tuple[Path, ...]]:
-    """Fold all experts into one generic expert graph (chain). Also return the path of each tensor that it takes.
+    """Merge all experts' lists of steps into one `Chain` that runs them all. Return it with its weights' paths.
 
     `fields` are the fields of `Chain` that cannot be read from an expert. Raises `Decline` if the experts differ in
     anything but their weights.
@@ -137,7 +140,10 @@ def assemble_chain(
 
 
 def _part(view: View, operand: Operand, stored: Stored, experts: int) -> Part:
-    """Express a strided view of the experts' weights as slices of its operand. Decline if it is no such slice."""
+    """Return the reshape, slices and permutation that cut all experts' matrices or vectors out of a weight tensor.
+
+    Raises `Decline` if the strided `view` cannot be written that way.
+    """
     shape, strides = list(operand.shape) or [1], list(operand.strides) or [1]
     count = experts if view.expert_stride else 1
     if count > 1 and view.expert_stride * count == strides[0] * shape[0] and not shape[0] % count:

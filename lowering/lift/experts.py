@@ -49,7 +49,7 @@ class ExpertReader:
     """This class splits the term for a token's result into the experts that it is a weighted sum of."""
 
     def __init__(self, terms: Terms, tokens: sympy.Symbol, shares_weight: bool) -> None:
-        """Prepare to read terms in which `tokens` is the symbol of the input.
+        """Prepare to split sympy expressions for tokens' outputs into experts. `tokens` is the symbol of the input.
 
         With `shares_weight`, all of a token's experts have one routing weight, which cannot tell them apart.
         """
@@ -58,7 +58,7 @@ class ExpertReader:
         self._columns: dict[Monomial, set[int]] = {}
 
     def summands(self, row: sympy.Expr) -> Iterator[Summand]:
-        """Yield each expert in a token's result, with the column of its routing weight.
+        """Yield each expert in the sympy expression for a token's output, with the index of its routing weight or None.
 
         All terms with the same routing weight belong to one expert.
         """
@@ -88,7 +88,10 @@ class ExpertReader:
             raise Decline("several experts of a token may share one dropout mask")
 
     def _summands(self, group: tuple[Monomial, ...]) -> list[Summand]:
-        """Read one expert's monomials as an identity, as a two-layer MLP, or else as a generic expert graph (chain)."""
+        """Classify one expert's part of a token's output as an identity, a two-layer MLP or a generic list of steps.
+
+        Returns (expert, index of its routing weight) pairs: several if an unweighted expert is added more than once.
+        """
         expression = sympy.Add(*(coefficient * sympy.Mul(*factors) for coefficient, factors in group))
         if reasons := [atom.reason for atom in self.terms.atoms_in(expression) if isinstance(atom, Unset)]:
             raise Undefined(min(reasons))
@@ -119,7 +122,10 @@ class ExpertReader:
         return [(replace(expert, scale=float(coefficient) / repeats), column)] * repeats
 
     def _expert(self, down: Projected) -> tuple[Expert, int | None]:
-        """Read a two-layer MLP back from its down projection. Also return the column of any routing weight in it."""
+        """Return the weights and activation of the two-layer MLP that ends in the symbolic matmul `down`.
+
+        Also returns the index of any routing weight applied inside it. Raises `Decline` if it is no such MLP.
+        """
         activation, column = self._without_weight(down.input)
         weight_at: WeightAt | None = None if column is None else "inner"
         branches = sorted(activation.free_symbols, key=str)
@@ -149,7 +155,10 @@ class ExpertReader:
         return Expert(layers, activation, weight_at, 1.0, down.dtype), column
 
     def _without_weight(self, expression: sympy.Expr) -> tuple[sympy.Expr, int | None]:
-        """Divide a term by the routing weight that is a factor of it, if any. Return the rest and that column."""
+        """Divide a sympy expression by its routing weight. Return the quotient, and the weight's index or None.
+
+        Raises `Decline` if a routing weight is more than a plain factor.
+        """
         for symbol in expression.free_symbols:
             if isinstance(atom := self.terms.atoms[symbol], RoutingWeight):
                 rest = expression / symbol
@@ -179,7 +188,7 @@ def _monomials(expression: sympy.Expr) -> list[tuple[sympy.Expr, tuple[sympy.Exp
 def assemble(
     experts: Sequence[Expert], top_k: int, out_dtype: torch.dtype, tensor_at: Callable[[Path], torch.Tensor]
 ) -> tuple[BlockSpec, tuple[Path, ...]]:
-    """Build the block's spec from its two-layer experts. Also return the path of each tensor that the fused op takes.
+    """Return the sizes, weight layout and activation (spec) of two-layer experts, and the paths of their weights.
 
     Raises `Decline` if the experts differ in anything but their weights.
     """

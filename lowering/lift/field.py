@@ -33,13 +33,13 @@ class Field:
 
     @staticmethod
     def affine(shape: Sequence[int], start: int, steps: Sequence[int] | None = None) -> Field:
-        """Return a field whose codes begin at `start` and grow by `steps` along the axes, or are all equal."""
+        """Return a symbolic tensor whose element `i` is the integer `start + sum(i * steps)`. `steps` default to 0."""
         steps = [step * (size > 1) for step, size in zip(steps or [0] * len(shape), shape, strict=True)]
         return Field(tuple(shape), torch.full([1] * len(shape), start), tuple(steps))
 
     @staticmethod
     def positions(view: torch.Tensor) -> Field:
-        """Return a field that gives the position of each of a tensor's elements in its storage."""
+        """Return the storage offset of each of a tensor's elements, held compactly as a start and strides."""
         return Field.affine(view.shape, int(view.storage_offset()), view.stride())
 
     @property
@@ -47,11 +47,14 @@ class Field:
         return [axis for axis, step in enumerate(self.steps) if step]
 
     def is_long(self, axis: int) -> bool:
-        """Tell whether the table has size 1 on an axis, so that only the axis's step varies the codes along it."""
+        """Tell whether this symbolic tensor stores an axis as a stride alone, with no table entry for each index."""
         return self.table.shape[axis] == 1
 
     def tabulate(self, axes: Iterable[int]) -> Field:
-        """Return an equal field whose table lists the codes along the given axes. Decline if it would be too large."""
+        """Return an equal symbolic tensor that lists its values along `axes` in its table, in place of a stride.
+
+        Raises `Decline` if the table would be too large.
+        """
         axes = [axis for axis in axes if self.is_long(axis) and self.shape[axis] > 1]
         if self.table.numel() * math.prod(self.shape[axis] for axis in axes) > MAX_TABLE:
             raise Decline("it treats single features separately")
@@ -61,7 +64,7 @@ class Field:
         return Field(self.shape, table, tuple(0 if axis in axes else step for axis, step in enumerate(self.steps)))
 
     def keep_moving(self, *axes: int | None) -> Field:
-        """Return an equal field in which only the given axes keep their steps, and other steps go into the table."""
+        """Return an equal symbolic tensor that keeps strides only for `axes`, and lists its values on other axes."""
         return self.tabulate(axis for axis in self.moving_axes if axis not in axes)
 
     def broadcast(self, shape: Sequence[int]) -> Field:
@@ -71,9 +74,9 @@ class Field:
         return Field(tuple(shape), self.table[(None,) * added], (0,) * added + self.steps)
 
     def arrange(self, axes: Sequence[int | None]) -> Field:
-        """Return the field with its axes permuted. None in `axes` adds an axis of size 1.
+        """Return this symbolic tensor with its axes permuted. None in `axes` adds an axis of size 1.
 
-        Axes that are left out must have size 1 in the table.
+        Axes that are left out must have size 1 in its table of values.
         """
         kept = [axis for axis in axes if axis is not None]
         table = (
@@ -119,10 +122,10 @@ class Buffer:
         return Field(positions.shape, table, tuple(steps))
 
     def open_rows(self, positions: Field, axis: int | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """Prepare a write at `positions`: return the buffer's flat table of codes, and the indices to write in it.
+        """Prepare a write to a symbolic storage: return its flat, writable table, and the entries that `positions` hit.
 
-        The write is of whole rows along `axis` of `positions`, or of single elements if `axis` is None. What is written
-        must be whole terms, which start at column 0.
+        An entry is a whole row along `axis` of `positions`, or one element if `axis` is None. What is written must be
+        the code of a whole, unsliced expression. Raises `Decline` if the write covers only parts of rows.
         """
         positions = positions.tabulate(other for other in range(len(positions.shape)) if other != axis)
         kept = None
@@ -142,11 +145,10 @@ class Buffer:
         return self.content.table.view(-1), self._table_index(self._unravel(positions.table), positions)
 
     def _locate(self, positions: Field) -> tuple[Field, dict[int, torch.Tensor], dict[int, tuple[int, int]]]:
-        """Convert storage positions to indices along the axes of the buffer's layout.
+        """Convert storage offsets to indices along the axes of the tensor that defined this storage.
 
-        An axis of `positions` stays long (out of the table) if it moves within one long axis of the content. Returns
-        the positions with all other axes tabulated, the indices by axis, and for each axis that stays long, the
-        content's axis and the size of a step along it.
+        Returns the offsets, the indices by axis, and a map from each axis of `positions` that can stay a plain stride
+        to the stored axis that it moves along and its step there. The offsets are listed in full along all other axes.
         """
         moves, strides = {}, self.layout.stride()
         for axis in positions.moving_axes:

@@ -33,7 +33,7 @@ class Interpreter:
     """An interpreter runs recorded ATen ops on symbolic tensors, and keeps the contents of each storage."""
 
     def __init__(self, rounded: frozenset[torch.dtype] = frozenset()) -> None:
-        """Start with empty memory. Casts are taken to be exact, except for casts to the dtypes in `rounded`."""
+        """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`."""
         self.terms, self.memory, self.rounded = Terms(), Memory(), rounded
         self.casts: set[torch.dtype] = set()
         self.weight_tests: dict[Comparison, None] = {}  # each in the sense that picks the pairs to keep
@@ -43,7 +43,7 @@ class Interpreter:
         self._fills: Memory = Memory()  # constant tensors; their recorded values may have been overwritten since
 
     def run(self, op: Op) -> None:
-        """Replay one recorded op, and store its result in memory. Raises `Decline` if it cannot be modelled."""
+        """Run one recorded ATen op on symbolic tensors, and store its result. Raises `Decline` if it is unsupported."""
         results = [operand.tensor for operand in leaves(op.result, Argument)]
         if results and not any(tensor.numel() for tensor in results):
             return
@@ -86,7 +86,10 @@ class Interpreter:
         return self.terms.constant(op.args[-1] if "full" in name else float("ones" in name))
 
     def _follow_fills(self, name: str, op: Op, results: list[torch.Tensor]) -> None:
-        """Track which tensors are filled with one constant, across an op whose inputs all have known values."""
+        """Update the record of which tensors hold one constant, such as zeros, after an op on non-symbolic inputs.
+
+        A write removes a tensor from the record, and a copy or a gather of a floating one adds the result.
+        """
         is_idle = name.startswith(("index_", "scatter_")) and not all(each.tensor.numel() for each in op.inputs)
         for operand in () if is_idle else op.written:  # an idle expert writes no rows
             self._fills.pop(storage_of(operand.tensor), None)
@@ -123,7 +126,7 @@ class Interpreter:
     def _tests_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
         """Tell whether an op compares routing weights with a constant, and if so note it in `weight_tests`.
 
-        The op's recorded result then stands, and the probe runs find out what the test is for.
+        The op's recorded result is then used as it is. Later traces with other weights show what the test is for.
         """
         is_truth = name == "nonzero" or (name in ("_to_copy", "any", "all") and results[0].dtype == torch.bool)
         is_comparison = name in _KEEPS_HEAVY and isinstance(op.args[1], (int, float))
@@ -137,7 +140,8 @@ class Interpreter:
     def _ranks_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
         """Tell whether an op is a sort or a top-k of routing weights, and if so replay it and note it in `rankings`.
 
-        The op's recorded indices then stand, and the probe runs find out what the ranking is for.
+        The op's recorded indices are then used as they are. Later traces with other weights show what the ranking is
+        for.
         """
         if name not in ("sort", "topk") or not self._holds_weights(source := op.args[0]):
             return False

@@ -29,7 +29,7 @@ class Operands:
         return tuple(path for paths in self._found for path in paths)
 
     def view(self, parts: Sequence[Stored | None]) -> View | None:
-        """Return the strided view that covers one matrix or vector of every expert, and register its operand.
+        """Return the offset and strides that address one weight or bias of every expert, and register its tensors.
 
         `parts` has an entry for each expert. Returns None if all are None, as for an absent bias. Raises `Decline` if
         the parts are not laid out alike.

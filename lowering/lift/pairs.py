@@ -35,7 +35,7 @@ def for_slots(region: Region, values: list[torch.Tensor], ids: torch.Tensor) -> 
 
 
 def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
-    """Return the column of each slot's routing weight as `[tokens, slots]`, or all -1 if there are no weights."""
+    """Return, as `[tokens, slots]`, the index of each slot's routing weight among its token's, or -1 if unweighted."""
     return for_slots(region, columns_of(region), ids) if region.weights else torch.full_like(ids, -1)
 
 
@@ -57,9 +57,9 @@ def in_slots(table: torch.Tensor, ids: torch.Tensor, is_by_expert: bool) -> torc
 
 
 def columns_of(region: Region) -> list[torch.Tensor]:
-    """Number each routing weight with a column, which tells it from the other weights of its token.
+    """Return an integer for each routing weight that tells it from its token's other weights, such as its slot.
 
-    The results have the shapes of the region's tensors of weights.
+    There is one result for each of the expert loop's tensors of routing weights, with that tensor's shape.
     """
     weights, layout = tensor(region.edges.weights[0]), region.layout
     if layout.form is Form.SEQUENCES:

@@ -97,7 +97,7 @@ def find_router(region: Region) -> Router:
 
 
 def why_router_untrainable(region: Region, key: str) -> str:
-    """Return why a region's fused router cannot train, or "" if its kernels give the original ops' gradients.
+    """Return why a router's fused kernel cannot be used in training, or "" if it gives the original ops' gradients.
 
     `key` is the router's key in `ROUTERS`.
     """
@@ -114,10 +114,9 @@ def why_router_untrainable(region: Region, key: str) -> str:
 
 
 def _hides_history(own: list[Node], nodes: list[Node]) -> bool:
-    """Tell whether the router's nodes (`own`) cut off a gradient in a way that its steps cannot express.
+    """Tell whether a router's traced nodes (`own`) detach a value, or change one in place under `no_grad`.
 
-    That is by detaching a value, or by changing one in place under `no_grad`. The steps know only storages, so they
-    cannot tell a value from a view of it that has no gradient.
+    The fused router tracks only storages, so it cannot tell a value from a view of it that has no gradient.
     """
     cut_off, without_history = set[Node](), set[int]()
     for node in nodes:
@@ -232,7 +231,10 @@ class _Reader:
         return len(self.steps) - 1
 
     def _load(self, operand: Argument, like: torch.Tensor | None = None) -> int:
-        """Return the step that gives one token's part of an op's argument, after broadcasting that to `like`."""
+        """Return the index of the router step that yields one token's values of an op's argument, broadcast to `like`.
+
+        A step is added if the argument is a slice or a broadcast. Raises `Decline` if the view mixes tokens.
+        """
         view = operand.tensor if like is None else operand.tensor.expand(like.shape)
         step, base, is_per_token = self.values[storage_of(view)]
         source, (leading, tail) = self.steps[step], _split(view.shape, self.tokens)

@@ -126,7 +126,10 @@ class Terms:
         return self._symbols[atom]
 
     def code(self, expression: sympy.Expr) -> int:
-        """Return the code of a term at column 0, for any token. A new term is given the next number."""
+        """Intern a sympy expression, and return the integer that stands for its first feature in symbolic tensors.
+
+        The integer is the expression's index, shifted left to leave room for a token and a feature.
+        """
         if expression not in self._numbers:
             self._numbers[expression] = len(self.expressions)
             self.expressions.append(expression)
@@ -136,7 +139,7 @@ class Terms:
         return Field.affine(shape, self.code(pointwise.number(value)))
 
     def constants(self, values: torch.Tensor) -> torch.Tensor:
-        """Return a tensor with the code of each of the given numbers."""
+        """Intern each number in `values` as a sympy constant, and return a tensor of the integers that encode them."""
         distinct, inverse = values.double().unique(return_inverse=True)
         return torch.tensor([self.code(pointwise.number(value)) for value in distinct.tolist()])[inverse]
 
@@ -146,11 +149,11 @@ class Terms:
         return Field.affine([span], STORED | (len(self._paths) - 1) << TERM_SHIFT, [1])
 
     def stored_at(self, code: int) -> tuple[Path, int]:
-        """Return the path of the stored tensor that a code points into, and the element's address in it."""
+        """Decode an element of a symbolic weight tensor into its parameter's or buffer's path, and its offset there."""
         return self._paths[(code - STORED) >> TERM_SHIFT], code % (1 << TERM_SHIFT)
 
     def expression(self, code: int, step: int = 0, size: int = 1) -> sympy.Expr:
-        """Return the term for the `size` elements that start at `code` and lie `step` apart."""
+        """Return the sympy expression for `size` elements of a symbolic tensor, from `code` on, `step` apart."""
         if code >= STORED:
             path, address = self.stored_at(code)
             return self.symbol(Stored(path, size if step else 1, address, step))
@@ -171,7 +174,7 @@ class Terms:
         return replace(atom, size=size, start=atom.start + start * atom.step, step=step * atom.step)
 
     def atoms_in(self, expression: sympy.Expr) -> frozenset[Atom]:
-        """Return all atoms in a term, including those nested in the inputs of other atoms."""
+        """Return what each symbol in an expression stands for, such as an input or a matmul, including nested ones."""
         for symbol in [each for each in expression.free_symbols if each not in self._below]:
             atom = self.atoms[symbol]
             deeper = self.atoms_in(atom.input) if isinstance(atom, (Projected, Applied)) else frozenset()
@@ -179,11 +182,11 @@ class Terms:
         return frozenset().union(*(self._below[symbol] for symbol in expression.free_symbols))
 
     def columns_in(self, expression: sympy.Expr) -> set[int]:
-        """Return the columns of the routing weights that a term depends on."""
+        """Return the indices, among a token's routing weights, of those that a sympy expression depends on."""
         return {atom.column for atom in self.atoms_in(expression) if isinstance(atom, RoutingWeight)}
 
     def add(self, left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
-        """Return the sum of two terms, simplified where one of them is a matmul.
+        """Return the sum of two sympy expressions, simplified where one of them stands for a matmul.
 
         A stored vector becomes the matmul's bias, and two consecutive K slices of a matmul become one matmul.
         """
@@ -198,7 +201,7 @@ class Terms:
         return left + right
 
     def total(self, *terms: sympy.Expr) -> sympy.Expr:
-        """Return the sum of several terms, merging them if all are K slices of one matmul."""
+        """Return the sum of sympy expressions, merging consecutive K slices if all are matmuls by one weight."""
         paths = {atom.matrix.path if isinstance(atom, Projected) else None for atom in map(self.atoms.get, terms)}
         return functools.reduce(self.add, terms) if len(paths) == 1 and None not in paths else sympy.Add(*terms)
 
@@ -213,7 +216,7 @@ class Terms:
         return None if rows is None else Projected(rows, whole, first.dtype, first.bias or second.bias)
 
     def joined(self, first: sympy.Expr, size: int, second: sympy.Expr, more: int) -> sympy.Expr | None:
-        """Return one term for the concatenation of two slices of features, or None if they are not consecutive.
+        """Return one sympy expression for two slices of features side by side, or None if they are not consecutive.
 
         `first` has `size` features, and `second` has `more`.
         """
@@ -226,10 +229,10 @@ class Terms:
         return features(0, size + more) if features(size, more) == second else None
 
     def combine(self, tables: Sequence[torch.Tensor], build: Callable[..., sympy.Expr]) -> torch.Tensor:
-        """Combine tables of codes element by element, and return the table of the resulting terms' codes.
+        """Apply `build` elementwise to tensors of integers that encode sympy expressions, and return encoded results.
 
-        `build` makes a term from one code of each table. It is called once for each distinct combination of codes,
-        whichever token they belong to. Raises `Decline` if an element would mix different tokens.
+        `build` takes one integer from each tensor, and returns an expression. It is called once for each distinct
+        combination, whichever token it belongs to. Raises `Decline` if an element would mix different tokens.
         """
         tables = torch.broadcast_tensors(*tables)
         tokens = [torch.where(table < STORED, (table >> COLUMN_BITS) & ((1 << TOKEN_BITS) - 1), 0) for table in tables]
@@ -243,9 +246,9 @@ class Terms:
         return codes + (token * has_token << COLUMN_BITS)
 
     def map(self, function: Callable[..., sympy.Expr], fields: Sequence[Field], shape: Sequence[int]) -> Field:
-        """Apply a pointwise function of terms to symbolic tensors, which are broadcast to `shape`.
+        """Apply a pointwise function of sympy expressions to symbolic tensors, which are broadcast to `shape`.
 
-        Each row of the result is a whole term, which starts at column 0.
+        Each row of the result is one whole expression, and not a slice of one.
         """
         fields = [field.broadcast(shape) for field in fields]
         axis = feature_axis(*fields)
@@ -266,7 +269,7 @@ class Terms:
 
 
 def _is_one_number(atom: Atom) -> bool:
-    """Tell whether an atom is a single number for each row, and so is equal for all of the row's features."""
+    """Tell whether a symbolic value is one number for all of a row's features, as a stored scalar or a row's sum is."""
     return (isinstance(atom, Stored) and not atom.step) or (isinstance(atom, Applied) and not atom.whole)
 
 
@@ -282,7 +285,7 @@ def feature_axis(*fields: Field) -> int | None:
 
 
 def for_tokens(code: int | torch.Tensor, leading_shape: Sequence[int]) -> torch.Tensor:
-    """Return a table of shape `[*leading_shape, 1]` that holds `code` for each token, tagged with that token."""
+    """Return a `[*leading_shape, 1]` integer tensor of `code`, with each token's 1-based number in its token bits."""
     tokens = 1 + torch.arange(torch.Size(leading_shape).numel()).view(*leading_shape, 1)
     return code + (tokens << COLUMN_BITS)
 

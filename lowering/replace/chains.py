@@ -24,10 +24,10 @@ from moe_compiler.lowering.replace.fusion import RowOps
 
 @functools.cache
 def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
-    """Return a function of `(x, ids, weights, other, tensors)` that runs a generic expert graph (chain).
+    """Return a function of `(x, ids, weights, other, tensors)` that runs and sums experts given as a list of steps.
 
-    `other` is the experts' second per-token input, or None. Equal chains get the same function. The steps are in a
-    function of their own, and not in the plan's graph, so that a backward can recompute them.
+    `other` is the experts' second per-token input, or None. Equal steps get the same function. They are in a function
+    of their own, and not in the block's FX graph, so that a backward can recompute them.
     """
     graph = Graph()
     x, ids, weights, other, tensors = map(graph.placeholder, ("x", "ids", "weights", "other", "tensors"))
@@ -108,7 +108,7 @@ def cut(
     order: tuple[int, ...],
     sizes: tuple[int, ...],
 ) -> Tensor:
-    """Cut the experts' matrices or vectors out of a weight tensor. The other arguments are the fields of a `Part`."""
+    """Cut the experts' matrices or vectors out of a weight tensor: reshape, slice, permute, and reshape to `sizes`."""
     return tensor.reshape(shape)[tuple(slice(*each) for each in slices)].permute(order).reshape(sizes)
 
 

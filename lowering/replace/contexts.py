@@ -46,7 +46,7 @@ def applying(function: Any) -> Callable[..., Any]:
 
 
 def expect(result: Any, dtype: torch.dtype | None, rank: int, name: str) -> None:
-    """Raise `RuntimeError` unless a module that a plan still calls has returned the dtype and rank that were analysed.
+    """Raise `RuntimeError` unless a submodule that the fused forward calls has returned the traced dtype and rank.
 
     The module has run by now, so it is too late to fall back to the original code.
     """

@@ -15,7 +15,7 @@ from moe_compiler.lowering.paths import dotted
 
 
 def lasting_storages(region: Region) -> set[int]:
-    """Return the storages that can be seen after the call.
+    """Return the ids of the tensor storages that other code can still see after the traced forward returns.
 
     Those are the storages of the arguments, of the module's and global tensors, and of tensors that are assigned to an
     attribute or passed to a module that stays a call.
@@ -27,7 +27,7 @@ def lasting_storages(region: Region) -> set[int]:
 
 
 def _may_store(region: Region, node: Node) -> bool:
-    """Tell whether the node assigns an attribute, or calls a kept module, which may hold on to its arguments."""
+    """Tell whether a traced node may retain its arguments: it assigns an attribute, or calls a module not inlined."""
     return node.target is targets.assignment or (
         node.target is targets.module_call and facts(node).call not in region.inlined
     )
@@ -51,7 +51,7 @@ def check_weights_are_constant(region: Region) -> None:
 
 
 def check_sum_is_private(region: Region, live: list[Node], is_in_place: bool) -> None:
-    """Decline if a node that the plan keeps (`live`) sees or changes the experts' sum before it is complete.
+    """Raise `Decline` if code that stays in the fused forward (`live`) uses the experts' sum before it is complete.
 
     The fused node adds all experts at once. Unless it does so in place, its result is also another tensor than the
     loop's accumulator.

@@ -37,11 +37,17 @@ class ExpertNodes:
     """This class adds the fused experts op to a plan's graph, with the nodes that prepare its ids and weights."""
 
     def __init__(self, graph: Graph, region: Region, fusion: Fusion, copies: Mapping[Node, Node]) -> None:
-        """Prepare to add nodes to `graph`. `copies` maps the region's inputs, and its capacity, to nodes of `graph`."""
+        """Prepare to add the fused experts op to the FX `graph`.
+
+        `copies` maps the traced loop's inputs, and the node that computes its capacity, to nodes of `graph`.
+        """
         self.graph, self.region, self.fusion, self.copies = graph, region, fusion, copies
 
     def build(self, tensors: Node) -> Node:
-        """Add the nodes, and return the one with the `[tokens, features]` sum. `tensors` gives the experts' weights."""
+        """Add FX nodes that route, run and sum the experts, and return the one with the `[tokens, features]` result.
+
+        `tensors` is the node of the experts' weights.
+        """
         region, fusion, spec = self.region, self.fusion, self.fusion.spec
         rows = self._rows(region.x, spec.hidden)
         chosen, weights = self._pairs(rows)
@@ -74,7 +80,7 @@ class ExpertNodes:
         return total
 
     def _renumbered(self, ids: Node) -> Node:
-        """Return the ids renumbered as in the block's spec, which has only the experts that compute something."""
+        """Return an FX node for the ids, renumbered to count only experts with weights, not identity or empty ones."""
         computing = self.fusion.computing
         return (
             ids if computing == ((0, self.fusion.spec.experts),) else self._call(selection.renumbered, ids, computing)
@@ -146,7 +152,10 @@ class ExpertNodes:
         return table if width == self.fusion.spec.top_k else self._method("expand_as", table, ids)
 
     def _after_drops(self, ids: Node, weights: Node, drops: Drops) -> Node:
-        """Return the ids after the drop rules, which give each dropped (token, expert) pair the id of no expert."""
+        """Add FX nodes that apply a block's mask, weight threshold and capacity, and return the node of the new ids.
+
+        Each dropped (token, expert) pair gets the id of no expert, as does a repeat that the loop counts only once.
+        """
         region, fusion = self.region, self.fusion
 
         def keeping(is_kept: Node) -> Node:

@@ -85,7 +85,7 @@ class _Builder:
         return self.graph
 
     def _folded(self, node: Node) -> Call | None:
-        """Return the outermost call around a node that stays a call in the plan, or None if all are inlined."""
+        """Return the outermost module or autograd call around a node that the fused graph does not inline, or None."""
         if node.target in (targets.stored_tensor, targets.outside_tensor):
             return None
         return next((call for call in reversed(list(facts(node).call.chain)) if call not in self.region.inlined), None)
@@ -101,7 +101,7 @@ class _Builder:
         return is_result and not self.in_place and facts(source).index <= out < facts(user).index
 
     def _feature_count(self, node: Node) -> int | None:
-        """Return the constant value of a node that reads the feature size of a tensor inside the region, or None.
+        """Return the number that a `size` node gave, if it reads the feature axis of a tensor in the loop, or None.
 
         That size cannot change, and the tensor will not exist in the fused graph.
         """
@@ -112,7 +112,10 @@ class _Builder:
         return None
 
     def _live(self) -> list[Node]:
-        """Return the traced nodes that the plan needs for its results and its side effects, in their order."""
+        """Return the traced nodes that the fused forward needs for its results and side effects, in their order.
+
+        Raises `Decline` if they use a single expert's result, or the experts' sum before it is complete.
+        """
         region, nodes = self.region, list(self.trace.graph.nodes)
         outer, total = effects.lasting_storages(region), storage_of(tensor(region.result))
         if not self.in_place:
@@ -196,7 +199,10 @@ class _Builder:
         return map_leaves(arguments, torch.device, self._device)
 
     def _device(self, device: torch.device) -> Any:
-        """Replace the example's device by a read of the first input's, so that one plan serves layers on all GPUs."""
+        """Return an FX node that reads the first input's device in place of the traced one, so a graph serves any GPU.
+
+        Any other device, or one in another tracer's graph, is returned unchanged.
+        """
         if device != self.example.device or self.example.is_graph:
             return device
         return self.graph.call_function(getattr, (self.copies[self.inputs[0]], "device"))
@@ -279,7 +285,7 @@ class _Builder:
                 )
 
     def _result_like(self, alias: Node) -> Node:
-        """Return the fused result with the shape and the strides of one of the accumulator's views."""
+        """Return an FX node for the fused sum, with the shape and strides of `alias`, a view of the loop's result."""
         order, result = self.fusion.strides.order, tensor(self.region.result)
         if not (self.strides_source or order) or tensor(alias).shape != result.shape:
             return self._viewed_like(alias)

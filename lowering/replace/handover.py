@@ -11,7 +11,7 @@ from moe_compiler.lowering.replace.fusion import Ops
 
 
 def hand_over(graph: Graph, ops: Ops) -> None:
-    """Edit a plan's graph to tell the fused router which of its results only the experts use.
+    """Edit a block's FX graph to tell the fused router which of its results only the fused experts use.
 
     If nothing runs between the router and the experts, also merge the two into one call.
     """

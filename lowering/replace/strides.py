@@ -22,9 +22,9 @@ class Strides:
 
 
 def strides_of_result(region: Region) -> Strides:
-    """Return how the result of a traced expert loop (region) lies in memory.
+    """Return the memory layout of a traced expert loop's result: a tensor that it follows, or a fixed axis order.
 
-    The region must come from a probe run with several tokens. For one token, all orders of the axes agree.
+    The trace must have several tokens. For one token, all orders of the axes agree.
     """
     if source := _source_of_strides(region):
         return Strides(facts(source).place)
@@ -33,7 +33,7 @@ def strides_of_result(region: Region) -> Strides:
 
 
 def _source_of_strides(region: Region) -> Node | None:
-    """Follow the result's strides back to a tensor that is computed without the experts, if they lead to one."""
+    """Return the node outside the expert loop whose strides its result inherits, as by `zeros_like`, or None."""
     node, inside = region.result, set(region.nodes)
     while node in inside:
         creator = region.trace.creators[storage_of(tensor(node))]

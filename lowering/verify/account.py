@@ -66,10 +66,11 @@ class Account:
     def __init__(
         self, example: Example, routings: Routings, first: ProbeRun, doubled: ProbeRun | None, fixed: set[int]
     ) -> None:
-        """Start the account from a probe run with every expert in use (`first`), and a larger one (`doubled`).
+        """Prepare to check that an expert loop's limits on counts and positions hold at sizes that were not traced.
 
-        Each expert has at least twice as many tokens in `doubled`, which is None for another tracer's graph. `fixed`
-        has the sizes that belong to the model, such as its numbers of features and experts.
+        `first` is a trace with every expert in use. Each expert has at least twice as many tokens in `doubled`, which
+        is None for another tracer's graph. `fixed` has the model's own sizes, such as its numbers of features and
+        experts.
         """
         self._example, self._routings, self._fixed = example, routings, fixed
         self._first, self._doubled, self._flow = first, doubled, Dataflow(first.region.trace)
@@ -88,15 +89,15 @@ class Account:
         return {int(each) for bound in bounds if bound.kind is not Kind.SLICE for each in (bound.value, *bound.table)}
 
     def has_bounds(self, runs: Sequence[ProbeRun]) -> bool:
-        """Tell whether the code slices or compares by a number that it has computed."""
+        """Tell whether the traced expert loop slices or compares by a Python number that is computed, not constant."""
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_outside)
         return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
 
     def review(self, runs: Sequence[ProbeRun], fusion: Fusion) -> list[Probe]:
-        """Account for each bound in the probe runs, and return the further probes that must pass.
+        """Check each operation on counts, positions or ids in the loop, and return the routings still to test.
 
-        Raises `Decline` if a bound cannot be accounted for. Once no probes are returned, `size_tests` holds the
-        conditions on a call's sizes under which the result is valid.
+        Raises `Decline` if such an operation may act differently at a size that was not traced. Once no routings are
+        returned, `size_tests` holds the conditions on a call's sizes under which the result is valid.
         """
         self._sizes = SizeFits(self._example, runs, self._fixed)
         self.capacity, self._has_rule = self._capacity_of(runs, fusion), fusion.drops.limit is not None
@@ -137,7 +138,10 @@ class Account:
         return apply(max, apply(operator.add, source, limit.offset), limit.least)
 
     def _capacity_in_weights(self) -> Expression | None:
-        """Find a capacity that the code before the expert loop enforces, by giving dropped tokens a weight of zero."""
+        """Return the expert capacity that code before the loop enforces by zeroing routing weights, or None.
+
+        It is a constant or an expression in the sizes of the token axes.
+        """
         region = self._first.region
         for node in reversed(self._flow.nodes):
             if any(self._flow.feeds(node, weights) for weights in region.edges.weights):
@@ -157,7 +161,10 @@ class Account:
         return tests
 
     def _sizes_in_use(self, runs: Sequence[ProbeRun]) -> Iterator[tuple[Expression, SourceLine | None]]:
-        """Yield each size that reaches a tensor's values or a count, and not just a tensor's shape."""
+        """Yield each token-dependent size that the loop computes with, as an expression with its source line.
+
+        A size that only gives a new tensor its shape is left out.
+        """
         for node in (node for run in runs for node in run.region.nodes):
             about, made = facts(node), tensor_of(node)
             is_factory = any(getattr(op.target, "overloadpacket", None) in FACTORIES for op in about.ops)
@@ -170,7 +177,11 @@ class Account:
     # The claims.
 
     def _claim_site(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
-        """Account for the bounds of one operation in the code, each by the rule that fits its kind."""
+        """Check that one operation on counts, positions or ids, such as a slice or a comparison, is safe to fuse.
+
+        Depending on the limit that it applies, this queues more test routings, restricts the sizes of fused calls, or
+        raises `Decline`.
+        """
         is_growing = self._grows(uses)
         if uses[0][1].kind is Kind.LEAK:
             if is_growing and self._doubled:  # another tracer's graph has no Python left
@@ -195,9 +206,9 @@ class Account:
                 self._claim_constant(limit, max(constants))
 
     def _limits(self, uses: list[tuple[ProbeRun, Bound]]) -> list[BoundUses]:
-        """Group the uses of one operation by their bound.
+        """Group one operation's traced executions by the limit that each applies, such as the `n` in `rows[:n]`.
 
-        Plain numbers that differ between the first two probes are taken to be counts that Python computed from the
+        Plain numbers that differ between the first two traces are taken to be counts that Python computed from the
         routing.
         """
         plain_uses = [(run, use) for run, use in uses if use.number is None and not use.is_routed]
@@ -212,7 +223,10 @@ class Account:
         return list(limits.values())
 
     def _grows(self, uses: list[tuple[ProbeRun, Bound]]) -> bool:
-        """Tell whether the bounded quantity grows with the tokens. Ids, slots and the model's own sizes do not."""
+        """Tell whether the value that an operation slices, compares or shifts grows with the number of tokens.
+
+        Expert ids, top-k slots and the model's own sizes do not.
+        """
         largest: dict[ProbeRun, float] = defaultdict(float)
         for run, use in uses:
             if run.has_usual_ids:
@@ -233,9 +247,9 @@ class Account:
         return len(set(largest.values())) > 1 or bool(is_all_tokens) or (is_large and facts(use.node).ragged)
 
     def _claim_on_ids(self, limit: BoundUses) -> None:
-        """Account for a bound on a quantity of a fixed range, such as an id.
+        """Check an operation that limits or tests a value of fixed range, such as an id. Raise `Decline` if unsafe.
 
-        The first probe has shown all the values of such a quantity.
+        The first trace has shown all such values, but this may queue test routings that combine them in other ways.
         """
         use, routings = limit.first, self._routings
         if grows(limit.bound) and use.kind is not Kind.ARITHMETIC and not self._is_capacity(limit):
@@ -258,14 +272,18 @@ class Account:
             self._want("slots", routings.every_expert(rounds=routings.top_k))
 
     def _may_combine_ids(self) -> bool:
-        """Tell whether the code tests ids in more places than choosing an expert takes, with no probe for it yet."""
+        """Tell whether a test routing that pairs every two experts in a token is needed, and not yet queued.
+
+        It is needed if the code compares ids with constants in several places, since choosing an expert takes only one.
+        """
         is_possible = self._routings.has_combinations and self._doubled is not None
         return is_possible and len(self._tests_on_ids) > 1 and "combinations" not in self._asked
 
     def _claim_routed(self, limit: BoundUses) -> None:
-        """Account for a bound that is itself a count of routed tokens.
+        """Raise `Decline` if an operation limits a count or a position by a routing-dependent value in an unsafe way.
 
-        One count may bound another, as the start of an expert's rows does their end, but no branch may go both ways.
+        One count may limit another, as the start of an expert's rows does their end. An unknown function, or a branch
+        that went both ways in the traces, is unsafe.
         """
         signs = {math.copysign(1, use.largest - use.value) for _, use in limit.uses if use.largest != use.value}
         is_branch = limit.first.kind in _TESTS and all(use.elements == 1 for _, use in limit.uses)
@@ -273,7 +291,10 @@ class Account:
             raise self._unclaimed(limit)
 
     def _is_capacity(self, limit: BoundUses) -> bool:
-        """Tell whether a bound is the drop rule's capacity at every size, and not only at the sizes of the probes."""
+        """Tell whether the limit that an operation puts on a count is the experts' capacity, at untraced sizes too.
+
+        If so, its expression is noted as known, and needs no further checks.
+        """
         use = limit.first
         if self.capacity is None or limit.bound is None or use.kind is Kind.OTHER:
             return False
@@ -291,10 +312,10 @@ class Account:
         return False
 
     def _overfill(self, limit: BoundUses) -> None:
-        """Account for a capacity that is not in the drop rule, since the plan keeps the code that enforces it.
+        """Queue test routings that exceed an expert capacity which is enforced by zeroing routing weights.
 
-        That code zeroes routing weights. Probes overfill the experts if they can. Otherwise, if a call could exceed the
-        capacity, the guard keeps calls below it.
+        That code stays outside the fused op. If no test can exceed the capacity but a real call could, only calls that
+        stay below it run fused.
         """
         assert self.capacity is not None
         lengths = (2**power for power in range(3, math.prod(self.largest).bit_length()))
@@ -304,13 +325,17 @@ class Account:
             self._keep_out_of_reach(limit)
 
     def _is_on_counts(self, limit: BoundUses) -> bool:
-        """Tell whether the bounded quantity has at most one value for each expert, unlike a mask of tokens."""
+        """Tell whether an operation limits a tensor of about one value for each expert, or fewer, such as counts.
+
+        A mask with a value for each token is larger.
+        """
         return max(use.elements for _, use in limit.uses) <= self._routings.experts + 1
 
     def _claim_constant(self, limit: BoundUses, largest: float) -> None:
-        """Account for a constant bound on a growing quantity, by probes that pass it or by a test in the guard.
+        """Check an operation that applies a constant to a count or a position, as in `rows[:256]`.
 
-        `largest` is the largest constant that the same operation uses, for any expert.
+        This queues test routings that go past the constant, or lets only calls too small to reach it run fused, or
+        raises `Decline`. `largest` is the largest constant that the same operation uses, for any expert.
         """
         use = limit.first
         size, kind = abs(use.value), use.kind
@@ -336,7 +361,11 @@ class Account:
                 self._keep_out_of_reach(limit)
 
     def _claim_size(self, limit: BoundUses) -> None:
-        """Account for a bound that grows with the number of tokens, and is not the capacity."""
+        """Check an operation that limits a count by a value that grows with the tokens, and is not the capacity.
+
+        If need be, this queues more test routings, lets only calls that stay below the limit run fused, or raises
+        `Decline`.
+        """
         use, bound = limit.first, limit.bound
         assert bound is not None
         has_offset = any(abs(each) > 2 for each in _offsets(bound, self._known))
@@ -351,7 +380,10 @@ class Account:
             self._probe_each_expert(limit, [5])
 
     def _is_tight(self, limit: BoundUses) -> bool:
-        """Tell whether a bound is the most that its quantity can be, since probes of several shapes come up to it."""
+        """Tell whether a limit on a count is just the count's natural maximum, and so never cuts anything off.
+
+        The evidence is that the count comes up to the limit in traces of several input shapes.
+        """
         assert limit.bound is not None
         shapes = {run.counts for run, use in limit.uses if 0 <= use.first_beyond(use.value) - use.largest <= 2}
         varies = all(
@@ -361,7 +393,11 @@ class Account:
         return is_smooth and bool(shapes) and (self._doubled is None or (varies and self.largest in shapes))
 
     def _keep_out_of_reach(self, limit: BoundUses) -> None:
-        """Have the guard refuse calls that are large enough to reach the bound."""
+        """Add a size condition, so that calls with enough tokens to reach a limit in the code do not run fused.
+
+        Raises `Decline` if that would exclude even small calls, or if the limit is a comparison that a trace has
+        crossed.
+        """
         use, tokens = limit.first, self._example.token_count
         assert limit.bound is not None
         rows = self._first.region.tokens * self.most_repeats / evaluate(tokens, self._first.counts)
@@ -380,7 +416,10 @@ class Account:
         self.size_tests.append(SizeTest(test, Decline(reason, limit.source)))
 
     def _claim_leak(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
-        """Limit calls to the probed sizes, since plain Python may do anything with a count that it is handed."""
+        """Let only calls no larger than the traced ones run fused, because a count escapes into untraced Python.
+
+        Also queues test routings with long token axes. Raises `Decline` if the count is a key of a set or a dict.
+        """
         largest: dict[Counts, float] = defaultdict(float)
         for run, use in uses:
             largest[run.counts] = max(largest[run.counts], use.largest)
@@ -406,7 +445,10 @@ class Account:
             )
 
     def _claim_ways(self, branches: SizeBranches) -> None:
-        """Probe each way through the branches on sizes, with every expert in use and with each one overloaded."""
+        """Queue test routings for each path through the code's branches on sizes, and let only those paths run fused.
+
+        Each path is tested with every expert in use, and with all tokens sent to the same experts.
+        """
         most = math.prod(self.largest)
         ways = branches.within(lambda shape: math.prod(shape) <= most and self._can_have(shape))
         for way, shapes in ways.items():
@@ -423,9 +465,9 @@ class Account:
     # The probes that the claims rest on.
 
     def _probe_past(self, limit: BoundUses, lengths: list[float]) -> bool:
-        """Ask for probes of the given lengths, and return True.
+        """Queue test routings that give experts each of `lengths` tokens, to go past a limit, and return True.
 
-        If the lengths are too long to probe, leave the bound to the guard instead, and return False.
+        If they are too long to trace, let only calls that stay below the limit run fused instead, and return False.
         """
         if max(lengths) > math.prod(self.largest):
             self._keep_out_of_reach(limit)
@@ -434,13 +476,13 @@ class Account:
         return True
 
     def _probe_each_expert(self, limit: BoundUses, lengths: Sequence[float], axis: int = -1) -> None:
-        """Ask for probes that give these numbers of tokens to every expert, or to a few if all run the same code."""
+        """Queue test routings that give every expert each of `lengths` tokens, or only a few if all run alike."""
         each_expert = len(self._routings.groups) <= FEW_GROUPS or not self._is_alike_for_all(limit)
         for length in lengths:
             self._want_alike(self._long(max(int(length), 1), axis), each_expert)
 
     def _is_alike_for_all(self, limit: BoundUses) -> bool:
-        """Tell whether every expert runs the operation with this bound, or it runs once before all of them."""
+        """Tell whether all experts share a limit in the code: each runs the operation, or it runs once before them."""
         nodes = [use.node for run, use in limit.uses if run is self._first]
         if len(nodes) != 1:
             return bool(nodes) and not len(nodes) % self._routings.experts
@@ -452,7 +494,7 @@ class Account:
         return all(self._flow.feeds(nodes[0], matmul) for matmul in matmuls)
 
     def _long(self, length: int, axis: int) -> Counts:
-        """Return a shape with one long token axis, and the others of size 1.
+        """Return sizes for the input's token axes: `length` on `axis`, and 1 on the others.
 
         For another tracer's graph, return the only shape that the graph takes.
         """
@@ -463,7 +505,10 @@ class Account:
         return self._doubled is not None or shape == self._example.counts
 
     def _want_alike(self, shape: Counts, each_expert: bool) -> None:
-        """Ask for a probe whose tokens all choose the same experts, or with `each_expert`, enough to cover all."""
+        """Queue a test routing of this shape whose tokens all choose the same `top_k` experts.
+
+        With `each_expert`, queue one for each group of `top_k` experts, so that all are covered.
+        """
         for group in self._routings.groups[: None if each_expert else 1]:
             self._want((shape, group), self._routings.alike_at(shape, group))
 
@@ -479,7 +524,7 @@ class Account:
 
 
 def _offsets(expression: Expression, known: set[Expression]) -> Iterator[float]:
-    """Yield the constants that are added within the expression, other than within its `known` parts."""
+    """Yield the constants that are added or subtracted within a size expression, outside its `known` parts."""
     if isinstance(expression, Apply) and expression not in known:
         for operand in expression.operands:
             if is_constant(operand) and expression.function in (operator.add, operator.sub):

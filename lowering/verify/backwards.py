@@ -32,7 +32,7 @@ _POINTS = 4096
 def true_derivatives(module: nn.Module, example: Example, region: Region) -> set[type]:
     """Return the autograd functions in a traced expert loop whose backward is the derivative of their forward.
 
-    What those backwards read is added to the loop's guard.
+    The attributes and globals that those backwards read are added to what is checked before each fused call.
     """
     calls: dict[Any, Call] = {}
     for call in (each for each in region.inlined if each.function and each.marker):
@@ -82,7 +82,10 @@ def _both_ways(function: Any, gradient: torch.Tensor, *args: Any) -> tuple[Any, 
 
 
 def _is_true(module: nn.Module, example: Example, region: Region, call: Call) -> bool:
-    """Tell whether the backward of one call of an autograd function is its derivative. If so, guard what it reads."""
+    """Tell whether a custom autograd function's backward is the derivative of its forward, for one traced call.
+
+    If so, the attributes and globals that it reads are added to what is checked before each fused call.
+    """
     assert call.marker
 
     def blank(each: Any) -> Any:
@@ -130,9 +133,9 @@ def _agree(result: sympy.Expr, inputs: list[sympy.Symbol], gradient: sympy.Symbo
 
 
 def _add_to_guard(module: nn.Module, example: Example, region: Region, call: Call, trace: Trace) -> None:
-    """Add what a custom backward reads to the guard of the traced expert loop.
+    """Add the attributes and globals that a custom backward reads to what is checked before each fused call.
 
-    Raises `Decline` if the backward does or reads anything that a guard cannot check.
+    Raises `Decline` if the backward has side effects, or reads anything that cannot be checked.
     """
     seen, nodes = trace.seen, trace.graph.nodes
     asks = any(node.target is query and node.args[1] not in ("dtype", "device") for node in nodes)

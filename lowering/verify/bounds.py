@@ -64,18 +64,18 @@ class Bound:
 
     @property
     def site(self) -> Hashable:
-        """A key that identifies the operation across probes and iterations of a loop."""
+        """A key for this operation's place in the code, which is equal in all traces and all iterations of a loop."""
         return facts(self.node).place.site, self.role
 
     def first_beyond(self, value: float) -> float:
-        """Return the smallest whole quantity that lies beyond a bound of this value."""
+        """Return the smallest integer count that exceeds a limit of `value`, or meets it if the limit is exclusive."""
         if not math.isfinite(value):
             return math.inf
         return math.floor(abs(value)) + 1 if self.is_inclusive else math.ceil(abs(value))
 
     @property
     def is_reached(self) -> bool:
-        """Whether the quantity went beyond the bound in this probe."""
+        """Whether the count or position went past the limit that this operation applies, in this trace."""
         return self.largest >= self.first_beyond(self.value)
 
     @property
@@ -112,7 +112,10 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def bounds_in(region: Region, top_k: int) -> list[Bound]:
-    """List the bounds in a traced expert loop (region), in order, and then those of the slices that make its inputs."""
+    """List each place where a traced expert loop slices by, compares or does arithmetic on a count, position or id.
+
+    They come in execution order, followed by the slices that make the loop's inputs.
+    """
     finder = _Finder(region, top_k)
     inside = [bound for node in region.nodes for bound in finder.visit(node)]
     outside = [bound for node in _nodes_before(region) for bound in finder.slices(node) if bound.kind is Kind.SLICE]
@@ -163,7 +166,10 @@ class _Finder:
         return self._in_index(node) if is_indexing else self._in_views(node)
 
     def _in_arithmetic(self, node: Node) -> Iterator[Bound]:
-        """Yield the bounds in an operation on Python numbers. Which operand follows the routing is decided later."""
+        """Yield a `Bound` for each traced operand of an op on Python numbers, with each other operand as its limit.
+
+        Which operand follows the routing is decided later.
+        """
         name = getattr(node.target, "__name__", "").strip("_")
         name = {"min": "minimum", "max": "maximum"}.get(name, name)
         if name in _UNIFORM:
@@ -188,7 +194,10 @@ class _Finder:
                 )
 
     def _in_index(self, node: Node) -> Iterator[Bound]:
-        """Yield the bounds in a Python index itself, since torch records no call for a slice that cuts nothing."""
+        """Yield a `Bound` (an axis size and its limit) for each slice end, step or integer in a `tensor[...]` index.
+
+        The Python index itself is read, since torch records no call for a slice that cuts nothing.
+        """
         source, index = node.args[:2]
         if not isinstance(source, Node) or (sliced := tensor_of(source)) is None:
             return
@@ -260,9 +269,9 @@ class _Finder:
                 )
 
     def _is_bound_of(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        """Tell whether the first of two tensors is the bound, and the second the quantity.
+        """Tell whether the first of an op's two tensors acts as the limit, and the second as the limited value.
 
-        The bound is the one that does not depend on the routing. If neither does, it is the smaller one.
+        The limit is the one that does not depend on the routing. If neither does, it is the one with fewer elements.
         """
         is_routed = [storage_of(each) in self._routed for each in (first, second)]
         if is_routed[0] != is_routed[1]:
@@ -270,7 +279,7 @@ class _Finder:
         return not is_routed[0] and first.numel() < second.numel()
 
     def _operand(self, bound: Any) -> dict[str, Any]:
-        """Describe a bound that is a constant, a node or a tensor, as fields of a `Bound`."""
+        """Return the arguments of `Bound` that give a limit's value and origin: a constant, a size or the routing."""
         if isinstance(bound, Node):
             if is_number(bound):
                 return {"value": facts(bound).value, "number": bound}
@@ -300,12 +309,12 @@ class _Finder:
 
 
 def _name(op: Op) -> str:
-    """Return the name of an ATen op without its underscores at either end. A contraction has none."""
+    """Return the name of an ATen op without its underscores at either end, or "" for a recorded matmul or einsum."""
     return getattr(getattr(op.target, "overloadpacket", None), "__name__", "").strip("_")
 
 
 def _is_inclusive(name: str, place: int) -> bool:
-    """Tell whether the operand at `place`, when it equals the other, is treated as if it were smaller."""
+    """Tell whether the op `name` treats a tie as if its operand at `place` were the smaller, as `x <= n` does `x`."""
     name = _MIRRORED.get(name, name) if place else name
     return name not in ("lt", "ge") and _KINDS.get(name) not in (Kind.EQUALITY, Kind.DIVISION)
 
@@ -323,7 +332,7 @@ def _largest(values: torch.Tensor) -> float:
 
 
 def _axes_taken(item: Any) -> int:
-    """Count the axes that one item of an index stands for."""
+    """Return how many of a tensor's axes one item of `tensor[...]` consumes: 0 for None, a mask's rank, or else 1."""
     if item is None or item is Ellipsis or isinstance(item, bool):
         return 0
     mask = tensor_of(item) if isinstance(item, Node) else None
@@ -331,7 +340,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _argument_with(node: Node, value: Any) -> Any:
-    """Return the node's argument that computed this number, or else the number itself."""
+    """Return the input of an FX node whose traced value is the Python number `value`, or else `value` itself."""
     return next((each for each in node.all_input_nodes if is_number(each) and facts(each).value == value), value)
 
 

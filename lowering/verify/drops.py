@@ -35,7 +35,7 @@ class ProbeRun:
     """
 
     def __init__(self, region: Region, lifted: Lifted, counts: Counts, trusts_zeros: bool, is_usual: bool) -> None:
-        """Record a probe's traced expert loop (`region`) and its symbolic replay (`lifted`).
+        """Store one trace of an expert loop under a forced routing (`region`), and each token's experts (`lifted`).
 
         `counts` are the sizes of the token axes. With `is_usual`, every id and flag is one that a router gives.
         """
@@ -65,12 +65,12 @@ class ProbeRun:
         return sorted({each for each in found if type(each) is int and each > 0})
 
     def capacity(self, limit: Limit) -> int | None:
-        """Return the capacity that a limit gives each expert in this probe run, or None if it is not in the trace."""
+        """Return the most tokens that an expert may take in this trace, or None if the trace does not compute that."""
         source = limit.source if isinstance(limit.source, int) else self.sizes.get(limit.source)
         return None if source is None else max(source + limit.offset, limit.least)
 
     def chosen(self, fusion: Fusion) -> torch.Tensor:
-        """Return the ids that the probe chose, with `fusion.choices` in place of each one that is out of range."""
+        """Return the `[tokens, slots]` expert ids forced into this trace, with any out of range as `fusion.choices`."""
         ids = self.lifted.ids
         ids = torch.where(ids < 0, ids + fusion.choices, ids) if fusion.ids_wrap else ids
         return torch.where((ids >= 0) & (ids < fusion.choices), ids, fusion.choices)
@@ -82,13 +82,14 @@ class ProbeRun:
         return pairs.for_slots(self.region, values, self.chosen(fusion)) if is_known else None
 
     def columns(self, fusion: Fusion) -> torch.Tensor:
-        """Return the column of the routing weights that belongs to each slot, or -1 if the block has no weights."""
+        """Return, as `[tokens, slots]`, the index of each slot's weight among its token's, or -1 if unweighted."""
         return pairs.columns_for_slots(self.region, self.chosen(fusion))
 
     def tested(self, fusion: Fusion) -> torch.Tensor | None:
-        """Return the ids that compete for capacity, after the mask, any early weight test and any dropping of repeats.
+        """Return the `[tokens, slots]` expert ids that compete for capacity, with dropped ones set to `fusion.choices`.
 
-        The result is None if the values that decide it are not known.
+        They are dropped by a mask, by a weight threshold that precedes the capacity limit, or as repeats. The result is
+        None if the values that decide it are not known.
         """
         ids, drops = self.chosen(fusion), fusion.drops
         if drops.mask_test and self.region.flags:
@@ -101,7 +102,7 @@ class ProbeRun:
         return selection.without_repeats(ids, fusion.choices) if fusion.drops_repeats else ids
 
     def passing(self, ids: torch.Tensor, fusion: Fusion) -> torch.Tensor:
-        """Return the ids, with `fusion.choices` in place of each one whose routing weight fails the weight test."""
+        """Return the expert ids, with "no expert" (`fusion.choices`) where the routing weight fails its threshold."""
         test = fusion.drops.weight_test
         if test is None or (weights := self.weights(fusion)) is None:
             return ids
@@ -137,7 +138,7 @@ class DropFinder:
     """
 
     def __init__(self, experts: Sequence[AnyExpert | None], shared: Sequence[AnyExpert]) -> None:
-        """Start with no probe runs, for a block with the given routed and shared experts.
+        """Prepare to infer which (token, expert) pairs a block drops, given its routed and shared experts.
 
         `experts` has an entry for each id, which is None if that id adds nothing. Every token runs through `shared`.
         """
@@ -150,7 +151,7 @@ class DropFinder:
         return list(dict.fromkeys(test for run in self.runs for test in run.lifted.weight_tests))
 
     def mismatch(self, run: ProbeRun, fusion: Fusion) -> str:
-        """Describe how the fused block's sums would differ from a probe run's, or return "" if they would be equal."""
+        """Return why the fused block would sum other experts for some token than a trace of the loop did, or ""."""
         if (ids := self.kept(run, fusion)) is None:
             return "it drops pairs by values that the analysis cannot follow"
         weights, columns, slots = run.weights(fusion), run.columns(fusion), ids.shape[1]
@@ -174,7 +175,10 @@ class DropFinder:
         return ""
 
     def kept(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor | None:
-        """Return the ids after all drops, or None if the values that decide them are not known."""
+        """Return a trace's `[tokens, slots]` expert ids after masks, thresholds and capacity have dropped some pairs.
+
+        Dropped ids become `fusion.choices`. The result is None if the values that decide it are not known.
+        """
         ids, limit = run.tested(fusion), fusion.drops.limit
         if ids is None or limit is None:
             return ids
@@ -192,7 +196,10 @@ class DropFinder:
         return torch.tensor([(experts[e], None if c < 0 else c) in summands[m] for m, e, c in keys])[inverse]
 
     def explain(self, run: ProbeRun, fusion: Fusion) -> Drops | None:
-        """Return the simplest drop rule that fits a new probe run and all earlier ones, or None if none fits."""
+        """Return the simplest rule for dropping (token, expert) pairs that fits a new trace and all earlier ones.
+
+        A rule combines a weight threshold, a mask and a capacity. The result is None if none fits.
+        """
         runs, before = [run, *self.runs], self._forgives_ties
         rankings = {is_stable for each in runs for is_stable in each.lifted.rankings}
         for self._forgives_ties in [False, True] if rankings == {False} else [False]:
@@ -203,7 +210,7 @@ class DropFinder:
         return None
 
     def _rules(self, run: ProbeRun, fusion: Fusion, is_ranked: bool) -> Iterator[Drops]:
-        """Yield the drop rules to try, the simplest first: tests of weights and masks, and then capacity limits too."""
+        """Yield candidate rules for dropping (token, expert) pairs: thresholds and masks first, then capacities."""
         weight_tests: Sequence[Comparison | None] = [
             *dict.fromkeys([*self.weight_tests, *run.lifted.weight_tests])
         ] or [None]
@@ -253,7 +260,10 @@ class DropFinder:
                     break
 
     def _bounds(self, run: ProbeRun, fusion: Fusion, queue: Queue) -> tuple[float, float]:
-        """Return the least and the greatest capacity that fit a probe run, if experts fill in the order of `queue`."""
+        """Return the least and the greatest expert capacity that explain which tokens a trace kept and dropped.
+
+        Experts are taken to fill in the order of `queue`. The least exceeds the greatest if no capacity fits.
+        """
         present, ids, weights = self._present(run, fusion), run.tested(fusion), run.weights(fusion)
         places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)
         if places is None or ids is None:

@@ -68,7 +68,7 @@ def why_untrainable(
 
 
 def _gradient_option(op: Op) -> str:
-    """Name an argument with which the op's gradient is not the derivative of its result, if it has one."""
+    """Return the name of a non-default argument that alters an op's gradient, such as `padding_idx`, or ""."""
     schema = getattr(op.target, "_schema", None)
     for index, formal in enumerate(schema.arguments if schema else ()):
         value = op.args[index] if index < len(op.args) else op.kwargs.get(formal.name, formal.default_value)

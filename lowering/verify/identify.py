@@ -46,9 +46,10 @@ def ranges_of(flags: Sequence[bool]) -> Ranges:
 def spec_of(
     experts: Sequence[AnyExpert | None], region: Region, lifted: Lifted, tensor_at: Callable[[Path], torch.Tensor]
 ) -> tuple[BlockSpec | Chain, tuple[Path, ...]]:
-    """Build the block's spec from the identified experts, skipping identity experts and ids that add nothing.
+    """Return the block's spec (its sizes, weight layout and activation), and the paths of its weights in the module.
 
-    Returns the spec, or a generic expert graph if the experts are not two-layer MLPs, with the paths of its tensors.
+    Identity experts and ids that add nothing are skipped. If the experts are not two-layer MLPs, a generic graph of
+    their steps takes the spec's place. Raises `Decline` if the experts are not alike.
     """
     plain, chains = [e for e in experts if isinstance(e, Expert)], [e for e in experts if isinstance(e, ChainExpert)]
     slots, result = lifted.ids.shape[1], tensor(region.result)

@@ -38,7 +38,7 @@ class _History(NamedTuple):
 def probes_with_idle_experts(
     finder: DropFinder, fusion: Fusion, top_k: int, are_distinct: bool
 ) -> Iterator[tuple[Probe, bool]]:
-    """Yield probes that leave each expert idle at least once, and whether the block must be able to run each.
+    """Yield test routings that leave each expert without tokens at least once, each with whether it must pass.
 
     `are_distinct` says that a token never chooses an expert twice.
     """
@@ -61,9 +61,10 @@ def probes_with_idle_experts(
 
 
 def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:
-    """Return the rule by which the loop skips idle experts, or None if it skips none.
+    """Return which tensors the loop leaves without a gradient (None, not zeros) when experts get no tokens.
 
-    Raises `Decline` if no rule fits all probe runs, and the block must then not train fused.
+    The result is None if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
+    then not train fused.
     """
     if not any(operand.per_expert for operand in fusion.spec.operands):
         return None
@@ -84,7 +85,10 @@ def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:
 
 
 def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
-    """List the sets of drop rules that may come before the loop's test for an idle expert, the fullest first."""
+    """List the subsets of a block's mask, weight threshold and capacity that may precede its test for an idle expert.
+
+    The fullest comes first.
+    """
     weight_tests = [drops.weight_test, None, *([Comparison("ne", 0)] if trusts_zeros else [])]
     options = itertools.product((drops.mask_test, None), weight_tests, (drops.limit, None))
     stages = (replace(drops, mask_test=mask, weight_test=weight, limit=limit) for mask, weight, limit in options)
@@ -98,9 +102,9 @@ def _skipping(
     fusion: Fusion,
     drops: Drops,
 ) -> Skipping | None:
-    """Build the rule by which the loop skips idle experts, or return None if it skips nothing.
+    """Return which weights and inputs get no gradient when experts have no tokens, or None if all get one.
 
-    `seen` pairs each probe run's history with the experts that still have a token after `drops`.
+    `seen` pairs what each trace's result depends on with the experts that still have a token after `drops`.
     """
     starts, adapted, shared, start = [], [], [], 0
     for index, operand in enumerate(fusion.spec.operands):
@@ -164,7 +168,10 @@ def _history_of(run: ProbeRun) -> _History:
 
 
 def _follow(history: _History, results: list[Node], first_index: int) -> None:
-    """Add to `history` what reaches `results` through floating values, from the node at `first_index` on."""
+    """Add to `history` the weights, modules and float storages that autograd would reach from the `results` nodes.
+
+    Nodes before `first_index` in the trace are not followed.
+    """
     visited, pending = set(results), list(results)
     while pending:
         about = facts(node := pending.pop())

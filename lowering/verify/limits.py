@@ -31,21 +31,21 @@ class Filling:
 
 
 def usual_mask_test(region: Region, usual_probe: Mapping[str, Any]) -> Comparison | None:
-    """Return the test that a mask's flag must pass for its token to be kept, or None if the loop has no mask.
+    """Return the comparison (`== 0` or `!= 0`) by which a mask keeps a token, or None if the loop has no mask.
 
-    `usual_probe` holds the filling of the mask with which nothing was dropped.
+    `usual_probe` holds the mask value with which no token was dropped.
     """
     return Comparison("eq" if usual_probe.get("flags") == Filling(0) else "ne", 0) if region.flags else None
 
 
 def passing(tests: Sequence[Comparison]) -> list[float]:
-    """Return 64 distinct routing weights that lie above the threshold of every test."""
+    """Return 64 distinct positive routing weights that lie above all the thresholds in `tests`."""
     highest = max([0, *(test.constant for test in tests)])
     return [(1 + highest) * (1 + step / 64) for step in range(64)]
 
 
 def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) -> Iterator[tuple[Probe, bool]]:
-    """Yield probes for each test of the weights or of a mask, and whether the block must be able to run them.
+    """Yield test routings on both sides of each weight threshold and mask, with whether the block must run each.
 
     `constants` are those that the code compares integers with, which a mask's labels may be.
     """
@@ -89,9 +89,9 @@ def _neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
 def around_capacity(
     routings: Routings, finder: DropFinder, fusion: Callable[[], Fusion], usual_probe: Mapping[str, Any]
 ) -> Iterator[Probe]:
-    """Yield probes that overfill the experts' capacity at several sizes, until every expert has overflowed.
+    """Yield test routings that overfill the experts' capacity at several sizes, until every expert has overflowed.
 
-    The caller must run each probe before it takes the next, since the drop rule in `fusion()` may change.
+    The caller must run each before it takes the next, since the inferred capacity in `fusion()` may change.
     """
     region, is_ranked = finder.runs[0].region, any(run.lifted.rankings for run in finder.runs)
     overflowing = [run.region.tokens for run in finder.runs if _overflowing(run, fusion()) or run.has_zeros]

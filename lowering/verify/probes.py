@@ -37,7 +37,7 @@ class Probe:
     is_usual: bool = True  # no id is out of range, and no flag is other than 0 or 1
 
     def fitted(self, tokens: int) -> list[Probe]:
-        """Turn the probe into probes of exactly `tokens` tokens each, by repeating and splitting its ids.
+        """Split this test routing into routings of exactly `tokens` tokens each, repeating ids to fill the last.
 
         Another tracer's graph needs this, since it takes only one number of tokens.
         """
@@ -64,7 +64,7 @@ class Routings:
         return members[torch.rand(tokens, pool, generator=self._random).topk(self.top_k).indices]
 
     def every_expert(self, rounds: int = 1) -> Probe:
-        """Make a probe that uses every expert, and repeats its tokens `rounds` times with their slots rotated.
+        """Return a test routing that uses every expert, and repeats its tokens `rounds` times with their slots rotated.
 
         Each expert has two tokens or more. If there are few experts, each one appears in each slot.
         """
@@ -76,7 +76,7 @@ class Routings:
         return Probe("every expert in use", 5, ids[torch.randperm(len(ids), generator=self._random)])
 
     def every_combination(self, most_tokens: int) -> Probe:
-        """Make a probe in which every two experts share a token, in the first two slots and in both orders.
+        """Return a test routing in which every two experts share a token, in the first two slots and in both orders.
 
         The further slots are random. With more combinations than `most_tokens`, a random part of them is used.
         """
@@ -90,18 +90,21 @@ class Routings:
         return Probe("every two experts chosen together", 5, scores.topk(self.top_k).indices)
 
     def every_expert_at(self, counts: Counts) -> list[Probe]:
-        """Make as many probes of one shape as it takes to have every expert in use."""
+        """Return as many test routings as it takes to use every expert, each for token axes of the sizes `counts`."""
         rows, probe = self._rows(counts), self.every_expert()
         description = f"every expert in use, and tokens of the shape {list(counts)}"
         return [replace(each, description=description, counts=counts) for each in probe.fitted(rows)]
 
     def every_expert_repeated(self, description: str, times: int) -> Probe:
-        """Make a probe that repeats a routing with every expert in use `times` times."""
+        """Return a test routing whose ids use every expert, and are repeated `times` times along the tokens."""
         probe = self.every_expert()
         return replace(probe, description=description, ids=probe.ids.repeat(times, 1))
 
     def doubled(self, ids: torch.Tensor, counts: Counts, sees_sequences: bool) -> Probe:
-        """Make a larger probe by repeating ids along every token axis, so that only the counts of tokens grow."""
+        """Return a test routing about twice as long on each token axis, by repeating `ids`, to show which counts grow.
+
+        The batch axes grow only if the block can see them.
+        """
         has_batch = sees_sequences or self._form is Form.SEQUENCES
         larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)
         if self._form is Form.SEQUENCES:
@@ -112,9 +115,9 @@ class Routings:
         return Probe(f"tokens of the shape {list(larger)}", larger[0], ids, counts=larger)
 
     def small(self, with_sequences: bool) -> list[Probe]:
-        """Make probes of a few tokens, in which each expert is idle before one that is not.
+        """Return five test routings of one to seven tokens, which leave the first, middle or last experts idle.
 
-        The last two probes differ only in their size.
+        The last two differ only in their size.
         """
         last = torch.arange(self.experts - self.top_k, self.experts)[None]
         first_and_last = torch.cat([torch.arange(self.top_k - 1), last[0, -1:]])[None]
@@ -124,25 +127,28 @@ class Routings:
         return [*probes, Probe("one token", 1, last), Probe("sequences of one token", 2, last.repeat(2, 1))]
 
     def alike_at(self, counts: Counts, group: Sequence[int]) -> Probe:
-        """Make a probe whose token axes have the sizes `counts`, and whose tokens all choose the experts in `group`."""
+        """Return a test routing for token axes of the sizes `counts`, whose tokens all choose `group` as experts."""
         description = f"tokens of the shape {list(counts)} that all choose the experts {list(group)}"
         return Probe(description, counts[0], torch.tensor(group).repeat(self._rows(counts), 1), counts=counts)
 
     def _rows(self, counts: Counts) -> int:
-        """Count the rows of ids that tokens of this shape have."""
+        """Return the number of rows in the `[rows, top_k]` expert ids, for token axes of the sizes `counts`.
+
+        There is one row for each token, or one for each sequence if the block routes whole sequences.
+        """
         return counts[0] if self._form is Form.SEQUENCES else math.prod(counts)
 
     def alike(self, tokens: int) -> Probe:
-        """Make a probe whose tokens all choose the same random experts."""
+        """Return a test routing whose tokens all choose the same `top_k` random experts."""
         ids = self._among(self.top_k, 1).repeat(tokens, 1)
         return Probe(f"{tokens:,} tokens that all choose the same experts", 2, ids)
 
     def one_expert(self, tokens: int) -> Probe:
-        """Make a probe that has the same expert in every slot of every token."""
+        """Return a test routing that has the same expert id in every top-k slot of every token."""
         return Probe("one expert in every slot", 2, self._among(self.top_k, 1)[:, :1].repeat(tokens, self.top_k))
 
     def crowded(self, pool: Sequence[int], batch: int, length: int) -> Probe:
-        """Make a probe that shares its tokens about evenly among the experts in `pool`.
+        """Return a test routing that shares `batch * length` tokens about evenly among the experts in `pool`.
 
         They come in a random order, and in all slots. A pool of fewer than `top_k` experts is filled up with others.
         """
@@ -154,11 +160,11 @@ class Routings:
         return Probe(f"{batch * length:,} tokens that crowd {len(members)} experts", batch, ids)
 
     def varied(self, description: str, tokens: int) -> Probe:
-        """Make a probe whose tokens choose at random among a few experts."""
+        """Return a test routing whose tokens each choose at random among the same `top_k + 2` experts."""
         return Probe(description, 2, self._among(self.top_k + 2, tokens))
 
     def any_number(self) -> Probe:
-        """Make a probe for a `[tokens, experts]` table, whose tokens choose from no expert up to all of them."""
+        """Return a test routing for a `[tokens, experts]` table, whose tokens choose from no expert up to all."""
         shares = torch.tensor([0, 1, 0.5, 0.2, 0.8, 0.3])[:, None]
         is_chosen = torch.rand(len(shares), self.experts, generator=self._random) < shares
         return Probe(
@@ -166,19 +172,19 @@ class Routings:
         )
 
     def repeated(self) -> Probe:
-        """Make a probe in which some tokens choose the same expert twice."""
+        """Return a test routing of six tokens, in which every other token chooses one expert twice."""
         ids = self._among(self.top_k + 2, 6)
         ids[::2, -1] = ids[::2, 0]
         return Probe("an expert that a token chooses twice", 2, ids)
 
     def stray(self, value: int) -> Probe:
-        """Make a probe with the out-of-range id `value` in one slot of one token, and in all slots of another."""
+        """Return a test routing with the out-of-range id `value` in one slot of a token, and all slots of another."""
         ids = self._among(self.top_k + 2, 6)
         ids[1, 0], ids[4] = value, value
         return Probe(f"the id {value}", 2, ids, is_usual=False)
 
     def shared(self, description: str) -> Probe:
-        """Make a probe of two tokens that choose the same experts in another order, or two experts if `top_k` is 1.
+        """Return a test routing of two tokens that choose the same experts in another order, or differ if `top_k` is 1.
 
         This routing makes sure that the code's test of the routing weights runs.
         """
@@ -187,7 +193,7 @@ class Routings:
         return Probe(description, 1, torch.cat([ids, others]))
 
     def drawing(self, values: Sequence[float], by_row: bool = False) -> Override:
-        """Make an override that gives each element of a tensor, or each row, one of the values at random."""
+        """Return a function that fills a tensor in place, drawing each element or each row from `values` at random."""
 
         def force(tensor: torch.Tensor) -> None:
             shape = (*tensor.shape[:-1], 1) if by_row and tensor.dim() > 1 else tensor.shape
@@ -198,7 +204,7 @@ class Routings:
 
 
 def in_turn(values: Sequence[float]) -> Override:
-    """Make an override that gives each value to an equal share of the tensor, in their order."""
+    """Return a function that fills a tensor in place with `values`, each in an equal consecutive run of elements."""
 
     def force(tensor: torch.Tensor) -> None:
         share = torch.arange(tensor.numel()).view(tensor.shape) * len(values) // tensor.numel()
@@ -208,14 +214,14 @@ def in_turn(values: Sequence[float]) -> Override:
 
 
 def joined(probes: list[Probe]) -> Probe:
-    """Concatenate probes with unusual ids into one probe."""
+    """Concatenate test routings that have repeated or out-of-range expert ids into one, along the tokens."""
     return Probe("unusual ids", 2, torch.cat([probe.ids for probe in probes]), is_usual=False)
 
 
 def run(
     module: nn.Module, example: Example, boundary: Boundary, probe: Probe, idle: IdleCalls
 ) -> tuple[Region, Counts]:
-    """Trace a block with a probe's routing forced in.
+    """Trace a block with its router's output overwritten by the ids, and any weights and mask, of `probe`.
 
     Returns the traced expert loop (region), and the sizes of the token axes.
     """
@@ -242,7 +248,10 @@ def run(
 
 
 def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Tensor) -> None:
-    """Overwrite the tensor that chooses the experts with a probe's routing, in that tensor's own form."""
+    """Overwrite a router's output in place with the ids of `probe`, as ids, a table of flags or gates, or lists.
+
+    Raises `Decline` if the tensor's values are unknown, or if it holds another number of ids.
+    """
     if choice.is_meta or (layout.form.has_ids and choice.numel() != probe.ids.numel()):
         raise Decline(
             "it routes by the values of its activations"
@@ -264,7 +273,7 @@ def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Te
 def _force_lists(lists: torch.Tensor, probe: Probe) -> None:
     """Overwrite each expert's list of tokens with random tokens.
 
-    If the probe's tokens all choose the same experts, every expert gets the same list.
+    If all tokens of the test routing choose the same experts, every expert gets the same list.
     """
     groups, (count, experts) = lists.shape[:-2], lists.shape[-2:]
     is_alike = bool((probe.ids == probe.ids[0]).all())

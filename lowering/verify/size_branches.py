@@ -30,7 +30,7 @@ class SizeBranches:
     """Holds the tests that the code makes on sizes, and the way (their outcomes) that each sample shape takes."""
 
     def __init__(self, tests: dict[Expression, SourceLine | None], own: Counts, fixed: set[int]) -> None:
-        """Evaluate the code's tests on a range of sample shapes.
+        """Work out which path through the code's branches on token counts each of many sample input shapes takes.
 
         `own` is the shape of the call that is being analysed, and `fixed` has the model's own sizes.
         """
@@ -46,18 +46,18 @@ class SizeBranches:
         self._ways = {shape: self.way(shape) for shape in self.shapes}
 
     def way(self, shape: Counts) -> Way:
-        """Return the outcome of each test, for token axes of the given sizes."""
+        """Return the outcome of each of the code's branch conditions, for token axes of the given sizes."""
         return tuple(evaluate(test, shape) for test in self._tests)
 
     def shapes_like(self, shapes: Sequence[Counts]) -> list[Counts]:
-        """List the given shapes, and the sample shapes that take the same way through the branches as one of them."""
+        """List the given input shapes, and sample shapes on which the code's size branches go as for one of them."""
         ways = set(map(self.way, shapes))
         return [*shapes, *(shape for shape in self.shapes if self._ways[shape] in ways)]
 
     def within(self, can_probe: Callable[[Counts], bool]) -> dict[Way, list[Counts]]:
-        """Group the shapes that a probe can have by their way through the branches.
+        """Group the sample input shapes that `can_probe` accepts by the outcomes of the code's branches on sizes.
 
-        Raises `Decline` if there are more than `MAX_WAYS` ways.
+        Raises `Decline` if there are more than `MAX_WAYS` groups.
         """
         ways: dict[Way, list[Counts]] = {}
         for shape in filter(can_probe, self.shapes):
@@ -69,7 +69,7 @@ class SizeBranches:
         return ways
 
     def guard(self, probed: Sequence[Way]) -> Iterator[SizeTest]:
-        """Yield the guard's tests that admit only calls that take one of the probed ways through the branches."""
+        """Yield conditions on a call's sizes that hold only if its size branches have one of the `probed` outcomes."""
         varying = []
         for index, (test, source) in enumerate(self._tests.items()):
             if len({way[index] for way in probed}) > 1:
@@ -85,7 +85,10 @@ class SizeBranches:
 
 
 def steps_in(expression: Expression, known: set[Expression], rank: int) -> Iterator[Expression]:
-    """Yield a test for each place where the expression may jump or bend, other than within the `known` parts."""
+    """Yield an expression for each rounding, `min` or `max` in a size formula, whose value tells its pieces apart.
+
+    These are the places where the formula may jump or bend. Its `known` subexpressions are skipped.
+    """
     if not isinstance(expression, Apply) or expression in known:
         return
     if expression.function in (min, max) and len(expression.operands) == 2:

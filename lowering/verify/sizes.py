@@ -27,7 +27,7 @@ class SizeFits:
     """
 
     def __init__(self, example: Example, runs: Sequence[ProbeRun], fixed: set[int]) -> None:
-        """Fit an expression to each tensor size that the probe runs read.
+        """Fit a formula in the token axes' sizes to each tensor size that the expert loop reads, over all its traces.
 
         `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
         """
@@ -52,7 +52,7 @@ class SizeFits:
         self._expressions.clear()
 
     def of(self, node: Node) -> Expression | None:
-        """Return the expression for a number, or None if the number depends on the routing."""
+        """Return a traced Python number as a formula in the token axes' sizes, or None if routing decides it."""
         if node not in self._expressions:
             self._expressions[node] = self._build(node)
         return self._expressions[node]
@@ -71,7 +71,7 @@ class SizeFits:
         return apply(node.target, *operands)
 
     def fit(self, seen: set[tuple[Counts, float]]) -> Expression | None:
-        """Find a constant, or a multiple of some token axes, that matches every (shape, value) in `seen`, or None."""
+        """Return a constant or a formula in the token axes' sizes that gives each (shape, value) in `seen`, or None."""
         counts, value = min(seen)
         multiples = [
             apply(operator.mul, value // size, product)
@@ -107,13 +107,13 @@ def _is_size(node: Node) -> bool:
 
 
 def _identity(node: Node) -> tuple[Any, ...]:
-    """Return a key that identifies a size across probes and iterations of a loop."""
+    """Return a key for a node that reads a tensor's size, which is equal in all traces and all iterations of a loop."""
     arguments = [arg.target for arg in node.all_input_nodes if arg.op == "placeholder"]
     return facts(node).place.site, node.target, *arguments, *node.args[1:]
 
 
 def _products(example: Example) -> list[Expression]:
-    """List the products and quotients of token axes that the arguments' sizes can give."""
+    """List expressions that a tensor's size might equal: the token axes' sizes, and their products and quotients."""
     counts = [TokenCount(axes) for axes in example.visible_axes]
     products = [apply(operator.mul, *pair) for pair in itertools.combinations_with_replacement(counts, 2)]
     quotients = [

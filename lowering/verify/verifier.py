@@ -90,7 +90,7 @@ class Verified:
 
     @property
     def largest_value(self) -> int:
-        """The size of the largest tensor that the loop makes in the smallest probe, in elements for each token."""
+        """The elements per token of the largest tensor that the loop makes, in its trace with the fewest tokens."""
         region = min(self.regions, key=lambda each: each.tokens)
         results = (each for node in region.nodes for op in facts(node).ops for each in leaves(op.result, Argument))
         return max((each.tensor.numel() for each in results), default=0) // region.tokens
@@ -104,7 +104,7 @@ class Verified:
 
 
 def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, usual: Provenance) -> Verified:
-    """Verify a candidate expert loop on probe routings, and return its fused graph. Raises `Decline` if it fails.
+    """Trace a candidate expert loop under many forced routings, and return its fused graph, or raise `Decline`.
 
     After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
     experts, that there are more ids, or that a routing weight of zero marks a dropped (token, expert) pair.
@@ -157,7 +157,7 @@ def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | N
 
 @contextmanager
 def _conclusively() -> Iterator[None]:
-    """Turn a `Decline` into `Refuted`, so that no other choice of statements is tried.
+    """Re-raise any `Decline` in the `with` body as `Refuted`, which ends the search for a fusable loop in this code.
 
     `Impure` and `OverBudget` pass through unchanged.
     """
@@ -189,7 +189,10 @@ class _Verifier:
         return [run.region for run in self.finder.runs]
 
     def run(self, ops: Ops, usual: Provenance) -> Verified:
-        """Run all the probes, and return the verified result. Raises `Decline` if one of them fails."""
+        """Trace the loop under every test routing, and return its fused graph and the sizes for which that is valid.
+
+        Raises `Decline` if the fused block would differ from the loop under one of them.
+        """
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
@@ -222,9 +225,9 @@ class _Verifier:
         return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
 
     def _open_account(self, first: ProbeRun) -> None:
-        """Create the `Account` of the loop's bounds.
+        """Set `self.account`, which checks that the loop's limits on counts and positions are safe at untraced sizes.
 
-        The first routing is probed again with more tokens, which shows the quantities that grow with them.
+        The first routing is traced again with more tokens, which shows the values that grow with them.
         """
         spec, example, doubled = self.fusion.spec, self.example, None
         if example.is_graph:  # a graph's arguments may be anything, so count the tokens that enter the loop
@@ -237,20 +240,26 @@ class _Verifier:
         self.account = Account(example, self.routings, first, doubled, fixed)
 
     def _probe_small(self, first: ProbeRun) -> bool:
-        """Run the probes of a few tokens. Return whether some had too few for code that takes a top-k of the tokens."""
+        """Check the loop on routings of a few tokens. Return whether any were too few for its top-k over tokens."""
         before, small = len(self.finder.runs), self.routings.small(self.example.sees_sequences)
         for probe in small:
             self._probe_if_enough_tokens(first, probe)
         return len(self.finder.runs) < before + len(small)
 
     def _probe_if_enough_tokens(self, first: ProbeRun, probe: Probe) -> None:
-        """Run a probe, and excuse an error from code that takes a top-k of the tokens, which may have too few."""
+        """Check the loop under one test routing, ignoring its failure to run if it takes a top-k over the tokens.
+
+        Such code may need more tokens than the routing has.
+        """
         takes_the_best = self.form is Form.LISTS or bool(first.lifted.rankings)
         with suppress(CannotRun) if takes_the_best else nullcontext():
             self._probe(probe)
 
     def _settle_account(self, first: ProbeRun) -> list[Expression]:
-        """Probe until every bound in the traces is accounted for. Return the tests that a call's sizes must pass."""
+        """Test more routings until all the loop's limits on counts are shown safe, and return conditions on sizes.
+
+        Only calls that meet the conditions may run fused. Raises `Decline` if the example call cannot meet them.
+        """
         account, overfilled = self.account, None
         while True:
             if overfilled != self.fusion.drops:
@@ -271,7 +280,10 @@ class _Verifier:
             self._probe_own_size(rounded, failed[0].refusal)
 
     def _probe_own_size(self, counts: Counts, refusal: Decline) -> None:
-        """Overload some experts at the size of the call that is analysed, which the probes so far do not cover."""
+        """Check the loop on token axes of the sizes `counts`, with all tokens sent to the same experts.
+
+        This covers an example call that is larger than all tests so far. Raises `Decline` if it is too large to trace.
+        """
         tokens = math.prod(counts)
         if tokens > MAX_TOKENS or tokens * self.nodes_per_token > MAX_NODES:
             raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
@@ -287,7 +299,7 @@ class _Verifier:
                 self._passes(probe)
 
     def _prepare_training(self, usual: Provenance) -> str:
-        """Decide what a training step saves, and which gradients idle experts get.
+        """Record whether the fused backward recomputes pre-activations, and which gradients idle experts leave as None.
 
         Returns the reason why the block cannot train fused, or an empty string if it can.
         """
@@ -311,7 +323,10 @@ class _Verifier:
         return next((decline.described for decline in declines if decline), "")
 
     def _begin(self, ops: Ops) -> ProbeRun:
-        """Identify the experts, and build the fusion that the other probes test. Return the first probe run."""
+        """Trace the loop with every expert in use, infer what each computes, and build the first fused graph.
+
+        Later test routings are checked against that graph. Returns the first trace.
+        """
         runs = self._with_every_expert()
         region, lifted = (first := runs[0]).region, runs[0].lifted
         self.reading = dataclasses.replace(self.reading, adds_base=lifted.adds_base)
@@ -357,7 +372,7 @@ class _Verifier:
         return first
 
     def _with_every_expert(self) -> list[ProbeRun]:
-        """Trace the block with every expert in use, and return the probe runs.
+        """Return traces of the block under a forced routing that uses every expert.
 
         If (token, expert) pairs are dropped, try again with weights and a mask that drop none, and then with more
         tokens.
@@ -396,9 +411,10 @@ class _Verifier:
         return [unweighted[0]]
 
     def _note_sparsity(self) -> None:
-        """Record in the spec how sparse the slots are, for a block whose tokens have a slot for each expert.
+        """Set `spec.sparsity` to the number of experts over the mean number that a token uses, rounded.
 
-        Schedules then expect as many routed tokens as there will be.
+        This is for blocks that route by a `[tokens, experts]` table, so that kernels are tuned for the rows they will
+        get.
         """
         if self.form is Form.TABLE:
             share = float((tensor(self.candidate.region.ids) != 0).double().mean())
@@ -409,7 +425,10 @@ class _Verifier:
             self._adjust(spec=dataclasses.replace(spec, sparsity=round(1 / max(share, 1 / self.count))))
 
     def _probe_unusual_ids(self, usual: Provenance) -> None:
-        """Probe repeated and out-of-range ids, unless their source rules them out. They are tried together first."""
+        """Check the fused block against the loop on repeated and out-of-range ids, unless the router rules them out.
+
+        They are tried together first, and one by one if that fails.
+        """
         repeats = [self.routings.repeated()] if not self.candidate.ids.distinct and self.top_k > 1 else []
         strays = self._stray_ids(usual)
         if (strays or repeats) and not self._passes(probes.joined([*repeats, *map(self.routings.stray, strays)])):
@@ -433,7 +452,10 @@ class _Verifier:
         return sorted((each for each in strays if low <= each <= high and not 0 <= each < count), key=abs)
 
     def _probe_each_unusual_id(self, repeats: list[Probe], strays: list[int], usual: Provenance) -> None:
-        """Probe repeated and out-of-range ids one by one. Adjust the fusion if ids wrap or repeats count once."""
+        """Check the fused block against the loop on each repeated or out-of-range id, or raise `Decline`.
+
+        If the loop wraps negative ids, or counts a repeated expert once, the fused graph is changed to do the same.
+        """
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
         for probe in repeats:
@@ -456,7 +478,7 @@ class _Verifier:
                 raise
 
     def _first_unused_id(self) -> int:
-        """Guess the number of ids, as the first likely value that adds nothing or raises in a probe. Return 0 if none.
+        """Guess how many ids the router has, as the first likely id that adds nothing or raises when forced, or else 0.
 
         The number is likely to be a constant in the code, or one more than a loop's last index.
         """
@@ -468,7 +490,10 @@ class _Verifier:
         return 0
 
     def _passes(self, probe: Probe, *excused: type[Decline]) -> bool:
-        """Tell whether a probe passes under the current drop rule, or fails with one of the `excused` declines."""
+        """Tell whether the fused block matches the loop under a test routing, or fails with an `excused` exception.
+
+        No new rule for dropping tokens is inferred.
+        """
         try:
             self._probe(probe, explains=False)
         except OverBudget:
@@ -487,12 +512,12 @@ class _Verifier:
         return any(mixtures)
 
     def _adjust(self, **changes: Any) -> None:
-        """Change fields of the fusion, and rebuild the fused graph."""
+        """Update `self.fusion`, the description of the fused block, with `changes`, and rebuild its FX graph."""
         self.fusion = dataclasses.replace(self.fusion, **changes)
         self.graph = replace(self.regions[0], self.fusion, self.example)
 
     def _probe_large(self, first: ProbeRun) -> None:
-        """Overload a few experts with as many tokens as can be traced quickly, which reveals capacity limits."""
+        """Check the loop for a capacity, by sending the same experts as many tokens as can be traced quickly."""
         region, lifted = first.region, first.lifted
         if self.example.is_graph:
             return self._probe(self.routings.alike(region.tokens))
@@ -530,7 +555,7 @@ class _Verifier:
         return region, counts
 
     def _lift(self, probe: Probe) -> list[ProbeRun]:
-        """Trace the block with a probe's routing, and replay each trace symbolically. Return the probe runs."""
+        """Return traces of the block under a forced routing, with the experts that each token's result sums."""
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         regions, reading = [self._run(part) for part in parts], self.reading
         return [
@@ -539,7 +564,7 @@ class _Verifier:
         ]
 
     def _probe(self, probe: Probe, explains: bool = True) -> None:
-        """Run a probe and check it against the fusion. Raises `Decline`, with the probe's description, if it fails.
+        """Trace the loop under a forced routing, and raise `Decline`, naming that routing, if the fused block differs.
 
         With `explains`, missing (token, expert) pairs may lead to a new rule for dropping them, and not to a decline.
         """
@@ -552,7 +577,11 @@ class _Verifier:
             raise type(decline)(f"with {probe.description}, {decline.reason}", decline.source) from None
 
     def _check(self, run: ProbeRun, explains: bool = True) -> None:
-        """Check that a probe run agrees with the fusion in dtypes, strides, sums and graph, and then record the run."""
+        """Raise `Decline` unless a trace matches the fused block in dtypes, strides, tokens' experts and outer code.
+
+        A trace that matches is recorded. With `explains`, missing (token, expert) pairs may update the rule for
+        dropping them.
+        """
         spec, region, unchecked = self.fusion.spec, run.region, [run.region]
         with self._blaming(region):
             exact = {spec.dtype, spec.out_dtype, torch.float64}
@@ -584,7 +613,7 @@ class _Verifier:
             self.idle.learn(call)
 
     def _check_graph(self, region: Region) -> None:
-        """Raise `Impure` unless a probe's traced loop gives the same fused graph as the first probe's."""
+        """Raise `Impure` unless fusing this trace of the loop gives the same FX graph as fusing the first trace did."""
         for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
             if first.format_node() != other.format_node() or first.target != other.target:
                 source = (
@@ -598,7 +627,7 @@ class _Verifier:
 
     @contextmanager
     def _blaming(self, region: Region) -> Iterator[None]:
-        """Give a `Decline` that has no source line the line that completes the experts' sum."""
+        """Add a source line to any `Decline` that leaves the `with` body without one: where the experts' sum ends."""
         try:
             yield
         except Decline as decline:

@@ -89,7 +89,10 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
 
 
 def prepare_libraries(model: nn.Module) -> None:
-    """Let transformers save, and PEFT add adapters to, the experts that have moved into weight containers."""
+    """Patch a model's `save_pretrained` and its PEFT tuners and layers, in place, to work with quantised experts.
+
+    Saving then writes a standard checkpoint, and PEFT does not read the experts' original weights.
+    """
     make_savable(model)
     prepare_adapters(model)
 

@@ -69,9 +69,9 @@ class E2M1Reader(NibbleReader):
             source.add(f"return values.reshape(block.shape[0], {BLOCK})")
 
     def _emit_lookup(self, source: Source) -> None:
-        """Print PTX that converts FP4 weight codes to e4m3, by looking up their eight magnitudes in a table of bytes.
+        """Print Triton and PTX that set `values` to the FP4 codes in `words`, as e4m3, times `2 ** (HEADROOM - drops)`.
 
-        The table also scales them by `2 ** -drops`: `drops` is subtracted from the exponent of each non-zero entry.
+        The magnitudes come from a table of eight bytes, which is all zeros where `drops` is outside `[0, BAND)`.
         """
         sizes = torch.tensor(self.storage.table[:8], device="cpu") * 2**HEADROOM
         low, high = sizes.to(torch.float8_e4m3fn).view(torch.uint32).tolist()

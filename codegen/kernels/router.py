@@ -100,7 +100,10 @@ def _inside(shape: Shape) -> str:
 
 
 def _rounded(value: str, op: RowOp) -> str:
-    """Return the expression that rounds an fp32 value to the op's dtype, as PyTorch would, and back to fp32."""
+    """Return the expression that rounds an fp32 value to the op's dtype, as PyTorch would, and back to fp32.
+
+    Integers, and the results of ops that only move data, are returned as they are.
+    """
     if op.kind in ("input", "take", "top", "gather", "scatter") or op.dtype == torch.float32:
         return value
     if op.dtype == torch.bool:

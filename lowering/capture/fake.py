@@ -147,7 +147,10 @@ class Op:
 
     @property
     def is_value_shaped(self) -> bool:
-        """Whether the shape of the op's result depends on its operands' values, as for `nonzero`."""
+        """Whether the shape of the op's result depends on its operands' values, as for `nonzero`.
+
+        `bincount` is not counted.
+        """
         packet = getattr(self.target, "overloadpacket", None)
         if packet is aten.index:
             return any(index is not None and index.tensor.dtype == torch.bool for index in self.args[1])

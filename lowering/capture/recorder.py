@@ -138,7 +138,7 @@ class Recorder(TorchFunctionMode, Listener):
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
-        """Return the fake tensor that stands for the real tensor at `path`, such as a parameter or a buffer."""
+        """Make a new fake tensor for a real one, such as a parameter, and record that it came from `path`."""
         with outside():
             blank = torch.empty(0) if torch.nn.parameter.is_lazy(tensor) else tensor
             fake = Fake(self.fakes.stand_in(blank), self.device if tensor.is_meta else tensor.device)

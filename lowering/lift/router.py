@@ -231,9 +231,10 @@ class _Reader:
         return len(self.steps) - 1
 
     def _load(self, operand: Argument, like: torch.Tensor | None = None) -> int:
-        """Return the index of the router step that yields one token's values of an op's argument, broadcast to `like`.
+        """Return the index in `self.steps`, the router's ops on one token, of the step that computes `operand`.
 
-        A step is added if the argument is a slice or a broadcast. Raises `Decline` if the view mixes tokens.
+        `operand` is first expanded to `like`'s shape, if given. A slice, reshape or broadcast of an earlier result
+        gets a step of its own. Raises `Decline` if one token would read another token's values.
         """
         view = operand.tensor if like is None else operand.tensor.expand(like.shape)
         step, base, is_per_token = self.values[storage_of(view)]

@@ -148,10 +148,11 @@ class OwnTokenArguments(Arguments):
 
 
 def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
-    """Return {axis: size} for the axes of per-expert capacity buffers that are taken to grow with the token count.
+    """Pick the axes of the experts' padded input that grow with the token count, and return their sizes by axis.
 
-    They are the buffers' length, and a batch axis if there is one. The experts' axis counts only if it holds several
-    rows for each expert.
+    `sizes` has every axis but the features. Axis `axis` runs over the experts, so its size is divided by `experts`, and
+    it is skipped if that leaves 1, unless it is the only axis. Of the rest, the last axis (the capacity) is kept, and
+    the first earlier one that is longer than 1 (the batch).
     """
     counts = sizes | {axis: sizes[axis] // experts}
     *others, last = [each for each in counts if each != axis or counts[axis] > 1] or [axis]

@@ -104,6 +104,7 @@ class Routings:
         """Return a test routing about twice as long on each token axis, by repeating `ids`, to show which counts grow.
 
         The batch axes grow only if the block can see them.
+        Capacity buffers keep their ids, and routing by sequence always gets a larger batch.
         """
         has_batch = sees_sequences or self._form is Form.SEQUENCES
         larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)

@@ -393,10 +393,9 @@ class _Verifier:
         return runs
 
     def _is_starved(self, run: ProbeRun) -> bool:
-        """Tell whether a probe run kept too few (token, expert) pairs to identify the experts.
+        """Tell whether a forced routing dropped too many (token, expert) pairs to show which weights each expert uses.
 
-        A small probe may leave the experts no capacity at all. Without routing weights, any dropped pair makes the
-        experts hard to tell apart.
+        That is so if it kept none, or if it dropped any and the block has no routing weights.
         """
         count = sum(len(run.lifted.mixtures[index]) for index in run.lifted.mixture_of.tolist())
         return not count or (not run.region.weights and count < int((run.lifted.ids < self.count).sum()))

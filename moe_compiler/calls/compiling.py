@@ -98,10 +98,10 @@ def shelve_plans(key: str, number: int) -> str:
 
 @constant_when_compiling
 def replan(key: str, number: int) -> tuple[str, str]:
-    """Build fused code for each distinct rewritten block of a class, since Dynamo does not say which one it is tracing.
+    """Analyse a class's blocks again on the last example call, when torch.compile finds no fused code that fits.
 
-    Return the name of the attribute that holds the numbered loop's fused replacements, and the reason to give if none
-    of them fits.
+    Every distinct block is tried, since Dynamo does not say which it is tracing. Return the name of the attribute of
+    `state.shelf` that lists the fused versions of expert loop `number`, and the message to show if still none fits.
     """
     state, reason = states[key], "no plan fits this block and these inputs, and none can be made during compilation"
     for member in state.distinct_members() if state.last_example else ():

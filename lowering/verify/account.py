@@ -191,7 +191,8 @@ class Account:
         constants = [abs(each.first.value) for each in limits if each.bound is not None and not grows(each.bound)]
         for limit in limits:
             if limit.first.is_outside:  # a slice that has cut nothing yet may leave fewer ids than tokens
-                if is_growing and limit.bound is not None and not (grows(limit.bound) or limit.first.is_reached):
+                is_unseen = limit.bound is not None and not (grows(limit.bound) or limit.first.is_reached)
+                if is_growing and is_unseen and self._doubled:  # another tracer's graph has its sizes built in
                     self._claim_constant(limit, max(constants))
             elif not is_growing:
                 self._claim_on_ids(limit)

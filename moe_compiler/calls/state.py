@@ -24,6 +24,7 @@ from ..lowering.guards import STORE
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
+from ..runtime.torch_state import is_capturing
 from ..strict import refuse_if_strict
 
 STATE = "_moe_compiler_state"
@@ -237,7 +238,7 @@ def why_not_now(values: Values) -> str:
     is_plain = type(first) in (torch.Tensor, nn.Parameter) and not is_transformed() and not torch.jit.is_tracing()
     if first is None or not is_plain:
         return "it has no plan for these arguments, and can make one only from plain tensors"
-    if first.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(first):
         return "it has no plan for these arguments, and cannot make one while a CUDA graph is captured"
     return ""
 

@@ -19,7 +19,7 @@ from ..lowering.ir.matmuls import Matmul, down_matmul, segments, up_matmul
 from ..lowering.ir.sizes import ceil_div
 from . import rounding
 from .matrices import Matrices
-from .torch_state import version_of
+from .torch_state import is_capturing, version_of
 
 # In bf16, the kernels multiply an MXFP4 scale by 2^63. With fp8 activations, they sum relative to a row's largest scale
 # in fp32. Both are exact for scales from 1 / _SCALE_LIMIT to _SCALE_LIMIT.
@@ -68,7 +68,7 @@ class ScaleCheck:
             key = self, scales_at, scales.storage_offset(), is_fp8
             state = version_of(scales), version_of(values), id(values.untyped_storage()), values.storage_offset()
             if (entry := known.get(key)) is None or entry[0] != state:
-                if scales.is_cuda and torch.cuda.is_current_stream_capturing():
+                if is_capturing(scales):
                     return False  # the check would synchronise, which graph capture forbids
                 entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors, is_fp8)
             if not entry[1]:

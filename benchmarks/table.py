@@ -13,8 +13,12 @@ Row = dict[str, Any]
 Cell = tuple[str, int, str]  # shape, tokens and routing
 
 
+def markdown_row(row: list[str]) -> str:
+    return f"| {' | '.join(row)} |"
+
+
 def markdown(rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+    return "\n".join(markdown_row(row) for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
 def write_csv(path: Path, rows: Iterable[Row], columns: list[str]) -> list[Row]:

@@ -10,6 +10,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+# Returns the number of active torch function modes, torch's own included.
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+
 
 def has_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
@@ -20,7 +23,7 @@ def has_function_mode() -> bool:
 
     The modes of torch itself, such as a default device or an exporter's, do not count.
     """
-    if torch.compiler.is_dynamo_compiling() or not (count := torch._C._len_torch_function_stack()):
+    if torch.compiler.is_dynamo_compiling() or not (count := count_function_modes()):
         return False
     return any(not type(torch._C._get_function_stack_at(n)).__module__.startswith("torch.") for n in range(count))
 
@@ -96,7 +99,7 @@ def without_dynamo() -> Iterator[None]:
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Suspend all function and dispatch modes, including a default device, so that new ones can be entered."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count_function_modes())]
     try:
         with _disable_current_modes():
             yield

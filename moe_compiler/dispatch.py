@@ -1,14 +1,14 @@
 """Dispatches each call of a rewritten block: runs the block's own code and, at its expert loop, a fused plan.
 
-`call_block` is the rewritten forward. `follow` routes calls to the patched copies of the user's functions, and those
-call `enter` at the loop site (the statements that hold the loop) to run a plan whose guard passes.
+`fused_forward` makes the rewritten forward. `follow` routes calls to the patched copies of the user's functions, and
+those call `enter` at the loop site (the statements that hold the loop) to run a plan whose guard passes.
 """
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,26 +17,26 @@ from torch import nn
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .analysis.stores import store_of
 from .calls import checkpointing, compiling
-from .calls.router_fusion import can_fuse_router, prepare_router_fusion
-from .calls.state import ROUTER_FUSION, STATE, Keywords, State, Tally, Values, example_of, kind_of, why_not_now
-from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, unfused
-from .lowering.example import bind
+from .calls.keys import Keywords, Values, key_of, sketch, why_not_now
+from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
+from .calls.state import STATE, State, Tally
+from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, original_forward, unfused
+from .lowering.example import bind, parameter_names
 from .lowering.guards import STORE
 from .lowering.plan.block import Plan
-from .lowering.privates import active_checkpoint, has_function_mode, is_observed, is_transformed
+from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
 
 PICKLE_VERSION = 1
 
-Choice = tuple[Plan, Any]  # a plan, and the experts' weights or the weight container that holds them
 _ONNX = "ONNX has no fused ops"
 _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
 
 
 def new_state() -> State:
     """Return an empty `State`: the cache of fused code and call counts that rewritten blocks of one class share."""
-    return State(Outline(enter, follow), _override, (load_state, (PICKLE_VERSION,)))
+    return State(PlanCache(Outline(enter, follow), _override), (load_state, (PICKLE_VERSION,)))
 
 
 def load_state(version: int) -> State:
@@ -53,46 +53,52 @@ def check_pickle_version(version: int) -> None:
         raise ValueError(f"this model was pickled in format {version}; this moe-compiler reads format {PICKLE_VERSION}")
 
 
-def call_block(module: nn.Module, forward: Any, names: tuple[str, ...], args: Any, kwargs: Any) -> Any:
-    """Call a rewritten block's forward with its expert loop replaced by fused code if possible, and return the result.
+def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
+    """Return the forward of a rewritten class, which runs the original's with its expert loop replaced by a plan.
 
     A call with new modes or argument ranks is first analysed to find its loop. If the call then runs its experts
-    outside any known loop, that is reported as a fallback. `names` are the forward's parameter names.
+    outside any known loop, that is reported as a fallback.
     """
-    state: State | None = getattr(module, STATE, None)
-    if state is None:
-        return forward(module, *args, **kwargs)
-    values, keywords = bind(names, args, kwargs)
-    holder = getattr(module, ROUTER_FUSION, None)
-    if torch.compiler.is_dynamo_compiling():
+    names = parameter_names(original_forward(original))
+
+    @functools.wraps(original.forward)
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        values, keywords = bind(names, args, kwargs) if kwargs else (args, ())
+        if torch.compiler.is_dynamo_compiling():
+            _prepare_while_compiling(module, values, keywords)
+            return follow(module, original.forward, module, *args, **kwargs)
+        attributes = vars(module)
+        state: State | None = attributes.get(STATE)
+        if state is None:
+            return original.forward(module, *args, **kwargs)
+        holder = attributes.get(ROUTER_FUSION)
+        if key_of("loop" if holder is None else "router", module, values, keywords) not in state.plans.refusals:
+            state.plans.prepare(module, values, keywords, fuse_router=holder is not None)
+        if holder:  # the experts are in a child, which is a rewritten block itself
+            return follow(module, original.forward, module, *args, **kwargs)
+        tally = state.tallies.get(id(module), _UNCOUNTED)
+        calls = tally.calls
+        try:
+            result = follow(module, original.forward, module, *args, **kwargs)
+        except (TypeError, AttributeError) as error:  # as when the loop reads weights that a store has set to None
+            has_missed = tally.calls == calls and STORE in module._modules
+            if has_missed and (reason := state.plans.why_missed(module, values, keywords)):
+                raise _must_run_fused(module, reason) from error
+            raise
+        if tally.calls == calls and (reason := state.plans.why_missed(module, values, keywords)):
+            tally.calls += 1
+            _fall_back(module, state, reason)
+        return result
+
+    return forward
+
+
+def _prepare_while_compiling(module: nn.Module, values: Values, keywords: Keywords) -> None:
+    """Have a call that Dynamo is tracing analysed. Its router is fused only if it needs no gradients."""
+    if (state := getattr(module, STATE, None)) is not None:
         has_tokens = len(values) > 0 and isinstance(values[0], torch.Tensor)
-        wants_router_fusion = holder is not None and has_tokens and can_fuse_router(values[0])
-        wants_router_fusion = wants_router_fusion and not _need_gradients(module, values)
-        compiling.prepare(state.key, compiling.sketch(values), keywords, holder, wants_router_fusion)
-        return follow(module, forward, module, *args, **kwargs)
-    if holder is not None:
-        prepare_router_fusion(state, module, values, keywords)
-    if holder:  # the experts are in a child, which is a rewritten block itself
-        return follow(module, forward, module, *args, **kwargs)
-    kind = kind_of(module, values, keywords, torch.is_grad_enabled())
-    if kind not in state.outline.kinds and not why_not_now(values):
-        example = example_of(values, keywords)
-        if example is None and STORE in module._modules:  # its loop cannot run, so an empty call needs a plan too
-            example = compiling.one_token(values, keywords)
-        if example:
-            state.discover(module, example)
-    tally = state.tallies.get(id(module), _UNCOUNTED)
-    calls = tally.calls
-    try:
-        result = follow(module, forward, module, *args, **kwargs)
-    except (TypeError, AttributeError) as error:  # as when the loop reads weights that a container has set to None
-        if tally.calls == calls and STORE in module._modules and (reason := state.why_missed(module, values, keywords)):
-            raise _must_run_fused(module, reason) from error
-        raise
-    if tally.calls == calls and (reason := state.why_missed(module, values, keywords)):
-        tally.calls += 1
-        _fall_back(module, state, reason)
-    return result
+        fuse_router = getattr(module, ROUTER_FUSION, None) is not None and has_tokens and can_fuse_router(values[0])
+        compiling.prepare(state.key, sketch(values), keywords, fuse_router and not _need_gradients(module, values))
 
 
 def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,13 +118,14 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         patched = getattr(state.shelf, compiling.shelve_patched(state.key, callee))
     else:
-        patched = state.outline.patched_functions.get(callee)
+        outline = state.plans.outline
+        patched = outline.patched_functions.get(callee)
         if patched is None or patched.code is not callee.__code__ or patched.defaults is not callee.__defaults__:
             if not is_ours(callee) and not why_not_now(args):
-                state.learn_function(module, callee)
-            patched = state.outline.patched_functions[callee] if state.outline.knows(callee) else None
+                state.plans.learn_function(module, callee)
+            patched = outline.patched_functions[callee] if outline.knows(callee) else None
     if patched is not None and patched.whole is not None:
-        values, keywords = bind(patched.names, args[1:], kwargs)
+        values, keywords = bind(patched.names, args[1:], kwargs) if kwargs else (args[1:], ())
         if (result := enter(module, patched.whole, (*args[:1], *values), keywords)) is not None:
             return result[0]
     if patched is None or patched.spliced is None:
@@ -126,70 +133,91 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     return patched.spliced(*args, _moe_block=module, **kwargs)
 
 
-def enter(module: nn.Module, run: LoopSite, values: Values, keywords: Keywords = ()) -> tuple[Any] | None:
-    """Run fused code in place of a block's expert loop, and return its result in a one-element tuple.
+def enter(
+    module: nn.Module, loop: LoopSite, values: Values, keywords: Keywords = (), choice: Choice | None = None
+) -> tuple[Any] | None:
+    """Run a plan in place of a block's expert loop, and return its result in a one-element tuple.
 
-    Return None if the original loop must run instead. `values` are the loop's inputs. The recomputation of an
-    activation checkpoint makes the same choice as its forward did.
+    Return None if the original loop must run instead. `values` are the loop's inputs. The plan is chosen here, unless
+    `choice` is given. The call is counted for `status`.
     """
     state: State = getattr(module, STATE)
     is_compiling = torch.compiler.is_dynamo_compiling()
-    checkpoint = None if is_compiling or not torch.is_grad_enabled() else active_checkpoint()
-    if checkpoint and checkpoint[1]:
-        path = checkpointing.recall(*checkpoint, (id(module), run))
-        if path.plan:
-            weights = path.plan.guard(module, values, keywords)
-            with path.modes():
-                return _run_plan(module, (path.plan, path.weights if weights is None else weights), values, False)
-        if store_of(module) is None:
-            _leave_to_the_loop(module, state, run, path.reason)
-            return None
-        checkpoint = None  # the weights have since moved into a weight container, so the loop cannot run
-    chosen, reason = _choose(module, state, run, values, keywords, is_compiling)
-    if checkpoint:
-        plan, weights = chosen or (None, None)
-        checkpointing.record(checkpoint[0], (id(module), run), plan, weights, reason)
-    if chosen:
-        return _run_plan(module, chosen, values, is_compiling)
-    _leave_to_the_loop(module, state, run, reason)
-    return None
-
-
-def _choose(
-    module: nn.Module, state: State, run: LoopSite, values: Values, keywords: Keywords, is_compiling: bool
-) -> tuple[Choice | None, str]:
-    """Return ((fused code, its weights), "") for a call of an expert loop, building new code if none fits.
-
-    If none can run, return (None, the reason). That reason is empty when running the original loop does not count as a
-    fallback.
-    """
-    plans = getattr(state.shelf, compiling.shelve_plans(state.key, run.number)) if is_compiling else run.plans
-    reason = _why_no_plan_can_run() if is_observed() or has_function_mode() else ""
-    chosen = None if reason else _first_match(plans, module, values, keywords)
-    if not chosen and (plans[-1].fuses_router or (reason == _ONNX and store_of(module) is None)):
-        return None, ""  # the statements lead on to the experts' own loop site, or are to be exported to ONNX
-    if not chosen and not reason:
+    if choice is None and not is_compiling and torch.is_grad_enabled() and (checkpoint := active_checkpoint()):
+        return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
+    plan, weights = choice or plan_for(module, state, loop, values, keywords)
+    if plan is None:
+        _leave_to_the_loop(module, state, loop, reason=weights)
+        return None
+    block: Any = module._modules[plan.holder] if plan.holder else module
+    if (owner := getattr(block, STATE, None)) is not None:
         if is_compiling:
-            name, reason = compiling.replan(state.key, run.number)
-            plans = getattr(state.shelf, name)
-        elif store_of(module) is None and _has_no_tokens(values):
-            return None, ""  # an empty call cannot be analysed, and fusing it would gain nothing
+            compiling.note_graph(owner.key, "", "")
         else:
-            reason, plans = state.adapt(module, run, values, keywords), run.plans
-        chosen = _first_match(plans, module, values, keywords)
-    if not chosen:
-        return None, reason or "no plan fits this call"
-    if chosen[0].untrainable and _need_gradients(module, values, chosen[1]):
-        return None, f"this call needs gradients, and {chosen[0].untrainable}"
-    return chosen, ""
+            owner.tallies.get(id(block), _UNCOUNTED).calls += 1
+    weights = Adapted(module, weights, plan.adapters) if plan.adapters else weights
+    if not is_compiling and is_profiling():
+        with torch.profiler.record_function(f"moe_compiler::{type(module).__name__}"):
+            return (plan.forward(module, weights, values),)
+    return (plan.forward(module, weights, values),)
 
 
-def _leave_to_the_loop(module: nn.Module, state: State, run: LoopSite, reason: str) -> None:
-    """Count a call that runs the user's own statements, and report it as a fallback if there is a reason."""
-    if not torch.compiler.is_dynamo_compiling() and not run.plans[-1].fuses_router:
-        state.tallies.get(id(module), _UNCOUNTED).calls += 1
-    if reason:
-        _fall_back(module, state, reason)
+def _enter_in_checkpoint(
+    module: nn.Module, loop: LoopSite, values: Values, keywords: Keywords, checkpoint: Any, recomputation: Any
+) -> tuple[Any] | None:
+    """Do as `enter` does under an activation checkpoint, whose recomputation must make its forward's choice."""
+    state, key = getattr(module, STATE), (id(module), loop)
+    if recomputation is None:
+        choice = plan_for(module, state, loop, values, keywords)
+        checkpointing.record(checkpoint, key, choice)
+        return enter(module, loop, values, keywords, choice)
+    record = checkpointing.recall(checkpoint, recomputation, key)
+    plan, earlier = record.choice
+    if plan is None:
+        has_moved = store_of(module) is not None  # the weights have since moved into a store, so the loop cannot run
+        choice = plan_for(module, state, loop, values, keywords) if has_moved else record.choice
+        return enter(module, loop, values, keywords, choice)
+    weights = plan.guard(module, values, keywords)
+    with record.modes():
+        return enter(module, loop, values, keywords, (plan, earlier if weights is None else weights))
+
+
+def plan_for(module: nn.Module, state: State, loop: LoopSite, values: Values, keywords: Keywords) -> Choice:
+    """Return the first plan whose guard passes for a call of an expert loop, and its weights. Make one if none does.
+
+    If none can run, return None and the reason. That is empty when running the original loop is no fallback.
+    """
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    plans = getattr(state.shelf, compiling.shelve_plans(state.key, loop.number)) if is_compiling else loop.plans
+    is_plain = not (is_observed() or count_function_modes())
+    if not is_plain and (reason := _why_no_plan_can_run()):
+        is_silent = plans[-1].fuses_router or (reason == _ONNX and store_of(module) is None)
+        return None, "" if is_silent else reason
+    needs_no_check = is_plain and not torch.is_grad_enabled()
+    for plan in plans:
+        if needs_no_check or not plan.fuses_router or _may_take(plan, module, values):
+            weights = plan.guard(module, values, keywords)
+            if weights is not None:
+                return _unless_untrainable(module, values, plan, weights) if plan.untrainable else (plan, weights)
+    if plans[-1].fuses_router:
+        return None, ""  # the statements lead on to the experts' own loop site
+    if is_compiling:
+        name, reason = compiling.replan(state.key, loop.number)
+        plans = getattr(state.shelf, name)
+    elif store_of(module) is None and _has_no_tokens(values):
+        return None, ""  # an empty call cannot be analysed, and fusing it would gain nothing
+    else:
+        reason, plans = state.plans.add_plan_for(module, loop, values, keywords), loop.plans
+    for plan in plans:
+        if not plan.fuses_router and (weights := plan.guard(module, values, keywords)) is not None:
+            return _unless_untrainable(module, values, plan, weights)
+    return None, reason or "no plan fits this call"
+
+
+def _unless_untrainable(module: nn.Module, values: Values, plan: Plan, weights: Any) -> Choice:
+    if plan.untrainable and _need_gradients(module, values, weights):
+        return None, f"this call needs gradients, and {plan.untrainable}"
+    return plan, weights
 
 
 def _why_no_plan_can_run() -> str:
@@ -200,23 +228,12 @@ def _why_no_plan_can_run() -> str:
     return "a TorchFunctionMode is active, which would not see the experts' torch calls" if has_function_mode() else ""
 
 
-def _run_plan(module: nn.Module, chosen: Choice, values: Values, is_compiling: bool) -> tuple[Any]:
-    """Run the fused code chosen for an expert loop, with any LoRA adapters, and return its result in a 1-tuple.
-
-    The call is counted for `status`.
-    """
-    plan, weights = chosen
-    block: Any = module._modules[plan.holder] if plan.holder else module
-    if (state := getattr(block, STATE, None)) is not None:
-        if is_compiling:
-            compiling.note_graph(state.key, "", "")
-        else:
-            state.tallies.get(id(block), _UNCOUNTED).calls += 1
-    weights = Adapted(module, weights, plan.adapters) if plan.adapters else weights
-    if not is_compiling and is_profiling():
-        with torch.profiler.record_function(f"moe_compiler::{type(module).__name__}"):
-            return (plan.run(module, weights, values),)
-    return (plan.run(module, weights, values),)
+def _leave_to_the_loop(module: nn.Module, state: State, loop: LoopSite, reason: str) -> None:
+    """Count a call that runs the user's own statements, and report it as a fallback if there is a reason."""
+    if not torch.compiler.is_dynamo_compiling() and not loop.plans[-1].fuses_router:
+        state.tallies.get(id(module), _UNCOUNTED).calls += 1
+    if reason:
+        _fall_back(module, state, reason)
 
 
 def _fall_back(module: nn.Module, state: State, reason: str) -> None:
@@ -260,16 +277,6 @@ def _need_gradients(module: nn.Module, values: Values, weights: Any = None) -> b
         return False
     groups = (values, weights if isinstance(weights, list) else (), module.parameters())
     return any(isinstance(value, torch.Tensor) and value.requires_grad for group in groups for value in group)
-
-
-def _first_match(plans: Iterable[Plan], module: nn.Module, values: Values, keywords: Keywords) -> Choice | None:
-    """Return the first usable plan whose guard passes, with the weights that the guard fetched, or None."""
-    for plan in plans:
-        if not plan.fuses_router or _may_take(plan, module, values):
-            weights = plan.guard(module, values, keywords)
-            if weights is not None:
-                return plan, weights
-    return None
 
 
 def _override(module: nn.Module, name: str) -> None:

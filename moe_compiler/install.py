@@ -17,9 +17,8 @@ from torch import nn
 
 from .analysis.inputs import has_forward
 from .analysis.stores import store_of
-from .calls.router_fusion import prepare_ahead
 from .calls.state import ROUTER_FUSION, STATE, State
-from .dispatch import PICKLE_VERSION, call_block, check_pickle_version, new_state
+from .dispatch import PICKLE_VERSION, check_pickle_version, fused_forward, new_state
 from .lowering.capture.forwards import (
     ORIGINAL_CLASS,
     is_adapter,
@@ -30,7 +29,7 @@ from .lowering.capture.forwards import (
     unfused,
 )
 from .lowering.decline import Decline
-from .lowering.example import Example, parameter_names
+from .lowering.example import Example
 from .lowering.outline import Located
 from .lowering.paths import child_of
 
@@ -56,10 +55,10 @@ def install_plan(module: nn.Module, located: Located, example: Example, eval_onl
     `example` is the call of the forward in which the loop was found. With `eval_only`, calls like it are left to be
     analysed again.
     """
-    state = install(module, states)
-    state.add(module, located)
+    plans = install(module, states).plans
+    plans.add(module, located)
     if not eval_only:
-        state.remember(module, example, located)
+        plans.remember(module, example, located)
 
 
 def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Example]], states: States) -> None:
@@ -73,7 +72,7 @@ def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Ex
         is_holder = routes_itself.get(id(module)) or (len(children) == 1 and _takes_just_tokens(module))
         if is_holder and not replaced_on_instance(module):
             vars(module)[ROUTER_FUSION] = "" if id(module) in routes_itself else children[0]
-            prepare_ahead(install(module, states), module)
+            install(module, states).plans.fuse_router_ahead(module)
 
 
 def _base(module: nn.Module | None) -> nn.Module | None:
@@ -178,11 +177,6 @@ class _Unregistered:
 @functools.cache
 def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
     """Return the subclass that rewritten modules of a class get. It keeps the name, and dispatches `forward`."""
-    names = parameter_names(original_forward(original))
-
-    @functools.wraps(original.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return call_block(self, original.forward, names, args, kwargs)
 
     def reduce(self: nn.Module, protocol: Any) -> Any:
         reduced = original.__reduce_ex__(self, max(protocol, 2))
@@ -199,7 +193,8 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
         return original.requires_grad_(self, requires_grad)
 
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"forward": forward, "requires_grad_": requires_grad_, "__reduce_ex__": reduce, "__setstate__": set_state}
+    methods = {"requires_grad_": requires_grad_, "__reduce_ex__": reduce, "__setstate__": set_state}
+    methods["forward"] = fused_forward(original)
     members = identity | {name: mark_as_ours(method) for name, method in methods.items()} | {ORIGINAL_CLASS: original}
     builder: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type  # a metaclass may keep a registry too
     fused: type[nn.Module] = builder.__new__(type(original), original.__name__, (_Unregistered, original), members)

@@ -155,7 +155,7 @@ class Search:
                 example = self._given.get(id(module)) or self._invented[kind]
                 fits = known and fitting_plan([known.plan], subject, known.site)
             if not known or not fits:
-                outline = vars(module)[STATE].outline if STATE in vars(module) else None
+                outline = vars(module)[STATE].plans.outline if STATE in vars(module) else None
                 owns_weights = self._owns_weights or store_of(real(module)) is not None
                 known = self._outcomes[kind, eval_only] = discover(subject, example, outline, owns_weights=owns_weights)
             check_installable(real(module))

@@ -349,13 +349,14 @@ class _GuardWriter(GuardWriter):
             check_plain(self.module, path)
             layout = f"{name}.shape == {tuple(tensor.shape)} and {name}.stride() == {tensor.stride()}"
             kind = f"type({name}) in PLAIN_TENSORS and {name}.dtype == {tensor.dtype} and {name}.device == device"
-            tests.append(f"    if not ({kind} and {layout}): return None")
+            tests.append(f"if not ({kind} and {layout}): return None")
         lines = [
             f"weights = [{', '.join(map(self.variable, weights))}]",
             "is_traced_now = torch.compiler.is_dynamo_compiling()",
-            f"if is_traced_now or not {known}.get(weights, device):",
+            f"for has_passed, _ in () if is_traced_now else {known}.entries.get(device, ()):",
+            "    if has_passed(*weights): return weights",
             *tests,
-            f"    if not is_traced_now: {known}.add(weights, device, True)",
+            f"if not is_traced_now: {known}.add(weights, device, True)",
         ]
         self.lines |= dict.fromkeys(lines)
 

@@ -21,11 +21,12 @@ class KnownLayouts(Generic[Value]):
     """A cache whose entries are found by a key together with the layouts of some tensors. It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
+        # For each key: a test of the tensors, and the value that they find. Guards run the tests themselves.
+        self.entries: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
 
     def get(self, tensors: Sequence[Tensor], key: Hashable) -> Value | None:
         """Return the value cached for `key` and these tensors' class, dtype, device, shape and strides, or None."""
-        for test, value in self._known.get(key, ()):
+        for test, value in self.entries.get(key, ()):
             if test(*tensors):
                 return value
         return None
@@ -36,12 +37,12 @@ class KnownLayouts(Generic[Value]):
         Nothing is stored for tensor subclasses other than `Parameter`.
         """
         if all(type(each) in (Tensor, nn.Parameter) for each in tensors) and _layout_test_works():
-            if len(self._known) >= MAX_KEYS:
+            if len(self.entries) >= MAX_KEYS:
                 self.clear()
-            self._known[key] = ((privates.layout_test(tensors), value), *self._known.get(key, ()))[:MAX_KNOWN]
+            self.entries[key] = ((privates.layout_test(tensors), value), *self.entries.get(key, ()))[:MAX_KNOWN]
 
     def clear(self) -> None:
-        self._known.clear()
+        self.entries.clear()
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from moe_compiler.lowering.capture import substitutes
-from moe_compiler.lowering.capture.forwards import is_ours, unfused
+from moe_compiler.lowering.capture.forwards import FUSED_MARK, unfused
 from moe_compiler.lowering.capture.library import Treatment, is_tracers_wrapper, is_user_file, is_value, treatment_of
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror, member_of
 from moe_compiler.lowering.capture.sandbox import MAX_ITEMS
@@ -33,7 +33,7 @@ class GuardWriter:
         """
         self.module, self.weights = module, weights
         self.lines: dict[str, None] = {}
-        self.namespace: dict[str, Any] = {"torch": torch, "is_ours": is_ours, "is_traced": is_tracers_wrapper}
+        self.namespace: dict[str, Any] = {"torch": torch, "is_traced": is_tracers_wrapper}
         self.aliases: dict[Path, Path] = {}
         self.variables: dict[Path, str] = {(): "module"}
         self._values: dict[Path, Any] = {(): module}
@@ -149,7 +149,8 @@ class GuardWriter:
                 same = f"{found} is {self.constant(value.__func__ if type(value) is staticmethod else value)}"
                 # Dynamo gives an autograd function's members an identity of its own.
                 other = "torch.compiler.is_dynamo_compiling()" if issubclass(cls, torch.autograd.Function) else ""
-                self.require(f"{same} or {other or f'is_ours({found}) or is_traced({found})'}")
+                is_ours = f"getattr({found}, {FUSED_MARK!r}, None) is {found}"  # as the function `is_ours` tests it
+                self.require(f"{same} or {other or f'{is_ours} or is_traced({found})'}")
 
     def _absent(self, path: Path) -> None:
         step = path[-1]

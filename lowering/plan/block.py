@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import linecache
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -73,15 +74,8 @@ class Plan(Lowered):
     largest_value: int  # the elements of the largest tensor that the user's loop makes, for each token
     size_tests: tuple[Expression, ...]  # what the guard requires of a call's sizes
     guard: Guard
-    forward: Callable[..., Any]  # (module, the weights, *the arguments that are tensors or sizes)
-    traced: tuple[int, ...]  # the indices of the arguments that `forward` takes
-
-    def run(self, module: nn.Module, weights: Any, values: tuple[Any, ...]) -> Any:
-        """Run the fused forward on the expert weights and the replaced loop's input variables, and return its result.
-
-        The caller must have checked the guard, which tells whether the fused code is valid for this call.
-        """
-        return self.forward(module, weights, *[values[index] for index in self.traced])
+    # (module, the weights that the guard returned, the values of the loop's inputs) -> the loop's result
+    forward: Callable[[nn.Module, Any, tuple[Any, ...]], Any]
 
 
 def lower_block(
@@ -179,7 +173,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
 
     Raises `Decline` if the block's adapters, dropout or state rule out fusion.
     """
-    code, fusion = graph.python_code("module"), verified.fusion
+    fusion = verified.fusion
     calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
     store_at = None if fusion.spec.shared or isinstance(fusion.spec, Chain) else block
     layers = [path for path in calls if is_adapter(type(resolve(module, path)))]
@@ -205,9 +199,18 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         _define(
             "guard", *guard_source(module, example, verified.regions, fusion.tensors, verified.size_tests, store_at)
         ),
-        _define("forward", code.src.replace("(self, ", "(", 1), code.globals),
-        tuple(filter(example.is_traced, range(len(example.values)))),
+        _forward_of(graph, example),
     )
+
+
+def _forward_of(graph: Graph, example: Example) -> Callable[..., Any]:
+    """Compile a fused graph to a function that takes the loop's inputs as one tuple, and picks those it needs."""
+    code = graph.python_code("module")
+    header = re.search(r"^def forward\(self, module, tensors, (.*)\):$", code.src, re.MULTILINE)
+    assert header
+    picked = ", ".join(f"values[{index}]" for index in range(len(example.values)) if example.is_traced(index))
+    source = code.src.replace(header[0], f"def forward(module, tensors, values):\n    {header[1]} = {picked}", 1)
+    return _define("forward", source, code.globals)
 
 
 def distinctive(module: nn.Module, example: Example) -> Example:

@@ -144,12 +144,12 @@ class _Execution(Listener):
         names = {name: swaps.get(id(value), value) for name, value in self._plan.forward.__globals__.items()}
         plan = replace(self._plan, forward=types.FunctionType(self._plan.forward.__code__, names))
         root, weights = self._sandbox.of(self._module), self if isinstance(self._spec, BlockSpec) else self._weights
-        return self._results(lambda: plan.run(root, weights, self._call.values))
+        return self._results(lambda: plan.forward(root, weights, self._call.values))
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         """Compute the experts with torch's own ops. The plan calls this object as if it were a weight container."""
         assert isinstance(self._spec, BlockSpec)
-        return Portable(self._spec)(x, ids, weights, self._weights)
+        return Portable(self._spec).infer(x, ids, weights, self._weights)
 
     def _results(self, run: Callable[[], Any]) -> list[Tensor]:
         """Call `run`, and return the tensors in its result followed by the arguments, which it may have written to."""

@@ -57,9 +57,8 @@ class Outline:
         Patched functions call `enter` in place of a loop, and `follow` for each call that leads to one.
         """
         self._enter, self._follow = enter, follow
-        self.runs: dict[Hashable, LoopSite] = {}
+        self.loops: dict[Hashable, LoopSite] = {}
         self.patched_functions: dict[Any, PatchedFunction] = {}
-        self.kinds: dict[Hashable, str] = {}  # for each kind of call that was analysed: why it was declined, or ""
         self._calls: dict[Any, set[Position]] = defaultdict(set)  # the calls that lead to a site, by (function, code)
 
     def add(self, site: Site, plan: Plan) -> None:
@@ -67,8 +66,8 @@ class Outline:
 
         Raises `Decline` if the loop's statements, `site`, overlap others that are fused already.
         """
-        is_new = site.key not in self.runs
-        run = self.runs.setdefault(site.key, LoopSite(site, len(self.runs)))
+        is_new = site.key not in self.loops
+        loop = self.loops.setdefault(site.key, LoopSite(site, len(self.loops)))
         for function, end in site.calls:
             is_new |= end not in self._calls[function, function.__code__]
             self._calls[function, function.__code__].add(end)
@@ -78,16 +77,16 @@ class Outline:
                 function: self._patch(function) for function in functions if is_new or not self.knows(function)
             }
         except LookupError:
-            del self.runs[site.key]
+            del self.loops[site.key]
             raise Decline("its statements overlap others that are fused") from None
         if not plan.fuses_router:
-            run.forms[:] = [site, *(each for each in run.forms if each.example.growth != site.example.growth)]
-        run.add(plan)
+            loop.forms[:] = [site, *(each for each in loop.forms if each.example.growth != site.example.growth)]
+        loop.add(plan)
         self.patched_functions.update(patched_functions)
 
-    def run(self, number: int) -> LoopSite:
+    def loop(self, number: int) -> LoopSite:
         """Return the record of the expert loop with this number: its statements, and their fused replacements."""
-        return next(run for run in self.runs.values() if run.number == number)
+        return next(loop for loop in self.loops.values() if loop.number == number)
 
     def knows(self, function: types.FunctionType) -> bool:
         """Tell whether a function has been examined for expert loops since its code or defaults last changed."""
@@ -105,11 +104,11 @@ class Outline:
         No copy is made if there is nothing to intercept, or if the loop is the whole function, which is just noted.
         """
         code = function.__code__
-        runs = [run for run in self.runs.values() if run.site.function is function and run.site.code is code]
+        loops = [loop for loop in self.loops.values() if loop.site.function is function and loop.site.code is code]
         switches = [
-            Switch(site.statements, site.inputs, site.outputs, run) for run in runs if (site := run.site).statements
+            Switch(site.statements, site.inputs, site.outputs, loop) for loop in loops if (site := loop.site).statements
         ]
-        calls, whole = self._calls.get((function, code), ()), [run for run in runs if not run.site.statements]
+        calls, whole = self._calls.get((function, code), ()), [loop for loop in loops if not loop.site.statements]
         source = source_of(function) if switches or calls else None
         spliced = patch_function(function, source, switches, calls, self._enter, self._follow) if source else None
         names = parameter_names(function) if whole and inspect.signature(function).parameters else ()

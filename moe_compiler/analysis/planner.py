@@ -56,8 +56,8 @@ def discover(
     check_limits(subject)
 
     def plan_for(site: Site) -> Plan:
-        run = outline and outline.runs.get(site.key)
-        known = run and extent is Extent.EXPERTS and fitting_plan(run.plain_plans, subject, site)
+        loop = outline and outline.loops.get(site.key)
+        known = loop and extent is Extent.EXPERTS and fitting_plan(loop.plain_plans, subject, site)
         known = None if known and owns_weights and isinstance(known.spec, Chain) else known
         return known or new_plan(subject, site, site.example, extent, block, owns_weights)
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..lowering.plan.block import Plan
 from ..lowering.privates import has_dispatch_mode, without_modes
+from .plans import Choice
 
 _PATHS = "_moe_compiler_paths"
 
@@ -22,9 +22,7 @@ _PATHS = "_moe_compiler_paths"
 class CallRecord(NamedTuple):
     """How one call in a checkpoint's forward ran its experts."""
 
-    plan: Plan | None = None  # None for the user's own statements
-    weights: Any = None
-    reason: str = ""  # why it fell back, if that was announced
+    choice: Choice = (None, "")
     had_dispatch_mode: bool = False  # under a dispatch mode, the fused op records different autograd nodes
 
     def modes(self) -> AbstractContextManager[Any]:
@@ -34,13 +32,13 @@ class CallRecord(NamedTuple):
         return _Transparent() if self.had_dispatch_mode else without_modes()
 
 
-def record(checkpoint: Any, key: Hashable, plan: Plan | None, weights: Any, reason: str) -> None:
+def record(checkpoint: Any, key: Hashable, choice: Choice) -> None:
     """Record on an activation checkpoint whether and how an expert loop ran fused, so that recomputation can match.
 
     The record lasts as long as the checkpoint's graph.
     """
     paths = vars(checkpoint).setdefault(_PATHS, defaultdict(list))
-    paths[key].append(CallRecord(plan, weights, reason, has_dispatch_mode()))
+    paths[key].append(CallRecord(choice, has_dispatch_mode()))
 
 
 def recall(checkpoint: Any, recomputation: Any, key: Hashable) -> CallRecord:

@@ -114,7 +114,7 @@ class Tuner:
         run()
         rows = torch.linspace(0, tokens - 1, min(tokens, CHECKED_ROWS), device=self.device).long()
         *inputs, got = (tensor[rows] for tensor in calls[-1])
-        want = Portable(self.spec)(*inputs, self.tensors).double()
+        want = Portable(self.spec).infer(*inputs, self.tensors).double()
         rounding = 0.1 if getattr(candidate, "in_8_bits", False) else 1e-2 * getattr(candidate, "tf32", False)
         is_close = (got - want).norm(dim=1) <= max(TOLERANCE[self.spec.dtype], rounding) * want.norm(dim=1)
         if not (is_close | ~want.isfinite().all(1)).all() or (got.isnan().any(1) > want.isnan().any(1)).any():

@@ -11,9 +11,7 @@ from torch import Tensor
 from ..arguments import ID_DTYPES
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
-from ..runtime.launch import Launcher
-from ..runtime.repeats import cache_launch, repeat
-from ..runtime.runners import runner
+from ..runtime.compiled import CompiledExperts, compiled_experts
 from ..runtime.torch_state import below_autograd, is_watched
 from .chunks import in_chunks
 from .cuda_graphs import keep_fallback_out_of_graphs
@@ -44,21 +42,17 @@ def run_experts(
     """
     if not isinstance(tensors, list):
         return tensors.run(x, ids, weights, spec)
-    if out is None and (result := repeat(spec, (x, ids, weights), tensors)) is not None:
-        return result
     trains = need_gradients(x, weights, tensors)
     if is_watched(x) or (out is not None and (trains or not _is_writable(out))):
         result = experts(x, ids, weights, tensors, spec)
         return result if out is None else out.copy_(result)
-    check_rows(x, ids, weights, BlockSpec.parse(spec))
+    compiled = compiled_experts(spec, x.device)
+    check_rows(x, ids, weights, compiled.spec)
     if trains:
-        return _for_training(x, ids, weights, tensors, spec)
+        return _for_training(compiled, x, ids, weights, tensors)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    result = (chosen := runner(spec, x.device))(x, ids, weights, tensors, out)
-    if out is None and isinstance(chosen, Launcher) and not torch.is_grad_enabled():
-        cache_launch(spec, (x, ids, weights), chosen.bound(x, ids, weights, tensors))
-    return result
+    return compiled.runner.infer(x, ids, weights, tensors, out)
 
 
 def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> bool:
@@ -68,8 +62,8 @@ def need_gradients(x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> boo
     )
 
 
-def _for_training(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
-    return in_chunks(lambda x, *routing: TrainingCall(x, tensors, spec).run(*routing), x, ids, weights)
+def _for_training(compiled: CompiledExperts, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor]) -> Tensor:
+    return in_chunks(lambda x, *routing: TrainingCall(compiled, x, tensors).run(*routing), x, ids, weights)
 
 
 def _is_writable(out: Tensor) -> bool:
@@ -77,14 +71,16 @@ def _is_writable(out: Tensor) -> bool:
 
 
 def _run(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
-    _check(x, ids, weights, tensors, BlockSpec.parse(spec))
-    return runner(spec, x.device)(x, ids, weights, tensors)
+    compiled = compiled_experts(spec, x.device)
+    _check(x, ids, weights, tensors, compiled.spec)
+    return compiled.runner.infer(x, ids, weights, tensors)
 
 
 def _run_with_autograd(x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str) -> Tensor:
     if need_gradients(x, weights, tensors):
-        _check(x, ids, weights, tensors, BlockSpec.parse(spec))
-        return _for_training(x, ids, weights, tensors, spec)
+        compiled = compiled_experts(spec, x.device)
+        _check(x, ids, weights, tensors, compiled.spec)
+        return _for_training(compiled, x, ids, weights, tensors)
     with below_autograd():
         return experts(x, ids, weights, tensors, spec)
 

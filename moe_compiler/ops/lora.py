@@ -21,6 +21,7 @@ from ..lowering.ir.low_rank import RANK_STEP, Term, Terms, has_dropout
 from ..lowering.ir.matmuls import columns_of, segments, up_matmul
 from ..lowering.lora import Adapters
 from ..lowering.paths import resolve
+from ..runtime.compiled import CompiledExperts, compiled_experts
 from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
@@ -40,8 +41,8 @@ class Adapter(NamedTuple):
     """One LoRA adapter on one weight matrix of the experts, with its factors stacked over the experts."""
 
     place: int
-    narrow: Tensor  # lora_A: [experts, rank, inputs]
-    wide: Tensor  # lora_B: [experts, outputs, rank]
+    lora_a: Tensor  # [experts, rank, inputs]
+    lora_b: Tensor  # [experts, outputs, rank]
     dropout: float
     scale: float
 
@@ -71,9 +72,9 @@ class Adapted:
         places, flat, dropouts, scales = [], [], [], []
         for operand, layers, name in active:
             is_transposed, place, moves, outputs = _layout(spec, base_spec, operand)
-            narrow, wide, scale = self._stacked_factors(operand, layers, name, is_transposed, x)
-            wide = with_experts_first(wide, ids)
-            flat += [narrow, _with_rows_moved(wide, moves, outputs) if moves else wide]
+            lora_a, lora_b, scale = self._stacked_factors(operand, layers, name, is_transposed, x)
+            lora_b = with_experts_first(lora_b, ids)
+            flat += [lora_a, _with_rows_moved(lora_b, moves, outputs) if moves else lora_b]
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
             scales.append(float(scale))
@@ -90,11 +91,11 @@ class Adapted:
             groups = [[peft.factor_of(each, part, name) for each in layers] for part in peft.FACTORS]
             self.factors += [(operand, group) for group in groups]
             right, left, scale = torch.stack(groups[0]), torch.stack(groups[1]), layers[0].scaling[name]
-        narrow, wide = (left.mT, right.mT) if is_transposed else (right, left)
-        dtype = _arithmetic_dtype(x, narrow.dtype)
-        if narrow.dtype != dtype:  # cast and make contiguous in one copy
-            narrow, wide = (each.to(dtype, memory_format=torch.contiguous_format) for each in (narrow, wide))
-        return narrow.contiguous(), wide, scale
+        lora_a, lora_b = (left.mT, right.mT) if is_transposed else (right, left)
+        dtype = _arithmetic_dtype(x, lora_a.dtype)
+        if lora_a.dtype != dtype:  # cast and make contiguous in one copy
+            lora_a, lora_b = (each.to(dtype, memory_format=torch.contiguous_format) for each in (lora_a, lora_b))
+        return lora_a.contiguous(), lora_b, scale
 
 
 Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # a source and a target slice of rows, as (start, stop, step)
@@ -130,11 +131,11 @@ def _cached_layout(spec: str, base_spec: str, operand: int) -> tuple[bool, int, 
     return is_transposed, 0, () if stays else moves, len(theirs) * block.inner
 
 
-def _with_rows_moved(wide: Tensor, moves: tuple[Move, ...], outputs: int) -> Tensor:
+def _with_rows_moved(lora_b: Tensor, moves: tuple[Move, ...], outputs: int) -> Tensor:
     """Return a stacked lora_B with `outputs` rows: zeros, with each (source, target) slice in `moves` copied in."""
-    moved = wide.new_zeros((wide.shape[0], outputs, wide.shape[2]))
+    moved = lora_b.new_zeros((lora_b.shape[0], outputs, lora_b.shape[2]))
     for source, target in moves:
-        moved[:, slice(*target)] = wide[:, slice(*source)]
+        moved[:, slice(*target)] = lora_b[:, slice(*source)]
     return moved
 
 
@@ -166,28 +167,28 @@ def _run(
     if not fits_one_sort(ids.numel()):
         rest = tensors, spec, places, flat, dropouts, scales
         return in_chunks(lambda rows, chosen, shares: _run(rows, chosen, shares, *rest), x, ids, weights)
-    count = len(places)
+    experts, count = compiled_experts(spec, x.device), len(places)
     adapters = [*map(Adapter, places, flat[::2], flat[1::2], dropouts or [0.0] * count, scales or [1.0] * count)]
     drops_slowly = any(each.dropout for each in adapters) and why_no_kernels(x.dtype, x.device)
-    if drops_slowly or any(each.narrow.dtype != x.dtype for each in adapters):
-        run = functools.partial(_run_beside_kernels, tensors=tensors, spec=spec, adapters=adapters)
-        if BlockSpec.parse(spec).recomputes and need_gradients(x, weights, [*tensors, *flat]) and not is_watched(x):
+    if drops_slowly or any(each.lora_a.dtype != x.dtype for each in adapters):
+        run = functools.partial(_run_beside_kernels, tensors=tensors, experts=experts, adapters=adapters)
+        if experts.spec.recomputes and need_gradients(x, weights, [*tensors, *flat]) and not is_watched(x):
             return checkpointed(run, x, ids, weights, [], is_random=any(each.dropout for each in adapters))
         return run(x, ids, weights)
     first, second = ([each for each in adapters if (each.place == SECOND_LAYER) is layer] for layer in (False, True))
     terms = _terms(first), _terms(second)
-    tensors = [*tensors, *_joined(first, _segment_count(spec)), *_joined(second, 1)]
-    spec = _with_terms(spec, terms)
+    tensors = [*tensors, *_joined(first, experts.up.segments), *_joined(second, 1)]
+    experts = experts.with_terms(terms)
     if not any(map(has_dropout, terms)):
-        return run_experts(x, ids, weights, tensors, spec)
+        return run_experts(x, ids, weights, tensors, experts.text)
     # Dropout always takes the training path. The inference path splits a large call into chunks, which would give a
     # checkpointed forward different masks from its recomputation.
     seed = torch.randint(torch.iinfo(torch.int64).max, (1,), device=x.device)
-    return TrainingCall(x, [*tensors, seed], spec).run(ids, weights)
+    return TrainingCall(experts, x, [*tensors, seed]).run(ids, weights)
 
 
 def _terms(adapters: list[Adapter]) -> Terms:
-    return tuple(Term(int(each.narrow.shape[1]), each.scale, each.dropout) for each in adapters)
+    return tuple(Term(int(each.lora_a.shape[1]), each.scale, each.dropout) for each in adapters)
 
 
 def _joined(adapters: list[Adapter], count: int) -> list[Tensor]:
@@ -198,42 +199,32 @@ def _joined(adapters: list[Adapter], count: int) -> list[Tensor]:
     """
     if not adapters:
         return []
-    narrows, wides = [each.narrow for each in adapters], [each.wide for each in adapters]
+    all_a, all_b = [each.lora_a for each in adapters], [each.lora_b for each in adapters]
     if count > 1:
-        rows = wides[0].shape[1]
-        wides = [F.pad(each.wide, (0, 0, each.place * rows, (count - 1 - each.place) * rows)) for each in adapters]
-    narrow, wide = (narrows[0], wides[0]) if len(adapters) == 1 else (torch.cat(narrows, 1), torch.cat(wides, 2))
-    if padding := -narrow.shape[1] % RANK_STEP:
-        narrow, wide = F.pad(narrow, (0, 0, 0, padding)), F.pad(wide, (0, padding))
+        rows = all_b[0].shape[1]
+        all_b = [F.pad(each.lora_b, (0, 0, each.place * rows, (count - 1 - each.place) * rows)) for each in adapters]
+    lora_a, lora_b = (all_a[0], all_b[0]) if len(adapters) == 1 else (torch.cat(all_a, 1), torch.cat(all_b, 2))
+    if padding := -lora_a.shape[1] % RANK_STEP:
+        lora_a, lora_b = F.pad(lora_a, (0, 0, 0, padding)), F.pad(lora_b, (0, padding))
     # Normalise the strides: a contiguous tensor may have any stride along an axis of size 1.
-    return [each.flatten().view(each.shape) if 1 in each.shape else each for each in (narrow, wide)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _segment_count(spec: str) -> int:
-    return len(segments(up_matmul(BlockSpec.parse(spec))))
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_terms(spec: str, terms: tuple[Terms, Terms]) -> str:
-    return BlockSpec.parse(spec).with_terms(terms).text
+    return [each.flatten().view(each.shape) if 1 in each.shape else each for each in (lora_a, lora_b)]
 
 
 def _run_beside_kernels(
-    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str, adapters: list[Adapter]
+    x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], experts: CompiledExperts, adapters: list[Adapter]
 ) -> Tensor:
     """Run the experts' up and down stages, and add the LoRA terms to each as separate grouped matmuls.
 
     Autograd differentiates those terms op by op.
     """
-    block, call = BlockSpec.parse(spec), TrainingCall(x, tensors, spec)
+    block, call = experts.spec, TrainingCall(experts, x, tensors)
     (pre, _), routed, weights = call.up(ids, weights), weights, call.weights
     row_map, offsets = call.pairs.position.view(ids.shape), call.pairs.starts
 
     def product(rows: Tensor, adapter: Adapter) -> Tensor:
-        rows = F.dropout(rows.to(adapter.narrow.dtype), adapter.dropout)
-        narrowed = row_ops.grouped_gemm(rows, adapter.narrow, offsets) * adapter.scale
-        return row_ops.grouped_gemm(narrowed, adapter.wide, offsets)
+        rows = F.dropout(rows.to(adapter.lora_a.dtype), adapter.dropout)
+        low_rank = row_ops.grouped_gemm(rows, adapter.lora_a, offsets) * adapter.scale
+        return row_ops.grouped_gemm(low_rank, adapter.lora_b, offsets)
 
     def products(rows: Tensor, place: int) -> list[Tensor]:
         return [product(rows, each) for each in adapters if each.place == place]
@@ -244,9 +235,9 @@ def _run_beside_kernels(
     if any(each.place != SECOND_LAYER for each in adapters):
         tokens = snapshot_of_tokens(x, routed) if block.weight_at == "input" and weights.requires_grad else x
         rows = row_ops.spread(tokens, row_map, weights_at("input"), ids.numel(), None)
-        parts = pre.chunk(_segment_count(spec), 1)
+        parts = pre.chunk(experts.up.segments, 1)
         pre = torch.cat([sum(products(rows, place), part).to(x.dtype) for place, part in enumerate(parts)], 1)
-    columns = columns_of(up_matmul(block))
+    columns = columns_of(experts.up.matmul)
     h = pointwise.evaluator(block.activation)({symbol: pre[:, columns[symbol.name]] for symbol in block.branches})
     if block.weight_at == "inner":
         h = h * row_ops.spread(weights.reshape(-1, 1), row_map.view(-1, 1), None, ids.numel(), None)

@@ -14,8 +14,7 @@ from ..lowering.schedule.program import Program
 from ..lowering.schedule.row_programs import router_program
 from ..lowering.schedule.target import Target
 from ..runtime import portable_router
-from ..runtime.loader import kernels_of
-from ..runtime.repeats import cache_launch, repeat
+from ..runtime.loader import Kernels
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 from .snapshots import mark_private
@@ -27,41 +26,77 @@ def run_router(inputs: list[Tensor], program: str, private: tuple[int, ...] = ()
     If the router needs gradients, values saved for its backward may follow its own outputs. `private` gives the indices
     of the outputs that only the experts read, so that their backward need not copy those.
     """
-    if (outputs := repeat(program, inputs)) is not None:
-        return outputs
-    if torch.is_grad_enabled() and router_trains(inputs, program):
-        return record_router(inputs, program, private, None)
-    if is_watched(inputs[0]):
-        return route(inputs, program)
-    outputs = _route(inputs, program)
-    if inputs[0].numel():
-        cache_launch(program, inputs, kernels_of("moe_router", inputs[0].device).bound(_program, (program,), *inputs))
-    return outputs
+    if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
+        router = compiled_router(program, inputs[0].device)
+        if router.trains(inputs):
+            return record_router(router, inputs, private, None)
+    return route(inputs, program) if is_watched(inputs[0]) else _route(inputs, program)
 
 
-def router_trains(inputs: list[Tensor], program: str) -> bool:
-    """Tell whether any input that the router can pass a gradient to requires one."""
-    return any(each.requires_grad and index in _recording(program)[1] for index, each in enumerate(inputs))
+@functools.cache
+def compiled_router(program: str, device: torch.device) -> CompiledRouter:
+    """Return the cached `CompiledRouter` for a router's key in `ROUTERS` and a device."""
+    return CompiledRouter(program, device)
 
 
-def launch_router(inputs: list[Tensor], program: str) -> list[Tensor]:
-    """Launch a router that trains, and return its outputs followed by the values that its backward needs.
+class CompiledRouter:
+    """One fused router on one device: its kernel, and the routers that train it."""
 
-    Call this with grad mode off, and then `record_router` to attach the results to autograd's graph.
-    """
-    return run_router(inputs, _recording(program)[0])
+    def __init__(self, key: str, device: torch.device) -> None:
+        self.key, self.graph, self._device = key, ROUTERS[key], device
+        self._kernels = Kernels("moe_router", device)
+        self._backwards: dict[tuple[bool, ...], tuple[CompiledRouter, tuple[int, ...]]] = {}
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Launch the router's kernel, and return its outputs. Autograd records nothing."""
+        if not inputs[0].numel():
+            return _allocate(inputs, self.key)
+        return self._kernels(self._program, (), *map(Tensor.contiguous, inputs))
+
+    def trains(self, inputs: list[Tensor]) -> bool:
+        """Tell whether any input that the router can pass a gradient to requires one."""
+        return any(inputs[index].requires_grad for index in self.differentiable_inputs)
+
+    @functools.cached_property
+    def differentiable_inputs(self) -> frozenset[int]:
+        """The indices of the inputs that the router can pass a gradient to."""
+        return router_gradient.gradient_sources(self.graph)
+
+    @functools.cached_property
+    def differentiable_outputs(self) -> list[bool]:
+        """For each of the router's outputs, whether it is differentiable."""
+        flows = router_gradient.differentiable(self.graph)
+        return [flows[op] for op, *_ in self.graph.outputs]
+
+    @functools.cached_property
+    def for_training(self) -> CompiledRouter:
+        """The router that also returns, after its own outputs, the values that its backward needs."""
+        return compiled_router(router_gradient.recording(self.graph).key, self._device)
+
+    def backward(self, given: tuple[bool, ...]) -> tuple[CompiledRouter, tuple[int, ...]]:
+        """Return the router's backward, which is a router too, and the indices of the inputs that it gives gradients.
+
+        `given` flags the outputs that have a gradient.
+        """
+        if given not in self._backwards:
+            graph, inputs = router_gradient.backward(self.graph, given)
+            self._backwards[given] = compiled_router(graph.key, self._device), inputs
+        return self._backwards[given]
+
+    def _program(self, target: Target) -> Program:
+        return router_program(target, self.graph)
 
 
 def record_router(
-    inputs: list[Tensor], program: str, private: tuple[int, ...], launched: list[Tensor] | None
+    router: CompiledRouter, inputs: list[Tensor], private: tuple[int, ...], launched: list[Tensor] | None
 ) -> list[Tensor]:
     """Add a router's call to autograd's graph, and return its outputs.
 
-    `launched` is the result of `launch_router`, or None to run the router now.
+    `launched` is the result of `router.for_training.run`, or None to run the router now.
     """
-    recording, sources = _recording(program)
-    inputs = [each if index in sources else each.detach() for index, each in enumerate(inputs)]
-    return (_Differentiable.apply if is_watched(inputs[0]) else _apply_directly)(recording, private, launched, *inputs)
+    inputs = [each if index in router.differentiable_inputs else each.detach() for index, each in enumerate(inputs)]
+    apply = _Differentiable.apply if is_watched(inputs[0]) else _apply_directly
+    return apply(router.for_training, private, launched, *inputs)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -69,61 +104,34 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, program: str, private: tuple[int, ...], launched: list[Tensor] | None, *inputs: Tensor
+        ctx: Any, router: CompiledRouter, private: tuple[int, ...], launched: list[Tensor] | None, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, flows = launched or run_router(list(inputs), program), _flows(program)
-        ctx.program, ctx.shapes = program, [each.shape for each in inputs]
+        outputs, flows = launched or run_router(list(inputs), router.key), router.differentiable_outputs
+        ctx.router, ctx.shapes = router, [each.shape for each in inputs]
         mark_private(ctx, private)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[output for output, flow in zip(outputs, flows, strict=True) if not flow])
-        ctx.save_for_backward(*outputs[len(outputs) - ROUTERS[program].saved :])
+        ctx.save_for_backward(*outputs[len(outputs) - router.graph.saved :])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given, results = [each for each in gradients if each is not None], list[Tensor | None]([None] * len(ctx.shapes))
         if given:
-            program, inputs = _backward(ctx.program, tuple(each is not None for each in gradients))
+            backward, inputs = ctx.router.backward(tuple(each is not None for each in gradients))
             arguments = [*ctx.saved_tensors, *given]
             if is_higher_order(given[0]):
-                rows = portable_router.evaluate(ROUTERS[program], arguments)
+                rows = portable_router.evaluate(backward.graph, arguments)
             else:
-                rows = run_router(arguments, program)
+                rows = run_router(arguments, backward.key)
             for index, gradient in zip(inputs, rows, strict=True):
-                is_shared = not ROUTERS[ctx.program].ops[index].detail[1]
+                is_shared = not ctx.router.graph.ops[index].detail[1]
                 gradient, shape = gradient.sum(0) if is_shared else gradient, ctx.shapes[index]
                 results[index] = gradient if gradient.shape == shape else gradient.reshape(shape)
         return None, None, None, *results
 
 
 _apply_directly = bare_apply(_Differentiable)
-
-
-@functools.cache
-def _recording(program: str) -> tuple[str, frozenset[int]]:
-    """Return the registry key of a fused router's training variant, and the indices of its differentiable inputs.
-
-    That variant also returns the values that its backward needs.
-    """
-    router = ROUTERS[program]
-    return router_gradient.recording(router).key, router_gradient.gradient_sources(router)
-
-
-@functools.cache
-def _flows(program: str) -> list[bool]:
-    """Return a flag for each of the router's outputs, which says whether that output is differentiable."""
-    flows = router_gradient.differentiable(ROUTERS[program])
-    return [flows[op] for op, *_ in ROUTERS[program].outputs]
-
-
-@functools.cache
-def _backward(program: str, given: tuple[bool, ...]) -> tuple[str, tuple[int, ...]]:
-    """Return the registry key of a fused router's backward, and the indices of the inputs that it gives gradients.
-
-    `given` flags the router's outputs that have a gradient.
-    """
-    graph, inputs = router_gradient.backward(ROUTERS[program], given)
-    return graph.key, inputs
 
 
 def _allocate(inputs: list[Tensor], program: str) -> list[Tensor]:
@@ -137,13 +145,7 @@ def _allocate(inputs: list[Tensor], program: str) -> list[Tensor]:
 
 
 def _route(inputs: list[Tensor], program: str) -> list[Tensor]:
-    if not inputs[0].numel():
-        return _allocate(inputs, program)
-    return kernels_of("moe_router", inputs[0].device)(_program, (program,), *map(Tensor.contiguous, inputs))
-
-
-def _program(target: Target, key: str) -> Program:
-    return router_program(target, ROUTERS[key])
+    return compiled_router(program, inputs[0].device).run(inputs)
 
 
 route = torch.library.custom_op("moe_compiler::route", _route, mutates_args=())

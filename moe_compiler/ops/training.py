@@ -5,22 +5,20 @@ In eager mode the call is one autograd node, which runs the stages directly, wit
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.matmuls import fills_operands
 from ..lowering.ir.pairs import SortedPairs
+from ..runtime.compiled import CompiledExperts, Stage
+from ..runtime.runner import ForwardResult, Tensors
 from ..runtime.torch_state import bare_apply, free_saved_tensors, is_watched
 from . import stages
-from .kept_copies import with_kept_copies
-from .plain_copies import with_plain_copies
 from .snapshots import snapshot, snapshot_of_tokens
-from .stages import Wanted, any_require_gradients, backward_reads_ids, backward_reads_tokens
+from .stages import Gradients, Saved, any_require_gradients, backward_reads_ids, backward_reads_tokens
+from .weights import prepare_weights, with_plain_copies
 
 
 class TrainingCall:
@@ -29,25 +27,9 @@ class TrainingCall:
     Call `run`, or its two halves `launch` and `record`. To add to the pre-activations, call `up` and then `down`.
     """
 
-    def __init__(self, x: Tensor, tensors: Sequence[Tensor], spec: str) -> None:
-        block = BlockSpec.parse(spec)
-        self._originals: tuple[str, Sequence[Tensor]] | None = None  # set if the kernels read contiguous copies
-        self._results: Sequence[Any] = ()
-        if block.shared:
-            raise RuntimeError("a block that was fused with its shared expert has no backward")
-        if block.format:
-            groups = block.group(tensors)
-            views = [view for each in block.projections for view in (each.weight, *each.scaling)]
-            if any(tensor.requires_grad for view in views for tensor in groups[view.operand]):
-                raise RuntimeError(
-                    f"{block.format.name} weights have no gradient: freeze them, or train them unquantised"
-                )
-        elif not _fills_operands(spec) and any_require_gradients(tensors):
-            self._originals = spec, tensors
-            block, tensors = with_plain_copies(block, tensors)
-        elif tensors[0].dtype != block.dtype and not block.recomputes and not is_watched(x):
-            block, tensors = with_kept_copies(block, tensors, len(x))
-        self._x, self._spec, self._block, self._tensors = x, block.text, block, tensors
+    def __init__(self, experts: CompiledExperts, x: Tensor, tensors: Tensors) -> None:
+        self._x, (self._experts, self._tensors, self._originals) = x, prepare_weights(experts, tensors, x)
+        self._result: ForwardResult | None = None
 
     def run(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Run the experts, and return each token's weighted sum, attached to autograd's graph."""
@@ -65,7 +47,7 @@ class TrainingCall:
         Call this with grad mode off, and then `record` to attach them to autograd's graph. The kernels go first, so
         that they run while the host prepares the backward.
         """
-        self._results = stages.stage_runner(self._spec, weights).forward(self._x, ids, weights, self._tensors)
+        self._result = self._experts.training_runner(weights.numel()).forward(self._x, ids, weights, self._tensors)
 
     def record(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Attach the experts' output, which `launch` has already computed, to autograd's graph, and return it."""
@@ -76,14 +58,17 @@ class TrainingCall:
 
     def up(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Run the op `up`, and return the pre-activations and the activations. The sorted pairs go to `self.pairs`."""
-        x, tensors = self._take_snapshots(ids, weights), self._tensors_of(0)
-        pre, h, *pairs = stages.up(x, self._ids, self._weights_of(0), tensors, self._spec)
+        x, stage = self._take_snapshots(ids, weights), self._experts.up
+        tensors = stage.select(self._tensors)
+        pre, h, *pairs = stages.up(x, self._ids, self._weights_for(stage), tensors, self._experts.text)
         self.pairs = SortedPairs(*pairs)
         return pre, h
 
     def down(self, pre: Tensor, h: Tensor) -> Tensor:
         """Run the op `down` on the activations `h`, and return each token's weighted sum. `pre` gets the gradient."""
-        return stages.down(pre, h, self._ids, self._weights_of(1), list(self.pairs), self._tensors_of(1), self._spec)
+        stage = self._experts.down
+        weights, tensors = self._weights_for(stage), stage.select(self._tensors)
+        return stages.down(pre, h, self._ids, weights, list(self.pairs), tensors, self._experts.text)
 
     def _recomputes(self, weights: Tensor) -> bool:
         """Tell whether to save only the inputs, and recompute the pre-activations in the backward.
@@ -91,37 +76,37 @@ class TrainingCall:
         That is so if the spec asks for it, or if no gradient passes through the pre-activations, in which case the
         original loop does not keep them either.
         """
-        if self._block.recomputes:
+        spec = self._experts.spec
+        if spec.recomputes:
             return True
-        if self._x.requires_grad or (weights.requires_grad and self._block.weight_at == "input"):
+        if self._x.requires_grad or (weights.requires_grad and spec.weight_at == "input"):
             return False
-        return not any_require_gradients(map(self._tensors.__getitem__, _places_by_layer(self._spec)[0]))
+        return not any_require_gradients(self._experts.up.select(self._tensors))
 
     def _inputs_to_recompute_from(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return snapshot_of_tokens(self._x, weights), snapshot(ids), snapshot(weights)
 
-    def _weights_to_save(self, ctx: Any) -> Sequence[Tensor]:
+    def _tensors_to_save(self, ctx: Any) -> Tensors:
         """Return the experts' tensors for `save_for_backward`, and note their spec on `ctx`.
 
-        Contiguous copies are not saved: the backward makes them again from the originals.
+        Contiguous copies are not saved: `_load` makes them again from the originals.
         """
-        ctx.spec, (ctx.copied_spec, tensors) = self._spec, self._originals or (None, self._tensors)
+        ctx.experts, (ctx.uncopied, tensors) = self._experts, self._originals or (None, self._tensors)
         return tensors
 
     def _take_snapshots(self, ids: Tensor, weights: Tensor) -> Tensor:
         """Copy the inputs that the backward reads, in case the caller changes them. Return the tokens to use."""
-        self._keeps_ids = backward_reads_ids(self._block, weights)
+        spec, up = self._experts.spec, self._experts.up
+        self._keeps_ids = backward_reads_ids(spec, weights)
         self._ids, self.weights = snapshot(ids) if self._keeps_ids else ids, snapshot(weights)
-        trains_input_weights = self._block.weight_at == "input" and self.weights.requires_grad
-        self._keeps_tokens = backward_reads_tokens(self._spec, trains_input_weights, self._tensors_of(0))
+        trains_input_weights = spec.weight_at == "input" and self.weights.requires_grad
+        self._keeps_tokens = backward_reads_tokens(up, trains_input_weights, up.select(self._tensors))
         return snapshot_of_tokens(self._x, weights) if self._keeps_tokens else self._x
 
-    def _tensors_of(self, stage: int) -> list[Tensor]:
-        return [*map(self._tensors.__getitem__, _places_by_layer(self._spec)[stage])]
-
-    def _weights_of(self, stage: int) -> Tensor:
+    def _weights_for(self, stage: Stage) -> Tensor:
         """Return the routing weights for a stage, detached unless it is the stage that computes their gradient."""
-        return self.weights if (self._block.weight_at == "input") == (stage == 0) else self.weights.detach()
+        owner = self._experts.up if self._experts.spec.weight_at == "input" else self._experts.down
+        return self.weights if stage is owner else self.weights.detach()
 
 
 class _Whole(torch.autograd.Function):
@@ -132,19 +117,26 @@ class _Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, weights: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        out, pre, *for_backward = call._results
+        result = call._result
+        assert result
         ctx.set_materialize_grads(False)
-        inputs = (x if call._keeps_tokens else None, call._ids if call._keeps_ids else None, weights)
-        ctx.save_for_backward(*inputs, pre, *for_backward, *call._weights_to_save(ctx))
-        return out, pre
+        Saved(
+            weights,
+            call._tensors_to_save(ctx),
+            x=x if call._keeps_tokens else None,
+            ids=call._ids if call._keeps_ids else None,
+            pre=result.pre,
+            pairs=result.pairs,
+            up_lora=result.up_lora,
+            down_lora=result.down_lora,
+        ).save(ctx)
+        return result.out, result.pre
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_pre: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, ids, weights, *saved = ctx.saved_tensors
-        pre, pairs, kept, tensors = saved[:1], saved[1:5], saved[5:7], _saved_weights(ctx, saved[7:])
-        del saved
-        plans = [pairs if each is None else [*pairs, each] for each in kept]
-        return None, *_backward(ctx, ctx.needs_input_grad[1:], d_out, d_pre, x, ids, weights, pre, plans, tensors)
+        _, for_x, for_weights, *for_tensors = ctx.needs_input_grad
+        gradients = _backward(ctx, _load(ctx), d_out, d_pre, for_x, for_weights, for_tensors)
+        return None, gradients.rows, gradients.routing, *gradients.tensors
 
 
 class _Recomputed(torch.autograd.Function):
@@ -153,81 +145,57 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: TrainingCall, x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, ids, weights, *call._weights_to_save(ctx))
-        return call._results[0] if call._results else call.down(*call.up(ids, weights))
+        Saved(weights, call._tensors_to_save(ctx), x=x, ids=ids).save(ctx)
+        return call._result.out if call._result else call.down(*call.up(ids, weights))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_out is None:
             return (None,) * len(ctx.needs_input_grad)
-        (x, ids, weights, *saved), (_, for_x, _, *for_rest) = ctx.saved_tensors, ctx.needs_input_grad
-        tensors = _saved_weights(ctx, saved)
-        first = [*map(tensors.__getitem__, _places_by_layer(ctx.spec)[0])]
-        own = weights if BlockSpec.parse(ctx.spec).weight_at == "input" else weights.detach()
-        *pre, pairs = stages.recompute_up(ctx.spec, d_out, x, ids, own, first)
-        d_x, *rest = _backward(ctx, (for_x, *for_rest), d_out, None, x, ids, weights, pre, [pairs, pairs], tensors)
-        return None, d_x, None, *rest
+        _, for_x, _, for_weights, *for_tensors = ctx.needs_input_grad
+        saved = _load(ctx)
+        stages.recompute_up(ctx.experts, d_out, saved)
+        gradients = _backward(ctx, saved, d_out, None, for_x, for_weights, for_tensors)
+        return None, gradients.rows, None, gradients.routing, *gradients.tensors
 
 
 _apply_whole, _apply_recomputed = bare_apply(_Whole), bare_apply(_Recomputed)
 
 
-def _saved_weights(ctx: Any, saved: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the expert weights for the backward kernels, remaking any contiguous copies from the saved originals."""
-    if not ctx.copied_spec:
-        return saved
-    with torch.enable_grad():  # a second or batched derivative differentiates with respect to the copies
-        return with_plain_copies(BlockSpec.parse(ctx.copied_spec), saved)[1]
+def _load(ctx: Any) -> Saved:
+    """Return what an autograd node saved, with any contiguous copies of the weights made again from the originals."""
+    saved = Saved.load(ctx)
+    if ctx.uncopied:
+        with torch.enable_grad():  # a second or batched derivative differentiates with respect to the copies
+            _, saved.tensors = with_plain_copies(ctx.uncopied, saved.tensors)
+    return saved
 
 
 def _backward(
     ctx: Any,
-    needs: tuple[bool, ...],
+    saved: Saved,
     d_out: Tensor | None,
     d_pre: Tensor | None,
-    x: Tensor | None,
-    ids: Tensor | None,
-    weights: Tensor,
-    pre: list[Tensor],
-    plans: list[list[Tensor]],
-    tensors: Sequence[Tensor],
-) -> tuple[Tensor | None, ...]:
-    """Return the gradients of the tokens, the routing weights and the tensors, for those that `needs` flags.
+    for_x: bool,
+    for_weights: bool,
+    for_tensors: Sequence[bool],
+) -> Gradients:
+    """Go back through both layers, and return the gradients of the flagged tokens, routing weights and tensors.
 
-    `pre` holds the pre-activations and is emptied, so that the first layer's gradients can reuse their memory.
+    The pre-activations are freed between the layers, so that the first layer's gradients can reuse their memory.
     """
-    spec, (up_plan, down_plan) = ctx.spec, plans
-    (first, second), (up, down) = _places_by_layer(spec), _wanted_by_layer(spec, needs)
-    d_weights, d_second = None, list[Tensor | None]()
+    experts: CompiledExperts = ctx.experts
+    up, down, weighs_input = experts.up, experts.down, experts.spec.weight_at == "input"
+    up_needs = up.needs(for_x, for_weights and weighs_input, up.select(for_tensors))
+    down_needs = down.needs(any(up_needs), for_weights and not weighs_input, down.select(for_tensors))
+    second = Gradients(None, None, [None] * len(down.places))
     if d_out is not None:
-        own = [*map(tensors.__getitem__, second)]
-        through, d_weights, d_second = stages.down_gradients(spec, d_out, down, pre[0], ids, weights, down_plan, own)
-        d_pre = through if d_pre is None or through is None else through + d_pre
-    pre.clear()
+        second = stages.down_gradients(experts, d_out, down_needs, saved, down.select(saved.tensors))
+    if second.rows is not None:
+        d_pre = second.rows if d_pre is None else second.rows + d_pre
+    saved.pre = None
     free_saved_tensors(ctx)
-    d_pre, own = d_pre if down.rows else None, [*map(tensors.__getitem__, first)]
-    d_x, d_input_weights, d_first = stages.up_gradients(spec, d_pre, up, x, weights, up_plan, own)
-    d_tensors = dict(zip(first + second, d_first + d_second, strict=False))
-    return d_x, d_input_weights if up.routing else d_weights, *map(d_tensors.get, range(len(tensors)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _places_by_layer(spec: str) -> list[list[int]]:
-    """Return the indices of the first layer's tensors, and of the second layer's, among all the spec's tensors."""
-    block = BlockSpec.parse(spec)
-    groups = block.group(range(block.tensor_count))
-    return [[place for index in each.operands for place in groups[index]] for each in stages.matmuls(spec)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _wanted_by_layer(spec: str, needs: tuple[bool, ...]) -> tuple[Wanted, Wanted]:
-    """Split by layer the flags that say whether the tokens, the routing weights and each tensor need gradients."""
-    (for_x, for_weights, *for_tensors), weighs_input = needs, BlockSpec.parse(spec).weight_at == "input"
-    first, second = (tuple(for_tensors[place] for place in places) for places in _places_by_layer(spec))
-    up = Wanted(for_x, for_weights and weighs_input, first)
-    return up, Wanted(up.rows or up.routing or any(first), for_weights and not weighs_input, second)
-
-
-@functools.lru_cache(maxsize=1024)
-def _fills_operands(spec: str) -> bool:
-    return fills_operands(BlockSpec.parse(spec))
+    first = stages.up_gradients(experts, d_pre if down_needs.rows else None, up_needs, saved, up.select(saved.tensors))
+    by_place = dict(zip(up.places + down.places, first.tensors + second.tensors, strict=True))
+    d_weights = first.routing if weighs_input else second.routing
+    return Gradients(first.rows, d_weights, list(map(by_place.get, range(len(saved.tensors)))))

@@ -20,11 +20,10 @@ from ..lowering.schedule.target import INTERPRETER, Target, target_for
 from ..lowering.schedule.tiles import TMA_ALIGNMENT
 from ..strict import refuse_if_strict
 from . import cache
-from .repeats import CachedLaunch
 from .torch_state import current_gpu
 from .triton_version import triton_release
 
-Schedule = Callable[..., Program]  # builds a program from a target and options
+ProgramBuilder = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -121,37 +120,27 @@ class Kernels:
     def target(self) -> Target:
         return target_of(self._device)
 
-    def __call__(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
-        """Run the generated kernels of the program `schedule(target, *options)` on the arguments. Return the result.
+    def __call__(self, build: ProgramBuilder, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
+        """Run the generated kernels of the program `build(target, *options)` on the arguments. Return the result.
 
         They are generated and compiled on the first call with these options, dtypes and alignments.
         """
         if self._gpu is not None and current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
-                return self(schedule, options, *arguments)
-        key = (schedule, options, *map(_dtype_of, arguments))  # Triton specialises on dtypes and alignments only
+                return self(build, options, *arguments)
+        key = (build, options, *map(_dtype_of, arguments))  # Triton specialises on dtypes and alignments only
         if math.gcd(*map(torch.Tensor.data_ptr, arguments)) % 16:
             key += tuple(tensor.data_ptr() % 16 for tensor in arguments)
         if run := self._runs.get(key):
             return run(*arguments)
-        return self._first_call(key, lambda target: schedule(target, *options), arguments)
+        return self._first_call(key, lambda target: build(target, *options), arguments)
 
-    def bound(self, schedule: Schedule, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> CachedLaunch | None:
-        """Return the cached function that launches a program's kernels for these dtypes, with its GPU's index.
-
-        Return None unless the program has already run with 16-byte aligned arguments, which later calls must have too.
-        """
-        run = self._runs.get((schedule, options, *map(_dtype_of, arguments)))
-        return CachedLaunch(run, self._gpu) if run else None
-
-    def _first_call(
-        self, key: Hashable, schedule: Callable[[Target], Program], arguments: Sequence[torch.Tensor]
-    ) -> Any:
+    def _first_call(self, key: Hashable, build: Callable[[Target], Program], arguments: Sequence[torch.Tensor]) -> Any:
         """Generate, load, run and cache a program's file. If it needs too much shared memory, try smaller tiles."""
         from triton import OutOfResources
 
         failure: Exception | None = None
-        for target, source in _smaller_and_smaller(schedule, self.target):
+        for target, source in _smaller_and_smaller(build, self.target):
             if failure:  # a release of Triton may lay out shared memory unlike those tested
                 warnings.warn(f"moe-compiler falls back on smaller tiles: {failure}", stacklevel=2)
             run = cache.load(source, self._stem).run
@@ -172,21 +161,21 @@ class Kernels:
 
 @functools.cache
 def kernels_of(stem: str, device: torch.device) -> Kernels:
-    """Return the object that generates, caches and runs the kernels of a stand-alone op, such as a router, on a device.
+    """Return the object that generates, caches and runs the kernels of a stand-alone op, such as permute, on a device.
 
     `stem` starts the names of its generated files.
     """
     return Kernels(stem, device)
 
 
-def _smaller_and_smaller(schedule: Callable[[Target], Program], target: Target) -> Iterator[tuple[Target, str]]:
+def _smaller_and_smaller(build: Callable[[Target], Program], target: Target) -> Iterator[tuple[Target, str]]:
     """Yield GPU descriptions with the kernel source generated for each, cutting shared memory by a third each time.
 
     The first is `target` itself. A source that has been yielded already is skipped.
     """
     seen = set()
     while target.shared_memory:
-        if (source := generate(schedule(target))) not in seen:
+        if (source := generate(build(target))) not in seen:
             seen.add(source)
             yield target, source
         target = replace(target, shared_memory=target.shared_memory * 2 // 3)

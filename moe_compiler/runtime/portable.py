@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +18,9 @@ from ..lowering.ir.operands import View
 from ..lowering.ir.pairs import SortedPairs, tiles_size
 from ..lowering.schedule.program import Needs
 from .matrices import GroupSizes, Matrices, each_term, part_of
+from .runner import ForwardResult, Tensors, UpResult
 
 BATCH_ELEMENTS = 2**17  # experts with few rows share their pointwise ops, in batches that stay in cache
-
-Tensors = Sequence[Tensor]
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,10 +52,7 @@ def sort_pairs(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 class Portable:
-    """Runs one spec's experts, forward and backward, with PyTorch's own ops.
-
-    `launch.Launcher` has the same methods for the two passes, and documents their arguments and results.
-    """
+    """A `Runner` that uses PyTorch's own ops. `Runner` documents its methods."""
 
     def __init__(self, spec: BlockSpec) -> None:
         self.spec, self._up, self._down = spec, up_matmul(spec), down_matmul(spec)
@@ -66,8 +62,7 @@ class Portable:
         self._batch_rows = max(1, BATCH_ELEMENTS // max(spec.hidden, spec.inner, spec.out_features))
 
     @without_autocast
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
-        """Return the weighted sum of each token's experts, for inference. Write it to `out` if that is given."""
+    def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         spec, matrices = self.spec, Matrices(self.spec, tensors)
         if spec.shared:
             ids = F.pad(torch.where(ids < spec.experts, ids.long(), -1), (0, 1), value=spec.experts)
@@ -81,22 +76,14 @@ class Portable:
             total.index_add_(0, token, self._second_layer(matrices, h, weight, sizes))
         return self._finished(total) if out is None else out.copy_(self._finished(total))
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Sequence[Any]:
-        """Run both layers for training. Return the output, the pre-activations, the sort's tensors and two Nones.
-
-        The Nones stand where the kernels return LoRA's first products, which this class computes again in the backward.
-        """
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> ForwardResult:
         groups = self.spec.group(tensors)
         first, second = ([it for index in each.operands for it in groups[index]] for each in (self._up, self._down))
-        pre, h, *pairs = self.up(x, ids, weights, first)
-        return self.down(h, weights, SortedPairs(*pairs), second), pre, *pairs, None, None
+        pre, h, pairs = self.up(x, ids, weights, first)
+        return ForwardResult(self.down(h, weights, pairs, second), pre, pairs)
 
     @without_autocast
-    def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensors:
-        """Sort the tokens by expert and run the gate and up projections and the activation, with PyTorch's own ops.
-
-        Return the pre-activations, the activations and the index tensors of the sort.
-        """
+    def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> UpResult:
         spec, pairs, (order, counts) = self.spec, ids.numel(), sort_pairs(ids, self.spec.experts)
         pre, h = x.new_zeros((pairs, len(spec.branches) * spec.inner)), x.new_zeros((pairs, spec.inner))
         matrices, row_weights = Matrices(spec, tensors, self._up.operands), self._row_weights(weights, order)
@@ -106,11 +93,11 @@ class Portable:
                 pre[rows, columns] = values
         position = order.new_full((pairs,), -1).index_copy_(0, order, torch.arange(len(order), device=x.device))
         parts = [F.pad(order, (0, pairs - len(order))), position, F.pad(counts.cumsum(0), (1, 0))]
-        return pre, h, *(part.int() for part in parts), x.new_zeros(tiles_size(pairs, spec.experts), dtype=torch.int32)
+        tiles = x.new_zeros(tiles_size(pairs, spec.experts), dtype=torch.int32)
+        return UpResult(pre, h, SortedPairs(*(part.int() for part in [*parts, tiles])))
 
     @without_autocast
     def down(self, h: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors) -> Tensor:
-        """Run the second layer on the sorted activations `h`, and return the sum over each token's experts."""
         matrices = Matrices(self.spec, tensors, self._down.operands)
         total = h.new_zeros((len(weights), self.spec.out_features), dtype=self._wide)
         for rows, sizes, _, token, weight in self._sorted_batches(pairs, weights):
@@ -127,9 +114,8 @@ class Portable:
         pairs: SortedPairs,
         tensors: Tensors,
         needs: Needs,
-        *kept: Tensor,
+        lora: Tensor | None = None,
     ) -> list[Tensor]:
-        """Return the gradients that `needs` asks for: of the pre-activations, routing weights and second layer."""
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._down.operands)
         d_pre, d_weights = pre.new_zeros(pre.shape if needs.rows else 0), weights.new_zeros(weights.shape)
         gradients = _Gradients(spec, self._down, needs, pre.device)
@@ -161,9 +147,8 @@ class Portable:
         pairs: SortedPairs,
         tensors: Tensors,
         needs: Needs,
-        *kept: Tensor,
+        lora: Tensor | None = None,
     ) -> list[Tensor]:
-        """Return the gradients that `needs` asks for: of the tokens, routing weights and first layer."""
         spec, matrices = self.spec, Matrices(self.spec, tensors, self._up.operands)
         d_x, d_weights = x.new_zeros((len(weights), spec.hidden), dtype=self._wide), weights.new_zeros(weights.shape)
         gradients, is_weighted = _Gradients(spec, self._up, needs, x.device), spec.weight_at == "input"

@@ -15,6 +15,13 @@ from ..lowering.privates import is_observed
 Sizes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Tells whether autocast is enabled on any device. Asking about one would take its type's name, which is slow to parse.
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# Tells whether torch's profiler is recording on this thread.
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+# Returns the index of the current CUDA device, without checking that CUDA has started: hold a CUDA tensor first.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
 
 def is_watched(tensor: torch.Tensor) -> bool:
     """Tell whether a call on this tensor must go through a registered torch op, and not straight to the kernels.
@@ -28,22 +35,6 @@ def is_exporting_to_onnx() -> bool:
     """Tell whether an ONNX export is tracing this call."""
     is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
     return is_traced and _in_onnx_export()
-
-
-def is_autocasting() -> bool:
-    """Tell whether autocast is enabled on any device.
-
-    Asking about one device would take its type's name, which torch is slow to make and to parse.
-    """
-    return torch._C._is_any_autocast_enabled()
-
-
-def current_gpu() -> int:
-    """Return the index of the current CUDA device, faster than `torch.cuda.current_device`.
-
-    The check that CUDA has started is skipped, so the caller must already hold a CUDA tensor.
-    """
-    return torch._C._cuda_getDevice()
 
 
 def empty_on_current_gpu(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
@@ -80,10 +71,6 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """Return a number that grows with each change of the tensor in place, or 0 if it was made in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

@@ -74,7 +74,9 @@ def test_lora_on_quantised_weights_in_inference(format, tokens, device):
     tensors = quantized(layer.spec, layer.tensors, form)
     factors = [torch.randn(each.shape, dtype=each.dtype, device=device) / 8 for each in spec.operands[len(tensors) :]]
     inputs = (*layer.inputs(tokens), [*tensors.values(), *factors])
-    assert_rows_close(run_experts(*inputs, spec.text), Portable(spec)(*inputs).double(), 2 * TOLERANCE[spec.dtype])
+    assert_rows_close(
+        run_experts(*inputs, spec.text), Portable(spec).infer(*inputs).double(), 2 * TOLERANCE[spec.dtype]
+    )
 
 
 def test_loras_dropout_in_blocks_that_take_half_of_each_counters_bits(device, monkeypatch):
@@ -95,7 +97,7 @@ def test_loras_dropout_on_quantised_weights_in_training(device):
     leaves = [each.requires_grad_() for each in (x, *factors)]
     out = run_experts(x, ids, weights, [*tensors, *factors, seed], spec.text)
     with torch.no_grad():
-        want = Portable(spec)(x, ids, weights, [*tensors, *factors, seed])
+        want = Portable(spec).infer(x, ids, weights, [*tensors, *factors, seed])
     assert_rows_close(out, want.double(), 2 * TOLERANCE[spec.dtype])
     got = torch.autograd.grad(out, leaves, want, retain_graph=True)
     with warnings.catch_warnings():

@@ -1,9 +1,8 @@
-"""A call that repeats a recent one skips the checks, so whatever differs must send it the long way."""
+"""A call reuses the kernels of an earlier one, so whatever differs between the two must be noticed."""
 
 import pytest
 import torch
 
-from moe_compiler.ops import experts
 from moe_compiler.ops.experts import run_experts
 from tests.checks.router_fusion import Ops
 from tests.support.cases import Case, Layer
@@ -22,11 +21,10 @@ def shifted(tensor):
 
 @torch.no_grad()
 @pytest.mark.parametrize("layout", ["stacked", "modules"])
-def test_a_repeated_call_skips_the_checks_and_reads_its_own_tensors(layout, device, monkeypatch):
+def test_a_repeated_call_reads_its_own_tensors(layout, device):
     warmed(layout, device)
     other = Layer(Case(layout, experts=4, hidden=32, inner=16), device)
     inputs = other.inputs(3)
-    monkeypatch.setattr(experts, "runner", None)
     other.check(*inputs, got=run_experts(*inputs, other.tensors, other.spec.text))
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from moe_compiler.lowering.schedule import choose
-from moe_compiler.runtime.runners import runner
+from moe_compiler.runtime.compiled import compiled_experts
 from tests.corpus.sized import (
     ChainOfSteps,
     CheckpointedExperts,
@@ -131,7 +131,8 @@ def test_gradcheck_of_a_recomputing_spec(weight_at):
     leaves = [each.requires_grad_() for each in (x, weights.double(), *layer.tensors)]
     assert torch.autograd.gradcheck(run, leaves, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(run, leaves, fast_mode=True)
-    assert runner(spec, x.device) is runner(layer.spec.text, x.device)  # and so are its tuning results
+    runner = compiled_experts(layer.spec.text, x.device).runner
+    assert compiled_experts(spec, x.device).runner is runner  # and so are its tuning results
 
 
 @pytest.mark.parametrize("dropout", [0.0, 1e-9])

@@ -12,8 +12,8 @@ from triton.runtime.interpreter import interpreter_builder
 from moe_compiler.lowering.schedule import choose
 from moe_compiler.lowering.schedule.target import INTERPRETER
 from moe_compiler.ops import rows as row_ops
+from moe_compiler.runtime import compiled
 from moe_compiler.runtime import loader as kernels
-from moe_compiler.runtime import repeats, runners
 from tests.checks import *  # noqa: F403
 from tests.checks import kinds, router_fusion
 from tests.checks.repeats import *  # noqa: F403
@@ -40,8 +40,7 @@ def short_sorts(request, monkeypatch):
     if request.node.get_closest_marker("counting_sort"):
         monkeypatch.setattr(choose, "SCAN_PAIRS", 128)
         monkeypatch.setattr(choose, "SORT_CHUNK", 64)
-    runners._runner.cache_clear()  # a launcher remembers its buckets
-    repeats._recent.clear()
+    compiled.compiled_experts.cache_clear()  # a launcher remembers its buckets
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import moe_compiler
-from moe_compiler.runtime import loader, runners
+from moe_compiler.runtime import loader
+from moe_compiler.runtime.compiled import compiled_experts
 from moe_compiler.runtime.portable import Portable
 from tests.support.cases import Case, Layer
 
@@ -19,11 +20,12 @@ def layer():
 
 def test_strict_mode_refuses_a_fallback_even_after_one_has_run(layer, monkeypatch):
     with pytest.warns(UserWarning, match="with PyTorch's own ops"):
-        assert type(runners.runner(layer.spec.text, GPU)) is Portable
+        runner = compiled_experts(layer.spec.text, GPU).runner
+    assert isinstance(runner, Portable)
     monkeypatch.setenv("MOE_COMPILER_STRICT", "1")
-    for ask in (lambda: runners.runner(layer.spec.text, GPU), lambda: loader.has_kernels(torch.float64, GPU)):
+    for run in (runner.infer, runner.forward):
         with pytest.raises(moe_compiler.NotFusedError, match="MOE_COMPILER_STRICT forbids a fallback"):
-            ask()
+            run(*layer.inputs(3), layer.tensors)
 
 
 def test_strict_mode_lets_a_cpu_run(layer, monkeypatch):

@@ -26,7 +26,7 @@ def launch_with_failures(monkeypatch, tokens, failures, tried):
 
     monkeypatch.setattr(cache, "load", load)
     layer = Layer(Case(hidden=256, inner=256))
-    return Launcher(layer.spec, torch.device("cpu"))(*layer.inputs(tokens), layer.tensors)
+    return Launcher(layer.spec, torch.device("cpu")).infer(*layer.inputs(tokens), layer.tensors)
 
 
 def test_a_file_that_cannot_shrink_is_tried_once(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 import moe_compiler
 from moe_compiler.codegen import generate
 from moe_compiler.lowering.schedule.target import TARGETS
-from moe_compiler.runtime import loader, runners, scale_range
+from moe_compiler.runtime import compiled, loader, scale_range
 from tests.support.cases import TOLERANCE, assert_rows_close
 from tests.support.quantized import EXTREME_SCALES, Quantized, QuantizedLayer, dequantized, make_scales_extreme
 
@@ -25,11 +25,11 @@ def scales_in_fp32(monkeypatch):
         assert is_quick != ("0) * scales" in sources[-1])
         return not is_quick
 
-    monkeypatch.setattr(runners, "has_kernels", lambda dtype, device: True)
+    monkeypatch.setattr(compiled, "has_kernels", lambda dtype, device: True)
     monkeypatch.setattr(loader.Kernels, "__call__", record)
-    runners._runner.cache_clear()
+    compiled.compiled_experts.cache_clear()
     yield call
-    runners._runner.cache_clear()
+    compiled.compiled_experts.cache_clear()
 
 
 @pytest.mark.parametrize(("format", "dtype", "change", "fits"), EXTREME_SCALES, ids=str)

@@ -61,7 +61,7 @@ def compile_kernels(spec, tokens, target_name):
     """Triton's compiled kernels by name, specialised as a real call would."""
     x, ids, weights, groups = _arguments(spec, tokens)
     with compiling_for(target_name) as compiled:
-        Launcher(spec, x.device)(x, ids, weights, [tensor for group in groups for tensor in group])
+        Launcher(spec, x.device).infer(x, ids, weights, [tensor for group in groups for tensor in group])
     return compiled
 
 
@@ -73,9 +73,9 @@ def compile_training(spec, tokens, target_name):
         tuple(n for n in layer if not spec.format and spec.operands[n].dtype.is_floating_point) for layer in layers
     ]
     with compiling_for(target_name) as compiled:
-        out, pre, *saved = launcher.forward(x, ids, weights, [tensor for group in groups for tensor in group])
-        pairs, kept = saved[:4], [[] if each is None else [each] for each in saved[4:]]
+        tensors = [tensor for group in groups for tensor in group]
+        out, pre, pairs, up_lora, down_lora = launcher.forward(x, ids, weights, tensors)
         on_input = spec.weight_at == "input"
-        launcher.down_backward(out, pre, ids, weights, pairs, second, Needs(True, not on_input, trained[1]), *kept[1])
-        launcher.up_backward(pre, x, weights, pairs, first, Needs(True, on_input, trained[0]), *kept[0])
+        launcher.down_backward(out, pre, ids, weights, pairs, second, Needs(True, not on_input, trained[1]), down_lora)
+        launcher.up_backward(pre, x, weights, pairs, first, Needs(True, on_input, trained[0]), up_lora)
     return compiled

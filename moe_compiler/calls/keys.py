@@ -1,0 +1,96 @@
+"""Describes a call of a block: the key under which its analysis is recorded, and the example that is traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..lowering.example import CONSTANTS, Example, autocast_of
+from ..lowering.guards import STORE
+from ..lowering.privates import is_transformed
+from ..runtime.torch_state import is_autocasting, is_capturing
+
+Values = tuple[Any, ...]
+Keywords = tuple[str, ...]
+Sketch = tuple[tuple[Any, ...], ...]
+
+# What an analysis does: find the expert loop, fuse the router too, make a plan for a known loop's new inputs, or
+# explain why a call reached no known loop.
+Analysis = Literal["loop", "router", "plan", "miss"]
+
+
+class CallKey(NamedTuple):
+    """Stands for all the calls for which one analysis has the same outcome."""
+
+    analysis: Analysis
+    training: bool
+    grad: bool
+    has_store: bool
+    keywords: Keywords
+    ranks: tuple[int | type, ...]  # the type, for an argument that is no tensor
+    detail: Hashable  # what else this analysis depends on
+
+
+def key_of(
+    analysis: Analysis, module: nn.Module, values: Values, keywords: Keywords, detail: Hashable = None
+) -> CallKey:
+    """Return the key of an analysis for a call with these arguments, in the present modes.
+
+    For the router's analysis, the detail is the tokens' dtype and kind of device, and autocast's dtype.
+    """
+    ranks: tuple[int | type, ...] = ()
+    for value in values:
+        ranks += (value.ndim if isinstance(value, Tensor) else type(value),)
+    if analysis == "router" and values and isinstance(x := values[0], Tensor):
+        detail = x.dtype, x.is_cuda, is_autocasting() and autocast_of(x.device)
+    has_store = STORE in module._modules
+    return CallKey(analysis, module.training, torch.is_grad_enabled(), has_store, keywords, ranks, detail)
+
+
+def example_of(values: Values, keywords: Keywords) -> Example | None:
+    """Return a record of a forward's arguments, device and grad mode for tracing, or None if the call has no tokens."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    example = Example.of(values, keywords, tensors[0].device, torch.is_grad_enabled())
+    return example if example.main_index is not None and example.tokens else None
+
+
+def why_not_now(values: Values) -> str:
+    """Return why a call with these arguments cannot be analysed right now, or "" if it can."""
+    first = next((value for value in values if isinstance(value, Tensor)), None)
+    is_plain = type(first) in (Tensor, nn.Parameter) and not is_transformed() and not torch.jit.is_tracing()
+    if first is None or not is_plain:
+        return "it has no plan for these arguments, and can make one only from plain tensors"
+    if is_capturing(first):
+        return "it has no plan for these arguments, and cannot make one while a CUDA graph is captured"
+    return ""
+
+
+def sketch(values: Values) -> Sketch:
+    """Describe a forward's arguments by constants, without making Dynamo specialise on the sizes that count tokens.
+
+    A tensor becomes (dtype, device, number of token axes, trailing sizes). Any other value becomes a tuple of itself,
+    or of None if it is no constant.
+    """
+    sketches: list[tuple[Any, ...]] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            counts_tokens = value.dim() < 2 or (not value.is_floating_point() and value.dim() < values[0].dim())
+            tail = () if counts_tokens else (operator.index(value.shape[-1]),)
+            sketches.append((value.dtype, value.device, value.dim() - len(tail), tail))
+        else:
+            sketches.append((value if isinstance(value, CONSTANTS) else None,))
+    return tuple(sketches)
+
+
+def one_token(sketches: Sketch) -> Values:
+    """Return made-up arguments for a call of one token, from the result of `sketch`."""
+
+    def blank(dtype: torch.dtype, device: torch.device, token_axes: int, tail: tuple[int, ...]) -> Tensor:
+        row = torch.arange(tail[0], device=device).to(dtype) if tail else torch.zeros((), dtype=dtype, device=device)
+        return row.repeat(*[1] * (token_axes + len(tail))) if token_axes else row
+
+    return tuple(blank(*each) if len(each) > 1 else each[0] for each in sketches)

@@ -1,0 +1,281 @@
+"""Defines `PlanCache`, which runs the analyses that calls of a block need, once for each kind of call."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..analysis.inputs import invent, largest_weight
+from ..analysis.outlines import LoopSite, Outline
+from ..analysis.planner import call_fingerprint, discover, new_plan
+from ..analysis.stores import as_before
+from ..lowering.capture import collecting_afterwards, one_at_a_time
+from ..lowering.capture.forwards import original_forward
+from ..lowering.decline import Decline, Unexamined, declining
+from ..lowering.detect.propose import Extent
+from ..lowering.example import CONSTANTS, Example
+from ..lowering.guards import STORE
+from ..lowering.outline import Located, runs_experts_elsewhere
+from ..lowering.paths import Item
+from ..lowering.plan.block import Plan
+from ..lowering.privates import is_transformed
+from ..lowering.thread_state import interruptible
+from ..runtime.loader import interpreting, why_no_kernels
+from ..runtime.torch_state import constant_when_compiling, is_exporting, is_exporting_to_onnx
+from .keys import CallKey, Keywords, Values, example_of, key_of, one_token, sketch, why_not_now
+
+# Set on a module that may have router-fused plans: the name of the child with the experts, or "" for the module itself.
+ROUTER_FUSION = "_moe_compiler_shortcut"
+MAX_ANALYSES = 32  # a model that changes on every call must not be analysed on every call
+_CHANGES_TOO_OFTEN = f"it or its inputs have changed more than {MAX_ANALYSES} times"
+
+# A plan with the experts' weights (or the store that holds them), or else None and why no plan can run.
+Choice = tuple[Plan | None, Any]
+
+_log = logging.getLogger("moe_compiler")
+
+
+class PlanCache:
+    """The plans of a model's rewritten blocks of one class, and the outcome of each analysis that has run.
+
+    The plans are in `outline`, by loop site, and their guards say which call may use them. `refusals` keeps an analysis
+    from running twice: it has the reason why it gave no plan, or "" if nothing is amiss.
+    """
+
+    def __init__(self, outline: Outline, override: Callable[[nn.Module, str], None]) -> None:
+        """Create an empty cache. `override` replaces a named method of a block, so that its calls can reach plans."""
+        self.outline, self._override = outline, override
+        self.refusals: dict[CallKey, str] = {}
+        self.last_example: Example | None = None
+        self._analyses = 0
+
+    def for_a_copy(self) -> PlanCache:
+        """Return the cache for a deep copy of the model. It shares all that is known, and counts analyses anew."""
+        other = copy.copy(self)
+        other._analyses = 0
+        return other
+
+    def add(self, module: nn.Module, located: Located) -> None:
+        """Register an expert loop's plan, and override the block's method on the way to the loop, to use it."""
+        self.outline.add(located.site, located.plan)
+        self.outline.leave_as_it_is(original_forward(type(module)))
+        self._override(module, located.site.method)
+
+    def remember(self, module: nn.Module, example: Example, located: Located | None, reason: str = "") -> None:
+        """Record that calls with the example's modes and argument ranks need no new search for the loop.
+
+        If the forward never asks about training mode or grad mode, this is recorded for all four combinations.
+        """
+        key = key_of("loop", module, example.values, example.keywords)._replace(grad=example.grad)
+        self.refusals[key] = reason
+        if located and not located.depends_on_modes:
+            both = (False, True)
+            self.refusals |= {key._replace(training=training, grad=grad): reason for training in both for grad in both}
+        values = tuple(each if isinstance(each, (torch.Tensor, *CONSTANTS)) else None for each in example.values)
+        self.last_example = replace(example, values=values)
+
+    def prepare(self, module: nn.Module, values: Values, keywords: Keywords, fuse_router: bool) -> Decline | None:
+        """Run the analyses that must precede a new kind of call: find its expert loop, and maybe fuse its router.
+
+        Return the `Decline` if the loop was looked for and not found. Nothing is done, or recorded, if this call cannot
+        be analysed now.
+        """
+        if why_not_now(values):
+            return None
+        example, decline = example_of(values, keywords), None
+        if example is None and STORE in module._modules:  # its loop cannot run, so an empty call needs a plan too
+            example = example_of(one_token(sketch(values)), keywords)
+        if example is None:
+            return None
+        with one_at_a_time:
+            is_in_child = bool(vars(module).get(ROUTER_FUSION))  # that child is a rewritten block itself
+            if not is_in_child and key_of("loop", module, values, keywords) not in self.refusals:
+                decline = self.find_loop(module, example)
+            if fuse_router:
+                self._fuse_router(module, values, keywords)
+        return decline
+
+    @interruptible
+    def find_loop(self, module: nn.Module, example: Example) -> Decline | None:
+        """Find the expert loop that an example call reaches, and register a plan for it.
+
+        Return the `Decline` if that fails, or else None.
+        """
+        with one_at_a_time, collecting_afterwards():
+            try:
+                self._count_analysis()
+                self.add(module, located := discover(module, example, self.outline))
+            except Decline as decline:
+                self.remember(module, example, None, decline.described)
+                return type(decline)(decline.reason, decline.source)  # without its traceback
+            self.remember(module, example, located)
+            return None
+
+    def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
+        """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.
+
+        Nothing is done once the limit on the number of analyses has been reached.
+        """
+        with one_at_a_time:
+            if not self.outline.knows(function) and self._analyses < MAX_ANALYSES:
+                if self.last_example and not vars(module).get(ROUTER_FUSION):
+                    self.find_loop(module, self.last_example.now(self.last_example.device, torch.is_grad_enabled()))
+                for key in [key for key in self.refusals if key.analysis == "router"]:
+                    del self.refusals[key]
+                self.outline.leave_as_it_is(function)
+
+    def add_plan_for(self, module: nn.Module, loop: LoopSite, values: Values, keywords: Keywords) -> str:
+        """Make and register a plan for an expert loop, for inputs that none of its present plans accepts.
+
+        Return why that failed, or "" on success.
+        """
+        if problem := why_not_now(values):
+            return problem
+        fitted = ((site, site.example.refitted(values, keywords)) for site in loop.forms)
+        site, example = next(((site, example) for site, example in fitted if example), (loop.site, None))
+        if example is None:
+            return "its loop is given other kinds of value than those that were analysed"
+        example = example.now(values[example.main].device, torch.is_grad_enabled())
+        key = key_of("plan", module, values, keywords, (loop.number, call_fingerprint(module, example)))
+        with one_at_a_time:
+            fits = (plan.guard(module, values, keywords) is not None for plan in loop.plain_plans)
+            if key in self.refusals or any(fits):
+                return self.refusals.get(key, "")  # or another thread has just made one
+            if self._analyses >= MAX_ANALYSES:
+                return _CHANGES_TOO_OFTEN
+            with collecting_afterwards():
+                try:
+                    self._count_analysis()
+                    plan = interruptible(new_plan)(module, site, example)
+                    if plan.guard(module, values, keywords) is None:
+                        raise Decline(_why_unfit(module, values))
+                except Decline as decline:
+                    return self.refusals.setdefault(key, decline.described)
+            loop.add(plan)
+            return ""
+
+    def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
+        """Return why a block's call that reached no known expert loop ran its experts unfused.
+
+        Return "" if it ran none, as in LayerDrop, or cannot be analysed. A loop that is newly found here is fused for
+        later calls.
+        """
+        if why_not_now(values) or (example := example_of(values, keywords)) is None:
+            return ""
+        settings = tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
+        key = key_of("miss", module, values, keywords, (settings, example.tokens.bit_length()))
+        with one_at_a_time:
+            if key not in self.refusals and self._analyses < MAX_ANALYSES:
+                sites = [loop.site for loop in self.outline.loops.values() if loop.forms]
+                why_no_loop = self.refusals.get(key_of("loop", module, values, keywords), "")
+                with collecting_afterwards():
+                    runs_elsewhere = interruptible(runs_experts_elsewhere)(as_before(module), example, sites)
+                if not runs_elsewhere:
+                    self.refusals[key] = "" if sites else why_no_loop
+                elif why_no_loop:
+                    self.refusals[key] = why_no_loop
+                elif decline := self.find_loop(module, example):
+                    self.refusals[key] = decline.described
+                elif len(sites) < sum(bool(loop.forms) for loop in self.outline.loops.values()):
+                    return "it has come to run its experts in other code, which is fused from the next call on"
+                else:
+                    self.refusals[key] = "for these inputs, it runs its experts in other code than the fused loop"
+            return self.refusals.get(key, "")
+
+    @interruptible
+    def fuse_router_ahead(self, module: nn.Module) -> None:
+        """Make the inference plans that fuse a module's router with its experts, from made-up inputs, before any call.
+
+        Do nothing in training mode, if the router cannot be fused here, or if this was tried for the module's class.
+        """
+        weight, was_tried = largest_weight(module), any(key.analysis == "router" for key in self.refusals)
+        if not was_tried and not module.training and can_fuse_router(weight):
+            with suppress(Decline), declining(Unexamined), torch.no_grad():
+                example = invent(as_before(module), None).resized(1, 1)
+                blank = example.map_tensors(lambda tensor: torch.zeros_like(tensor, device=weight.device))
+                if not why_not_now(blank.values):
+                    self._fuse_router(module, blank.values, blank.keywords)
+
+    def _fuse_router(self, module: nn.Module, values: Values, keywords: Keywords) -> None:
+        """Make the plans that fuse a module's router with its experts, for calls like this one, if not yet tried.
+
+        A shared expert is fused too, but only for calls that need no gradients. Where no such plan applies, the user's
+        statements run and reach the experts' own plan. That is no fallback, so the reasons are only logged.
+        """
+        x, key = values[0], key_of("router", module, values, keywords)
+        if key in self.refusals or _is_exported_or_transformed() or (example := example_of(values, keywords)) is None:
+            return
+        if not isinstance(x, torch.Tensor):
+            self.refusals[key] = "its first argument is not its tokens"
+        elif obstacle := why_no_kernels(x.dtype, x.device):
+            self.refusals[key] = obstacle
+        else:
+            reason = self.refusals.get(key._replace(grad=not key.grad))  # that plan serves both modes
+            if reason is None:
+                reason = self._add_wider_plan(module, example, Extent.ROUTER)
+            self.refusals[key] = reason
+            if not (key.grad and any(each.requires_grad for each in (x, *module.parameters()))):
+                extent = Extent.SHARED_EXPERT | (Extent.EXPERTS if reason else Extent.ROUTER)
+                self._add_wider_plan(module, example, extent)
+
+    @interruptible
+    @collecting_afterwards()
+    def _add_wider_plan(self, module: nn.Module, example: Example, extent: Extent) -> str:
+        """Register a plan that fuses a block's experts with its router, its shared expert or both, as `extent` says.
+
+        Log the outcome, and return why that failed, or "" on success.
+        """
+        name, holder = type(module).__name__, vars(module)[ROUTER_FUSION]
+        names = {Extent.ROUTER: "router", Extent.SHARED_EXPERT: "shared expert"}
+        parts = " and ".join(name for part, name in names.items() if part in extent)
+        try:
+            with one_at_a_time:
+                located = discover(module, example, None, extent, ("_modules", Item(holder)) if holder else ())
+                if located.plan.adapters and Extent.SHARED_EXPERT in extent:
+                    raise Decline("its experts have adapters")
+                self.add(module, located)
+        except Decline as decline:
+            _log.info("%s is not fused with its %s: %s", name, parts, decline.described)
+            return decline.described
+        _log.info("%s is fused with its %s", name, parts)
+        if extent is Extent.ROUTER and located.plan.untrainable:
+            _log.info("%s keeps its own router in training: %s", name, located.plan.untrainable)
+        return ""
+
+    def _count_analysis(self) -> None:
+        self._analyses += 1
+        if self._analyses > MAX_ANALYSES:
+            raise Unexamined(_CHANGES_TOO_OFTEN)
+
+
+def can_fuse_router(x: torch.Tensor) -> bool:
+    """Tell whether a router may be fused for these tokens now: on a GPU, or in Triton's interpreter."""
+    return (x.is_cuda or _interpreting()) and not _is_exported_or_transformed()
+
+
+def _is_exported_or_transformed() -> bool:
+    """Tell whether an export or a torch.func transform is active. Both keep the model's own router."""
+    return is_exporting() or is_exporting_to_onnx() or is_transformed()
+
+
+@constant_when_compiling
+def _interpreting() -> bool:
+    return interpreting()
+
+
+def _why_unfit(module: nn.Module, values: Values) -> str:
+    """Return the likely reason why a new plan's guard rejects the very call that the plan was made for."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if STORE in module._modules:
+        return "its experts are no longer those whose weights were stored"
+    if len({tensor.device for tensor in (*tensors, *module.parameters())}) > 1:
+        return "its loop's inputs and its experts' weights are not on one device"
+    return "its loop's inputs are not plain tensors, or share memory, or have a layout that it asks about"

@@ -39,6 +39,7 @@ from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
 STORE = "fused_weights"
+_IMPLEMENTATION = "_experts_implementation_internal"  # of a transformers config
 
 # (module, argument values, keywords) -> the experts' weights or their weight container, or None if the guard fails
 Guard = Callable[[nn.Module, tuple[Any, ...], tuple[str, ...]], Any]
@@ -109,6 +110,7 @@ class _GuardWriter(GuardWriter):
         """
         example = self.example
         self.lines[f"{', '.join(f'a{index}' for index in range(len(example.values)))}, = values"] = None
+        self.lines["is_traced_now = torch.compiler.is_dynamo_compiling()"] = None
         self.require(f"keywords == {example.keywords!r}")
         device_type, main = example.device.type, f"a{example.main}"
         self.require(f"torch.is_autocast_enabled({device_type!r}) is {example.autocast is not None}")
@@ -216,7 +218,11 @@ class _GuardWriter(GuardWriter):
         if picks_implementation(type(module)):
             if (chosen := module.config._experts_implementation) not in TRANSFORMERS_IMPLEMENTATIONS:
                 raise Decline(f"{label} runs its experts with the implementation {chosen!r}")
-            self.require(f"{name}.config._experts_implementation in {TRANSFORMERS_IMPLEMENTATIONS!r}")
+            is_supported = f"{name}.config._experts_implementation in {TRANSFORMERS_IMPLEMENTATIONS!r}"
+            if vars(module.config).get(_IMPLEMENTATION, "") == chosen:  # the property takes microseconds to read this
+                stored = f"object.__getattribute__({name}.config, '__dict__')[{_IMPLEMENTATION!r}]"
+                is_supported = f"(not is_traced_now and {stored} in {TRANSFORMERS_IMPLEMENTATIONS!r}) or {is_supported}"
+            self.require(is_supported)
         if is_adapter(type(module)):
             self.require(
                 f"{self.constant(lora.state_of)}({name}) == {self.constant(self._shared(lora.state_of(module)))}"
@@ -324,7 +330,7 @@ class _GuardWriter(GuardWriter):
         if names := {name for name in names if hasattr(torch.Tensor, name)}:
             read = operator.attrgetter(*sorted(names))
             is_same = f"{self.constant(read)}(torch.Tensor) == {self.constant(read(torch.Tensor))}"
-            self.require(f"torch.compiler.is_dynamo_compiling() or {is_same}")
+            self.require(f"is_traced_now or {is_same}")
 
     def store(self, block: Path, weights: Sequence[Path]) -> None:
         """Add a guard line that returns the container of quantised or sharded expert weights, instead of plain tensors.
@@ -352,7 +358,6 @@ class _GuardWriter(GuardWriter):
             tests.append(f"if not ({kind} and {layout}): return None")
         lines = [
             f"weights = [{', '.join(map(self.variable, weights))}]",
-            "is_traced_now = torch.compiler.is_dynamo_compiling()",
             f"for has_passed, _ in () if is_traced_now else {known}.entries.get(device, ()):",
             "    if has_passed(*weights): return weights",
             *tests,

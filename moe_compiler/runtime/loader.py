@@ -123,12 +123,13 @@ class Kernels:
     def __call__(self, build: ProgramBuilder, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Any:
         """Run the generated kernels of the program `build(target, *options)` on the arguments. Return the result.
 
-        They are generated and compiled on the first call with these options, dtypes and alignments.
+        They are generated and compiled on the first call with these options, dtypes, devices and alignments.
         """
         if self._gpu is not None and current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return self(build, options, *arguments)
-        key = (build, options, *map(_dtype_of, arguments))  # Triton specialises on dtypes and alignments only
+        # Triton specialises on dtypes and alignments only, and checks the devices in a first call.
+        key = (build, options, *map(_dtype_of, arguments), *map(torch.Tensor.get_device, arguments))
         if math.gcd(*map(torch.Tensor.data_ptr, arguments)) % 16:
             key += tuple(tensor.data_ptr() % 16 for tensor in arguments)
         if run := self._runs.get(key):

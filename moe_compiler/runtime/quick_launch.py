@@ -1,7 +1,7 @@
 """Launch compiled Triton kernels without Triton's inspection of their arguments.
 
 That inspection takes longer than a decode step runs. Skipping it is safe for a kernel whose arguments always have the
-same dtypes and alignment.
+same dtypes, devices and alignment.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
+from torch import Tensor
 from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
 
@@ -33,7 +34,7 @@ _DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 def with_quick_launches(run: Run, gpu: int | None) -> Run:
     """Return a copy of a generated file's `run` that launches its kernels with less host overhead.
 
-    From its second call on, the copy trusts its arguments to have the dtypes and the alignment of the first call's.
+    From its second call on, the copy trusts its arguments to have the dtypes, devices and alignment of the first call's.
     """
     stream, scope = functools.partial(driver.active.get_current_stream, gpu), run.__globals__
     quick: dict[str, Any] = {
@@ -67,7 +68,10 @@ class QuickLaunch(dict[Grid, Run]):
             before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # a profiler's hooks: chains or functions
             if direct is None or getattr(before, "calls", before) or getattr(after, "calls", after):
                 return compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
-            given = direct.encoded(arguments) if direct.descriptors else arguments
+            if direct.takes_only_tensors:  # given an address, Triton does not ask the driver whose memory it is
+                given: Sequence[Any] = tuple(map(Tensor.data_ptr, arguments))
+            else:
+                given = direct.encoded(arguments) if direct.descriptors else arguments
             if direct.takes_a_sequence:
                 return direct.launch(x, y, z, stream(), *direct.settings, given)
             return direct.launch(x, y, z, stream(), *direct.settings, *given)
@@ -80,7 +84,8 @@ class QuickLaunch(dict[Grid, Run]):
     def _compile(self, grid: Grid, *arguments: Any, **options: Any) -> None:
         compiled = self._kernel[grid](*_with_descriptors(arguments), **options)
         places = [place for place, each in enumerate(arguments) if type(each) is Description]
-        self._direct = _DirectLaunch(compiled, places) if compiled and _DirectLaunch.serves(compiled, places) else None
+        if compiled and _DirectLaunch.serves(compiled, places):
+            self._direct = _DirectLaunch(compiled, places, all(isinstance(each, Tensor) for each in arguments))
         self._compiled = compiled
 
 
@@ -104,7 +109,8 @@ class _DirectLaunch:
             return False
         return len(compiled.metadata.tensordesc_meta or ()) == len(descriptors)
 
-    def __init__(self, compiled: Any, descriptors: list[int]) -> None:
+    def __init__(self, compiled: Any, descriptors: list[int], takes_only_tensors: bool) -> None:
+        self.takes_only_tensors = takes_only_tensors
         launcher, metadata = compiled.run, compiled.packed_metadata
         self.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if descriptors else launcher.launch
         self.takes_a_sequence = triton_release() >= (3, 7)

@@ -134,10 +134,8 @@ class Matrices:
 
     def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
         """Yield each expert's rows times its weights, through torch's packed CPU matmuls where those apply."""
-        form, owner = self.spec.format, self._groups[segment.view.operand][0]
-        packed = (
-            packed_cpu.PackedMatrices(*self.quantized(matmul, segment), form, owner) if form and owner.is_cpu else None
-        )
+        form, is_cpu = self.spec.format, self._groups[segment.view.operand][0].is_cpu
+        packed = packed_cpu.PackedMatrices(*self.quantized(matmul, segment), form) if form and is_cpu else None
         for expert, rows in inputs:
             product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # not differentiable
             yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product

@@ -9,19 +9,11 @@ import platform
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..lowering.ir.formats import BLOCK, INT4, Format
 from . import rounding
-from .torch_state import version_of
 
 _FEW_ROWS = 2  # only bf16 is vectorised; in other dtypes, more rows than this are quicker by dequantising
-_arm_packs = WeakIdKeyDictionary()
-
-
-def is_arm() -> bool:
-    """Tell whether torch has KleidiAI, its library of matmuls for Arm CPUs."""
-    return torch.backends.kleidiai.is_available()
 
 
 def packing() -> str:
@@ -30,7 +22,7 @@ def packing() -> str:
     Return an empty string on other CPUs, where the weights stay in the stored layout.
     """
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return torch.backends.cpu.get_cpu_capability() if is_x86 and not is_arm() else ""
+    return torch.backends.cpu.get_cpu_capability() if is_x86 else ""
 
 
 def packed_group(form: Format) -> int:
@@ -80,12 +72,9 @@ class PackedMatrices:
     The views of the weights are made once for all experts, since making them takes as long as a token's matmuls.
     """
 
-    def __init__(self, values: Tensor, scales: Tensor, form: Format, owner: Tensor) -> None:
-        """Keep all experts' quantised weights and scales, viewed as torch's packed CPU matmul takes them if repacked.
-
-        `owner` is the tensor that `values` is a view of, and keys the cache of the weights in Arm's layout.
-        """
-        self._values, self._scales, self._form, self._owner = values, scales, form, owner
+    def __init__(self, values: Tensor, scales: Tensor, form: Format) -> None:
+        """Keep all experts' quantised weights and scales, viewed as torch's packed matmul takes them if repacked."""
+        self._values, self._scales, self._form = values, scales, form
         if form.packing:
             (experts, width, groups), step = scales.shape, scales.stride(0)
             self._bytes = _bytes(values)
@@ -101,34 +90,9 @@ class PackedMatrices:
         if bits == 8 and is_quick and features % 64 == 0 and (values := self._values[expert]).is_contiguous():
             product = torch._weight_int8pack_mm(rows.contiguous(), values, rows.new_full((len(values),), 2**-7))
             return (product * (self._scales[expert].T * 2**7)).to(dtype)  # the matmul would round the scales to 16 bits
-        if bits != 4:
+        if not (bits == 4 and form.packing and is_quick):
             return None
-        depth = form.padded(features)
-        rows = rows.contiguous() if features == depth else F.pad(rows, (0, depth - features))
-        if form.packing and is_quick:
-            scales = self._with_zeros[expert].to(rows.dtype)
-            return torch._weight_int4pack_mm_for_cpu(rows, self._bytes[expert], form.group, scales).to(dtype)
-        if is_arm() and not form.packing and dtype != torch.float64 and depth % (form.group or depth) == 0:
-            sizes = (form.group or depth, depth, self._scales.shape[1])
-            packed = _arm_pack(self._values[expert], self._scales[expert], self._owner, *sizes)
-            return torch.ops.aten._dyn_quant_matmul_4bit(rows.float(), packed, *sizes).to(dtype)
-        return None
-
-
-def _arm_pack(values: Tensor, scales: Tensor, owner: Tensor, group: int, depth: int, width: int) -> Tensor:
-    """Return one expert's int4 weights in the layout of Arm's packed matmul, cached until `owner` changes.
-
-    The packed copy is kept beside the stored values, since those cannot be recovered from it.
-    """
-    version, place = version_of(owner), (values.data_ptr(), scales.data_ptr())
-    if _arm_packs.get(owner, (None,))[0] != version:
-        _arm_packs[owner] = version, {}
-    packs = _arm_packs[owner][1]
-    if place not in packs:
-        nibbles, dtype = (
-            rounding.unpack(values, INT4).to(torch.uint8),
-            torch.float32 if group == depth else torch.bfloat16,
-        )
-        pairs, scales = nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales.to(dtype).contiguous()
-        packs[place] = torch.ops.aten._dyn_quant_pack_4bit_weight(pairs, scales, None, group, depth, width)
-    return packs[place]
+        padding = form.padded(features) - features
+        rows = F.pad(rows, (0, padding)) if padding else rows.contiguous()
+        scales = self._with_zeros[expert].to(rows.dtype)
+        return torch._weight_int4pack_mm_for_cpu(rows, self._bytes[expert], form.group, scales).to(dtype)

@@ -34,7 +34,7 @@ _DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
 def with_quick_launches(run: Run, gpu: int | None) -> Run:
     """Return a copy of a generated file's `run` that launches its kernels with less host overhead.
 
-    From its second call on, the copy trusts its arguments to have the dtypes, devices and alignment of the first call's.
+    From its second call on, the copy trusts its arguments to have the first call's dtypes, devices and alignment.
     """
     stream, scope = functools.partial(driver.active.get_current_stream, gpu), run.__globals__
     quick: dict[str, Any] = {

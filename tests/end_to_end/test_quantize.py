@@ -227,14 +227,14 @@ def test_x86_runs_int4_on_the_packed_matmul(group_size, monkeypatch):
 
 
 @pytest.mark.parametrize("group_size", [32, -1])
-def test_the_arm_path_on_whatever_torch_has_for_it_here(group_size, monkeypatch):
-    monkeypatch.setattr(cpu, "is_arm", lambda: True)
-    layer = QuantizedLayer(Quantized("int4", group_size, dtype=torch.bfloat16), "cpu")
-    for _ in range(2):
-        inputs = layer.inputs(5)
-        assert_rows_close(layer(*inputs), layer.reference(*inputs), 4e-2)  # it rounds the tokens to int8
-        assert layer.tensors["w2"] in cpu._arm_packs
-        layer.tensors["w2"].random_(-(2**15), 2**15)
+def test_int4_on_arm_does_not_round_its_activations(group_size, monkeypatch):
+    monkeypatch.setattr(cpu.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(torch.backends.kleidiai, "is_available", lambda: True)
+    (module, original), x = quantized(InterleavedClamped, "int4", group_size=group_size), tokens()
+    monkeypatch.undo()
+    moe_compiler.quantize(original, "int4", group_size=group_size)
+    assert not module.fused_weights.packing
+    assert_fused_and_same(module, original, x)
 
 
 def test_a_group_that_is_longer_than_a_row_is_the_row():

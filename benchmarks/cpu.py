@@ -11,7 +11,7 @@ from torch import nn
 
 import moe_compiler
 from benchmarks.table import markdown
-from tests.corpus.idioms import LoopOverHit, Stacked
+from tests.corpus.idioms import LoopOverHit, Stacked, WhereIndexAdd
 
 
 class StackedLoop(Stacked):
@@ -55,6 +55,9 @@ def main() -> None:
         count = len(moe_compiler.explain(model).fused)
         seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"explain, {name}: {count} blocks in {seconds:.0f} s; the process has peaked at {peak:.1f} GiB")
+    model, start = WhereIndexAdd(experts=1024), time.perf_counter()
+    count = len(moe_compiler.explain(model).fused)
+    print(f"explain, a `ModuleList` of 1,024 experts: {count} block in {time.perf_counter() - start:.0f} s")
 
     counts = (1, 16, 512)
     rows = [["Experts", "dtype", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in counts)]]

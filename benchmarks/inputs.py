@@ -15,7 +15,10 @@ SHAPES = {  # hidden, inner, experts, top_k
     "dsv3-tp8": (7168, 256, 256, 8),
 }
 RANKS = 8
-ALL_SHAPES = SHAPES | {"dsv3-ep8": (7168, 2048, 256 // RANKS, 8)}  # one rank's share: ids go up to 256
+ALL_SHAPES = SHAPES | {
+    "dsv3-ep8": (7168, 2048, 256 // RANKS, 8),  # one rank's share: ids go up to 256
+    "qwen3-next": (2048, 512, 512, 10),
+}
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -35,7 +38,7 @@ def make_calls(shape: str, tokens: int, routing: str = "uniform", experts: int =
     `zipf`: an expert's popularity is one over its rank. `hot`: every token picks one expert, and the rest at random.
     """
     hidden, _, all_experts, top_k = ALL_SHAPES[shape]
-    experts, calls = experts or all_experts * (1 if shape in SHAPES else RANKS), []
+    experts, calls = experts or all_experts * (RANKS if shape == "dsv3-ep8" else 1), []
     torch.manual_seed(tokens)
     for _ in range(16 if tokens <= 16 else 8 if tokens <= 256 else 2 if tokens <= 16384 else 1):
         x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
@@ -50,14 +53,16 @@ def make_calls(shape: str, tokens: int, routing: str = "uniform", experts: int =
     return calls
 
 
-def reference(w13: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """In fp32."""
-    out, firsts, seconds = torch.zeros_like(x, dtype=torch.float32), w13.unbind(), w2.unbind()
+def reference(
+    w13: Tensor, w2: Tensor, x: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Compute the layer with plain PyTorch, in `dtype`."""
+    out, firsts, seconds = torch.zeros_like(x, dtype=dtype), w13.unbind(), w2.unbind()
     for expert in ids[ids < len(w2)].unique().tolist():
         token, slot = torch.where(ids == expert)
-        gate, up = F.linear(x[token].float(), firsts[expert].float()).chunk(2, -1)
+        gate, up = F.linear(x[token].to(dtype), firsts[expert].to(dtype)).chunk(2, -1)
         out.index_add_(
-            0, token, F.linear(F.silu(gate) * up, seconds[expert].float()) * weights[token, slot, None].float()
+            0, token, F.linear(F.silu(gate) * up, seconds[expert].to(dtype)) * weights[token, slot, None].to(dtype)
         )
     return out
 

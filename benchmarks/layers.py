@@ -42,6 +42,7 @@ SUITES = {
     "between": Suite(("ours",), _FASTEST, (2, 4, 8, 64, 1024, 65536)),
     "skew": Suite(("ours",), _FASTEST, (16, 256, 4096), ("zipf", "hot")),
     "cublas": Suite(("ours",), ("bmm",), (4096, 16384)),
+    "many": Suite(("ours",), _FASTEST, (256, 4096, 16384), shapes=("qwen3-next",)),
     "list": Suite(("ours-list",), ("ours",), (1, 16, 256, 4096, 16384), shapes=tuple(SHAPES)[:5]),
     "quantised": Suite(
         ("ours-fp8", "ours-int8", "ours-int4", "ours-mxfp4", "ours-mxfp4-a8"), ("ours",), (1, 16, 256, 16384)
@@ -53,17 +54,13 @@ SUITES = {
 Cells = dict[str, dict[tuple[int, str], list[str]]]  # by shape, and by tokens and routing: the peers to time
 
 
-def native(peer: str, calls: list[Inputs]) -> list[Inputs]:
-    return [(x, ids.to(PEERS[peer].dtypes[0]), weights.to(PEERS[peer].dtypes[1])) for x, ids, weights in calls]
-
-
 @torch.no_grad()
 def compile_ahead(shape: str, peer: str, counts: list[int]) -> None:
     """In a process of its own. Nothing that it times is kept: the processes share the card."""
     try:
         layer = PEERS[peer].build(*make_weights(shape))
         for tokens in counts:
-            layer(*native(peer, make_calls(shape, tokens))[0])
+            layer(*PEERS[peer].native(make_calls(shape, tokens))[0])
             torch.cuda.empty_cache()
     except Exception:
         traceback.print_exc(limit=-1)
@@ -73,7 +70,7 @@ def measure(layers: dict[str, Layer], weights: list[Any], calls: list[Inputs]) -
     tokens = len(calls[0][0])
     some = slice(None, None, -(-tokens // CHECKED_TOKENS))
     want, rows = reference(*weights, *(tensor[some] for tensor in calls[-1])), {}
-    own = {peer: native(peer, calls) for peer in layers}  # the graphs read these
+    own = {peer: PEERS[peer].native(calls) for peer in layers}  # the graphs read these
     graphs, results = zip(*(capture(layer, own[peer]) for peer, layer in layers.items()), strict=True)
     times = sustained_us(graphs) if tokens >= SUSTAINED_TOKENS else [rested_us(graph, tokens) for graph in graphs]
     for (peer, layer), microseconds, out in zip(layers.items(), times, results, strict=True):

@@ -11,6 +11,7 @@ import os
 import statistics
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ Turn = tuple[float, float]  # milliseconds for the prefill, and for each generat
 Turns = dict[tuple[str, bool], list[Turn]]  # by the model's name, and whether it is rewritten
 
 
+def generate(model: Any, prompt: torch.Tensor, count: int, is_static: bool = False) -> None:
+    """Generate exactly `count` tokens, greedily. With a static cache, transformers compiles the decoding."""
+    options = {"cache_implementation": "static"} if is_static else {}
+    model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **options)
+
+
 class Side:
     """One model, ready to be timed."""
 
@@ -55,17 +62,13 @@ class Side:
         if is_ours:
             moe_compiler.rewrite(self.model, strict=True)
         self.forward = torch.compile(self.model, dynamic=False) if is_compiled else self.model
-        self.cache = {"cache_implementation": "static"} if is_compiled else {}  # with it, decoding is compiled
+        self.generate = partial(generate, self.model, self.short, is_static=is_compiled)
         self.prefill(), self.generate(4 + NEW_TOKENS), self.generate(4)
         torch.cuda.synchronize()
 
     @torch.no_grad()
     def prefill(self) -> None:
         self.forward(self.long, use_cache=False)
-
-    def generate(self, count: int) -> None:
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        self.model.generate(self.short, do_sample=False, pad_token_id=0, **lengths, **self.cache)
 
     def turn(self) -> Turn:
         many, few = (wall_us(self.generate, [(count,)], 0.2) for count in (4 + NEW_TOKENS, 4))

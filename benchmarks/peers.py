@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 import moe_compiler
-from benchmarks.inputs import RANKS
+from benchmarks.inputs import RANKS, Inputs
 from benchmarks.timing import graph_us
 from examples.blocks import Expert
 from moe_compiler import functional
@@ -36,6 +36,10 @@ class Peer(NamedTuple):
     build: Callable[[Tensor, Tensor], Layer]  # w13[E,2I,H] (gate rows first), w2[E,H,I]
     dtypes: tuple[torch.dtype, torch.dtype] = (torch.int64, torch.bfloat16)  # its native topk ids and weights
     max_error: float | None = 1e-2  # relative L2 against fp32; None for a bound that does not compute the layer
+
+    def native(self, calls: list[Inputs]) -> list[Inputs]:
+        """Convert the ids and weights of some calls to the dtypes that this peer takes."""
+        return [(x, ids.to(self.dtypes[0]), weights.to(self.dtypes[1])) for x, ids, weights in calls]
 
 
 def site() -> Path:
@@ -313,7 +317,7 @@ def sonic(w13: Tensor, w2: Tensor) -> Layer:
     return layer
 
 
-_VLLM_DTYPES = (torch.int32, torch.float32)
+VLLM_DTYPES = (torch.int32, torch.float32)
 PEERS = {
     "ours": Peer(ours),
     "ours-list": Peer(partial(ours, as_list=True)),
@@ -323,11 +327,11 @@ PEERS = {
     "ours-mxfp4": Peer(partial(ours, form="mxfp4"), max_error=0.25),
     "ours-mxfp4-a8": Peer(partial(ours, form="mxfp4", activations="fp8"), max_error=0.25),
     "ours-share": Peer(our_share),
-    "vllm-tuned": Peer(partial(vllm, tune=True), _VLLM_DTYPES),
-    "vllm-fp8": Peer(partial(vllm, tune=True, fp8=True), _VLLM_DTYPES, max_error=0.08),
-    "vllm-share": Peer(partial(vllm, tune=True, share=True), _VLLM_DTYPES),
+    "vllm-tuned": Peer(partial(vllm, tune=True), VLLM_DTYPES),
+    "vllm-fp8": Peer(partial(vllm, tune=True, fp8=True), VLLM_DTYPES, max_error=0.08),
+    "vllm-share": Peer(partial(vllm, tune=True, share=True), VLLM_DTYPES),
     "ogs-3.5.1": Peer(ogs, (torch.int16, torch.bfloat16)),
-    "sonic": Peer(sonic, _VLLM_DTYPES),
+    "sonic": Peer(sonic, VLLM_DTYPES),
     "hf-grouped": Peer(partial(hf, "grouped_mm")),
     "hf-compiled": Peer(lambda *weights: torch.compile(hf("grouped_mm", *weights), dynamic=False, fullgraph=True)),
     "bmm": Peer(bmm, max_error=None),

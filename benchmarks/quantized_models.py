@@ -1,49 +1,89 @@
-"""GPT-OSS-20B with random MXFP4 experts: the memory of generation and of a QLoRA step, and one block's QLoRA step.
+"""Run real-sized models with random quantised experts: `python -m benchmarks.quantized_models [--model qwen3-30b]`.
 
-python -m benchmarks.quantized_models          # on a GPU
-python -m benchmarks.quantized_models --smoke  # tiny sizes, on any device
+`qlora` gives the peak memory of generation and of a QLoRA step, and the time of that step. `block` times one block's
+LoRA step. `eager` and `static` time `generate` beside stock transformers in bf16; a static cache makes it compile.
 """
+
+from __future__ import annotations
 
 import argparse
 import gc
+import multiprocessing
 import statistics
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 import peft
 import torch
 import transformers
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import moe_compiler
+from benchmarks.models import generate
+from benchmarks.table import markdown, markdown_row
+from benchmarks.timing import environment
 
-SMOKE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_QWEN3 = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48}
+_QWEN3 |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+MODELS = {  # the configuration, and the format of the experts
+    "gpt-oss-20b": (partial(transformers.GptOssConfig, num_local_experts=32, num_hidden_layers=24), "mxfp4"),
+    "qwen3-30b": (partial(transformers.Qwen3MoeConfig, **_QWEN3), "int4"),
+}
+SMOKE = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2}
+SMOKE |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 64}
+SIDES = ("stock", "rewritten", "quantized")  # the first two are in bf16
+TARGETS = {"gpt-oss-20b": {"generation": "under 16", "step": "under 24", "block": "at most 1.3"}}
 
 
-def random_model(settings, format):
-    """No 16-bit experts are ever made, if there is a format."""
-    config = transformers.GptOssConfig(num_local_experts=32, **settings)
+class Setting(NamedTuple):
+    model: str
+    is_smoke: bool
+
+    def target(self, name: str) -> str:
+        return TARGETS.get(self.model, {}).get(name, "")
+
+
+def random_model(setting: Setting, side: str, **sizes: int) -> nn.Module:
+    """Build a model with random weights. A quantised one never has 16-bit experts."""
+    make_config, format = MODELS[setting.model]
+    config = make_config(**(SMOKE if setting.is_smoke else {}) | sizes)
+    torch.manual_seed(0)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    report = moe_compiler.quantize(model, format) if format else moe_compiler.rewrite(model)
-    assert len(report.fused) == config.num_hidden_layers, report
+    if side != "stock":
+        report = moe_compiler.quantize(model, format) if side == "quantized" else moe_compiler.rewrite(model)
+        assert len(report.fused) == config.num_hidden_layers, report
     model.to_empty(device=DEVICE)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
     for name, parameter in model.named_parameters():
-        if parameter.dtype == torch.uint8:
+        if parameter.dtype == torch.uint8:  # MXFP4's scales
             parameter.data.random_(119, 121)
-        elif parameter.dtype == torch.int16:
+        elif parameter.dtype == torch.int16:  # 4-bit codes
             parameter.data.random_(-(2**15), 2**15)
+        elif "norm" in name:
+            parameter.data.fill_(1)
         else:
-            parameter.data.fill_(1) if "norm" in name else parameter.data.normal_(std=0.02)
+            parameter.data.normal_(std=0.004 if "scale" in name else 0.02)
     return model.eval()
 
 
-def with_lora(model):
+def with_lora(model: nn.Module) -> nn.Module:
     experts = ["experts.gate_up_proj", "experts.down_proj"]
     return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=[], target_parameters=experts)).train()
 
 
-def peak_gigabytes(work):
+def assert_all_ran_fused(model: nn.Module) -> None:
+    blocks = moe_compiler.status(model).values()
+    assert any(block.fused for block in blocks) and not any(block.unfused for block in blocks), blocks
+
+
+def peak_gigabytes(work: Callable[[], object]) -> float:
+    """Run `work`, and return the GPU's peak memory. Without a GPU, return NaN."""
     gc.collect()
     if DEVICE == "cpu":
         work()
@@ -53,69 +93,117 @@ def peak_gigabytes(work):
     return torch.cuda.max_memory_allocated() / 1e9
 
 
-def assert_all_ran_fused(model):
-    blocks = moe_compiler.status(model).values()
-    assert any(block.fused for block in blocks) and not any(block.unfused for block in blocks), blocks
+def wall_ms(work: Callable[[], object]) -> float:
+    """Return the wall time of one run of `work`, from an idle device to an idle device."""
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return 1e3 * (time.perf_counter() - start)
 
 
-def whole_model(settings, tokens):
-    model = random_model(settings, "mxfp4")
+def device_ms(work: Callable[[], object]) -> float:
+    """Return the summed time of the kernels that `work` launches. Without a GPU, return NaN."""
+    if DEVICE == "cpu":
+        return float("nan")
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        wall_ms(work)
+    return sum(event.self_device_time_total for event in trace.key_averages()) / 1e3
+
+
+def show(name: str, value: float, unit: str, target: str = "") -> None:
+    print(markdown_row([name, f"{value:.2f} {unit}", target]), flush=True)
+
+
+def qlora(setting: Setting) -> None:
+    """Show the peak memory of generation and of a QLoRA step, and the time of the step's forward and backward."""
+    model, tokens = random_model(setting, "quantized"), 16 if setting.is_smoke else 2048
     ids = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
-    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
-    show("generation, peak", peak_gigabytes(lambda: model.generate(ids[:, :128], **options)), "GB", "under 16")
+    peak = peak_gigabytes(partial(generate, model, ids[:, :128], 8))
+    show("generation, peak", peak, "GB", setting.target("generation"))
     model.gradient_checkpointing_enable()
     model = with_lora(model)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
 
-    def steps():
+    def backward() -> torch.Tensor:
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        return loss
+
+    def steps() -> None:
         for _ in range(2):  # the second has the optimiser's state
-            loss = model(ids, labels=ids, use_cache=False).loss
-            loss.backward()
+            assert backward().isfinite()
             optimizer.step()
             optimizer.zero_grad()
-        assert loss.isfinite()
 
-    show(f"QLoRA step of {tokens:,} tokens, rank 16, AdamW, peak", peak_gigabytes(steps), "GB", "under 24")
+    show(f"QLoRA step of {tokens:,} tokens, rank 16, AdamW, peak", peak_gigabytes(steps), "GB", setting.target("step"))
+    show("its forward and backward, wall time", min(wall_ms(backward) for _ in range(3)), "ms")
+    show("the same, device time", device_ms(backward), "ms")
     assert_all_ran_fused(model)
 
 
-def block_step(settings, format, tokens):
-    model = with_lora(random_model(settings | {"num_hidden_layers": 1, "vocab_size": 64}, format))
-    block = model.get_base_model().model.layers[0].mlp
+def block_steps(setting: Setting, side: str, tokens: int, repeats: int) -> Callable[[], None]:
+    """Return a function that takes `repeats` LoRA steps of one block. It has run once."""
+    model = with_lora(random_model(setting, side, num_hidden_layers=1, vocab_size=64))
+    mlp = model.get_base_model().model.layers[0].mlp
     x = torch.randn(1, tokens, model.config.hidden_size, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-    leaves, d_out = [x, *(each for each in block.parameters() if each.requires_grad)], torch.randn_like(x)
+    leaves, d_out = [x, *(each for each in mlp.parameters() if each.requires_grad)], torch.randn_like(x)
 
-    def milliseconds(repeats):
-        start = time.perf_counter()
+    def steps() -> None:
         for _ in range(repeats):
-            gradients = torch.autograd.grad(block(x)[0], leaves, d_out)
-        assert gradients[0].isfinite().all()  # which also waits for the device
-        return 1e3 * (time.perf_counter() - start) / repeats
+            out = mlp(x)
+            gradients = torch.autograd.grad(out[0] if isinstance(out, tuple) else out, leaves, d_out)
+        assert gradients[0].isfinite().all()
 
-    milliseconds(1)
+    steps()
     assert_all_ran_fused(model)
-    return milliseconds
+    return steps
 
 
-def show(name, value, unit, target=""):
-    print(f"| {name} | {value:.2f} {unit} | {target} |", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true")
-    is_smoke = parser.parse_args().smoke
-    if DEVICE == "cpu" and not is_smoke:
-        parser.error("there is no GPU; --smoke runs without one")
-    settings = SMOKE | {"num_hidden_layers": 2, "vocab_size": 64} if is_smoke else {"num_hidden_layers": 24}
-    print(f"| {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'CPU'} | Measured | Target |\n| --- | --- | --- |")
-    whole_model(settings, 16 if is_smoke else 2048)
-    tokens, repeats = (16, 1) if is_smoke else (8192, 20)
-    steps = [block_step(settings, format, tokens) for format in (None, "mxfp4")]
-    plain, packed = map(statistics.median, zip(*([step(repeats) for step in steps] for _ in range(5)), strict=True))
+def block(setting: Setting) -> None:
+    """Show the wall time of one block's LoRA step, in bf16 and quantised. The two take five turns each."""
+    tokens, repeats = (16, 1) if setting.is_smoke else (8192, 20)
+    sides = [block_steps(setting, side, tokens, repeats) for side in ("rewritten", "quantized")]
+    turns = [[wall_ms(steps) / repeats for steps in sides] for _ in range(5)]
+    plain, packed = map(statistics.median, zip(*turns, strict=True))
     show(f"one block's LoRA step of {tokens:,} tokens, bf16", plain, "ms")
-    show("the same, MXFP4", packed, "ms")
-    show("MXFP4 over bf16", packed / plain, "x", "at most 1.3")
+    show("the same, quantised", packed, "ms")
+    show("quantised over bf16", packed / plain, "x", setting.target("block"))
+
+
+def decode(setting: Setting, side: str, is_static: bool) -> None:
+    """Show the time for each generated token. It is the difference of two lengths, so the prompt does not count."""
+    model, name = random_model(setting, side), f"{side}, {'static cache' if is_static else 'eager'}"
+    prompt = torch.randint(min(model.config.vocab_size, 40000), (1, 32), device=DEVICE)
+    extra = 2 if setting.is_smoke else 32
+    many, some, few = (partial(generate, model, prompt, count, is_static) for count in (4 + extra, 12, 4))
+    show(f"{name}: first call of `generate`", wall_ms(many) / 1e3, "s")
+    many(), few()
+    show(f"{name}: a token, wall time", min(wall_ms(many) - wall_ms(few) for _ in range(3)) / extra, "ms")
+    show(f"{name}: a token, device time", (device_ms(some) - device_ms(few)) / 8, "ms")
+    if side != "stock":
+        assert_all_ran_fused(model)
+
+
+def main() -> None:
+    parts = ("qlora", "block", "eager", "static")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="gpt-oss-20b")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="for `eager` and `static`")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes, on any device")
+    args = parser.parse_args()
+    if DEVICE == "cpu" and not args.smoke:
+        parser.error("there is no GPU; --smoke runs without one")
+    jobs = {"qlora": [qlora], "block": [block]}
+    jobs |= {
+        part: [partial(decode, side=side, is_static=part == "static") for side in args.sides] for part in parts[2:]
+    }
+    print(f"{environment() if DEVICE == 'cuda' else 'CPU'}, transformers {transformers.__version__}\n")
+    print(markdown([[f"{args.model} in {MODELS[args.model][1]}", "Measured", "Target"]]), flush=True)
+    for job in (job for part in args.only for job in jobs[part]):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # its end frees the GPU's memory
+            pool.submit(job, Setting(args.model, args.smoke)).result()
 
 
 if __name__ == "__main__":

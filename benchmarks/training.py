@@ -22,7 +22,6 @@ from torch import Tensor
 
 from benchmarks import table
 from benchmarks.inputs import SHAPES, Inputs, error, make_calls, make_weights, reference
-from benchmarks.layers import native
 from benchmarks.peers import PEERS, Layer
 from benchmarks.timing import environment, peak_mib, queued_us, wall_us
 
@@ -37,7 +36,8 @@ def step(layer: Layer, parameters: list[Any], d_out: Tensor, x: Tensor, ids: Ten
 
 def trainable(peer: str, calls: list[Inputs]) -> list[Inputs]:
     return [
-        (x.detach().requires_grad_(), ids, weights.detach().requires_grad_()) for x, ids, weights in native(peer, calls)
+        (x.detach().requires_grad_(), ids, weights.detach().requires_grad_())
+        for x, ids, weights in PEERS[peer].native(calls)
     ]
 
 

@@ -179,7 +179,8 @@ def decode(setting: Setting, side: str, is_static: bool) -> None:
     many, some, few = (partial(generate, model, prompt, count, is_static) for count in (4 + extra, 12, 4))
     show(f"{name}: first call of `generate`", wall_ms(many) / 1e3, "s")
     many(), few()
-    show(f"{name}: a token, wall time", min(wall_ms(many) - wall_ms(few) for _ in range(3)) / extra, "ms")
+    longer, shorter = map(min, zip(*((wall_ms(many), wall_ms(few)) for _ in range(3)), strict=True))
+    show(f"{name}: a token, wall time", (longer - shorter) / extra, "ms")
     show(f"{name}: a token, device time", (device_ms(some) - device_ms(few)) / 8, "ms")
     if side != "stock":
         assert_all_ran_fused(model)

@@ -44,13 +44,13 @@ class Saved:
 
     def save(self, ctx: Any) -> None:
         """Pass all the tensors to `ctx.save_for_backward`."""
-        named = self.weights, self.x, self.ids, self.pre, self.up_lora, self.down_lora
+        named = self.x, self.ids, self.weights, self.pre, self.up_lora, self.down_lora
         ctx.save_for_backward(*named, *(self.pairs or (None,) * 4), *self.tensors)
 
     @staticmethod
     def load(ctx: Any) -> Saved:
         """Return the record that `save` put on `ctx`."""
-        weights, x, ids, pre, up_lora, down_lora, order, position, starts, tiles, *tensors = ctx.saved_tensors
+        x, ids, weights, pre, up_lora, down_lora, order, position, starts, tiles, *tensors = ctx.saved_tensors
         pairs = None if order is None else SortedPairs(order, position, starts, tiles)
         return Saved(weights, tensors, x, ids, pre, pairs, up_lora, down_lora)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,50 +15,28 @@ from torch import nn
 from .analysis.callers import Callers
 from .analysis.gathered import as_in_a_call
 from .analysis.inputs import example_for, observe
-from .analysis.replicas import real
-from .analysis.stores import Store, as_before, names_of, store_of, why_irreplaceable
+from .analysis.replaceable import names_of, why_irreplaceable
+from .analysis.replicas import as_before, real
 from .checkpoints import loaded
-from .checkpoints.saving import make_savable
+from .findings import Findings
 from .install import States, install_on_adapters, install_plan, install_router_fusion, uninstall
 from .lowering import budget
 from .lowering.capture import selftest
 from .lowering.capture.fake import leaves
-from .lowering.capture.forwards import is_adapter
 from .lowering.decline import CannotRun, Decline
 from .lowering.example import Example
-from .lowering.ir import pointwise
-from .lowering.ir.block import BlockSpec
-from .lowering.ir.chain import Chain
-from .lowering.ir.formats import Format
-from .lowering.ir.operands import dtype_name
 from .lowering.paths import child_of, dotted
+from .lowering.peft import wrapped_layer
 from .lowering.plan.block import Lowered, Plan
 from .lowering.plan.fx_pass import lower_graph
 from .lowering.thread_state import interruptible
+from .moving import Move, move_into_stores
 from .ops.experts import experts
-from .quantization.adapters import prepare_adapters
-from .quantization.convert import bytes_of, quantized_spec
-from .report import DeclinedBlock, FusedBlock, NotFusedError, Report
+from .report import NotFusedError, Report
 from .search import Finding, Search
+from .stores import Store, store_of
 
 ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
-
-
-class Findings(list[Finding]):
-    """The outcome for each MoE block of a model, with what else the search for the blocks has learnt."""
-
-    def __init__(self, findings: Iterable[Finding] = ()) -> None:
-        super().__init__(findings)
-        self.lacked_inputs = False  # some module could not be run on made-up inputs
-        self.examples: dict[int, Example] = {}  # how modules, by `id`, are known to be called
-        self.formats: dict[str, Format] = {}  # by path, for the blocks that are quantised
-        self.loaded: list[loaded.LoadedExperts] = []  # experts that another library has quantised and packed
-
-    def spec_of(self, finding: Finding) -> BlockSpec | Chain:
-        """Return the spec from which a fused block's kernels are generated, with its weight format if it has one."""
-        assert isinstance(finding.outcome, Lowered)
-        form = self.formats.get(finding.path)
-        return quantized_spec(finding.outcome.block_spec, form) if form else finding.outcome.spec
 
 
 def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: bool = False) -> Report:
@@ -74,32 +52,20 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
         strict: raise `NotFusedError`, and change nothing, if a block is declined or none is found.
     """
     findings = find_blocks(model, example_inputs)
-    report = summarise(findings)
+    report = findings.report()
     if strict and (report.declined or not report.fused):
         causes = (finding.outcome for finding in findings if isinstance(finding.outcome, Decline))
         raise NotFusedError(report) from next(causes, None)
     install_blocks(model, findings, {})
-    try:
-        for each in findings.loaded:
-            each.move_into_store()
-    finally:
-        if findings.loaded:
-            prepare_libraries(model)
+    loads = [(each, findings.loaded[each.path]) for each in findings if each.path in findings.loaded]
+    if loads:
+        move_into_stores(model, [Move(each.path, each.module, packed.replacement) for each, packed in loads])
     return report
-
-
-def prepare_libraries(model: nn.Module) -> None:
-    """Patch a model's `save_pretrained` and its PEFT tuners and layers, in place, to work with quantised experts.
-
-    Saving then writes a standard checkpoint, and PEFT does not read the experts' original weights.
-    """
-    make_savable(model)
-    prepare_adapters(model)
 
 
 def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
     """Return the report that `rewrite` would give, without changing the model. It may be on the meta device."""
-    return summarise(find_blocks(model, example_inputs))
+    return find_blocks(model, example_inputs).report()
 
 
 def restore(model: nn.Module) -> None:
@@ -119,14 +85,14 @@ def lower(graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> 
     that is declined. The result matches the graph, and so lacks any branch of the model that the tracer erased.
     """
     lowered, findings = lower_blocks(graph_module, example_inputs)
-    if (report := summarise(findings)).declined:
+    if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler: {report}", stacklevel=2)
     return lowered
 
 
 def lower_blocks(
     graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]
-) -> tuple[torch.fx.GraphModule, list[Finding]]:
+) -> tuple[torch.fx.GraphModule, Findings]:
     """Fuse the MoE blocks in an FX graph. Return the resulting module, and a finding for each block."""
     if not isinstance(graph_module, torch.fx.GraphModule):
         raise TypeError(f"graph_module: expected a torch.fx.GraphModule, got {type(graph_module).__name__}")
@@ -139,10 +105,11 @@ def lower_blocks(
         raise TypeError(f"example_inputs: expected {len(placeholders)} for this graph, got {len(inputs)}")
     outcome = lower_graph(graph_module, inputs, experts, torch.ops.moe_compiler.experts_without_backward.default)
     outcomes: list[Lowered | Decline] = [*outcome.fused, *outcome.declined]
-    return outcome.module, [Finding(f"graph.{index}", graph_module, each) for index, each in enumerate(outcomes)]
+    blocks = [Finding(f"graph.{index}", graph_module, each) for index, each in enumerate(outcomes)]
+    return outcome.module, Findings(blocks)
 
 
-def install_blocks(model: nn.Module, findings: list[Finding], states: States) -> None:
+def install_blocks(model: nn.Module, findings: Findings, states: States) -> None:
     """Make each MoE block that the analysis could fuse run its fused code, in place.
 
     PEFT's wrappers around those blocks are rewritten too, and fusion of their routers is enabled.
@@ -176,30 +143,29 @@ def replaceable_blocks(
     findings = find_blocks(model, example_inputs, True) if all(map(is_done, taken.values())) else Findings()
     if findings.loaded:
         raise ValueError(f"model: cannot {verb} it: another library has quantised its experts, so `rewrite` it")
-    rewritten, kinds = list(findings), (type(None), allowed)
-    findings[:] = replaceable(model, findings, kinds, keeps_adapters)
-    left = any(isinstance(each.outcome, Plan) and type(store_of(each.module)) in kinds for each in findings)
+    rewritten, kinds = findings, (type(None), allowed)
+    findings = replaceable(model, rewritten, kinds, keeps_adapters)
+    left = any(type(store_of(each.module)) in kinds for each, _ in findings.planned())
     for path, store in taken.items():
         if not left:
             raise ValueError(f"model: cannot {verb} {path or 'it'}: its experts are {store.description} already")
-    if not any(isinstance(finding.outcome, Plan) for finding in rewritten):
-        raise ValueError(f"model: there is nothing to {verb}. {summarise(findings)}")
+    if not rewritten.planned():
+        raise ValueError(f"model: there is nothing to {verb}. {findings.report()}")
     install_blocks(model, rewritten, {})
     gc.collect()  # an analysis leaves reference cycles that keep the weights alive
     return findings
 
 
 def replaceable(
-    model: nn.Module, findings: list[Finding], stores: tuple[type, ...] = (type(None),), keeps_adapters: bool = True
-) -> list[Finding]:
+    model: nn.Module, findings: Findings, stores: tuple[type, ...] = (type(None),), keeps_adapters: bool = True
+) -> Findings:
     """Return the blocks' analyses, declining each block whose weights cannot be replaced by quantised or sharded ones.
 
     A block is checked only if the module that now contains its converted weights has one of the classes in `stores`.
     `NoneType` stands for a block that still has its original weights.
     """
-    wrapped = {id(child_of(module, "base_layer")) for module in model.modules() if is_adapter(type(module))}
-
-    callers = Callers(unwrapped(model), getattr(findings, "examples", {}))
+    wrapped = {id(wrapped_layer(module)) for module in model.modules()}
+    callers = Callers(unwrapped(model), findings.examples)
 
     def checked(finding: Finding) -> Finding:
         if not finding.located or type(store_of(finding.module)) not in stores:
@@ -211,7 +177,7 @@ def replaceable(
             return replace(finding, outcome=Decline("code outside the block uses its experts' weights too", line))
         return replace(finding, outcome=Decline(reason)) if reason else finding
 
-    return list(map(checked, findings))
+    return replace(findings, blocks=list(map(checked, findings)))
 
 
 def check_model(model: object) -> None:
@@ -239,20 +205,19 @@ def find_blocks(model: nn.Module, example_inputs: ExampleInputs, owns_weights: b
     if len(of_experts) < len(packed):  # packed layers outside the experts stay packed, so search again that way
         findings = _search(loaded.expanded(model, of_experts), example_inputs, owns_weights or bool(of_experts))
     for index, finding in enumerate(findings):
-        if of_experts and _weights_of([finding]).intersection(of_experts):
-            findings[index] = finding = _with_loaded_experts(model, finding, findings)
+        if of_experts and _weights_of(Findings([finding])).intersection(of_experts):
+            findings.blocks[index] = finding = _with_loaded_experts(model, finding, findings)
         if isinstance(finding.outcome, Decline) and (method := loaded.quantisation_of(finding.module, model)):
             reason = f"it is quantised with {method} (try `moe_compiler.from_pretrained`): {finding.outcome.reason}"
-            findings[index] = Finding(finding.path, finding.module, Decline(reason, finding.outcome.source))
-        elif form := getattr(store_of(finding.module), "form", None):
-            findings.formats[finding.path] = form
+            findings.blocks[index] = Finding(finding.path, finding.module, Decline(reason, finding.outcome.source))
+        elif (store := store_of(finding.module)) is not None and store.form:
+            findings.formats[finding.path] = store.form
     return findings
 
 
-def _weights_of(findings: list[Finding]) -> set[str]:
+def _weights_of(findings: Findings) -> set[str]:
     """Return the full dotted names of the expert weights of all blocks that have a plan."""
-    plans = ((each.path, each.outcome) for each in findings if isinstance(each.outcome, Plan))
-    return {f"{path}.{dotted(tensor)}".lstrip(".") for path, plan in plans for tensor in plan.tensors}
+    return {f"{each.path}.{dotted(tensor)}".lstrip(".") for each, plan in findings.planned() for tensor in plan.tensors}
 
 
 def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings) -> Finding:
@@ -268,7 +233,7 @@ def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings)
         packed = loaded.LoadedExperts(finding.module, plan.block_spec, names_of(finding.module, plan))
     except ValueError as error:
         return Finding(finding.path, finding.module, Decline(str(error)))
-    findings.loaded.append(packed)
+    findings.loaded[finding.path] = packed
     findings.formats[finding.path] = packed.form
     return finding
 
@@ -282,9 +247,8 @@ def _search(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool)
         return Findings([Finding("", real(model), decline)])
     examples = None if example_inputs is None else _examples(model, example_inputs)
     search = Search(examples, owns_weights)
-    findings = Findings(search.find(model))
-    findings.lacked_inputs, findings.examples = search.lacked_inputs, examples or {}
-    return findings
+    blocks = search.find(model)
+    return Findings(blocks, search.lacked_inputs, examples or {})
 
 
 def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Example]:
@@ -309,26 +273,3 @@ def _examples(model: nn.Module, example_inputs: ExampleInputs) -> dict[int, Exam
             raise ValueError(message) from failure.__cause__
         warnings.warn(f"{message}. Inputs are made up for the modules after that point.", stacklevel=4)
     return seen | {id(model): example}
-
-
-def summarise(findings: list[Finding]) -> Report:
-    """Return the `Report` of an analysis: each fused block's sizes and format, and each declined block's reason."""
-    report = Report([], [])
-    if getattr(findings, "lacked_inputs", False) and not findings:
-        vars(report)["lacked_inputs"] = True
-    for finding in findings:
-        outcome = finding.outcome
-        if isinstance(outcome, Lowered):
-            spec = outcome.spec
-            sizes = (spec.experts, spec.top_k, spec.hidden, spec.inner)
-            activation = pointwise.describe(spec.activation)
-            form = getattr(findings, "formats", {}).get(finding.path)
-            block = FusedBlock(finding.path, *sizes, dtype_name(spec.dtype), activation, finding.eval_only)
-            size = bytes_of(quantized_spec(outcome.block_spec, form) if form else spec)
-            report.fused.append(replace(block, format=form and form.label, bytes=size))
-        else:
-            hint = "; its inputs were made up, so pass example_inputs" if finding.needs_inputs else ""
-            report.declined.append(
-                DeclinedBlock(finding.path, outcome.reason + hint, outcome.source and str(outcome.source))
-            )
-    return report

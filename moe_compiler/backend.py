@@ -19,8 +19,9 @@ import torch
 import torch._dynamo
 from torch import nn
 
-from .api import find_blocks, install_blocks, lower, summarise
+from .api import find_blocks, install_blocks, lower
 from .calls.state import STATE, State
+from .findings import Findings
 from .lowering.capture import is_analysing
 
 NAME = "moe_compiler"
@@ -92,9 +93,9 @@ def _compile(context: Callable[[Any], Any], target: Any) -> Any:
 
 
 def _rewrite(model: nn.Module) -> None:
-    findings = [finding for finding in find_blocks(model, None) if not hasattr(finding.module, STATE)]
+    findings = Findings([finding for finding in find_blocks(model, None) if not hasattr(finding.module, STATE)])
     install_blocks(model, findings, _states)
-    if (report := summarise(findings)).declined:
+    if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler: {report}", stacklevel=5)
 
 

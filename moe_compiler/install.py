@@ -16,22 +16,17 @@ from typing import Any, cast
 from torch import nn
 
 from .analysis.inputs import has_forward
-from .analysis.stores import store_of
 from .calls.state import ROUTER_FUSION, STATE, State
-from .dispatch import PICKLE_VERSION, check_pickle_version, fused_forward, new_state
-from .lowering.capture.forwards import (
-    ORIGINAL_CLASS,
-    is_adapter,
-    is_expert_parallel,
-    is_ours,
-    mark_as_ours,
-    original_forward,
-    unfused,
-)
+from .dispatch import fused_forward, new_state
+from .lowering.capture.forwards import ORIGINAL_CLASS, is_expert_parallel, unfused
 from .lowering.decline import Decline
 from .lowering.example import Example
+from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.outline import Located
-from .lowering.paths import child_of
+from .lowering.peft import BASE_LAYER, base_layer, is_adapter, wrapped_layer
+from .migrations import MODEL_PICKLE
+from .registration import on_new_child
+from .stores import store_of
 
 _WRAPPED_FORWARDS = ("forward", "_old_forward")  # where accelerate keeps the bound method
 States = MutableMapping[type, State]  # one state for each rewritten class, shared within a model
@@ -68,18 +63,12 @@ def install_router_fusion(model: nn.Module, blocks: Sequence[tuple[nn.Module, Ex
     """
     routes_itself = {id(block): len(example.tensors) == 1 for block, example in blocks}
     for module in model.modules():
-        children = [name for name, child in module._modules.items() if routes_itself.get(id(_base(child))) is False]
+        layers = {name: base_layer(child) for name, child in module._modules.items() if child is not None}
+        children = [name for name, layer in layers.items() if routes_itself.get(id(layer)) is False]
         is_holder = routes_itself.get(id(module)) or (len(children) == 1 and _takes_just_tokens(module))
         if is_holder and not replaced_on_instance(module):
             vars(module)[ROUTER_FUSION] = "" if id(module) in routes_itself else children[0]
             install(module, states).plans.fuse_router_ahead(module)
-
-
-def _base(module: nn.Module | None) -> nn.Module | None:
-    """Return the layer inside any PEFT wrappers, or the module itself if it is not such a wrapper."""
-    while module is not None and has_forward(module) and is_adapter(type(module)):
-        module = child_of(module, "base_layer")
-    return module
 
 
 def _takes_just_tokens(module: nn.Module) -> bool:
@@ -95,25 +84,20 @@ def install_on_adapters(model: nn.Module, states: States) -> None:
 
     Otherwise the wrapper would add a full-size delta to the block's weights on each call.
     """
-    _watch_for_adapters()
+    on_new_child(_rewrite_new_adapter)
     for module in reversed(list(model.modules())):
-        if _wraps_block(module, child_of(module, "base_layer")):
+        if _is_rewritten_block(wrapped_layer(module)):
             install(module, states)
 
 
-@functools.cache
-def _watch_for_adapters() -> None:
-    """Register a global hook, once, that rewrites the wrappers that PEFT puts around blocks after `rewrite`."""
-
-    def on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "base_layer" and _wraps_block(module, child):
-            install(module, getattr(child, STATE).of_wrappers)
-
-    nn.modules.module.register_module_module_registration_hook(on_new_child)
+def _rewrite_new_adapter(module: nn.Module, name: str, child: nn.Module) -> None:
+    """Rewrite a wrapper that PEFT is putting around a block after `rewrite`."""
+    if name == BASE_LAYER and _is_rewritten_block(child) and is_adapter(type(module)):
+        install(module, getattr(child, STATE).of_wrappers)
 
 
-def _wraps_block(module: nn.Module, base: nn.Module | None) -> bool:
-    return base is not None and STATE in vars(base) and not vars(base).get(ROUTER_FUSION) and is_adapter(type(module))
+def _is_rewritten_block(module: nn.Module | None) -> bool:
+    return module is not None and STATE in vars(module) and not vars(module).get(ROUTER_FUSION)
 
 
 def uninstall(module: nn.Module) -> None:
@@ -180,7 +164,7 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
     def reduce(self: nn.Module, protocol: Any) -> Any:
         reduced = original.__reduce_ex__(self, max(protocol, 2))
-        return (load_module, (PICKLE_VERSION, original), *reduced[2:]) if type(self) is fused else reduced
+        return (load_module, (MODEL_PICKLE.version, original), *reduced[2:]) if type(self) is fused else reduced
 
     def set_state(self: nn.Module, attributes: dict[str, Any]) -> None:
         original.__setstate__(self, attributes)
@@ -206,5 +190,5 @@ def load_module(version: int, original: type) -> nn.Module:
 
     Pickles name this function, so it must keep its name and arguments.
     """
-    check_pickle_version(version)
+    MODEL_PICKLE.check(version)
     return object.__new__(_fused_class(original))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from . import migrations
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,12 @@ class FusedBlock:
     inner: int
     dtype: str
     activation: str
-    eval_only: bool = False  # in training mode it runs the original forward, as with dropout in the experts
-    format: str | None = None  # the weight format, if the experts are quantised
-    bytes: int = field(default=0, compare=False)  # the total size of the experts' weights
+    eval_only: bool  # in training mode it runs the original forward, as with dropout in the experts
+    format: str | None  # the weight format, if the experts are quantised
+    bytes: int = field(compare=False)  # the total size of the experts' weights
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.with_format_and_bytes(state))
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,17 @@ from torch.nn.parameter import is_lazy
 from .analysis.inputs import could_hold_experts, has_forward, invent
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, real
-from .analysis.stores import store_of
 from .calls.state import STATE
 from .install import check_installable
 from .lowering import budget
-from .lowering.capture.forwards import is_adapter, original_forward
 from .lowering.decline import CannotRun, Decline, NoExperts, OverBudget, Unexamined, declining
 from .lowering.example import Example, parameter_names
+from .lowering.marks import original_forward
 from .lowering.outline import Located
 from .lowering.paths import listed_modules
+from .lowering.peft import is_adapter
 from .lowering.plan.block import Lowered, Plan
+from .stores import store_of
 
 MAX_CLIMB = 2  # for a module that cannot be fused alone, try at most this many of its ancestors as the block
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -9,8 +9,8 @@ from torch import nn
 from .api import check_model, unwrapped
 from .calls.state import ROUTER_FUSION, STATE, Tally
 from .install import replaced_forward
-from .lowering.capture.forwards import is_adapter
 from .lowering.paths import child_of
+from .lowering.peft import wrapped_layer
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def status(model: nn.Module) -> Status:
         for each in modules.values()
         if vars(each).get(ROUTER_FUSION)
     }
-    wrapped = {id(child_of(each, "base_layer")) for each in modules.values() if is_adapter(type(each))}
+    wrapped = {id(wrapped_layer(each)) for each in modules.values()}
     result = Status()
     for path, module in modules.items():
         state = vars(module)[STATE]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
-FUSED_MARK = "_moe_compiler_fused"  # on each method that `rewrite` installs, with the method itself as its value
+from moe_compiler.lowering.marks import FUSED_MARK, is_ours, mark_as_ours, original_forward  # noqa: F401
+from moe_compiler.lowering.peft import call_wrapped_layer, is_adapter, name_past_adapters  # noqa: F401
+
 ORIGINAL_CLASS = "_moe_compiler_original"
 STANDS_FOR = "_moe_compiler_stands_for"  # on a module's shallow copy that is analysed in its place
 FUSED_FIRST = "_moe_compiler_fused_first"  # on a module that had our forward before anything could wrap it
@@ -15,20 +16,6 @@ OUR_IMPLEMENTATION = "moe_compiler"
 
 # The experts implementations in transformers that compute the same as its loop, and use no outside kernel.
 TRANSFORMERS_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "auto", OUR_IMPLEMENTATION)
-
-
-def mark_as_ours(method: Any) -> Any:
-    """Mark a method as installed by `rewrite`, so that `is_ours` recognises it, and return the method."""
-    setattr(method, FUSED_MARK, method)
-    return method
-
-
-def is_ours(member: Any) -> bool:
-    """Tell whether a class member is a method that `rewrite` installed.
-
-    `functools.wraps` copies the mark to a wrapper, but the copy points to the wrapped function, so it does not count.
-    """
-    return isinstance(member, types.FunctionType) and getattr(member, FUSED_MARK, None) is member
 
 
 def unfused(cls: type) -> type:
@@ -42,12 +29,6 @@ def original_class(cls: type) -> type:
     A class that was never rewritten is returned as it is.
     """
     return getattr(cls, ORIGINAL_CLASS, cls)
-
-
-def original_forward(cls: type) -> Callable[..., Any]:
-    """Return the `forward` that a class defines or inherits, skipping any that `rewrite` installed."""
-    forwards = (vars(base).get("forward") for base in cls.__mro__)
-    return next(forward for forward in forwards if forward and not is_ours(forward))
 
 
 def picks_implementation(cls: type) -> bool:
@@ -71,27 +52,6 @@ def is_expert_parallel(module: Any) -> bool:
     return bool(vars(module).get(FUSED_FIRST)) and getattr(wrapper, "__module__", "").startswith("transformers.")
 
 
-def name_past_adapters(module: Any, name: str) -> str:
-    """Return the name that one of the module's tensors had before PEFT's LoRA layers added `base_layer` to it."""
-    *steps, last = name.split(".")
-    kept = []
-    for step in steps:
-        kept += [] if step == "base_layer" and is_adapter(type(module)) else [step]
-        module = getattr(module, "_modules", {}).get(step)
-    return ".".join([*kept, last])
-
-
-def is_adapter(cls: type) -> bool:
-    """Tell whether a class is PEFT's LoRA layer for a `Linear` or for a parameter."""
-    forward = original_forward(cls) if hasattr(cls, "forward") else None
-    name = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", ""))
-    return name in (("peft.tuners.lora.layer", "Linear.forward"), ("peft.tuners.lora.layer", "ParamWrapper.forward"))
-
-
-def _past_adapter(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return self.base_layer(x, *args, **kwargs)
-
-
 def traced_forward(cls: type) -> Callable[..., Any]:
     """Return the function to trace as a class's forward.
 
@@ -99,7 +59,7 @@ def traced_forward(cls: type) -> Callable[..., Any]:
     LoRA layer, it is a function that only calls the base layer.
     """
     if is_adapter(cls):
-        return _past_adapter
+        return call_wrapped_layer
     forward: Any = original_forward(cls)
     while _is_switch(forward):  # transformers wraps its FP8 experts' class again for each layer that it loads
         forward = forward.__wrapped__

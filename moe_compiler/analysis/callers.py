@@ -9,17 +9,17 @@ from torch import nn
 
 from ..lowering import budget
 from ..lowering.capture import capture
-from ..lowering.capture.forwards import is_adapter
 from ..lowering.capture.trace import Facts, facts
 from ..lowering.decline import Decline, SourceLine, Unexamined, declining
 from ..lowering.example import Example
 from ..lowering.outline import Located
 from ..lowering.outline.sites import holds
 from ..lowering.paths import dotted, is_in_block, resolve
+from ..lowering.peft import is_adapter
 from ..lowering.thread_state import interruptible
 from .inputs import has_forward, invent, is_near
 from .planner import Fingerprints
-from .stores import as_before
+from .replicas import as_before
 
 
 class Callers:

@@ -16,13 +16,14 @@ from torch.fx import Node
 
 from ..lowering.capture import capture
 from ..lowering.capture.fake import Fake, leaves
-from ..lowering.capture.forwards import is_adapter, original_forward
 from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
 from ..lowering.capture.trace import tensor_of
 from ..lowering.decline import CannotRun, Decline
 from ..lowering.example import CONSTANTS, Example, bind, parameter_names
+from ..lowering.marks import original_forward
 from ..lowering.paths import Path, listed_modules, resolve
+from ..lowering.peft import is_adapter
 
 BATCH, LENGTH = 3, 7
 MAX_WIDTHS = 4

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import types
+from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
 from ..lowering.capture.forwards import STANDS_FOR
 from ..lowering.paths import REGISTRIES
+from ..stores import STORE, slot_of, store_of
 
 
 def replica(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.Module:
@@ -40,3 +43,21 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
     for each in made.values():
         each.training = False
     return copy
+
+
+def as_before(model: nn.Module) -> nn.Module:
+    """Return the model as it was before any expert weights moved into weight containers, for analysis.
+
+    That is the model itself if it has no container. Otherwise it is a shallow copy with no containers, and with meta
+    tensors in place of the original weights.
+    """
+    if all(store_of(module) is None for module in model.modules()):
+        return model
+    model = replica(model)
+    for block in [module for module in model.modules() if store_of(module) is not None]:
+        store: Any = block._modules.pop(STORE)
+        for name, tensor in store.originals().items():
+            with suppress(AttributeError):  # the user has removed this expert
+                registry, key = slot_of(block, name)
+                registry[key] = nn.Parameter(tensor) if registry.get(key) is None else registry[key]
+    return model

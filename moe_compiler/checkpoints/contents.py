@@ -19,6 +19,7 @@ from ..lowering.ir.formats import Format
 from ..lowering.ir.matmuls import Matmul
 from ..lowering.ir.operands import Projection
 from ..quantization import convert
+from ..quantization.coded import matmuls_of
 from .experts import PackedExperts, ProjectionRows, axes_of, rows_in
 from .files import Lazy
 from .names import Names
@@ -149,7 +150,7 @@ class BlockContents:
         """
         self._contents, self._spec, self._targets = contents, spec, list(targets)
         self._taken: list[str] = []
-        projections = [(matmul, *each) for _, matmul in convert.matmuls_of(spec) for each in matmul.projections]
+        projections = [(matmul, *each) for _, matmul in matmuls_of(spec) for each in matmul.projections]
         rows = {name: self._rows(matmul, name, projection) for matmul, name, projection in projections}
         found = [each for projection in rows.values() for each in projection]
         if any(found) and not all(found):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,8 +16,7 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import BLOCK, Format
 from ..lowering.ir.matmuls import Matmul
 from ..lowering.ir.operands import View
-from ..quantization.coded import Coded, joined
-from ..quantization.convert import matmuls_of
+from ..quantization.coded import Coded, joined, matmuls_of
 from .readers import Reader
 
 
@@ -66,6 +65,26 @@ def rows_in(reader: Reader, expert: int | None, shape: Sequence[int], chosen: sl
     return ProjectionRows(reader, expert, slice(*chosen.indices(shape[-2])))
 
 
+def rows_of_block(
+    spec: BlockSpec, names: Sequence[str], readers: Mapping[str, Reader]
+) -> dict[str, list[ProjectionRows]]:
+    """Locate each projection of each expert, in quantised weights that have the shapes of the block's own tensors.
+
+    `names` has a name for each of the spec's tensors, and `readers` has a reader for each weight among them.
+    """
+    rows = {}
+    for _, matmul in matmuls_of(spec):
+        for name, projection in matmul.projections:
+            group = spec.group(names)[projection.weight.operand]
+            axes = axes_of(spec, matmul, projection.weight, group[0])
+            shape, experts = (axes.outputs, matmul.depth), range(spec.experts)
+            if spec.operands[projection.weight.operand].per_expert:
+                rows[name] = [rows_in(readers[each], None, shape, axes.chosen) for each in group]
+            else:
+                rows[name] = [rows_in(readers[group[0]], each, (spec.experts, *shape), axes.chosen) for each in experts]
+    return rows
+
+
 class PackedExperts:
     """A block's quantised expert weights in another library's layout, with the one format that can hold them all.
 
@@ -96,6 +115,9 @@ class PackedExperts:
             is_one_matrix = gate.reader is up.reader and (gate.chosen.start, up.chosen.start) == (0, inner)
             if not is_one_matrix and (inner % BLOCK or gate.chosen.start % BLOCK or up.chosen.start % BLOCK):
                 return False
+        firsts = [*rows.get("gate", rows["up"]), *rows["down"]]
+        if any(each.chosen.start % BLOCK for each in firsts):
+            return False
         return all(each.chosen.step == 1 for projection in rows.values() for each in projection)
 
     @torch.no_grad()

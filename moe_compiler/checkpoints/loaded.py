@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.replicas import replica
-from ..analysis.stores import STORE
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..quantization import convert
-from .experts import PackedExperts, ProjectionRows, axes_of, rows_in
+from ..stores import STORE, Replacement
+from .experts import PackedExperts, rows_of_block
 from .readers import Reader, reader_for
 from .schemes import scheme_of
 
@@ -130,31 +130,24 @@ class LoadedExperts:
         self._weights = [name for each in spec.projections for name in spec.group(names)[each.weight.operand]]
         if plain := set(self._weights) - set(packed_names(block)):
             raise ValueError(f"`{min(plain)}` is not quantised, and other weights of its experts are")
-        readers, rows = {name: _reader(block, name) for name in self._weights}, dict[str, list[ProjectionRows]]()
-        for _, matmul in convert.matmuls_of(spec):
-            for name, projection in matmul.projections:
-                group = spec.group(names)[projection.weight.operand]
-                axes, is_list = axes_of(spec, matmul, projection.weight, group[0]), len(group) > 1
-                shape = (*([] if is_list else [spec.experts]), axes.outputs, matmul.depth)
-                rows[name] = [
-                    rows_in(readers[group[expert * is_list]], None if is_list else expert, shape, axes.chosen)
-                    for expert in range(spec.experts)
-                ]
-        self._packed = PackedExperts(spec, rows)
+        readers = {name: _reader(block, name) for name in self._weights}
+        self._packed = PackedExperts(spec, rows_of_block(spec, names, readers))
 
     @property
     def form(self) -> Format:
         return self._packed.form
 
-    def move_into_store(self) -> None:
-        """Convert a block's quantised experts from another library's layout to ours, and free the old weights."""
-        slots = [_slot(self._block, name) for name in self._names]
-        tensors = [getattr(owner, key) for owner, key in slots]
+    def replacement(self) -> Replacement:
+        """Convert the block's quantised experts from the other library's layout to ours, and return their container."""
+        tensors = [getattr(*_slot(self._block, name)) for name in self._names]
         stored = convert.with_biases(self._spec, self._packed.read(tensors[0].device), tensors)
-        convert.attach_quantized(self._block, self._spec, self._names, self.form, stored)
-        for owner, _ in slots:
-            _make_plain(owner)
-        del self._packed  # its readers keep the old weights alive
+        return convert.replacement(self._spec, self._names, self.form, stored)._replace(tidy_up=self._let_go)
+
+    def _let_go(self) -> None:
+        """Drop what still keeps the old weights and their scales alive, once they have left the block."""
+        for name in self._names:
+            _make_plain(_slot(self._block, name)[0])
+        del self._packed
 
 
 def quantisation_of(block: nn.Module, model: nn.Module) -> str:

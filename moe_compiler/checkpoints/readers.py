@@ -24,6 +24,7 @@ from .schemes import Scheme
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 NF4_STATE = ".quant_state.bitsandbytes__nf4"
+_LARGEST_E4M3 = 0x7E  # the bits of 448
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 
 
@@ -179,6 +180,25 @@ class EightBits(Reader):
         codes, scales = (codes.T, scales.t()) if self._transposed else (codes, scales)
         scales = scales.reshape(ceil_div(len(codes), self.block_rows), -1)
         return codes, scales[torch.arange(len(codes), device=scales.device) // self.block_rows]
+
+
+def were_quantised_together(values: Tensor) -> bool:
+    """Tell whether stacked gate and up were quantised as one matrix, judging by their e4m3 values.
+
+    A scale takes its block's largest weight to 448. That must hold for blocks laid across both matrices, and fail for
+    blocks laid on each by itself.
+    """
+    return _fill_their_range(values) and not all(map(_fill_their_range, values.chunk(2, 1)))
+
+
+def _fill_their_range(values: Tensor) -> bool:
+    """Tell whether each 128 x 128 block of stacked e4m3 values either reaches 448 in magnitude or is all zeros."""
+    for rows in values.view(torch.uint8).split(BLOCK, 1):
+        columns = (rows & 0x7F).amax(1)
+        peaks = torch.stack([block.amax(1) for block in columns.split(BLOCK, 1)])
+        if not ((peaks == _LARGEST_E4M3) | (peaks == 0)).all():
+            return False
+    return True
 
 
 class E2M1(Reader):

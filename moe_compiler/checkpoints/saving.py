@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.stores import STORE, store_of
-from ..lowering.capture.forwards import is_adapter
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import BLOCK
 from ..lowering.ir.matmuls import Matmul
+from ..lowering.peft import is_adapter
 from ..quantization import convert
-from ..quantization.coded import Coded, each_expert
+from ..quantization.coded import Coded, each_expert, matmuls_of
 from ..quantization.store import QuantizedWeights
+from ..stores import STORE, store_of
 from .contents import TRIPWIRE, role_key, with_expert
 from .experts import axes_of
 from .names import Names, check_transformers, is_pretrained_model
@@ -133,7 +133,7 @@ class _Block:
                 state_dict.pop(f"{self._path}.{name}{suffix}", None)
         for name, bias in convert.original_biases(spec, self._store.names, stored).items():
             state_dict[f"{self._path}.{name}"] = bias
-        for suffix, matmul in convert.matmuls_of(spec):
+        for suffix, matmul in matmuls_of(spec):
             matrices = each_expert(stored, f"w{suffix}", self._store.form, matmul.depth)
             result |= (self._stacked if isinstance(self._writer, GptOss) else self._apart)(matmul, matrices)
         return result

@@ -80,14 +80,14 @@ def read_json(file: Path) -> dict[str, Any]:
     return settings
 
 
-def model_class(config: Any, is_remote: bool = False) -> Any:
+def model_class(config: Any) -> Any:
     """Return the transformers class that a checkpoint was saved from, or else the auto class for generating text.
 
     A model that does not generate text gets `AutoModel`.
     """
     import transformers
 
-    if is_remote:
+    if type(config).__module__.startswith("transformers_modules."):  # the model brings its own code
         return (
             transformers.AutoModelForCausalLM if "AutoModelForCausalLM" in config.auto_map else transformers.AutoModel
         )

@@ -25,6 +25,7 @@ from ..lowering.capture.forwards import (
     picks_implementation,
     traced_forward,
 )
+from ..registration import on_new_child
 from ..strict import refuse_if_strict
 
 _states: dict[int, States] = {}  # by the config, which all blocks of a model share
@@ -33,7 +34,7 @@ _states: dict[int, States] = {}  # by the config, which all blocks of a model sh
 def register() -> None:
     """Register our experts implementation with transformers, and a global hook that fuses new models that select it."""
     ALL_EXPERTS_FUNCTIONS.register(OUR_IMPLEMENTATION, experts_forward)
-    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+    on_new_child(_prepare_new_modules)
 
 
 def experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -53,15 +54,15 @@ def experts_forward(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return traced_forward(type(experts))(experts, *args, **kwargs)
 
 
-def _is_asked_for(module: nn.Module | None) -> bool:
+def _is_asked_for(module: nn.Module) -> bool:
     """Tell whether a module's config selects our experts implementation."""
-    config = vars(module).get("config") if module is not None else None
+    config = vars(module).get("config")
     return getattr(config, "_experts_implementation", None) == OUR_IMPLEMENTATION
 
 
-def _on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
+def _prepare_new_modules(module: nn.Module, name: str, child: nn.Module) -> None:
     """Give newly constructed experts their fused forward, and a new model the hook that rewrites it when called."""
-    if child is not None and _is_asked_for(child) and STATE not in vars(child) and picks_implementation(type(child)):
+    if _is_asked_for(child) and STATE not in vars(child) and picks_implementation(type(child)):
         _install(child)
     is_new_model = isinstance(module, PreTrainedModel) and not module._modules
     if is_new_model and _is_asked_for(module):

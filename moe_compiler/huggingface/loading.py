@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import importlib.util
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from transformers.quantizers import AutoHfQuantizer
 
-from ..analysis.stores import STORE
-from ..api import find_blocks, prepare_libraries, replaceable, summarise
+from ..api import find_blocks, replaceable
 from ..checkpoints.contents import BlockContents, Contents
 from ..checkpoints.files import Lazy
 from ..checkpoints.names import Names
@@ -20,9 +20,11 @@ from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint, blank_model, model_class
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
+from ..lowering.ir.summary import Summary
 from ..lowering.paths import dotted
-from ..lowering.plan.block import Plan
+from ..moving import Move, move_into_stores
 from ..quantization import convert
+from ..stores import STORE, Replacement
 from .quantizer import Request, free_room
 
 
@@ -32,8 +34,7 @@ def load(source: Checkpoint, wanted: Format | None, options: dict[str, Any]) -> 
     Floating experts are quantised to `wanted`, if that is given. `options` are for transformers' `from_pretrained`.
     """
     config, options = _config(source, options)
-    is_remote = type(config).__module__.startswith("transformers_modules.")
-    cls, scheme = model_class(config, is_remote), source.scheme(config)
+    cls, scheme = model_class(config), source.scheme(config)
     options["output_loading_info"] = True
     if scheme or wanted:
         return _load_packed(source, cls, config, scheme, wanted, options)
@@ -88,23 +89,23 @@ def _load_packed(
     options["dtype"] = dtype = _dtype(options.pop("torch_dtype", None), options.get("dtype"), config, entries)
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
     findings = replaceable(blank, find_blocks(blank, None, owns_weights=True))
-    plans = {finding.path: finding.outcome for finding in findings if isinstance(finding.outcome, Plan)}
+    plans = {finding.path: plan for finding, plan in findings.planned()}
     if not plans:
-        raise ValueError(f"{source.name} has no experts that can run quantised. {summarise(findings)}")
+        raise ValueError(f"{source.name} has no experts that can run quantised. {findings.report()}")
 
     contents = Contents(entries, Names(blank, options.get("key_mapping")), scheme)
     blocks, stores = {}, {}
     for path, plan in plans.items():
         names = list(map(dotted, plan.tensors))
         if (block := BlockContents(contents, plan.block_spec, [f"{path}.{name}" for name in names], wanted)).form:
-            size = convert.bytes_of(convert.quantized_spec(plan.block_spec, block.form))
+            size = Summary.of(convert.quantized_spec(plan.block_spec, block.form)).bytes
             blocks[path], stores[path] = block, (names, size)
     _check_devices(options.get("device_map"), list(blocks))
     stock = _stock_quantizer(scheme, settings, options.get("device_map"))
     rest = contents.rest(lambda target: stock is not None and not any(target.startswith(f"{p}.") for p in plans))
     if not options.get("ignore_mismatched_sizes"):
         contents.check_shapes()
-    if (report := summarise(findings)).declined:
+    if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler did not load every block's experts quantised: {report}", stacklevel=4)
 
     options.setdefault("generation_config", source.generation_config())
@@ -114,17 +115,15 @@ def _load_packed(
     if info["missing_keys"]:
         raise ValueError(f"{min(info['missing_keys'])} is missing")
     _check_devices(getattr(model, "hf_device_map", None), list(blocks))
-    for path, block in blocks.items():
-        module = model.get_submodule(path)
+
+    def read(path: str, device: torch.device) -> Replacement:
+        block = blocks[path]
         assert block.form
-        try:
-            convert.attach_quantized(
-                module, plans[path].block_spec, stores[path][0], block.form, block.read(free_room(module))
-            )
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        return convert.replacement(plans[path].block_spec, stores[path][0], block.form, block.read(device))
+
+    modules = {path: model.get_submodule(path) for path in blocks}
+    move_into_stores(model, [Move(path, each, partial(read, path, free_room(each))) for path, each in modules.items()])
     model.name_or_path = model.config.name_or_path = source.name
-    prepare_libraries(model)
     return model, info
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..analysis.stores import STORE, slot_of
+from ..stores import STORE, slot_of
 
 _METHOD = "moe_compiler"  # no checkpoint names it
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.stores import as_before, names_of
+from ..analysis.replaceable import names_of
+from ..analysis.replicas import as_before
 from ..install import install_plan, uninstall
 from ..lowering.capture.fake import leaves
 from ..lowering.example import Example
@@ -20,6 +21,7 @@ from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..quantization import convert
 from ..search import Finding
+from ..stores import attach
 
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4, torch.float64: 1e-12}  # relative L2
 TOLERANCE_IN_8_BITS = 0.1  # e4m3 rounds the tokens, and then the activations, by about 3% each
@@ -50,7 +52,9 @@ def bench(
         tensors, packed = [resolve(module, path) for path in plan.tensors], convert.random_packed(spec, form, device)
         convert.expand_into(spec, tensors, packed, form)
         fused = copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
-        convert.attach_quantized(fused, spec, names_of(fused, plan), form, convert.with_biases(spec, packed, tensors))
+        attach(
+            fused, convert.replacement(spec, names_of(fused, plan), form, convert.with_biases(spec, packed, tensors))
+        )
     in_8_bits = form is not None and form.quantizes_tokens and device.type == "cuda"
     tolerance = TOLERANCE_IN_8_BITS if in_8_bits else TOLERANCE[spec.dtype]
     for tokens in counts:

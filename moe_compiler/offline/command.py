@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
 import sys
 import threading
@@ -16,8 +15,8 @@ import torch
 
 import moe_compiler
 
-from ..api import Findings, find_blocks, lower_blocks, summarise
-from ..lowering.decline import Decline
+from ..api import find_blocks, lower_blocks
+from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
 from ..lowering.plan.block import Lowered
 from ..lowering.schedule.target import TARGETS
@@ -69,26 +68,25 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
     name = Path(options.model).stem if loaded.is_graph else type(loaded.model).__name__
     with _progress(f"analysing {name}", patience=5):
         if isinstance(loaded.model, torch.fx.GraphModule) and loaded.is_graph:
-            findings = Findings(lower_blocks(loaded.model, tuple(loaded.example_inputs or ()))[1])
+            findings = lower_blocks(loaded.model, tuple(loaded.example_inputs or ()))[1]
         else:
             findings = find_blocks(loaded.model, loaded.example_inputs)
     if wanted and (loaded.scheme or findings.formats):
         raise BadModel(f"--quantize: {options.model} is quantised already")
-    for index, finding in enumerate(findings):
+    for finding in findings:
         if isinstance(lowered := finding.outcome, Lowered):
             form = loaded.scheme.expected(finding.path, lowered.spec.inner) if loaded.scheme else wanted
             if form and isinstance(lowered.spec, BlockSpec):
                 findings.formats[finding.path] = form
             elif form:
-                reason = "only experts of two layers can run quantised"
-                findings[index] = dataclasses.replace(finding, outcome=Decline(reason))
-    report, data = summarise(findings), report_data(name, findings)
+                findings.decline({finding.path: "only experts of two layers can run quantised"})
+    report, data = findings.report(), report_data(name, findings)
     text, is_good = (
-        report.table(with_sizes=True) if findings else f"No MoE block found in {name}.",
+        report.table(with_sizes=True) if findings.blocks else f"No MoE block found in {name}.",
         bool(report.fused and not report.declined),
     )
 
-    if options.command == "dump" and findings:
+    if options.command == "dump" and findings.blocks:
         data = write_dump(name, findings, options.out, options.target, options.tokens)
         text += f"\n\nwrote {options.out / 'index.html'}"
     if options.command == "bench" and report.fused:
@@ -105,7 +103,8 @@ def _device() -> torch.device:
 
 
 def _tune(findings: Findings, options: argparse.Namespace) -> tuple[list[dict[str, Any]], str]:
-    blocks = {findings.spec_of(f): (f.path, f.outcome) for f in reversed(findings) if isinstance(f.outcome, Lowered)}
+    last_first = reversed(findings.blocks)  # so that the first of like blocks names them
+    blocks = {findings.spec_of(f): (f.path, f.outcome) for f in last_first if isinstance(f.outcome, Lowered)}
     rows, lines = [], []
     for spec, (path, lowered) in reversed(blocks.items()):
         if not isinstance(spec, BlockSpec):

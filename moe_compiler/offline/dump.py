@@ -15,20 +15,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..api import ExampleInputs, Findings, find_blocks, summarise
+from ..api import ExampleInputs, find_blocks
 from ..codegen import generate
+from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.chain import Chain
+from ..lowering.ir.summary import Summary
 from ..lowering.plan.block import Lowered, Plan
 from ..lowering.schedule.block_programs import forward_program
 from ..lowering.schedule.choose import choose_forward
 from ..lowering.schedule.target import TARGETS, Target
-from ..quantization.convert import bytes_of
+from ..migrations import DUMP_REPORT
 from ..report import Report
 from ..search import Finding
 from .excerpt import loop_excerpt
 
-FORMAT_VERSION = 1
 DEFAULT_TOKENS = (1, 16, 256, 4096)
 MAX_TOKENS = 2**24
 
@@ -49,7 +50,7 @@ def dump(
     check_options(out_dir, target, tokens)
     findings = find_blocks(model, example_inputs)
     write_dump(type(model).__name__, findings, Path(out_dir), target, tokens)
-    return summarise(findings)
+    return findings.report()
 
 
 def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
@@ -68,9 +69,9 @@ def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
         raise ValueError(f"tokens: expected a list of counts from 1 to {MAX_TOKENS:,}, got {tokens!r}")
 
 
-def report_data(name: str, findings: list[Finding]) -> dict[str, Any]:
+def report_data(name: str, findings: Findings) -> dict[str, Any]:
     """Return the part of `report.json` that all subcommands share: the model's name, and the report on its blocks."""
-    return {"format_version": FORMAT_VERSION, "model": name, **dataclasses.asdict(summarise(findings))}
+    return {"format_version": DUMP_REPORT.version, "model": name, **dataclasses.asdict(findings.report())}
 
 
 def distinct_blocks(findings: Findings) -> list[list[Finding]]:
@@ -137,7 +138,7 @@ def _roofline(spec: BlockSpec, target: Target, tokens: int) -> dict[str, float]:
     reached = spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)
     flops = 2 * tokens * spec.top_k * per_expert
     one_expert = per_expert * spec.operands[spec.down.weight.operand].dtype.itemsize
-    weight_bytes = reached * (bytes_of(spec) / spec.experts if spec.format else one_expert)
+    weight_bytes = reached * (Summary.of(spec).bytes / spec.experts if spec.format else one_expert)
     moved = round(
         weight_bytes + tokens * (spec.hidden * spec.dtype.itemsize + spec.out_features * spec.out_dtype.itemsize)
     )
@@ -164,8 +165,7 @@ def _written_before(folder: Path) -> set[str]:
     """Return the files that an earlier dump wrote into a folder, and that nobody has changed since."""
     try:
         earlier = json.loads((folder / "report.json").read_bytes())
-        if earlier["format_version"] != FORMAT_VERSION:
-            return set()
+        earlier = DUMP_REPORT.upgrade(earlier["format_version"], earlier)
         paths = [
             path
             for path in earlier["files"]

@@ -117,7 +117,7 @@ def _from_config(name: str, dtype: torch.dtype | None, trust_remote_code: bool) 
         scheme = Checkpoint(str(path.parent) if path.is_file() else name, {}).scheme(config)
     except ValueError as error:
         raise BadModel(f"{name}: {error}") from None
-    return Loaded(blank_model(model_class(config, is_remote), config, **options), scheme=scheme)
+    return Loaded(blank_model(model_class(config), config, **options), scheme=scheme)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

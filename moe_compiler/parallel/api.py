@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ..analysis.stores import STORE, Store, attach, store_of
-from ..api import ExampleInputs, check_model, replaceable_blocks, summarise
+from ..api import ExampleInputs, check_model, replaceable_blocks
 from ..arguments import check_count
-from ..lowering.decline import Decline
-from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.formats import Format
 from ..lowering.ir.matmuls import fills_operands
 from ..lowering.paths import dotted, resolve
 from ..lowering.plan.block import Plan
+from ..moving import Move, move_into_stores
 from ..quantization.store import QuantizedWeights
 from ..report import Report
 from ..search import Finding
+from ..stores import STORE, PlainWeights, Replacement, Store, store_of
 from . import placement as placements
 from . import shards
 
@@ -79,28 +78,32 @@ def parallelize(
     team = Team(groups[0], groups[1], mode, max_tokens or 0, name, tuple(device_mesh.mesh.flatten().tolist()))
 
     def is_done(existing: Store | None) -> bool:
-        return getattr(existing, "team", None) == team
+        return isinstance(existing, store.ShardedWeights) and existing.team == team
 
-    findings = [
-        _shardable(each) for each in replaceable_blocks(model, example_inputs, "shard", is_done, QuantizedWeights)
-    ]
-    blocks = [finding for finding in findings if isinstance(finding.outcome, Plan)]
-    if not blocks:
-        raise ValueError(f"model: none of its blocks can be sharded: {summarise(findings)}")
-    if isinstance(placement, Mapping) and (unknown := placement.keys() - {block.path for block in blocks}):
+    def sharded(block: nn.Module, plan: Plan, experts: placements.Placement, share: shards.Share) -> Replacement:
+        source, wholes = _source(block, plan)
+        trained = {name for name, tensor in wholes.items() if tensor.requires_grad}
+        trained |= {f"{STORE}.{name}" for name, tensor in source.tensors.items() if tensor.requires_grad}
+        shard = store.ShardedWeights(source, wholes, team, experts, share, record_load, trained)
+        return Replacement(shard._apply(lambda tensor: tensor), store.load_original_keys, store.save_original_keys)
+
+    findings = replaceable_blocks(model, example_inputs, "shard", is_done, QuantizedWeights)
+    findings.decline({each.path: why for each, plan in findings.planned() if (why := _why_unshardable(each, plan))})
+    if not (blocks := findings.planned()):
+        raise ValueError(f"model: none of its blocks can be sharded: {findings.report()}")
+    if isinstance(placement, Mapping) and (unknown := placement.keys() - {each.path for each, _ in blocks}):
         raise ValueError(f"placement: {sorted(unknown, key=repr)[0]!r} is not the path of a block that can be sharded")
-    layouts = [_layout(block, placement, sizes, ranks) for block in blocks]  # raises before anything is changed
-
-    for block, (experts, share) in zip(blocks, layouts, strict=True):
-        if not is_done(store_of(module := block.module)):
-            source, wholes = _source(block)
-            trained = {name for name, tensor in wholes.items() if tensor.requires_grad}
-            trained |= {f"{STORE}.{name}" for name, tensor in source.named_parameters() if tensor.requires_grad}
-            sharded = store.ShardedWeights(source, wholes, team, experts, share, record_load, trained)
-            saving = partial(module.register_state_dict_post_hook, store.save_original_keys)
-            loading = partial(module.register_load_state_dict_pre_hook, store.load_original_keys)
-            attach(module, sharded._apply(lambda tensor: tensor), saving, loading)
-    if (report := summarise(findings)).declined:
+    # This raises before any weight has moved.
+    layouts = [
+        _layout(each.path, plan, findings.formats.get(each.path), placement, sizes, ranks) for each, plan in blocks
+    ]
+    moves = [
+        Move(each.path, each.module, partial(sharded, each.module, plan, *layout))
+        for (each, plan), layout in zip(blocks, layouts, strict=True)
+        if not is_done(store_of(each.module))
+    ]
+    move_into_stores(model, moves)
+    if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler did not shard every block: {report}", stacklevel=2)
     return report
 
@@ -112,17 +115,17 @@ def expert_load(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     collective: call it on every rank.
     """
     from .collectives import summed
+    from .store import ShardedWeights
 
-    stores: dict[str, Any] = {path: store_of(module) for path, module in model.named_modules()}
-    stores = {path: store for path, store in stores.items() if getattr(store, "load", None) is not None}
-    if not stores:
-        raise ValueError("model: nothing is recorded; pass record_load=True to parallelize")
     loads = {}
-    for path, store in stores.items():
-        team, counts = store.team, store.load[:-1].clone()
-        loads[path] = (summed(counts, team.experts) if team.experts and team.mode != "replicated" else counts).cpu()
-        if reset:
-            store.load.zero_()
+    for path, module in model.named_modules():
+        if isinstance(store := store_of(module), ShardedWeights) and store.load is not None:
+            team, counts = store.team, store.load[:-1].clone()
+            loads[path] = (summed(counts, team.experts) if team.experts and team.mode != "replicated" else counts).cpu()
+            if reset:
+                store.load.zero_()
+    if not loads:
+        raise ValueError("model: nothing is recorded; pass record_load=True to parallelize")
     return loads
 
 
@@ -143,45 +146,41 @@ def _axes(mesh: Any) -> tuple[int | None, int | None]:
     ) if "tp" in names else None
 
 
-def _shardable(finding: Finding) -> Finding:
-    """Return a block's analysis result, turned into a decline if the block's expert weights cannot be sharded.
+def _why_unshardable(finding: Finding, plan: Plan) -> str:
+    """Return why a block's expert weights cannot be sharded, or "" if they can.
 
     The weights are cut once on the meta device, so that every rank declines the same blocks.
     """
-    if not isinstance(plan := finding.outcome, Plan) or store_of(finding.module) is not None:
-        return finding
-    assert isinstance(plan.spec, BlockSpec)
-    source = _source(finding)[0]
-    wholes, everything = source.originals(), shards.Share((0, plan.spec.experts - 1), range(plan.spec.inner), True)
+    if store_of(finding.module) is not None:
+        return ""
+    spec, source = plan.block_spec, _source(finding.module, plan)[0]
+    wholes, everything = source.originals(), shards.Share((0, spec.experts - 1), range(spec.inner), True)
+    if not fills_operands(spec) or len(wholes) < len(source.names):
+        return "its experts' weights overlap, leave gaps or share a tensor with others"
     try:
-        if not fills_operands(plan.spec) or len(wholes) < len(source.names):
-            raise ValueError("its experts' weights overlap, leave gaps or share a tensor with others")
-        shards.cut(plan.spec, wholes, source.names, None, everything)
+        shards.cut(spec, wholes, source.names, None, everything)
     except ValueError as error:
-        return replace(finding, outcome=Decline(str(error)))
-    return finding
+        return str(error)
+    return ""
 
 
-def _source(block: Finding) -> tuple[Store, dict[str, Tensor]]:
-    """Return a weight container that describes a block's unsharded tensors, and those tensors by state-dict key."""
-    if isinstance(quantized := store_of(block.module), QuantizedWeights):
+def _source(block: nn.Module, plan: Plan) -> tuple[Store, dict[str, Tensor]]:
+    """Return a weight container of the kind that a block's shard needs, and the unsharded tensors by state-dict key."""
+    if (quantized := store_of(block)) is not None:
         return quantized, {f"{STORE}.{name}": tensor for name, tensor in quantized.stored().items()}
-    plan = block.outcome
-    assert isinstance(plan, Plan)
-    wholes = {dotted(path): resolve(block.module, path) for path in plan.tensors}
-    return Store(plan.spec.text, list(map(dotted, plan.tensors)), next(iter(wholes.values())).dtype), wholes
+    wholes = {dotted(path): resolve(block, path) for path in plan.tensors}
+    return PlainWeights(plan.spec.text, list(map(dotted, plan.tensors)), next(iter(wholes.values())).dtype, {}), wholes
 
 
 def _layout(
-    block: Finding, placement: Any, sizes: list[int], ranks: list[int]
+    path: str, plan: Plan, form: Format | None, placement: Any, sizes: list[int], ranks: list[int]
 ) -> tuple[placements.Placement, shards.Share]:
     """Return a block's validated list of experts for each rank, and this rank's experts and range of the inner width.
 
     Raises `ValueError` if the mesh cannot split the block.
     """
-    assert isinstance(block.outcome, Plan) and isinstance(block.outcome.spec, BlockSpec)
-    spec, form, label = block.outcome.spec, getattr(store_of(block.module), "form", None), block.path or "the model"
-    given = placement.get(block.path) if isinstance(placement, Mapping) else placement
+    spec, label = plan.block_spec, path or "the model"
+    given = placement.get(path) if isinstance(placement, Mapping) else placement
     if given is None and sizes[0] > spec.experts:
         raise ValueError(f"device_mesh: {label} has {spec.experts} experts, too few for {sizes[0]} ranks")
     inner = placements.even_parts(spec.inner, sizes[1], unit := shards.inner_unit(spec, form, sizes[1]))

@@ -21,6 +21,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ..registration import on_new_child
 from . import privates
 from .collectives import gathered, gathered_objects, summed
 from .gradients import mark_gradient
@@ -74,7 +75,7 @@ def watch_gradients(shards: Shards) -> list[RemovableHandle]:
 
     The hooks also give each gradient a tensor subclass, so that gradient clipping counts all ranks' shards.
     """
-    _watch_for_wrappers()
+    on_new_child(_check_new_wrapper)
     _live_shards.add(shards)
     handles, average = [], unserializable_hook(functools.partial(_average, weakref.ref(shards)))
     for tensor in shards.tensors.values():
@@ -99,24 +100,17 @@ def _average(reference: weakref.ref[Any], gradient: Tensor | None) -> Tensor | N
     return gradient if shards.averaging is None else shards.averaging(gradient)
 
 
-@functools.cache
-def _watch_for_wrappers() -> None:
-    """Register a global hook that keeps new DDP wrappers from broadcasting sharded experts, and refuses FSDP1.
+def _check_new_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Keep a new DDP wrapper from broadcasting sharded experts, and refuse FSDP1.
 
-    It runs when a wrapper takes its module, which DDP does before it broadcasts any parameter.
+    This runs when a wrapper takes its module, which DDP does before it broadcasts any parameter.
     """
-
-    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is None:
-            return
-        if isinstance(parent, DistributedDataParallel) and name == "module":
-            _join_ddp(parent, child)
-        elif type(parent).__name__ == "FullyShardedDataParallel" and any(m in _live_shards for m in child.modules()):
-            raise RuntimeError(
-                "FullyShardedDataParallel would mix up the experts that `parallelize` has sharded: use `fully_shard`"
-            )
-
-    nn.modules.module.register_module_module_registration_hook(on_new_child)
+    if isinstance(parent, DistributedDataParallel) and name == "module":
+        _join_ddp(parent, child)
+    elif type(parent).__name__ == "FullyShardedDataParallel" and any(m in _live_shards for m in child.modules()):
+        raise RuntimeError(
+            "FullyShardedDataParallel would mix up the experts that `parallelize` has sharded: use `fully_shard`"
+        )
 
 
 def _join_ddp(ddp: DistributedDataParallel, module: nn.Module) -> None:

@@ -15,7 +15,7 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import BLOCK, Format
 from ..lowering.ir.matmuls import Panel, bias_segments, down_matmul, segments, up_matmul
 from ..lowering.ir.operands import Operand, Projection, View
-from ..lowering.ir.stacked import row_axis, stacked_spec
+from ..lowering.ir.stacked import row_axis
 from ..runtime.matrices import part_of
 
 
@@ -169,11 +169,9 @@ def _quantized_parts(spec: BlockSpec, wholes: dict[str, Tensor], form: Format, s
     return parts
 
 
-def local_spec(spec: BlockSpec, operands: dict[str, Operand], form: Format | None, share: Share) -> BlockSpec:
-    """Return the spec of one rank's share of a block, over the local tensors that `operands` describes."""
+def over_local_tensors(spec: BlockSpec, operands: dict[str, Operand], share: Share) -> BlockSpec:
+    """Return the spec of one rank's share of an unquantised block, over the tensors that `operands` describes."""
     local = replace(spec, experts=len(share.experts), inner=len(share.inner))
-    if form:
-        return stacked_spec(local, operands, form)
     views: dict[tuple[str, bool], View] = {}
     for name, segment, is_first, is_matrix in _float_tensors(spec, share.has_last_bias):
         expert_stride, row, *rest = operands[name].strides

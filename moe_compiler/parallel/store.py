@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..analysis.replicas import real
-from ..analysis.stores import STORE, Store, store_of
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import Operand
-from ..ops.experts import run_experts
 from ..ops.named_weights import as_cached_text
-from ..quantization.store import QuantizedWeights, apply_to_bytes, would_round
+from ..quantization.store import would_round
 from ..runtime import scale_range
+from ..stores import STORE, Store, store_of
 from . import data_parallel, modes, privates, shards
 from .checkpoints import Pieces
 from .collectives import shared, summed
@@ -29,9 +28,10 @@ from .team import Team
 
 
 class ShardedWeights(Store):
-    """A weight container that holds one rank's shard of a block's experts, and runs them with the other ranks.
+    """A weight container that runs a block's experts with the other ranks, on this rank's shard of them.
 
-    Its parameters are in a child module named after the rank, so that no two ranks' optimiser states share a key.
+    It wraps a plain or a quantised container that holds the shard. That child is named after the rank, so that no two
+    ranks' optimiser states share a key.
     """
 
     description = "sharded"
@@ -54,17 +54,15 @@ class ShardedWeights(Store):
         super().__init__(source.spec, source.names, source.dtype)
         self.team, self.placement, self.records = team, placement, records
         self.share = (share.experts, share.inner.start, share.inner.stop, share.has_last_bias)
-        self.options = source.options if isinstance(source, QuantizedWeights) else None
-        self.header = source.header() if isinstance(source, QuantizedWeights) else None
+        self._is_plain = source.form is None
         self.wholes = {key: torch.empty_like(tensor.detach(), device="meta") for key, tensor in wholes.items()}
         self._tables: dict[torch.device, Tensor] = {}
         self.load: Tensor | None = None  # each expert's count of tokens; the last entry counts slots with no expert
         self.averaging: data_parallel.Averaging | None = None
         self._has_trained = False
         self._gradient_hooks: list[RemovableHandle] = []
-        self.add_module(team.name, local := nn.Module())
 
-        form, like = self.options and Format(*self.options), next(iter(wholes.values()))
+        form, like = source.form, next(iter(wholes.values()))
         spec = BlockSpec.parse(self.spec)
         layouts, self.pieces = shards.cut(spec, self.wholes, self.names, form, share)
         # All ranks must agree on what trains, so that goes by the whole block and not by this rank's share.
@@ -76,16 +74,33 @@ class ShardedWeights(Store):
         self._frozen_among_trained = [
             key for name, group in keys.items() for key in group if any(trains[name]) and key not in trained
         ][:1]
-        for name, (shape, dtype) in layouts.items():
-            local.register_parameter(name, nn.Parameter(like.new_empty(shape, dtype=dtype), any(trains[name])))
+        parameters = {
+            name: nn.Parameter(like.new_empty(shape, dtype=dtype), any(trains[name]))
+            for name, (shape, dtype) in layouts.items()
+        }
+        self.add_module(team.name, source.with_tensors(parameters))
         self.fill(wholes)
         privates.hide_from_fsdp(self)
         watch_optimizers()
 
     @property
-    def tensors(self) -> dict[str, Any]:
-        """This rank's parameters, by name."""
-        return self._modules[self.team.name]._parameters  # type: ignore[union-attr]
+    def local(self) -> Store:
+        """The container that holds this rank's shard."""
+        return self._modules[self.team.name]  # type: ignore[return-value]
+
+    @property
+    def form(self) -> Format | None:
+        return self.local.form
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.local.tensors
+
+    def header(self) -> Tensor | None:
+        return self.local.header()
+
+    def upgraded(self, header: Tensor | None, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.local.upgraded(header, given)
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         """Return each token's weighted sum of its experts' outputs, on whichever ranks those experts lie.
@@ -141,18 +156,12 @@ class ShardedWeights(Store):
         """Run this rank's experts, given local expert ids, and sum over the ranks that split the inner width."""
         group, tensors = self.team.inner, self.tensors
         if any(tensor.device != x.device for tensor in tensors.values()):
-            raise RuntimeError(
-                f"the tokens are on {x.device}, and this rank's experts on {next(self.parameters()).device}"
-            )
+            raise RuntimeError(f"the tokens are on {x.device}, and this rank's experts on {self.device}")
         if group:
             x, weights = shared(x, group), shared(weights, group)
         if self.share[0] and self.share[1] < self.share[2]:
-            out = run_experts(
-                x,
-                ids,
-                weights,
-                list(tensors.values()),
-                _spec_text(tensors, spec, self.options, self.share, self.team.mode),
+            out = self.local.run(
+                x, ids, weights, _local_spec(tensors, spec, self._is_plain, self.share, self.team.mode)
             )
         else:  # an empty shard gives zeros that depend on all inputs, so that its rank joins the backward's collectives
             block, inputs = BlockSpec.parse(spec), [t for t in (x, weights, *tensors.values()) if t.requires_grad]
@@ -182,9 +191,10 @@ class ShardedWeights(Store):
 
     def boxes(self) -> dict[str, dict[torch.Size, Tensor]]:
         """Return views of this rank's slices, by the unsharded tensor's key and then by their offsets within it."""
+        tensors = self.tensors
         boxes: dict[str, dict[torch.Size, Tensor]] = {key: {} for key in self.wholes}
         for piece in self.pieces:
-            boxes[piece.key][piece.corner] = piece.box(self.tensors[piece.local].detach())
+            boxes[piece.key][piece.corner] = piece.box(tensors[piece.local].detach())
         return boxes
 
     @torch.no_grad()
@@ -196,7 +206,7 @@ class ShardedWeights(Store):
         scale_range.forget()
         for key, source in given.items():
             parts = source.boxes.values() if isinstance(source, Pieces) else [source]
-            if self.options and any(would_round(key, part, self.wholes[key]) for part in parts):
+            if self.form and any(would_round(key, part, self.wholes[key]) for part in parts):
                 raise ValueError(
                     f"{key} is {source.dtype}, and would be rounded to {self.wholes[key].dtype}: "
                     "load these weights before `parallelize`"
@@ -210,9 +220,8 @@ class ShardedWeights(Store):
                 box.copy_(part)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ShardedWeights:
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=next(self.parameters()).device)).dtype
-        super()._apply(functools.partial(apply_to_bytes, fn, dict(self.tensors)) if self.options else fn)
-        self._table(next(self.parameters()).device)  # built now: the first call may be captured or compiled
+        super()._apply(fn)
+        self._table(self.device)  # built now: the first call may be captured or compiled
         self._watch_gradients()  # the parameters may be new ones
         return self
 
@@ -242,8 +251,8 @@ def save_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
     for key, boxes in store.boxes().items():
         if boxes:
             state_dict[prefix + key] = Pieces(store.wholes[key].shape, next(iter(boxes.values())), boxes)
-    if store.header is not None:
-        state_dict[f"{prefix}{STORE}.format"] = store.header.clone()
+    if (header := store.header()) is not None:
+        state_dict[f"{prefix}{STORE}.format"] = header
 
 
 def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
@@ -256,10 +265,11 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
     *_, missing, _, errors = rest
     given = {key: state_dict.pop(prefix + key) for key in store.wholes if prefix + key in state_dict}
     missing += [prefix + key for key in dict.fromkeys(piece.key for piece in store.pieces) if key not in given]
-    header = state_dict.pop(f"{prefix}{STORE}.format", None) if store.header is not None else None
+    header = state_dict.pop(f"{prefix}{STORE}.format", None) if store.form else None
     try:
-        if given and store.header is not None and (header is None or header.tolist() != store.header.tolist()):
-            raise ValueError("the weights are quantised in another format, or in another version of it")
+        if given and store.form:
+            by_name = {key.removeprefix(f"{STORE}."): tensor for key, tensor in given.items()}
+            given = {f"{STORE}.{name}": tensor for name, tensor in store.upgraded(header, by_name).items()}
         if given and next(store.parameters()).is_meta:
             if not metadata.get("assign_to_params_buffers"):
                 raise ValueError("its shard is on the meta device: call to_empty() first, or load with assign=True")
@@ -271,8 +281,8 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 
 @as_cached_text
-def _spec_text(operands: dict[str, Operand], spec: str, options: Any, share: Any, mode: str) -> BlockSpec:
-    """Return the spec from which kernels are generated for this rank's shard of a block's experts.
+def _local_spec(operands: dict[str, Operand], spec: str, is_plain: bool, share: Any, mode: str) -> BlockSpec:
+    """Return the spec of a call for this rank's shard alone, to pass to the container that holds the shard.
 
     Its `sparsity` estimates how many top-k slots arrive for each one that names a local expert. The decorator caches
     the spec's JSON.
@@ -281,5 +291,6 @@ def _spec_text(operands: dict[str, Operand], spec: str, options: Any, share: Any
     block = BlockSpec.parse(spec)
     part = len(own.experts) / block.experts
     arrives = 1 - (1 - part) ** block.top_k if mode == "all_to_all" else 1  # the share of all tokens that come here
-    local = shards.local_spec(block, operands, options and Format(*options), own)
-    return replace(local, sparsity=max(1, round(arrives / part)))
+    if is_plain:
+        block = shards.over_local_tensors(block, operands, own)
+    return replace(block, experts=len(own.experts), inner=len(own.inner), sparsity=max(1, round(arrives / part)))

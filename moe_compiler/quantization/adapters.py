@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..analysis.stores import Store, slot_of, store_of
-from ..lowering.capture.forwards import is_adapter
+from ..lowering.peft import adapted_parameter, base_layer, is_adapter, is_tuner
+from ..registration import on_new_child
+from ..stores import Store, slot_of, store_of
 
 
 class StandIn(Tensor):
@@ -32,22 +33,17 @@ class StandIn(Tensor):
         return StandIn(args[0].shape, args[0].dtype, args[0].device)
 
 
-@functools.cache
 def watch_for_tuners() -> None:
-    """Register, once, the global hook that replaces a PEFT tuner's `inject_adapter` if its model has quantised experts.
+    """From now on, replace the `inject_adapter` of each new PEFT tuner whose model has quantised experts.
 
-    PEFT first makes a tuner for a model and then has it inject the adapters, so the hook sees the tuner in time.
+    PEFT first makes a tuner for a model and then has it inject the adapters, so the tuner is seen in time.
     """
-
-    def on_new_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "model" and child is not None and _is_tuner(module) and any(_stored_weights(child)):
-            vars(module)["inject_adapter"] = functools.partial(inject_adapter, module)
-
-    nn.modules.module.register_module_module_registration_hook(on_new_child)
+    on_new_child(_prepare_new_tuner)
 
 
-def _is_tuner(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("peft.") and hasattr(type(module), "inject_adapter")
+def _prepare_new_tuner(module: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "model" and is_tuner(module) and any(_stored_weights(child)):
+        vars(module)["inject_adapter"] = functools.partial(inject_adapter, module)
 
 
 def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -63,7 +59,7 @@ def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> N
 
 def stand_in(store: Store, shape: torch.Size) -> Tensor:
     """Return a placeholder with a quantised weight's shape, from which a PEFT layer reads its dtype and device."""
-    return torch.empty((), dtype=store.dtype, device=_device(store)).expand(shape)
+    return torch.empty((), dtype=store.dtype, device=store.device).expand(shape)
 
 
 def refuse_to_run(*_: Any, **__: Any) -> None:
@@ -82,19 +78,13 @@ def prepare_adapters(model: nn.Module) -> None:
     """Patch the PEFT tuners and layers that a model already has, so that none reads a quantised expert's weight."""
     weights = {(id(registry), key): (store, shape) for store, shape, registry, key in _stored_weights(model)}
     for module in model.modules() if weights else ():
-        if _is_tuner(module):
+        if is_tuner(module):
             vars(module)["inject_adapter"] = functools.partial(inject_adapter, module)
         elif is_adapter(type(module)):
-            layer: Any = module
-            if found := weights.get(
-                (id(layer.get_base_layer()._parameters), getattr(layer, "parameter_name", "weight"))
-            ):
-                vars(layer).update(get_param=functools.partial(stand_in, *found))
-                vars(layer).update(merge=refuse_to_merge, _activate_lora=refuse_to_run)
-
-
-def _device(store: Store) -> torch.device:
-    return next(store.parameters()).device
+            slot = id(base_layer(module)._parameters), adapted_parameter(module)
+            if slot in weights:
+                vars(module).update(get_param=functools.partial(stand_in, *weights[slot]))
+                vars(module).update(merge=refuse_to_merge, _activate_lora=refuse_to_run)
 
 
 def _stored_weights(model: nn.Module) -> Iterator[tuple[Store, torch.Size, dict[str, Any], str]]:
@@ -111,7 +101,7 @@ def _with_stand_ins(model: nn.Module) -> Iterator[None]:
     slots = list(_stored_weights(model))
     try:
         for store, shape, registry, key in slots:
-            registry[key] = nn.Parameter(StandIn(shape, store.dtype, _device(store)), requires_grad=False)
+            registry[key] = nn.Parameter(StandIn(shape, store.dtype, store.device), requires_grad=False)
         yield
     finally:
         for _, _, registry, key in slots:

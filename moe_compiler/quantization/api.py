@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
+from functools import partial
 from typing import overload
 
 from torch import Tensor, nn
 
-from ..analysis.stores import names_of, store_of
-from ..api import ExampleInputs, prepare_libraries, replaceable_blocks, summarise
-from ..lowering.decline import Decline
-from ..lowering.ir.block import BlockSpec
+from ..analysis.replaceable import names_of
+from ..api import ExampleInputs, replaceable_blocks
 from ..lowering.ir.formats import Format
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
+from ..moving import Move, move_into_stores
 from ..report import Report
 from ..runtime import rounding
+from ..stores import Replacement, Store, store_of
 from . import convert
+from .store import QuantizedWeights
 
 
 @overload
@@ -50,26 +51,23 @@ def quantize(  # type: ignore[misc]
     if isinstance(model, Tensor):
         return convert.quantized_stack("model", model, form)
 
-    findings = replaceable_blocks(
-        model, example_inputs, "quantise", lambda store: getattr(store, "form", None) == form, keeps_adapters=True
-    )
-    try:
-        for index, finding in enumerate(findings):
-            if isinstance(finding.outcome, Plan) and store_of(finding.module) is None:
-                try:
-                    _quantize_block(finding.module, finding.outcome, form)
-                except ValueError as error:
-                    findings[index] = replace(finding, outcome=Decline(str(error)))
-    finally:  # also for the blocks that were quantised before an interruption
-        prepare_libraries(model)
-    findings.formats |= {finding.path: form for finding in findings if getattr(store_of(finding.module), "form", None)}
-    if (report := summarise(findings)).declined:
+    def is_done(store: Store | None) -> bool:
+        return isinstance(store, QuantizedWeights) and store.form == form
+
+    findings = replaceable_blocks(model, example_inputs, "quantise", is_done, keeps_adapters=True)
+    moves = [
+        Move(each.path, each.module, partial(_quantized, each.module, plan, form))
+        for each, plan in findings.planned()
+        if store_of(each.module) is None
+    ]
+    findings.decline(move_into_stores(model, moves, may_decline=True))
+    findings.formats |= {each.path: form for each in findings if is_done(store_of(each.module))}
+    if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler did not quantise every block: {report}", stacklevel=2)
     return report
 
 
-def _quantize_block(block: nn.Module, plan: Plan, form: Format) -> None:
-    assert isinstance(plan.spec, BlockSpec)
-    tensors = [resolve(block, path) for path in plan.tensors]
-    values = convert.quantized(plan.spec, tensors, form)
-    convert.attach_quantized(block, plan.spec, names_of(block, plan), form, values)
+def _quantized(block: nn.Module, plan: Plan, form: Format) -> Replacement:
+    """Quantise a block's expert weights, and return their container."""
+    values = convert.quantized(plan.block_spec, [resolve(block, path) for path in plan.tensors], form)
+    return convert.replacement(plan.block_spec, names_of(block, plan), form, values)

@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
+from ..lowering.ir.matmuls import Matmul, down_matmul, up_matmul
 from ..lowering.ir.sizes import ceil_div
 from ..lowering.ir.stacked import row_axis
 from ..runtime import rounding
@@ -57,6 +59,11 @@ class Coded(NamedTuple):
         result = {"": values, "_scale": laid_out(self.scales)}
         result |= {} if self.zeros is None else {"_zero": laid_out(self.zeros)}
         return result | ({} if self.global_scales is None else {"_global_scale": self.global_scales[:, 0]})
+
+
+def matmuls_of(spec: BlockSpec) -> list[tuple[str, Matmul]]:
+    """Return descriptions of an expert's two matmuls, as `[("13", gate and up), ("2", down)]`, for `w13` and `w2`."""
+    return [("13", up_matmul(spec)), ("2", down_matmul(spec))]
 
 
 def joined(parts: Sequence[Coded]) -> Coded:

@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..analysis.stores import STORE, attach, store_of
 from ..arguments import check_tensor
+from ..checkpoints.state_dicts import SCALES, read_fp8
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.chain import Chain
 from ..lowering.ir.formats import Format
-from ..lowering.ir.matmuls import Matmul, down_matmul, up_matmul
+from ..lowering.ir.matmuls import Matmul
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand, View
 from ..lowering.ir.stacked import stacked_spec
 from ..runtime import rounding
 from ..runtime.matrices import Matrices, part_of
-from . import block_scales
-from .coded import each_expert, random_stack
+from ..stores import STORE, Replacement, store_of
+from .coded import each_expert, matmuls_of, random_stack
 from .store import QuantizedWeights
 
 
-def matmuls_of(spec: BlockSpec) -> list[tuple[str, Matmul]]:
-    """Return descriptions of an expert's two matmuls, as `[("13", gate and up), ("2", down)]`, for `w13` and `w2`."""
-    return [("13", up_matmul(spec)), ("2", down_matmul(spec))]
-
-
-def attach_quantized(
-    block: nn.Module, spec: BlockSpec, names: Sequence[str], form: Format, tensors: dict[str, Tensor]
-) -> None:
-    """Add a child module with the quantised `tensors` to a block, and remove the original weights listed in `names`."""
-    store = QuantizedWeights(spec.text, names, spec.operands[0].dtype, form, tensors)
-    attach(block, store, lambda: block.register_load_state_dict_pre_hook(load_original_keys))
+def replacement(spec: BlockSpec, names: Sequence[str], form: Format, tensors: dict[str, Tensor]) -> Replacement:
+    """Return a container of the quantised `tensors`, to take the place of a block's original weights, `names`."""
+    return Replacement(QuantizedWeights(spec.text, names, spec.operands[0].dtype, form, tensors), load_original_keys)
 
 
 def quantized_stack(name: str, weights: Tensor, form: Format) -> tuple[Tensor, Tensor]:
@@ -148,12 +138,6 @@ def quantized_spec(spec: BlockSpec, form: Format | None) -> BlockSpec:
     return _quantized_spec(spec.text, form) if form else spec
 
 
-def bytes_of(spec: BlockSpec | Chain) -> int:
-    """Return the size in bytes of a block's expert weights, with their scales and biases."""
-    operands = (each.stacked(spec.experts) for each in spec.operands)
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in operands)
-
-
 def _matrix(matrices: Matrices, matmul: Matmul, expert: int) -> Tensor:
     return torch.cat([matrices.read(each.weight, expert, matmul.width, matmul.depth) for _, each in matmul.projections])
 
@@ -187,12 +171,16 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
     if not any(prefix + name in state_dict for name in originals):
         return
     try:
+        spec, keys = BlockSpec.parse(store.spec), [prefix + name for name in store.names]
         tensors = [_given(state_dict, prefix + name, originals[name]) for name in store.names]
-        spec, scales = BlockSpec.parse(store.spec), [block_scales.popped(state_dict, prefix + n) for n in store.names]
-        is_fp8 = any(tensor.dtype.itemsize == 1 for tensor in tensors)
-        if not is_fp8 and any(scale is not None for scale in scales):
-            raise ValueError(f"weights with a `{block_scales.SUFFIX}` have been converted to {tensors[0].dtype}")
-        result = _taken_as_is(spec, tensors, scales, store.form) if is_fp8 else quantized(spec, tensors, store.form)
+        scales = {key + SCALES: state_dict.pop(key + SCALES) for key in keys if key + SCALES in state_dict}
+        if any(tensor.dtype.itemsize == 1 for tensor in tensors):
+            entries = dict(zip(keys, tensors, strict=True)) | scales
+            result = with_biases(spec, read_fp8(spec, keys, entries, store.form), tensors)
+        elif scales:
+            raise ValueError(f"weights with a `{SCALES}` have been converted to {tensors[0].dtype}")
+        else:
+            result = quantized(spec, tensors, store.form)
     except ValueError as error:
         errors.append(f"{prefix.rstrip('.') or 'the block'}: {error}")
         return
@@ -216,20 +204,3 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     if tensor.stride() == like.stride():
         return tensor
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
-
-
-def _taken_as_is(
-    spec: BlockSpec, tensors: list[Tensor], scales: list[Tensor | None], form: Format
-) -> dict[str, Tensor]:
-    """Stack a checkpoint's fp8 weights and block scales into a weight container's tensors, with no rounding."""
-    if not block_scales.fit(form):
-        raise ValueError(f"the weights are in 8 bits already, and the model is {form.name}")
-    matrices, given, result = Matrices(spec, tensors), spec.group(scales), dict[str, Tensor]()
-    for suffix, matmul in matmuls_of(spec):
-        weights = (tensor for _, each in matmul.projections for tensor in spec.group(tensors)[each.weight.operand])
-        if any(tensor.dtype != form.storage.dtype for tensor in weights):
-            raise ValueError("fp8 weights must all be e4m3")
-        values = torch.stack([_matrix(matrices, matmul, expert) for expert in range(spec.experts)])
-        joined = block_scales.joined(spec, matmul, given, values)
-        result |= {f"w{suffix}": values, f"w{suffix}_scale": joined} | _biases(matrices, matmul, f"b{suffix}", values)
-    return result

@@ -2,48 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..analysis.stores import FORMAT_VERSION, Store
+from .. import migrations
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.formats import BLOCK, FORMATS, Format
-from ..lowering.ir.operands import FLOAT_DTYPES, Operand
-from ..lowering.ir.stacked import stacked_spec
-from ..ops.experts import run_experts
-from ..ops.named_weights import as_cached_text
+from ..lowering.ir.formats import BLOCK, Format
+from ..lowering.ir.operands import FLOAT_DTYPES
 from ..runtime import packed_cpu, rounding, scale_range
 from .adapters import watch_for_tuners
+from .tensors import QuantizedTensors
 
 _MATRICES = ("w13", "w2")
 _WITNESS = "like_tokens"  # the name of the empty parameter that holds the dtype
 
 
-class QuantizedWeights(Store):
-    """A weight container that holds one block's quantised experts, and runs them.
+class QuantizedWeights(QuantizedTensors):
+    """The weight container of a quantised block, which saves, loads and pickles its experts.
 
-    Its parameters (`w13`, `w13_scale`, `b13`, `w2` and so on) are the arguments of `fused_experts` with the same names.
     On some CPUs, int4 weights are held repacked for torch's int4 matmul. State dicts and pickles always have the
     documented layout.
     """
 
-    description = "quantised"
-    takes_adapters = True
-
     def __init__(
         self, spec: str, names: Sequence[str], dtype: torch.dtype, form: Format, tensors: dict[str, Tensor]
     ) -> None:
-        super().__init__(spec, names, dtype)
+        frozen = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
+        super().__init__(spec, names, dtype, form, frozen)
         watch_for_tuners()
-        self.options = (form.name, form.group, form.quantizes_tokens, form.power_of_two)
-        self.packing = ""  # the CPU instruction set that the weights are repacked for, if any
-        self._replace(tensors)
         self._pack()
         self.dtype = dtype
 
@@ -62,30 +52,13 @@ class QuantizedWeights(Store):
         self._parameters[_WITNESS] = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
 
     @property
-    def form(self) -> Format:
-        """The weight format, with its group size and its other options."""
-        return Format(*self.options)
-
-    @property
     def tensors(self) -> dict[str, Tensor]:
         """The quantised weights, their scales and the biases, by name and in their current layout."""
         return {name: tensor for name, tensor in self._parameters.items() if tensor is not None and name != _WITNESS}
 
-    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
-        """Return each token's weighted sum of its experts' outputs. `spec` describes the block's original weights."""
-        spec, tensors = self.packed(spec)
-        if any(tensor.device != x.device for tensor in tensors):
-            raise RuntimeError(f"the tokens are on {x.device}, and the quantised experts on {tensors[0].device}")
-        return run_experts(x, ids, weights, tensors, spec)
-
-    def packed(self, spec: str) -> tuple[str, list[Tensor]]:
-        """Return the block's spec, rewritten for the quantised tensors in their current layout, and those tensors."""
-        tensors = self.tensors
-        return _spec_text(tensors, spec, self.options, self.packing), list(tensors.values())
-
     def stored(self) -> dict[str, Tensor]:
         """Return the tensors, detached and in their documented layout, undoing any repacking for the CPU."""
-        tensors, spec = {name: tensor.detach() for name, tensor in self.tensors.items()}, BlockSpec.parse(self.spec)
+        tensors, spec = super().stored(), BlockSpec.parse(self.spec)
         for name, depth in zip(_MATRICES, (spec.hidden, spec.inner), strict=True) if self.packing else ():
             tensors[name] = torch.stack([packed_cpu.unpack(matrix) for matrix in tensors[name]])
             step = (self.form.group or self.form.padded(depth)) // packed_cpu.packed_group(self.form)
@@ -96,9 +69,6 @@ class QuantizedWeights(Store):
         if requires_grad:
             raise RuntimeError(f"{self.form.name} weights have no gradient: train them before quantising")
         return super().requires_grad_(False)
-
-    def extra_repr(self) -> str:
-        return self.form.label
 
     def _replace(self, tensors: dict[str, Tensor]) -> None:
         """Register tensors as parameters, in place of any with their names. A bias that trained goes on training."""
@@ -138,20 +108,14 @@ class QuantizedWeights(Store):
             self._pack()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
-        """Apply a conversion such as `.to()`. A change of dtype leaves the quantised values and scales as they are."""
-        if self.packing and fn(torch.empty(0, device="cpu")).is_cpu:
-            super()._apply(functools.partial(apply_to_bytes, fn, self.tensors))
-            return self
-        with self.unpacked():
-            super()._apply(functools.partial(apply_to_bytes, fn, self.tensors))
+        """Apply a conversion such as `.to()`, undoing any repacking if the tensors leave the CPU."""
+        stays_packed = self.packing and fn(torch.empty(0, device="cpu")).is_cpu
+        with nullcontext() if stays_packed else self.unpacked():
+            super()._apply(fn)
         return self
 
-    def header(self) -> Tensor:
-        """Return the state dict's `format` entry: the layout's version, the format's number and the group size.
-
-        The entry is a tensor, so that safetensors can hold it.
-        """
-        return torch.tensor([FORMAT_VERSION, self.form.storage.number, self.form.group], device="cpu")
+    def _follow_cast(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Do nothing, since the parameter that holds the dtype is converted like any other."""
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         tensors = self.tensors if keep_vars and not self.packing else self.stored()
@@ -163,32 +127,30 @@ class QuantizedWeights(Store):
         header = state_dict.pop(f"{prefix}format", None)
         if header is None:
             missing.append(f"{prefix}format")
-        if given and (problem := self.why_not_loadable(header, given)):
-            errors.append(f"{prefix.rstrip('.')}: {problem}")
+        try:
+            given = self.upgraded(header, given) if given else {}
+            self._check_dtypes(given)
+        except ValueError as error:
+            errors.append(f"{prefix.rstrip('.')}: {error}")
             return
         scale_range.forget()
         with self.unpacked() if given else nullcontext():
             own = self.tensors
             self._replace({name: own[name].float() for name in given if would_round(name, given[name], own[name])})
-            super()._load_from_state_dict(state_dict | {prefix + _WITNESS: self._parameters[_WITNESS]}, prefix, *rest)
+            entries = {prefix + name: each for name, each in (given | {_WITNESS: self._parameters[_WITNESS]}).items()}
+            super()._load_from_state_dict(state_dict | entries, prefix, *rest)
         if self._parameters[_WITNESS].device != self.tensors["w2"].device:  # type: ignore[union-attr]
             self.dtype = self.dtype
 
-    def why_not_loadable(self, header: Tensor | None, given: dict[str, Tensor]) -> str:
-        """Return why a state dict's `format` entry and tensors cannot be loaded here, or "" if they can."""
-        found, ours = [] if header is None else header.flatten().tolist(), self.header().tolist()
-        if found[:1] != ours[:1]:
-            return f"the weights have format version {found[0] if found else None}, and this release reads {ours[0]}"
-        if found != ours:
-            names = {storage.number: name for name, storage in FORMATS.items()}
-            theirs = names.get(found[1] if len(found) == 3 else -1, "an unknown format")
-            return f"the weights are {theirs} (group {found[-1]}), and the model is {self.form.name} (group {ours[2]})"
+    def _check_dtypes(self, given: dict[str, Tensor]) -> None:
+        """Raise `ValueError` if a state dict's codes or scales have a dtype in which they cannot be loaded here."""
         floating = [name for name in given if self.tensors[name].dtype in FLOAT_DTYPES]
         for name in floating:
             if name.endswith("_scale") and given[name].dtype not in FLOAT_DTYPES:
-                return f"{name} is {given[name].dtype}, and stored scales are plain floating numbers"
-        wrong = [name for name in given if name not in floating and given[name].dtype != self.tensors[name].dtype]
-        return f"{wrong[0]} has been converted to {given[wrong[0]].dtype}" if wrong else ""
+                raise ValueError(f"{name} is {given[name].dtype}, and stored scales are plain floating numbers")
+        for name, tensor in given.items():
+            if name not in floating and tensor.dtype != self.tensors[name].dtype:
+                raise ValueError(f"{name} has been converted to {tensor.dtype}")
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -200,9 +162,8 @@ class QuantizedWeights(Store):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(migrations.with_dtype_parameter(state))
         self._pack()
-        self.dtype = vars(self).pop("dtype", None) or self.dtype  # earlier releases kept it as an attribute
         watch_for_tuners()
 
 
@@ -211,21 +172,3 @@ def would_round(name: str, given: Tensor, own: Tensor) -> bool:
     if not name.endswith("_scale") or given.is_meta or given.dtype == own.dtype or own.dtype.itemsize != 2:
         return False
     return not torch.equal(given.to(own.dtype).to(given.dtype), given)
-
-
-def apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], tensor: Tensor) -> Tensor:
-    """Apply a module's conversion `fn` to one tensor, keeping the dtype of quantised weights and their scales.
-
-    `tensors` are the weight container's, by name. All of them but the biases are passed to `fn` as raw bytes.
-    """
-    if not any(tensor is own for name, own in tensors.items() if not name.startswith("b")):
-        return fn(tensor)
-    return fn(tensor.detach().view(torch.uint8)).view(tensor.dtype)
-
-
-@as_cached_text
-def _spec_text(operands: dict[str, Operand], spec: str, options: Any, packing: str) -> BlockSpec:
-    """Return the block's spec, rewritten over the quantised tensors. The decorator caches it as JSON text."""
-    form = Format(*options)
-    form = replace(form, group=packed_cpu.packed_group(form), packing=packing) if packing else form
-    return stacked_spec(BlockSpec.parse(spec), operands, form)

@@ -9,9 +9,9 @@ import torch
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers", minversion="5.17")
 
 import moe_compiler
-from moe_compiler.analysis.stores import store_of
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.quantization import convert
+from moe_compiler.stores import store_of
 from tests.corpus.idioms import WhereIndexAdd
 from tests.support.checkpoints import TOKENS, assert_same_logits, logits, tiny, write_checkpoint
 

@@ -124,7 +124,7 @@ def test_fp8_checkpoints_are_taken_as_they_are():
         want = torch.cat([state[f"experts.1.{layer}.{theirs}"].float() for layer in "ab"])
         assert torch.equal(getattr(module.fused_weights, ours)[1].float().cpu(), want)
     del state["experts.0.c.weight_scale_inv"]
-    with pytest.raises(RuntimeError, match="needs a `_scale_inv` of shape"):
+    with pytest.raises(RuntimeError, match=r"experts\.0\.c\.weight_scale_inv is missing"):
         module.load_state_dict(state)
 
 

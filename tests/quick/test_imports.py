@@ -7,14 +7,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LOWERING = (
-    "decline paths budget privates thread_state ir schedule size_expressions example lora capture detect lift "
-    "replace guards verify plan outline"
+    "decline paths budget privates thread_state ir schedule size_expressions example marks peft lora capture detect "
+    "lift replace guards verify plan outline"
 )
 ABOVE = (
-    "codegen report strict arguments runtime ops analysis quantization checkpoints calls dispatch install search api "
-    "status backend functional permutation quantization.api huggingface pretrained parallel offline __init__ __main__"
+    "codegen report strict arguments registration runtime ops stores analysis quantization.coded checkpoints.schemes "
+    "checkpoints.readers checkpoints.experts checkpoints.state_dicts quantization checkpoints moving calls dispatch "
+    "install search findings api status backend functional permutation quantization.api huggingface pretrained "
+    "parallel offline __init__ __main__"
 )
-ORDER = ["lowering.__init__", *(f"lowering.{part}" for part in LOWERING.split()), *ABOVE.split()]
+ORDER = ["migrations", "lowering.__init__", *(f"lowering.{part}" for part in LOWERING.split()), *ABOVE.split()]
 
 
 def modules():

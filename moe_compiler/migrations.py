@@ -1,0 +1,116 @@
+"""Holds the format version of each kind of data that users store, and the steps that upgrade its earlier versions.
+
+To change a format, append a step to its `History`, and add files of the last release to tests/data/. This module
+imports nothing from the package, so that every layer can use it. Tuning results are a cache, and are not upgraded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    """The versions of one stored format. They count from 1, and each step upgrades the data by one version."""
+
+    subject: str  # the start of the error for an unknown version, which the version's number follows
+    steps: tuple[Callable[[Fields], Fields], ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The latest version."""
+        return len(self.steps) + 1
+
+    def check(self, version: Any) -> None:
+        """Raise `ValueError` unless this release can read the given version."""
+        if version not in range(1, self.version + 1):
+            raise ValueError(f"{self.subject} {version}, and this release of moe-compiler reads up to {self.version}")
+
+    def upgrade(self, version: Any, data: Fields) -> Fields:
+        """Return data of the given version in the latest one. Raises `ValueError` for an unknown version."""
+        self.check(version)
+        for step in self.steps[int(version) - 1 :]:
+            data = step(data)
+        return data
+
+
+# A block's spec as JSON, which exported graphs, pickles and the keys of tuning results hold.
+
+_PROJECTIONS = ("gate", "up", "down")
+_OPTIONAL_VIEWS = ("zeros", "global_scales", "copy")  # of a projection, from version 3; written only where it has them
+_SPEC_1 = (  # in the order in which they are written
+    *("experts", "top_k", "hidden", "inner", "out_features", "dtype", "out_dtype", "operands", "gate", "up", "down"),
+    *("activation", "weight_at", "scale"),
+)
+# The fields that each later version adds, with the values that they have in an earlier spec.
+_SPEC_2: Fields = {"format": None, "shared": (), "sparsity": 1}
+_PROJECTION_2: Fields = {"scales": None, "first_row": 0}
+_SPEC_3: Fields = {"terms": ((), ()), "factors_at": 0}
+_SPEC_4: Fields = {"recomputes": False}
+
+
+def _spec_to_2(fields: Fields) -> Fields:
+    return _SPEC_2 | fields | {name: _PROJECTION_2 | fields[name] for name in _PROJECTIONS if fields[name]}
+
+
+SPEC = History("it has format version", (_spec_to_2, lambda fields: _SPEC_3 | fields, lambda fields: _SPEC_4 | fields))
+
+
+def earliest_spec(fields: Fields) -> Fields:
+    """Return a spec's fields in the earliest version that can hold them, led by that version.
+
+    So a block's JSON stays the same from release to release, and its tuning results, which it keys, are still found.
+    """
+    projections = {name: fields[name] for name in _PROJECTIONS if fields[name]}
+    if fields["recomputes"]:
+        version = 4
+    elif any(fields["terms"]) or any(each[view] for each in projections.values() for view in _OPTIONAL_VIEWS):
+        version = 3
+    else:
+        version = 2 if fields["format"] or fields["shared"] or fields["sparsity"] > 1 else 1
+
+    def is_written(key: str, value: Any) -> bool:
+        return bool(value) if key in _OPTIONAL_VIEWS else version > 1 or key not in _PROJECTION_2
+
+    written = {key: fields[key] for keys in (_SPEC_1, _SPEC_2, _SPEC_3, _SPEC_4)[:version] for key in keys}
+    for name, projection in projections.items():
+        written[name] = {key: value for key, value in projection.items() if is_written(key, value)}
+    return {"version": version, **written}
+
+
+# A pickled model. The version is an argument of the functions that rebuild a rewritten module and its cache of plans.
+MODEL_PICKLE = History("this model was pickled in format")
+
+# The attributes of a pickled or copied weight container. The version is the attribute `version`.
+STORE_PICKLE = History("these experts were pickled in format")
+
+# A quantised weight container's tensors by name, in a state dict or in a sharded checkpoint. The version leads the
+# entry `format`. A sharded checkpoint has the keys and shapes of the unsharded model, and so no version of its own.
+QUANTIZED_TENSORS = History("the weights have format version")
+
+# The `report.json` of a dump. The version is its `format_version`.
+DUMP_REPORT = History("this dump has format version")
+
+
+def with_dtype_parameter(state: Fields) -> Fields:
+    """Return a pickled `QuantizedWeights`' attributes with its dtype in the empty parameter `like_tokens`.
+
+    Release 0.1 kept it in the attribute `dtype`, under the same version.
+    """
+    if "dtype" not in state:
+        return state
+    empty = torch.empty(0, dtype=state["dtype"], device=state["_parameters"]["w2"].device)
+    parameters = state["_parameters"] | {"like_tokens": nn.Parameter(empty, requires_grad=False)}
+    return {name: value for name, value in state.items() if name != "dtype"} | {"_parameters": parameters}
+
+
+def with_format_and_bytes(state: Fields) -> Fields:
+    """Return a pickled `FusedBlock`'s attributes with the two that release 0.1 lacked. Reports have no version."""
+    return {"format": None, "bytes": 0} | state

@@ -1,0 +1,44 @@
+"""Moves blocks' expert weights into weight containers, for `rewrite`, `quantize`, `parallelize` and loading alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from .checkpoints.saving import make_savable
+from .quantization.adapters import prepare_adapters
+from .stores import Replacement, attach
+
+
+class Move(NamedTuple):
+    """A block whose expert weights are to move, with the function that builds their container."""
+
+    path: str
+    block: nn.Module
+    build: Callable[[], Replacement]  # changes nothing, and raises `ValueError` if the weights cannot be converted
+
+
+def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool = False) -> dict[str, str]:
+    """Replace blocks' expert weights by containers, a block at a time, so that only one ever has both in memory.
+
+    Weights that cannot be converted raise `ValueError`. With `may_decline` their block stays as it is instead, and the
+    result gives the reason by the block's path. After any exception, Ctrl-C included, each block has moved whole or not
+    at all. The model's `save_pretrained` and its PEFT layers are patched not to read the weights that are gone.
+    """
+    reasons = {}
+    try:
+        for path, block, build in moves:
+            try:
+                replacement = build()
+            except ValueError as error:
+                if not may_decline:
+                    raise ValueError(f"{path or 'model'}: {error}") from None
+                reasons[path] = str(error)
+            else:
+                attach(block, replacement)
+    finally:
+        make_savable(model)
+        prepare_adapters(model)
+    return reasons

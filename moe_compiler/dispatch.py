@@ -15,18 +15,19 @@ import torch
 from torch import nn
 
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
-from .analysis.stores import store_of
 from .calls import checkpointing, compiling
 from .calls.keys import Keywords, Values, key_of, sketch, why_not_now
 from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
 from .calls.state import STATE, State, Tally
-from .lowering.capture.forwards import is_ours, mark_as_ours, original_class, original_forward, unfused
+from .lowering.capture.forwards import original_class, unfused
 from .lowering.example import bind, parameter_names
 from .lowering.guards import STORE
+from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
+from .stores import store_of
 
 PICKLE_VERSION = 1
 

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from moe_compiler.lowering.marks import FUSED_MARK, is_ours, mark_as_ours, original_forward  # noqa: F401
-from moe_compiler.lowering.peft import call_wrapped_layer, is_adapter, name_past_adapters  # noqa: F401
+from moe_compiler.lowering.marks import original_forward
+from moe_compiler.lowering.peft import call_wrapped_layer, is_adapter
 
 ORIGINAL_CLASS = "_moe_compiler_original"
 STANDS_FOR = "_moe_compiler_stands_for"  # on a module's shallow copy that is analysed in its place

@@ -21,9 +21,9 @@ import torch
 from torch import nn
 
 from moe_compiler.lowering.capture.fake import Fake
-from moe_compiler.lowering.capture.forwards import is_ours
 from moe_compiler.lowering.capture.library import Treatment, home_of, treatment_of
 from moe_compiler.lowering.capture.trace import Call
+from moe_compiler.lowering.marks import is_ours
 from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.forwards import is_adapter
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
+from moe_compiler.lowering.peft import is_adapter
 
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:

@@ -15,12 +15,10 @@ from torch import nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from moe_compiler.lowering import lora
+from moe_compiler.lowering import peft
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.forwards import (
     TRANSFORMERS_IMPLEMENTATIONS,
-    is_adapter,
-    name_past_adapters,
     only_moves_inputs,
     picks_implementation,
     unfused,
@@ -35,6 +33,7 @@ from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
 from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
+from moe_compiler.lowering.peft import is_adapter, name_past_adapters
 from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
@@ -225,7 +224,7 @@ class _GuardWriter(GuardWriter):
             self.require(is_supported)
         if is_adapter(type(module)):
             self.require(
-                f"{self.constant(lora.state_of)}({name}) == {self.constant(self._shared(lora.state_of(module)))}"
+                f"{self.constant(peft.state_of)}({name}) == {self.constant(self._shared(peft.state_of(module)))}"
             )
 
     def _shared(self, state: Hashable) -> Hashable:

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from moe_compiler.lowering.capture import substitutes
-from moe_compiler.lowering.capture.forwards import FUSED_MARK, unfused
+from moe_compiler.lowering.capture.forwards import unfused
 from moe_compiler.lowering.capture.library import Treatment, is_tracers_wrapper, is_user_file, is_value, treatment_of
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror, member_of
 from moe_compiler.lowering.capture.sandbox import MAX_ITEMS
 from moe_compiler.lowering.decline import Impure, SourceLine
+from moe_compiler.lowering.marks import FUSED_MARK
 from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path, dotted
 
 

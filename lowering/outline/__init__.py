@@ -17,7 +17,7 @@ from torch import nn
 
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture import capture, isolated
-from moe_compiler.lowering.capture.forwards import original_forward, traced_forward
+from moe_compiler.lowering.capture.forwards import traced_forward
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import (
     CannotRun,
@@ -35,6 +35,7 @@ from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.families import expert_projections
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose
 from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
 from moe_compiler.lowering.paths import Item

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.fake import FACTORIES, aten, storage_of
-from moe_compiler.lowering.capture.forwards import original_class, original_forward, traced_forward
+from moe_compiler.lowering.capture.forwards import original_class, traced_forward
 from moe_compiler.lowering.capture.mirror import member_of
 from moe_compiler.lowering.capture.trace import Frame, facts, tensor_of
 from moe_compiler.lowering.decline import (
@@ -26,6 +26,7 @@ from moe_compiler.lowering.detect.region import Region, is_alias, origin_of, ten
 from moe_compiler.lowering.example import Example, Held, bind, parameter_names
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.lift.router import find_router
+from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.outline.arguments import Arguments, Key, OwnTokenArguments, Watch
 from moe_compiler.lowering.outline.liveness import assigned_in
 from moe_compiler.lowering.outline.source import Syntax, source_of

@@ -15,7 +15,6 @@ from torch import nn
 from torch.fx import Graph
 
 from moe_compiler.lowering.capture import capture, isolated
-from moe_compiler.lowering.capture.forwards import is_adapter
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import Decline, Impure, NotTwoLayers, OverBudget, Refuted, Unexamined, declining
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
@@ -25,8 +24,8 @@ from moe_compiler.lowering.guards import Guard, guard_source
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.lift.router import why_router_untrainable
-from moe_compiler.lowering.lora import Adapters, match
 from moe_compiler.lowering.paths import Path, dotted, resolve
+from moe_compiler.lowering.peft import Adapters, is_adapter, match
 from moe_compiler.lowering.plan.listing import Listing, listing
 from moe_compiler.lowering.replace.fusion import Ops as Ops
 from moe_compiler.lowering.replace.graph import replace

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from ..lowering import budget
 from ..lowering.capture import isolated, prepare_call
 from ..lowering.capture.fake import leaves
-from ..lowering.capture.forwards import original_forward, picks_implementation
+from ..lowering.capture.forwards import picks_implementation
 from ..lowering.capture.sandbox import Listener, Sandbox
 from ..lowering.decline import Decline
 from ..lowering.example import Example
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.router import ROUTERS
+from ..lowering.marks import original_forward
 from ..lowering.paths import Path, resolve
 from ..lowering.plan.block import Plan
 from ..lowering.replace.contexts import expect

@@ -12,15 +12,15 @@ from torch.nn.parameter import is_lazy
 
 from ..lowering import budget
 from ..lowering.capture import isolated, selftest
-from ..lowering.capture.forwards import is_adapter, picks_implementation
+from ..lowering.capture.forwards import picks_implementation
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example, Held
 from ..lowering.ir.block import MAX_EXPERTS
 from ..lowering.ir.chain import Chain
-from ..lowering.lora import state_of
 from ..lowering.outline import Located, Site, locate
 from ..lowering.paths import Path, resolve
+from ..lowering.peft import is_adapter, state_of
 from ..lowering.plan.block import Ops, Plan, lower_block
 from ..ops import chains
 from ..ops.capacity import within_capacity
@@ -29,11 +29,12 @@ from ..ops.idle_experts import skip_idle_experts
 from ..ops.recompute import recomputing_spec
 from ..ops.routed import run_routed
 from ..ops.router import run_router
+from ..stores import store_of
 from .crosscheck import crosscheck
 from .gathered import with_local_ids
 from .inputs import largest_weight
 from .outlines import Outline
-from .stores import as_before, store_of
+from .replicas import as_before
 
 
 def discover(

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import types
 
-from ..lowering.capture.forwards import is_ours
 from ..lowering.decline import Unexamined
+from ..lowering.marks import is_ours
 from ..runtime.torch_state import constant_when_compiling
 from .keys import Keywords, Sketch, example_of, key_of, one_token, why_not_now
 from .state import states

@@ -16,13 +16,13 @@ from torch import nn
 from ..analysis.inputs import invent, largest_weight
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
-from ..analysis.stores import as_before
+from ..analysis.replicas import as_before
 from ..lowering.capture import collecting_afterwards, one_at_a_time
-from ..lowering.capture.forwards import original_forward
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example
 from ..lowering.guards import STORE
+from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.paths import Item
 from ..lowering.plan.block import Plan

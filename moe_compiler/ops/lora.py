@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..lowering import lora as peft
+from ..lowering import peft
 from ..lowering.ir import pointwise
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.low_rank import RANK_STEP, Term, Terms, has_dropout
 from ..lowering.ir.matmuls import columns_of, segments, up_matmul
-from ..lowering.lora import Adapters
 from ..lowering.paths import resolve
+from ..lowering.peft import Adapters
 from ..runtime.compiled import CompiledExperts, compiled_experts
 from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_watched
@@ -64,9 +64,9 @@ class Adapted:
         active = [(operand, layers, name) for operand, layers in self.layers for name in peft.active(layers[0])]
         if not active:
             return run_experts(x, ids, weights, self.base, spec)
-        if not isinstance(self.base, list) and not hasattr(self.base, "packed"):
+        if not isinstance(self.base, list) and not self.base.takes_adapters:
             raise RuntimeError(f"these experts are {self.base.description}, so they cannot take adapters")
-        base_spec, tensors = (spec, self.base) if isinstance(self.base, list) else self.base.packed(spec)
+        _, tensors, base_spec = (ids, self.base, spec) if isinstance(self.base, list) else self.base.resolve(ids, spec)
         if tensors[0].device != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the experts on {tensors[0].device}")
         places, flat, dropouts, scales = [], [], [], []

@@ -67,11 +67,6 @@ class QuantizedTensors(Store):
             self._specs.add(tensors, spec, text)
         return Resolved(ids, tensors, text)
 
-    def packed(self, spec: str) -> tuple[str, list[Tensor]]:
-        """Return the spec and the tensors that `resolve` gives."""
-        _, tensors, text = self.resolve(torch.empty(0), spec)
-        return text, tensors
-
     def with_tensors(self, tensors: Mapping[str, nn.Parameter]) -> Store:
         return QuantizedTensors(self.spec, self.names, self.dtype, self.form, tensors)
 

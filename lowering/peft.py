@@ -1,4 +1,7 @@
-"""Support for PEFT's LoRA layers. A trace records only their base layers, and the plan lists the adapters apart."""
+"""Holds what the compiler knows of PEFT's classes, without importing that library.
+
+A trace records only the base layer of a LoRA layer (an adapter), and the plan lists the adapters apart.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,56 @@ from torch import Tensor, nn
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.matmuls import fills_operands
-from moe_compiler.lowering.paths import Item, Path, dotted, resolve
+from moe_compiler.lowering.marks import original_forward
+from moe_compiler.lowering.paths import Item, Path, child_of, dotted, resolve
 
 Adapters = tuple[tuple[int, tuple[Path, ...]], ...]  # an operand's index, and its LoRA layer (or one for each expert)
 FACTORS = ("lora_A", "lora_B")
+BASE_LAYER = "base_layer"  # the name of the child that an adapter wraps
+
+
+def is_adapter(cls: type) -> bool:
+    """Tell whether a class is PEFT's LoRA layer for a `Linear` or for a parameter."""
+    forward = original_forward(cls) if hasattr(cls, "forward") else None
+    name = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", ""))
+    return name in (("peft.tuners.lora.layer", "Linear.forward"), ("peft.tuners.lora.layer", "ParamWrapper.forward"))
+
+
+def is_tuner(module: nn.Module) -> bool:
+    """Tell whether a module is a PEFT tuner, which wraps a whole model and puts the adapters into it."""
+    return type(module).__module__.startswith("peft.") and hasattr(type(module), "inject_adapter")
+
+
+def wrapped_layer(module: nn.Module) -> nn.Module | None:
+    """Return the module that an adapter wraps directly, which may be another adapter. For other modules, None."""
+    return child_of(module, BASE_LAYER) if is_adapter(type(module)) else None
+
+
+def base_layer(module: nn.Module) -> nn.Module:
+    """Return the layer inside any number of adapters, or the module itself if it is no adapter."""
+    while (inner := wrapped_layer(module)) is not None:
+        module = inner
+    return module
+
+
+def call_wrapped_layer(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the layer that an adapter wraps. This is traced in place of the adapter's forward."""
+    return self.base_layer(x, *args, **kwargs)
+
+
+def name_past_adapters(module: Any, name: str) -> str:
+    """Return the name that one of the module's tensors had before PEFT's LoRA layers added `base_layer` to it."""
+    *steps, last = name.split(".")
+    kept = []
+    for step in steps:
+        kept += [] if step == BASE_LAYER and is_adapter(type(module)) else [step]
+        module = getattr(module, "_modules", {}).get(step)
+    return ".".join([*kept, last])
+
+
+def adapted_parameter(layer: Any) -> str:
+    """Return the name, in its base layer, of the parameter that an adapter changes."""
+    return getattr(layer, "parameter_name", "weight")
 
 
 def active(layer: Any) -> list[str]:
@@ -82,9 +131,9 @@ def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: S
         layer, base = resolve(module, path), path
         if isinstance(state := state_of(layer), str):
             raise Decline(f"the adapter{f' on `{dotted(path)}`' if path else ''} {state}")
-        while hasattr(resolve(module, base), "base_layer"):
-            base = (*base, "_modules", Item("base_layer"))
-        by_weight.setdefault((*base, "_parameters", Item(getattr(layer, "parameter_name", "weight"))), []).append(path)
+        while hasattr(resolve(module, base), BASE_LAYER):
+            base = (*base, "_modules", Item(BASE_LAYER))
+        by_weight.setdefault((*base, "_parameters", Item(adapted_parameter(layer))), []).append(path)
     adapters, weights = [], {projection.weight.operand for projection in spec.projections}
     for index, group in spec.group(tensors).items():
         found, operand = [by_weight.pop(path, []) for path in group], spec.operands[index]

@@ -25,11 +25,10 @@ from .lowering.guards import STORE
 from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
+from .migrations import MODEL_PICKLE
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
 from .stores import store_of
-
-PICKLE_VERSION = 1
 
 _ONNX = "ONNX has no fused ops"
 _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
@@ -37,7 +36,7 @@ _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as 
 
 def new_state() -> State:
     """Return an empty `State`: the cache of fused code and call counts that rewritten blocks of one class share."""
-    return State(PlanCache(Outline(enter, follow), _override), (load_state, (PICKLE_VERSION,)))
+    return State(PlanCache(Outline(enter, follow), _override), (load_state, (MODEL_PICKLE.version,)))
 
 
 def load_state(version: int) -> State:
@@ -45,13 +44,8 @@ def load_state(version: int) -> State:
 
     Pickles name this function, so it must keep its name and arguments.
     """
-    check_pickle_version(version)
+    MODEL_PICKLE.check(version)
     return new_state()
-
-
-def check_pickle_version(version: int) -> None:
-    if version != PICKLE_VERSION:
-        raise ValueError(f"this model was pickled in format {version}; this moe-compiler reads format {PICKLE_VERSION}")
 
 
 def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:

@@ -338,7 +338,7 @@ class _GuardWriter(GuardWriter):
         """
         names = [name_past_adapters(self.lookup(block), dotted(path[len(block) :])) for path in weights]
         while is_adapter(type(self.lookup(block))):
-            block = (*block, "_modules", Item("base_layer"))
+            block = (*block, "_modules", Item(peft.BASE_LAYER))
         children = self.variable((*block, "_modules"))
         gone, store = " and ".join(f"{self.variable(path)} is None" for path in weights), f"{children}[{STORE!r}]"
         self.lines[f"if {gone} and {store}.names == {self.constant(names)}: return {store}"] = None

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.decline import SourceLine
 from moe_compiler.lowering.detect.region import Region
 from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.paths import dotted
@@ -28,6 +29,7 @@ class Line:
     stage: Literal["before", "experts", "after"]
     code: str
     ops: int
+    source: SourceLine | None = None  # where the line first ran
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def listing(region: Region) -> Listing:
     The summary counts the ops of each source line or module call, before, within and after the loop.
     """
     inside, end = set(region.nodes), facts(region.out).index
-    lines, steps = [], Counter[tuple[str, str]]()
+    lines, steps, sources = [], Counter[tuple[str, str]](), dict[tuple[str, str], SourceLine | None]()
     for node in region.trace.graph.nodes:
         about = facts(node)
         if node.target not in (targets.stored_tensor, targets.query):
@@ -53,9 +55,12 @@ def listing(region: Region) -> Listing:
             folded = [call for call in about.call.chain if call not in region.inlined]
             code = linecache.getline(*about.source).strip() if about.source else ""
             code = f"{dotted(folded[-1].path)}(...)" if folded and not folded[-1].function else code or _name(node)
-            steps["experts" if node in inside else "before" if about.index < end else "after", code] += len(about.ops)
+            step = "experts" if node in inside else "before" if about.index < end else "after", code
+            steps[step] += len(about.ops)
+            sources.setdefault(step, about.source)
     header = "# One recorded run, with every expert in use. * marks the region that is replaced.\n"
-    return Listing(header + "\n".join(lines) + "\n", tuple(Line(*key, ops) for key, ops in steps.items()))  # type: ignore[arg-type]
+    summary = tuple(Line(*step, ops, sources[step]) for step, ops in steps.items())  # type: ignore[arg-type]
+    return Listing(header + "\n".join(lines) + "\n", summary)
 
 
 class _Name(str):

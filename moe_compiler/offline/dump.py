@@ -95,22 +95,28 @@ def write_dump(name: str, findings: Findings, folder: Path, target: str, tokens:
         data["blocks"].append(
             _block(index, group, findings.spec_of(group[0]), TARGETS[target], sorted(set(tokens)), files)
         )
-    files["index.html"] = render(data, files, [loop_excerpt(group[0]) for group in groups])
+    files["index.html"] = render(data, files, [loop_excerpt(_lowered(group).original) for group in groups])
     data["files"] = {path: _digest(text.encode()) for path, text in sorted(files.items())}
     _write(folder, files | {"report.json": _json(data)})
     return data
+
+
+def _lowered(group: list[Finding]) -> Lowered:
+    lowered = group[0].outcome
+    assert isinstance(lowered, Lowered)
+    return lowered
 
 
 def _block(
     index: int, group: list[Finding], spec: BlockSpec | Chain, target: Target, counts: list[int], files: dict[str, str]
 ) -> dict[str, Any]:
     """Add the files for one group of like blocks to `files`, and return the group's entry in `report.json`."""
-    lowered = group[0].outcome
-    assert isinstance(lowered, Lowered)
+    lowered = _lowered(group)
     folder = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '_', group[0].path)[:80] or 'model'}"
     files[f"{folder}/graph_before.txt"] = lowered.original.graph
     files[f"{folder}/graph_after.txt"] = _code(lowered)
-    steps, cases = [dataclasses.asdict(step) for step in lowered.original.steps], list[dict[str, Any]]()
+    steps = [{"stage": step.stage, "code": step.code, "ops": step.ops} for step in lowered.original.steps]
+    cases: list[dict[str, Any]] = []
     block = {"folder": folder, "paths": [finding.path for finding in group], "steps": steps, "cases": cases}
     # A generic expert graph has no kernels of its own: it runs on those of `permute`, `grouped_gemm` and `unpermute`.
     if not isinstance(spec, BlockSpec):

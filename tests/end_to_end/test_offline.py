@@ -270,10 +270,11 @@ class LoopWithBranches(nn.Module):
 
 def test_the_page_keeps_the_loops_branches_and_escapes_them(tmp_path):
     assert moe_compiler.dump(LoopWithBranches(), tmp_path, (torch.randn(5, 16),), tokens=[1]).fused
-    assert loop_on_page(tmp_path)[2:7] == [
+    assert loop_on_page(tmp_path)[2:8] == [
         "    for index in range(4):  # <script>alert(1)</script>",
         "        token, slot = torch.where(ids == index)",
         "        if index < 0:",
+        "            continue",
         "        else:",
         "            out.index_add_(0, token, self.experts[index](x[token]) * weights[token, slot, None])",
     ]

@@ -40,7 +40,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
 
     def emit_tile(self, source: Source) -> None:
         super().emit_tile(source)
-        end = f"tl.minimum(end, first + {self.tile.rows})"
+        end = f"tl.minimum(end, first + {self.tile.block_m})"
         source.add(
             f"tl.debug_barrier()\nthrough_activation({', '.join(self._passed)}, {end}, {self.step.rows_at_once})"
         )

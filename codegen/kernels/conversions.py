@@ -14,7 +14,13 @@ from moe_compiler.codegen.parts.products import (
     widened,
 )
 from moe_compiler.codegen.parts.source import Source, block_start, counted, load, mask, over, plus, times, wide
-from moe_compiler.codegen.parts.weights import expert_start, load_scales, matrix_offsets, weight_parameters
+from moe_compiler.codegen.parts.weights import (
+    expert_start,
+    load_scales,
+    matrix_offsets,
+    scale_address,
+    weight_parameters,
+)
 from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import single_panels
 from moe_compiler.lowering.ir.operands import View
@@ -35,13 +41,13 @@ class DensifyPrinter(Printer[steps.Densify]):
 
     def emit(self, source: Source) -> None:
         spec, matmul, tile = self.step.spec, self.step.stored, self.step.tile
-        blocks = ceil_div(matmul.depth, tile.depth)
+        blocks = ceil_div(matmul.depth, tile.block_k)
         emit_widen(source, spec, self.settings)
         with self.kernel(source, "One block of each matrix of one expert."):
             source.add(f"""
-                expert, start = tl.program_id(1), {block_start("tl.program_id(0)", blocks, tile.depth) or 0}
-                first_column = {over("tl.program_id(0)", blocks)} * {tile.columns}
-                column = first_column + tl.arange(0, {tile.columns})[None, :]
+                expert, start = tl.program_id(1), {block_start("tl.program_id(0)", blocks, tile.block_k) or 0}
+                first_column = {over("tl.program_id(0)", blocks)} * {tile.block_n}
+                column = first_column + tl.arange(0, {tile.block_n})[None, :]
             """)
             panels = single_panels(matmul.projections)
             readers = [PanelReader(spec, matmul, panel, tile, self.settings.aligned) for panel in panels]
@@ -53,15 +59,15 @@ class DensifyPrinter(Printer[steps.Densify]):
                     values, scales = widened(reader, "block", run, start), group_scales(source, reader, start)
                     if spec.format and not scales:
                         projection = dict(matmul.projections)[reader.panel.name]
-                        scales = load_scales(spec, projection, matmul, self.settings.aligned, tile.columns, "")
+                        scales = load_scales(spec, projection, matmul, self.settings.aligned, tile.block_n, "")
                     source.add(f"feature = {start} + k[:, None]")
                     address = plus(
                         expert_start(self.step.dense_spec, copy, True),
                         matrix_offsets(copy, matmul, "column", "feature"),
                     )
                     masked = mask(
-                        overhangs(matmul.width, tile.columns) and f"(column < {matmul.width})",
-                        overhangs(matmul.depth, tile.depth) and f"(feature < {matmul.depth})",
+                        overhangs(matmul.width, tile.block_n) and f"(column < {matmul.width})",
+                        overhangs(matmul.depth, tile.block_k) and f"(feature < {matmul.depth})",
                     )
                     source.add(f"at = {address}")
                     source.add(f"values = {values}.to(tl.float32) * {scales}" if scales else f"values = {values}")
@@ -143,7 +149,7 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
 class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
     """Prints the kernel that finds the largest exponent among each output feature's scales, and their spread.
 
-    The spread is counted in bands of `BAND` exponents. The fp8 loop of `widening_fp8` runs once for each band.
+    The spread is counted in bands of `BAND` exponents. `DequantizeToFp8Loop` runs once for each band.
     """
 
     @property
@@ -161,7 +167,7 @@ class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
         groups, start = ceil_div(step.matmul.depth, step.spec.format.group), expert_start(step.spec, view, True)
         at_once = ceil_div(groups, ceil_div(groups, 32))
         in_width = overhangs(step.matmul.outputs, step.columns) and f"output < {step.matmul.outputs}"
-        address = plus(start, times("output", view.out_stride), times("group", view.in_stride))
+        address = scale_address(start, view, "output", "group")
         with self.kernel(source, f"The spread of {step.columns} outputs' exponents. One of 0 is too small to count."):
             source.add(f"""
                 expert, output = tl.program_id(1), tl.program_id(0) * {step.columns} + tl.arange(0, {step.columns})

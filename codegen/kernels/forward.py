@@ -15,6 +15,8 @@ from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import Matmul, columns_of, segments
 from moe_compiler.lowering.ir.sizes import ceil_div, overhangs
 from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule.loops.dequantize import DequantizeToFp8Tile
+from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
 from moe_compiler.lowering.schedule.program import Settings
 
 
@@ -32,7 +34,7 @@ class _Forward(MatmulPrinter[MatmulStep]):
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")
         column = f"(first_column + tl.arange(0, {self.piece}))"
-        column = f"({column} % {matmul.width})" if overhangs(matmul.width, self.tile.columns) else column
+        column = f"({column} % {matmul.width})" if overhangs(matmul.width, self.tile.block_n) else column
         emit_biases(source, spec, matmul, aligned, column, weight_at == "input", "[None, :]")
 
 
@@ -43,16 +45,16 @@ class UpPrinter(_Forward[steps.Up]):
 
     def __init__(self, step: steps.Up, settings: Settings) -> None:
         super().__init__(step, settings)
-        spec = step.spec
-        tokens = "x8" if step.reads_8_bits else "x"
+        spec, self._quantizes_h = step.spec, isinstance(step.tile, In8Bits)
+        tokens = "x8" if step.tile.reads_8_bits else "x"
         self.inputs = [self.sorted_rows(tokens, "y") if self.tile.tma_rows else self.gathered_rows(tokens)]
         self.pre = PreActivations(self, self.matmul, "pre") if step.keeps_pre else None
-        h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if step.in_8_bits else spec.inner)
+        h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if self._quantizes_h else spec.inner)
         self.others = [h, *(self.pre.parts.values() if self.pre else ())]
         self.tensors = (
             spec.weight_at != "output" and "weights",
-            step.reads_8_bits and "x8_scales",
-            step.in_8_bits and "h_scales",
+            step.tile.reads_8_bits and "x8_scales",
+            self._quantizes_h and "h_scales",
         )
 
     def emit(self, source: Source) -> None:
@@ -65,7 +67,7 @@ class UpPrinter(_Forward[steps.Up]):
         if self.pre:
             self.pre.store(source, "{}", dtype)
         result = inner_values(spec, self.matmul)
-        if self.step.in_8_bits:
+        if self._quantizes_h:
             if overhangs(spec.inner, BLOCK):
                 inside = before_padding(f"first_column + tl.arange(0, {BLOCK})[None, :]", spec.inner, "first")
                 result = f"tl.where({inside}, {result}, 0.0)"
@@ -84,9 +86,9 @@ class DownPrinter(_Forward[steps.Down]):
 
     def __init__(self, step: steps.Down, settings: Settings) -> None:
         super().__init__(step, settings)
-        rows = "h8" if step.widens_to_fp8 else "h"
+        rows = "h8" if isinstance(step.tile, DequantizeToFp8Tile) else "h"
         self.inputs, self.others = [self.sorted_rows(rows)], [self.result_rows("y")]
-        self.tensors = (step.reads_8_bits and f"{rows}_scales",)
+        self.tensors = (step.tile.reads_8_bits and f"{rows}_scales",)
 
     def finish(self, source: Source) -> None:
         self.emit_biases(source)

@@ -39,15 +39,15 @@ class _MatvecPrinter(Printer[steps.Matvec]):
         They set `column`, and each projection's result. Return the mask for storing those, or False if none is needed.
         """
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
-        ragged = overhangs(matmul.width, strip.columns)
-        source.add(f"column = {times('tl.program_id(0)', strip.columns)} + tl.arange(0, {strip.columns})")
+        ragged = overhangs(matmul.width, strip.block_n)
+        source.add(f"column = {times('tl.program_id(0)', strip.block_n)} + tl.arange(0, {strip.block_n})")
         if ragged:
             source.add(f"read_column = column % {matmul.width}")
         if spec.format:
             strips = QuantizedStrips(spec, spec.format, self.settings, matmul, strip, self.step.columns_first)
             strips.emit_sums(source, rows)
         else:
-            source.add(f"k = tl.arange(0, {strip.depth})")
+            source.add(f"k = tl.arange(0, {strip.block_k})")
             (_emit_pair_sums if self.step.by_pair else _emit_down_sums)(source, self.step, self.settings, rows)
         return ragged and f"column < {matmul.width}"
 
@@ -64,7 +64,7 @@ class UpMatvecPrinter(_MatvecPrinter):
         emit_activation(source, spec)
         emit_expert_of(source, spec)
         emit_widen(source, spec, self.settings, in_matvec=True)
-        with self.kernel(source, f"{counted(self.step.strip.columns, 'column')} of `h` for one pair."):
+        with self.kernel(source, f"{counted(self.step.strip.block_n, 'column')} of `h` for one pair."):
             self.emit_pair(source)
             in_width = self.emit_sums(source, f"x + {times(f'pair // {spec.slots}', spec.hidden)}")
             if spec.weight_at != "output":
@@ -91,7 +91,7 @@ class DownMatvecPrinter(_MatvecPrinter):
     def emit(self, source: Source) -> None:
         spec, slots = self.step.spec, power_of_two(self.step.spec.slots)
         slot = f"slot % {spec.slots}" if overhangs(spec.slots, slots) else "slot"
-        with self.kernel(source, f"{counted(self.step.strip.columns, 'column')} of `out` for one token.", waits=False):
+        with self.kernel(source, f"{counted(self.step.strip.block_n, 'column')} of `out` for one token.", waits=False):
             source.add(f"""
                 token = {self.row_index}
                 slot = tl.arange(0, {slots})[:, None]
@@ -123,7 +123,7 @@ class PairMatvecPrinter(_MatvecPrinter):
 
     def emit(self, source: Source) -> None:
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
-        with self.kernel(source, f"{counted(strip.columns, 'column')} of `y` for one pair."):
+        with self.kernel(source, f"{counted(strip.block_n, 'column')} of `y` for one pair."):
             self.emit_pair(source)
             in_width = self.emit_sums(source, f"h + {times('pair', spec.inner)}")
             emit_biases(source, spec, matmul, self.settings.aligned, read_column(matmul, strip))
@@ -157,20 +157,20 @@ def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows
     spec, matmul, strip, panels = step.spec, step.matmul, step.strip, step.matmul.panels
     source.add(f"x_at = {rows} + k[None, :]")
     for panel in panels:
-        columns, column = strip.columns * len(panel.names), read_column(matmul, strip)
+        columns, column = strip.block_n * len(panel.names), read_column(matmul, strip)
         if panel.pairing == "interleaved":
             column = f"((tl.program_id(0) * {columns} + tl.arange(0, {columns})) % {2 * matmul.width})"
         offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")
         source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, settings.aligned), offsets)}")
-        source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.depth}), tl.float32)")
-    with source.block(f"for start in range(0, {matmul.depth}, {strip.depth}):"):
-        in_depth = overhangs(matmul.depth, strip.depth) and f"start + k[None, :] < {matmul.depth}"
+        source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.block_k}), tl.float32)")
+    with source.block(f"for start in range(0, {matmul.depth}, {strip.block_k}):"):
+        in_depth = overhangs(matmul.depth, strip.block_k) and f"start + k[None, :] < {matmul.depth}"
         source.add(f"values = {load('x_at + start', in_depth)}.to(tl.float32)")
         for panel in panels:
             block = load(plus(f"{panel.name}_at", depth_step(panel.view, matmul)), in_depth)
             source.add(f"{panel.name}_terms += values * {block}.to(tl.float32)")
     for panel in panels:
-        split = f".reshape({strip.columns}, 2).split()" if panel.pairing == "interleaved" else ""
+        split = f".reshape({strip.block_n}, 2).split()" if panel.pairing == "interleaved" else ""
         source.add(f"{', '.join(panel.names)} = tl.sum({panel.name}_terms, 1){split}")
 
 
@@ -188,15 +188,15 @@ def _emit_down_sums(source: Source, step: steps.Matvec, settings: Settings, rows
     """)
 
     def conditions(start: str) -> tuple[str, str | bool]:
-        ragged = overhangs(matmul.depth, strip.depth)
+        ragged = overhangs(matmul.depth, strip.block_k)
         return f"routed{by_slot}", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.depth})"
 
     source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
     source.add(f"block = {load('down_at', *conditions(''))}")
     source.follow_previous_kernel(settings.dependent_launch)
     source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
-    if matmul.depth > strip.depth:
-        with source.block(f"for start in range({strip.depth}, {matmul.depth}, {strip.depth}):"):
+    if matmul.depth > strip.block_k:
+        with source.block(f"for start in range({strip.block_k}, {matmul.depth}, {strip.block_k}):"):
             source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
             source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
     source.add("down = tl.sum(terms, 2).T" if step.columns_first else "down = tl.sum(terms, 2)")

@@ -3,14 +3,33 @@
 from __future__ import annotations
 
 from moe_compiler.codegen.kernels.matmul import MatmulPrinter
+from moe_compiler.codegen.loops.loop import MainLoop
+from moe_compiler.codegen.loops.plain import PlainLoop
 from moe_compiler.codegen.parts.activation import literal
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.panels import PanelReader
-from moe_compiler.codegen.parts.products import emit_awaited_dot, emit_dot_helpers
+from moe_compiler.codegen.parts.products import emit_awaited_dot
 from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
+
+
+class _DropoutLoop(PlainLoop):
+    """Prints a loop with a product for each adapter: of the rows after its dropout, and its own ranks of lora_A."""
+
+    awaits = True
+    step: steps.Narrow
+
+    def emit_helpers(self, source: Source) -> None:
+        emit_dropout(source)
+
+    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+        (reader,), rank = totals, f"(first_column + tl.arange(0, {self.tile.block_n}))[None, :]"
+        with source.block(self.header):
+            source.add(f"rows = {rows.load('start')}\nfactor = {reader.load()}")
+            for dropped, own in masked_terms(self.spec, self.step.factors, "start", rank):
+                emit_awaited_dot(source, dropped.format("rows"), own.format("factor"), self.spec.dtype, self.settings)
 
 
 class NarrowPrinter(MatmulPrinter[steps.Narrow]):
@@ -24,19 +43,9 @@ class NarrowPrinter(MatmulPrinter[steps.Narrow]):
         self.tensors = (step.factors.masks_inputs and seed_parameter(step.spec, step.factors),)
         self._rank = f"(first_column + tl.arange(0, {self.piece}))[None, :]"
 
-    def emit(self, source: Source) -> None:
-        if self._factors.masks_inputs:
-            emit_dot_helpers(source, self.settings, awaits=True)
-            emit_dropout(source)
-        super().emit(source)
-
-    def emit_iteration(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
-        if not self._factors.masks_inputs:
-            return super().emit_iteration(source, rows, totals)
-        (reader,) = totals
-        source.add(f"rows = {rows.load('start')}\nfactor = {reader.load()}")
-        for dropped, own in masked_terms(self.spec, self._factors, "start", self._rank):
-            emit_awaited_dot(source, dropped.format("rows"), own.format("factor"), self.spec.dtype, self.settings)
+    @property
+    def loop_class(self) -> type[MainLoop]:
+        return _DropoutLoop if self._factors.masks_inputs else super().loop_class
 
     def finish(self, source: Source) -> None:
         terms, places = self._factors.terms, self._factors.places

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from moe_compiler.codegen.formats import reader_of
 from moe_compiler.codegen.parts.products import runs_of, widening
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times
-from moe_compiler.codegen.parts.weights import as_scale, depth_step, expert_start, matrix_offsets
+from moe_compiler.codegen.parts.weights import (
+    as_scale,
+    depth_step,
+    expert_start,
+    matrix_offsets,
+    scale_address,
+    scale_row,
+)
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.ir.matmuls import Matmul
@@ -25,7 +32,7 @@ from moe_compiler.lowering.schedule.tiles import LANES, Strip
 
 def read_column(matmul: Matmul, strip: Strip) -> str:
     """Return the name of the kernel's variable with the columns to read, which wrap around past the last column."""
-    return "read_column" if overhangs(matmul.width, strip.columns) else "column"
+    return "read_column" if overhangs(matmul.width, strip.block_n) else "column"
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,8 @@ class QuantizedStrips:
         self._emit_loads(source, "")
         source.follow_previous_kernel(self.settings.dependent_launch and self._has_slots)
         self._emit_products(source, "")
-        if self.matmul.depth > self.strip.depth:
-            with source.block(f"for start in range({self.strip.depth}, {self.matmul.depth}, {self.strip.depth}):"):
+        if self.matmul.depth > self.strip.block_k:
+            with source.block(f"for start in range({self.strip.block_k}, {self.matmul.depth}, {self.strip.block_k}):"):
                 self._emit_loads(source, "start")
                 self._emit_products(source, "start")
         factor = reader_of(self.form).left_out(widening(self.spec, self.form, self.settings, in_matvec=True))
@@ -77,7 +84,7 @@ class QuantizedStrips:
         return f"{grouped(value)}[None, :, :, None]" if self._has_slots else value
 
     def _emit_addresses(self, source: Source, rows: str) -> None:
-        chunks, in_block = self.strip.depth // (LANES * len(runs_of(self.spec))), self.form.storage.words // LANES
+        chunks, in_block = self.strip.block_k // (LANES * len(runs_of(self.spec))), self.form.storage.words // LANES
         first = (
             f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {LANES}" if self._is_packed else f"chunk * {LANES}"
         )
@@ -109,14 +116,13 @@ class QuantizedStrips:
 
         The addresses are those of the first scale group along K.
         """
-        rows, columns = self.form.storage.scale_rows, self.strip.columns
+        rows, columns = self.form.storage.scale_rows, self.strip.block_n
         is_shared = rows > 1 and rows % columns == 0 and projection.first_row % columns == 0
-        row = plus(times("tl.program_id(0)", columns) if is_shared else "row", projection.first_row)
-        block = over(row, rows) if rows > 1 else grouped(row)
-        return plus(self._start(view), times(block, view.out_stride))
+        output = times("tl.program_id(0)", columns) if is_shared else "row"
+        return scale_address(self._start(view), view, scale_row(self.form.storage, output, projection.first_row))
 
     def _in_depth(self, feature: str, depth: int) -> str | bool:
-        return overhangs(depth, self.strip.depth) and f"({feature} < {depth})"
+        return overhangs(depth, self.strip.block_k) and f"({feature} < {depth})"
 
     def _emit_loads(self, source: Source, start: str) -> None:
         depth, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
@@ -140,7 +146,7 @@ class QuantizedStrips:
         if not self.form.group:
             return load(pointer)
         inside = view.in_stride != 0 and self._in_depth(feature, self.form.padded(self.matmul.depth))
-        return load(plus(pointer, times(over(feature, self.form.group), view.in_stride)), inside)
+        return load(scale_address(pointer, view, group=over(feature, self.form.group)), inside)
 
     def _emit_products(self, source: Source, start: str) -> None:
         routed = self._has_slots and self._by_slot("routed")

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-import torch
-
 from moe_compiler.codegen.parts.epilogue import emit_expert_of
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.source import Source
-from moe_compiler.lowering.ir.pairs import MIN_TILE_ROWS, SortedPairs, tiles_size
+from moe_compiler.lowering.ir.pairs import SortedPairs
 from moe_compiler.lowering.schedule import steps
-from moe_compiler.lowering.schedule.program import Allocate
 
 TilesStep = TypeVar("TilesStep", bound=steps.ListTiles, covariant=True)
 
@@ -20,12 +17,6 @@ class _ListsTiles(Printer[TilesStep]):
     def _padded(self, sizes: str) -> str:
         """Return the expression for the rows that experts with `sizes` tokens take up, including any padding."""
         return sizes
-
-    def allocate_tiles(self, source: Source, like: str) -> None:
-        experts = self.step.routing.all_experts
-        entries = f"pairs // {MIN_TILE_ROWS} + {tiles_size(0, experts) // 4}"
-        source.allocate(Allocate("starts", like, (experts + 1,), torch.int32))
-        source.allocate(Allocate("tiles", like, (f"4 * ({entries})",), torch.int32))
 
     def emit_tile_list(self, source: Source) -> None:
         """Define the Triton function `list_tiles`, which records where one expert's rows lie once sorted by expert.
@@ -75,10 +66,6 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
                 list_tiles(starts, tiles, tl.program_id(0), tl.where(is_expert, ends - firsts, 0))
             """)
 
-    def launch(self, source: Source) -> None:
-        self.allocate_tiles(source, "offsets")
-        super().launch(source)
-
 
 class SortPrinter(_ListsTiles[steps.Sort]):
     """Prints the kernels that sort the (token, expert) pairs by expert, and list the grouped matmuls' tiles."""
@@ -92,13 +79,7 @@ class SortPrinter(_ListsTiles[steps.Sort]):
         (self._emit_counting_sort if self.step.chunk else self._emit_scan)(source)
 
     def launch(self, source: Source) -> None:
-        if not self.step.multiple:
-            source.allocate(Allocate("order", "ids", ("pairs",), torch.int32))
-        source.allocate(Allocate("position", "ids", ("pairs",), torch.int32))
-        self.allocate_tiles(source, "ids")
         if self.step.chunk:
-            source.add(f"chunks = triton.cdiv(pairs, {self.step.chunk})")
-            source.allocate(Allocate("counts", "ids", ("chunks", self.step.bins), torch.int32))
             source.launch(self.step.launches[0], ["ids", "counts", "pairs"], self.settings.dependent_launch)
         super().launch(source)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
-from moe_compiler.codegen.kernels.matmul import emit_split
+from moe_compiler.codegen.loops.loop import emit_split
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
@@ -66,7 +66,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
 
     @property
     def _matrices(self) -> list[Rows]:
-        sides = self.rows(self.step.left, self.step.tile.rows), self.rows(self.step.right, self.step.tile.columns)
+        sides = self.rows(self.step.left, self.step.tile.block_m), self.rows(self.step.right, self.step.tile.block_n)
         return [replace(rows, clamps_index=rows.index == "token") for rows in sides]
 
     def _as_stored(self, *pair: Item) -> tuple[Item, ...]:
@@ -85,9 +85,9 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
                 self.step.spec.gradient_stride(self.step.view),
                 *self._as_stored(self.step.left.gradient_stride, self.step.right.gradient_stride),
             ]
-            block = [1, *self._as_stored(tile.rows, tile.columns // tile.pieces)]
+            block = [1, *self._as_stored(tile.block_m, tile.block_n // tile.epilogue_subtiles)]
             gradient = f"TensorDescriptor({gradient}, {shape}, {strides}, {block})"
-        arguments = left.arguments({"": tile.depth}) | right.arguments({"": tile.depth}) | {"gradient": gradient}
+        arguments = left.arguments({"": tile.block_k}) | right.arguments({"": tile.block_k}) | {"gradient": gradient}
         seed = by_name(seed_parameter(self.step.spec, self.step.dropout)) if self.step.dropout else {}
         return arguments | self.routing_arguments(self._matrices) | seed
 
@@ -106,14 +106,14 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
                 source.add(f"""
                     group_start, place = tile // {tile.group * down} * {tile.group}, tile % {tile.group * down}
                     group_size = tl.minimum({across} - group_start, {tile.group})
-                    top = place // group_size * {tile.rows}
-                    first_column = (group_start + place % group_size) * {tile.columns}
-                    total = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)
+                    top = place // group_size * {tile.block_m}
+                    first_column = (group_start + place % group_size) * {tile.block_n}
+                    total = tl.zeros(({tile.block_m}, {tile.block_n}), tl.float32)
                 """)
-                with source.block(f"for start in range(first, end, {tile.depth}):"):
-                    self.emit_indices(source, [left, right], tile.depth)
-                    source.add(f"left = {left.load('top', rows=tile.depth)}")
-                    source.add(f"right = {right.load('first_column', rows=tile.depth)}")
+                with source.block(f"for start in range(first, end, {tile.block_k}):"):
+                    self.emit_indices(source, [left, right], tile.block_k)
+                    source.add(f"left = {left.load('top', rows=tile.block_k)}")
+                    source.add(f"right = {right.load('first_column', rows=tile.block_k)}")
                     # Weight the right operand: the left would stay in registers, which the next iteration overwrites.
                     if self.step.weighted:
                         source.add(f"right = (right * weight).to({triton_type(self.step.spec.dtype)})")
@@ -122,7 +122,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
 
     def _emit_product(self, source: Source) -> None:
         if self.step.dropout:
-            spec, rank = self.step.spec, f"(first_column + tl.arange(0, {self.step.tile.columns}))[None, :]"
+            spec, rank = self.step.spec, f"(first_column + tl.arange(0, {self.step.tile.block_n}))[None, :]"
             for dropped, own in masked_terms(spec, self.step.dropout, "top", rank):
                 emit_awaited_dot(source, f"{dropped.format('left')}.T", own.format("right"), spec.dtype, self.settings)
             return
@@ -133,26 +133,29 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
 
     def _emit_store(self, source: Source) -> None:
         tile, (left, right) = self.step.tile, self._matrices
-        piece, dtype = tile.columns // tile.pieces, triton_type(self.step.spec.operands[self.step.view.operand].dtype)
-        emit_split(source, "total", tile.rows, tile.columns, tile.pieces)
-        with source.block(f"for piece in tl.static_range({tile.pieces}):"):
+        piece, dtype = (
+            tile.block_n // tile.epilogue_subtiles,
+            triton_type(self.step.spec.operands[self.step.view.operand].dtype),
+        )
+        emit_split(source, "total", tile.block_m, tile.block_n, tile.epilogue_subtiles)
+        with source.block(f"for piece in tl.static_range({tile.epilogue_subtiles}):"):
             source.add(f"result = {grouped(scaled('total_pieces[piece]', self.step.scale))}.to({dtype})")
             if tile.tma_store:
                 place = ", ".join(self._as_stored("top", f"first_column + piece * {piece}"))
                 result = "result" if self.step.right.gradient_stride == 1 else "result.T"
-                block = f"{result}.reshape({(1, *self._as_stored(tile.rows, piece))})"
+                block = f"{result}.reshape({(1, *self._as_stored(tile.block_m, piece))})"
                 source.add(f"gradient.store([expert, {place}], {block})")
                 return
             masked = mask(
-                overhangs(left.width, tile.rows) and f"(line < {left.width})",
-                overhangs(right.width, tile.columns) and f"(column < {right.width})",
+                overhangs(left.width, tile.block_m) and f"(line < {left.width})",
+                overhangs(right.width, tile.block_n) and f"(column < {right.width})",
             )
             offsets = (
                 times("line.to(tl.int64)", self.step.left.gradient_stride),
                 times("column", self.step.right.gradient_stride),
             )
             source.add(f"""
-                line = top + tl.arange(0, {tile.rows})[:, None]
+                line = top + tl.arange(0, {tile.block_m})[:, None]
                 column = first_column + piece * {piece} + tl.arange(0, {piece})[None, :]
                 tl.store({plus(self.expert_start, *offsets)}, result{masked})
             """)

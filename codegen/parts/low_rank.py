@@ -16,8 +16,9 @@ from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.low_rank import LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel, columns_of
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
+from moe_compiler.lowering.schedule.loops.tile import Tile
 from moe_compiler.lowering.schedule.program import Settings
-from moe_compiler.lowering.schedule.tiles import Tile, rank_block
+from moe_compiler.lowering.schedule.tiles import rank_block
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class LowRankTerm:
     @property
     def rows(self) -> Rows:
         rank = self.factors.rank
-        return Rows("narrowed", rank, rank_block(rank), self.settings.max_tokens * self.spec.slots + self.tile.rows)
+        return Rows("narrowed", rank, rank_block(rank), self.settings.max_tokens * self.spec.slots + self.tile.block_m)
 
     @property
     def parameters(self) -> list[str]:
@@ -82,7 +83,7 @@ class LowRankTerm:
         width, count = self.matmul.width, len(panel.names) if panel else 1
 
         def wrapped(column: str, limit: int) -> str:
-            return f"({column}) % {limit}" if overhangs(width, self.tile.columns) else column
+            return f"({column}) % {limit}" if overhangs(width, self.tile.block_n) else column
 
         if panel and panel.pairing == "interleaved":
             return wrapped(f"2 * first_column + tl.arange(0, {2 * columns})", 2 * width)

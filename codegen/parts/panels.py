@@ -13,7 +13,8 @@ from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel
 from moe_compiler.lowering.ir.sizes import overhangs
-from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Tile
+from moe_compiler.lowering.schedule.loops.tile import Tile
+from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT
 
 _LOW_BITS = 30  # a TMA descriptor's coordinates are int32, so a per-expert offset is split in two at this bit
 
@@ -33,7 +34,7 @@ class PanelReader:
 
     @property
     def columns(self) -> int:
-        return self.tile.columns * len(self.panel.names)
+        return self.tile.block_n * len(self.panel.names)
 
     @property
     def _is_packed(self) -> bool:
@@ -53,7 +54,7 @@ class PanelReader:
         """
         if not self.tile.tma_weights:
             words = self.spec.format.storage.words if self.spec.format else 0
-            source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.depth})")
+            source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.block_k})")
 
     def emit_addresses(self, source: Source) -> None:
         """Print the kernel lines that set the pointers to the first K block of the current expert's weight matrix.
@@ -81,7 +82,7 @@ class PanelReader:
 
     def fetch(self) -> str:
         """Return the expression that loads the block at K index `start`. With TMA, its axes are in storage order."""
-        panel, depth, name = self.panel, self.tile.depth, self.panel.name
+        panel, depth, name = self.panel, self.tile.block_k, self.panel.name
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
         if not self.tile.tma_weights:
@@ -95,7 +96,7 @@ class PanelReader:
         return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth})"
 
     def _pointers(self, source: Source) -> str:
-        panel, columns, width, half = self.panel, self.tile.columns, self.matmul.width, ""
+        panel, columns, width, half = self.panel, self.tile.block_n, self.matmul.width, ""
         if panel.pairing == "single":
             column = f"(first_column + tl.arange(0, {columns}))"
         elif panel.pairing == "interleaved":
@@ -114,7 +115,10 @@ class PanelReader:
         panel, view, matmul, tile = self.panel, self.panel.view, self.matmul, self.tile
         operand, pair = self.spec.operands[view.operand], 2 if panel.pairing == "interleaved" else 1
         # (size, stride, block) of each axis
-        axes = [(matmul.width * pair, view.out_stride, tile.columns * pair), (matmul.depth, view.in_stride, tile.depth)]
+        axes = [
+            (matmul.width * pair, view.out_stride, tile.block_n * pair),
+            (matmul.depth, view.in_stride, tile.block_k),
+        ]
         if not panel.depth_is_contiguous:
             axes.reverse()
         if panel.pairing == "apart":

@@ -1,7 +1,4 @@
-"""Print the plain K loop of a matmul, and the expressions that dequantise weights and quantise tokens.
-
-The modules `eight_bit` and `widening` print the other main loops.
-"""
+"""Print what matmuls and matrix-vector kernels share: dequantising weights, quantising tokens, awaiting products."""
 
 from __future__ import annotations
 
@@ -14,33 +11,11 @@ from moe_compiler.codegen.formats import READERS, reader_of
 from moe_compiler.codegen.formats.reader import Widening
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.panels import PanelReader
-from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, over, plus, triton_type
 from moe_compiler.codegen.parts.weights import load_scales, load_zeros
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.schedule.program import Settings
-
-
-def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[PanelReader, str]) -> None:
-    """Print one K iteration of a grouped matmul, which accumulates the input rows times the weights at K index `start`.
-
-    Quantised weights are decoded and scaled. `totals` maps each weight matrix's load printer to its accumulator's name.
-    """
-    spec = next(iter(totals)).spec
-    precision = tf32.precision(spec.dtype, settings)
-    for reader in totals if spec.format else ():
-        source.add(f"{reader.panel.name}_block = {reader.load()}")
-    source.add(f"rows = {tf32.rounded(rows.load('start'), spec.dtype, settings)}")
-    for reader, total in totals.items():
-        weights = widened(reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start")
-        weights = tf32.rounded(weights, spec.operands[reader.panel.view.operand].dtype, settings)
-        if scales := group_scales(source, reader, "start"):
-            source.add(f"product = tl.dot(rows, {weights}{precision})\n{total} += product * {scales}")
-        else:
-            source.add(f"{total} = tl.dot(rows, {weights}, {total}{precision})")
-            if settings.tf32:
-                source.add(f"{total} = awaited({total})  # or the next iteration would overwrite its left factor")
 
 
 @contextlib.contextmanager

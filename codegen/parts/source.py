@@ -108,7 +108,7 @@ class Source:
     def launch(self, launch: Launch, arguments: Sequence[str], dependent_launch: bool) -> None:
         """Add the line that launches a kernel, with its grid, arguments and compiler options."""
         kernel, grid = launch.kernel, python_tuple([_extent(each) for each in launch.grid])
-        options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+        options = {"num_warps": launch.warps, "num_stages": launch.stages}
         keywords = [f"{name}={value}" for name, value in options.items() if value]
         keywords.append(f"enable_fp_fusion={launch.fuses_multiply_add}")  # Triton 3.10 changes the default
         keywords += ["launch_pdl=True"] if dependent_launch else []

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from moe_compiler.codegen.parts.source import grouped, over, plus, times, wide
 from moe_compiler.lowering.ir.block import Experts
-from moe_compiler.lowering.ir.formats import Format
+from moe_compiler.lowering.ir.formats import Format, WeightFormat
 from moe_compiler.lowering.ir.matmuls import Matmul
 from moe_compiler.lowering.ir.operands import Projection, View
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
@@ -65,6 +65,20 @@ def load_bias(spec: Experts, bias: View, matmul: Matmul, aligned: bool, column: 
     return f"tl.load({plus(expert_start(spec, bias, aligned), offset)}).to(tl.float32)"
 
 
+def scale_row(storage: WeightFormat, output: str, first_row: int = 0) -> str:
+    """Return the expression for the row of scales that serves a projection's output feature `output`."""
+    feature = plus(output, first_row)
+    return over(feature, storage.scale_rows) if storage.scale_rows > 1 else grouped(feature)
+
+
+def scale_address(start: str, view: View, row: str = "", group: str = "") -> str:
+    """Return the expression for the address of the scale or zero point in a `scale_row` and a group along K.
+
+    `start` points to the expert's scales. A loop may leave out `row` or `group`, and add it with a second call.
+    """
+    return plus(start, row and times(row, view.out_stride), group and times(group, view.in_stride))
+
+
 def load_scales(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
     """Return the expression that loads the fp32 scales of `columns` output features, from `first_column` on.
 
@@ -102,9 +116,6 @@ def _load_for_columns(
     column = "first_column" if is_shared else f"first_column + tl.arange(0, {columns})"
     if overhangs(matmul.width, columns) and not is_shared:
         column = f"({column}) % {matmul.width}"
-    row = over(plus(column, projection.first_row), rows)
-    row = row if rows > 1 else grouped(row)
-    address = plus(
-        expert_start(spec, view, aligned), times(row, view.out_stride), group and times(group, view.in_stride)
-    )
+    row = scale_row(spec.format.storage, column, projection.first_row)
+    address = scale_address(expert_start(spec, view, aligned), view, row, group)
     return f"tl.load({address})", "" if is_shared else "[None, :]"

@@ -42,6 +42,7 @@ class WeightFormat:
     scale_code: Literal["", "e8m0", "e4m3"] = ""  # if set, each scale is one byte of that kind
     has_zeros: bool = False  # an int8 zero point beside each scale
     has_global_scales: bool = False  # one more factor for each output feature, in fp32
+    decodes_pairs: bool = False  # its reader has PTX that decodes two weights at a time
     can_round: bool = True  # `quantize` can produce the format; otherwise it comes only from checkpoints
 
     @property
@@ -65,13 +66,14 @@ class WeightFormat:
 
 FP8_BLOCK = WeightFormat(
     "fp8_block", 0, torch.float8_e4m3fn, -448, 448,
-    scale_rows=BLOCK, group=BLOCK, allows_power_of_two=True, activations=("fp8", "float"),
+    scale_rows=BLOCK, group=BLOCK, allows_power_of_two=True, activations=("fp8", "float"), decodes_pairs=True,
 )  # fmt: skip
 INT8 = WeightFormat(
-    "int8", 1, torch.int8, -127, 127, scale_axes=("rows",), activations=("float", "int8"), cpu_matmul_bits=8
-)
+    "int8", 1, torch.int8, -127, 127,
+    scale_axes=("rows",), activations=("float", "int8"), cpu_matmul_bits=8, decodes_pairs=True,
+)  # fmt: skip
 INT4 = WeightFormat(
-    "int4", 2, torch.int16, -8, 7, per_word=4,
+    "int4", 2, torch.int16, -8, 7, per_word=4, decodes_pairs=True,
     group=32, group_step=32, scale_axes=("groups", "rows"), has_16_bit_scales=True, fits_scales=True, cpu_matmul_bits=4,
 )  # fmt: skip
 _E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
@@ -81,11 +83,11 @@ _NORMAL_QUANTILES = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 MXFP4 = WeightFormat(
-    "mxfp4", 3, torch.int16, -6, 6, per_word=4,
+    "mxfp4", 3, torch.int16, -6, 6, per_word=4, decodes_pairs=True,
     table=_E2M1, group=32, scale_axes=("groups", "rows"), activations=("float", "fp8"), scale_code="e8m0",
 )  # fmt: skip
 NF4 = WeightFormat(
-    "nf4", 4, torch.int16, -1, 1, per_word=4,
+    "nf4", 4, torch.int16, -1, 1, per_word=4, decodes_pairs=True,
     table=_NORMAL_QUANTILES, group=64, group_step=32, scale_axes=("groups", "rows"),
 )  # fmt: skip
 INT4_ASYMMETRIC = replace(INT4, name="int4_asymmetric", number=5, has_zeros=True, cpu_matmul_bits=0, can_round=False)
@@ -94,18 +96,13 @@ NVFP4 = replace(
     group=16, activations=("float",), scale_code="e4m3", has_global_scales=True, can_round=False,
 )  # fmt: skip
 FP8_CHANNEL = WeightFormat(
-    "fp8_channel",
-    7,
-    torch.float8_e4m3fn,
-    -448,
-    448,
-    scale_axes=("rows",),
-    activations=("fp8", "float"),
-    can_round=False,
-)
+    "fp8_channel", 7, torch.float8_e4m3fn, -448, 448,
+    scale_axes=("rows",), activations=("fp8", "float"), decodes_pairs=True, can_round=False,
+)  # fmt: skip
 FP8_GROUP = WeightFormat(
-    "fp8_group", 8, torch.float8_e4m3fn, -448, 448, group=BLOCK, scale_axes=("groups", "rows"), can_round=False
-)
+    "fp8_group", 8, torch.float8_e4m3fn, -448, 448,
+    group=BLOCK, scale_axes=("groups", "rows"), decodes_pairs=True, can_round=False,
+)  # fmt: skip
 FORMATS = {
     each.name: each for each in (FP8_BLOCK, INT8, INT4, MXFP4, NF4, INT4_ASYMMETRIC, NVFP4, FP8_CHANNEL, FP8_GROUP)
 }

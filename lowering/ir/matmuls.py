@@ -56,6 +56,11 @@ class Matmul:
         return [self.name] if self.summed else [name for name, _ in self.projections]
 
     @property
+    def result_projections(self) -> list[Projection]:
+        """One projection for each result: all of them, or the first if their products are summed."""
+        return [projection for _, projection in self.projections[: len(self.results)]]
+
+    @property
     def outputs(self) -> int:
         """The number of output features of all projections together."""
         return len(self.projections) * self.width

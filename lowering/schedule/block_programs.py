@@ -29,10 +29,10 @@ from moe_compiler.lowering.ir.pairs import SortedPairs
 from moe_compiler.lowering.ir.sizes import ceil_div
 from moe_compiler.lowering.schedule import steps as kernel
 from moe_compiler.lowering.schedule.choose import Decode, Grouped, Schedule, Training
+from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
 from moe_compiler.lowering.schedule.low_rank_steps import LowRankSteps
 from moe_compiler.lowering.schedule.program import Allocate, Free, Let, Needs, Program, Settings, Step
 from moe_compiler.lowering.schedule.steps import Factor
-from moe_compiler.lowering.schedule.tiles import main_loop
 
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
 D_WEIGHTS = Allocate("d_weights", "weights", ("weights.shape[0]", "weights.shape[1]"))
@@ -96,12 +96,12 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
     trains_matrix, d_out = down.weight.operand in needs.operands, Factor("d_out", spec.out_features, is_gathered=True)
     lora = LowRankSteps(spec, down_matmul(spec), schedule.forward)
     stores_h = trains_matrix or lora.is_trained(needs)
-    partials = ceil_div(spec.inner, tile.columns) if needs.routing else 0
+    partials = ceil_div(spec.inner, tile.block_n) if needs.routing else 0
 
     def inner_gradient(read: BlockSpec) -> list[Step]:
-        matmul, rows = transposed(down_matmul(read), "back"), max(tile.rows // tile.pieces, 1)
-        whole = replace(tile, pieces=1)
-        step = kernel.InnerGradient(read, matmul, whole, "plain", rows, needs.rows, stores_h, partials)
+        matmul, rows = transposed(down_matmul(read), "back"), max(tile.block_m // tile.epilogue_subtiles, 1)
+        whole = replace(tile, epilogue_subtiles=1)
+        step = kernel.InnerGradient(read, matmul, whole, rows, needs.rows, stores_h, partials)
         steps: list[Step] = [Allocate("factors", "pre", ("pairs",), torch.float32)]
         for name, width, dtype in [
             ("d_h", not step.aliases_d_pre and spec.inner, None),
@@ -144,7 +144,7 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
     forward, matmul, is_weighted = schedule.forward, up_matmul(spec), spec.weight_at == "input"
 
     def token_gradient(read: BlockSpec) -> list[Step]:
-        return [kernel.TokenGradient(read, transposed(up_matmul(read), "tokens"), schedule.token_gradient, "plain")]
+        return [kernel.TokenGradient(read, transposed(up_matmul(read), "tokens"), schedule.token_gradient)]
 
     x, width, columns = Factor("x", spec.hidden, is_gathered=True), len(spec.branches) * spec.inner, columns_of(matmul)
     lora, steps = LowRankSteps(spec, matmul, forward), list[Step]()
@@ -198,14 +198,14 @@ def _matvecs(spec: BlockSpec, schedule: Decode) -> list[Step]:
 
 def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[Step]:
     """Return the steps that sort the (token, expert) pairs in `ids`, and compute the activations `h` from `x`."""
-    tile, loop = schedule.up, main_loop(schedule.up, schedule.in_8_bits)
-    in_8_bits = schedule.in_8_bits and not tile.swapped  # `x` and `h` are quantised, with a scale for each group
+    tile, to_fp8 = schedule.up, schedule.matmuls_dequantized_to_fp8()
+    in_8_bits = isinstance(tile, In8Bits)  # `x` and `h` are quantised, with a scale for each group
 
     def multiply(read: BlockSpec) -> list[Step]:
         steps = _allocate_rows(spec, "h", "pairs", spec.inner, in_8_bits)
         if keeps_pre:
             steps.append(Allocate("pre", "x", ("pairs", len(spec.branches) * spec.inner)))
-        steps.append(kernel.Up(read, up_matmul(read), tile, loop, keeps_pre))
+        steps.append(kernel.Up(read, up_matmul(read), tile, keeps_pre))
         if not tile.tma_rows:
             return steps
         # TMA cannot gather, so it reads a copy of the tokens with a row for each pair.
@@ -213,12 +213,13 @@ def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[St
         spread = kernel.Spread(spec, width, schedule.combine_columns, False, tokens)
         return [Allocate("y", tokens, ("pairs", width)), spread, *steps, Free(("y",))]
 
-    steps: list[Step] = [kernel.Sort(spec, tile.rows, schedule.max_tokens, schedule.sort_chunk)]
+    sort = kernel.Sort(spec, tile.block_m, schedule.max_tokens, schedule.sort_chunk)
+    steps = [*sort.buffers("ids"), sort]
     if in_8_bits:
         steps += [*_allocate_rows(spec, "x8", "tokens", spec.hidden, in_8_bits), kernel.QuantizeTokens(spec)]
-    elif schedule.in_8_bits:
+    elif "up" in to_fp8:
         steps += [*_quantize_rows(spec, up_matmul(spec)), *_scale_ranges(spec, up_matmul(spec))]
-    if main_loop(schedule.down, schedule.in_8_bits) == "widening_to_fp8":  # here, it runs beside the sort
+    if "down" in to_fp8:  # here, it runs beside the sort
         steps += _scale_ranges(spec, down_matmul(spec))
     steps += LowRankSteps(spec, up_matmul(spec), schedule).forward(Factor("x", spec.hidden, is_gathered=True))
     return steps + _reading_weights(spec, schedule, up_matmul, multiply)
@@ -228,8 +229,8 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
     """Return the steps that multiply the activations `h` by the down matrix, and combine the products into `out`."""
 
     def multiply(read: BlockSpec) -> list[Step]:
-        down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
-        if not down.widens_to_fp8:
+        down = kernel.Down(read, down_matmul(read), schedule.down)
+        if "down" not in schedule.matmuls_dequantized_to_fp8():
             return [down]
         return [*_quantize_rows(spec, down.matmul), down, Free(("h8",))]
 

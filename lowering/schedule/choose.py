@@ -11,9 +11,11 @@ from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
 from moe_compiler.lowering.ir.matmuls import densified, down_matmul, through_copies, transposed, up_matmul
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.schedule import tiles
+from moe_compiler.lowering.schedule.loops.dequantize import DequantizeToFp8Tile
+from moe_compiler.lowering.schedule.loops.tile import Tile
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.target import Target
-from moe_compiler.lowering.schedule.tiles import Strip, Tile
+from moe_compiler.lowering.schedule.tiles import Strip
 
 MAX_PAIRS = 2**19  # (token, expert) pairs in one pass; more tokens are taken in chunks, which bounds scratch memory
 MAX_SCRATCH = 2**31  # scratch bytes in one pass, unless an expert would then get under MIN_CHUNK_ROWS tokens
@@ -63,6 +65,10 @@ class Grouped:
     in_8_bits: bool = False  # the tokens and the activations are quantised too
     native_fp8: bool = False
     inline_ptx: bool = False
+
+    def matmuls_dequantized_to_fp8(self) -> list[str]:
+        """Return the names of the matmuls, of "up" and "down", whose loop converts 4-bit weights to e4m3."""
+        return [name for name, tile in [("up", self.up), ("down", self.down)] if isinstance(tile, DequantizeToFp8Tile)]
 
 
 @dataclass(frozen=True)

@@ -71,8 +71,8 @@ class LowRankSteps:
         if not (factors := matmul.low_rank):
             return []
         spec, matmul = replace(self.spec, format=None), narrowing(matmul)
-        tile = tiles.narrowing_tile(spec, self.schedule.up.rows, matmul)
+        tile = tiles.narrowing_tile(spec, self.schedule.up.block_m, matmul)
         if factors.masks_inputs and not self.schedule.inline_ptx:
             tile = replace(tile, stages=1)  # for AMD's GPUs, Triton 3.6 cannot prefetch what two matmuls read
-        narrow = Narrow(spec, matmul, tile, "plain", rows, factors)
+        narrow = Narrow(spec, matmul, tile, rows, factors)
         return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), narrow]

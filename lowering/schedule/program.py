@@ -44,8 +44,7 @@ class Launch(NamedTuple):
     kernel: str
     grid: tuple[int | Count | RowTiles, ...]
     warps: int = 4
-    stages: int = 0  # 0 leaves it to Triton, as for `registers`
-    registers: int = 0
+    stages: int = 0  # 0 leaves it to Triton
     fuses_multiply_add: bool = True
 
 

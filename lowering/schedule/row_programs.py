@@ -20,7 +20,8 @@ def sort_program(target: Target, routing: Routing, max_tokens: int, multiple: in
     """Build the program that sorts (token, expert) pairs by expert. Each expert starts at a multiple of `multiple`."""
     tile_rows = min(tiles.tile_rows(routing.rows_per_expert(max_tokens)), 64)
     sort = kernel.Sort(routing, tile_rows, max_tokens, choose.sort_chunk(routing, max_tokens), multiple)
-    doc, steps = f"Sort pairs among {routing.experts} experts, into `order`.", (Let("pairs", "ids.numel()"), sort)
+    doc = f"Sort pairs among {routing.experts} experts, into `order`."
+    steps = (Let("pairs", "ids.numel()"), *sort.buffers("ids"), sort)
     return Program(doc, ("ids", "order"), steps, Settings(max_tokens, target.dependent_launch), "position, starts")
 
 
@@ -77,8 +78,8 @@ def grouped_gemm_program(target: Target, weight: Operand, max_rows: int, aligned
     tile = tiles.fitted(experts, matmul, wanted, target, aligned)
     steps = (
         Let("pairs", "h.shape[0]"),
-        kernel.ListTiles(experts, tile.rows),
-        kernel.Down(experts, matmul, tile, "plain"),
+        *_list_tiles(experts, tile.block_m),
+        kernel.Down(experts, matmul, tile),
         kernel.Clear(experts, matmul.width, "starts"),
     )
     doc, settings = (
@@ -96,7 +97,7 @@ def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32
     wanted = tiles.weight_gradient_tile(experts, target, rows)
     steps = (
         Let("pairs", "h.shape[0]"),
-        kernel.ListTiles(experts, min(tiles.tile_rows(rows), 64 if gradient.dtype == torch.float32 else 128)),
+        *_list_tiles(experts, min(tiles.tile_rows(rows), 64 if gradient.dtype == torch.float32 else 128)),
         kernel.WeightGradient.fitted(experts, "outer_products", view, False, *factors, wanted),
     )
     doc, settings = (
@@ -115,6 +116,12 @@ def router_program(target: Target, router: RouterGraph) -> Program:
     for name, (op, tail, keeps_axes) in zip(step.outputs, router.outputs, strict=True):
         steps.append(Allocate(name, "input0", (*(leading if keeps_axes else ["tokens"]), *tail), router.ops[op].dtype))
     return Program(doc, step.inputs, (*steps, step), settings, f"[{', '.join(step.outputs)}]")
+
+
+def _list_tiles(routing: Routing, tile_rows: int) -> list[Step]:
+    """Return the steps that list a grouped matmul's row tiles, from the experts' `offsets`."""
+    step = kernel.ListTiles(routing, tile_rows)
+    return [*step.buffers("offsets"), step]
 
 
 def _by_token(target: Target, top_k: int, doc: str, inputs: list[str], steps: list[Step], result: str = "") -> Program:

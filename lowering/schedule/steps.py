@@ -1,4 +1,4 @@
-"""Defines the program steps that launch kernels. Each holds its final tile and loop, and works out its own launch."""
+"""Defines the program steps that launch kernels. Each holds its final tile, and works out its own launch."""
 
 from __future__ import annotations
 
@@ -6,15 +6,21 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
+import torch
+
 from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.low_rank import LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul, segments, up_matmul
 from moe_compiler.lowering.ir.operands import View
+from moe_compiler.lowering.ir.pairs import MIN_TILE_ROWS, tiles_size
 from moe_compiler.lowering.ir.router import RouterGraph
 from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
-from moe_compiler.lowering.schedule.program import Count, KernelStep, Launch, RowTiles
-from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Loop, Strip, Tile
+from moe_compiler.lowering.schedule.loops.plain import PlainTile
+from moe_compiler.lowering.schedule.loops.tile import Tile
+from moe_compiler.lowering.schedule.program import Allocate, Count, KernelStep, Launch, Let, RowTiles, Step
+from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT
+from moe_compiler.lowering.schedule.tiles import Strip
 
 _GRADIENT_PROGRAMS = 2048  # enough programs that the last wave, and an overloaded expert, cost little
 _WIDEST_WARP = 64  # threads, on AMD's GPUs
@@ -30,6 +36,15 @@ class ListTiles(KernelStep):
     @property
     def bins(self) -> int:
         return max(power_of_two(self.routing.all_experts), 64)  # a histogram needs a bin for each thread of a warp
+
+    def buffers(self, like: str) -> list[Step]:
+        """Return the steps that allocate what the kernel writes, on the device of the tensor `like`."""
+        experts = self.routing.all_experts
+        entries = f"pairs // {MIN_TILE_ROWS} + {tiles_size(0, experts) // 4}"
+        return [
+            Allocate("starts", like, (experts + 1,), torch.int32),
+            Allocate("tiles", like, (f"4 * ({entries})",), torch.int32),
+        ]
 
     @property
     def launch(self) -> Launch:
@@ -48,6 +63,14 @@ class Sort(ListTiles):
     def scanned(self) -> int:
         """The size of the block of (token, expert) pairs that each program scans, if there is no counting sort."""
         return max(power_of_two(self.max_tokens * self.routing.slots), 256)
+
+    def buffers(self, like: str) -> list[Step]:
+        tables = ["position"] if self.multiple else ["order", "position"]
+        steps = [*(Allocate(name, like, ("pairs",), torch.int32) for name in tables), *super().buffers(like)]
+        if self.chunk:
+            steps.append(Let("chunks", f"triton.cdiv(pairs, {self.chunk})"))
+            steps.append(Allocate("counts", like, ("chunks", self.bins), torch.int32))
+        return steps
 
     @property
     def launch(self) -> Launch:
@@ -77,7 +100,7 @@ class Matvec(KernelStep):
 
     @property
     def launch(self) -> Launch:
-        grid = ceil_div(self.matmul.width, self.strip.columns), Count("pairs" if self.by_pair else "tokens")
+        grid = ceil_div(self.matmul.width, self.strip.block_n), Count("pairs" if self.by_pair else "tokens")
         return Launch(f"{self.matmul.name}_matvec", grid, self.strip.warps)
 
 
@@ -112,28 +135,15 @@ class GroupedMatmul(KernelStep):
     spec: Experts
     matmul: Matmul
     tile: Tile
-    loop: Loop
-
-    @property
-    def in_8_bits(self) -> bool:
-        return self.loop.startswith("8_bit")
-
-    @property
-    def widens_to_fp8(self) -> bool:
-        return self.loop == "widening_to_fp8"
-
-    @property
-    def reads_8_bits(self) -> bool:
-        return self.in_8_bits or self.widens_to_fp8
 
     @property
     def column_tiles(self) -> int:
-        return ceil_div(self.matmul.width, self.tile.columns * self.tile.sweep)
+        return ceil_div(self.matmul.width, self.tile.span)
 
     @property
     def launch(self) -> Launch:
-        tile, most = self.tile, RowTiles(self.tile.rows, self.spec.all_experts, self.column_tiles)
-        return Launch(f"{self.matmul.name}_matmul", (tile.programs or most,), tile.warps, tile.stages, tile.registers)
+        tile, most = self.tile, RowTiles(self.tile.block_m, self.spec.all_experts, self.column_tiles)
+        return Launch(f"{self.matmul.name}_matmul", (tile.programs or most,), tile.warps, tile.stages)
 
 
 @dataclass(frozen=True)
@@ -175,7 +185,7 @@ class InnerGradient(GroupedMatmul):
 
         That is safe only if one thread reads each element, and then overwrites it with a value computed from it.
         """
-        has_no_spare_threads = self.rows_at_once * self.tile.columns >= _WIDEST_WARP * self.tile.warps
+        has_no_spare_threads = self.rows_at_once * self.tile.block_n >= _WIDEST_WARP * self.tile.warps
         is_interleaved = segments(up_matmul(self.spec))[0].pairing == "interleaved"
         return self.stores_d_pre and has_no_spare_threads and not is_interleaved
 
@@ -192,11 +202,11 @@ class Densify(KernelStep):
     stored: Matmul
     dense_spec: BlockSpec
     dense: Matmul
-    tile: ClassVar[Tile] = Tile(rows=0, columns=64, depth=BLOCK, warps=4, stages=1)
+    tile: ClassVar[Tile] = PlainTile(block_m=0, block_n=64, block_k=BLOCK, warps=4, stages=1)
 
     @property
     def launch(self) -> Launch:
-        blocks = ceil_div(self.stored.depth, self.tile.depth) * ceil_div(self.stored.width, self.tile.columns)
+        blocks = ceil_div(self.stored.depth, self.tile.block_k) * ceil_div(self.stored.width, self.tile.block_n)
         return Launch(f"{self.stored.name}_densify", (blocks, self.spec.experts), self.tile.warps)
 
 
@@ -395,23 +405,23 @@ class WeightGradient(KernelStep):
         left, right = factor(outputs, view.out_stride), factor(inputs, view.in_stride)
         if inputs.is_gathered:  # a gather costs instructions in every iteration, so it takes the tile's short side
             left, right = right, left
-        rows = min(tile.rows, max(16, power_of_two(left.width)))
-        columns = min(tile.columns, max(16, power_of_two(right.width)))
+        rows = min(tile.block_m, max(16, power_of_two(left.width)))
+        columns = min(tile.block_n, max(16, power_of_two(right.width)))
         # Its warps exchange the subtiles through shared memory, which leaves no more room.
         if (rows, columns) == (64, 256):
-            tile = replace(tile, tma_store=False, pieces=4)
+            tile = replace(tile, tma_store=False, epilogue_subtiles=4)
         (unit, stride), expert_stride = sorted((view.in_stride, view.out_stride)), spec.gradient_stride(view)
         itemsize = spec.operands[view.operand].dtype.itemsize
         is_aligned = unit == 1 and all(n * itemsize % TMA_ALIGNMENT == 0 for n in (stride, expert_stride))
-        pieces = min(tile.pieces * itemsize // 2, columns // 16)
+        subtiles = min(tile.epilogue_subtiles * itemsize // 2, columns // 16)
         tma_store = tile.tma_store and is_aligned and expert_stride > 0
-        tile = replace(tile, rows=rows, columns=columns, tma_store=tma_store, pieces=pieces)
+        tile = replace(tile, block_m=rows, block_n=columns, tma_store=tma_store, epilogue_subtiles=subtiles)
         return cls(spec, name, view, weighted, left, right, tile)
 
     @property
     def tiles(self) -> tuple[int, int]:
         """The numbers of tiles down and across one expert's matrix."""
-        return ceil_div(self.left.width, self.tile.rows), ceil_div(self.right.width, self.tile.columns)
+        return ceil_div(self.left.width, self.tile.block_m), ceil_div(self.right.width, self.tile.block_n)
 
     @property
     def tiles_per_program(self) -> int:

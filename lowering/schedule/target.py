@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+TMA_ALIGNMENT = 16  # bytes
+
 # The kind of tensor core, which decides where a matmul's operands lie:
 # - "mma", which also stands for AMD's GPUs: in registers.
 # - "wgmma", on Hopper: in shared memory, but the left operand may be in registers.

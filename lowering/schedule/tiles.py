@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 
 from moe_compiler.lowering.ir.block import BlockSpec, Experts
 from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.ir.matmuls import Matmul, down_matmul
-from moe_compiler.lowering.ir.sizes import ceil_div, power_of_two
-from moe_compiler.lowering.schedule.target import Target
+from moe_compiler.lowering.ir.sizes import power_of_two
+from moe_compiler.lowering.schedule.loops.dequantize import (
+    DequantizeAheadTile,
+    DequantizeSweepTile,
+    DequantizeTile,
+    DequantizeToFp8Tile,
+)
+from moe_compiler.lowering.schedule.loops.eight_bit import EightBitHalvesTile, EightBitSweepTile, EightBitTile
+from moe_compiler.lowering.schedule.loops.plain import PlainTile
+from moe_compiler.lowering.schedule.loops.tile import Tile
+from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT, Target
 
-TMA_ALIGNMENT = 16  # bytes
 LANES = 8  # quantised entries that a thread of a matrix-vector kernel loads at once: as many as of its input
 FEW_ROWS = 2  # routed tokens for each expert, on average; up to here, nearly all experts get at most 8
 # Routed tokens for each expert; with more, it pays to convert weights once, and to use persistent programs.
@@ -21,56 +28,13 @@ MANY_ROWS = 192
 LONG_ROWS = 768  # routed tokens for each expert; the last bucket starts here
 _STAYS_IN_L2 = 2**23  # the most weights in one expert's layer that are taken to stay in L2
 
-# The main loops of a grouped matmul. docs/kernels.md has a table of them.
-Loop = Literal[
-    "plain",
-    "widening", "widening_ahead", "widening_sweep", "widening_to_fp8",
-    "8_bit", "8_bit_late", "8_bit_halves", "8_bit_sweep",
-]  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Tile:
-    """One Triton program's share of a grouped matmul, and the options of its loop.
-
-    `rows`, `columns` and `depth` are the block sizes along M, N and K. `columns` counts output columns, so a gated tile
-    reads twice as many columns of weights.
-    """
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    tail_rows: int = 0  # if set, the height of the shortest tile, for an expert's leftover rows
-    programs: int = 0  # the number of persistent programs that loop over the tiles; 0 is a program for each tile
-    tma_weights: bool = False
-    tma_rows: bool = False  # TMA loads the left operand. The first matmul then reads a sorted copy of the tokens
-    tma_store: bool = False
-    group: int = 8  # the most row tiles of an expert that run together, to share its weights in L2
-    pieces: int = 1  # the epilogue is split along N into this many subtiles, to save shared memory
-    # A and B are swapped: the weights are the left operand, which Hopper takes from the registers where they are
-    # unpacked.
-    swapped: bool = False
-    ahead: bool = False  # if swapped, on Hopper: the next loads are issued while the last matmul still runs
-    halves: bool = False  # in 8 bits, the tile's two halves along M are multiplied in turn, by half as many warps
-    sweep: int = 1  # for a short K: a program loads its rows once, and reuses them for this many column tiles
-    registers: int = 0  # a cap for each thread, so that two programs fit on a multiprocessor
-
-    @property
-    def tails(self) -> list[int]:
-        """The heights of the shorter tiles that take an expert's leftover rows, in ascending order."""
-        if not self.tail_rows:
-            return []
-        return sorted({self.tail_rows, self.rows // 2}) if self.rows > 128 else [self.tail_rows]
-
 
 @dataclass(frozen=True)
 class Strip:
-    """One Triton program's share of a matrix-vector product: `columns` outputs, in steps of `depth` along K."""
+    """One Triton program's share of a matrix-vector product: `block_n` outputs, `block_k` inputs at a time."""
 
-    columns: int
-    depth: int
+    block_n: int
+    block_k: int
     warps: int
     by_pair: bool = False  # for the second matmul: a program takes one pair, and a third kernel sums each token's
 
@@ -88,7 +52,7 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
         strip = Strip(1, 1024 // power_of_two(slots), warps=4)
     else:
         strip = Strip(4, min(256, 2048 // power_of_two(slots)), warps=8 if slots > 4 else 4)
-    return replace(strip, depth=min(strip.depth, power_of_two(matmul.depth)))
+    return replace(strip, block_k=min(strip.block_k, power_of_two(matmul.depth)))
 
 
 def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
@@ -116,18 +80,9 @@ def tile_rows(rows_per_expert: float) -> int:
     return 16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64 if rows_per_expert <= 48 else 128
 
 
-def main_loop(tile: Tile, in_8_bits: bool) -> Loop:
-    """Return the name of the K loop variant, such as "plain" or "8_bit", for a grouped matmul with this tile."""
-    if tile.swapped and tile.sweep > 1:  # this loop is bound by its stores, so its activations stay in 16 bits
-        return "widening_sweep"
-    if tile.swapped:
-        return "widening_to_fp8" if in_8_bits else "widening_ahead" if tile.ahead else "widening"
-    if not in_8_bits:
-        return "plain"
-    if tile.sweep > 1 or tile.halves:
-        return "8_bit_halves" if tile.halves else "8_bit_sweep"
-    # Triton cannot carry a running product into the next iteration of a loop that it merges with the loop over tiles.
-    return "8_bit_late" if tile.tma_weights and tile.rows == 128 and not tile.programs else "8_bit"
+def main_loop(tile: Tile, in_8_bits: bool) -> str:
+    """Return the name of a tile's main loop, as tuning results of format 1 knew it."""
+    return tile.loop.replace("dequantize", "widening")
 
 
 def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
@@ -135,33 +90,33 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     branches, gathers = len(matmul.results), matmul.is_first
     if rows_per_expert <= 8:  # bound by weight bytes: the larger K is, the narrower and deeper the tile
         if matmul.depth <= 512:
-            return Tile(16, 128 // branches, 128, warps=4, stages=3)
+            return PlainTile(16, 128 // branches, 128, warps=4, stages=3)
         if not (matmul.panels[0].depth_is_contiguous or matmul.panels[0].pairing == "interleaved"):
             # Transposed weights lie along the columns, and memory is slow to deliver spans of under 128 bytes.
-            return Tile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
+            return PlainTile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
         if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
-            return Tile(16, 32, 256, warps=4, stages=3)
-        return Tile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)
+            return PlainTile(16, 32, 256, warps=4, stages=3)
+        return PlainTile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)
     if rows_per_expert <= 24:
-        return Tile(32, 128 // branches, 128, warps=4, stages=3)
+        return PlainTile(32, 128 // branches, 128, warps=4, stages=3)
     if rows_per_expert <= 48:
         depth, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
-        return Tile(64, 128 // branches, depth, warps=4, stages=stages, tail_rows=16, tma_weights=True)
+        return PlainTile(64, 128 // branches, depth, warps=4, stages=stages, tail_rows=16, tma_weights=True)
     if target.tensor_cores == "mma":  # the operands take registers too, so the accumulator must be smaller
-        return Tile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
+        return PlainTile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
     tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)
-    tile = Tile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=tma_rows, tma_store=True)
+    tile = PlainTile(128, 256 // branches, 64, 8, 4, tail_rows=64, tma_weights=True, tma_rows=tma_rows, tma_store=True)
     persistent = replace(tile, stages=3, tail_rows=0, programs=target.multiprocessors)
     # Triton overlaps a tile with the next only if each iteration has one matmul. LoRA's would stall every tile.
     can_persist = len(matmul.panels) == 1 and not matmul.low_rank
     if can_persist and rows_per_expert > MANY_ROWS:
         # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
         group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
-        return replace(persistent, stages=4, pieces=1 if gathers or matmul.width <= 128 else 2, group=group)
+        return replace(persistent, stages=4, epilogue_subtiles=1 if gathers or matmul.width <= 128 else 2, group=group)
     if gathers:
         return persistent if can_persist and rows_per_expert > 96 else replace(tile, group=16)
     if rows_per_expert <= 96:
-        return replace(tile, columns=128, stages=3)
+        return replace(tile, block_n=128, stages=3)
     # With so few rows a short last tile pays, unless the loop is too short to hide its own store.
     return replace(persistent if can_persist and matmul.depth <= 512 else tile, group=1 if matmul.depth <= 4096 else 8)
 
@@ -184,33 +139,35 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
     if spec.format.storage.is_packed or (is_hopper and rows_per_expert > 24 and not in_8_bits):
-        return _widening_tile(spec, matmul, target, rows_per_expert, in_8_bits)
+        return _dequantizing_tile(spec, matmul, target, rows_per_expert, in_8_bits)
     if in_8_bits:
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
         if rows_per_expert <= 48:
-            return Tile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
+            return EightBitTile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
         group = 1 if _stays_in_l2(matmul) else 8 if is_down and is_hopper else 16
-        tile = Tile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
+        tile = EightBitTile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
         if not (is_down and is_hopper):
             return tile if is_down else replace(tile, tail_rows=64)
         tile = replace(tile, tma_rows=True, tma_store=True)
         if _repays_a_sweep(spec, matmul, target, rows_per_expert):
-            return replace(tile, columns=64, warps=4, stages=3, sweep=32)
+            return tile.with_loop(EightBitSweepTile, block_n=64, warps=4, stages=3, sweep=32)
         if matmul.depth <= 512:
-            return replace(tile, columns=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
-        return replace(tile, warps=4, stages=3, halves=True)
+            return replace(tile, block_n=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
+        return tile.with_loop(EightBitHalvesTile, warps=4, stages=3)
     any_depth = not spec.format.storage.needs_whole_blocks
     if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long spans of bytes best
-        return Tile(16, 64 // branches, 256, warps=4, stages=3)
+        return PlainTile(16, 64 // branches, 256, warps=4, stages=3)
     # A narrower tile would read too few bytes, since K is short.
     if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 6 * BLOCK:
-        return Tile(16, 128, BLOCK, warps=4, stages=3)
+        return PlainTile(16, 128, BLOCK, warps=4, stages=3)
     if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
-        return Tile(16, 64 // branches, BLOCK, warps=4, stages=5)
-    return Tile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
+        return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=5)
+    return PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
 
-def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
+def _dequantizing_tile(
+    spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool
+) -> Tile:
     """Choose a tile with A and B swapped, whose weights are dequantised in registers.
 
     Each weight is dequantised once for all of the tile's rows, so tall tiles pay.
@@ -218,32 +175,35 @@ def _widening_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     assert spec.format
     branches, rows = len(matmul.results), tile_rows(rows_per_expert)
     depth = BLOCK if spec.format.storage.is_packed else 64
-    tile = Tile(min(rows, 64), 128 // branches, depth, warps=4, stages=3, swapped=True)
+    loop = DequantizeToFp8Tile if in_8_bits else DequantizeTile
+    tile: Tile = loop(min(rows, 64), 128 // branches, depth, warps=4, stages=3)
     if target.tensor_cores != "wgmma":
         return tile
     has_byte_scales = spec.format.storage.scale_code or spec.format.storage.has_zeros  # which narrow tiles read slowly
     if rows_per_expert <= FEW_ROWS and not (_is_short(matmul) or has_byte_scales):
         tile = replace(tile, tail_rows=8)
-        return replace(tile, tma_weights=True) if matmul.is_first else replace(tile, columns=64, stages=4)
+        return replace(tile, tma_weights=True) if matmul.is_first else replace(tile, block_n=64, stages=4)
     if rows_per_expert <= FEW_ROWS and not target.fences_matmuls:
-        return replace(tile, tail_rows=8, sweep=4 if _is_short(matmul) else 1)
+        return tile.with_loop(DequantizeSweepTile if _is_short(matmul) else loop, tail_rows=8)
     if rows_per_expert <= FEW_ROWS and not _is_short(matmul):
         return replace(tile, tail_rows=8, stages=4, tma_weights=True)
     if _is_short(matmul):
-        tile = replace(tile, tma_weights=True, sweep=4, group=1)
-        return replace(tile, rows=128, columns=64, tail_rows=64, tma_store=True, sweep=32) if rows == 128 else tile
-    tile = replace(tile, tail_rows=tile.rows // 2, tma_weights=True, ahead=True)
+        tile = tile.with_loop(DequantizeSweepTile, tma_weights=True, group=1)
+        if rows < 128:
+            return tile
+        return tile.with_loop(DequantizeSweepTile, block_m=128, block_n=64, tail_rows=64, tma_store=True, sweep=32)
+    tile = tile.with_loop(loop if in_8_bits else DequantizeAheadTile, tail_rows=tile.block_m // 2, tma_weights=True)
     if rows == 16:
         return replace(tile, stages=4, tail_rows=0)
     if rows < 128:
         return tile
     tma_rows = not matmul.is_first or _repays_a_sorted_copy(matmul, rows_per_expert)
-    tile = replace(tile, rows=128, tail_rows=64, tma_rows=tma_rows)
+    tile = replace(tile, block_m=128, tail_rows=64, tma_rows=tma_rows)
     if in_8_bits:  # two such programs fit on a multiprocessor, and each hides the other's start and store
         return tile
     if rows_per_expert > MANY_ROWS and not (any(spec.terms) or _is_short(down_matmul(spec))):
-        return replace(tile, rows=256, warps=8, stages=6)
-    return replace(tile, columns=256 // branches, warps=8, stages=4)
+        return replace(tile, block_m=256, warps=8, stages=6)
+    return replace(tile, block_n=256 // branches, warps=8, stages=4)
 
 
 def _is_short(matmul: Matmul) -> bool:
@@ -266,23 +226,28 @@ def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expe
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
     """Choose the tile sizes of the kernel that backpropagates through the down projection and the activation.
 
-    In this tile, `pieces` is the number of row ranges that go through the activation's backward one after another.
+    This tile's `epilogue_subtiles` lie along M: they go through the activation's backward one after another.
     """
     tile = forward_tile(matmul, target, rows_per_expert)
-    if tile.rows == 128 and target.tensor_cores != "mma":
-        tile = replace(tile, columns=256, stages=4, tail_rows=64, programs=0, group=16)
-    return replace(tile, tma_rows=False, tma_store=False, pieces=max(tile.rows * tile.columns // (512 * tile.warps), 1))
+    if tile.block_m == 128 and target.tensor_cores != "mma":
+        tile = replace(tile, block_n=256, stages=4, tail_rows=64, programs=0, group=16)
+    return replace(
+        tile,
+        tma_rows=False,
+        tma_store=False,
+        epilogue_subtiles=max(tile.block_m * tile.block_n // (512 * tile.warps), 1),
+    )
 
 
 def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) -> Tile:
     """Choose the preferred tile for the weights' gradients. `WeightGradient.fitted` fits it to each matrix."""
     if spec.dtype == torch.float32 or rows_per_expert <= 48:
-        return Tile(64, 256 // spec.dtype.itemsize, 16 if rows_per_expert <= 8 else 32, warps=4, stages=3)
+        return PlainTile(64, 256 // spec.dtype.itemsize, 16 if rows_per_expert <= 8 else 32, warps=4, stages=3)
     if target.tensor_cores == "mma" or target.shared_memory < 230_000:
-        return Tile(128, 128, 32, warps=4, stages=3, pieces=2)
+        return PlainTile(128, 128, 32, warps=4, stages=3, epilogue_subtiles=2)
     # After a short loop, the epilogue's second subtile would wait for TMA to store the first.
     is_long = rows_per_expert > LONG_ROWS
-    return Tile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, pieces=2 if is_long else 4)
+    return PlainTile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, epilogue_subtiles=2 if is_long else 4)
 
 
 def rank_block(rank: int) -> int:
@@ -296,12 +261,14 @@ def narrowing_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
     That kernel only streams its rows, so several programs should fit on a multiprocessor.
     """
     depth = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.depth)))
-    return Tile(rows, min(64, power_of_two(matmul.width)), depth, warps=4, stages=3 + (matmul.width <= 32), group=1)
+    return PlainTile(
+        rows, min(64, power_of_two(matmul.width)), depth, warps=4, stages=3 + (matmul.width <= 32), group=1
+    )
 
 
 def factor_gradient_tile(spec: Experts, rows_per_expert: float) -> Tile:
     """Choose the preferred tile for the gradients of lora_A and lora_B."""
-    return Tile(256 // spec.dtype.itemsize, 64, 32 if rows_per_expert <= 48 else 64, warps=4, stages=3)
+    return PlainTile(256 // spec.dtype.itemsize, 64, 32 if rows_per_expert <= 48 else 64, warps=4, stages=3)
 
 
 def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: bool) -> Tile:
@@ -311,81 +278,26 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
     """
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
         depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
-        rows = min(tile.rows, 32 if spec.format else 64)  # with that K, more rows would not fit the registers
-        columns = min(tile.columns, 32 if is_packed else 64 // len(matmul.results))
-        tile = Tile(rows, columns, depth, 4, min(tile.stages, 3), pieces=tile.pieces, swapped=is_packed)
+        rows = min(tile.block_m, 32 if spec.format else 64)  # with that K, more rows would not fit the registers
+        columns = min(tile.block_n, 32 if is_packed else 64 // len(matmul.results))
+        loop = DequantizeTile if is_packed else PlainTile
+        tile = loop(rows, columns, depth, 4, min(tile.stages, 3), epilogue_subtiles=tile.epilogue_subtiles)
     if matmul.low_rank and matmul.low_rank.masks_outputs:  # a masked product needs an accumulator of its own
-        tile = replace(tile, columns=min(tile.columns, 128))
-    if tile.rows <= 64 and _stays_in_l2(matmul):
+        tile = replace(tile, block_n=min(tile.block_n, 128))
+    if tile.block_m <= 64 and _stays_in_l2(matmul):
         tile = replace(tile, group=1)  # a tile's position is then quicker to compute, which shows in short tiles
     tma = target.tma and spec.dtype.itemsize == 2
     tile = replace(
         tile,
-        columns=tile.columns if spec.format else min(tile.columns, max(16, power_of_two(matmul.width))),
-        depth=tile.depth if spec.format else max(16, min(tile.depth, power_of_two(matmul.depth))),
-        tma_weights=tile.tma_weights and tma and aligned and _tma_can_read(spec, matmul, tile.swapped),
+        block_n=tile.block_n if spec.format else min(tile.block_n, max(16, power_of_two(matmul.width))),
+        block_k=tile.block_k if spec.format else max(16, min(tile.block_k, power_of_two(matmul.depth))),
+        tma_weights=tile.tma_weights and tma and aligned and tile.tma_can_read(spec, matmul),
         tma_rows=tile.tma_rows and tma and matmul.depth * 2 % TMA_ALIGNMENT == 0,
         tma_store=tile.tma_store and tma and matmul.width * 2 % TMA_ALIGNMENT == 0,
-    )
-    while shared_memory(spec, matmul, tile) > target.shared_memory:
+    ).settled()
+    while tile.shared_memory(spec, matmul) > target.shared_memory:
         tile = _shrunk(tile, spec.format)
     return tile
-
-
-def _tma_can_read(spec: Experts, matmul: Matmul, swapped: bool) -> bool:
-    """Tell whether the layout and dtype of a matmul's weights allow TMA loads."""
-    if spec.format and swapped:
-        view, storage = matmul.panels[0].view, spec.format.storage
-        steps = [view.expert_stride, view.out_stride]
-        if storage.is_packed:
-            steps.append(view.in_stride)
-        is_aligned = all(step and step * storage.dtype.itemsize % TMA_ALIGNMENT == 0 for step in steps)
-        return is_aligned and (storage.is_packed or view.in_stride == 1) and not spec.has_shared
-    for panel in matmul.panels:
-        view, operand = panel.view, spec.operands[panel.view.operand]
-        inner, outer = sorted((view.in_stride, view.out_stride))
-        if (
-            spec.has_shared
-            or operand.dtype.itemsize > 2
-            or inner != 1
-            or not (view.expert_stride or operand.per_expert)
-        ):
-            return False
-        if operand.dtype != spec.dtype and not (spec.format and operand.dtype.itemsize == 1):
-            return False
-        steps = [view.offset, view.expert_stride, outer, panel.gap]
-        if any(step * operand.dtype.itemsize % TMA_ALIGNMENT for step in steps):
-            return False
-    return True
-
-
-def shared_memory(spec: Experts, matmul: Matmul, tile: Tile) -> int:
-    """Estimate the bytes of shared memory that one program of a grouped matmul needs.
-
-    If Triton takes more than the GPU has, the launch is retried with smaller tiles.
-    """
-    stored = [spec.operands[projection.weight.operand].dtype for _, projection in matmul.projections]
-    stored = stored[: len(matmul.results)]
-    column_bytes = sum(dtype.itemsize for dtype in stored) / (spec.format.storage.per_word if spec.format else 1)
-    row_bytes = (
-        1
-        if spec.format and spec.format.quantizes_tokens and not (tile.swapped and tile.sweep > 1)
-        else spec.dtype.itemsize
-    )
-    pipeline = int(tile.stages * tile.depth * (tile.rows * row_bytes + tile.columns * column_bytes))
-    if tile.sweep > 1:
-        for_each_feature = tile.rows * row_bytes + tile.stages * tile.columns * column_bytes
-        pipeline = int(ceil_div(matmul.depth, BLOCK) * BLOCK * for_each_feature)
-    converted = tile.depth * tile.columns * sum(spec.dtype.itemsize for dtype in stored if dtype != spec.dtype)
-    # Unless its words come in pairs, a dequantised block passes through shared memory. That matters only for the
-    # largest tiles.
-    has_pairs = tile.tma_weights and spec.format and spec.format.storage.per_word in (1, 4)
-    if (tile.swapped and (has_pairs or tile.warps < 8)) or row_bytes == 1:  # only the scales
-        converted = 8192
-    result = tile.rows * tile.columns * spec.dtype.itemsize // tile.pieces
-    barriers = 1024
-    loads_while_it_stores = tile.programs or tile.sweep > 1
-    return barriers + (pipeline + converted + result if loads_while_it_stores else max(pipeline + converted, result))
 
 
 def _shrunk(tile: Tile, form: Format | None) -> Tile:
@@ -396,10 +308,10 @@ def _shrunk(tile: Tile, form: Format | None) -> Tile:
     """
     if tile.stages > (2 if form else 3):
         return replace(tile, stages=tile.stages - 1)
-    if tile.depth > 32 and not form:
-        return replace(tile, depth=tile.depth // 2)
-    if tile.columns > 16 and not (form and form.quantizes_tokens):
-        return replace(tile, columns=tile.columns // 2)
+    if tile.block_k > 32 and not form:
+        return replace(tile, block_k=tile.block_k // 2)
+    if tile.block_n > 16 and not (form and form.quantizes_tokens):
+        return replace(tile, block_n=tile.block_n // 2)
     if tile.stages > 1:
         return replace(tile, stages=tile.stages - 1)
-    raise ValueError("the card has too little shared memory for the smallest tile")
+    raise ValueError("the GPU has too little shared memory for the smallest tile")

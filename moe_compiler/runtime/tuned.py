@@ -18,23 +18,25 @@ import torch
 from ..lowering.ir.block import BlockSpec
 from ..lowering.schedule.choose import Grouped, Schedule
 from ..lowering.schedule.legal import is_legal
+from ..lowering.schedule.loops import TILES
 from ..lowering.schedule.target import Target
+from ..lowering.schedule.tiles import Strip
 from . import cache
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_RENAMED_IN_VERSION_2 = {"rows": "block_m", "columns": "block_n", "depth": "block_k", "pieces": "epilogue_subtiles"}
 
 
 def _key(spec: BlockSpec, device: torch.device, default: Schedule) -> dict[str, Any]:
-    """Return the dict that identifies a tuning result: the GPU, versions, block's spec, token count and kernel form.
+    """Return the dict that identifies a tuning result: the GPU, Triton version, spec, token count and kernel form.
 
     Its hash names the result's file.
     """
     import triton
 
     # Tiles tuned for another main loop do not suit the dequantising loop with A and B swapped, so it has its own key.
-    loop = {"loop": "widening"} if isinstance(default, Grouped) and default.up.swapped else {}
+    loop = {"loop": "widening"} if isinstance(default, Grouped) and default.up.swap_ab else {}
     return loop | {
-        "format_version": FORMAT_VERSION,
         "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter",
         "triton": triton.__version__,
         "spec": json.loads(spec.text),
@@ -44,14 +46,16 @@ def _key(spec: BlockSpec, device: torch.device, default: Schedule) -> dict[str, 
 
 
 def _path(key: dict[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
+    """Return the file for a key. It is named as in format 1, so that one look finds a result of any format."""
+    digest = hashlib.sha256(json.dumps(key | {"format_version": 1}, sort_keys=True).encode()).hexdigest()[:24]
     return cache.cache_directory() / "tuned" / f"{digest}.json"
 
 
 def store(spec: BlockSpec, device: torch.device, winner: Schedule) -> Path:
     """Write the tiles of the fastest schedule to the cache folder, and return the file's path."""
     key = _key(spec, device, winner)
-    entry = key | {"up": dataclasses.asdict(winner.up), "down": dataclasses.asdict(winner.down)}
+    tiles = {"up": dataclasses.asdict(winner.up), "down": dataclasses.asdict(winner.down)}
+    entry = {"format_version": FORMAT_VERSION} | key | tiles
     return cache.write(_path(key), json.dumps(entry, indent=2) + "\n")
 
 
@@ -62,15 +66,55 @@ def lookup(spec: BlockSpec, device: torch.device, target: Target, default: Sched
     """
     path = _path(key := _key(spec, device, default))
     try:
-        entry = json.loads(path.read_bytes())
+        entry = migrate(json.loads(path.read_bytes()), isinstance(default, Grouped) and default.in_8_bits)
         if {name: entry[name] for name in key} != key:
             raise ValueError("it was written for something else")
-        found = replace(default, **{name: type(default.up)(**entry[name]) for name in ("up", "down")})  # type: ignore[arg-type]
+        found = replace(default, up=_tile(default, **entry["up"]), down=_tile(default, **entry["down"]))
         if is_legal(spec, target, found):
             return found
-        raise ValueError("its tiles do not fit these weights on this card")
+        raise ValueError("its tiles do not fit these weights on this GPU")
     except (FileNotFoundError, NotADirectoryError):
         return default
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         warnings.warn(f"moe-compiler ignores the tuning result {path}: {error}", stacklevel=2)
         return default
+
+
+def _tile(schedule: Schedule, /, **fields: Any) -> Any:
+    """Build a tile of the kind that a schedule takes, from its stored fields."""
+    return TILES[fields.pop("loop")](**fields) if isinstance(schedule, Grouped) else Strip(**fields)
+
+
+def migrate(entry: dict[str, Any], in_8_bits: bool) -> dict[str, Any]:
+    """Return a stored tuning result in the current format, or raise `ValueError` if its format is unknown.
+
+    `in_8_bits` says whether the schedule quantises the activations. Format 1 does not record that, though its main
+    loops depend on it.
+    """
+    if entry["format_version"] == 1:
+        tiles = {side: _tile_in_version_2(entry["form"], in_8_bits, **entry[side]) for side in ("up", "down")}
+        entry = entry | tiles | {"format_version": 2}
+    if entry["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"it has format {entry['format_version']!r}, and this release reads 1 to {FORMAT_VERSION}")
+    return entry
+
+
+def _tile_in_version_2(form: str, in_8_bits: bool, /, **old: Any) -> dict[str, Any]:
+    """Convert a tile's fields from format 1, in which flags chose the main loop, to format 2, which names the loop."""
+    new = {_RENAMED_IN_VERSION_2.get(name, name): value for name, value in old.items()}
+    if form == "Decode":
+        return new
+    swapped, ahead, halves, _ = (new.pop(name, False) for name in ("swapped", "ahead", "halves", "registers"))
+    if new.setdefault("sweep", 1) != 1:
+        return new | {"loop": "dequantize_sweep" if swapped else "8_bit_sweep"}
+    del new["sweep"]
+    if swapped:
+        loop = "dequantize_to_fp8" if in_8_bits else "dequantize_ahead" if ahead else "dequantize"
+    elif not in_8_bits:
+        loop = "plain"
+    elif halves:
+        loop = "8_bit_halves"
+    else:
+        is_late = new.get("tma_weights") and new["block_m"] == 128 and not new.get("programs")
+        loop = "8_bit_late" if is_late else "8_bit"
+    return new | {"loop": loop}

@@ -59,7 +59,7 @@ def test_transposed_weights_are_read_in_runs_of_128_bytes(hidden, inner, activat
     spec = Layer(Case("transposed", 16, 1, hidden, inner, activation=activation), "meta").spec
     for tokens in token_buckets(spec)[1:]:
         schedule = choose_forward(spec, TARGETS["sm_90"], tokens)
-        assert min(schedule.up.columns, schedule.down.columns) * spec.dtype.itemsize >= 128, tokens
+        assert min(schedule.up.block_n, schedule.down.block_n) * spec.dtype.itemsize >= 128, tokens
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times, triton_type, wide
-from moe_compiler.codegen.parts.weights import depth_step, expert_start, spans_int32, weight_parameters
+from moe_compiler.codegen.parts.weights import (
+    depth_step,
+    expert_start,
+    scale_address,
+    scale_row,
+    spans_int32,
+    weight_parameters,
+)
 from moe_compiler.lowering.ir.formats import BLOCK, WeightFormat
 from moe_compiler.lowering.ir.operands import Projection, View
 from moe_compiler.lowering.ir.sizes import overhangs
@@ -46,22 +53,12 @@ class WeightBlocks:
     @property
     def outputs(self) -> int:
         """The number of output features in one loaded block of weights: the tile's width, doubled for gate with up."""
-        return self._copies * self.step.tile.columns
+        return self._copies * self.step.tile.block_n
 
     @property
     def across(self) -> int:
         """The number of elements along K in a block of weights."""
-        return self.step.tile.depth // self.storage.per_word // self.words_at_once
-
-    @property
-    def has_pairs(self) -> bool:
-        """Whether the weights' strides and alignment allow two neighbouring words to be loaded as one element."""
-        view = self.first.weight
-        if self.storage.is_packed:
-            return self._are_multiples(2, view.expert_stride, view.out_stride, view.in_stride)
-        return view.in_stride == 1 and self._are_multiples(
-            2, view.expert_stride, view.out_stride, self.step.matmul.depth
-        )
+        return self.step.tile.block_k // self.storage.per_word // self.words_at_once
 
     def arguments(self) -> dict[str, str]:
         """Return the kernel's parameters for the weights, as pointers or as a TMA descriptor, with their values."""
@@ -77,7 +74,7 @@ class WeightBlocks:
         matmul, view = self.step.matmul, self._view
         column = f"place // {2 * _RUN} * {_RUN} + place % {_RUN}" if self._copies == 2 else "place"
         column = f"first_column + {column}"
-        column = f"({column}) % {matmul.width}" if overhangs(matmul.width, self.step.tile.columns) else column
+        column = f"({column}) % {matmul.width}" if overhangs(matmul.width, self.step.tile.block_n) else column
         source.add(f"place = tl.arange(0, {self.outputs})[:, None]")
         source.add(f"output = {plus(column, self._copies == 2 and f'place // {_RUN} % 2 * {matmul.width}')}")
         if self.step.tile.tma_weights:
@@ -93,13 +90,13 @@ class WeightBlocks:
         matmul, tile, is_packed = self.step.matmul, self.step.tile, self.storage.is_packed
         start = over("start", BLOCK if is_packed else self.words_at_once)
         if not tile.tma_weights:
-            is_ragged = not is_packed and overhangs(matmul.depth, tile.depth)
+            is_ragged = not is_packed and overhangs(matmul.depth, tile.block_k)
             in_depth = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
             return load(plus("block_at", depth_step(self._view, matmul, start)), in_depth)
         place = f"{start}, 0, first_column, 0" if is_packed else f"0, first_column, {start}"
         block = f"{matmul.name}_blocks.load([expert, {place}])"
         if self._copies == 2:
-            block += f".reshape(2, {tile.columns // _RUN}, {_RUN}, {self.across}).permute(1, 0, 2, 3)"
+            block += f".reshape(2, {tile.block_n // _RUN}, {_RUN}, {self.across}).permute(1, 0, 2, 3)"
         return f"{block}.reshape({self.outputs}, {self.across})"
 
     def for_outputs(self, view: View, group: str = "") -> str:
@@ -107,23 +104,22 @@ class WeightBlocks:
 
         `group` is the expression for the scale group. If it varies with the code position, so does the result.
         """
-        dtype, in_group = self.step.spec.operands[view.operand].dtype, group and times(group, view.in_stride)
+        dtype = self.step.spec.operands[view.operand].dtype
         # Triton does not prefetch a load of under four bytes per thread. So load each byte within its whole int32.
         is_too_short = self.outputs * self.storage.per_word < 4 * 32 * self.step.tile.warps
         in_fours = self._are_multiples(4, view.expert_stride, view.in_stride, self.step.matmul.width)
         if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
-            start = _pointing_to(torch.int32, plus(self._start(view), in_group))
+            start = _pointing_to(torch.int32, scale_address(self._start(view), view, group=group))
             return f"(tl.load({start} + (output >> 2)) >> place % 4 * 8).to({triton_type(dtype)})"
         return load(self.address_for_outputs(view, group))
 
     def address_for_outputs(self, view: View, group: str) -> str:
         """Return the expression for the address of each output feature's scale or zero point in a scale group."""
-        row = grouped(over("output", self.storage.scale_rows))
-        return plus(self._start(view), times(row, view.out_stride), group and times(group, view.in_stride))
+        return scale_address(self._start(view), view, grouped(scale_row(self.storage, "output")), group)
 
     def emit_results(self, source: Source, total: str) -> None:
         """Define each projection's `[ROWS, columns]` result from `total`, which is transposed: `[outputs, ROWS]`."""
-        names, columns = self.step.matmul.results, self.step.tile.columns
+        names, columns = self.step.matmul.results, self.step.tile.block_n
         if self._copies == 1:
             return source.add(f"{names[0]} = {total}.T")
         source.add(f"""
@@ -156,7 +152,7 @@ class WeightBlocks:
         spec, matmul, view = self.step.spec, self.step.matmul, self._view
         # (size, stride, block) of each axis
         outputs = [(self._copies, matmul.width * view.out_stride, self._copies)]
-        outputs.append((matmul.width, view.out_stride, self.step.tile.columns))
+        outputs.append((matmul.width, view.out_stride, self.step.tile.block_n))
         if self.storage.is_packed:
             axes = [(math.ceil(matmul.depth / BLOCK), view.in_stride, 1), *outputs, (self.across, 1, self.across)]
         else:

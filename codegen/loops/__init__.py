@@ -1,0 +1,18 @@
+"""Printers of a grouped matmul's main loops: one for each tile class in `lowering/schedule/loops/`."""
+
+from __future__ import annotations
+
+from moe_compiler.codegen.loops import dequantize, dequantize_fp8, eight_bit, plain
+from moe_compiler.codegen.loops.loop import MainLoop
+
+LOOPS: dict[str, type[MainLoop]] = {  # by `Tile.loop`
+    "plain": plain.PlainLoop,
+    "dequantize": dequantize.DequantizeLoop,
+    "dequantize_ahead": dequantize.DequantizeAheadLoop,
+    "dequantize_sweep": dequantize.DequantizeSweepLoop,
+    "dequantize_to_fp8": dequantize_fp8.DequantizeToFp8Loop,
+    "8_bit": eight_bit.EightBitLoop,
+    "8_bit_late": eight_bit.EightBitLateLoop,
+    "8_bit_halves": eight_bit.EightBitHalvesLoop,
+    "8_bit_sweep": eight_bit.EightBitSweepLoop,
+}

@@ -1,0 +1,68 @@
+"""Defines the tiles of the main loops that multiply 8-bit activations by 8-bit weights, and scale each product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from moe_compiler.lowering.ir.block import Experts
+from moe_compiler.lowering.ir.formats import BLOCK
+from moe_compiler.lowering.ir.matmuls import Matmul
+from moe_compiler.lowering.schedule.loops.tile import SCALE_BYTES, SweepTile, Tile
+from moe_compiler.lowering.schedule.target import Target
+
+
+@dataclass(frozen=True)
+class In8Bits(Tile):
+    """The base of the tiles whose operands are both in 8 bits. Their activations have a scale for each group."""
+
+    reads_8_bits = True
+
+    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
+        if not (spec.format and spec.format.quantizes_tokens) or spec.format.storage.is_packed:
+            return False
+        # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
+        if self.block_k != BLOCK or self.block_n > BLOCK:
+            return False
+        if matmul.is_first and (self.block_n, self.epilogue_subtiles) != (BLOCK, 1):
+            return False
+        return self.block_m <= 128 and super().is_legal(spec, matmul, target)
+
+    def _conversion_bytes(self, spec: Experts, matmul: Matmul) -> int:
+        return SCALE_BYTES
+
+
+@dataclass(frozen=True)
+class EightBitTile(In8Bits):
+    """A tile whose loop multiplies, and then scales the product."""
+
+    loop: str = field(default="8_bit", init=False)
+
+    def settled(self) -> Tile:
+        # Triton cannot carry a running product into the next iteration of a loop that it merges with that over tiles.
+        can_scale_late = self.tma_weights and self.block_m == 128 and not self.programs
+        return self.with_loop(EightBitLateTile if can_scale_late else EightBitTile)
+
+
+@dataclass(frozen=True)
+class EightBitLateTile(EightBitTile):
+    """A tile whose loop issues the next loads while a product runs. `settled` picks it wherever it is possible."""
+
+    loop: str = field(default="8_bit_late", init=False)
+
+
+@dataclass(frozen=True)
+class EightBitHalvesTile(In8Bits):
+    """A tile of a second matmul whose two halves along M are multiplied in turn, by half as many warps."""
+
+    loop: str = field(default="8_bit_halves", init=False)
+
+    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
+        is_whole = (self.block_m, self.tail_rows, self.epilogue_subtiles) == (128, 0, 1)
+        return is_whole and not matmul.is_first and super().is_legal(spec, matmul, target)
+
+
+@dataclass(frozen=True)
+class EightBitSweepTile(SweepTile, In8Bits):
+    """A tile that keeps its 8-bit rows for many columns."""
+
+    loop: str = field(default="8_bit_sweep", init=False)

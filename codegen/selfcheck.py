@@ -27,9 +27,9 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
         """)
         arguments = []
         for index, (name, operand) in enumerate(zip(spec.names, spec.operands, strict=True)):
-            depth = spec.inner if index == spec.down.weight.operand else spec.hidden
+            size_k = spec.inner if index == spec.down.weight.operand else spec.hidden
             size = _size(spec, index) * (spec.experts if operand.per_expert else 1)
-            source.add(f"{name} = torch.empty({size}, dtype={operand.dtype}).normal_(std={depth}**-0.5)")
+            source.add(f"{name} = torch.empty({size}, dtype={operand.dtype}).normal_(std={size_k}**-0.5)")
             step = _size(spec, index) // operand.offset_unit(aligned=True)
             arguments += [name, f"torch.arange({spec.experts}) * {step}"] if operand.per_expert else [name]
         tolerance, operands = _TOLERANCE[str(spec.dtype)], ", ".join(spec.names)
@@ -60,9 +60,9 @@ def _emit_reference(source: Source, spec: BlockSpec) -> None:
         offset = plus(times("expert", stride), view.offset)
         return f"{spec.names[view.operand]}.as_strided({shape}, {strides}, {offset}).double()"
 
-    def project(rows: str, projection: Projection, width: int, depth: int) -> str:
+    def project(rows: str, projection: Projection, width: int, size_k: int) -> str:
         bias = read(projection.bias, width) if projection.bias else ""
-        return plus(f"{rows} @ {read(projection.weight, width, depth)}.T", bias)
+        return plus(f"{rows} @ {read(projection.weight, width, size_k)}.T", bias)
 
     def weighted(value: str, place: str) -> str:
         return f"({value}) * weights[token, slot, None]" if spec.weight_at == place else value

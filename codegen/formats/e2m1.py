@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from moe_compiler.codegen.formats.nibbles import NibbleReader
-from moe_compiler.codegen.formats.reader import BAND, HEADROOM, PairCode, Widening, emit_ptx
+from moe_compiler.codegen.formats.reader import BAND, HEADROOM, Dequantization, PairCode, emit_ptx
 from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.ir.formats import BLOCK
 
@@ -51,7 +51,7 @@ class E2M1Reader(NibbleReader):
 
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
         if not inline_ptx and not source.defines("widen"):
-            self.emit_widen(source, Widening(torch.float32, False, False, False))
+            self.emit_dequantize(source, Dequantization(torch.float32, False, False, False))
         with source.kernel("unpack_to_fp8", ["block", "drops"], "A block's weights, each run halved `drops` times."):
             source.add(f"""
                 words, drops, run = block[:, None, :], drops[:, :, None], tl.arange(0, 4)[None, :, None]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.reader import FormatReader, PairCode, Widening
+from moe_compiler.codegen.formats.reader import Dequantization, FormatReader, PairCode
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class Fp8Reader(FormatReader):
     """Prints the conversions from and to e4m3. On a GPU without that type, weights are decoded by moving bits."""
 
-    def emit_widen(self, source: Source, to: Widening) -> None:
+    def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         if to.native_fp8:
             # Straight from e4m3 to bf16 takes a conversion instruction for each value, which is slower than memory.
             by_fp32 = ".to(tl.float16).to(tl.float32)" if to.dtype == torch.bfloat16 else ""

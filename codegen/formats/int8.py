@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from moe_compiler.codegen.formats.reader import PAIR_TYPES, FormatReader, PairCode, Widening, twice
+from moe_compiler.codegen.formats.reader import PAIR_TYPES, Dequantization, FormatReader, PairCode, twice
 from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class Int8Reader(FormatReader):
     """Prints the conversions from and to int8."""
 
-    def emit_widen(self, source: Source, to: Widening) -> None:
+    def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         dtype = triton_type(to.dtype)
         if not (to.in_matvec and to.inline_ptx):
             with source.kernel("widen", ["block"], "Exact."):

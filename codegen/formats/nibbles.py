@@ -8,9 +8,9 @@ import torch
 
 from moe_compiler.codegen.formats.reader import (
     PAIR_TYPES,
+    Dequantization,
     FormatReader,
     PairCode,
-    Widening,
     emit_ptx,
     plus_ptx,
     times_ptx,
@@ -26,13 +26,13 @@ class NibbleReader(FormatReader):
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
         """Print the statements that return the value of the low four bits of `code`, without inline PTX."""
 
-    def left_out(self, to: Widening) -> float:
+    def left_out(self, to: Dequantization) -> float:
         return pair.factor if to.in_matvec and (pair := self._pair(to)) else 1
 
-    def _pair(self, to: Widening) -> PairCode | None:
+    def _pair(self, to: Dequantization) -> PairCode | None:
         return self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
 
-    def emit_widen(self, source: Source, to: Widening) -> None:
+    def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "The value of one nibble of each word."):
             if (pair := self._pair(to)) is None:
                 source.add("code = words >> SHIFT")

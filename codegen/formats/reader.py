@@ -15,7 +15,7 @@ HEADROOM = 6  # a 4-bit value times 2**HEADROOM still fits e4m3
 BAND = 12  # a 4-bit value stays exact in e4m3 under this many powers of two, from 2**HEADROOM down
 
 
-class Widening(NamedTuple):
+class Dequantization(NamedTuple):
     """Describes the `widen` function of a generated file, which converts quantised codes to floats.
 
     The fields give the result's dtype, whether a matrix-vector kernel calls it, and what the target GPU supports.
@@ -56,13 +56,13 @@ class FormatReader(ABC):
         return torch.float16
 
     @abstractmethod
-    def emit_widen(self, source: Source, to: Widening) -> None:
+    def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         """Define the Triton function `widen`, which converts codes to their unscaled values.
 
         Its signature is `widen(block)`, or `widen(words, SHIFT)` for a packed format.
         """
 
-    def left_out(self, to: Widening) -> float:
+    def left_out(self, to: Dequantization) -> float:
         """Return the constant factor that the results of `widen` still have to be multiplied by.
 
         A matrix-vector kernel applies the factor once, to its sums.
@@ -76,7 +76,7 @@ class FormatReader(ABC):
         """
         return None
 
-    def widened(self, block: str, run: int | str) -> str:
+    def dequantized(self, block: str, run: int | str) -> str:
         """Return the Triton expression that decodes a block of quantised weights to unscaled floats, with `widen`.
 
         If a stored word packs several weights, only the one at position `run` in each word is decoded.
@@ -106,7 +106,7 @@ class FormatReader(ABC):
         same position in their words. The span's values are multiplied by `2 ** (HEADROOM - drop)`, or become zeros if
         its drop is not in `range(BAND)`. Only a packed format that can be used with fp8 tokens needs this function.
         """
-        raise ValueError(f"{self.storage.name} cannot be widened to e4m3")
+        raise ValueError(f"{self.storage.name} cannot be converted to e4m3")
 
     def emit_round(self, source: Source) -> None:
         """Print the end of the Triton function that quantises tokens: it returns `scaled` in this format, and `scale`.

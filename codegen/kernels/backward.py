@@ -68,9 +68,11 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
                 self.d_pre.store(source, "(back * factor * {}_slope)", dtype)
             if self.partials:
                 terms = "back * value"
-                if overhangs(spec.inner, self.piece):
-                    terms = f"tl.where(first_column + tl.arange(0, {self.piece})[None, :] < {spec.inner}, {terms}, 0.0)"
-                address = f"partials + {times('row.to(tl.int64)', self.partials)} + first_column // {self.piece}"
+                if overhangs(spec.inner, self.subtile_n):
+                    terms = (
+                        f"tl.where(first_column + tl.arange(0, {self.subtile_n})[None, :] < {spec.inner}, {terms}, 0.0)"
+                    )
+                address = f"partials + {times('row.to(tl.int64)', self.partials)} + first_column // {self.subtile_n}"
                 source.add(f"tl.store({address}, tl.sum({terms}, 1), mask=row < end)")
         super().emit(source)
 
@@ -81,9 +83,9 @@ class TokenGradientPrinter(MatmulPrinter[steps.TokenGradient]):
     def __init__(self, step: steps.TokenGradient, settings: Settings) -> None:
         super().__init__(step, settings)
         matmul = step.matmul
-        depth, stride = matmul.depth, matmul.depth * len(matmul.panels)
+        size_k, stride = matmul.depth, matmul.depth * len(matmul.panels)
         self.inputs = [
-            self.sorted_rows(f"d_{panel.name}", "d_pre", (index * depth, stride))
+            self.sorted_rows(f"d_{panel.name}", "d_pre", (index * size_k, stride))
             for index, panel in enumerate(matmul.panels)
         ]
         self.others = [self.result_rows("y")]

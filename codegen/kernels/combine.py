@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
-from moe_compiler.codegen.parts.source import Source, block_start, load, mask, over, plus, times, wide
+from moe_compiler.codegen.parts.source import Source, as_int64, block_start, load, mask, over, plus, times
 from moe_compiler.codegen.parts.weights import load_bias, weight_parameters
 from moe_compiler.lowering.ir.block import Routing
 from moe_compiler.lowering.ir.matmuls import down_matmul
@@ -23,7 +23,7 @@ TokenStep = TypeVar("TokenStep", bound=steps.ByToken, covariant=True)
 
 def _start_of(row: str, routing: Routing, settings: Settings, width: int, columns: int) -> str:
     """Return the expression for the offset of a row in a matrix of `width` columns, in int64 if that is needed."""
-    return times(wide(row, needs_int64(settings.max_tokens * routing.slots * width + columns)), width)
+    return times(as_int64(row, needs_int64(settings.max_tokens * routing.slots * width + columns)), width)
 
 
 class _ByToken(Printer[TokenStep]):

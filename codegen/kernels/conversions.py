@@ -7,13 +7,13 @@ from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import (
     before_padding,
+    dequantized,
     each_run,
+    emit_dequantize,
     emit_quantize,
-    emit_widen,
     group_scales,
-    widened,
 )
-from moe_compiler.codegen.parts.source import Source, block_start, counted, load, mask, over, plus, times, wide
+from moe_compiler.codegen.parts.source import Source, as_int64, block_start, counted, load, mask, over, plus, times
 from moe_compiler.codegen.parts.weights import (
     expert_start,
     load_scales,
@@ -28,7 +28,7 @@ from moe_compiler.lowering.ir.sizes import ceil_div, needs_int64, overhangs
 from moe_compiler.lowering.schedule import steps
 
 
-class DensifyPrinter(Printer[steps.Densify]):
+class DequantizePrinter(Printer[steps.Dequantize]):
     """Prints the kernel that copies a matmul's weights into the tokens' dtype, dequantising them if need be."""
 
     @property
@@ -42,7 +42,7 @@ class DensifyPrinter(Printer[steps.Densify]):
     def emit(self, source: Source) -> None:
         spec, matmul, tile = self.step.spec, self.step.stored, self.step.tile
         blocks = ceil_div(matmul.depth, tile.block_k)
-        emit_widen(source, spec, self.settings)
+        emit_dequantize(source, spec, self.settings)
         with self.kernel(source, "One block of each matrix of one expert."):
             source.add(f"""
                 expert, start = tl.program_id(1), {block_start("tl.program_id(0)", blocks, tile.block_k) or 0}
@@ -51,12 +51,12 @@ class DensifyPrinter(Printer[steps.Densify]):
             """)
             panels = single_panels(matmul.projections)
             readers = [PanelReader(spec, matmul, panel, tile, self.settings.aligned) for panel in panels]
-            readers[0].emit_depths(source)
+            readers[0].emit_k_indices(source)
             for reader, copy in zip(readers, self._copies, strict=True):
                 reader.emit_addresses(source)
                 source.add(f"block = {reader.load()}")
                 with each_run(source, spec) as (run, start):
-                    values, scales = widened(reader, "block", run, start), group_scales(source, reader, start)
+                    values, scales = dequantized(reader, "block", run, start), group_scales(source, reader, start)
                     if spec.format and not scales:
                         projection = dict(matmul.projections)[reader.panel.name]
                         scales = load_scales(spec, projection, matmul, self.settings.aligned, tile.block_n, "")
@@ -82,7 +82,7 @@ class TransposePrinter(Printer[steps.Transpose]):
 
     def emit(self, source: Source) -> None:
         rows, columns, block = self.step.rows, self.step.columns, self.step.block
-        program, across = wide("tl.program_id(0)", needs_int64(rows * columns)), ceil_div(columns, block)
+        program, across = as_int64("tl.program_id(0)", needs_int64(rows * columns)), ceil_div(columns, block)
         inside = mask(
             overhangs(rows, block) and f"(row < {rows})", overhangs(columns, block) and f"(column < {columns})"
         )
@@ -105,11 +105,11 @@ class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
         spec, count, groups = self.step.spec, self.step.groups, ceil_div(self.step.spec.hidden, BLOCK)
         assert spec.format
         emit_quantize(source, spec.format)
-        is_wide = needs_int64((self.settings.max_tokens + count) * groups * BLOCK)
+        is_int64 = needs_int64((self.settings.max_tokens + count) * groups * BLOCK)
         in_width = overhangs(spec.hidden, BLOCK) and before_padding("column", spec.hidden, "pairs")
         with self.kernel(source, f"{count} groups of {BLOCK} features."):
             source.add(f"""
-                group = {wide("tl.program_id(0)", is_wide)} * {count} + tl.arange(0, {count})
+                group = {as_int64("tl.program_id(0)", is_int64)} * {count} + tl.arange(0, {count})
                 token = {over("group", groups)}
                 is_token = token < pairs // {spec.slots}
                 column = {plus(block_start("group[:, None]", groups, BLOCK), f"tl.arange(0, {BLOCK})[None, :]")}
@@ -131,13 +131,13 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
         step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.matmul.depth)
         assert spec.format
         emit_quantize(source, spec.format)
-        is_wide = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
+        is_int64 = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
         in_width = overhangs(step.matmul.depth, step.columns) and before_padding("column", step.matmul.depth, "pairs")
         rows = load(f"{step.tensor} + {times('row[:, None]', step.matmul.depth)} + column", "is_row[:, None]", in_width)
         in_stored = mask("is_row[:, None]", overhangs(stored, step.columns) and f"(column < {stored})")
         with self.kernel(source, f"{counted(step.rows, 'row')} of `{step.tensor}`."):
             source.add(f"""
-                row = {times(wide("tl.program_id(0)", is_wide), step.rows)} + tl.arange(0, {step.rows})
+                row = {times(as_int64("tl.program_id(0)", is_int64), step.rows)} + tl.arange(0, {step.rows})
                 is_row = row < {over("pairs", spec.slots if step.count == "tokens" else 1)}
                 column = tl.arange(0, {step.columns})[None, :]
                 values, scale = quantize({rows}.to(tl.float32))

@@ -8,7 +8,7 @@ from moe_compiler.codegen.kernels.matmul import MatmulPrinter, MatmulStep
 from moe_compiler.codegen.parts.activation import emit_activation
 from moe_compiler.codegen.parts.epilogue import emit_biases, inner_values, routing_weight
 from moe_compiler.codegen.parts.products import before_padding
-from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, times, triton_type
 from moe_compiler.codegen.parts.weights import load_scales
 from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
@@ -28,12 +28,12 @@ class _Forward(MatmulPrinter[MatmulStep]):
         """
         spec, matmul, aligned = self.spec, self.matmul, self.settings.aligned
         for name, projection in matmul.projections if spec.format and not spec.format.group else ():
-            source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.piece, '')}")
+            source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.subtile_n, '')}")
         if self.low_rank and spec.format:  # added after the weights' scales, which must not apply to LoRA
-            self.low_rank.emit(source, self.piece)
+            self.low_rank.emit(source, self.subtile_n)
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")
-        column = f"(first_column + tl.arange(0, {self.piece}))"
+        column = f"(first_column + tl.arange(0, {self.subtile_n}))"
         column = f"({column} % {matmul.width})" if overhangs(matmul.width, self.tile.block_n) else column
         emit_biases(source, spec, matmul, aligned, column, weight_at == "input", "[None, :]")
 
@@ -102,8 +102,8 @@ class PreActivations:
     """
 
     def __init__(self, user: MatmulPrinter[steps.GroupedMatmul], up: Matmul, tensor: str) -> None:
-        self.width, self._piece = up.outputs, user.piece
-        self.parts: dict[tuple[str, ...], Rows] = {}
+        self.width, self._subtile_n = up.outputs, user.subtile_n
+        self.parts: dict[tuple[str, ...], RowBlock] = {}
         if (segment := segments(up)[0]).pairing == "interleaved":
             self.parts[segment.names] = user.result_rows(tensor, copies=2)
             return
@@ -117,7 +117,7 @@ class PreActivations:
                 source.add(f"{names[0]} = {rows.load('first_column')}.to(tl.float32)")
             else:
                 both = f"{rows.load('2 * first_column')}.to(tl.float32)"
-                source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._piece}, 2).split()")
+                source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._subtile_n}, 2).split()")
 
     def store(self, source: Source, template: str, dtype: str) -> None:
         """Print the store of each projection's values. `template.format(name)` gives the expression to store."""

@@ -15,7 +15,7 @@ from moe_compiler.codegen.loops.loop import MainLoop, Surroundings
 from moe_compiler.codegen.parts.low_rank import LowRankTerm
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_dot_helpers
-from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, block_start, over, times
 from moe_compiler.codegen.parts.weights import weight_parameters
 from moe_compiler.lowering.ir.formats import in_whole_groups
@@ -28,15 +28,15 @@ MatmulStep = TypeVar("MatmulStep", bound=steps.GroupedMatmul, covariant=True)
 class MatmulPrinter(Printer[MatmulStep]):
     """Prints the kernel and its launch. A subclass says where the rows come from, and what becomes of the result."""
 
-    inputs: list[Rows]  # one, or one for each panel of a summed matmul
-    others: list[Rows]  # the matrices that the epilogue, `finish`, reads and writes
+    inputs: list[RowBlock]  # one, or one for each panel of a summed matmul
+    others: list[RowBlock]  # the matrices that the epilogue, `finish`, reads and writes
     tensors: tuple[str | bool, ...] = ()  # further kernel parameters; entries that are False are left out
     reads_tokens = False  # whether the tile defines `pair` and `token` for its rows
 
     def __init__(self, step: MatmulStep, settings: Settings) -> None:
         super().__init__(step, settings)
         self.spec, self.matmul, self.tile = spec, matmul, tile = step.spec, step.matmul, step.tile
-        self.piece = tile.block_n // tile.epilogue_subtiles
+        self.subtile_n = tile.block_n // tile.epilogue_subtiles
         self.max_rows = settings.max_tokens * spec.slots + tile.block_m
         self._row_width = in_whole_groups(matmul.depth) if tile.reads_8_bits else matmul.depth
         self.low_rank = LowRankTerm(spec, matmul, matmul.low_rank, tile, settings) if matmul.low_rank else None
@@ -58,18 +58,18 @@ class MatmulPrinter(Printer[MatmulStep]):
 
     @abstractmethod
     def finish(self, source: Source) -> None:
-        """Print the epilogue, which stores `self.piece` columns of the tile from `first_column` on.
+        """Print the epilogue, which stores `self.subtile_n` columns of the tile from `first_column` on.
 
         The kernel holds the fp32 results under the names in `matmul.results`.
         """
 
-    def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> Rows:
+    def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> RowBlock:
         """Return the printer of tile loads from a matmul input whose rows are already sorted by expert."""
-        return Rows(name, self._row_width, self.tile.block_k, self.max_rows, self.tile.tma_rows, tensor, part_of)
+        return RowBlock(name, self._row_width, self.tile.block_k, self.max_rows, self.tile.tma_rows, tensor, part_of)
 
-    def gathered_rows(self, name: str) -> Rows:
+    def gathered_rows(self, name: str) -> RowBlock:
         """Return the printer of tile loads from a matmul input with a row for each token, which gathers by `token`."""
-        return Rows(
+        return RowBlock(
             name,
             self._row_width,
             self.tile.block_k,
@@ -78,13 +78,15 @@ class MatmulPrinter(Printer[MatmulStep]):
             saves_registers=self.tile.swap_ab,
         )
 
-    def result_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None, copies: int = 1) -> Rows:
+    def result_rows(
+        self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None, copies: int = 1
+    ) -> RowBlock:
         """Return the printer of the epilogue's loads and stores of a tensor whose rows are sorted by expert.
 
         The tensor has `copies` columns for each output feature of the matmul.
         """
-        width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.piece
-        return Rows(
+        width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.subtile_n
+        return RowBlock(
             name,
             width,
             columns,

@@ -9,9 +9,9 @@ from moe_compiler.codegen.kernels.quantized_matvec import QuantizedStrips, read_
 from moe_compiler.codegen.parts.activation import emit_activation
 from moe_compiler.codegen.parts.epilogue import emit_biases, emit_expert_of, inner_values, routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
-from moe_compiler.codegen.parts.products import emit_widen
-from moe_compiler.codegen.parts.source import Source, counted, load, mask, plus, times, triton_type, wide
-from moe_compiler.codegen.parts.weights import depth_step, expert_start, matrix_offsets, weight_parameters
+from moe_compiler.codegen.parts.products import emit_dequantize
+from moe_compiler.codegen.parts.source import Source, as_int64, counted, load, mask, plus, times, triton_type
+from moe_compiler.codegen.parts.weights import expert_start, k_offset, matrix_offsets, weight_parameters
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs, power_of_two
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
@@ -22,7 +22,7 @@ class _MatvecPrinter(Printer[steps.Matvec]):
     def row_index(self) -> str:
         spec = self.step.spec
         widest = max(spec.hidden, spec.inner, spec.out_features)
-        return wide("tl.program_id(1)", needs_int64((self.settings.max_tokens * spec.slots + 1) * widest))
+        return as_int64("tl.program_id(1)", needs_int64((self.settings.max_tokens * spec.slots + 1) * widest))
 
     def emit_pair(self, source: Source) -> None:
         """Define `pair` and `expert` for the thread block's (token, expert) pair. With no expert, the block exits."""
@@ -63,7 +63,7 @@ class UpMatvecPrinter(_MatvecPrinter):
         spec, matmul = self.step.spec, self.step.matmul
         emit_activation(source, spec)
         emit_expert_of(source, spec)
-        emit_widen(source, spec, self.settings, in_matvec=True)
+        emit_dequantize(source, spec, self.settings, in_matvec=True)
         with self.kernel(source, f"{counted(self.step.strip.block_n, 'column')} of `h` for one pair."):
             self.emit_pair(source)
             in_width = self.emit_sums(source, f"x + {times(f'pair // {spec.slots}', spec.hidden)}")
@@ -164,10 +164,10 @@ def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows
         source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, settings.aligned), offsets)}")
         source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.block_k}), tl.float32)")
     with source.block(f"for start in range(0, {matmul.depth}, {strip.block_k}):"):
-        in_depth = overhangs(matmul.depth, strip.block_k) and f"start + k[None, :] < {matmul.depth}"
-        source.add(f"values = {load('x_at + start', in_depth)}.to(tl.float32)")
+        k_mask = overhangs(matmul.depth, strip.block_k) and f"start + k[None, :] < {matmul.depth}"
+        source.add(f"values = {load('x_at + start', k_mask)}.to(tl.float32)")
         for panel in panels:
-            block = load(plus(f"{panel.name}_at", depth_step(panel.view, matmul)), in_depth)
+            block = load(plus(f"{panel.name}_at", k_offset(panel.view, matmul)), k_mask)
             source.add(f"{panel.name}_terms += values * {block}.to(tl.float32)")
     for panel in panels:
         split = f".reshape({strip.block_n}, 2).split()" if panel.pairing == "interleaved" else ""
@@ -197,6 +197,6 @@ def _emit_down_sums(source: Source, step: steps.Matvec, settings: Settings, rows
     source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
     if matmul.depth > strip.block_k:
         with source.block(f"for start in range({strip.block_k}, {matmul.depth}, {strip.block_k}):"):
-            source.add(f"block = {load(plus('down_at', depth_step(view, matmul)), *conditions('start'))}")
+            source.add(f"block = {load(plus('down_at', k_offset(view, matmul)), *conditions('start'))}")
             source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
     source.add("down = tl.sum(terms, 2).T" if step.columns_first else "down = tl.sum(terms, 2)")

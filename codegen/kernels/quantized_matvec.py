@@ -11,12 +11,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.formats import reader_of
-from moe_compiler.codegen.parts.products import runs_of, widening
+from moe_compiler.codegen.parts.products import dequantization, runs_of
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times
 from moe_compiler.codegen.parts.weights import (
     as_scale,
-    depth_step,
     expert_start,
+    k_offset,
     matrix_offsets,
     scale_address,
     scale_row,
@@ -61,7 +61,7 @@ class QuantizedStrips:
             with source.block(f"for start in range({self.strip.block_k}, {self.matmul.depth}, {self.strip.block_k}):"):
                 self._emit_loads(source, "start")
                 self._emit_products(source, "start")
-        factor = reader_of(self.form).left_out(widening(self.spec, self.form, self.settings, in_matvec=True))
+        factor = reader_of(self.form).left_out(dequantization(self.spec, self.form, self.settings, in_matvec=True))
         for name, projection in self.matmul.projections:
             terms = f"{name}_terms" if self.form.group else f"{name}_terms * tl.load({name}_scales_at).to(tl.float32)"
             if projection.global_scales:
@@ -121,16 +121,16 @@ class QuantizedStrips:
         output = times("tl.program_id(0)", columns) if is_shared else "row"
         return scale_address(self._start(view), view, scale_row(self.form.storage, output, projection.first_row))
 
-    def _in_depth(self, feature: str, depth: int) -> str | bool:
-        return overhangs(depth, self.strip.block_k) and f"({feature} < {depth})"
+    def _k_mask(self, feature: str, size_k: int) -> str | bool:
+        return overhangs(size_k, self.strip.block_k) and f"({feature} < {size_k})"
 
     def _emit_loads(self, source: Source, start: str) -> None:
-        depth, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
+        size_k, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
         for name, projection in self.matmul.projections:
-            step = start and depth_step(
+            step = start and k_offset(
                 projection.weight, self.matmul, f"({start} // {BLOCK})" if self._is_packed else start
             )
-            block = load(plus(f"{name}_at", step), routed, self._in_depth(plus(start, "k"), depth))
+            block = load(plus(f"{name}_at", step), routed, self._k_mask(plus(start, "k"), size_k))
             source.add(f"{name}_block = {block}")
             assert projection.scales
             for run in runs_of(self.spec):
@@ -145,17 +145,17 @@ class QuantizedStrips:
     def _load_for_group(self, pointer: str, view: View, feature: str) -> str:
         if not self.form.group:
             return load(pointer)
-        inside = view.in_stride != 0 and self._in_depth(feature, self.form.padded(self.matmul.depth))
+        inside = view.in_stride != 0 and self._k_mask(feature, self.form.padded(self.matmul.depth))
         return load(scale_address(pointer, view, group=over(feature, self.form.group)), inside)
 
     def _emit_products(self, source: Source, start: str) -> None:
         routed = self._has_slots and self._by_slot("routed")
         for run in runs_of(self.spec):
             skip = run * self.form.storage.words
-            in_depth = self._in_depth(plus(start, "k", skip), self.matmul.depth)
-            source.add(f"values = {load(plus('rows_at', start, skip), routed, in_depth)}.to(tl.float32)")
+            k_mask = self._k_mask(plus(start, "k", skip), self.matmul.depth)
+            source.add(f"values = {load(plus('rows_at', start, skip), routed, k_mask)}.to(tl.float32)")
             for name in self.matmul.results:
-                weights = f"{reader_of(self.form).widened(f'{name}_block', run)}.to(tl.float32)"
+                weights = f"{reader_of(self.form).dequantized(f'{name}_block', run)}.to(tl.float32)"
                 term = f"tl.sum(values * {weights}, 3, keep_dims=True)"
                 if self.form.storage.has_zeros:
                     term = f"({term} - tl.sum(values, 3, keep_dims=True) * {name}_zero{run})"

@@ -14,7 +14,7 @@ from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_awaited_dot, emit_dot_helpers
-from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
+from moe_compiler.codegen.parts.rows import RowBlock, emit_row_indices
 from moe_compiler.codegen.parts.source import Source, counted, grouped, mask, over, plus, times, triton_type
 from moe_compiler.lowering.ir.block import Item
 from moe_compiler.lowering.ir.sizes import overhangs
@@ -24,11 +24,11 @@ GradientStep = TypeVar("GradientStep", steps.WeightGradient, steps.BiasGradient)
 
 
 class _Gradient(Printer[GradientStep]):
-    def rows(self, factor: steps.Factor, columns: int) -> Rows:
+    def rows(self, factor: steps.Factor, columns: int) -> RowBlock:
         if factor.is_gathered:
-            return Rows(factor.name, factor.width, columns, self.settings.max_tokens, index="token")
+            return RowBlock(factor.name, factor.width, columns, self.settings.max_tokens, index="token")
         max_rows = self.settings.max_tokens * self.step.spec.top_k + 128
-        return Rows(factor.name, factor.width, columns, max_rows, factor.tma, part_of=factor.part_of)
+        return RowBlock(factor.name, factor.width, columns, max_rows, factor.tma, part_of=factor.part_of)
 
     @property
     def expert_start(self) -> str:
@@ -39,19 +39,19 @@ class _Gradient(Printer[GradientStep]):
             self.step.view.offset,
         )
 
-    def routing_arguments(self, matrices: list[Rows]) -> dict[str, str]:
+    def routing_arguments(self, matrices: list[RowBlock]) -> dict[str, str]:
         gathers = self.step.weighted or any(rows.index == "token" for rows in matrices)
         return by_name("starts", gathers and "order", self.step.weighted and "weights")
 
     def emit_expert(self, source: Source) -> None:
         source.add("expert = tl.program_id(1)\nfirst, end = tl.load(starts + expert), tl.load(starts + expert + 1)")
 
-    def emit_indices(self, source: Source, matrices: list[Rows], depth: int) -> None:
-        """Print the lines that set `row`, the next `depth` of an expert's sorted rows in a weight gradient's sum.
+    def emit_indices(self, source: Source, matrices: list[RowBlock], block_k: int) -> None:
+        """Print the lines that set `row`, the next `block_k` of an expert's sorted rows in a weight gradient's sum.
 
         Where needed, they also load each row's (token, expert) `pair`, its `token` and its routing `weight`.
         """
-        emit_row_indices(source, matrices, depth, "start")
+        emit_row_indices(source, matrices, block_k, "start")
         if "order" in self.routing_arguments(matrices):
             source.add(f"""
                 pair = tl.load(order + tl.minimum(row, end - 1))
@@ -65,7 +65,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
     """Prints the kernel that computes each expert's weight gradient, as `left.T @ right` over its routed tokens."""
 
     @property
-    def _matrices(self) -> list[Rows]:
+    def _matrices(self) -> list[RowBlock]:
         sides = self.rows(self.step.left, self.step.tile.block_m), self.rows(self.step.right, self.step.tile.block_n)
         return [replace(rows, clamps_index=rows.index == "token") for rows in sides]
 
@@ -133,7 +133,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
 
     def _emit_store(self, source: Source) -> None:
         tile, (left, right) = self.step.tile, self._matrices
-        piece, dtype = (
+        subtile_n, dtype = (
             tile.block_n // tile.epilogue_subtiles,
             triton_type(self.step.spec.operands[self.step.view.operand].dtype),
         )
@@ -141,9 +141,9 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
         with source.block(f"for piece in tl.static_range({tile.epilogue_subtiles}):"):
             source.add(f"result = {grouped(scaled('total_pieces[piece]', self.step.scale))}.to({dtype})")
             if tile.tma_store:
-                place = ", ".join(self._as_stored("top", f"first_column + piece * {piece}"))
+                place = ", ".join(self._as_stored("top", f"first_column + piece * {subtile_n}"))
                 result = "result" if self.step.right.gradient_stride == 1 else "result.T"
-                block = f"{result}.reshape({(1, *self._as_stored(tile.block_m, piece))})"
+                block = f"{result}.reshape({(1, *self._as_stored(tile.block_m, subtile_n))})"
                 source.add(f"gradient.store([expert, {place}], {block})")
                 return
             masked = mask(
@@ -156,7 +156,7 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
             )
             source.add(f"""
                 line = top + tl.arange(0, {tile.block_m})[:, None]
-                column = first_column + piece * {piece} + tl.arange(0, {piece})[None, :]
+                column = first_column + piece * {subtile_n} + tl.arange(0, {subtile_n})[None, :]
                 tl.store({plus(self.expert_start, *offsets)}, result{masked})
             """)
 

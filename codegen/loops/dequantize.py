@@ -15,7 +15,7 @@ from moe_compiler.codegen.loops.loop import MainLoop, Surroundings, SweepLoop
 from moe_compiler.codegen.loops.unpack import Unpack
 from moe_compiler.codegen.loops.weight_blocks import WeightBlocks
 from moe_compiler.codegen.parts import tf32
-from moe_compiler.codegen.parts.products import emit_scale_of, emit_widen
+from moe_compiler.codegen.parts.products import emit_dequantize, emit_scale_of
 from moe_compiler.codegen.parts.source import Source, over
 from moe_compiler.codegen.parts.weights import as_scale
 from moe_compiler.lowering.schedule.loops.dequantize import SwapAbTile
@@ -67,7 +67,7 @@ class SwapAbLoop(MainLoop):
             emit_load_directly(source)
         emit_scale_of(source, self.form, self.settings.native_fp8)
         if not self._unpack.pair:
-            emit_widen(source, self.spec, self.settings)
+            emit_dequantize(source, self.spec, self.settings)
         self._unpack.emit(source)
 
     def _rounded(self, factor: str) -> str:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from moe_compiler.codegen.loops.loop import SweepLoop
 from moe_compiler.codegen.loops.plain import PanelLoop
 from moe_compiler.codegen.parts.panels import PanelReader
-from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
-from moe_compiler.codegen.parts.source import Source, times, wide
+from moe_compiler.codegen.parts.rows import RowBlock, emit_row_indices
+from moe_compiler.codegen.parts.source import Source, as_int64, times
 from moe_compiler.codegen.parts.weights import expert_start, scale_address, scale_row
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.sizes import needs_int64
@@ -42,7 +42,7 @@ class EightBitLoop(PanelLoop):
     def emit_helpers(self, source: Source) -> None:
         """Define nothing, since the tensor cores take both operands as they are stored."""
 
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         with source.block(self.header):
             self._emit_loads(source)
             for reader in self.readers:
@@ -56,7 +56,7 @@ class EightBitLoop(PanelLoop):
 
     def _emit_rows(self, source: Source, prefix: str = "") -> None:
         groups = self.rows.width // BLOCK
-        index = wide("token" if self.around.reads_tokens else "row", needs_int64((self.rows.max_rows + 1) * groups))
+        index = as_int64("token" if self.around.reads_tokens else "row", needs_int64((self.rows.max_rows + 1) * groups))
         scales = f"tl.load({self.rows.name}_scales + {times(index, groups)} + start // {BLOCK}, row < end, 0.0)"
         source.add(f"{prefix}rows = {self.rows.load('start')}\n{prefix}row_scales = {scales}")
 
@@ -106,7 +106,7 @@ class EightBitLateLoop(EightBitLoop):
     def emit_helpers(self, source: Source) -> None:
         emit_finished(source, self.settings)
 
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         *others, last = self.readers
         scales = {f"scales{n}": value for n, value in enumerate(self._scales(last, "row_scales"))}
         factor, is_int8 = (
@@ -137,7 +137,7 @@ class EightBitHalvesLoop(EightBitLoop):
     awaits = True
     turns = 2
 
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         (reader,), name = self.readers, self.readers[0].panel.name
         source.add(f"lower = tl.zeros((ROWS, {reader.columns}), tl.float32)")
         with source.block(self.header):
@@ -169,7 +169,7 @@ class EightBitSweepLoop(SweepLoop, EightBitLoop):
     def emit_loop(self, source: Source) -> None:
         source.add("first_column = column")
         (reader,), name = self.readers, self.readers[0].panel.name
-        reader.emit_depths(source)
+        reader.emit_k_indices(source)
         reader.emit_addresses(source)
         for prefix, start in self._iterations.items():
             source.add(f"start = {start}\n{prefix}block = {reader.fetch()}")

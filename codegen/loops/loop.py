@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moe_compiler.codegen.parts.low_rank import LowRankTerm
-from moe_compiler.codegen.parts.rows import Rows, emit_row_indices
+from moe_compiler.codegen.parts.rows import RowBlock, emit_row_indices
 from moe_compiler.codegen.parts.source import Source, python_tuple
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.steps import GroupedMatmul
@@ -16,8 +16,8 @@ from moe_compiler.lowering.schedule.steps import GroupedMatmul
 class Surroundings(NamedTuple):
     """What a grouped matmul's kernel gives its main loop."""
 
-    inputs: list[Rows]  # the activations: one matrix, or one for each panel of a summed matmul
-    others: list[Rows]  # the matrices that the epilogue reads and writes
+    inputs: list[RowBlock]  # the activations: one matrix, or one for each panel of a summed matmul
+    others: list[RowBlock]  # the matrices that the epilogue reads and writes
     reads_tokens: bool  # whether the tile must define `pair` and `token` for its rows
     low_rank: LowRankTerm | None
     finish: Callable[[Source], None]  # prints the epilogue of one subtile

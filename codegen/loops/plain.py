@@ -8,8 +8,8 @@ from functools import cached_property
 from moe_compiler.codegen.loops.loop import MainLoop, split_columns
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.panels import PanelReader
-from moe_compiler.codegen.parts.products import emit_widen, group_scales, widened
-from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.products import dequantized, emit_dequantize, group_scales
+from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source
 
 
@@ -26,13 +26,13 @@ class PanelLoop(MainLoop):
         return {name: value for reader in self.readers for name, value in reader.arguments().items()}
 
     @abstractmethod
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         """Print the `for` loop that adds the products of `rows` and each panel to the accumulator named in `totals`."""
 
     def emit_loop(self, source: Source) -> None:
         matmul, tile = self.matmul, self.tile
         totals = {reader: matmul.name if matmul.summed else reader.panel.name for reader in self.readers}
-        self.readers[0].emit_depths(source)
+        self.readers[0].emit_k_indices(source)
         for reader in self.readers:
             reader.emit_addresses(source)
         for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
@@ -54,16 +54,18 @@ class PlainLoop(PanelLoop):
     """Prints the loop that multiplies in the activations' dtype. It converts 8-bit weights, and scales the product."""
 
     def emit_helpers(self, source: Source) -> None:
-        emit_widen(source, self.spec, self.settings)
+        emit_dequantize(source, self.spec, self.settings)
 
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         spec, settings, precision = self.spec, self.settings, tf32.precision(self.spec.dtype, self.settings)
         with source.block(self.header):
             for reader in totals if spec.format else ():
                 source.add(f"{reader.panel.name}_block = {reader.load()}")
             source.add(f"rows = {tf32.rounded(rows.load('start'), spec.dtype, settings)}")
             for reader, total in totals.items():
-                weights = widened(reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start")
+                weights = dequantized(
+                    reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start"
+                )
                 weights = tf32.rounded(weights, spec.operands[reader.panel.view.operand].dtype, settings)
                 if scales := group_scales(source, reader, "start"):
                     source.add(f"product = tl.dot(rows, {weights}{precision})\n{total} += product * {scales}")

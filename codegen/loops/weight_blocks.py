@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times, triton_type, wide
+from moe_compiler.codegen.parts.source import Source, as_int64, grouped, load, over, plus, times, triton_type
 from moe_compiler.codegen.parts.weights import (
-    depth_step,
     expert_start,
+    k_offset,
     scale_address,
     scale_row,
     spans_int32,
@@ -79,11 +79,11 @@ class WeightBlocks:
         source.add(f"output = {plus(column, self._copies == 2 and f'place // {_RUN} % 2 * {matmul.width}')}")
         if self.step.tile.tma_weights:
             return
-        start, is_wide = self._start(self.first.weight), spans_int32(view, matmul, matmul.width * view.out_stride)
+        start, is_int64 = self._start(self.first.weight), spans_int32(view, matmul, matmul.width * view.out_stride)
         start = _pointing_to(self._dtype, start) if self.words_at_once > 1 else start
-        across = "k" if self.storage.is_packed else times(wide("k", is_wide), view.in_stride)
+        across = "k" if self.storage.is_packed else times(as_int64("k", is_int64), view.in_stride)
         source.add(f"k = tl.arange(0, {self.across})[None, :]")
-        source.add(f"block_at = {plus(start, times(wide('output', is_wide), view.out_stride), across)}")
+        source.add(f"block_at = {plus(start, times(as_int64('output', is_int64), view.out_stride), across)}")
 
     def block(self) -> str:
         """Return the expression that loads the block of weights at K index `start`."""
@@ -91,8 +91,8 @@ class WeightBlocks:
         start = over("start", BLOCK if is_packed else self.words_at_once)
         if not tile.tma_weights:
             is_ragged = not is_packed and overhangs(matmul.depth, tile.block_k)
-            in_depth = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
-            return load(plus("block_at", depth_step(self._view, matmul, start)), in_depth)
+            k_mask = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
+            return load(plus("block_at", k_offset(self._view, matmul, start)), k_mask)
         place = f"{start}, 0, first_column, 0" if is_packed else f"0, first_column, {start}"
         block = f"{matmul.name}_blocks.load([expert, {place}])"
         if self._copies == 2:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
-from moe_compiler.codegen.parts.rows import Rows
-from moe_compiler.codegen.parts.source import Source, plus, times, wide
+from moe_compiler.codegen.parts.rows import RowBlock
+from moe_compiler.codegen.parts.source import Source, as_int64, plus, times
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.low_rank import LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel, columns_of
@@ -35,9 +35,11 @@ class LowRankTerm:
     settings: Settings
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> RowBlock:
         rank = self.factors.rank
-        return Rows("narrowed", rank, rank_block(rank), self.settings.max_tokens * self.spec.slots + self.tile.block_m)
+        return RowBlock(
+            "narrowed", rank, rank_block(rank), self.settings.max_tokens * self.spec.slots + self.tile.block_m
+        )
 
     @property
     def parameters(self) -> list[str]:
@@ -57,7 +59,7 @@ class LowRankTerm:
 
     def _emit_block(self, source: Source, columns: int, start: str) -> None:
         view, rows, dtype = self.factors.wide, self.rows, self.spec.dtype
-        expert = times(wide("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
+        expert = times(as_int64("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
         rank = f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]"
         source.add(f"low_rank_rows = {tf32.rounded(rows.load(start), dtype, self.settings)}")
         totals = {self.matmul.name: None} if self.matmul.summed else {each.name: each for each in self.matmul.panels}

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from moe_compiler.codegen.parts.source import Source, load, plus, times, wide
-from moe_compiler.codegen.parts.weights import depth_step, expert_start, matrix_offsets, spans_int32, weight_parameters
+from moe_compiler.codegen.parts.source import Source, as_int64, load, plus, times
+from moe_compiler.codegen.parts.weights import expert_start, k_offset, matrix_offsets, spans_int32, weight_parameters
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel
@@ -47,7 +47,7 @@ class PanelReader:
             return {name: name for name in names}
         return {f"{self.panel.name}_blocks": self._descriptor()} | {name: name for name in names[1:]}
 
-    def emit_depths(self, source: Source) -> None:
+    def emit_k_indices(self, source: Source) -> None:
         """Print the kernel line that sets `k`, the indices along K within a block of weights, in words if packed.
 
         TMA loads need no such line. All weight matrices of a matmul share `k`.
@@ -78,22 +78,22 @@ class PanelReader:
 
     def oriented(self, fetched: str) -> str:
         """Return the expression for a loaded block of weights as `[K, columns]`, transposed if TMA loaded K last."""
-        return f"{fetched}.T" if self.tile.tma_weights and self.panel.depth_is_contiguous else fetched
+        return f"{fetched}.T" if self.tile.tma_weights and self.panel.k_is_contiguous else fetched
 
     def fetch(self) -> str:
         """Return the expression that loads the block at K index `start`. With TMA, its axes are in storage order."""
-        panel, depth, name = self.panel, self.tile.block_k, self.panel.name
+        panel, block_k, name = self.panel, self.tile.block_k, self.panel.name
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
         if not self.tile.tma_weights:
-            in_depth = overhangs(self.matmul.depth, depth) and f"(start + k < {self.matmul.depth})[:, None]"
-            return load(plus(f"{name}_at", depth_step(panel.view, self.matmul)), in_depth)
+            k_mask = overhangs(self.matmul.depth, block_k) and f"(start + k < {self.matmul.depth})[:, None]"
+            return load(plus(f"{name}_at", k_offset(panel.view, self.matmul)), k_mask)
         expert = f"{name}_high, {name}_low" if self.spec.operands[panel.view.operand].per_expert else "expert"
         column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
-        if not panel.depth_is_contiguous:
-            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({depth}, {self.columns})"
+        if not panel.k_is_contiguous:
+            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({block_k}, {self.columns})"
         half = "0, " if panel.pairing == "apart" else ""
-        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth})"
+        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {block_k})"
 
     def _pointers(self, source: Source) -> str:
         panel, columns, width, half = self.panel, self.tile.block_n, self.matmul.width, ""
@@ -103,8 +103,8 @@ class PanelReader:
             column, width = f"(2 * first_column + tl.arange(0, {2 * columns}))", 2 * width
         else:
             source.add(f"both = tl.arange(0, {2 * columns})")
-            column, is_wide = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
-            half = times(wide(f"(both // {columns})", is_wide) + "[None, :]", panel.gap)
+            column, is_int64 = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
+            half = times(as_int64(f"(both // {columns})", is_int64) + "[None, :]", panel.gap)
         if overhangs(self.matmul.width, columns):
             column = f"({column} % {width})"  # unlike a minimum, a remainder keeps loads contiguous
         view = replace(panel.view, in_stride=1) if self._is_packed else panel.view
@@ -119,7 +119,7 @@ class PanelReader:
             (matmul.width * pair, view.out_stride, tile.block_n * pair),
             (matmul.depth, view.in_stride, tile.block_k),
         ]
-        if not panel.depth_is_contiguous:
+        if not panel.k_is_contiguous:
             axes.reverse()
         if panel.pairing == "apart":
             axes.insert(0, (2, panel.gap, 2))

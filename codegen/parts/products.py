@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from moe_compiler.codegen.formats import READERS, reader_of
-from moe_compiler.codegen.formats.reader import Widening
+from moe_compiler.codegen.formats.reader import Dequantization
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.source import Source, over, plus, triton_type
@@ -62,14 +62,14 @@ def group_scales(source: Source, reader: PanelReader, start: str) -> str:
     return f"tl.where(k[:, None] < {form.group}, early_scales, late_scales)"
 
 
-def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
+def dequantized(reader: PanelReader, block: str, run: str, start: str) -> str:
     """Return the expression that converts a block of weights to the tokens' dtype, less any zero point but unscaled.
 
     For a packed format, `run` is the code position to decode. `start` is the K index of the first decoded feature.
     """
     spec = reader.spec
     if form := spec.format:
-        values, projection = reader_of(form).widened(block, run), dict(reader.matmul.projections)[reader.panel.name]
+        values, projection = reader_of(form).dequantized(block, run), dict(reader.matmul.projections)[reader.panel.name]
         if not projection.zeros:
             return values
         group = over(start, form.group) if form.group else ""
@@ -101,19 +101,19 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
             source.add(f"return {nothing if settings.inline_ptx else 'total'}")
 
 
-def widening(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Widening:
+def dequantization(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Dequantization:
     """Return the options for printing the Triton function that decodes quantised weights to floats.
 
     They are its result dtype, whether a matrix-vector kernel calls it, and whether it may use native fp8 and PTX.
     """
     dtype = reader_of(form).matvec_dtype(spec.dtype) if in_matvec else spec.dtype
-    return Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
+    return Dequantization(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
 
 
-def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
+def emit_dequantize(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
     """Define `widen` and `scale_of`, which decode quantised weights and their scales. Do nothing for plain weights."""
     if spec.format and not source.defines("widen"):
-        reader_of(spec.format).emit_widen(source, widening(spec, spec.format, settings, in_matvec))
+        reader_of(spec.format).emit_dequantize(source, dequantization(spec, spec.format, settings, in_matvec))
         emit_scale_of(source, spec.format)
 
 

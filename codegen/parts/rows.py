@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from moe_compiler.codegen.parts.source import Source, grouped, load, mask, plus, times, wide
+from moe_compiler.codegen.parts.source import Source, as_int64, grouped, load, mask, plus, times
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowBlock:
     """Prints the loads and stores of a matrix with a row for each (token, expert) pair, sorted by expert.
 
     With another `index`, such as "token", the rows are gathered from the matrix by that variable.
@@ -78,13 +78,13 @@ class Rows:
         """
         columns, (shift, stride) = self.columns, self.part_of or (0, self.width)
         across = f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
-        start = times(wide(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
+        start = times(as_int64(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
         in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
         offsets = f"({start} + {across})" if self.saves_registers else f"{start} + {across}"
         return plus(self.pointer, shift, offsets), "" if self.clamps_index else "(row < end)[:, None]", in_width
 
 
-def emit_row_indices(source: Source, matrices: list[Rows], rows: str | int = "ROWS", first: str = "first") -> None:
+def emit_row_indices(source: Source, matrices: list[RowBlock], rows: str | int = "ROWS", first: str = "first") -> None:
     """Print the kernel line that sets `row` to a tile's `rows` consecutive row indices, from `first` on.
 
     If any of the matrices uses TMA, also print the ragged TMA coordinates that stop at the expert's last row.

@@ -179,7 +179,7 @@ def counted(count: int, noun: str) -> str:
     return f"One {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def wide(term: str, needed: bool) -> str:
+def as_int64(term: str, needed: bool) -> str:
     """Return the expression converted to int64 if `needed`, and unchanged otherwise."""
     return f"{term}.to(tl.int64)" if needed else term
 

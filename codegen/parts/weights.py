@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from moe_compiler.codegen.parts.source import grouped, over, plus, times, wide
+from moe_compiler.codegen.parts.source import as_int64, grouped, over, plus, times
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import Format, WeightFormat
 from moe_compiler.lowering.ir.matmuls import Matmul
@@ -50,18 +50,18 @@ def spans_int32(view: View, matmul: Matmul, gap: int = 0) -> bool:
 
 def matrix_offsets(view: View, matmul: Matmul, column: str, k: str) -> str:
     """Return the expression for the offsets of output features `column` and K indices `k` in one expert's matrix."""
-    is_wide = spans_int32(view, matmul)
-    return plus(times(wide(column, is_wide), view.out_stride), times(wide(k, is_wide), view.in_stride))
+    is_int64 = spans_int32(view, matmul)
+    return plus(times(as_int64(column, is_int64), view.out_stride), times(as_int64(k, is_int64), view.in_stride))
 
 
-def depth_step(view: View, matmul: Matmul, start: str = "start") -> str:
+def k_offset(view: View, matmul: Matmul, start: str = "start") -> str:
     """Return the expression for the offset of the block of weights that starts at K index `start`."""
     return times(f"tl.cast({start}, tl.int64)" if spans_int32(view, matmul) else start, view.in_stride)
 
 
 def load_bias(spec: Experts, bias: View, matmul: Matmul, aligned: bool, column: str) -> str:
     """Return the expression that loads `expert`'s bias for the output features `column`, in fp32."""
-    offset = times(wide(column, spans_int32(bias, matmul)), bias.out_stride)
+    offset = times(as_int64(column, spans_int32(bias, matmul)), bias.out_stride)
     return f"tl.load({plus(expert_start(spec, bias, aligned), offset)}).to(tl.float32)"
 
 

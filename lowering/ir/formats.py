@@ -149,13 +149,13 @@ class Format:
     def label(self) -> str:
         return f"{self.name}, groups of {self.group}" if self.storage.group_step and self.group else self.name
 
-    def padded(self, depth: int) -> int:
-        """Return how many input features are stored for a matrix that has `depth` of them, counting padding."""
-        return ceil_div(depth, BLOCK) * BLOCK if self.storage.is_packed else depth
+    def padded(self, size_k: int) -> int:
+        """Return how many input features are stored for a matrix that has `size_k` of them, counting padding."""
+        return ceil_div(size_k, BLOCK) * BLOCK if self.storage.is_packed else size_k
 
-    def groups(self, depth: int) -> int:
-        """Return the number of scale groups along K, for a matrix with `depth` input features."""
-        return ceil_div(self.padded(depth), self.group) if self.group else 1
+    def groups(self, size_k: int) -> int:
+        """Return the number of scale groups along K, for a matrix with `size_k` input features."""
+        return ceil_div(self.padded(size_k), self.group) if self.group else 1
 
 
 def in_whole_groups(width: int) -> int:

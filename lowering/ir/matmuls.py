@@ -33,13 +33,13 @@ class Panel:
         return "_".join(self.names)
 
     @property
-    def depth_is_contiguous(self) -> bool:
+    def k_is_contiguous(self) -> bool:
         return self.view.in_stride == 1
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection, where `depth` is K and `width` is N."""
+    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection."""
 
     name: str
     depth: int
@@ -85,7 +85,7 @@ def up_matmul(spec: BlockSpec) -> Matmul:
     """Return a block's first matmul, from the tokens to the pre-activations of gate and up."""
     projections = tuple((symbol.name, projection) for symbol, projection in spec.branches.items())
     panels = _paired(single_panels(projections))
-    if spec.format or spec.shared or (panels[0].pairing == "apart" and not panels[0].depth_is_contiguous):
+    if spec.format or spec.shared or (panels[0].pairing == "apart" and not panels[0].k_is_contiguous):
         panels = single_panels(projections)
     return Matmul("up", spec.hidden, spec.inner, projections, panels, is_first=True, low_rank=spec.low_rank(0))
 
@@ -97,12 +97,12 @@ def down_matmul(spec: BlockSpec) -> Matmul:
     return Matmul("down", spec.inner, spec.out_features, projections, panels, low_rank=spec.low_rank(1))
 
 
-def narrowing(matmul: Matmul) -> Matmul:
+def lora_matmul(matmul: Matmul) -> Matmul:
     """Return the first LoRA product of a matmul: its left operand times lora_A, with one column for each rank."""
     assert matmul.low_rank
     projections = (("total", Projection(matmul.low_rank.narrow)),)
-    depth = matmul.depth * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.depth
-    return Matmul(f"{matmul.name}_narrow", depth, matmul.low_rank.rank, projections, single_panels(projections))
+    size_k = matmul.depth * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.depth
+    return Matmul(f"{matmul.name}_narrow", size_k, matmul.low_rank.rank, projections, single_panels(projections))
 
 
 def single_panels(projections: Named) -> tuple[Panel, ...]:
@@ -168,12 +168,12 @@ def transposed(matmul: Matmul, name: str) -> Matmul:
     """Return the backward of a matmul: the matmul that maps the gradient of its results to that of its input."""
     projections = tuple((segment.name, Projection(flipped(segment.view))) for segment in segments(matmul))
     copies = len(matmul.projections) // len(projections)
-    depth = matmul.width if copies == 1 else Size(copies * matmul.width, "pre_width")
+    size_k = matmul.width if copies == 1 else Size(copies * matmul.width, "pre_width")
     low_rank = matmul.low_rank and matmul.low_rank.transposed
-    return Matmul(name, depth, matmul.depth, projections, single_panels(projections), True, low_rank=low_rank)
+    return Matmul(name, size_k, matmul.depth, projections, single_panels(projections), True, low_rank=low_rank)
 
 
-def densified(spec: BlockSpec) -> BlockSpec:
+def with_dequantized_weights(spec: BlockSpec) -> BlockSpec:
     """Return a block's spec changed to read dense copies of the weights, dequantised or cast to `spec.dtype`.
 
     The copies' layouts are appended to `operands`, first layer first. Gate and up share one if they form one matrix.
@@ -181,12 +181,12 @@ def densified(spec: BlockSpec) -> BlockSpec:
     operands, copies = list(spec.operands), {}
     for matmul in (up_matmul(spec), down_matmul(spec)):
         for segment in segments(matmul):
-            rows, depth = len(segment.names) * matmul.width, matmul.depth
+            rows, size_k = len(segment.names) * matmul.width, matmul.depth
             for index, name in enumerate(segment.names):
                 offset, step = (index, 2) if segment.pairing == "interleaved" else (index * matmul.width, 1)
-                view = View(len(operands), offset * depth, rows * depth, step * depth, 1)
+                view = View(len(operands), offset * size_k, rows * size_k, step * size_k, 1)
                 copies[name] = Projection(view, dict(matmul.projections)[name].bias)
-            operands.append(Operand((spec.experts, rows, depth), (rows * depth, depth, 1), spec.dtype))
+            operands.append(Operand((spec.experts, rows, size_k), (rows * size_k, size_k, 1), spec.dtype))
     return replace(spec, operands=tuple(operands), format=None, **copies)  # type: ignore[arg-type]
 
 
@@ -217,9 +217,9 @@ def fills_operands(spec: BlockSpec) -> bool:
     users = []
     for matmul in (up_matmul(spec), down_matmul(spec)):
         parts = [(panel, matmul.depth) for panel in segments(matmul) if not spec.format]
-        for panel, depth in parts + [(panel, 1) for panel in bias_segments(matmul)]:
+        for panel, size_k in parts + [(panel, 1) for panel in bias_segments(matmul)]:
             view, operand = panel.view, spec.operands[panel.view.operand]
-            shape = (1 if operand.per_expert else spec.experts, len(panel.names) * matmul.width, depth)
+            shape = (1 if operand.per_expert else spec.experts, len(panel.names) * matmul.width, size_k)
             is_whole = view.offset == 0 and math.prod(shape) == math.prod(operand.shape)
             strides = (view.expert_stride, view.out_stride, view.in_stride)
             if not (is_whole and is_dense(shape, strides) and is_dense(operand.shape, operand.strides)):

@@ -35,8 +35,8 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
             return side if side == value else Size(value, f"{names[view.operand]}_{name}")
 
         is_down = projection == "down"
-        width, depth = changes["out_features" if is_down else "inner"], changes["inner" if is_down else "hidden"]
-        strides = stride(view.out_stride, "out_stride", depth), stride(view.in_stride, "in_stride", width)
+        width, size_k = changes["out_features" if is_down else "inner"], changes["inner" if is_down else "hidden"]
+        strides = stride(view.out_stride, "out_stride", size_k), stride(view.in_stride, "in_stride", width)
         expert_stride = Size(view.expert_stride, f"{names[view.operand]}_stride")
         return View(view.operand, Size(view.offset, f"{projection}_{kind}_offset"), expert_stride, *strides)
 

@@ -16,13 +16,13 @@ from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import (
     Matmul,
     columns_of,
-    densified,
     down_matmul,
     segments,
     single_panels,
     through_copies,
     transposed,
     up_matmul,
+    with_dequantized_weights,
 )
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.ir.pairs import SortedPairs
@@ -64,8 +64,8 @@ def training_program(spec: BlockSpec, schedule: Training) -> Program:
     first = _first_layer(spec, schedule.forward, keeps_pre=True)
     second = _second_layer(spec, schedule.forward, takes_out=False)
     kept = [name if terms else "None" for name, terms in zip(("up_narrowed", "narrowed"), spec.terms, strict=True)]
-    keep_narrowed = [Let("up_narrowed", "narrowed")] if spec.terms[0] else []
-    steps = [_SIZES, *first, *keep_narrowed, *second]
+    keep_lora_rows = [Let("up_narrowed", "narrowed")] if spec.terms[0] else []
+    steps = [_SIZES, *first, *keep_lora_rows, *second]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))))
     doc, result = "From the tokens to the result, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
     return Program(doc, parameters, tuple(steps), _settings(schedule.forward), result, spec)
@@ -252,13 +252,13 @@ def _reading_weights(
     If the schedule asks for it, the weights are dequantised or cast into a temporary copy, which is freed afterwards.
     """
     steps = _as_bytes(spec, schedule, layer(spec))
-    if not schedule.densifies:
+    if not schedule.dequantizes_once:
         return steps + multiply(through_copies(spec))
-    dense = with_names(densified(spec), "dense")
+    dense = with_names(with_dequantized_weights(spec), "dense")
     copies = {dense.names[each.weight.operand]: each.weight.operand for _, each in layer(dense).projections}
     for name, index in sorted(copies.items(), key=lambda copy: copy[1]):
         steps.append(Allocate(name, "tiles", dense.operands[index].shape, spec.dtype))
-    copy = kernel.Densify(spec, layer(spec), dense, layer(dense))
+    copy = kernel.Dequantize(spec, layer(spec), dense, layer(dense))
     return [*steps, copy, *multiply(dense), Free(tuple(dense.parameters(copies.values())))]
 
 

@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
-from moe_compiler.lowering.ir.matmuls import densified, down_matmul, through_copies, transposed, up_matmul
+from moe_compiler.lowering.ir.matmuls import (
+    down_matmul,
+    through_copies,
+    transposed,
+    up_matmul,
+    with_dequantized_weights,
+)
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.schedule import tiles
 from moe_compiler.lowering.schedule.loops.dequantize import DequantizeToFp8Tile
@@ -29,7 +35,7 @@ COMBINE_COLUMNS = 1024  # of one token, for each program of `Spread` and `Combin
 HOST_BOUND_ROWS = 96
 MAX_ROW_IN_8_BITS = 2**15  # features that one program quantises with one scale
 # With more routed tokens for each expert, converting the weights once beats converting them in every tile.
-DENSE_ROWS = tiles.MANY_ROWS
+COPY_ROWS = tiles.MANY_ROWS
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,9 @@ class Grouped:
     tf32: bool
     dependent_launch: bool
     aligned: bool
-    densifies: bool = False  # the matmuls read a temporary dequantised or cast copy of the weights: see `densified`
+    dequantizes_once: bool = (
+        False  # the matmuls read a temporary dequantised or cast copy of the weights: see `with_dequantized_weights`
+    )
     in_8_bits: bool = False  # the tokens and the activations are quantised too
     native_fp8: bool = False
     inline_ptx: bool = False
@@ -103,7 +111,7 @@ def token_buckets(spec: BlockSpec) -> list[int]:
 def _buckets(spec: Routing, pair_bytes: int) -> list[int]:
     experts = spec.experts * spec.sparsity
     decode = max(1, experts // (8 * spec.top_k))  # few pairs share an expert
-    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, DENSE_ROWS, tiles.LONG_ROWS)]
+    by_rows = [rows * experts // spec.top_k for rows in (8, 24, 48, 96, COPY_ROWS, tiles.LONG_ROWS)]
     pairs = max(MAX_SCRATCH // pair_bytes, MIN_CHUNK_ROWS * experts)
     chunk = min(MAX_PAIRS // power_of_two(spec.slots), pairs // spec.slots)
     return sorted({min(max(limit, 1), chunk) for limit in [decode, *by_rows, SCAN_PAIRS // spec.slots, chunk]})
@@ -153,7 +161,7 @@ def choose_training(
     """Choose the tiles of the forward and the backward for a training step on `tokens` tokens."""
     max_tokens = unchunked_bucket(spec, tokens, (spec.inner + spec.out_features) * spec.dtype.itemsize)
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), spec.rows_per_expert(max_tokens)
-    read = as_read(spec, forward.densifies, forward.in_8_bits)
+    read = as_read(spec, forward.dequantizes_once, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
     up = replace(forward.up, tma_rows=False)
     if up.programs:  # a persistent program has no room to store the pre-activations too
@@ -176,7 +184,7 @@ def repays_kept_copies(spec: BlockSpec, tokens: int) -> bool:
     """
     operands = [spec.operands[each.weight.operand] for each in spec.projections]
     are_stacks_to_convert = all(each.dtype != spec.dtype and not each.per_expert for each in operands)
-    return are_stacks_to_convert and not (spec.format or any(spec.terms)) and spec.rows_per_expert(tokens) > DENSE_ROWS
+    return are_stacks_to_convert and not (spec.format or any(spec.terms)) and spec.rows_per_expert(tokens) > COPY_ROWS
 
 
 def grouped(
@@ -187,8 +195,8 @@ def grouped(
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in through_copies(spec).projections)
     repays_a_copy = bool(trains and form) or rows > _most_rows_without_a_copy(spec, target)
-    densifies = converts and not in_8_bits and not spec.shared and repays_a_copy
-    read, chosen = as_read(spec, densifies, in_8_bits), []
+    dequantizes_once = converts and not in_8_bits and not spec.shared and repays_a_copy
+    read, chosen = as_read(spec, dequantizes_once, in_8_bits), []
     for matmul in (up_matmul(read), down_matmul(read)):
         if read.format:
             tile = tiles.quantized_tile(read, matmul, target, rows, in_8_bits)
@@ -200,7 +208,7 @@ def grouped(
         up=chosen[0],
         down=chosen[1],
         combine_columns=min(COMBINE_COLUMNS, power_of_two(spec.out_features)),
-        densifies=densifies,
+        dequantizes_once=dequantizes_once,
         in_8_bits=in_8_bits,
         **settings(spec, target, max_tokens, aligned, tf32)._asdict(),
     )
@@ -212,7 +220,7 @@ def _most_rows_without_a_copy(spec: BlockSpec, target: Target) -> float:
     Hopper dequantises most formats so quickly in each tile that a copy never pays.
     """
     if not (spec.format and target.tensor_cores == "wgmma" and spec.dtype.itemsize == 2):
-        return DENSE_ROWS
+        return COPY_ROWS
     return tiles.LONG_ROWS if spec.format.scales_in_fp32 else math.inf
 
 
@@ -233,7 +241,7 @@ def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32
 
     Dependent launch is off when experts get many tokens, since it would slow the long persistent kernels.
     """
-    overlaps = target.dependent_launch and spec.rows_per_expert(max_tokens) <= DENSE_ROWS
+    overlaps = target.dependent_launch and spec.rows_per_expert(max_tokens) <= COPY_ROWS
     tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
     return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia)
 
@@ -246,11 +254,11 @@ def sort_chunk(routing: Routing, max_tokens: int) -> int:
     return 0 if max_tokens * routing.slots <= SCAN_PAIRS else SORT_CHUNK
 
 
-def as_read(spec: BlockSpec, densifies: bool, in_8_bits: bool) -> BlockSpec:
+def as_read(spec: BlockSpec, dequantizes_once: bool, in_8_bits: bool) -> BlockSpec:
     """Return a block's spec changed to describe the weights that its matmuls really read, such as cast copies.
 
-    With `densifies`, those are dense copies. Otherwise `in_8_bits` sets whether the activations are quantised too.
+    With `dequantizes_once`, those are copies. Otherwise `in_8_bits` sets whether the activations are quantised too.
     """
-    if densifies:
-        return densified(spec)
+    if dequantizes_once:
+        return with_dequantized_weights(spec)
     return replace(through_copies(spec), format=spec.format and replace(spec.format, quantizes_tokens=in_8_bits))

@@ -65,7 +65,7 @@ def is_legal(spec: BlockSpec, target: Target, schedule: Schedule) -> bool:
             and (each.block_k >= BLOCK or not spec.format)
             for each, copies in strips
         )
-    read = as_read(spec, schedule.densifies, schedule.in_8_bits)
+    read = as_read(spec, schedule.dequantizes_once, schedule.in_8_bits)
     return schedule.up.block_m == schedule.down.block_m and all(
         tile.is_legal(read, matmul, target) and tile == fitted(read, matmul, tile, target, schedule.aligned)
         for tile, matmul in ((schedule.up, up_matmul(read)), (schedule.down, down_matmul(read)))

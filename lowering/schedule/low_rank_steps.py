@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.low_rank import flipped
-from moe_compiler.lowering.ir.matmuls import Matmul, narrowing, transposed
+from moe_compiler.lowering.ir.matmuls import Matmul, lora_matmul, transposed
 from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.schedule import tiles
 from moe_compiler.lowering.schedule.choose import Grouped
 from moe_compiler.lowering.schedule.program import Allocate, Needs, Step
-from moe_compiler.lowering.schedule.steps import Factor, Narrow, WeightGradient
+from moe_compiler.lowering.schedule.steps import Factor, LoraMatmul, WeightGradient
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class LowRankSteps:
 
     def forward(self, inputs: Factor) -> list[Step]:
         """Return the kernel steps that multiply an expert layer's inputs by lora_A, into the rank-wide `narrowed`."""
-        return self._narrow(self.matmul, inputs)
+        return self._to_rank(self.matmul, inputs)
 
     def backward(self, d_outputs: Factor) -> list[Step]:
         """Return the kernel steps that multiply a layer's output gradient by lora_B, into the rank-wide `narrowed`."""
-        return self._narrow(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
+        return self._to_rank(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
 
     def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, is_kept: bool) -> list[Step]:
         """Return the steps that compute the gradients of lora_A and lora_B.
@@ -47,7 +47,7 @@ class LowRankSteps:
         """
         if not (factors := self.matmul.low_rank):
             return []
-        spec, narrowed, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
+        spec, lora_rows, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
         tile = tiles.factor_gradient_tile(spec, spec.rows_per_expert(self.schedule.max_tokens))
         on_input = self.matmul.is_first and spec.weight_at == "input"
 
@@ -55,24 +55,23 @@ class LowRankSteps:
             return WeightGradient.fitted(spec, f"{spec.names[view.operand]}_gradient", view, weighted, rows, thin, tile)
 
         if factors.narrow.operand in needs.operands:
-            narrow = gradient(flipped(factors.narrow), on_input, inputs, narrowed)
-            steps.append(replace(narrow, dropout=factors if factors.seed else None))
+            d_lora_a = gradient(flipped(factors.narrow), on_input, inputs, lora_rows)
+            steps.append(replace(d_lora_a, dropout=factors if factors.seed else None))
         if factors.wide.operand not in needs.operands:
             return steps
         if not is_kept:
-            return [*steps, *self.forward(inputs), gradient(factors.wide, on_input, d_outputs, narrowed)]
+            return [*steps, *self.forward(inputs), gradient(factors.wide, on_input, d_outputs, lora_rows)]
         # `kept` came from the forward's `h`, which unlike the backward's lacks the routing weight and the block's
         # scale.
         on_output = not self.matmul.is_first and spec.weight_at == "output"
-        wide = gradient(factors.wide, on_input or on_output, d_outputs, replace(narrowed, name="kept"))
-        return [*steps, wide if self.matmul.is_first else replace(wide, scale=spec.scale)]
+        d_lora_b = gradient(factors.wide, on_input or on_output, d_outputs, replace(lora_rows, name="kept"))
+        return [*steps, d_lora_b if self.matmul.is_first else replace(d_lora_b, scale=spec.scale)]
 
-    def _narrow(self, matmul: Matmul, rows: Factor) -> list[Step]:
+    def _to_rank(self, matmul: Matmul, rows: Factor) -> list[Step]:
         if not (factors := matmul.low_rank):
             return []
-        spec, matmul = replace(self.spec, format=None), narrowing(matmul)
-        tile = tiles.narrowing_tile(spec, self.schedule.up.block_m, matmul)
+        spec, matmul = replace(self.spec, format=None), lora_matmul(matmul)
+        tile = tiles.lora_tile(spec, self.schedule.up.block_m, matmul)
         if factors.masks_inputs and not self.schedule.inline_ptx:
             tile = replace(tile, stages=1)  # for AMD's GPUs, Triton 3.6 cannot prefetch what two matmuls read
-        narrow = Narrow(spec, matmul, tile, rows, factors)
-        return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), narrow]
+        return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), LoraMatmul(spec, matmul, tile, rows, factors)]

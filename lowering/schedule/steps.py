@@ -162,7 +162,7 @@ class Down(GroupedMatmul):
 
 
 @dataclass(frozen=True)
-class Narrow(GroupedMatmul):
+class LoraMatmul(GroupedMatmul):
     """Multiplies `rows` by lora_A into `narrowed`, with each adapter's dropout and scale."""
 
     rows: Factor
@@ -195,7 +195,7 @@ class TokenGradient(GroupedMatmul):
 
 
 @dataclass(frozen=True)
-class Densify(KernelStep):
+class Dequantize(KernelStep):
     """Dequantises or casts the weights of the matmul `stored` to the tokens' dtype, into the operands of `dense`."""
 
     spec: BlockSpec

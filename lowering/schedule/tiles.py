@@ -44,7 +44,7 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
 
     `slots` is the number of a token's experts that one thread block sums over.
     """
-    if not matmul.panels[0].depth_is_contiguous:  # contiguous loads must be 128 bytes long, which leaves few strips
+    if not matmul.panels[0].k_is_contiguous:  # contiguous loads must be 128 bytes long, which leaves few strips
         strip = Strip(32, 128, 4) if matmul.is_first else Strip(64, 256, 8, by_pair=True)
     elif matmul.is_first:
         strip = Strip(1, 1024, warps=4)
@@ -67,12 +67,12 @@ def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
     else:
         columns, warps, loads = 4 if storage.is_packed else 8, 8, 1
     for_each_warp = 32 * loads * LANES * storage.per_word
-    depth = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
+    block_k = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
     if storage.is_packed and matmul.is_first and matmul.width * pairs >= 8192:
-        depth = min(depth, 1024)  # with so many programs, one warp each is enough, and it sums without a barrier
-    while storage.is_packed and not matmul.is_first and depth > 1024 and -matmul.depth % depth > matmul.depth // 4:
-        depth //= 2  # unpacking bounds these kernels, and the padding is unpacked too
-    return Strip(columns, depth, warps=min(max(depth * power_of_two(slots) // for_each_warp, 1), 16))
+        block_k = min(block_k, 1024)  # with so many programs, one warp each is enough, and it sums without a barrier
+    while storage.is_packed and not matmul.is_first and block_k > 1024 and -matmul.depth % block_k > matmul.depth // 4:
+        block_k //= 2  # unpacking bounds these kernels, and the padding is unpacked too
+    return Strip(columns, block_k, warps=min(max(block_k * power_of_two(slots) // for_each_warp, 1), 16))
 
 
 def tile_rows(rows_per_expert: float) -> int:
@@ -91,7 +91,7 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 8:  # bound by weight bytes: the larger K is, the narrower and deeper the tile
         if matmul.depth <= 512:
             return PlainTile(16, 128 // branches, 128, warps=4, stages=3)
-        if not (matmul.panels[0].depth_is_contiguous or matmul.panels[0].pairing == "interleaved"):
+        if not (matmul.panels[0].k_is_contiguous or matmul.panels[0].pairing == "interleaved"):
             # Transposed weights lie along the columns, and memory is slow to deliver spans of under 128 bytes.
             return PlainTile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
         if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
@@ -100,8 +100,8 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     if rows_per_expert <= 24:
         return PlainTile(32, 128 // branches, 128, warps=4, stages=3)
     if rows_per_expert <= 48:
-        depth, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
-        return PlainTile(64, 128 // branches, depth, warps=4, stages=stages, tail_rows=16, tma_weights=True)
+        block_k, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
+        return PlainTile(64, 128 // branches, block_k, warps=4, stages=stages, tail_rows=16, tma_weights=True)
     if target.tensor_cores == "mma":  # the operands take registers too, so the accumulator must be smaller
         return PlainTile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
     tma_rows = not gathers or _repays_a_sorted_copy(matmul, rows_per_expert)
@@ -154,13 +154,13 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
         if matmul.depth <= 512:
             return replace(tile, block_n=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         return tile.with_loop(EightBitHalvesTile, warps=4, stages=3)
-    any_depth = not spec.format.storage.needs_whole_blocks
-    if rows_per_expert <= 8 and any_depth and matmul.depth % 256 == 0:  # memory delivers long spans of bytes best
+    any_block_k = not spec.format.storage.needs_whole_blocks
+    if rows_per_expert <= 8 and any_block_k and matmul.depth % 256 == 0:  # memory delivers long spans of bytes best
         return PlainTile(16, 64 // branches, 256, warps=4, stages=3)
     # A narrower tile would read too few bytes, since K is short.
-    if rows_per_expert <= 8 and not any_depth and is_down and matmul.depth <= 6 * BLOCK:
+    if rows_per_expert <= 8 and not any_block_k and is_down and matmul.depth <= 6 * BLOCK:
         return PlainTile(16, 128, BLOCK, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_depth and matmul.depth > 512:  # more bytes in flight
+    if rows_per_expert <= 8 and not any_block_k and matmul.depth > 512:  # more bytes in flight
         return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=5)
     return PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
@@ -174,9 +174,9 @@ def _dequantizing_tile(
     """
     assert spec.format
     branches, rows = len(matmul.results), tile_rows(rows_per_expert)
-    depth = BLOCK if spec.format.storage.is_packed else 64
+    block_k = BLOCK if spec.format.storage.is_packed else 64
     loop = DequantizeToFp8Tile if in_8_bits else DequantizeTile
-    tile: Tile = loop(min(rows, 64), 128 // branches, depth, warps=4, stages=3)
+    tile: Tile = loop(min(rows, 64), 128 // branches, block_k, warps=4, stages=3)
     if target.tensor_cores != "wgmma":
         return tile
     has_byte_scales = spec.format.storage.scale_code or spec.format.storage.has_zeros  # which narrow tiles read slowly
@@ -255,14 +255,14 @@ def rank_block(rank: int) -> int:
     return 16 if rank % 32 else 32
 
 
-def narrowing_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
+def lora_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
     """Choose the tile for the product with lora_A.
 
     That kernel only streams its rows, so several programs should fit on a multiprocessor.
     """
-    depth = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.depth)))
+    block_k = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.depth)))
     return PlainTile(
-        rows, min(64, power_of_two(matmul.width)), depth, warps=4, stages=3 + (matmul.width <= 32), group=1
+        rows, min(64, power_of_two(matmul.width)), block_k, warps=4, stages=3 + (matmul.width <= 32), group=1
     )
 
 
@@ -277,11 +277,11 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
     Raise `ValueError` if not even the smallest tile fits in shared memory.
     """
     if spec.dtype == torch.float32:  # twice the bytes, and without TF32 no tensor cores
-        depth, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
+        block_k, is_packed = BLOCK if spec.format else 32, bool(spec.format and spec.format.storage.is_packed)
         rows = min(tile.block_m, 32 if spec.format else 64)  # with that K, more rows would not fit the registers
         columns = min(tile.block_n, 32 if is_packed else 64 // len(matmul.results))
         loop = DequantizeTile if is_packed else PlainTile
-        tile = loop(rows, columns, depth, 4, min(tile.stages, 3), epilogue_subtiles=tile.epilogue_subtiles)
+        tile = loop(rows, columns, block_k, 4, min(tile.stages, 3), epilogue_subtiles=tile.epilogue_subtiles)
     if matmul.low_rank and matmul.low_rank.masks_outputs:  # a masked product needs an accumulator of its own
         tile = replace(tile, block_n=min(tile.block_n, 128))
     if tile.block_m <= 64 and _stays_in_l2(matmul):

@@ -149,18 +149,24 @@ def test_the_kernels_for_extreme_scales_compile_soundly(dtype, tokens, monkeypat
     assert not any("e4m3" in kernel.asm["ptx"] for kernel in kernels.values())
 
 
-WIDENED = [("int4", None, 64), ("mxfp4", None, 256), ("nf4", None, 4096), ("int8", None, 4096), ("mxfp4", "fp8", 4096)]
+DEQUANTIZED = [
+    ("int4", None, 64),
+    ("mxfp4", None, 256),
+    ("nf4", None, 4096),
+    ("int8", None, 4096),
+    ("mxfp4", "fp8", 4096),
+]
 
 
-@pytest.mark.parametrize(("name", "activations", "tokens"), WIDENED)
-def test_widening_kernels_spill_nothing_or_with_fp8_activations_four_registers(name, activations, tokens):
+@pytest.mark.parametrize(("name", "activations", "tokens"), DEQUANTIZED)
+def test_dequantizing_kernels_spill_nothing_or_with_fp8_activations_four_registers(name, activations, tokens):
     kernels = compile_kernels(qwen_in(name, activations), tokens, "sm_90")
     assert max(map(spilled_bytes, kernels.values())) <= (16 if activations else 0)
 
 
-@pytest.mark.parametrize(("name", "activations", "tokens"), WIDENED)
-def test_weights_are_widened_in_registers_and_their_scales_fetched_ahead(name, activations, tokens):
-    """Small changes to the loop make Triton store the widened weights in shared memory, or wait for each scale."""
+@pytest.mark.parametrize(("name", "activations", "tokens"), DEQUANTIZED)
+def test_weights_are_dequantized_in_registers_and_their_scales_fetched_ahead(name, activations, tokens):
+    """Small changes to the loop make Triton store the dequantised weights in shared memory, or wait for each scale."""
     kernels = compile_and_check(qwen_in(name, activations), "sm_90", tokens)
     for kernel in (kernels["up_matmul"], kernels["down_matmul"]):
         loops = [body for _, body in INNER_LOOP.findall(kernel.asm["ptx"]) if "wgmma.mma_async" in body]

@@ -9,7 +9,7 @@ from moe_compiler.codegen.parts.activation import literal
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.products import emit_awaited_dot
-from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
@@ -19,12 +19,12 @@ class _DropoutLoop(PlainLoop):
     """Prints a loop with a product for each adapter: of the rows after its dropout, and its own ranks of lora_A."""
 
     awaits = True
-    step: steps.Narrow
+    step: steps.LoraMatmul
 
     def emit_helpers(self, source: Source) -> None:
         emit_dropout(source)
 
-    def emit_products(self, source: Source, rows: Rows, totals: dict[PanelReader, str]) -> None:
+    def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         (reader,), rank = totals, f"(first_column + tl.arange(0, {self.tile.block_n}))[None, :]"
         with source.block(self.header):
             source.add(f"rows = {rows.load('start')}\nfactor = {reader.load()}")
@@ -32,16 +32,16 @@ class _DropoutLoop(PlainLoop):
                 emit_awaited_dot(source, dropped.format("rows"), own.format("factor"), self.spec.dtype, self.settings)
 
 
-class NarrowPrinter(MatmulPrinter[steps.Narrow]):
+class LoraMatmulPrinter(MatmulPrinter[steps.LoraMatmul]):
     """Multiply each expert's rows by one of LoRA's factors, down to its rank."""
 
-    def __init__(self, step: steps.Narrow, settings: Settings) -> None:
+    def __init__(self, step: steps.LoraMatmul, settings: Settings) -> None:
         super().__init__(step, settings)
         self.reads_tokens, self._factors = step.rows.is_gathered, step.factors
         self.inputs = [(self.gathered_rows if self.reads_tokens else self.sorted_rows)(step.rows.name)]
         self.others = [self.result_rows("narrowed")]
         self.tensors = (step.factors.masks_inputs and seed_parameter(step.spec, step.factors),)
-        self._rank = f"(first_column + tl.arange(0, {self.piece}))[None, :]"
+        self._rank = f"(first_column + tl.arange(0, {self.subtile_n}))[None, :]"
 
     @property
     def loop_class(self) -> type[MainLoop]:

@@ -18,7 +18,7 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
     """Return the source of a PyTorch reference, and of a `main` that compares `run` with it on random tokens."""
     source = Source()
     _emit_reference(source, spec)
-    with source.function("main", [], "Exits with 1 if any row is wrong."):
+    with source.function("main", [], "Exit with 1 if any row is wrong."):
         source.add("""
             if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
                 raise SystemExit("This file needs a GPU.")
@@ -68,7 +68,7 @@ def _emit_reference(source: Source, spec: BlockSpec) -> None:
         return f"({value}) * weights[token, slot, None]" if spec.weight_at == place else value
 
     parameters = ["x", "ids", "weights", *spec.names]
-    with source.function("reference", parameters, "The same block as a loop, in float64."):
+    with source.function("reference", parameters, "Compute the same block as a loop, in float64."):
         source.add(f"out = x.new_zeros((len(x), {spec.out_features}), dtype=torch.float64)")
         with source.block("for expert in ids.unique().tolist():"):
             source.add(f"token, slot = torch.where(ids == expert)\nrows = {weighted('x[token].double()', 'input')}")

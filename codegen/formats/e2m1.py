@@ -14,24 +14,25 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 from moe_compiler.lowering.ir.formats import BLOCK
 
 _PLACES = {
-    # One multiplication makes two shifted copies of the code: one supplies the sign, and one the magnitude.
     torch.bfloat16: [
+        "# One multiplication makes two shifted copies of each code: one for the sign, and one for the magnitude.",
         "and.b32 a, shift, 8; shr.b32 a, words, a; and.b32 b, shift, 4; shl.b32 c, 0x000F000F, b; and.b32 a, a, c;",
         "shr.b32 c, 0x1040, b; mul.lo.s32 a, a, c; and.b32 values, a, 0x81C081C0;",
     ],
-    # In fp16 the two copies would overlap, so the sign and the magnitude are shifted separately.
+    # In fp16 the two copies would overlap.
     torch.float16: [
+        "# Shift each code's sign and its magnitude into their places in an fp16.",
         "sub.s32 a, 12, shift; shl.b32 a, words, a; shr.b32 b, a, 3; and.b32 b, b, 0x0E000E00;",
         "lop3.b32 values, a, 0x80008000, b, 0xEA;",
     ],
 }
 _LOOKUP = [
     ".reg .b32 x, y, odd, late; mov.b64 {x, y}, $1; and.b32 odd, $2, 1; shr.b32 late, $2, 1; shl.b32 shift, odd, 2;",
-    # Gather the codes at position `run` of all four words into 16 bits, and look up their magnitudes.
+    "# Gather the codes at position `run` of all four words into 16 bits, and look up their magnitudes.",
     "prmt.b32 a, x, y, 0x5140; prmt.b32 b, x, y, 0x7362; shr.b32 a, a, shift; sub.s32 shift, 4, shift;",
     "shl.b32 b, b, shift; lop3.b32 a, a, b, 0x0F0F0F0F, 0xE4; and.b32 a, a, 0x77777777;",
     "shl.b32 c, late, 4; shr.b32 a, a, c; prmt.b32 values, $3, $4, a;",
-    # Take their signs from the bytes that hold them.
+    "# Take their signs from the bytes that hold them.",
     "mad.lo.s32 c, late, 0x1111, 0x6420; prmt.b32 a, x, y, c; shl.b32 a, a, shift;",
     "lop3.b32 $0, a, 0x80808080, values, 0xEA;",
 ]
@@ -50,9 +51,11 @@ class E2M1Reader(NibbleReader):
         return PairCode(_PLACES[dtype], factor=1 / torch.finfo(dtype).smallest_normal)
 
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:
-        if not inline_ptx and not source.defines("widen"):
+        if not inline_ptx and not source.defines("dequantize"):
             self.emit_dequantize(source, Dequantization(torch.float32, False, False, False))
-        with source.kernel("unpack_to_fp8", ["block", "drops"], "A block's weights, each run halved `drops` times."):
+        with source.kernel(
+            "unpack_to_fp8", ["block", "drops"], "Convert a block to e4m3, with each run halved `drops` times."
+        ):
             source.add(f"""
                 words, drops, run = block[:, None, :], drops[:, :, None], tl.arange(0, 4)[None, :, None]
                 is_in_band = drops.to(tl.uint32) < {BAND}
@@ -64,7 +67,7 @@ class E2M1Reader(NibbleReader):
                     factors = tl.where(is_in_band, tl.exp2({HEADROOM}.0 - drops), 0.0)
                     word = tl.arange(0, 4)[None, None, None, :]
                     codes = ((words >> 4 * run)[:, :, :, None] >> 16 * word).to(tl.int16)
-                    values = (widen(codes, 0) * factors[:, :, :, None]).to(tl.float8e4nv)
+                    values = (dequantize(codes, 0) * factors[:, :, :, None]).to(tl.float8e4nv)
                 """)
             source.add(f"return values.reshape(block.shape[0], {BLOCK})")
 

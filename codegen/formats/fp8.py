@@ -15,10 +15,10 @@ class Fp8Reader(FormatReader):
         if to.native_fp8:
             # Straight from e4m3 to bf16 takes a conversion instruction for each value, which is slower than memory.
             by_fp32 = ".to(tl.float16).to(tl.float32)" if to.dtype == torch.bfloat16 else ""
-            with source.kernel("widen", ["block"], "Exact."):
+            with source.kernel("dequantize", ["block"], "Convert e4m3 weights, exactly."):
                 source.add(f"return block{by_fp32}.to({triton_type(to.dtype)})")
             return
-        with source.kernel("widen", ["block"], "This card has no e4m3 type: move the bytes' bits into fp16's."):
+        with source.kernel("dequantize", ["block"], "Move e4m3's bits into fp16's, since this GPU has no e4m3 type."):
             source.add(f"""
                 bits = block.to(tl.uint16)
                 bits = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
@@ -30,7 +30,8 @@ class Fp8Reader(FormatReader):
         to_bf16 = (
             "mov.b32 {low, high}, values; cvt.f32.f16 a, low; cvt.f32.f16 b, high; cvt.rn.bf16x2.f32 values, b, a;"
         )
-        return PairCode([to_fp16, to_bf16] if dtype == torch.bfloat16 else [to_fp16])
+        lines = ["# Convert two e4m3 values to fp16.", to_fp16]
+        return PairCode([*lines, "# Go on to bf16, through fp32.", to_bf16] if dtype == torch.bfloat16 else lines)
 
     def emit_round(self, source: Source) -> None:
         source.add("return scaled.to(tl.float8e4nv), scale")

@@ -23,4 +23,6 @@ class Int4Reader(NibbleReader):
         # Conversion instructions cannot keep up with memory. A code in the mantissa of `base` makes `base + code`.
         base = 1 / torch.finfo(dtype).eps
         line = f"shr.b32 a, words, shift; lop3.b32 values, a, 0x000F000F, {twice(base, dtype)}, 0xEA;"
-        return PairCode([line], offset=base + 8)
+        return PairCode(
+            [f"# Put each code in the mantissa of {base:g}, which makes {base:g} + code.", line], offset=base + 8
+        )

@@ -14,10 +14,10 @@ class Int8Reader(FormatReader):
     def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         dtype = triton_type(to.dtype)
         if not (to.in_matvec and to.inline_ptx):
-            with source.kernel("widen", ["block"], "Exact."):
+            with source.kernel("dequantize", ["block"], "Convert int8 weights, exactly."):
                 source.add(f"return block.to({dtype})")
             return
-        with source.kernel("widen", ["block"], "To fp16, four bytes at a time."):
+        with source.kernel("dequantize", ["block"], "Convert int8 weights to fp16, four at a time."):
             source.add(f"""
                 # The fp16 with the bits 0x6400 | n is 1024 + n. So add 128, put it under 0x64, and subtract 1152.
                 CODE: tl.constexpr = (
@@ -35,7 +35,13 @@ class Int8Reader(FormatReader):
         """
         base = twice(1 / torch.finfo(dtype).eps, dtype)
         low = f"prmt.b32 c, words, 0, 0x4140; lop3.b32 a, c, 0x007F007F, {base}, 0xEA;"
-        return PairCode([low, f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;"])
+        return PairCode(
+            [
+                "# In one mantissa go the low seven bits, and in another the sign bit. Their difference is the value.",
+                low,
+                f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;",
+            ]
+        )
 
     def emit_round(self, source: Source) -> None:
         source.add("""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 
 import torch
@@ -20,7 +21,7 @@ from moe_compiler.codegen.parts.source import Source, triton_type
 
 
 class NibbleReader(FormatReader):
-    """Prints `widen` for a 4-bit format: as inline PTX where that is possible, and otherwise in Triton's own ops."""
+    """Prints `dequantize` for a 4-bit format: as inline PTX where possible, and otherwise in Triton's own ops."""
 
     @abstractmethod
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
@@ -33,13 +34,16 @@ class NibbleReader(FormatReader):
         return self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
 
     def emit_dequantize(self, source: Source, to: Dequantization) -> None:
-        with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "The value of one nibble of each word."):
+        with source.kernel(
+            "dequantize", ["words", "SHIFT: tl.constexpr"], "Return the unscaled value of one nibble of each word."
+        ):
             if (pair := self._pair(to)) is None:
                 source.add("code = words >> SHIFT")
                 return self.emit_portable(source, to.dtype)
             lines = ["mov.b32 words, $1; mov.b32 shift, $2;", *pair.lines]
-            lines += [plus_ptx(twice(-pair.offset, to.dtype), to.dtype)] if pair.offset else []
-            lines += [times_ptx(twice(pair.factor, to.dtype), to.dtype)] if pair.factor != self.left_out(to) else []
+            lines += plus_ptx(twice(-pair.offset, to.dtype), to.dtype, f"{-pair.offset:g}") if pair.offset else []
+            if pair.factor != self.left_out(to):
+                lines += times_ptx(twice(pair.factor, to.dtype), to.dtype, f"2^{math.log2(pair.factor):.0f}")
             emit_ptx(source, [*lines, "mov.b32 $0, values;"])
             source.add("shift = tl.full(words.shape, SHIFT, tl.int32)")
             dtype = triton_type(to.dtype)

@@ -16,7 +16,7 @@ BAND = 12  # a 4-bit value stays exact in e4m3 under this many powers of two, fr
 
 
 class Dequantization(NamedTuple):
-    """Describes the `widen` function of a generated file, which converts quantised codes to floats.
+    """Describes the `dequantize` function of a generated file, which converts quantised codes to floats.
 
     The fields give the result's dtype, whether a matrix-vector kernel calls it, and what the target GPU supports.
     """
@@ -34,7 +34,7 @@ class PairCode(NamedTuple):
     The unscaled weights are `(values - offset) * factor`. The compiler folds whatever depends on `shift` alone.
     """
 
-    lines: list[str]
+    lines: list[str]  # with comments, as `emit_ptx` takes them
     offset: float = 0
     factor: float = 1
 
@@ -49,7 +49,7 @@ class FormatReader(ABC):
         self.storage = storage
 
     def matvec_dtype(self, tokens: torch.dtype) -> torch.dtype:
-        """Return the dtype that `widen` converts weights to in a matrix-vector kernel.
+        """Return the dtype that `dequantize` converts weights to in a matrix-vector kernel.
 
         fp16 is the cheapest way to fp32, and holds most formats' values exactly.
         """
@@ -57,43 +57,43 @@ class FormatReader(ABC):
 
     @abstractmethod
     def emit_dequantize(self, source: Source, to: Dequantization) -> None:
-        """Define the Triton function `widen`, which converts codes to their unscaled values.
+        """Define the Triton function `dequantize`, which converts codes to their unscaled values.
 
-        Its signature is `widen(block)`, or `widen(words, SHIFT)` for a packed format.
+        Its signature is `dequantize(block)`, or `dequantize(words, SHIFT)` for a packed format.
         """
 
     def left_out(self, to: Dequantization) -> float:
-        """Return the constant factor that the results of `widen` still have to be multiplied by.
+        """Return the constant factor that the results of `dequantize` still have to be multiplied by.
 
         A matrix-vector kernel applies the factor once, to its sums.
         """
         return 1
 
     def pair_code(self, dtype: torch.dtype) -> PairCode | None:
-        """Return PTX that decodes two weights at a time, faster than `widen`, or None if the format has none.
+        """Return PTX that decodes two weights at a time, faster than `dequantize`, or None if the format has none.
 
         The PTX of an 8-bit format runs only on Hopper.
         """
         return None
 
     def dequantized(self, block: str, run: int | str) -> str:
-        """Return the Triton expression that decodes a block of quantised weights to unscaled floats, with `widen`.
+        """Return the Triton expression that decodes a block of quantised weights to unscaled floats, with `dequantize`.
 
         If a stored word packs several weights, only the one at position `run` in each word is decoded.
         """
         shift = self.storage.bits * run if isinstance(run, int) else f"{self.storage.bits} * {run}"
-        return f"widen({block}, {shift})" if self.storage.is_packed else f"widen({block})"
+        return f"dequantize({block}, {shift})" if self.storage.is_packed else f"dequantize({block})"
 
     def emit_scale_of(self, source: Source, converts_fp8: bool) -> None:
         """Define `scale_of(byte)`, which converts a stored scale to fp32, if the format stores its scales as bytes."""
         if self.storage.scale_code == "e8m0":
-            with source.kernel("scale_of", ["byte"], "2^(byte - 127). The least of these is subnormal."):
+            with source.kernel("scale_of", ["byte"], "Return 2^(byte - 127). The least of these is subnormal."):
                 source.add("return tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)")
         elif self.storage.scale_code == "e4m3" and converts_fp8:
-            with source.kernel("scale_of", ["byte"], "An e4m3's value."):
+            with source.kernel("scale_of", ["byte"], "Return an e4m3's value."):
                 source.add("return byte.to(tl.float8e4nv, bitcast=True).to(tl.float32)")
         elif self.storage.scale_code == "e4m3":
-            with source.kernel("scale_of", ["byte"], "Move an e4m3's bits into fp16's, which any card can do."):
+            with source.kernel("scale_of", ["byte"], "Move an e4m3's bits into fp16's, which any GPU can do."):
                 source.add("""
                     bits = byte.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000  # its sign has spread
                     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
@@ -121,22 +121,27 @@ def twice(value: float, dtype: torch.dtype) -> str:
     return f"{torch.tensor([value, value], dtype=dtype, device='cpu').view(torch.uint32).item():#010x}"
 
 
-def times_ptx(factor: str, dtype: torch.dtype) -> str:
-    """Return PTX that multiplies the two 16-bit floats in `values` by the two in `factor`.
+def times_ptx(factor: str, dtype: torch.dtype, what: str) -> list[str]:
+    """Return PTX that multiplies the two 16-bit floats in `values` by the two in `factor`. `what` is for its comment.
 
     The PTX uses `fma`, which is the only instruction for bf16 arithmetic on GPUs before Hopper.
     """
-    return f"mov.b32 a, {factor}; mov.b32 b, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
+    code = f"mov.b32 a, {factor}; mov.b32 b, {twice(-0.0, dtype)}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
+    return [f"# Multiply by {what}, in an fma that adds -0.", code]
 
 
-def plus_ptx(term: str, dtype: torch.dtype) -> str:
-    """Return PTX that adds the two 16-bit floats in `term` to the two in `values`."""
-    return f"mov.b32 a, {twice(1, dtype)}; mov.b32 b, {term}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
+def plus_ptx(term: str, dtype: torch.dtype, what: str) -> list[str]:
+    """Return PTX that adds the two 16-bit floats in `term` to the two in `values`. `what` is for its comment."""
+    code = f"mov.b32 a, {twice(1, dtype)}; mov.b32 b, {term}; fma.rn.{PAIR_TYPES[dtype]} values, values, a, b;"
+    return [f"# Add {what}, in an fma that multiplies by one.", code]
 
 
 def emit_ptx(source: Source, lines: list[str]) -> None:
-    """Print a kernel's string constant `CODE`: these lines of PTX, in a scope that declares their 32-bit registers."""
+    """Print a kernel's string constant `CODE`: these lines of PTX, in a scope that declares their 32-bit registers.
+
+    A line that starts with `#` is printed as a comment.
+    """
     with source.block("CODE: tl.constexpr = ("):
         for line in ["{ .reg .b32 words, shift, values, a, b, c;", *lines, "}"]:
-            source.add(f'"{line} "')
+            source.add(line if line.startswith("#") else f'"{line} "')
     source.add(")")

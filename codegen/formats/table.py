@@ -34,9 +34,11 @@ class TableReader(NibbleReader):
         pairs = torch.tensor(self.storage.table, dtype=dtype, device="cpu").view(torch.uint32).tolist()
         return PairCode(
             [
+                "# Each lane takes the table's entry for the low four bits of its own number.",
                 ".reg .pred is_own; mov.u32 a, %laneid; bfe.u32 b, a, 1, 3; mov.b32 c, 0;",
                 *(f"setp.eq.u32 is_own, b, {n}; selp.b32 c, {bits:#010x}, c, is_own;" for n, bits in enumerate(pairs)),
                 "and.b32 a, a, 1; shl.b32 a, a, 4; shr.b32 c, c, a;",
+                "# Fetch each code's value from the lane with that number.",
                 "shr.b32 a, words, shift; add.s32 b, shift, 16; shr.b32 b, words, b;",
                 "shfl.sync.idx.b32 a, c, a, 31, -1; shfl.sync.idx.b32 b, c, b, 31, -1; prmt.b32 values, a, b, 0x5410;",
             ]

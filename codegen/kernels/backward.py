@@ -5,6 +5,7 @@ from __future__ import annotations
 from moe_compiler.codegen.kernels.forward import PreActivations
 from moe_compiler.codegen.kernels.matmul import MatmulPrinter
 from moe_compiler.codegen.parts.activation import emit_slopes
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import by_name
 from moe_compiler.codegen.parts.source import Source, times, triton_type
@@ -21,7 +22,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
 
     def __init__(self, step: steps.InnerGradient, settings: Settings) -> None:
         super().__init__(step, settings)
-        spec, self.partials = step.spec, step.partials
+        spec, self.partials = step.spec, Constant(step.partials, "N_TILES")
         self.pre = PreActivations(self, up_matmul(spec), "pre")
         self.d_pre = PreActivations(self, up_matmul(spec), "d_pre") if step.stores_d_pre else None
         d_pre = [*self.d_pre.parts.values()] if self.d_pre else []
@@ -41,24 +42,23 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
     def emit_tile(self, source: Source) -> None:
         super().emit_tile(source)
         end = f"tl.minimum(end, first + {self.tile.block_m})"
-        source.add(
-            f"tl.debug_barrier()\nthrough_activation({', '.join(self._passed)}, {end}, {self.step.rows_at_once})"
-        )
+        rows = Constant(self.step.rows_at_once, "SUBTILE_M")
+        source.add(f"tl.debug_barrier()\nthrough_activation({', '.join(self._passed)}, {end}, {rows})")
 
     def emit(self, source: Source) -> None:
         spec, dtype = self.step.spec, triton_type(self.step.spec.dtype)
         emit_slopes(source, spec)
         names = [symbol.name for symbol in spec.branches]
-        doc = f"From the product in `{self.d_h.pointer}` to all that is asked for, ROWS at a time."
+        doc = f"Take the product in `{self.d_h.pointer}` back through the activation, ROWS at a time."
         with (
             source.kernel("through_activation", [*self._passed, "end", "ROWS: tl.constexpr"], doc),
             source.block(f"for start in tl.range(first, end, ROWS, num_stages={self.tile.stages}):"),
         ):
-            source.add(f"""
+            source.add("""
                 row = start + tl.arange(0, ROWS)
                 factor = tl.load(factors + row, mask=row < end, other=0.0)[:, None]
-                back = {self.d_h.load("first_column")}.to(tl.float32)
             """)
+            source.add(f"back = {self.d_h.load(source, 'first_column')}.to(tl.float32)")
             self.pre.load(source)
             slopes = ", ".join(f"{name}_slope" for name in names)
             source.add(f"value, {slopes} = activation_and_slopes({', '.join(names)})")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.source import Source, as_int64, block_start, load, mask, over, plus, times
@@ -18,6 +19,7 @@ from moe_compiler.lowering.ir.sizes import ceil_div, needs_int64, overhangs
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
 
+_BLOCK_N = Constant(256, "BLOCK_N")  # the columns in one turn of a loop along whole rows
 TokenStep = TypeVar("TokenStep", bound=steps.ByToken, covariant=True)
 
 
@@ -28,6 +30,10 @@ def _start_of(row: str, routing: Routing, settings: Settings, width: int, column
 
 class _ByToken(Printer[TokenStep]):
     @property
+    def block_n(self) -> int:
+        return Constant(self.step.columns, "BLOCK_N")
+
+    @property
     def in_width(self) -> str:
         return f"(column < {self.step.width})" if overhangs(self.step.width, self.step.columns) else ""
 
@@ -36,7 +42,7 @@ class _ByToken(Printer[TokenStep]):
 
     def emit_place(self, source: Source) -> None:
         """Print the kernel lines that set `token` and `column`: the token and features that a thread block handles."""
-        columns, blocks = self.step.columns, ceil_div(self.step.width, self.step.columns)
+        columns, blocks = self.block_n, Constant(ceil_div(self.step.width, self.block_n), "N_TILES")
         source.add(f"""
             token = {over("tl.program_id(0)", blocks)}
             column = {plus(block_start("tl.program_id(0)", blocks, columns), f"tl.arange(0, {columns})")}
@@ -51,7 +57,7 @@ class _ByToken(Printer[TokenStep]):
             pair = {times("token", self.step.routing.slots)} + slot
             row = tl.load(position + pair)
             is_routed = (row >= 0) & (row < pairs)
-            rows = tl.full(({self.step.columns},), row, row.dtype)  # Triton 3.9 cannot interpret a scalar mask
+            rows = tl.full(({self.block_n},), row, row.dtype)  # Triton 3.9 cannot interpret a scalar mask
             routed = (rows >= 0) & (rows < pairs)
         """)
 
@@ -65,7 +71,7 @@ class CombinePrinter(_ByToken[steps.Combine]):
     def emit(self, source: Source) -> None:
         with self.kernel(source, "Sum each token's rows in fp32, in the order of its slots."):
             self.emit_place(source)
-            source.add(f"total = tl.zeros(({self.step.columns},), tl.float32)")
+            source.add(f"total = tl.zeros(({self.block_n},), tl.float32)")
             with source.block(f"for slot in tl.static_range({self.step.routing.slots}):"):
                 self.emit_slot(source)
                 value = load(f"y + {self.start_of('row')} + column", "routed", self.in_width)
@@ -101,7 +107,7 @@ class ClearPrinter(Printer[steps.Clear]):
         return by_name("y", self.step.table, "pairs")
 
     def emit(self, source: Source) -> None:
-        rows, width = self.step.rows, self.step.width
+        rows, width = Constant(self.step.rows, "BLOCK_M"), self.step.width
         is_spare = {
             "order": "tl.load(order + row, mask=row < pairs) < 0",
             "starts": f"row >= tl.load(starts + {self.step.routing.experts})",
@@ -110,12 +116,13 @@ class ClearPrinter(Printer[steps.Clear]):
             source.add(f"""
                 row = tl.program_id(0) * {rows} + tl.arange(0, {rows})[:, None]
                 is_spare = (row < pairs) & ({is_spare})
-                if tl.max(is_spare.to(tl.int32)):
-                    for start in range(0, {width}, 256):
-                        column = start + tl.arange(0, 256)[None, :]
-                        at = y + row.to(tl.int64) * {width} + column
-                        tl.store(at, 0, mask=is_spare & (column < {width}))
             """)
+            with source.block("if tl.max(is_spare.to(tl.int32)):"), source.loop("start", width, _BLOCK_N) as start:
+                source.add(f"""
+                    column = {plus(start, f"tl.arange(0, {_BLOCK_N})[None, :]")}
+                    at = y + row.to(tl.int64) * {width} + column
+                    tl.store(at, 0{mask("is_spare", overhangs(width, _BLOCK_N) and f"(column < {width})")})
+                """)
 
 
 class RoutingGradientPrinter(Printer[steps.RoutingGradient]):
@@ -133,11 +140,11 @@ class RoutingGradientPrinter(Printer[steps.RoutingGradient]):
         return by_name(*terms, "position", "d_weights", "pairs")
 
     def start_of(self, row: str) -> str:
-        return _start_of(row, self.step.routing, self.settings, self.step.width, 256)
+        return _start_of(row, self.step.routing, self.settings, self.step.width, _BLOCK_N)
 
     def emit(self, source: Source) -> None:
-        spec, block, count = self.step.routing, self.step.bias_of, self.step.pairs
-        with self.kernel(source, f"{count} pairs."):
+        spec, block, count = self.step.routing, self.step.bias_of, Constant(self.step.pairs, "BLOCK_M")
+        with self.kernel(source, f"Compute the gradients of {count} pairs' routing weights."):
             source.add(f"""
                 pair = tl.program_id(0) * {count} + tl.arange(0, {count})
                 is_pair = pair < pairs
@@ -145,18 +152,17 @@ class RoutingGradientPrinter(Printer[steps.RoutingGradient]):
                 routed = (row >= 0)[:, None]
                 total = tl.zeros(({count},), tl.float32)
             """)
-            if self.step.partials:
-                with source.block(f"for start in range(0, {self.step.partials}, 16):"):
-                    address = f"partials + {times('row.to(tl.int64)[:, None]', self.step.partials)} + part"
-                    source.add("part = start + tl.arange(0, 16)[None, :]")
-                    source.add(f"total += tl.sum({load(address, 'routed', f'(part < {self.step.partials})')}, 1)")
+            if partials := Constant(self.step.partials, "PARTIALS"):
+                with source.loop("start", partials, 16) as start:
+                    address = f"partials + {times('row.to(tl.int64)[:, None]', partials)} + part"
+                    source.add(f"part = {plus(start, 'tl.arange(0, 16)[None, :]')}")
+                    source.add(f"total += tl.sum({load(address, 'routed', f'(part < {partials})')}, 1)")
             if block:
                 source.add("expert = tl.load(ids + pair, mask=row >= 0, other=0).to(tl.int64)[:, None]")
             if self.step.dots_rows or block:
-                with source.block(f"for start in range(0, {self.step.width}, 256):"):
-                    source.add(
-                        f"column = start + tl.arange(0, 256)[None, :]\ninside = routed & (column < {self.step.width})"
-                    )
+                with source.loop("start", self.step.width, _BLOCK_N) as start:
+                    source.add(f"column = {plus(start, f'tl.arange(0, {_BLOCK_N})[None, :]')}")
+                    source.add(f"inside = routed & (column < {self.step.width})")
                     tokens = "d_out" if block else "x"
                     ours = load(f"{tokens} + {self.start_of(f'(pair // {spec.slots})[:, None]')} + column", "inside")
                     theirs = load(f"y + {self.start_of('row[:, None]')} + column", "inside") + ".to(tl.float32)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moe_compiler.codegen.formats.reader import BAND
+from moe_compiler.codegen.parts.constants import Constant, with_constants
 from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import (
@@ -40,10 +41,10 @@ class DequantizePrinter(Printer[steps.Dequantize]):
         return by_name(*weight_parameters(self.step.spec, read), *weight_parameters(self.step.dense_spec, self._copies))
 
     def emit(self, source: Source) -> None:
-        spec, matmul, tile = self.step.spec, self.step.stored, self.step.tile
-        blocks = ceil_div(matmul.depth, tile.block_k)
+        spec, matmul, tile = self.step.spec, self.step.stored, with_constants(self.step.tile)
+        blocks = Constant(ceil_div(matmul.depth, tile.block_k), "K_TILES")
         emit_dequantize(source, spec, self.settings)
-        with self.kernel(source, "One block of each matrix of one expert."):
+        with self.kernel(source, "Convert one block of each matrix of one expert."):
             source.add(f"""
                 expert, start = tl.program_id(1), {block_start("tl.program_id(0)", blocks, tile.block_k) or 0}
                 first_column = {over("tl.program_id(0)", blocks)} * {tile.block_n}
@@ -81,12 +82,15 @@ class TransposePrinter(Printer[steps.Transpose]):
         return by_name("matrix", "out")
 
     def emit(self, source: Source) -> None:
-        rows, columns, block = self.step.rows, self.step.columns, self.step.block
-        program, across = as_int64("tl.program_id(0)", needs_int64(rows * columns)), ceil_div(columns, block)
+        rows, columns, block = self.step.rows, self.step.columns, Constant(self.step.block, "BLOCK")
+        program, across = (
+            as_int64("tl.program_id(0)", needs_int64(rows * columns)),
+            Constant(ceil_div(columns, block), "N_TILES"),
+        )
         inside = mask(
             overhangs(rows, block) and f"(row < {rows})", overhangs(columns, block) and f"(column < {columns})"
         )
-        with self.kernel(source, f"A block of {block} by {block}."):
+        with self.kernel(source, f"Transpose a block of {block} by {block}."):
             source.add(f"""
                 row = {over(program, across)} * {block} + tl.arange(0, {block})[:, None]
                 column = {plus(block_start(program, across, block), f"tl.arange(0, {block})[None, :]")}
@@ -102,20 +106,21 @@ class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
         return by_name("x", "x8", "x8_scales", "pairs")
 
     def emit(self, source: Source) -> None:
-        spec, count, groups = self.step.spec, self.step.groups, ceil_div(self.step.spec.hidden, BLOCK)
+        spec, count, size = self.step.spec, Constant(self.step.groups, "BLOCK_M"), Constant(BLOCK, "GROUP_SIZE")
+        groups = Constant(ceil_div(spec.hidden, BLOCK), "K_GROUPS")
         assert spec.format
         emit_quantize(source, spec.format)
         is_int64 = needs_int64((self.settings.max_tokens + count) * groups * BLOCK)
         in_width = overhangs(spec.hidden, BLOCK) and before_padding("column", spec.hidden, "pairs")
-        with self.kernel(source, f"{count} groups of {BLOCK} features."):
+        with self.kernel(source, f"Quantise {count} groups of {BLOCK} features."):
             source.add(f"""
                 group = {as_int64("tl.program_id(0)", is_int64)} * {count} + tl.arange(0, {count})
                 token = {over("group", groups)}
                 is_token = token < pairs // {spec.slots}
-                column = {plus(block_start("group[:, None]", groups, BLOCK), f"tl.arange(0, {BLOCK})[None, :]")}
+                column = {plus(block_start("group[:, None]", groups, size), f"tl.arange(0, {size})[None, :]")}
                 at = {times("token[:, None]", spec.hidden)} + column
                 values, scale = quantize({load("x + at", "is_token[:, None]", in_width)}.to(tl.float32))
-                tl.store(x8 + token[:, None] * {groups * BLOCK} + column, values, mask=is_token[:, None])
+                tl.store(x8 + token[:, None] * {in_whole_groups(spec.hidden)} + column, values, mask=is_token[:, None])
                 tl.store(x8_scales + group, scale, mask=is_token)
             """)
 
@@ -134,12 +139,13 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
         is_int64 = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
         in_width = overhangs(step.matmul.depth, step.columns) and before_padding("column", step.matmul.depth, "pairs")
         rows = load(f"{step.tensor} + {times('row[:, None]', step.matmul.depth)} + column", "is_row[:, None]", in_width)
+        block_m = Constant(step.rows, "BLOCK_M")
         in_stored = mask("is_row[:, None]", overhangs(stored, step.columns) and f"(column < {stored})")
-        with self.kernel(source, f"{counted(step.rows, 'row')} of `{step.tensor}`."):
+        with self.kernel(source, f"Quantise {counted(step.rows, 'row')} of `{step.tensor}`."):
             source.add(f"""
-                row = {times(as_int64("tl.program_id(0)", is_int64), step.rows)} + tl.arange(0, {step.rows})
+                row = {times(as_int64("tl.program_id(0)", is_int64), block_m)} + tl.arange(0, {block_m})
                 is_row = row < {over("pairs", spec.slots if step.count == "tokens" else 1)}
-                column = tl.arange(0, {step.columns})[None, :]
+                column = tl.arange(0, {Constant(step.columns, "BLOCK_N")})[None, :]
                 values, scale = quantize({rows}.to(tl.float32))
                 tl.store({step.tensor}8 + row[:, None] * {stored} + column, values{in_stored})
                 tl.store({step.tensor}8_scales + row, scale, mask=is_row)
@@ -165,19 +171,28 @@ class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
         step, view = self.step, self._scales
         assert step.spec.format
         groups, start = ceil_div(step.matmul.depth, step.spec.format.group), expert_start(step.spec, view, True)
-        at_once = ceil_div(groups, ceil_div(groups, 32))
+        at_once, block_n = (
+            Constant(ceil_div(groups, ceil_div(groups, 32)), "AT_ONCE"),
+            Constant(step.columns, "BLOCK_N"),
+        )
         in_width = overhangs(step.matmul.outputs, step.columns) and f"output < {step.matmul.outputs}"
         address = scale_address(start, view, "output", "group")
-        with self.kernel(source, f"The spread of {step.columns} outputs' exponents. One of 0 is too small to count."):
+        doc = f"Find the spread of {block_n} outputs' exponents. An exponent of 0 is too small to count."
+        with self.kernel(source, doc):
             source.add(f"""
-                expert, output = tl.program_id(1), tl.program_id(0) * {step.columns} + tl.arange(0, {step.columns})
+                expert, output = tl.program_id(1), tl.program_id(0) * {block_n} + tl.arange(0, {block_n})
                 largest, least = tl.zeros_like(output), tl.zeros_like(output) + 255
-                for first in range(0, {groups}, {at_once}):
+            """)
+            with source.loop("first", groups, at_once) as first:
+                group = f"tl.minimum(first + place, {groups - 1})" if first else "place"
+                source.add(f"""
                     for place in tl.static_range({at_once}):
-                        group = tl.minimum(first + place, {groups - 1})
+                        group = {group}
                         exponents = {load(address, in_width)}.to(tl.int32)
                         largest = tl.maximum(largest, exponents)
                         least = tl.minimum(least, tl.where(exponents == 0, 255, exponents))
+                """)
+            source.add(f"""
                 last_band = tl.maximum(largest - least, 0) // {BAND}
                 at = {step.matmul.name}_ranges + expert * {step.matmul.outputs} + output
                 tl.store(at, largest | last_band << 8{mask(in_width)})

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from moe_compiler.codegen.kernels.matmul import MatmulPrinter, MatmulStep
 from moe_compiler.codegen.parts.activation import emit_activation
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import emit_biases, inner_values, routing_weight
 from moe_compiler.codegen.parts.products import before_padding
 from moe_compiler.codegen.parts.rows import RowBlock
@@ -13,7 +14,7 @@ from moe_compiler.codegen.parts.source import Source, times, triton_type
 from moe_compiler.codegen.parts.weights import load_scales
 from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import Matmul, columns_of, segments
-from moe_compiler.lowering.ir.sizes import ceil_div, overhangs
+from moe_compiler.lowering.ir.sizes import Size, ceil_div, overhangs
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.loops.dequantize import DequantizeToFp8Tile
 from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
@@ -69,11 +70,14 @@ class UpPrinter(_Forward[steps.Up]):
         result = inner_values(spec, self.matmul)
         if self._quantizes_h:
             if overhangs(spec.inner, BLOCK):
-                inside = before_padding(f"first_column + tl.arange(0, {BLOCK})[None, :]", spec.inner, "first")
+                inside = before_padding(
+                    f"first_column + tl.arange(0, {self.tile.block_n})[None, :]", spec.inner, "first"
+                )
                 result = f"tl.where({inside}, {result}, 0.0)"
+            groups = Constant(ceil_div(spec.inner, BLOCK), "N_GROUPS")
             source.add(f"""
                 result, scale = quantize({result})
-                scale_at = h_scales + {times("row", ceil_div(spec.inner, BLOCK))} + first_column // {BLOCK}
+                scale_at = h_scales + {times("row", groups)} + first_column // {self.tile.block_n}
                 tl.store(scale_at, scale, mask=row < end)
             """)
         else:
@@ -102,7 +106,8 @@ class PreActivations:
     """
 
     def __init__(self, user: MatmulPrinter[steps.GroupedMatmul], up: Matmul, tensor: str) -> None:
-        self.width, self._subtile_n = up.outputs, user.subtile_n
+        self.width = Size(up.outputs, "pre_width") if len(up.projections) > 1 else up.width
+        self._subtile_n = user.subtile_n
         self.parts: dict[tuple[str, ...], RowBlock] = {}
         if (segment := segments(up)[0]).pairing == "interleaved":
             self.parts[segment.names] = user.result_rows(tensor, copies=2)
@@ -114,9 +119,9 @@ class PreActivations:
         """Define a variable for each projection, such as `gate` and `up`, with the tile's values in fp32."""
         for names, rows in self.parts.items():
             if len(names) == 1:
-                source.add(f"{names[0]} = {rows.load('first_column')}.to(tl.float32)")
+                source.add(f"{names[0]} = {rows.load(source, 'first_column')}.to(tl.float32)")
             else:
-                both = f"{rows.load('2 * first_column')}.to(tl.float32)"
+                both = f"{rows.load(source, '2 * first_column')}.to(tl.float32)"
                 source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._subtile_n}, 2).split()")
 
     def store(self, source: Source, template: str, dtype: str) -> None:

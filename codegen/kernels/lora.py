@@ -27,7 +27,7 @@ class _DropoutLoop(PlainLoop):
     def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         (reader,), rank = totals, f"(first_column + tl.arange(0, {self.tile.block_n}))[None, :]"
         with source.block(self.header):
-            source.add(f"rows = {rows.load('start')}\nfactor = {reader.load()}")
+            source.add(f"rows = {rows.load(source, 'start')}\nfactor = {reader.load()}")
             for dropped, own in masked_terms(self.spec, self.step.factors, "start", rank):
                 emit_awaited_dot(source, dropped.format("rows"), own.format("factor"), self.spec.dtype, self.settings)
 
@@ -39,7 +39,7 @@ class LoraMatmulPrinter(MatmulPrinter[steps.LoraMatmul]):
         super().__init__(step, settings)
         self.reads_tokens, self._factors = step.rows.is_gathered, step.factors
         self.inputs = [(self.gathered_rows if self.reads_tokens else self.sorted_rows)(step.rows.name)]
-        self.others = [self.result_rows("narrowed")]
+        self.others = [self.result_rows("lora_rows")]
         self.tensors = (step.factors.masks_inputs and seed_parameter(step.spec, step.factors),)
         self._rank = f"(first_column + tl.arange(0, {self.subtile_n}))[None, :]"
 

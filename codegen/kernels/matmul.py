@@ -7,18 +7,22 @@ generated files.
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
 from moe_compiler.codegen.loops import LOOPS
-from moe_compiler.codegen.loops.loop import MainLoop, Surroundings
+from moe_compiler.codegen.loops.loop import MainLoop, Surroundings, subtile_n
+from moe_compiler.codegen.parts.constants import Constant, multiple, with_constants
+from moe_compiler.codegen.parts.locate import emit_locate_tile
 from moe_compiler.codegen.parts.low_rank import LowRankTerm
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_dot_helpers
 from moe_compiler.codegen.parts.rows import RowBlock
-from moe_compiler.codegen.parts.source import Source, block_start, over, times
+from moe_compiler.codegen.parts.source import Source
 from moe_compiler.codegen.parts.weights import weight_parameters
 from moe_compiler.lowering.ir.formats import in_whole_groups
+from moe_compiler.lowering.ir.sizes import Size
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
 
@@ -34,9 +38,10 @@ class MatmulPrinter(Printer[MatmulStep]):
     reads_tokens = False  # whether the tile defines `pair` and `token` for its rows
 
     def __init__(self, step: MatmulStep, settings: Settings) -> None:
+        step = replace(step, tile=with_constants(step.tile))
         super().__init__(step, settings)
         self.spec, self.matmul, self.tile = spec, matmul, tile = step.spec, step.matmul, step.tile
-        self.subtile_n = tile.block_n // tile.epilogue_subtiles
+        self.subtile_n = subtile_n(tile)
         self.max_rows = settings.max_tokens * spec.slots + tile.block_m
         self._row_width = in_whole_groups(matmul.depth) if tile.reads_8_bits else matmul.depth
         self.low_rank = LowRankTerm(spec, matmul, matmul.low_rank, tile, settings) if matmul.low_rank else None
@@ -54,7 +59,9 @@ class MatmulPrinter(Printer[MatmulStep]):
     @property
     def _heights(self) -> dict[str, int]:
         """The values that `ROWS` takes, each by the suffix of its TMA descriptors' names."""
-        return {"": self.tile.block_m // self._loop.turns} | {f"_{rows}": rows for rows in self.tile.tails}
+        tile, half = self.tile, Constant(self.tile.block_m // 2, "HALF_M")
+        tails = {f"_{rows}": Constant(rows, "TAIL_M") if rows == tile.tail_rows else half for rows in tile.tails}
+        return {"": half if self._loop.turns == 2 else tile.block_m} | tails
 
     @abstractmethod
     def finish(self, source: Source) -> None:
@@ -85,7 +92,8 @@ class MatmulPrinter(Printer[MatmulStep]):
 
         The tensor has `copies` columns for each output feature of the matmul.
         """
-        width, columns = self.matmul.width if copies == 1 else copies * self.matmul.width, copies * self.subtile_n
+        width = self.matmul.width if copies == 1 else Size(copies * self.matmul.width, "pre_width")
+        columns = multiple(copies, self.subtile_n)
         return RowBlock(
             name,
             width,
@@ -101,20 +109,23 @@ class MatmulPrinter(Printer[MatmulStep]):
         self._emit_helpers(source)
         name, tile = self.matmul.name, self.tile
         parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
-        doc = f"Sorted rows [first, first + {'2 * ' if self._loop.turns == 2 else ''}ROWS) of one expert"
+        doc = f"Compute sorted rows [first, first + {'2 * ' if self._loop.turns == 2 else ''}ROWS) of one expert"
         with source.kernel(f"{name}_tile", parameters, f"{doc}, by {tile.span} columns."):
             self._loop.emit(source)
 
         with self.kernel(source, str(type(self).__doc__)):
-            count = times("tl.load(tiles)", self.step.column_tiles)
+            across, programs = Constant(self.step.column_tiles, "N_TILES"), Constant(tile.programs, "NUM_PROGRAMS")
+            count = f"tl.load(tiles) * {across}"
             if tile.programs:
                 flatten = "" if tile.tail_rows else ", flatten=True"
-                header = f"for tile in tl.range(tl.program_id(0), {count}, {tile.programs}{flatten}):"
+                header = f"for tile in tl.range(tl.program_id(0), {count}, {programs}{flatten}):"
             else:
                 source.add("tile = tl.program_id(0)")
                 header = f"if tile < {count}:"
             with source.block(header):
-                self._emit_place(source)
+                span = tile.block_n if tile.span == tile.block_n else Constant(tile.span, "SWEEP_N")
+                sizes = f"{tile.block_m}, {span}, {across}, {Constant(tile.group, 'GROUP_M')}"
+                source.add(f"expert, first, end, first_column = locate_tile(tiles, tile, {sizes})")
                 self.emit_tile(source)
 
     def _emit_helpers(self, source: Source) -> None:
@@ -122,6 +133,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         if self.low_rank:
             self.low_rank.emit_helpers(source)
         self._loop.emit_helpers(source)
+        emit_locate_tile(source)
 
     def arguments(self) -> dict[str, str]:
         return self._arguments(self._heights) | by_name("tiles")
@@ -139,32 +151,6 @@ class MatmulPrinter(Printer[MatmulStep]):
         arguments |= by_name(*self.low_rank.parameters) if self.low_rank else {}
         return arguments | by_name(*weight_parameters(self.spec, vectors), self.reads_tokens and "order", *self.tensors)
 
-    def _emit_place(self, source: Source) -> None:
-        """Print the kernel lines that locate output tile number `tile` of a grouped matmul, from the sort's tile list.
-
-        They set its `expert`, its `first` row and `first_column`, and the `end` of that expert's rows.
-        """
-        tile, across = self.tile, self.step.column_tiles
-        source.add(f"""
-            entry = tiles + 4 + {over("tile", across)} * 4
-            expert, first, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-            place = tile - {times("tl.load(entry + 3)", across)}  # among the expert's own tiles
-        """)
-        if tile.group == 1:
-            source.add(f"first += {over('place', across)} * {tile.block_m}")
-            source.add(f"first_column = {block_start('place', across, tile.span) or 0}")
-            return
-        source.add(f"""
-            # Row tiles run in even groups of at most {tile.group}, which share the weights in L2.
-            row_tiles = tl.cdiv(end - first, {tile.block_m})
-            group_size = tl.cdiv(row_tiles, tl.cdiv(row_tiles, {tile.group}))
-            group_start = {over("place", across)} // group_size * group_size
-            group_size = tl.minimum(group_size, row_tiles - group_start)
-            place -= {times("group_start", across)}
-            first += (group_start + place % group_size) * {tile.block_m}
-            first_column = place // group_size * {tile.span}
-        """)
-
     def emit_tile(self, source: Source) -> None:
         """Print the call of the tile function, with a shorter tile if few of the expert's rows are left."""
 
@@ -175,7 +161,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         if not self.tile.tail_rows:
             return run("")
         for index, rows in enumerate(self.tile.tails):
-            with source.block(f"{'elif' if index else 'if'} end - first <= {rows}:"):
+            with source.block(f"{'elif' if index else 'if'} end - first <= {self._heights[f'_{rows}']}:"):
                 run(f"_{rows}")
         with source.block("else:"):
             run("")

@@ -5,8 +5,11 @@ The second kernel usually also sums over each token's experts. Otherwise a third
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from moe_compiler.codegen.kernels.quantized_matvec import QuantizedStrips, read_column
 from moe_compiler.codegen.parts.activation import emit_activation
+from moe_compiler.codegen.parts.constants import Constant, multiple, with_constants
 from moe_compiler.codegen.parts.epilogue import emit_biases, emit_expert_of, inner_values, routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_dequantize
@@ -18,6 +21,9 @@ from moe_compiler.lowering.schedule.program import Settings
 
 
 class _MatvecPrinter(Printer[steps.Matvec]):
+    def __init__(self, step: steps.Matvec, settings: Settings) -> None:
+        super().__init__(replace(step, strip=with_constants(step.strip)), settings)
+
     @property
     def row_index(self) -> str:
         spec = self.step.spec
@@ -40,7 +46,7 @@ class _MatvecPrinter(Printer[steps.Matvec]):
         """
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
         ragged = overhangs(matmul.width, strip.block_n)
-        source.add(f"column = {times('tl.program_id(0)', strip.block_n)} + tl.arange(0, {strip.block_n})")
+        source.add(f"column = tl.program_id(0) * {strip.block_n} + tl.arange(0, {strip.block_n})")
         if ragged:
             source.add(f"read_column = column % {matmul.width}")
         if spec.format:
@@ -64,7 +70,7 @@ class UpMatvecPrinter(_MatvecPrinter):
         emit_activation(source, spec)
         emit_expert_of(source, spec)
         emit_dequantize(source, spec, self.settings, in_matvec=True)
-        with self.kernel(source, f"{counted(self.step.strip.block_n, 'column')} of `h` for one pair."):
+        with self.kernel(source, f"Compute {counted(self.step.strip.block_n, 'column')} of `h` for one pair."):
             self.emit_pair(source)
             in_width = self.emit_sums(source, f"x + {times(f'pair // {spec.slots}', spec.hidden)}")
             if spec.weight_at != "output":
@@ -89,9 +95,11 @@ class DownMatvecPrinter(_MatvecPrinter):
         return by_name("h", "out", *weight_parameters(spec, views), "ids", spec.weight_at == "output" and "weights")
 
     def emit(self, source: Source) -> None:
-        spec, slots = self.step.spec, power_of_two(self.step.spec.slots)
+        spec, slots = self.step.spec, Constant(power_of_two(self.step.spec.slots), "BLOCK_SLOTS")
         slot = f"slot % {spec.slots}" if overhangs(spec.slots, slots) else "slot"
-        with self.kernel(source, f"{counted(self.step.strip.block_n, 'column')} of `out` for one token.", waits=False):
+        with self.kernel(
+            source, f"Compute {counted(self.step.strip.block_n, 'column')} of `out` for one token.", waits=False
+        ):
             source.add(f"""
                 token = {self.row_index}
                 slot = tl.arange(0, {slots})[:, None]
@@ -123,7 +131,7 @@ class PairMatvecPrinter(_MatvecPrinter):
 
     def emit(self, source: Source) -> None:
         spec, matmul, strip = self.step.spec, self.step.matmul, self.step.strip
-        with self.kernel(source, f"{counted(strip.block_n, 'column')} of `y` for one pair."):
+        with self.kernel(source, f"Compute {counted(strip.block_n, 'column')} of `y` for one pair."):
             self.emit_pair(source)
             in_width = self.emit_sums(source, f"h + {times('pair', spec.inner)}")
             emit_biases(source, spec, matmul, self.settings.aligned, read_column(matmul, strip))
@@ -138,9 +146,10 @@ class SumPairsPrinter(Printer[steps.SumPairs]):
         return by_name("y", "out", "ids")
 
     def emit(self, source: Source) -> None:
-        spec, columns, slots = self.step.spec, self.step.columns, power_of_two(self.step.spec.slots)
+        spec, columns = self.step.spec, Constant(self.step.columns, "BLOCK_N")
+        slots = Constant(power_of_two(spec.slots), "BLOCK_SLOTS")
         in_width = overhangs(spec.out_features, columns) and f"(column < {spec.out_features})"
-        with self.kernel(source, f"{counted(columns, 'column')} of `out` for one token."):
+        with self.kernel(source, f"Compute {counted(columns, 'column')} of `out` for one token."):
             source.add(f"""
                 token, slot = tl.program_id(1).to(tl.int64), tl.arange(0, {slots})[:, None]
                 column = tl.program_id(0) * {columns} + tl.arange(0, {columns})[None, :]
@@ -157,7 +166,7 @@ def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows
     spec, matmul, strip, panels = step.spec, step.matmul, step.strip, step.matmul.panels
     source.add(f"x_at = {rows} + k[None, :]")
     for panel in panels:
-        columns, column = strip.block_n * len(panel.names), read_column(matmul, strip)
+        columns, column = multiple(len(panel.names), strip.block_n), read_column(matmul, strip)
         if panel.pairing == "interleaved":
             column = f"((tl.program_id(0) * {columns} + tl.arange(0, {columns})) % {2 * matmul.width})"
         offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")

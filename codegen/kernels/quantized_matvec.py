@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.formats import reader_of
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.products import dequantization, runs_of
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times
 from moe_compiler.codegen.parts.weights import (
@@ -28,6 +29,8 @@ from moe_compiler.lowering.ir.operands import Projection, View
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.tiles import LANES, Strip
+
+_LANES = Constant(LANES, "LANES")
 
 
 def read_column(matmul: Matmul, strip: Strip) -> str:
@@ -86,21 +89,21 @@ class QuantizedStrips:
     def _emit_addresses(self, source: Source, rows: str) -> None:
         chunks, in_block = self.strip.block_k // (LANES * len(runs_of(self.spec))), self.form.storage.words // LANES
         first = (
-            f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {LANES}" if self._is_packed else f"chunk * {LANES}"
+            f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {_LANES}" if self._is_packed else f"chunk * {_LANES}"
         )
         axes = ["[:, None, None, None]", "[None, None, :, None]"]
         of_rows, of_chunks = axes if self.columns_first else reversed(axes)
         source.add(f"""
-            chunk = tl.arange(0, {chunks}){of_chunks}
+            chunk = tl.arange(0, {Constant(chunks, "CHUNKS")}){of_chunks}
             row = {read_column(self.matmul, self.strip)}{of_rows}
-            lane = tl.arange(0, {LANES})[None, None, None, :]
+            lane = tl.arange(0, {_LANES})[None, None, None, :]
             first = {first}
             k = first + lane
             rows_at = {self._by_slot(rows)} + k
         """)
         for name, projection in self.matmul.projections:
             entry = f"(chunk // {in_block})" if self._is_packed else "k"
-            words = f"chunk % {in_block} * {LANES} + lane" if self._is_packed else ""
+            words = f"chunk % {in_block} * {_LANES} + lane" if self._is_packed else ""
             offsets = matrix_offsets(projection.weight, self.matmul, "row", entry)
             source.add(f"{name}_at = {plus(self._start(projection.weight), offsets, words)}")
             for kind in ("scales", "zeros", "global_scales"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import emit_expert_of
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.source import Source
@@ -14,6 +15,10 @@ TilesStep = TypeVar("TilesStep", bound=steps.ListTiles, covariant=True)
 
 
 class _ListsTiles(Printer[TilesStep]):
+    @property
+    def _bins(self) -> int:
+        return Constant(self.step.bins, "BINS")
+
     def _padded(self, sizes: str) -> str:
         """Return the expression for the rows that experts with `sizes` tokens take up, including any padding."""
         return sizes
@@ -23,10 +28,10 @@ class _ListsTiles(Printer[TilesStep]):
 
         It writes the expert's first row to `starts` and returns it, and writes an entry to `tiles` for each row tile.
         """
-        rows, doc = self.step.tile_rows, "List one expert's tiles; return its first row."
+        rows, doc = Constant(self.step.tile_rows, "BLOCK_M"), "List one expert's tiles, and return its first row."
         with source.kernel("list_tiles", ["starts", "tiles", "expert", "sizes"], doc):
             source.add(f"""
-                bins = tl.arange(0, {self.step.bins})
+                bins = tl.arange(0, {self._bins})
                 first_row = tl.sum(tl.where(bins < expert, {self._padded("sizes")}, 0))
                 size = tl.sum(tl.where(bins == expert, sizes, 0))
                 first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(sizes, {rows}), 0))
@@ -52,12 +57,12 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
 
     def emit(self, source: Source) -> None:
         self.emit_tile_list(source)
-        doc = "For rows that are sorted already. Whatever the offsets hold, no tile leaves the rows."
-        with source.kernel("larger", ["a", "b"], "For a running maximum."):
+        doc = "List the tiles of rows that are sorted already. Whatever the offsets hold, no tile leaves the rows."
+        with source.kernel("larger", ["a", "b"], "Return the larger value, for a running maximum."):
             source.add("return tl.maximum(a, b)")
         with self.kernel(source, doc):
             source.add(f"""
-                bins = tl.arange(0, {self.step.bins})
+                bins = tl.arange(0, {self._bins})
                 is_expert = bins < {self.step.routing.experts}
                 ends = tl.load(offsets + bins + 1, mask=is_expert, other=0)
                 firsts = tl.load(offsets + bins, mask=is_expert & (bins > 0), other=0)
@@ -85,7 +90,7 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     @property
     def _histogram(self) -> str:
-        return f"tl.histogram(chosen, {self.step.bins}, mask=chosen < {self.step.routing.all_experts})"
+        return f"tl.histogram(chosen, {self._bins}, mask=chosen < {self.step.routing.all_experts})"
 
     def _padded(self, sizes: str) -> str:
         multiple = self.step.multiple
@@ -93,10 +98,10 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     def _emit_scan(self, source: Source) -> None:
         """Define the sort for few tokens: one kernel, in which each expert's thread block scans all the ids."""
-        with self.kernel(source, "Each program reads all ids and places one expert's pairs."):
+        with self.kernel(source, "Read all ids, and place one expert's pairs."):
             source.add(f"""
                 expert = tl.program_id(0)
-                pair = tl.arange(0, {self.step.scanned})
+                pair = tl.arange(0, {Constant(self.step.scanned, "BLOCK_PAIRS")})
                 chosen = expert_of(ids, pair, pair < pairs)
                 first_row = list_tiles(starts, tiles, expert, {self._histogram})
                 mine = chosen == expert
@@ -109,8 +114,8 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     def _emit_counting_sort(self, source: Source) -> None:
         """Define the sort for many tokens: one kernel counts each chunk's ids, and a second places its pairs."""
-        size, bins, experts = self.step.chunk, self.step.bins, self.step.routing.all_experts
-        step = max(8192 // bins, 1)
+        size, bins, experts = Constant(self.step.chunk, "BLOCK_PAIRS"), self._bins, self.step.routing.all_experts
+        step = Constant(max(8192 // bins, 1), "BLOCK_CHUNKS")
         with source.kernel(
             self.step.launches[0].kernel, ["ids", "counts", "pairs"], "Count each expert's pairs in one chunk."
         ):

@@ -8,8 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
-from moe_compiler.codegen.loops.loop import emit_split
+from moe_compiler.codegen.loops.loop import emit_split, subtile_n
 from moe_compiler.codegen.parts import tf32
+from moe_compiler.codegen.parts.constants import Constant, with_constants
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
@@ -19,6 +20,7 @@ from moe_compiler.codegen.parts.source import Source, counted, grouped, mask, ov
 from moe_compiler.lowering.ir.block import Item
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule.program import Settings
 
 GradientStep = TypeVar("GradientStep", steps.WeightGradient, steps.BiasGradient)
 
@@ -64,6 +66,9 @@ class _Gradient(Printer[GradientStep]):
 class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
     """Prints the kernel that computes each expert's weight gradient, as `left.T @ right` over its routed tokens."""
 
+    def __init__(self, step: steps.WeightGradient, settings: Settings) -> None:
+        super().__init__(replace(step, tile=with_constants(step.tile)), settings)
+
     @property
     def _matrices(self) -> list[RowBlock]:
         sides = self.rows(self.step.left, self.step.tile.block_m), self.rows(self.step.right, self.step.tile.block_n)
@@ -92,28 +97,28 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
         return arguments | self.routing_arguments(self._matrices) | seed
 
     def emit(self, source: Source) -> None:
-        tile, (left, right), (down, across) = self.step.tile, self._matrices, self.step.tiles
+        tile, (left, right), group = self.step.tile, self._matrices, Constant(self.step.tile.group, "GROUP_N")
+        down, across = map(Constant, self.step.tiles, ("M_TILES", "N_TILES"))
+        programs = Constant(self.step.programs, "NUM_PROGRAMS")
         emit_dot_helpers(source, self.settings, awaits=bool(self.step.dropout))
         if self.step.dropout:
             emit_dropout(source)
         count = self.step.tiles_per_program
-        doc = f"{counted(count, 'tile')} of one expert's matrix. A tile loads while the one before it is stored."
+        doc = f"Compute {counted(count, 'tile')} of one expert's matrix. Each loads while the last is stored."
         with self.kernel(source, doc):
             self.emit_expert(source)
-            with source.block(
-                f"for tile in tl.range(tl.program_id(0), {down * across}, {self.step.launch.grid[0]}, flatten=True):"
-            ):
+            with source.block(f"for tile in tl.range(tl.program_id(0), {down} * {across}, {programs}, flatten=True):"):
                 source.add(f"""
-                    group_start, place = tile // {tile.group * down} * {tile.group}, tile % {tile.group * down}
-                    group_size = tl.minimum({across} - group_start, {tile.group})
+                    group_start, place = tile // ({group} * {down}) * {group}, tile % ({group} * {down})
+                    group_size = tl.minimum({across} - group_start, {group})
                     top = place // group_size * {tile.block_m}
                     first_column = (group_start + place % group_size) * {tile.block_n}
                     total = tl.zeros(({tile.block_m}, {tile.block_n}), tl.float32)
                 """)
                 with source.block(f"for start in range(first, end, {tile.block_k}):"):
                     self.emit_indices(source, [left, right], tile.block_k)
-                    source.add(f"left = {left.load('top', rows=tile.block_k)}")
-                    source.add(f"right = {right.load('first_column', rows=tile.block_k)}")
+                    source.add(f"left = {left.load(source, 'top', rows=tile.block_k)}")
+                    source.add(f"right = {right.load(source, 'first_column', rows=tile.block_k)}")
                     # Weight the right operand: the left would stay in registers, which the next iteration overwrites.
                     if self.step.weighted:
                         source.add(f"right = (right * weight).to({triton_type(self.step.spec.dtype)})")
@@ -132,33 +137,33 @@ class WeightGradientPrinter(_Gradient[steps.WeightGradient]):
             source.add("total = awaited(total)  # or the next iteration would overwrite its left factor")
 
     def _emit_store(self, source: Source) -> None:
-        tile, (left, right) = self.step.tile, self._matrices
-        subtile_n, dtype = (
-            tile.block_n // tile.epilogue_subtiles,
-            triton_type(self.step.spec.operands[self.step.view.operand].dtype),
-        )
+        tile = self.step.tile
+        if tile.epilogue_subtiles == 1:
+            return self._emit_subtile(source, "total", "first_column")
         emit_split(source, "total", tile.block_m, tile.block_n, tile.epilogue_subtiles)
-        with source.block(f"for piece in tl.static_range({tile.epilogue_subtiles}):"):
-            source.add(f"result = {grouped(scaled('total_pieces[piece]', self.step.scale))}.to({dtype})")
-            if tile.tma_store:
-                place = ", ".join(self._as_stored("top", f"first_column + piece * {subtile_n}"))
-                result = "result" if self.step.right.gradient_stride == 1 else "result.T"
-                block = f"{result}.reshape({(1, *self._as_stored(tile.block_m, subtile_n))})"
-                source.add(f"gradient.store([expert, {place}], {block})")
-                return
-            masked = mask(
-                overhangs(left.width, tile.block_m) and f"(line < {left.width})",
-                overhangs(right.width, tile.block_n) and f"(column < {right.width})",
-            )
-            offsets = (
-                times("line.to(tl.int64)", self.step.left.gradient_stride),
-                times("column", self.step.right.gradient_stride),
-            )
-            source.add(f"""
-                line = top + tl.arange(0, {tile.block_m})[:, None]
-                column = first_column + piece * {subtile_n} + tl.arange(0, {subtile_n})[None, :]
-                tl.store({plus(self.expert_start, *offsets)}, result{masked})
-            """)
+        with source.block(f"for subtile in tl.static_range({tile.epilogue_subtiles}):"):
+            self._emit_subtile(source, "total_subtiles[subtile]", f"first_column + subtile * {subtile_n(tile)}")
+
+    def _emit_subtile(self, source: Source, total: str, first_column: str) -> None:
+        """Print the store of the subtile `total`, whose columns start at `first_column`."""
+        step, tile, (left, right), columns = self.step, self.step.tile, self._matrices, subtile_n(self.step.tile)
+        dtype = triton_type(step.spec.operands[step.view.operand].dtype)
+        source.add(f"result = {grouped(scaled(total, step.scale))}.to({dtype})")
+        if tile.tma_store:
+            place = ", ".join(self._as_stored("top", first_column))
+            shape = ", ".join(self._as_stored(f"{tile.block_m}", f"{columns}"))
+            result = "result" if step.right.gradient_stride == 1 else "result.T"
+            return source.add(f"gradient.store([expert, {place}], {result}.reshape(1, {shape}))")
+        masked = mask(
+            overhangs(left.width, tile.block_m) and f"(line < {left.width})",
+            overhangs(right.width, tile.block_n) and f"(column < {right.width})",
+        )
+        offsets = times("line.to(tl.int64)", step.left.gradient_stride), times("column", step.right.gradient_stride)
+        source.add(f"""
+            line = top + tl.arange(0, {tile.block_m})[:, None]
+            column = {first_column} + tl.arange(0, {columns})[None, :]
+            tl.store({plus(self.expert_start, *offsets)}, result{masked})
+        """)
 
 
 class BiasGradientPrinter(_Gradient[steps.BiasGradient]):
@@ -172,16 +177,16 @@ class BiasGradientPrinter(_Gradient[steps.BiasGradient]):
         return outputs.arguments({}) | {"gradient": gradient} | self.routing_arguments([outputs])
 
     def emit(self, source: Source) -> None:
-        part, block, outputs = self.step.columns, self.step.block, self.rows(self.step.outputs, self.step.block)
-        with self.kernel(source, f"{block} columns of one expert."):
+        part, block = self.step.columns, Constant(self.step.block, "BLOCK")
+        outputs = self.rows(self.step.outputs, block)
+        with self.kernel(source, f"Sum {block} columns over one expert's rows."):
             self.emit_expert(source)
             source.add(f"first_column = {plus(f'tl.program_id(0) * {block}', part.start // block * block)}")
             source.add(f"terms = tl.zeros(({block}, {block}), tl.float32)")
             with source.block(f"for start in range(first, end, {block}):"):
                 self.emit_indices(source, [outputs], block)
-                source.add(
-                    f"terms += {outputs.load('first_column')}.to(tl.float32){' * weight' if self.step.weighted else ''}"
-                )
+                terms = f"{outputs.load(source, 'first_column')}.to(tl.float32)"
+                source.add(f"terms += {terms} * weight" if self.step.weighted else f"terms += {terms}")
             shift, in_step = f" - {part.start}" if part.start else "", f" & (place % {part.step} == 0)"
             source.add(f"""
                 place = first_column + tl.arange(0, {block}){shift}

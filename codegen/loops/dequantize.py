@@ -27,11 +27,12 @@ def emit_after_last_matmul(source: Source, settings: Settings) -> None:
     """Define `after_last_matmul(block, start)`, which returns the block once the previous `wgmma` has finished."""
     if source.defines("after_last_matmul"):
         return
-    doc = "The block, once the last matmul is done. Triton would widen it into registers which that one still reads."
+    doc = "Return the block once the last matmul is done, since that still reads the registers it will go to."
     with source.kernel("after_last_matmul", ["block", "start"], doc):
         if not settings.inline_ptx:
             return source.add("return block")
         source.add("""
+            # The wait returns 1, so that whatever uses the result comes after it.
             WAIT: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 1;"
             is_done = tl.inline_asm_elementwise(WAIT, "=r,r", [start], tl.int32, False, 1)
             return tl.where(is_done == 1, block, tl.zeros_like(block))
@@ -42,6 +43,7 @@ def emit_load_directly(source: Source) -> None:
     """Define `load_directly(at)`, which loads fp32 values with inline PTX, so that Triton does not pipeline them."""
     if not source.defines("load_directly"):
         with source.kernel("load_directly", ["at"], "Load fp32 values into registers, unseen by Triton's pipeline."):
+            source.add("# This is a plain load through the read-only cache.")
             source.add(
                 'return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [at], tl.float32, True, 1)'
             )
@@ -88,7 +90,7 @@ class SwapAbLoop(MainLoop):
             source.add(f"""
                 early_scales = {self._scales(feature)}
                 late_scales = {self._scales(f"{feature} + {form.group}")}
-                is_early = tl.arange(0, {blocks.across})[None, None, :] < {blocks.across // 2}
+                is_early = tl.arange(0, {blocks.across})[None, None, :] < {blocks.across} // 2
                 scales = tl.where(is_early, early_scales, late_scales)
             """)
         elif scales_ahead:
@@ -131,7 +133,7 @@ class DequantizeLoop(SwapAbLoop):
             source.add(f"start = 0\nnext_scales = {self._scales('start')}")
         with source.block(self.header):
             self._emit_loads(source, scales_ahead=self._prefetches_scales)
-            source.add(f"rows = {self._rounded(self.rows.load('start'))}")
+            source.add(f"rows = {self._rounded(self.rows.load(source, 'start'))}")
             self._emit_awaited_product(source)
         self._emit_results(source, self._unpack.shortfall)
 
@@ -160,7 +162,7 @@ class DequantizeSweepLoop(SweepLoop, SwapAbLoop):
 
     def emit_kept_rows(self, source: Source) -> None:
         for name, start in self._iterations.items():
-            source.add(f"{name} = {self._rounded(self.rows.load(f'{start}'))}")
+            source.add(f"{name} = {self._rounded(self.rows.load(source, f'{start}'))}")
 
     def emit_loop(self, source: Source) -> None:
         source.add(f"first_column = tl.multiple_of(column, {self.tile.block_n})")

@@ -40,7 +40,7 @@ class DequantizeToFp8Loop(SwapAbLoop):
                 source.add(f"""
                     block = {self._blocks.block()}
                     exponents = {exponents}
-                    rows = {self.rows.load("start")}
+                    rows = {self.rows.load(source, "start")}
                     block = after_last_matmul(block, start)
                     values = unpack_to_fp8(block, largest - {BAND} * band - exponents.to(tl.int32))
                     total = tl.dot(values, rows.T, total)

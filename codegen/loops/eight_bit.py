@@ -6,11 +6,14 @@ Large tiles fill the gap in one of two ways: see `EightBitLateLoop` and `EightBi
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from moe_compiler.codegen.loops.loop import SweepLoop
 from moe_compiler.codegen.loops.plain import PanelLoop
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.panels import PanelReader
 from moe_compiler.codegen.parts.rows import RowBlock, emit_row_indices
-from moe_compiler.codegen.parts.source import Source, as_int64, times
+from moe_compiler.codegen.parts.source import Source, as_int64, load, times
 from moe_compiler.codegen.parts.weights import expert_start, scale_address, scale_row
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.sizes import needs_int64
@@ -28,6 +31,7 @@ def emit_finished(source: Source, settings: Settings) -> None:
     with source.kernel("finished", ["product"], doc):
         if settings.inline_ptx:
             source.add(f"""
+                # Each value is both an input and an output of the wait, so nothing can read it earlier.
                 IN_PLACE: tl.constexpr = (
                     "{"=r," * _AT_ONCE}"
                     "{",".join(map(str, range(_AT_ONCE)))}"
@@ -54,11 +58,14 @@ class EightBitLoop(PanelLoop):
             source.add(f"{reader.panel.name}_block = {reader.fetch()}")
         self._emit_rows(source)
 
-    def _emit_rows(self, source: Source, prefix: str = "") -> None:
-        groups = self.rows.width // BLOCK
-        index = as_int64("token" if self.around.reads_tokens else "row", needs_int64((self.rows.max_rows + 1) * groups))
-        scales = f"tl.load({self.rows.name}_scales + {times(index, groups)} + start // {BLOCK}, row < end, 0.0)"
-        source.add(f"{prefix}rows = {self.rows.load('start')}\n{prefix}row_scales = {scales}")
+    def _emit_rows(self, source: Source, prefix: str = "", half: str = "") -> None:
+        """Print the loads of `{prefix}rows` and their scales. `half` is the prefix of the rows' indices."""
+        groups = Constant(self.rows.width // BLOCK, "K_GROUPS")
+        row = "token" if self.around.reads_tokens else f"{half}row"
+        index = as_int64(row, needs_int64((self.rows.max_rows + 1) * groups))
+        address = f"{self.rows.name}_scales + {times(index, groups)} + start // {self.tile.block_k}"
+        source.add(f"{prefix}rows = {replace(self.rows, prefix=half).load(source, 'start')}")
+        source.add(f"{prefix}row_scales = {load(address, f'{half}row < end')}")
 
     def _emit_product(self, source: Source, reader: PanelReader, total: str, prefix: str = "") -> None:
         product = f"tl.dot({prefix}rows, {reader.oriented(f'{reader.panel.name}_block')}).to(tl.float32)"
@@ -79,7 +86,9 @@ class EightBitLoop(PanelLoop):
         if not (projection.scales and reader.spec.format and reader.spec.format.group):
             return [row_scales]
         view, block = projection.scales, scale_row(reader.spec.format.storage, "first_column", projection.first_row)
-        start = scale_address(expert_start(reader.spec, view, reader.aligned), view, group=f"start // {BLOCK}")
+        start = scale_address(
+            expert_start(reader.spec, view, reader.aligned), view, group=f"start // {reader.tile.block_k}"
+        )
         last = (projection.first_row + reader.matmul.width - 1) // BLOCK
         blocks = [block, f"tl.minimum({block} + 1, {last})"] if projection.first_row % BLOCK else [block]
         return [f"{row_scales} * tl.load({scale_address(start, view, at)}).to(tl.float32)" for at in blocks]
@@ -123,7 +132,7 @@ class EightBitLateLoop(EightBitLoop):
             for name, value in scales.items():
                 source.add(f"{name} = {value}")
             source.add(f"product = tl.dot(rows, {last.oriented(f'{last.panel.name}_block')})")
-            with source.block(f"if start + {BLOCK} < {last.matmul.depth}:"):
+            with source.block(f"if start + {self.tile.block_k} < {last.matmul.depth}:"):
                 source.add(f"{last.panel.name} += finished(product).to(tl.float32) * {factor}")
         source.add(f"{last.panel.name} += product.to(tl.float32) * {factor}")
 
@@ -139,23 +148,23 @@ class EightBitHalvesLoop(EightBitLoop):
 
     def emit_products(self, source: Source, rows: RowBlock, totals: dict[PanelReader, str]) -> None:
         (reader,), name = self.readers, self.readers[0].panel.name
+        emit_row_indices(source, [rows], first="first + ROWS", prefix="lower_")
         source.add(f"lower = tl.zeros((ROWS, {reader.columns}), tl.float32)")
         with source.block(self.header):
             source.add(f"{name}_block = {reader.fetch()}")
-            for prefix, first in (("", "first"), ("lower_", "first + ROWS")):
-                emit_row_indices(source, [self.rows], first=first)
-                self._emit_rows(source, prefix)
+            for half in ("", "lower_"):
+                self._emit_rows(source, half, half)
             self._emit_product(source, reader, name)
             source.add(f"{name} = awaited({name})  # or both products would need registers at once")
             with source.block("if end - first > ROWS:"):
                 self._emit_product(source, reader, "lower", "lower_")
 
     def emit_epilogue(self, source: Source) -> None:
-        for first in ("first", "first + ROWS"):
-            emit_row_indices(source, self.around.others, first=first)
-            if first != "first":
-                source.add(f"{self.matmul.name} = lower")
-            self.around.finish(source)
+        self.around.finish(source)
+        source.add("# Now the lower half.")
+        emit_row_indices(source, self.around.others, first="first + ROWS")
+        source.add(f"{self.matmul.name} = lower")
+        self.around.finish(source)
 
 
 class EightBitSweepLoop(SweepLoop, EightBitLoop):

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.low_rank import LowRankTerm
 from moe_compiler.codegen.parts.rows import RowBlock, emit_row_indices
 from moe_compiler.codegen.parts.source import Source, python_tuple
+from moe_compiler.lowering.schedule.loops.tile import Tile
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.steps import GroupedMatmul
 
@@ -63,11 +65,11 @@ class MainLoop(ABC):
             return self.around.finish(source)
         for name in self.matmul.results:
             emit_split(source, name, "ROWS", self.tile.block_n, subtiles)
-        with source.block(f"for piece in tl.static_range({subtiles}):"):
+        with source.block(f"for subtile in tl.static_range({subtiles}):"):
             for name in self.matmul.results:
-                source.add(f"{name} = {name}_pieces[piece]")
+                source.add(f"{name} = {name}_subtiles[subtile]")
             self.around.finish(source)
-            source.add(f"first_column += {self.tile.block_n // subtiles}")
+            source.add(f"first_column += {subtile_n(self.tile)}")
 
     @property
     def header(self) -> str:
@@ -93,22 +95,30 @@ class SweepLoop(MainLoop):
         tile = self.tile
         emit_row_indices(source, [self.rows, *self.around.others])
         self.emit_kept_rows(source)
-        source.add(f"left = first_column\nright = tl.minimum(left + {tile.span}, {self.matmul.width})")
+        source.add(
+            f"left = first_column\nright = tl.minimum(left + {Constant(tile.span, 'SWEEP_N')}, {self.matmul.width})"
+        )
         with source.block(f"for column in tl.range(left, right, {tile.block_n}, num_stages={tile.stages}):"):
             self.emit_loop(source)
             self.emit_epilogue(source)
 
 
-def split_columns(value: str, rows: str | int, columns: int) -> str:
-    """Return the expression that splits a block into its left and right halves."""
-    return f"{value}.reshape({rows}, 2, {columns // 2}).permute(0, 2, 1).split()"
+def subtile_n(tile: Tile) -> int:
+    """Return the number of columns that the epilogue takes at a time."""
+    subtiles = tile.epilogue_subtiles
+    return tile.block_n if subtiles == 1 else Constant(tile.block_n // subtiles, "SUBTILE_N")
+
+
+def split_columns(value: str, rows: str | int, half: str | int) -> str:
+    """Return the expression that splits a block into its left and right halves, of `half` columns each."""
+    return f"{value}.reshape({rows}, 2, {half}).permute(0, 2, 1).split()"
 
 
 def emit_split(source: Source, name: str, rows: str | int, columns: int, subtiles: int) -> None:
-    """Define the tuple `{name}_pieces`, which is the block `name` split along its columns into `subtiles` parts."""
+    """Define the tuple `{name}_subtiles`, which is the block `name` split along its columns into `subtiles` parts."""
     parts = [name]
     while len(parts) < subtiles:
         for part in parts:
-            source.add(f"{part}0, {part}1 = {split_columns(part, rows, columns // len(parts))}")
+            source.add(f"{part}0, {part}1 = {split_columns(part, rows, f'{columns} // {2 * len(parts)}')}")
         parts = [part + side for part in parts for side in "01"]
-    source.add(f"{name}_pieces = {python_tuple(parts)}")
+    source.add(f"{name}_subtiles = {python_tuple(parts)}")

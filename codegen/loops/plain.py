@@ -47,7 +47,7 @@ class PanelLoop(MainLoop):
             if panel.pairing == "interleaved":
                 source.add(f"{', '.join(panel.names)} = {panel.name}.reshape(ROWS, {tile.block_n}, 2).split()")
             elif panel.pairing == "apart":
-                source.add(f"{', '.join(panel.names)} = {split_columns(panel.name, 'ROWS', 2 * tile.block_n)}")
+                source.add(f"{', '.join(panel.names)} = {split_columns(panel.name, 'ROWS', tile.block_n)}")
 
 
 class PlainLoop(PanelLoop):
@@ -61,7 +61,7 @@ class PlainLoop(PanelLoop):
         with source.block(self.header):
             for reader in totals if spec.format else ():
                 source.add(f"{reader.panel.name}_block = {reader.load()}")
-            source.add(f"rows = {tf32.rounded(rows.load('start'), spec.dtype, settings)}")
+            source.add(f"rows = {tf32.rounded(rows.load(source, 'start'), spec.dtype, settings)}")
             for reader, total in totals.items():
                 weights = dequantized(
                     reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start"

@@ -16,9 +16,9 @@ from moe_compiler.lowering.ir.formats import Format
 class Unpack:
     """Prints the Triton function that dequantises a block of weights.
 
-    Without `pair`, the function is `unpack`, which calls `widen`. With `pair`, it is `unpack_pairs`, which uses inline
-    PTX and takes a block with two words in each element. Zero points and scales are passed in fp32, with the axes
-    (output feature, code position, word).
+    Without `pair`, the function is `unpack`, which calls `dequantize`. With `pair`, it is `unpack_pairs`, which uses
+    inline PTX and takes a block with two words in each element. Zero points and scales are passed in fp32, with the
+    axes (output feature, code position, word).
     """
 
     form: Format
@@ -49,7 +49,11 @@ class Unpack:
         if source.defines(self.name):
             return
         storage, kind = self.form.storage, triton_type(self.dtype)
-        with source.kernel(self.name, self.parameters, "The weights in a block."):
+        with source.kernel(
+            self.name,
+            self.parameters,
+            "Dequantise a block of stored words, into weights in the order of their features.",
+        ):
             # With a reshape in place of these subscripts, Triton would pass the weights through shared memory.
             source.add("words = block[:, None, :]")
             source.add(f"shift = {storage.bits} * tl.arange(0, {storage.per_word})[None, :, None]")
@@ -58,7 +62,7 @@ class Unpack:
             elif self.pair:
                 self._emit_scaled_pairs(source, self.pair)
             else:
-                values = f"widen({'(words >> shift).to(block.dtype), 0' if storage.is_packed else 'words'})"
+                values = f"dequantize({'(words >> shift).to(block.dtype), 0' if storage.is_packed else 'words'})"
                 values = f"({values} - zeros)" if storage.has_zeros else values
                 source.add(f"values = {values} * scales" if self.form.group else f"values = {values}")
             features = times("block.shape[1]", storage.per_word * (2 if self.pair else 1))
@@ -74,19 +78,21 @@ class Unpack:
         if "zeros" in given:
             source.add(f"zeros = ({-pair.offset} - zeros).to({kind})")
         if "zeros" in given or pair.offset:
-            lines.append(plus_ptx(given.get("zeros", twice(-pair.offset, dtype)), dtype))
+            what = "`zeros`" if "zeros" in given else f"{-pair.offset:g}"
+            lines += plus_ptx(given.get("zeros", twice(-pair.offset, dtype)), dtype, what)
         if pair.factor != 1 and self.shortfall == 1:
-            lines.append(times_ptx(twice(pair.factor, dtype), dtype))
+            lines += times_ptx(twice(pair.factor, dtype), dtype, f"2^{math.log2(pair.factor):.0f}")
         if "scales" in given:
             scales = "scales" if self.shortfall == 1 else f"(scales * 2.0**{math.log2(self.shortfall):.0f})"
             source.add(f"scales = {scales}.to({kind})")
-            lines.append(times_ptx(given["scales"], dtype))
+            lines += times_ptx(given["scales"], dtype, "the scale")
         self._emit_pairs(source, lines, dict.fromkeys(names, "h"))
 
     @property
     def _scaling_in_fp32(self) -> list[str]:
         """The PTX that scales two fp16 values in fp32, and rounds them to the matmul's dtype."""
         return [
+            "# Scale both values in fp32, and round them.",
             "{ .reg .b16 even, odd; mov.b32 {even, odd}, values; cvt.f32.f16 a, even; cvt.f32.f16 b, odd; }",
             f"mul.f32 a, a, $4; mul.f32 b, b, $4; cvt.rn.{PAIR_TYPES[self.dtype]}.f32 values, b, a;",
         ]

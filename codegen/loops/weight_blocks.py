@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_compiler.codegen.parts.source import Source, as_int64, grouped, load, over, plus, times, triton_type
+from moe_compiler.codegen.parts.constants import Constant, multiple
+from moe_compiler.codegen.parts.source import Source, as_int64, load, over, plus, times, triton_type
 from moe_compiler.codegen.parts.weights import (
     expert_start,
     k_offset,
@@ -53,12 +54,12 @@ class WeightBlocks:
     @property
     def outputs(self) -> int:
         """The number of output features in one loaded block of weights: the tile's width, doubled for gate with up."""
-        return self._copies * self.step.tile.block_n
+        return multiple(self._copies, self.step.tile.block_n)
 
     @property
     def across(self) -> int:
         """The number of elements along K in a block of weights."""
-        return self.step.tile.block_k // self.storage.per_word // self.words_at_once
+        return Constant(self.step.tile.block_k // self.storage.per_word // self.words_at_once, "BLOCK_WORDS")
 
     def arguments(self) -> dict[str, str]:
         """Return the kernel's parameters for the weights, as pointers or as a TMA descriptor, with their values."""
@@ -88,7 +89,7 @@ class WeightBlocks:
     def block(self) -> str:
         """Return the expression that loads the block of weights at K index `start`."""
         matmul, tile, is_packed = self.step.matmul, self.step.tile, self.storage.is_packed
-        start = over("start", BLOCK if is_packed else self.words_at_once)
+        start = over("start", tile.block_k if is_packed else self.words_at_once)
         if not tile.tma_weights:
             is_ragged = not is_packed and overhangs(matmul.depth, tile.block_k)
             k_mask = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
@@ -96,7 +97,7 @@ class WeightBlocks:
         place = f"{start}, 0, first_column, 0" if is_packed else f"0, first_column, {start}"
         block = f"{matmul.name}_blocks.load([expert, {place}])"
         if self._copies == 2:
-            block += f".reshape(2, {tile.block_n // _RUN}, {_RUN}, {self.across}).permute(1, 0, 2, 3)"
+            block += f".reshape(2, {tile.block_n} // {_RUN}, {_RUN}, {self.across}).permute(1, 0, 2, 3)"
         return f"{block}.reshape({self.outputs}, {self.across})"
 
     def for_outputs(self, view: View, group: str = "") -> str:
@@ -115,7 +116,7 @@ class WeightBlocks:
 
     def address_for_outputs(self, view: View, group: str) -> str:
         """Return the expression for the address of each output feature's scale or zero point in a scale group."""
-        return scale_address(self._start(view), view, grouped(scale_row(self.storage, "output")), group)
+        return scale_address(self._start(view), view, scale_row(self.storage, "output"), group)
 
     def emit_results(self, source: Source, total: str) -> None:
         """Define each projection's `[ROWS, columns]` result from `total`, which is transposed: `[outputs, ROWS]`."""
@@ -123,7 +124,7 @@ class WeightBlocks:
         if self._copies == 1:
             return source.add(f"{names[0]} = {total}.T")
         source.add(f"""
-            both = {total}.reshape({columns // _RUN}, 2, {_RUN}, ROWS).permute(3, 0, 2, 1)
+            both = {total}.reshape({columns} // {_RUN}, 2, {_RUN}, ROWS).permute(3, 0, 2, 1)
             {", ".join(names)} = both.reshape(ROWS, {columns}, 2).split()
         """)
 

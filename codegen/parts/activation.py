@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import sympy
 
@@ -19,6 +20,7 @@ _BUILTINS = {
     "less_equal": "({} <= {}).to(tl.float32)",
     "where": "tl.where({} != 0, {}, {})",
 }
+_COMPARISONS = {"less": "<", "less_equal": "<="}
 
 # Functions of `x` that a file defines if it uses them. Near zero, a series keeps the digits that a subtraction loses.
 _HELPERS = {
@@ -47,7 +49,7 @@ _TORCH = {
 def emit_activation(source: Source, spec: BlockSpec) -> None:
     """Define the Triton function `activation`, which applies the block's activation to the first matmul's results."""
     emit_helpers(source, [spec.activation])
-    with source.kernel("activation", [symbol.name for symbol in spec.branches], "The model's own activation."):
+    with source.kernel("activation", [symbol.name for symbol in spec.branches], "Apply the model's own activation."):
         source.add(f"return {print_for_triton(spec.activation)}")
 
 
@@ -56,7 +58,7 @@ def emit_slopes(source: Source, spec: BlockSpec) -> None:
     results = [unfolded(spec.activation), *(derivative(spec.activation, symbol) for symbol in spec.branches)]
     emit_helpers(source, results)
     common, results = sympy.cse(results, sympy.numbered_symbols("part"))
-    doc = "The model's own activation, then its derivative by each argument."
+    doc = "Return the model's own activation, and then its derivative by each argument."
     with source.kernel("activation_and_slopes", [symbol.name for symbol in spec.branches], doc):
         for symbol, part in common:
             source.add(f"{symbol} = {print_for_triton(part)}")
@@ -67,7 +69,7 @@ def emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
     """Define the functions that the expressions call and that are not printed inline, such as `silu` and `gelu`."""
     used = {call.func.__name__ for expression in expressions for call in expression.atoms(sympy.Function)}
     for name in sorted(used & _HELPERS.keys()):
-        with source.kernel(name, ["x"], f"{name} in fp32."):
+        with source.kernel(name, ["x"], f"Compute {name} in fp32."):
             source.add(f"return {_HELPERS[name]}")
 
 
@@ -76,28 +78,42 @@ def literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
-def print_for_triton(expression: sympy.Expr) -> str:
-    """Return a pointwise sympy expression as Triton source. `emit_helpers` defines the functions that it calls."""
-    return _print(expression, _BUILTINS, "")
+def print_for_triton(expression: sympy.Expr, names: Mapping[sympy.Symbol, str] | None = None) -> str:
+    """Return a pointwise sympy expression as Triton source, with other `names` for any of its symbols.
+
+    `emit_helpers` defines the functions that it calls.
+    """
+    return _print(expression, _BUILTINS, "", names or {})
 
 
 def print_for_torch(expression: sympy.Expr) -> str:
     """Return a pointwise sympy expression as PyTorch source."""
-    return _print(expression, _TORCH, "torch.")
+    return _print(expression, _TORCH, "torch.", {})
 
 
-def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str) -> str:
+def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str, names: Mapping[sympy.Symbol, str]) -> str:
     if expression.is_Symbol:
-        return expression.name
+        return names.get(expression, expression.name)
     if expression.is_number:
         return literal(float(expression))
-    parts = [_print(arg, spellings, prefix) for arg in expression.args]
+    args, name = expression.args, expression.func.__name__
+    parts = [_print(arg, spellings, prefix, names) for arg in args]
     if expression.is_Add:
-        return " + ".join(parts)
+        return " ".join([parts[0], *map(_signed, args[1:], parts[1:])])
     if expression.is_Mul:
-        return " * ".join(f"({part})" if arg.is_Add else part for arg, part in zip(expression.args, parts, strict=True))
+        return " * ".join(f"({part})" if arg.is_Add else part for arg, part in zip(args, parts, strict=True))
     if expression.is_Pow:  # the exponent is always an integer
-        product = " * ".join([f"({parts[0]})"] * abs(int(expression.exp)))
-        return product if expression.exp > 0 else f"(1.0 / ({product}))"
-    name = expression.func.__name__
+        count, is_compound = abs(int(expression.exp)), args[0].is_Add or args[0].is_Mul or args[0].is_Pow
+        product = " * ".join([f"({parts[0]})" if is_compound else parts[0]] * count)
+        return product if expression.exp > 0 else f"(1.0 / {product})" if count == 1 else f"(1.0 / ({product}))"
+    if name == "where" and (comparison := _COMPARISONS.get(args[0].func.__name__)):
+        left, right = (_print(side, spellings, prefix, names) for side in args[0].args)
+        return f"{prefix or 'tl.'}where({left} {comparison} {right}, {parts[1]}, {parts[2]})"
     return spellings.get(name, f"{prefix}{name}({{}})").format(*parts)
+
+
+def _signed(term: sympy.Expr, text: str) -> str:
+    """Return the text of a sum's later term with its operator, such as `- x` for `-1.0 * x`."""
+    if term.is_Add or not text.startswith("-"):
+        return f"+ {text}"
+    return f"- {text[1:].removeprefix('1.0 * ')}"

@@ -24,7 +24,7 @@ def emit_dropout(source: Source) -> None:
     if source.defines("dropout"):
         return
     parameters = ["block", "seed", "row", "first_feature", "term", "layer", "threshold"]
-    with source.kernel("dropout", parameters, "The block, with zeros for the features that the term drops."):
+    with source.kernel("dropout", parameters, "Return the block, with zeros for the features that the term drops."):
         source.add("""
             counter = first_feature // 32 * 4 + tl.arange(0, (block.shape[1] + 31) // 32 * 4)
             counter, row = tl.broadcast(counter[None, :], row[:, None])

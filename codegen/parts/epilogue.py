@@ -33,7 +33,7 @@ def emit_expert_of(source: Source, spec: Routing) -> None:
     if source.defines("expert_of"):
         return
     none = spec.all_experts
-    with source.kernel("expert_of", ["ids", "pair", "inside"], f"A pair's expert as int32, or {none} for none."):
+    with source.kernel("expert_of", ["ids", "pair", "inside"], f"Return a pair's expert as int32, or {none} for none."):
         source.add(f"pair = tl.where(inside, pair, 0)\nchosen = {routing_value(spec, 'ids', 'tl.int64', -1)}")
         source.add(f"chosen = tl.where((chosen >= 0) & (chosen < {spec.experts}), chosen, {none})")
         if spec.has_shared:

@@ -1,6 +1,6 @@
 """Print LoRA's second product, by lora_B, which is added to a matmul's accumulators.
 
-The tensor `narrowed` holds the first product, by lora_A, for each routed token. In a backward matmul, the two factors
+The tensor `lora_rows` holds the first product, by lora_A, for each routed token. In a backward matmul, the two factors
 change places.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.parts import tf32
+from moe_compiler.codegen.parts.constants import Constant, multiple
 from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_parameter
 from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, as_int64, plus, times
@@ -23,7 +24,7 @@ from moe_compiler.lowering.schedule.tiles import rank_block
 
 @dataclass(frozen=True)
 class LowRankTerm:
-    """Prints the code that multiplies `narrowed`, LoRA's first product, by the second factor within a matmul's tile.
+    """Prints the code that multiplies `lora_rows`, LoRA's first product, by the second factor within a matmul's tile.
 
     The surrounding kernel must define `expert`, `row`, `end` and `first_column`.
     """
@@ -36,10 +37,8 @@ class LowRankTerm:
 
     @property
     def rows(self) -> RowBlock:
-        rank = self.factors.rank
-        return RowBlock(
-            "narrowed", rank, rank_block(rank), self.settings.max_tokens * self.spec.slots + self.tile.block_m
-        )
+        rank, block = self.factors.rank, Constant(rank_block(self.factors.rank), "BLOCK_RANK")
+        return RowBlock("lora_rows", rank, block, self.settings.max_tokens * self.spec.slots + self.tile.block_m)
 
     @property
     def parameters(self) -> list[str]:
@@ -61,7 +60,7 @@ class LowRankTerm:
         view, rows, dtype = self.factors.wide, self.rows, self.spec.dtype
         expert = times(as_int64("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
         rank = f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]"
-        source.add(f"low_rank_rows = {tf32.rounded(rows.load(start), dtype, self.settings)}")
+        source.add(f"low_rank_rows = {tf32.rounded(rows.load(source, start), dtype, self.settings)}")
         totals = {self.matmul.name: None} if self.matmul.summed else {each.name: each for each in self.matmul.panels}
         for total, panel in totals.items():
             outputs = times(f"({self._outputs(panel, columns)})[None, :]", view.out_stride)
@@ -88,9 +87,9 @@ class LowRankTerm:
             return f"({column}) % {limit}" if overhangs(width, self.tile.block_n) else column
 
         if panel and panel.pairing == "interleaved":
-            return wrapped(f"2 * first_column + tl.arange(0, {2 * columns})", 2 * width)
+            return wrapped(f"2 * first_column + tl.arange(0, {multiple(2, columns)})", 2 * width)
         places = [columns_of(self.matmul)[name] for name in panel.names] if panel else [slice(0, width, 1)]
-        index = f"tl.arange(0, {count * columns})"
+        index = f"tl.arange(0, {multiple(count, columns)})"
         column = wrapped(f"first_column + {index}" + (f" % {columns}" if count == 2 else ""), width)
         second = f"{index} // {columns} * {places[1].start - places[0].start}" if count == 2 else ""
         return plus(times(f"({column})", places[0].step), second, places[0].start)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from moe_compiler.codegen.parts.constants import multiple
 from moe_compiler.codegen.parts.source import Source, as_int64, load, plus, times
 from moe_compiler.codegen.parts.weights import expert_start, k_offset, matrix_offsets, spans_int32, weight_parameters
 from moe_compiler.lowering.ir.block import Experts
@@ -34,7 +35,7 @@ class PanelReader:
 
     @property
     def columns(self) -> int:
-        return self.tile.block_n * len(self.panel.names)
+        return multiple(len(self.panel.names), self.tile.block_n)
 
     @property
     def _is_packed(self) -> bool:
@@ -100,9 +101,9 @@ class PanelReader:
         if panel.pairing == "single":
             column = f"(first_column + tl.arange(0, {columns}))"
         elif panel.pairing == "interleaved":
-            column, width = f"(2 * first_column + tl.arange(0, {2 * columns}))", 2 * width
+            column, width = f"(2 * first_column + tl.arange(0, {self.columns}))", 2 * width
         else:
-            source.add(f"both = tl.arange(0, {2 * columns})")
+            source.add(f"both = tl.arange(0, {self.columns})")
             column, is_int64 = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
             half = times(as_int64(f"(both // {columns})", is_int64) + "[None, :]", panel.gap)
         if overhangs(self.matmul.width, columns):

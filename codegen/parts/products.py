@@ -97,7 +97,9 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
         tf32.emit_to_tf32(source)
     if (settings.tf32 or awaits) and not source.defines("awaited"):
         nothing = 'tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)'
-        with source.kernel("awaited", ["total"], "Does nothing, but the compiler must have the value ready for it."):
+        with source.kernel("awaited", ["total"], "Return `total`, once the matmul that computes it is done."):
+            if settings.inline_ptx:
+                source.add("# The PTX is empty, but the compiler must have the value ready for it.")
             source.add(f"return {nothing if settings.inline_ptx else 'total'}")
 
 
@@ -111,8 +113,8 @@ def dequantization(spec: Experts, form: Format, settings: Settings, in_matvec: b
 
 
 def emit_dequantize(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
-    """Define `widen` and `scale_of`, which decode quantised weights and their scales. Do nothing for plain weights."""
-    if spec.format and not source.defines("widen"):
+    """Define `dequantize` and `scale_of`, which decode weights and their scales, if the weights are quantised."""
+    if spec.format and not source.defines("dequantize"):
         reader_of(spec.format).emit_dequantize(source, dequantization(spec, spec.format, settings, in_matvec))
         emit_scale_of(source, spec.format)
 
@@ -131,7 +133,7 @@ def emit_quantize(source: Source, form: Format) -> None:
     """Define `quantize(values)`, which rounds each row of a block to 8 bits and also returns the rows' scales."""
     if source.defines("quantize"):
         return
-    doc, tokens = "Each row in 8 bits, and its scale.", form.token_storage
+    doc, tokens = "Return each row in 8 bits, and its scale.", form.token_storage
     with source.kernel("quantize", ["values"], doc):
         source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / {float(tokens.largest)}")
         if form.power_of_two:

@@ -29,6 +29,7 @@ class RowBlock:
     index: str = "row"
     clamps_index: bool = False  # rows past `end` reread the last row, unmasked; the other operand is zero there
     saves_registers: bool = False  # sum the offsets before adding them to the pointer, in every iteration
+    prefix: str = ""  # of the names that `emit_row_indices` gave the rows' indices
     reach: int = 0  # the columns that one tile covers, if that is more than one block; decides the column mask
 
     @property
@@ -54,41 +55,59 @@ class RowBlock:
         blocks = {self.name + suffix: [rows, self.columns] for suffix, rows in heights.items()}
         return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}
 
-    def load(self, column: str, rows: str | int = "ROWS") -> str:
-        """Return the Triton expression that loads the current tile's rows of this matrix, from column `column` on."""
+    def load(self, source: Source, column: str, rows: str | int = "ROWS") -> str:
+        """Return the Triton expression that loads the current tile's rows of this matrix, from column `column` on.
+
+        Print any line that the expression needs first.
+        """
         if self.tma:
-            return f"{self.name}.load([outer, middle, inner, {column}]).reshape({rows}, {self.columns})"
-        address, *conditions = self._address(column)
+            return f"{self.name}.load([{_coordinates(self.prefix)}, {column}]).reshape({rows}, {self.columns})"
+        address, *conditions = self._address(source, column)
         return load(address, *conditions)
 
     def store(self, source: Source, column: str, value: str) -> None:
         """Print the statement that stores `value` to the current tile's rows of this matrix, from `column` on."""
         if self.tma:
-            source.add(
-                f"{self.name}.store([outer, middle, inner, {column}], {value}.reshape(1, 1, ROWS, {self.columns}))"
-            )
+            block = f"{value}.reshape(1, 1, ROWS, {self.columns})"
+            source.add(f"{self.name}.store([{_coordinates(self.prefix)}, {column}], {block})")
         else:
-            address, *conditions = self._address(column)
+            address, *conditions = self._address(source, column)
             source.add(f"tl.store({address}, {value}{mask(*conditions)})")
 
-    def _address(self, column: str) -> tuple[str, str, str]:
+    def _address(self, source: Source, column: str) -> tuple[str, str, str]:
         """Return Triton expressions for the pointers, row mask and column mask of this matrix's tile from `column` on.
 
         A mask that is not needed is an empty string.
         """
         columns, (shift, stride) = self.columns, self.part_of or (0, self.width)
         across = f"({plus(column, f'tl.arange(0, {columns})')})[None, :]"
-        start = times(as_int64(self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]", stride)
-        in_width = f"({across} < {self.width})" if overhangs(self.width, self.reach or self.columns) else ""
+        if is_ragged := overhangs(self.width, self.reach or self.columns):
+            source.add(f"{self.name}_column = {across}")
+            across = f"{self.name}_column"
+        start = times(
+            as_int64(self.prefix + self.index, needs_int64((self.max_rows + 1) * stride + columns)) + "[:, None]",
+            stride,
+        )
+        in_width = f"({across} < {self.width})" if is_ragged else ""
         offsets = f"({start} + {across})" if self.saves_registers else f"{start} + {across}"
-        return plus(self.pointer, shift, offsets), "" if self.clamps_index else "(row < end)[:, None]", in_width
+        return (
+            plus(self.pointer, shift, offsets),
+            "" if self.clamps_index else f"({self.prefix}row < end)[:, None]",
+            in_width,
+        )
 
 
-def emit_row_indices(source: Source, matrices: list[RowBlock], rows: str | int = "ROWS", first: str = "first") -> None:
+def emit_row_indices(
+    source: Source, matrices: list[RowBlock], rows: str | int = "ROWS", first: str = "first", prefix: str = ""
+) -> None:
     """Print the kernel line that sets `row` to a tile's `rows` consecutive row indices, from `first` on.
 
     If any of the matrices uses TMA, also print the ragged TMA coordinates that stop at the expert's last row.
     """
-    source.add(f"row = {first} + tl.arange(0, {rows})")
+    source.add(f"{prefix}row = {first} + tl.arange(0, {rows})")
     if any(matrix.tma for matrix in matrices):
-        source.add(f"outer, middle, inner = to_ragged_indices({first}, end - {grouped(first)}, 0)")
+        source.add(f"{_coordinates(prefix)} = to_ragged_indices({first}, end - {grouped(first)}, 0)")
+
+
+def _coordinates(prefix: str) -> str:
+    return ", ".join(prefix + name for name in ("outer", "middle", "inner"))

@@ -7,15 +7,18 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
+from moe_compiler.codegen.parts.unused import reads, without_unused
 from moe_compiler.codegen.parts.wrap import outermost, wrapped
 from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.schedule.program import Allocate, Count, Launch, RowTiles
 
 _WIDTH = 120
 _SIZE = re.compile(r"<(\w+)=(\d+)>")  # how a named `Size` prints in an f-string, such as <HIDDEN=2048>
+_CONSTANT = re.compile(r"<(\w+):(\d+)>")  # and how a `Constant` does, such as <BLOCK_N:128>
 
 # Each import, and a piece of text that shows it to be needed.
 _IMPORTS = {
@@ -35,21 +38,22 @@ class Source:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth, self._in_kernel = 0, False
-        self._constants: dict[str, str] = {}
+        self._sizes: dict[str, str] = {}  # the constants of the file
+        self._constants: dict[str, str] = {}  # those of the Triton function that is being printed
 
     def add(self, text: str) -> None:
-        """Append one line or several at the current indentation. The text is dedented, and long lines are wrapped."""
-        for line in textwrap.dedent(_SIZE.sub(self._size, text)).strip("\n").rstrip().split("\n"):
-            indent = "    " * self._depth + line[: len(line) - len(line.lstrip())]
-            self._lines += [indent + each if each else "" for each in wrapped(line.lstrip(), _WIDTH - len(indent))]
+        """Append one line or several at the current indentation. The text is dedented."""
+        text = _CONSTANT.sub(partial(self._name, self._constants), _SIZE.sub(partial(self._name, self._sizes), text))
+        for line in textwrap.dedent(text).strip("\n").rstrip().split("\n"):
+            self._lines.append("    " * self._depth + line if line else "")
 
-    def _size(self, match: re.Match[str]) -> str:
-        """Return the text that replaces a named size's marker in generated code: its name in a kernel, else its value.
+    def _name(self, known: dict[str, str], marker: re.Match[str]) -> str:
+        """Return the text that replaces a named integer's marker: its name in a kernel, and elsewhere its value.
 
-        A name that is used is recorded as a constant of the file. If it already has another value, the value is used.
+        A name that is used is recorded in `known`. If it already has another value there, the value is used.
         """
-        name, value = match.groups()
-        return name if self._in_kernel and self._constants.setdefault(name, value) == value else value
+        name, value = marker.groups()
+        return name if self._in_kernel and known.setdefault(name, value) == value else value
 
     def defines(self, function: str) -> bool:
         """Tell whether the file already defines a top-level function with this name."""
@@ -67,13 +71,29 @@ class Source:
         self._depth -= 1
 
     @contextmanager
+    def loop(self, name: str, end: int, step: int) -> Iterator[str]:
+        """Put the lines added inside the `with` in a loop from 0 to `end`, and yield its variable.
+
+        If it would have one turn, there is no loop, and the variable is an empty string.
+        """
+        if end <= step:
+            yield ""
+            return
+        with self.block(f"for {name} in range(0, {end}, {step}):"):
+            yield name
+
+    @contextmanager
     def function(self, name: str, parameters: Sequence[str], doc: str, decorator: str = "") -> Iterator[None]:
         """Define a Python function, whose body is the lines that are added inside the `with`."""
         self.gap()
         self._lines += [decorator] if decorator else []
         with self.block(f"def {name}({', '.join(parameters)}):"):
             self.add(f'"""{doc}"""')
+            start, self._constants = len(self._lines), {}
             yield
+        body = without_unused(self._lines[start:])
+        used = [(name, value) for name, value in sorted(self._constants.items()) if reads(name, body)]
+        self._lines[start:] = [*(f"    {name}: tl.constexpr = {value}" for name, value in used), *body]
 
     @contextmanager
     def kernel(self, name: str, parameters: Sequence[str], doc: str) -> Iterator[None]:
@@ -95,7 +115,7 @@ class Source:
 
     def define_empty(self) -> None:
         """Define the function `empty`, through which the generated file allocates every tensor."""
-        doc = "Every allocation goes through this function, so that a caller can put a quicker one in its place."
+        doc = "Allocate a tensor. All of `run` does so here, so that a caller can put a quicker function in its place."
         with self.function("empty", ["like", "shape", "strides", "dtype"], doc):
             self.add("return like.new_empty_strided(shape, strides, dtype=dtype)")
 
@@ -116,13 +136,19 @@ class Source:
 
     def file(self, doc: str, ending: str = "") -> str:
         """Return the whole file: its docstring, the imports and constants that it uses, its lines, and `ending`."""
-        constants = "".join(f"{name} = tl.constexpr({value})\n" for name, value in sorted(self._constants.items()))
+        sizes = [(name, value) for name, value in sorted(self._sizes.items()) if reads(name, self._lines)]
+        constants = "".join(f"{name} = tl.constexpr({value})\n" for name, value in sizes)
         body, doc = f"\n{constants}{self}{ending}" if constants else f"{self}{ending}", _SIZE.sub(r"\2", doc)
         imports = "".join(f"{line}\n" for line, sign in _IMPORTS.items() if sign in body)
         return f'"""Generated by moe-compiler: {doc}"""\n\n{imports}{body}'
 
     def __str__(self) -> str:
-        return "\n".join(self._lines) + "\n"
+        """Return the lines that were added, with the long ones wrapped."""
+        lines = []
+        for line in self._lines:
+            indent = line[: len(line) - len(line.lstrip())]
+            lines += [indent + each for each in wrapped(line.lstrip(), _WIDTH - len(indent))]
+        return "\n".join(lines) + "\n"
 
 
 def _extent(extent: int | Count | RowTiles) -> int | str:
@@ -175,8 +201,8 @@ def block_start(index: str, blocks: int, size: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Return a count with its noun for a kernel's docstring, such as "One row" or "4 rows"."""
-    return f"One {noun}" if count == 1 else f"{count} {noun}s"
+    """Return a count with its noun for a kernel's docstring, such as "one row" or "4 rows"."""
+    return f"one {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def as_int64(term: str, needed: bool) -> str:

@@ -163,4 +163,4 @@ def in_whole_groups(width: int) -> int:
 
     The padding is zeros, so that each group is one cache line and needs no mask.
     """
-    return ceil_div(width, BLOCK) * BLOCK
+    return ceil_div(width, BLOCK) * BLOCK if width % BLOCK else width  # which keeps a `Size`'s name

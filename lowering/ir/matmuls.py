@@ -102,7 +102,7 @@ def lora_matmul(matmul: Matmul) -> Matmul:
     assert matmul.low_rank
     projections = (("total", Projection(matmul.low_rank.narrow)),)
     size_k = matmul.depth * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.depth
-    return Matmul(f"{matmul.name}_narrow", size_k, matmul.low_rank.rank, projections, single_panels(projections))
+    return Matmul(f"{matmul.name}_lora", size_k, matmul.low_rank.rank, projections, single_panels(projections))
 
 
 def single_panels(projections: Named) -> tuple[Panel, ...]:

@@ -1,13 +1,31 @@
-"""Names a block's tensors and sizes, so that generated code says `down_scales` and `HIDDEN`, not `w3` and `2048`."""
+"""Names tensors, sizes and a router's values, so that generated code says `down_scales` and `HIDDEN`."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.operands import View
+from moe_compiler.lowering.ir.router import RouterGraph, RowOp
 from moe_compiler.lowering.ir.sizes import Size
+
+_ROUTER_ROLES = {
+    "input": "choices",  # of integers
+    "top": "choices",
+    "softmax": "probabilities",
+    "gather": "chosen",
+    "sum": "total",
+    "take": "regrouped",
+    "scatter": "scattered",
+    "scatter_add": "summed",
+    "range": "indices",
+    "unused": "unused",
+}
 
 
 def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
@@ -32,7 +50,8 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
 
     def named(view: View, projection: str, kind: str) -> View:
         def stride(value: int, name: str, side: Size) -> int:
-            return side if side == value else Size(value, f"{names[view.operand]}_{name}")
+            is_matrix = kind in ("weight", "copy") and not (spec.format and spec.format.storage.is_packed)
+            return side if is_matrix and side == value else Size(value, f"{names[view.operand]}_{name}")
 
         is_down = projection == "down"
         width, size_k = changes["out_features" if is_down else "inner"], changes["inner" if is_down else "hidden"]
@@ -46,3 +65,35 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
         }
         changes[name] = replace(each, **views, first_row=Size(each.first_row, f"{name}_first_row"))
     return replace(spec, names=tuple(names), **changes)
+
+
+def router_names(router: RouterGraph) -> tuple[str, ...]:
+    """Return a distinct name for the result of each of a router's ops, such as `logits` or `choices`."""
+    return numbered(_role(router.ops, index) for index in range(len(router.ops)))
+
+
+def _role(ops: tuple[RowOp, ...], index: int) -> str:
+    """Return a word for what the router op at `index` computes."""
+    op = ops[index]
+    if op.dtype == torch.bool:
+        return "condition"
+    if op.kind == "input" and op.dtype.is_floating_point:
+        # A forward's inputs are its first ops. A backward adds the gradients of the outputs after the forward's ops.
+        is_gradient = any(each.kind not in ("input", "unused") for each in ops[:index])
+        return "gradient" if is_gradient else "extra" if index else "logits"
+    if op.kind == "formula":
+        if not op.operands:
+            return "constant"
+        if not op.dtype.is_floating_point:
+            return "indices"
+        return "weights" if any(ops[each].kind == "gather" for each in op.operands) else "scores"
+    return _ROUTER_ROLES[op.kind]
+
+
+def numbered(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the names, with a number after the second and each later use of one."""
+    uses, result = Counter[str](), []
+    for name in names:
+        uses[name] += 1
+        result.append(name if uses[name] == 1 else f"{name}_{uses[name]}")
+    return tuple(result)

@@ -37,7 +37,7 @@ from moe_compiler.lowering.schedule.steps import Factor
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
 D_WEIGHTS = Allocate("d_weights", "weights", ("weights.shape[0]", "weights.shape[1]"))
 _SORTED = SortedPairs._fields
-_SIZES = Let("tokens, pairs", "weights.shape[0], weights.numel()")
+_SIZES = Let("tokens", "weights.shape[0]"), Let("pairs", "weights.numel()")
 
 
 def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
@@ -50,7 +50,7 @@ def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
     else:
         steps += [*_first_layer(spec, schedule, keeps_pre=False), *_second_layer(spec, schedule, takes_out=True)]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))), "out=None")
-    doc = f"For 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
+    doc = f"Run the experts on 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
     return Program(doc, parameters, tuple(steps), _settings(schedule), "out", spec)
 
 
@@ -63,25 +63,25 @@ def training_program(spec: BlockSpec, schedule: Training) -> Program:
     spec = with_names(spec)
     first = _first_layer(spec, schedule.forward, keeps_pre=True)
     second = _second_layer(spec, schedule.forward, takes_out=False)
-    kept = [name if terms else "None" for name, terms in zip(("up_narrowed", "narrowed"), spec.terms, strict=True)]
-    keep_lora_rows = [Let("up_narrowed", "narrowed")] if spec.terms[0] else []
-    steps = [_SIZES, *first, *keep_lora_rows, *second]
+    kept = [name if terms else "None" for name, terms in zip(("up_lora_rows", "lora_rows"), spec.terms, strict=True)]
+    keep_lora_rows = [Let("up_lora_rows", "lora_rows")] if spec.terms[0] else []
+    steps = [*_SIZES, *first, *keep_lora_rows, *second]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))))
-    doc, result = "From the tokens to the result, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
+    doc, result = "Compute the result from the tokens, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
     return Program(doc, parameters, tuple(steps), _settings(schedule.forward), result, spec)
 
 
 def up_program(spec: BlockSpec, schedule: Training) -> Program:
     """Build the first half of a training forward, from the tokens to the pre-activations and the activations."""
     spec = with_names(spec)
-    steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "From the tokens to the activations."
+    steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "Compute the activations from the tokens."
     return _training(spec, schedule, up_matmul, doc, ["x", "ids", "weights"], steps, ", ".join(["pre", "h", *_SORTED]))
 
 
 def down_program(spec: BlockSpec, schedule: Training) -> Program:
     """Build the second half of a training forward, from the activations to the combined result."""
     spec = with_names(spec)
-    steps, doc = _second_layer(spec, schedule.forward, takes_out=False), "From the activations to the result."
+    steps, doc = _second_layer(spec, schedule.forward, takes_out=False), "Compute the result from the activations."
     return _training(spec, schedule, down_matmul, doc, ["h", "weights", *_SORTED], steps, "out")
 
 
@@ -130,7 +130,7 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
             kernel.BiasGradient(spec, "down_bias_gradient", down.bias, is_weighted, d_out, columns, spec.scale)
         )
     inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *(["kept"] if is_kept else [])]
-    doc = "From the result's gradient to the pre-activations'."
+    doc = "Compute the pre-activations' gradient from the result's."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
 
 
@@ -174,7 +174,7 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
             d_pre, own = Factor("d_pre", width), range(width)[columns[name]]
             steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own))
     inputs = ["d_pre", "x", "weights", *_SORTED, *(["kept"] if is_kept else [])]
-    doc = "From the pre-activations' gradient to the tokens'."
+    doc = "Compute the tokens' gradient from the pre-activations'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))
 
 
@@ -313,7 +313,7 @@ def _training(
     spec: BlockSpec, schedule: Training, layer: Layer, doc: str, inputs: list[str], steps: Sequence[Step], result: str
 ) -> Program:
     parameters = (*inputs, *spec.parameters(layer(spec).operands))
-    return Program(doc, parameters, (_SIZES, *steps), _settings(schedule.forward), result, spec)
+    return Program(doc, parameters, (*_SIZES, *steps), _settings(schedule.forward), result, spec)
 
 
 def _settings(schedule: Schedule) -> Settings:

@@ -1,8 +1,8 @@
 """Builds the steps that LoRA adds to a layer.
 
-The forward multiplies its input by lora_A, into `narrowed`, and the layer's own matmul adds `narrowed` times lora_B to
-its accumulator. The backward does the same with the factors transposed. lora_B's gradient needs the forward's
-`narrowed`: an eager training step keeps it, and a compiled one computes it again.
+The forward multiplies its input by lora_A, into `lora_rows`, and the layer's own matmul adds `lora_rows` times lora_B
+to its accumulator. The backward does the same with the factors transposed. lora_B's gradient needs the forward's
+`lora_rows`: an eager training step keeps it, and a compiled one computes it again.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ class LowRankSteps:
         return any(view.operand in needs.operands for view in self.matmul.factors)
 
     def forward(self, inputs: Factor) -> list[Step]:
-        """Return the kernel steps that multiply an expert layer's inputs by lora_A, into the rank-wide `narrowed`."""
+        """Return the kernel steps that multiply an expert layer's inputs by lora_A, into the rank-wide `lora_rows`."""
         return self._to_rank(self.matmul, inputs)
 
     def backward(self, d_outputs: Factor) -> list[Step]:
-        """Return the kernel steps that multiply a layer's output gradient by lora_B, into the rank-wide `narrowed`."""
+        """Return the kernel steps that multiply a layer's output gradient by lora_B, into the rank-wide `lora_rows`."""
         return self._to_rank(transposed(self.matmul, f"d_{self.matmul.name}"), d_outputs)
 
     def gradients(self, needs: Needs, inputs: Factor, d_outputs: Factor, is_kept: bool) -> list[Step]:
@@ -47,7 +47,7 @@ class LowRankSteps:
         """
         if not (factors := self.matmul.low_rank):
             return []
-        spec, lora_rows, steps = self.spec, Factor("narrowed", factors.rank), list[Step]()
+        spec, lora_rows, steps = self.spec, Factor("lora_rows", factors.rank), list[Step]()
         tile = tiles.factor_gradient_tile(spec, spec.rows_per_expert(self.schedule.max_tokens))
         on_input = self.matmul.is_first and spec.weight_at == "input"
 
@@ -74,4 +74,7 @@ class LowRankSteps:
         tile = tiles.lora_tile(spec, self.schedule.up.block_m, matmul)
         if factors.masks_inputs and not self.schedule.inline_ptx:
             tile = replace(tile, stages=1)  # for AMD's GPUs, Triton 3.6 cannot prefetch what two matmuls read
-        return [Allocate("narrowed", rows.name, ("pairs", matmul.width)), LoraMatmul(spec, matmul, tile, rows, factors)]
+        return [
+            Allocate("lora_rows", rows.name, ("pairs", matmul.width)),
+            LoraMatmul(spec, matmul, tile, rows, factors),
+        ]

@@ -101,7 +101,7 @@ def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32
         kernel.WeightGradient.fitted(experts, "outer_products", view, False, *factors, wanted),
     )
     doc, settings = (
-        "The gradient of a grouped matmul's matrices.",
+        "Compute the gradient of a grouped matmul's matrices.",
         choose.settings(experts, target, max_rows, True, tf32),
     )
     return Program(doc, ("d_y", "h", "offsets", experts.gradient_of(0)), steps, settings)
@@ -111,10 +111,12 @@ def router_program(target: Target, router: RouterGraph) -> Program:
     """Build the program that runs a router's graph, or its backward, as one kernel."""
     step, settings = kernel.Route(router), Settings(dependent_launch=target.dependent_launch)
     doc = "Route each token, from its logits to its choice of experts. All tensors are contiguous."
-    leading = [f"input0.shape[{axis}]" for axis in range(router.token_axes)]
+    leading = [f"{step.inputs[0]}.shape[{axis}]" for axis in range(router.token_axes)]
     steps: list[Step] = [Let("tokens", " * ".join(leading) or "1")]
     for name, (op, tail, keeps_axes) in zip(step.outputs, router.outputs, strict=True):
-        steps.append(Allocate(name, "input0", (*(leading if keeps_axes else ["tokens"]), *tail), router.ops[op].dtype))
+        steps.append(
+            Allocate(name, step.inputs[0], (*(leading if keeps_axes else ["tokens"]), *tail), router.ops[op].dtype)
+        )
     return Program(doc, step.inputs, (*steps, step), settings, f"[{', '.join(step.outputs)}]")
 
 

@@ -12,6 +12,7 @@ from moe_compiler.lowering.ir.block import BlockSpec, Experts, Routing
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.low_rank import LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul, segments, up_matmul
+from moe_compiler.lowering.ir.names import numbered, router_names
 from moe_compiler.lowering.ir.operands import View
 from moe_compiler.lowering.ir.pairs import MIN_TILE_ROWS, tiles_size
 from moe_compiler.lowering.ir.router import RouterGraph
@@ -163,7 +164,7 @@ class Down(GroupedMatmul):
 
 @dataclass(frozen=True)
 class LoraMatmul(GroupedMatmul):
-    """Multiplies `rows` by lora_A into `narrowed`, with each adapter's dropout and scale."""
+    """Multiplies `rows` by lora_A into `lora_rows`, with each adapter's dropout and scale."""
 
     rows: Factor
     factors: LowRank
@@ -207,7 +208,7 @@ class Dequantize(KernelStep):
     @property
     def launch(self) -> Launch:
         blocks = ceil_div(self.stored.depth, self.tile.block_k) * ceil_div(self.stored.width, self.tile.block_n)
-        return Launch(f"{self.stored.name}_densify", (blocks, self.spec.experts), self.tile.warps)
+        return Launch(f"{self.stored.name}_dequantize", (blocks, self.spec.experts), self.tile.warps)
 
 
 @dataclass(frozen=True)
@@ -428,9 +429,14 @@ class WeightGradient(KernelStep):
         return min(max(math.prod(self.tiles) * self.spec.experts // _GRADIENT_PROGRAMS, 1), 16)
 
     @property
+    def programs(self) -> int:
+        """The number of programs that share one expert's tiles."""
+        return ceil_div(math.prod(self.tiles), self.tiles_per_program)
+
+    @property
     def launch(self) -> Launch:
         is_indirect = self.weighted or self.left.is_gathered  # Triton then gives half of the stages to the indices
-        grid = ceil_div(math.prod(self.tiles), self.tiles_per_program), self.spec.experts
+        grid = self.programs, self.spec.experts
         return Launch(self.name, grid, self.tile.warps, 2 * self.tile.stages - 1 if is_indirect else self.tile.stages)
 
 
@@ -465,11 +471,20 @@ class Route(KernelStep):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(f"input{index}" for index in range(sum(op.kind == "input" for op in self.router.ops)))
+        """The names of the input tensors, in the order of their numbers."""
+        named = zip(self.router.ops, self.values, strict=True)
+        return tuple(
+            name for _, name in sorted((op.detail[0], f"{name}_in") for op, name in named if op.kind == "input")
+        )
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(f"output{index}" for index in range(len(self.router.outputs)))
+        return numbered(f"{self.values[op]}_out" for op, *_ in self.router.outputs)
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        """The name of each op's result."""
+        return router_names(self.router)
 
     @property
     def launch(self) -> Launch:

@@ -6,6 +6,7 @@ RENEW_KERNELS=1 python -m pytest tests/kernels/test_kernel_snapshots.py
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,12 @@ def test_no_kernel_has_changed(fixed_subgradients):
         if (entries := set(hashes.get(name, "").split()) ^ set(stored.get(name, "").split()))
     ]
     assert not changed, "\n".join([f"{len(changed)} groups of files have changed:", *changed[:30], __doc__])
+
+
+def test_the_docs_show_the_kernels_as_they_are_generated():
+    page = (FOLDER.parents[2] / "docs" / "kernels.md").read_text()
+    examples = re.findall(r"\(\.\./tests/data/kernels/(\w+\.txt)\).*?```python\n(.*?)```", page, re.DOTALL)
+    assert [name for name, _ in examples] == ["bf16_decode.txt", "bf16_prefill.txt"]
+    for name, shown in examples:
+        for function in shown.split("\n\n\n"):
+            assert f"{function.strip()}\n\n" in f"{(FOLDER / name).read_text()}\n", f"copy it anew from {name}"

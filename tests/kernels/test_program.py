@@ -91,11 +91,35 @@ def test_names_are_distinct_and_leave_the_spec_as_it_was(case):
 
 
 def test_every_file_is_tidy_and_wrapping_changes_no_meaning(monkeypatch):
-    groups = [list(files.values()) for name, files in kernel_corpus.groups() if not name.startswith("router")]
+    groups = [list(files.values()) for name, files in kernel_corpus.groups()]
     writers = {write(): write for files in groups for write in (files[0], files[-1])}
     monkeypatch.setattr(source, "_WIDTH", 10**6)
-    residue = re.compile(r"^ *(\w+) = \1$|(\*|//|%) 1(?![\d.e])|\b1 columns|\bw\d\b|<[A-Z_]+=", re.MULTILINE)
+    residue = re.compile(
+        r"^ *(\w+) = \1$|(\*|//|%) 1(?![\d.e])|\b1 columns|\bw\d\b|<[A-Z_]+[=:]|\+ -\d|\bv\d", re.MULTILINE
+    )
     for text, write_unwrapped in writers.items():
         assert not residue.search(text)
         assert max(map(len, text[text.index("\nimport ") :].splitlines())) <= 120
-        assert ast.dump(ast.parse(text)) == ast.dump(ast.parse(write_unwrapped()))
+        tree = ast.parse(text)
+        assert ast.dump(tree) == ast.dump(ast.parse(write_unwrapped()))
+        assert_has_nothing_needless(tree)
+
+
+def assert_has_nothing_needless(tree):
+    """No function, constant or variable goes unread, and no loop with literal bounds has a single turn."""
+
+    def read_in(node):
+        return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+
+    functions = [each for each in tree.body if isinstance(each, ast.FunctionDef)]
+    constants = {each.targets[0].id for each in tree.body if isinstance(each, ast.Assign)}
+    assert (constants | {each.name for each in functions}) - read_in(tree) <= {"run", "empty"}
+    for function in functions:
+        read = read_in(function)
+        for node in ast.walk(function):
+            if isinstance(node, (ast.Assign, ast.AnnAssign)):
+                targets = ast.walk(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+                assert read & {each.id for each in targets if isinstance(each, ast.Name)}, ast.unparse(node)
+            if isinstance(node, ast.For) and (bounds := getattr(node.iter, "args", None)):
+                is_literal = all(isinstance(each, ast.Constant) for each in bounds)
+                assert not is_literal or len(range(*(each.value for each in bounds))) > 1, ast.unparse(node.iter)

@@ -56,7 +56,8 @@ class SwapAbLoop(MainLoop):
         super().__init__(step, settings, around)
         assert step.spec.format and isinstance(step.tile, SwapAbTile)
         self.form = form = step.spec.format
-        words, self._prefetches_scales = step.tile.weight_loads(step.spec, step.matmul, settings)
+        loads = step.tile.weight_loads(step.spec, step.matmul, settings)
+        words, self._prefetches_scales = loads.words_at_once, loads.prefetches_scales
         self._blocks = WeightBlocks(step, form.storage, settings.aligned, words)
         dtype = torch.float16 if form.scales_in_fp32 else step.spec.dtype
         self._unpack = Unpack(form, step.spec.dtype, reader_of(form).pair_code(dtype) if words == 2 else None)

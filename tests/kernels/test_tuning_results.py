@@ -73,6 +73,12 @@ def test_a_later_format_or_a_wrong_loop_is_ignored_with_a_warning(installed, old
         assert tuned.lookup(*arguments) == arguments[-1]
 
 
+def test_a_tile_of_format_1_may_lack_the_options_that_it_leaves_off():
+    entry = STORED[-1]["entry"]
+    short = entry | {"up": {name: value for name, value in entry["up"].items() if name not in ("halves", "sweep")}}
+    assert short != entry and tuned.migrate(short, False) == tuned.migrate(entry, False)
+
+
 def test_the_tuner_tries_other_main_loops():
     (entry, *_) = (each["entry"] for each in STORED if each["loops"][1] == "8_bit_halves")
     spec = BlockSpec.parse(json.dumps(entry["spec"]))

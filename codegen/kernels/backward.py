@@ -83,7 +83,7 @@ class TokenGradientPrinter(MatmulPrinter[steps.TokenGradient]):
     def __init__(self, step: steps.TokenGradient, settings: Settings) -> None:
         super().__init__(step, settings)
         matmul = step.matmul
-        size_k, stride = matmul.depth, matmul.depth * len(matmul.panels)
+        size_k, stride = matmul.size_k, matmul.size_k * len(matmul.panels)
         self.inputs = [
             self.sorted_rows(f"d_{panel.name}", "d_pre", (index * size_k, stride))
             for index, panel in enumerate(matmul.panels)

@@ -42,7 +42,7 @@ class DequantizePrinter(Printer[steps.Dequantize]):
 
     def emit(self, source: Source) -> None:
         spec, matmul, tile = self.step.spec, self.step.stored, with_constants(self.step.tile)
-        blocks = Constant(ceil_div(matmul.depth, tile.block_k), "K_TILES")
+        blocks = Constant(ceil_div(matmul.size_k, tile.block_k), "K_TILES")
         emit_dequantize(source, spec, self.settings)
         with self.kernel(source, "Convert one block of each matrix of one expert."):
             source.add(f"""
@@ -68,7 +68,7 @@ class DequantizePrinter(Printer[steps.Dequantize]):
                     )
                     masked = mask(
                         overhangs(matmul.width, tile.block_n) and f"(column < {matmul.width})",
-                        overhangs(matmul.depth, tile.block_k) and f"(feature < {matmul.depth})",
+                        overhangs(matmul.size_k, tile.block_k) and f"(feature < {matmul.size_k})",
                     )
                     source.add(f"at = {address}")
                     source.add(f"values = {values}.to(tl.float32) * {scales}" if scales else f"values = {values}")
@@ -133,12 +133,14 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
         return by_name(tensor, f"{tensor}8", f"{tensor}8_scales", "pairs")
 
     def emit(self, source: Source) -> None:
-        step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.matmul.depth)
+        step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.matmul.size_k)
         assert spec.format
         emit_quantize(source, spec.format)
         is_int64 = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
-        in_width = overhangs(step.matmul.depth, step.columns) and before_padding("column", step.matmul.depth, "pairs")
-        rows = load(f"{step.tensor} + {times('row[:, None]', step.matmul.depth)} + column", "is_row[:, None]", in_width)
+        in_width = overhangs(step.matmul.size_k, step.columns) and before_padding("column", step.matmul.size_k, "pairs")
+        rows = load(
+            f"{step.tensor} + {times('row[:, None]', step.matmul.size_k)} + column", "is_row[:, None]", in_width
+        )
         block_m = Constant(step.rows, "BLOCK_M")
         in_stored = mask("is_row[:, None]", overhangs(stored, step.columns) and f"(column < {stored})")
         with self.kernel(source, f"Quantise {counted(step.rows, 'row')} of `{step.tensor}`."):
@@ -170,7 +172,7 @@ class ScaleRangesPrinter(Printer[steps.ScaleRanges]):
     def emit(self, source: Source) -> None:
         step, view = self.step, self._scales
         assert step.spec.format
-        groups, start = ceil_div(step.matmul.depth, step.spec.format.group), expert_start(step.spec, view, True)
+        groups, start = ceil_div(step.matmul.size_k, step.spec.format.group), expert_start(step.spec, view, True)
         at_once, block_n = (
             Constant(ceil_div(groups, ceil_div(groups, 32)), "AT_ONCE"),
             Constant(step.columns, "BLOCK_N"),

@@ -43,7 +43,7 @@ class MatmulPrinter(Printer[MatmulStep]):
         self.spec, self.matmul, self.tile = spec, matmul, tile = step.spec, step.matmul, step.tile
         self.subtile_n = subtile_n(tile)
         self.max_rows = settings.max_tokens * spec.slots + tile.block_m
-        self._row_width = in_whole_groups(matmul.depth) if tile.reads_8_bits else matmul.depth
+        self._row_width = in_whole_groups(matmul.size_k) if tile.reads_8_bits else matmul.size_k
         self.low_rank = LowRankTerm(spec, matmul, matmul.low_rank, tile, settings) if matmul.low_rank else None
 
     @property

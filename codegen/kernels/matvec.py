@@ -172,8 +172,8 @@ def _emit_pair_sums(source: Source, step: steps.Matvec, settings: Settings, rows
         offsets = matrix_offsets(panel.view, matmul, f"{column}[:, None]", "k[None, :]")
         source.add(f"{panel.name}_at = {plus(expert_start(spec, panel.view, settings.aligned), offsets)}")
         source.add(f"{panel.name}_terms = tl.zeros(({columns}, {strip.block_k}), tl.float32)")
-    with source.block(f"for start in range(0, {matmul.depth}, {strip.block_k}):"):
-        k_mask = overhangs(matmul.depth, strip.block_k) and f"start + k[None, :] < {matmul.depth}"
+    with source.block(f"for start in range(0, {matmul.size_k}, {strip.block_k}):"):
+        k_mask = overhangs(matmul.size_k, strip.block_k) and f"start + k[None, :] < {matmul.size_k}"
         source.add(f"values = {load('x_at + start', k_mask)}.to(tl.float32)")
         for panel in panels:
             block = load(plus(f"{panel.name}_at", k_offset(panel.view, matmul)), k_mask)
@@ -197,15 +197,15 @@ def _emit_down_sums(source: Source, step: steps.Matvec, settings: Settings, rows
     """)
 
     def conditions(start: str) -> tuple[str, str | bool]:
-        ragged = overhangs(matmul.depth, strip.block_k)
-        return f"routed{by_slot}", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.depth})"
+        ragged = overhangs(matmul.size_k, strip.block_k)
+        return f"routed{by_slot}", ragged and f"({plus(start, 'k[None, None, :]')} < {matmul.size_k})"
 
     source.add("# Only `h` comes from the previous kernel, so the first weights load while it still runs.")
     source.add(f"block = {load('down_at', *conditions(''))}")
     source.follow_previous_kernel(settings.dependent_launch)
     source.add(f"terms = {load('h_at', *conditions(''))}.to(tl.float32) * block.to(tl.float32)")
-    if matmul.depth > strip.block_k:
-        with source.block(f"for start in range({strip.block_k}, {matmul.depth}, {strip.block_k}):"):
+    if matmul.size_k > strip.block_k:
+        with source.block(f"for start in range({strip.block_k}, {matmul.size_k}, {strip.block_k}):"):
             source.add(f"block = {load(plus('down_at', k_offset(view, matmul)), *conditions('start'))}")
             source.add(f"terms += {load('h_at + start', *conditions('start'))}.to(tl.float32) * block.to(tl.float32)")
     source.add("down = tl.sum(terms, 2).T" if step.columns_first else "down = tl.sum(terms, 2)")

@@ -60,8 +60,8 @@ class QuantizedStrips:
         self._emit_loads(source, "")
         source.follow_previous_kernel(self.settings.dependent_launch and self._has_slots)
         self._emit_products(source, "")
-        if self.matmul.depth > self.strip.block_k:
-            with source.block(f"for start in range({self.strip.block_k}, {self.matmul.depth}, {self.strip.block_k}):"):
+        if self.matmul.size_k > self.strip.block_k:
+            with source.block(f"for start in range({self.strip.block_k}, {self.matmul.size_k}, {self.strip.block_k}):"):
                 self._emit_loads(source, "start")
                 self._emit_products(source, "start")
         factor = reader_of(self.form).left_out(dequantization(self.spec, self.form, self.settings, in_matvec=True))
@@ -128,7 +128,7 @@ class QuantizedStrips:
         return overhangs(size_k, self.strip.block_k) and f"({feature} < {size_k})"
 
     def _emit_loads(self, source: Source, start: str) -> None:
-        size_k, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
+        size_k, routed = self.form.padded(self.matmul.size_k), self._has_slots and self._by_slot("routed")
         for name, projection in self.matmul.projections:
             step = start and k_offset(
                 projection.weight, self.matmul, f"({start} // {BLOCK})" if self._is_packed else start
@@ -148,14 +148,14 @@ class QuantizedStrips:
     def _load_for_group(self, pointer: str, view: View, feature: str) -> str:
         if not self.form.group:
             return load(pointer)
-        inside = view.in_stride != 0 and self._k_mask(feature, self.form.padded(self.matmul.depth))
+        inside = view.in_stride != 0 and self._k_mask(feature, self.form.padded(self.matmul.size_k))
         return load(scale_address(pointer, view, group=over(feature, self.form.group)), inside)
 
     def _emit_products(self, source: Source, start: str) -> None:
         routed = self._has_slots and self._by_slot("routed")
         for run in runs_of(self.spec):
             skip = run * self.form.storage.words
-            k_mask = self._k_mask(plus(start, "k", skip), self.matmul.depth)
+            k_mask = self._k_mask(plus(start, "k", skip), self.matmul.size_k)
             source.add(f"values = {load(plus('rows_at', start, skip), routed, k_mask)}.to(tl.float32)")
             for name in self.matmul.results:
                 weights = f"{reader_of(self.form).dequantized(f'{name}_block', run)}.to(tl.float32)"

@@ -95,7 +95,7 @@ class SwapAbLoop(MainLoop):
                 scales = tl.where(is_early, early_scales, late_scales)
             """)
         elif scales_ahead:
-            following = f"tl.minimum(start + {self.tile.block_k}, {self.matmul.depth} - 1)"
+            following = f"tl.minimum(start + {self.tile.block_k}, {self.matmul.size_k} - 1)"
             source.add(f"scales = next_scales\nnext_scales = {self._scales(following)}")
         elif form.group:
             source.add(f"scales = {self._scales(feature)}")
@@ -176,5 +176,5 @@ class DequantizeSweepLoop(SweepLoop, SwapAbLoop):
 
     @property
     def _iterations(self) -> dict[str, int]:
-        starts = range(0, self.matmul.depth, self.tile.block_k)
+        starts = range(0, self.matmul.size_k, self.tile.block_k)
         return {f"rows{index}": start for index, start in enumerate(starts)}

@@ -132,7 +132,7 @@ class EightBitLateLoop(EightBitLoop):
             for name, value in scales.items():
                 source.add(f"{name} = {value}")
             source.add(f"product = tl.dot(rows, {last.oriented(f'{last.panel.name}_block')})")
-            with source.block(f"if start + {self.tile.block_k} < {last.matmul.depth}:"):
+            with source.block(f"if start + {self.tile.block_k} < {last.matmul.size_k}:"):
                 source.add(f"{last.panel.name} += finished(product).to(tl.float32) * {factor}")
         source.add(f"{last.panel.name} += product.to(tl.float32) * {factor}")
 

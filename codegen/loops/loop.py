@@ -75,7 +75,7 @@ class MainLoop(ABC):
     def header(self) -> str:
         """The `for` line of the loop along K."""
         # If a short loop is unrolled, ptxas 12.8 mixes up its matmuls' descriptors with LoRA's, at the same addresses.
-        end = f"tl.minimum(first, 0) + {self.matmul.depth}" if self.around.low_rank else f"{self.matmul.depth}"
+        end = f"tl.minimum(first, 0) + {self.matmul.size_k}" if self.around.low_rank else f"{self.matmul.size_k}"
         if self.spec.format:  # Triton prefetches the scales only in a loop that is given `num_stages`
             return f"for start in tl.range(0, {end}, {self.tile.block_k}, num_stages={self.tile.stages}):"
         return f"for start in range(0, {end}, {self.tile.block_k}):"

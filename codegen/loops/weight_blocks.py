@@ -91,8 +91,8 @@ class WeightBlocks:
         matmul, tile, is_packed = self.step.matmul, self.step.tile, self.storage.is_packed
         start = over("start", tile.block_k if is_packed else self.words_at_once)
         if not tile.tma_weights:
-            is_ragged = not is_packed and overhangs(matmul.depth, tile.block_k)
-            k_mask = is_ragged and f"{start} + k < {matmul.depth // self.words_at_once}"
+            is_ragged = not is_packed and overhangs(matmul.size_k, tile.block_k)
+            k_mask = is_ragged and f"{start} + k < {matmul.size_k // self.words_at_once}"
             return load(plus("block_at", k_offset(self._view, matmul, start)), k_mask)
         place = f"{start}, 0, first_column, 0" if is_packed else f"0, first_column, {start}"
         block = f"{matmul.name}_blocks.load([expert, {place}])"
@@ -155,9 +155,9 @@ class WeightBlocks:
         outputs = [(self._copies, matmul.width * view.out_stride, self._copies)]
         outputs.append((matmul.width, view.out_stride, self.step.tile.block_n))
         if self.storage.is_packed:
-            axes = [(math.ceil(matmul.depth / BLOCK), view.in_stride, 1), *outputs, (self.across, 1, self.across)]
+            axes = [(math.ceil(matmul.size_k / BLOCK), view.in_stride, 1), *outputs, (self.across, 1, self.across)]
         else:
-            axes = [*outputs, (matmul.depth // self.words_at_once, 1, self.across)]
+            axes = [*outputs, (matmul.size_k // self.words_at_once, 1, self.across)]
         shape, strides, block = map(list, zip((spec.experts, view.expert_stride, 1), *axes, strict=True))
         base = spec.names[view.operand] + (f".view({self._dtype})" if self.words_at_once > 1 else "")
         return f"TensorDescriptor({base}, {shape}, {strides}, {block})"

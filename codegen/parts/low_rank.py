@@ -43,7 +43,7 @@ class LowRankTerm:
     @property
     def parameters(self) -> list[str]:
         seed = [seed_parameter(self.spec, self.factors)] if self.factors.masks_outputs else []
-        return [self.rows.name, self.spec.names[self.factors.wide.operand], *seed]
+        return [self.rows.name, self.spec.names[self.factors.lora_b.operand], *seed]
 
     def emit_helpers(self, source: Source) -> None:
         if self.factors.masks_outputs:
@@ -57,7 +57,7 @@ class LowRankTerm:
             self._emit_block(source, columns, "rank")
 
     def _emit_block(self, source: Source, columns: int, start: str) -> None:
-        view, rows, dtype = self.factors.wide, self.rows, self.spec.dtype
+        view, rows, dtype = self.factors.lora_b, self.rows, self.spec.dtype
         expert = times(as_int64("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
         rank = f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]"
         source.add(f"low_rank_rows = {tf32.rounded(rows.load(source, start), dtype, self.settings)}")

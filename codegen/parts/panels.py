@@ -87,7 +87,7 @@ class PanelReader:
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
         if not self.tile.tma_weights:
-            k_mask = overhangs(self.matmul.depth, block_k) and f"(start + k < {self.matmul.depth})[:, None]"
+            k_mask = overhangs(self.matmul.size_k, block_k) and f"(start + k < {self.matmul.size_k})[:, None]"
             return load(plus(f"{name}_at", k_offset(panel.view, self.matmul)), k_mask)
         expert = f"{name}_high, {name}_low" if self.spec.operands[panel.view.operand].per_expert else "expert"
         column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
@@ -118,7 +118,7 @@ class PanelReader:
         # (size, stride, block) of each axis
         axes = [
             (matmul.width * pair, view.out_stride, tile.block_n * pair),
-            (matmul.depth, view.in_stride, tile.block_k),
+            (matmul.size_k, view.in_stride, tile.block_k),
         ]
         if not panel.k_is_contiguous:
             axes.reverse()

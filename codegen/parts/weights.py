@@ -45,7 +45,7 @@ def spans_int32(view: View, matmul: Matmul, gap: int = 0) -> bool:
 
     The extent is doubled, to allow for blocks that overhang the matrix.
     """
-    return needs_int64(2 * (matmul.width * view.out_stride + matmul.depth * view.in_stride) + gap)
+    return needs_int64(2 * (matmul.width * view.out_stride + matmul.size_k * view.in_stride) + gap)
 
 
 def matrix_offsets(view: View, matmul: Matmul, column: str, k: str) -> str:

@@ -1,8 +1,8 @@
 """Describes the LoRA adapters in a block's spec.
 
-For each adapter (a term), a layer adds `scale * dropout(rows) @ narrow[e].T @ wide[e].T` to its product. `narrow` is
-lora_A, `[experts, rank, inputs]`, and `wide` is lora_B, `[experts, outputs, rank]`. Both are contiguous, have the
-tokens' dtype, and hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
+For each adapter (a term), a layer adds `scale * dropout(rows) @ lora_a[e].T @ lora_b[e].T` to its product. `lora_a` is
+`[experts, rank, inputs]`, and `lora_b` is `[experts, outputs, rank]`. Both are contiguous, have the tokens' dtype, and
+hold the ranks of all terms side by side. The first layer's outputs are in the order of `columns_of`.
 
 Dropout's masks are never stored. Philox4x32-10, keyed by the operand `seed`, gives four words for the counter
 `(feature // 32 * 4 + feature % 8 // 2, sorted row, term, layer)`. A feature takes word `feature % 32 // 8`, the low
@@ -50,11 +50,11 @@ Terms = tuple[Term, ...]
 
 @dataclass(frozen=True)
 class LowRank:
-    """Locates the LoRA factors of one layer: lora_A in `narrow`, and lora_B in `wide`."""
+    """Locates the LoRA factors of one layer. `lora_a` is applied first, so in a backward it is lora_B's transpose."""
 
     terms: Terms
-    narrow: View
-    wide: View
+    lora_a: View
+    lora_b: View
     layer: int
     seed: View | None = None  # if a term has dropout
     is_transposed: bool = False  # for the backward, where the dropout masks apply to the outputs
@@ -87,7 +87,7 @@ class LowRank:
     @property
     def transposed(self) -> LowRank:
         """The factors for the backward, exchanged and transposed, which map the outputs' gradient to the inputs'."""
-        return replace(self, narrow=flipped(self.wide), wide=flipped(self.narrow), is_transposed=True)
+        return replace(self, lora_a=flipped(self.lora_b), lora_b=flipped(self.lora_a), is_transposed=True)
 
 
 def padded_rank(terms: Sequence[Term]) -> int:
@@ -101,8 +101,8 @@ def has_dropout(terms: Sequence[Term]) -> bool:
 
 def factor_operands(experts: int, rank: int, inputs: int, outputs: int, dtype: torch.dtype) -> tuple[Operand, Operand]:
     """Return the contiguous layouts of lora_A, `[experts, rank, inputs]`, and of lora_B, `[experts, outputs, rank]`."""
-    narrow = Operand((experts, rank, inputs), (rank * inputs, inputs, 1), dtype)
-    return narrow, Operand((experts, outputs, rank), (outputs * rank, rank, 1), dtype)
+    lora_a = Operand((experts, rank, inputs), (rank * inputs, inputs, 1), dtype)
+    return lora_a, Operand((experts, outputs, rank), (outputs * rank, rank, 1), dtype)
 
 
 def flipped(view: View) -> View:

@@ -39,10 +39,10 @@ class Panel:
 
 @dataclass(frozen=True)
 class Matmul:
-    """A grouped matmul: `[rows, depth] @ [depth, width]` for each projection."""
+    """A grouped matmul: `[rows, size_k] @ [size_k, width]` for each projection."""
 
     name: str
-    depth: int
+    size_k: int
     width: int
     projections: Named
     panels: tuple[Panel, ...]
@@ -74,7 +74,7 @@ class Matmul:
     @property
     def factors(self) -> list[View]:
         """The views of lora_A and lora_B, or an empty list without LoRA."""
-        return [self.low_rank.narrow, self.low_rank.wide] if self.low_rank else []
+        return [self.low_rank.lora_a, self.low_rank.lora_b] if self.low_rank else []
 
     @cached_property
     def operands(self) -> list[int]:
@@ -100,8 +100,8 @@ def down_matmul(spec: BlockSpec) -> Matmul:
 def lora_matmul(matmul: Matmul) -> Matmul:
     """Return the first LoRA product of a matmul: its left operand times lora_A, with one column for each rank."""
     assert matmul.low_rank
-    projections = (("total", Projection(matmul.low_rank.narrow)),)
-    size_k = matmul.depth * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.depth
+    projections = (("total", Projection(matmul.low_rank.lora_a)),)
+    size_k = matmul.size_k * len(matmul.panels) if matmul.summed and len(matmul.panels) > 1 else matmul.size_k
     return Matmul(f"{matmul.name}_lora", size_k, matmul.low_rank.rank, projections, single_panels(projections))
 
 
@@ -170,7 +170,7 @@ def transposed(matmul: Matmul, name: str) -> Matmul:
     copies = len(matmul.projections) // len(projections)
     size_k = matmul.width if copies == 1 else Size(copies * matmul.width, "pre_width")
     low_rank = matmul.low_rank and matmul.low_rank.transposed
-    return Matmul(name, size_k, matmul.depth, projections, single_panels(projections), True, low_rank=low_rank)
+    return Matmul(name, size_k, matmul.size_k, projections, single_panels(projections), True, low_rank=low_rank)
 
 
 def with_dequantized_weights(spec: BlockSpec) -> BlockSpec:
@@ -181,7 +181,7 @@ def with_dequantized_weights(spec: BlockSpec) -> BlockSpec:
     operands, copies = list(spec.operands), {}
     for matmul in (up_matmul(spec), down_matmul(spec)):
         for segment in segments(matmul):
-            rows, size_k = len(segment.names) * matmul.width, matmul.depth
+            rows, size_k = len(segment.names) * matmul.width, matmul.size_k
             for index, name in enumerate(segment.names):
                 offset, step = (index, 2) if segment.pairing == "interleaved" else (index * matmul.width, 1)
                 view = View(len(operands), offset * size_k, rows * size_k, step * size_k, 1)
@@ -216,7 +216,7 @@ def fills_operands(spec: BlockSpec) -> bool:
     """
     users = []
     for matmul in (up_matmul(spec), down_matmul(spec)):
-        parts = [(panel, matmul.depth) for panel in segments(matmul) if not spec.format]
+        parts = [(panel, matmul.size_k) for panel in segments(matmul) if not spec.format]
         for panel, size_k in parts + [(panel, 1) for panel in bias_segments(matmul)]:
             view, operand = panel.view, spec.operands[panel.view.operand]
             shape = (1 if operand.per_expert else spec.experts, len(panel.names) * matmul.width, size_k)

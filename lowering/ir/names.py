@@ -39,7 +39,7 @@ def with_names(spec: BlockSpec, kind_of_weights: str = "weight") -> BlockSpec:
     roles += [(name, kind, getattr(each, kind)) for kind in kinds for name, each in projections.items()]
     roles += [(name, "shared", view) for name, view in zip(projections, spec.shared, strict=False)]
     for name, factors in [("up", spec.low_rank(0)), ("down", spec.low_rank(1))]:
-        roles += [(name, "lora_a", factors.narrow), (name, "lora_b", factors.wide)] if factors else []
+        roles += [(name, "lora_a", factors.lora_a), (name, "lora_b", factors.lora_b)] if factors else []
         roles += [(name, "seed", factors.seed)] if factors and factors.seed else []
     names = list(spec.names)
     for index in range(len(names), len(spec.operands)):

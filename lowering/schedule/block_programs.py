@@ -280,7 +280,7 @@ def _allocate_rows(spec: BlockSpec, name: str, rows: str, width: int, in_8_bits:
 def _quantize_rows(spec: BlockSpec, matmul: Matmul) -> list[Step]:
     rows = kernel.QuantizeRows(spec, matmul)
     return [
-        Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.depth)), torch.float8_e4m3fn),
+        Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.size_k)), torch.float8_e4m3fn),
         Allocate(f"{rows.tensor}8_scales", "x", (rows.count,), torch.float32),
         rows,
     ]

@@ -54,17 +54,17 @@ class LowRankSteps:
         def gradient(view: View, weighted: bool, rows: Factor, thin: Factor) -> WeightGradient:
             return WeightGradient.fitted(spec, f"{spec.names[view.operand]}_gradient", view, weighted, rows, thin, tile)
 
-        if factors.narrow.operand in needs.operands:
-            d_lora_a = gradient(flipped(factors.narrow), on_input, inputs, lora_rows)
+        if factors.lora_a.operand in needs.operands:
+            d_lora_a = gradient(flipped(factors.lora_a), on_input, inputs, lora_rows)
             steps.append(replace(d_lora_a, dropout=factors if factors.seed else None))
-        if factors.wide.operand not in needs.operands:
+        if factors.lora_b.operand not in needs.operands:
             return steps
         if not is_kept:
-            return [*steps, *self.forward(inputs), gradient(factors.wide, on_input, d_outputs, lora_rows)]
+            return [*steps, *self.forward(inputs), gradient(factors.lora_b, on_input, d_outputs, lora_rows)]
         # `kept` came from the forward's `h`, which unlike the backward's lacks the routing weight and the block's
         # scale.
         on_output = not self.matmul.is_first and spec.weight_at == "output"
-        d_lora_b = gradient(factors.wide, on_input or on_output, d_outputs, replace(lora_rows, name="kept"))
+        d_lora_b = gradient(factors.lora_b, on_input or on_output, d_outputs, replace(lora_rows, name="kept"))
         return [*steps, d_lora_b if self.matmul.is_first else replace(d_lora_b, scale=spec.scale)]
 
     def _to_rank(self, matmul: Matmul, rows: Factor) -> list[Step]:

@@ -93,7 +93,7 @@ def grouped_outer_program(target: Target, gradient: Operand, max_rows: int, tf32
     """Build the program that computes the gradient of a grouped matmul's weights."""
     experts, matmul = _one_layer(gradient)
     rows, view = experts.rows_per_expert(max_rows), matmul.panels[0].view
-    factors = kernel.Factor("d_y", matmul.width), kernel.Factor("h", matmul.depth)
+    factors = kernel.Factor("d_y", matmul.width), kernel.Factor("h", matmul.size_k)
     wanted = tiles.weight_gradient_tile(experts, target, rows)
     steps = (
         Let("pairs", "h.shape[0]"),

@@ -207,7 +207,7 @@ class Dequantize(KernelStep):
 
     @property
     def launch(self) -> Launch:
-        blocks = ceil_div(self.stored.depth, self.tile.block_k) * ceil_div(self.stored.width, self.tile.block_n)
+        blocks = ceil_div(self.stored.size_k, self.tile.block_k) * ceil_div(self.stored.width, self.tile.block_n)
         return Launch(f"{self.stored.name}_dequantize", (blocks, self.spec.experts), self.tile.warps)
 
 
@@ -245,7 +245,7 @@ class QuantizeRows(KernelStep):
 
     @property
     def columns(self) -> int:
-        return power_of_two(max(self.matmul.depth, BLOCK))
+        return power_of_two(max(self.matmul.size_k, BLOCK))
 
     @property
     def rows(self) -> int:

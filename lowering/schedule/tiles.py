@@ -48,11 +48,11 @@ def strip_for(matmul: Matmul, slots: int) -> Strip:
         strip = Strip(32, 128, 4) if matmul.is_first else Strip(64, 256, 8, by_pair=True)
     elif matmul.is_first:
         strip = Strip(1, 1024, warps=4)
-    elif matmul.depth > 4096:
+    elif matmul.size_k > 4096:
         strip = Strip(1, 1024 // power_of_two(slots), warps=4)
     else:
         strip = Strip(4, min(256, 2048 // power_of_two(slots)), warps=8 if slots > 4 else 4)
-    return replace(strip, block_k=min(strip.block_k, power_of_two(matmul.depth)))
+    return replace(strip, block_k=min(strip.block_k, power_of_two(matmul.size_k)))
 
 
 def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
@@ -67,10 +67,12 @@ def quantized_strip(form: Format, matmul: Matmul, pairs: int) -> Strip:
     else:
         columns, warps, loads = 4 if storage.is_packed else 8, 8, 1
     for_each_warp = 32 * loads * LANES * storage.per_word
-    block_k = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.depth)), BLOCK)
+    block_k = max(min(warps * for_each_warp // power_of_two(slots), power_of_two(matmul.size_k)), BLOCK)
     if storage.is_packed and matmul.is_first and matmul.width * pairs >= 8192:
         block_k = min(block_k, 1024)  # with so many programs, one warp each is enough, and it sums without a barrier
-    while storage.is_packed and not matmul.is_first and block_k > 1024 and -matmul.depth % block_k > matmul.depth // 4:
+    while (
+        storage.is_packed and not matmul.is_first and block_k > 1024 and -matmul.size_k % block_k > matmul.size_k // 4
+    ):
         block_k //= 2  # unpacking bounds these kernels, and the padding is unpacked too
     return Strip(columns, block_k, warps=min(max(block_k * power_of_two(slots) // for_each_warp, 1), 16))
 
@@ -80,27 +82,22 @@ def tile_rows(rows_per_expert: float) -> int:
     return 16 if rows_per_expert <= 8 else 32 if rows_per_expert <= 24 else 64 if rows_per_expert <= 48 else 128
 
 
-def main_loop(tile: Tile, in_8_bits: bool) -> str:
-    """Return the name of a tile's main loop, as tuning results of format 1 knew it."""
-    return tile.loop.replace("dequantize", "widening")
-
-
 def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
     """Choose the preferred tile for a grouped matmul on unquantised weights, before `fitted` cuts it down."""
     branches, gathers = len(matmul.results), matmul.is_first
     if rows_per_expert <= 8:  # bound by weight bytes: the larger K is, the narrower and deeper the tile
-        if matmul.depth <= 512:
+        if matmul.size_k <= 512:
             return PlainTile(16, 128 // branches, 128, warps=4, stages=3)
         if not (matmul.panels[0].k_is_contiguous or matmul.panels[0].pairing == "interleaved"):
             # Transposed weights lie along the columns, and memory is slow to deliver spans of under 128 bytes.
             return PlainTile(16, 64, 128, warps=4, stages=3 if branches > 1 else 4, tma_weights=True)
-        if matmul.depth % 256 == 0 and (gathers or matmul.depth > 4096):
+        if matmul.size_k % 256 == 0 and (gathers or matmul.size_k > 4096):
             return PlainTile(16, 32, 256, warps=4, stages=3)
         return PlainTile(16, 64 // branches, 128, warps=4, stages=4, tma_weights=True)
     if rows_per_expert <= 24:
         return PlainTile(32, 128 // branches, 128, warps=4, stages=3)
     if rows_per_expert <= 48:
-        block_k, stages = (64, 4) if matmul.depth % 128 == 64 else (128, 3)
+        block_k, stages = (64, 4) if matmul.size_k % 128 == 64 else (128, 3)
         return PlainTile(64, 128 // branches, block_k, warps=4, stages=stages, tail_rows=16, tma_weights=True)
     if target.tensor_cores == "mma":  # the operands take registers too, so the accumulator must be smaller
         return PlainTile(128, 128 // branches, 64, warps=8, stages=3, tma_weights=True)
@@ -111,18 +108,20 @@ def forward_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile
     can_persist = len(matmul.panels) == 1 and not matmul.low_rank
     if can_persist and rows_per_expert > MANY_ROWS:
         # Persistent programs hide their stores, and keep in step: L2 answers their requests for one block together.
-        group = 16 if matmul.depth * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
+        group = 16 if matmul.size_k * matmul.width * branches > 4 * _STAYS_IN_L2 else 8
         return replace(persistent, stages=4, epilogue_subtiles=1 if gathers or matmul.width <= 128 else 2, group=group)
     if gathers:
         return persistent if can_persist and rows_per_expert > 96 else replace(tile, group=16)
     if rows_per_expert <= 96:
         return replace(tile, block_n=128, stages=3)
     # With so few rows a short last tile pays, unless the loop is too short to hide its own store.
-    return replace(persistent if can_persist and matmul.depth <= 512 else tile, group=1 if matmul.depth <= 4096 else 8)
+    return replace(
+        persistent if can_persist and matmul.size_k <= 512 else tile, group=1 if matmul.size_k <= 4096 else 8
+    )
 
 
 def _stays_in_l2(matmul: Matmul) -> bool:
-    return matmul.depth * matmul.width * len(matmul.projections) <= _STAYS_IN_L2
+    return matmul.size_k * matmul.width * len(matmul.projections) <= _STAYS_IN_L2
 
 
 def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
@@ -151,16 +150,16 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
         tile = replace(tile, tma_rows=True, tma_store=True)
         if _repays_a_sweep(spec, matmul, target, rows_per_expert):
             return tile.with_loop(EightBitSweepTile, block_n=64, warps=4, stages=3, sweep=32)
-        if matmul.depth <= 512:
+        if matmul.size_k <= 512:
             return replace(tile, block_n=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
         return tile.with_loop(EightBitHalvesTile, warps=4, stages=3)
     any_block_k = not spec.format.storage.needs_whole_blocks
-    if rows_per_expert <= 8 and any_block_k and matmul.depth % 256 == 0:  # memory delivers long spans of bytes best
+    if rows_per_expert <= 8 and any_block_k and matmul.size_k % 256 == 0:  # memory delivers long spans of bytes best
         return PlainTile(16, 64 // branches, 256, warps=4, stages=3)
     # A narrower tile would read too few bytes, since K is short.
-    if rows_per_expert <= 8 and not any_block_k and is_down and matmul.depth <= 6 * BLOCK:
+    if rows_per_expert <= 8 and not any_block_k and is_down and matmul.size_k <= 6 * BLOCK:
         return PlainTile(16, 128, BLOCK, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_block_k and matmul.depth > 512:  # more bytes in flight
+    if rows_per_expert <= 8 and not any_block_k and matmul.size_k > 512:  # more bytes in flight
         return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=5)
     return PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
@@ -211,7 +210,7 @@ def _is_short(matmul: Matmul) -> bool:
 
     A program should then load its rows once, and reuse them for many columns.
     """
-    return not matmul.is_first and matmul.depth <= 2 * BLOCK and not matmul.low_rank
+    return not matmul.is_first and matmul.size_k <= 2 * BLOCK and not matmul.low_rank
 
 
 def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expert: float) -> bool:
@@ -220,7 +219,7 @@ def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expe
     Two such programs must fit on a multiprocessor, and there must be enough work for many of them.
     """
     results = spec.experts * min(rows_per_expert, LONG_ROWS) * matmul.width
-    return matmul.depth <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
+    return matmul.size_k <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
 
 
 def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
@@ -260,7 +259,7 @@ def lora_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
 
     That kernel only streams its rows, so several programs should fit on a multiprocessor.
     """
-    block_k = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.depth)))
+    block_k = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.size_k)))
     return PlainTile(
         rows, min(64, power_of_two(matmul.width)), block_k, warps=4, stages=3 + (matmul.width <= 32), group=1
     )
@@ -290,9 +289,9 @@ def fitted(spec: Experts, matmul: Matmul, tile: Tile, target: Target, aligned: b
     tile = replace(
         tile,
         block_n=tile.block_n if spec.format else min(tile.block_n, max(16, power_of_two(matmul.width))),
-        block_k=tile.block_k if spec.format else max(16, min(tile.block_k, power_of_two(matmul.depth))),
+        block_k=tile.block_k if spec.format else max(16, min(tile.block_k, power_of_two(matmul.size_k))),
         tma_weights=tile.tma_weights and tma and aligned and tile.tma_can_read(spec, matmul),
-        tma_rows=tile.tma_rows and tma and matmul.depth * 2 % TMA_ALIGNMENT == 0,
+        tma_rows=tile.tma_rows and tma and matmul.size_k * 2 % TMA_ALIGNMENT == 0,
         tma_store=tile.tma_store and tma and matmul.width * 2 % TMA_ALIGNMENT == 0,
     ).settled()
     while tile.shared_memory(spec, matmul) > target.shared_memory:

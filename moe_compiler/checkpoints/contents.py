@@ -246,7 +246,7 @@ class BlockContents:
             if "Transpose" in place.operations and key in contents.entries:  # as transformers decides it
                 transposed ^= contents.entries[key].shape != contents.names.own[target].shape
             reader, chosen = contents.reader(key, transposed), axes.chosen if parts == 1 else slice(None)
-            result.append(rows_in(reader, index, (*stack, outputs, matmul.depth), chosen) if reader else None)
+            result.append(rows_in(reader, index, (*stack, outputs, matmul.size_k), chosen) if reader else None)
         return result
 
     def _rows_by_role(self, matmul: Matmul, name: str, owner: str) -> list[ProjectionRows | None] | None:
@@ -266,7 +266,7 @@ class BlockContents:
             if not keys:
                 raise ValueError(f"{role_key(owner, expert, role)} is missing")
             self._taken += keys
-            reader, shape = contents.reader(keys[0]), (width * (1 + is_joined), matmul.depth)
+            reader, shape = contents.reader(keys[0]), (width * (1 + is_joined), matmul.size_k)
             result.append(rows_in(reader, None, shape, slice(start, start + width)) if reader else None)
         return result
 

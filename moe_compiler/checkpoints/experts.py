@@ -50,7 +50,7 @@ def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
     )
     experts = () if operand.per_expert else (spec.experts,)
     is_in_rows = not (view.offset % unit or view.out_stride % unit) and view.offset // unit < outputs
-    if operand.shape[:-2] != experts or inputs != matmul.depth or not is_in_rows:
+    if operand.shape[:-2] != experts or inputs != matmul.size_k or not is_in_rows:
         raise ValueError(f"{name} is not one matrix for each expert, so its quantised form cannot be read")
     first, step = view.offset // unit, view.out_stride // unit
     return Axes(is_transposed, outputs, slice(first, first + step * (matmul.width - 1) + 1, step))

@@ -135,7 +135,7 @@ class LoadedExperts:
             for name, projection in matmul.projections:
                 group = spec.group(names)[projection.weight.operand]
                 axes, is_list = axes_of(spec, matmul, projection.weight, group[0]), len(group) > 1
-                shape = (*([] if is_list else [spec.experts]), axes.outputs, matmul.depth)
+                shape = (*([] if is_list else [spec.experts]), axes.outputs, matmul.size_k)
                 rows[name] = [
                     rows_in(readers[group[expert * is_list]], None if is_list else expert, shape, axes.chosen)
                     for expert in range(spec.experts)

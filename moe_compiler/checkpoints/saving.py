@@ -134,7 +134,7 @@ class _Block:
         for name, bias in convert.original_biases(spec, self._store.names, stored).items():
             state_dict[f"{self._path}.{name}"] = bias
         for suffix, matmul in convert.matmuls_of(spec):
-            matrices = each_expert(stored, f"w{suffix}", self._store.form, matmul.depth)
+            matrices = each_expert(stored, f"w{suffix}", self._store.form, matmul.size_k)
             result |= (self._stacked if isinstance(self._writer, GptOss) else self._apart)(matmul, matrices)
         return result
 
@@ -179,7 +179,9 @@ class _Block:
                 result |= self._written(key, matrix.rows(slice(index * width, (index + 1) * width)))
         if not is_own:  # transformers does not know these keys
             result |= {self._targets(matmul, name)[0]: torch.zeros(TRIPWIRE, device="cpu") for name in matmul.results}
-        elif not is_list and self._writer.is_misread(width, matmul.depth):  # an extra, empty expert makes stacking fail
+        elif not is_list and self._writer.is_misread(
+            width, matmul.size_k
+        ):  # an extra, empty expert makes stacking fail
             keys = [key for key in result if key.startswith(own[matmul.results[0]][0].removesuffix("weight"))]
             result |= {with_expert(key, self._spec.experts): result[key].new_zeros(TRIPWIRE) for key in keys}
         return result

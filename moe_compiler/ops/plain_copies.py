@@ -36,7 +36,7 @@ def with_plain_copies(spec: BlockSpec, tensors: Tensors) -> tuple[BlockSpec, Ten
         return View(len(copies) - 1, 0, *copies[-1].stride())
 
     projections: dict[str, Any] = {
-        name: Projection(copy(each.weight, matmul.width, matmul.depth), each.bias and copy(each.bias, matmul.width))
+        name: Projection(copy(each.weight, matmul.width, matmul.size_k), each.bias and copy(each.bias, matmul.width))
         for matmul in (up_matmul(spec), down_matmul(spec))
         for name, each in matmul.projections
     }

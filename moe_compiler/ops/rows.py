@@ -18,7 +18,7 @@ from ..lowering.ir.operands import Operand
 from ..lowering.schedule import row_programs as programs
 from ..lowering.schedule.choose import unchunked_bucket
 from ..lowering.schedule.program import Program
-from ..lowering.schedule.tiles import TMA_ALIGNMENT
+from ..lowering.schedule.target import TMA_ALIGNMENT
 from ..runtime.loader import for_tma, has_kernels, kernels_of, uses_tf32
 from ..runtime.portable import sort_pairs, without_autocast
 from .cuda_graphs import keep_fallback_out_of_graphs

@@ -52,7 +52,7 @@ def joined(spec: BlockSpec, matmul: Matmul, given: Mapping[int, Sequence[Tensor 
         raise ValueError(f"gate and up were quantised apart, so they need a multiple of {BLOCK} rows each")
     for run in runs:
         operand, rows = spec.operands[run.view.operand], len(run.names) * matmul.width
-        if not _has_blocks_of_its_own(operand, run.view, spec.experts, rows, matmul.depth):
+        if not _has_blocks_of_its_own(operand, run.view, spec.experts, rows, matmul.size_k):
             raise ValueError("fp8 weights must be [outputs, inputs], with no block of scales across two matrices")
         shape = (*operand.shape[:-2], *(ceil_div(size, BLOCK) for size in operand.shape[-2:]))
         found = [scales for scales in given[run.view.operand] if scales is not None and scales.shape == shape]

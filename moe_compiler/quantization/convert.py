@@ -78,10 +78,10 @@ def quantized(spec: BlockSpec, tensors: Sequence[Tensor], form: Format) -> dict[
     if not form.storage.can_round and not like.is_meta:
         raise ValueError(f"floating weights cannot be rounded to {form.name}")
     for suffix, matmul in matmuls_of(spec):
-        parts = _allocated(like, form, spec.experts, len(matmul.projections) * matmul.width, matmul.depth)
+        parts = _allocated(like, form, spec.experts, len(matmul.projections) * matmul.width, matmul.size_k)
         for expert in range(0 if like.is_meta else spec.experts):
             parts[""][expert], parts["_scale"][expert] = rounding.quantize(_matrix(matrices, matmul, expert), form)
-        if not _stay_finite(parts[""], parts["_scale"], form, matmul.depth, like.dtype):
+        if not _stay_finite(parts[""], parts["_scale"], form, matmul.size_k, like.dtype):
             raise ValueError(f"its weights are not all finite, or {form.name} would round some beyond {like.dtype}")
         result |= {f"w{suffix}{kind}": part for kind, part in parts.items()}
     return with_biases(spec, result, tensors)
@@ -119,7 +119,7 @@ def random_packed(spec: BlockSpec, form: Format, device: torch.device) -> dict[s
     """Return random quantised weights and scales for a block, by their names in `QuantizedWeights`, for timing."""
     result: dict[str, Tensor] = {}
     for suffix, matmul in matmuls_of(spec):
-        sizes = spec.experts, len(matmul.projections) * matmul.width, matmul.depth
+        sizes = spec.experts, len(matmul.projections) * matmul.width, matmul.size_k
         result |= random_stack(f"w{suffix}", form, sizes, spec.dtype, device)
     return result
 
@@ -129,9 +129,9 @@ def expand_into(spec: BlockSpec, tensors: Sequence[Tensor], packed: dict[str, Te
     """Dequantise the `packed` weights into a block's original `tensors`, in place. The biases stay as they are."""
     matrices = Matrices(spec, tensors)
     for suffix, matmul in matmuls_of(spec):
-        for expert, coded in enumerate(each_expert(packed, f"w{suffix}", form, matmul.depth)):
+        for expert, coded in enumerate(each_expert(packed, f"w{suffix}", form, matmul.size_k)):
             for (_, each), rows in zip(matmul.projections, coded.weights(form).split(matmul.width), strict=True):
-                matrices.read(each.weight, expert, matmul.width, matmul.depth).copy_(rows)
+                matrices.read(each.weight, expert, matmul.width, matmul.size_k).copy_(rows)
 
 
 @functools.lru_cache(maxsize=256)
@@ -155,7 +155,9 @@ def bytes_of(spec: BlockSpec | Chain) -> int:
 
 
 def _matrix(matrices: Matrices, matmul: Matmul, expert: int) -> Tensor:
-    return torch.cat([matrices.read(each.weight, expert, matmul.width, matmul.depth) for _, each in matmul.projections])
+    return torch.cat(
+        [matrices.read(each.weight, expert, matmul.width, matmul.size_k) for _, each in matmul.projections]
+    )
 
 
 def _biases(matrices: Matrices, matmul: Matmul, name: str, like: Tensor) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..lowering.ir.block import BlockSpec
-from ..lowering.schedule.tiles import TMA_ALIGNMENT
+from ..lowering.schedule.target import TMA_ALIGNMENT
 from .offsets import offset_table
 from .torch_state import is_on_default_stream
 

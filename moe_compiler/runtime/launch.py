@@ -19,7 +19,6 @@ from ..lowering.schedule import block_programs as programs
 from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose_training, token_buckets
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import Target
-from ..lowering.schedule.tiles import main_loop
 from . import tuned
 from .binding import Binding
 from .loader import Kernels, for_tma, uses_tf32
@@ -156,9 +155,7 @@ class Launcher:
         if (in_fp8 := self._in_fp8.get(bucket)) is None:
             schedule = self._schedule(self.kernels.target, bucket, aligned=True, tf32=False)
             assert isinstance(schedule, Grouped)
-            tiles = {up_matmul(self.spec).name: schedule.up, down_matmul(self.spec).name: schedule.down}
-            in_fp8 = [name for name, tile in tiles.items() if main_loop(tile, schedule.in_8_bits) == "widening_to_fp8"]
-            self._in_fp8[bucket] = in_fp8
+            in_fp8 = self._in_fp8[bucket] = schedule.matmuls_dequantized_to_fp8()
         return functools.partial(self._operands_with_checked_scales, in_fp8)
 
     def _operands_with_checked_scales(self, in_fp8: list[str], tensors: Tensors) -> tuple[bool, Tensors]:

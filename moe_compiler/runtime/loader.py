@@ -16,8 +16,7 @@ import torch
 
 from ..codegen import generate
 from ..lowering.schedule.program import Program
-from ..lowering.schedule.target import INTERPRETER, Target, target_for
-from ..lowering.schedule.tiles import TMA_ALIGNMENT
+from ..lowering.schedule.target import INTERPRETER, TMA_ALIGNMENT, Target, target_for
 from ..strict import refuse_if_strict
 from . import cache
 from .repeats import CachedLaunch

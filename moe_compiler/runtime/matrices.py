@@ -53,14 +53,14 @@ class Matrices:
         """
         form, width = self.spec.format, len(segment.names) * matmul.width
         if form is None:
-            matrix = self.read(segment.view, expert, width, matmul.depth)
+            matrix = self.read(segment.view, expert, width, matmul.size_k)
             return matrix if matrix.dtype == self.spec.dtype else matrix.to(self.spec.dtype)
         values, scales = (stacked[expert] for stacked in self.quantized(matmul, segment))
         values = packed_cpu.unpack(values) if form.packing else values
         projection = dict(matmul.projections)[segment.names[0]]
         zeros = self.read(projection.zeros, expert, *scales.shape) if projection.zeros else None
         factors = self.read(projection.global_scales, expert, width, 1) if projection.global_scales else None
-        return rounding.dequantize(values, scales, form, matmul.depth, self.spec.dtype, zeros, factors)
+        return rounding.dequantize(values, scales, form, matmul.size_k, self.spec.dtype, zeros, factors)
 
     def project(self, matmul: Matmul, rows: Tensor, sizes: GroupSizes) -> list[Tensor]:
         """Multiply sorted rows by their experts' weights.
@@ -94,15 +94,15 @@ class Matrices:
             inputs = zip(sizes, part.split(list(sizes.values())), strict=True)
             terms.append(_joined([rows @ self.dense(matmul, segment, expert) for expert, rows in inputs]))
         if matmul.low_rank:
-            terms.append(self.low_rank_product(matmul.low_rank.transposed, d_results, sizes, matmul.depth))
+            terms.append(self.low_rank_product(matmul.low_rank.transposed, d_results, sizes, matmul.size_k))
         return sum(terms[1:], terms[0])
 
     def low_rank_product(self, factors: LowRank, rows: Tensor, sizes: GroupSizes, width: int) -> Tensor:
         """Return what LoRA adds to a layer's result for these sorted rows, with each adapter's dropout and scale."""
         narrowed = self.narrowed(factors, rows, sizes)
         if not factors.masks_outputs:
-            return self.times(factors.wide, narrowed, sizes, width)
-        products = (self.times(factors.wide, each, sizes, width) for each in each_term(factors, narrowed))
+            return self.times(factors.lora_b, narrowed, sizes, width)
+        products = (self.times(factors.lora_b, each, sizes, width) for each in each_term(factors, narrowed))
         first, *rest = (self.dropped(factors, term, product, sizes) for term, product in enumerate(products))
         return sum(rest, first)
 
@@ -112,7 +112,7 @@ class Matrices:
         for index, (term, own) in enumerate(zip(factors.terms, factors.places, strict=True)):
             if product is None or factors.masks_inputs:
                 inputs = self.dropped(factors, index, rows, sizes) if factors.masks_inputs else rows
-                product = self.times(factors.narrow, inputs, sizes, factors.rank)
+                product = self.times(factors.lora_a, inputs, sizes, factors.rank)
             parts.append(product[:, own.start : own.stop] * term.factor)
         return torch.cat(parts, 1)
 
@@ -150,10 +150,10 @@ class Matrices:
         form, width = self.spec.format, len(segment.names) * matmul.width
         projection = dict(matmul.projections)[segment.names[0]]
         assert form and projection.scales and not projection.first_row
-        scales = self._stacked(projection.scales, ceil_div(width, form.storage.scale_rows), form.groups(matmul.depth))
+        scales = self._stacked(projection.scales, ceil_div(width, form.storage.scale_rows), form.groups(matmul.size_k))
         if not form.storage.is_packed:
-            return self._stacked(segment.view, width, matmul.depth), scales
-        entries = form.padded(matmul.depth) // BLOCK
+            return self._stacked(segment.view, width, matmul.size_k), scales
+        entries = form.padded(matmul.size_k) // BLOCK
         return self._stacked(segment.view, width, entries, form.storage.words).transpose(1, 2), scales
 
     def _stacked(self, view: View, *shape: int) -> Tensor:

@@ -275,8 +275,8 @@ class _Gradients:
         if factors := matmul.low_rank:
             d_narrowed = matrices.narrowed(factors.transposed, d_results, sizes)
             for term, part in enumerate(each_term(factors, d_narrowed) if factors.seed else [d_narrowed]):
-                self._fill_matrix(factors.narrow, part, matrices.dropped(factors, term, inputs, sizes), sizes)
-            self._fill_matrix(factors.wide, d_results, matrices.narrowed(factors, inputs, sizes), sizes)
+                self._fill_matrix(factors.lora_a, part, matrices.dropped(factors, term, inputs, sizes), sizes)
+            self._fill_matrix(factors.lora_b, d_results, matrices.narrowed(factors, inputs, sizes), sizes)
         for name, projection in matmul.projections:
             if projection.bias and (group := self._groups.get(projection.bias.operand)):
                 terms = d_results[:, columns[name]].to(self._wide) * bias_factor

@@ -104,9 +104,9 @@ def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_f
     if too_large.any():  # even in a group of zeros, which would give NaN
         return False
     # A scale that is too small does no harm to a group of zeros, and padding has many of those.
-    too_small = too_small[..., : ceil_div(matmul.depth, form.group)]
+    too_small = too_small[..., : ceil_div(matmul.size_k, form.group)]
     for expert in too_small.flatten(1).any(1).nonzero().flatten().tolist():
-        group_of_input = torch.arange(matmul.depth, device=scales.device) // form.group
+        group_of_input = torch.arange(matmul.size_k, device=scales.device) // form.group
         if (too_small[expert][:, group_of_input] & (matrices.dense(matmul, segment, expert) != 0)).any():
             return False
     return True

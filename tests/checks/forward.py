@@ -9,7 +9,7 @@ from moe_compiler.lowering.ir.pointwise import UP
 from moe_compiler.lowering.schedule import choose, tiles
 from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
-from moe_compiler.lowering.schedule.steps import Densify
+from moe_compiler.lowering.schedule.steps import Dequantize
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.runtime.loader import has_kernels
 from tests.support.cases import CASES, Case, Layer
@@ -50,12 +50,12 @@ def test_a_shared_expert_takes_every_token_unweighted(layout, device):
 
 
 def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
-    monkeypatch.setattr(choose, "DENSE_ROWS", 8)
+    monkeypatch.setattr(choose, "COPY_ROWS", 8)
     for layout in ("interleaved_transposed", "modules"):
         layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
         for tokens, conversions in [(2, 0), (30, 2)]:  # one for each matmul
             program = forward_program(layer.spec, choose_forward(layer.spec, TARGETS["sm_90"], tokens))
-            assert sum(isinstance(step, Densify) for step in program.steps) == conversions
+            assert sum(isinstance(step, Dequantize) for step in program.steps) == conversions
         layer.check(*layer.inputs(30))
         layer.check_gradients(*layer.inputs(30))
 
@@ -64,7 +64,7 @@ def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
     ("layout", "trains", "copies"), [("up_first", True, 2), ("up_first", False, 0), ("modules", True, 0)]
 )
 def test_stacked_fp32_weights_that_train_are_converted_once_a_step(layout, trains, copies, device, monkeypatch):
-    monkeypatch.setattr(choose, "DENSE_ROWS", 8)
+    monkeypatch.setattr(choose, "COPY_ROWS", 8)
     layer = Layer(Case(layout, experts=3, hidden=40, inner=24, stored=torch.float32), device)
     (x, ids, weights), saved = layer.inputs(30), []
     layer.tensors = [tensor.requires_grad_(trains) for tensor in layer.tensors]

@@ -78,8 +78,8 @@ def test_lora_on_quantised_weights_in_inference(format, tokens, device):
 
 
 def test_loras_dropout_in_blocks_that_take_half_of_each_counters_bits(device, monkeypatch):
-    usual = tiles.narrowing_tile
-    monkeypatch.setattr(tiles, "narrowing_tile", lambda *arguments: replace(usual(*arguments), depth=16))
+    usual = tiles.lora_tile
+    monkeypatch.setattr(tiles, "lora_tile", lambda *arguments: replace(usual(*arguments), block_k=16))
     layer = Layer(Case(experts=2, hidden=56, inner=16, ranks=(((16, 1.0, 0.5),),) * 2), device)
     layer.check_gradients(*layer.inputs(20))
 

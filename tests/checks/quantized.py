@@ -45,7 +45,7 @@ IN_8_BITS = [
 
 @pytest.mark.parametrize("case", WEIGHTS_ALONE + AS_RELEASED, ids=str)
 def test_quantised_weights_match_their_dequantised_values(case, device, monkeypatch):
-    monkeypatch.setattr(choose, "DENSE_ROWS", 96)
+    monkeypatch.setattr(choose, "COPY_ROWS", 96)
     layer = QuantizedLayer(case, device)
     for tokens in (1, 9, 150):
         inputs = layer.inputs(tokens)
@@ -61,7 +61,7 @@ def routed_so(counts, device):
 @pytest.mark.parametrize(
     ("format", "counts"), [("int4", (33, 2, 30)), ("int4", (321, 130, 64)), ("int8", (300, 0, 70))]
 )
-def test_each_height_of_a_widening_tile(format, counts, device):
+def test_each_height_of_a_dequantizing_tile(format, counts, device):
     layer = QuantizedLayer(Quantized(format, hidden=80, inner=272), device)
     x, _, weights = layer.inputs(sum(counts))
     inputs = (x, routed_so(counts, device), weights)
@@ -80,7 +80,7 @@ def test_weights_and_scales_that_start_on_any_element(format, device):
 def skip_unless_hopper(device):
     place = torch.empty(0, device=device).device
     if not (loader.has_kernels(torch.float16, place) and loader.target_of(place).tensor_cores == "wgmma"):
-        pytest.skip("only Hopper's kernels widen to e4m3")
+        pytest.skip("only Hopper's kernels dequantise to e4m3")
 
 
 @pytest.mark.parametrize(("hidden", "inner", "tokens"), [(200, 272, 60), (136, 72, 100), (128, 264, 300)])
@@ -173,8 +173,8 @@ def test_short_8_bit_rows_are_kept_for_many_columns(case, device, monkeypatch):
     place = torch.empty(0, device=device).device
     if not (loader.has_kernels(case.dtype, place) and loader.target_of(place).tma):
         pytest.skip("only kernels with TMA keep their rows")
-    loops, real = [], block_programs.main_loop
-    monkeypatch.setattr(block_programs, "main_loop", lambda *given: loops.append(real(*given)) or loops[-1])
+    loops, real = [], block_programs.kernel.Down
+    monkeypatch.setattr(block_programs.kernel, "Down", lambda *given: loops.append(given[2].loop) or real(*given))
     check_8_bits(case, device, (140,))
     assert loops[-1] == "8_bit_sweep"
 

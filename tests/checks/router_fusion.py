@@ -321,12 +321,10 @@ def test_tune_stores_checked_winners_and_a_damaged_entry_is_ignored(device, tmp_
     )
     arguments, text = (spec, place, tune.target_of(place), made[0]), file.read_text()
     assert tuned.lookup(*arguments) == made[2]
-    file.write_text(earlier := text.replace('"halves": false,', "").replace('"sweep": 1,', ""))  # as releases wrote it
-    assert "halves" not in earlier and "sweep" not in earlier and tuned.lookup(*arguments) == made[2]
     for damaged in (
         text[:50],
         "[]",
-        text.replace('"format_version": 1', '"format_version": 0'),
+        text.replace('"format_version": 2', '"format_version": 0'),
         text.replace('"warps": 4', '"warps": "4); x("'),
     ):
         file.write_text(damaged)

@@ -15,8 +15,10 @@ E2M1 = WeightFormat("toy_e2m1", 99, torch.uint8, -6, 6, per_word=2, table=(*_SIZ
 
 
 class E2M1Reader(FormatReader):
-    def emit_widen(self, source, to):
-        with source.kernel("widen", ["words", "SHIFT: tl.constexpr"], "A sign, two bits of exponent, and one more."):
+    def emit_dequantize(self, source, to):
+        with source.kernel(
+            "dequantize", ["words", "SHIFT: tl.constexpr"], "A sign, two bits of exponent, and one more."
+        ):
             source.add(f"""
                 code = (words >> SHIFT).to(tl.uint16)
                 bits = ((code & 8) << 12 | (code & 7) << 9).to(tl.uint16)

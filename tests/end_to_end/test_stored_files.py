@@ -18,8 +18,8 @@ from torch import nn
 import moe_compiler
 from moe_compiler.lowering.schedule.choose import choose_forward
 from moe_compiler.lowering.schedule.legal import neighbours
+from moe_compiler.lowering.schedule.loops.plain import PlainTile
 from moe_compiler.lowering.schedule.target import TARGETS
-from moe_compiler.lowering.schedule.tiles import Tile
 from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime import tuned
 from moe_compiler.runtime.rounding import make_format
@@ -171,7 +171,7 @@ def test_a_tuning_result_for_another_loop_over_packed_weights_gives_way(tmp_path
     monkeypatch.setenv("MOE_COMPILER_CACHE", str(tmp_path))
     spec = quantized_spec(Layer(Case(hidden=256, inner=128), "meta").spec, make_format("int4", None, None, False))
     target, device = TARGETS["sm_90"], torch.device("cpu")
-    default, earlier = choose_forward(spec, target, 16), Tile(16, 64, 128, warps=4, stages=3, group=1)
+    default, earlier = choose_forward(spec, target, 16), PlainTile(16, 64, 128, warps=4, stages=3, group=1)
     stored = tuned.store(spec, device, replace(default, up=earlier, down=earlier))
     assert "loop" not in json.loads(stored.read_text())
     assert tuned.lookup(spec, device, target, default) == default and not recwarn.list

@@ -45,14 +45,14 @@ def test_fp8_blocks_with_float_activations_and_many_rows(inner, dtype):
     """Up to an inner size of 256, the second matmul keeps its rows."""
     case = Quantized("fp8_block", activations="float", experts=4, hidden=576, inner=inner, dtype=dtype)
     layer = QuantizedLayer(case, "cuda")
-    for tokens in (1000, 2000):  # widened in each tile, and densified
+    for tokens in (1000, 2000):  # dequantised in each tile, and into a copy
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("activations", ["float", "fp8"])
 def test_long_loops_over_mxfp4_repeat_exactly(activations):
-    """They would not, if a matmul still read the registers that the next block is widened into."""
+    """They would not, if a matmul still read the registers that the next block is dequantised into."""
     case = Quantized("mxfp4", activations=activations, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16)
     layer, is_hopper = QuantizedLayer(case, "cuda"), torch.cuda.get_device_capability()[0] == 9
     for tokens in (16, 190, 2000):

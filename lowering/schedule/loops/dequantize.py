@@ -57,7 +57,7 @@ class SwapAbTile(Tile):
         assert spec.format
         storage, first = spec.format.storage, matmul.projections[0][1]
         view = first.weight
-        along_k = view.in_stride if storage.is_packed else matmul.depth
+        along_k = view.in_stride if storage.is_packed else matmul.size_k
         are_even = math.gcd(view.expert_stride, view.out_stride, along_k) % 2 == 0
         lie_in_pairs = settings.aligned and are_even and (storage.is_packed or view.in_stride == 1)
         if not (lie_in_pairs and storage.decodes_pairs and settings.inline_ptx and spec.dtype.itemsize == 2):

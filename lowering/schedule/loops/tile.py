@@ -127,7 +127,7 @@ class SweepTile(Tile):
         return self.block_n * self.sweep
 
     def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
-        is_short = not matmul.is_first and matmul.depth <= 512
+        is_short = not matmul.is_first and matmul.size_k <= 512
         return is_short and not (self.programs or matmul.low_rank) and super().is_legal(spec, matmul, target)
 
     @property
@@ -135,4 +135,4 @@ class SweepTile(Tile):
         return True
 
     def _pipeline_bytes(self, matmul: Matmul, row_bytes: int, weight_bytes: float) -> float:
-        return in_whole_groups(matmul.depth) * (row_bytes + self.stages * weight_bytes)
+        return in_whole_groups(matmul.size_k) * (row_bytes + self.stages * weight_bytes)

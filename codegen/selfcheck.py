@@ -18,7 +18,7 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
     """Return the source of a PyTorch reference, and of a `main` that compares `run` with it on random tokens."""
     source = Source()
     _emit_reference(source, spec)
-    with source.function("main", [], "Exits with 1 if any row is wrong."):
+    with source.function("main", [], "Exit with 1 if any row is wrong."):
         source.add("""
             if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
                 raise SystemExit("This file needs a GPU.")
@@ -27,9 +27,9 @@ def generate_selfcheck(spec: BlockSpec, tokens: int) -> str:
         """)
         arguments = []
         for index, (name, operand) in enumerate(zip(spec.names, spec.operands, strict=True)):
-            depth = spec.inner if index == spec.down.weight.operand else spec.hidden
+            size_k = spec.inner if index == spec.down.weight.operand else spec.hidden
             size = _size(spec, index) * (spec.experts if operand.per_expert else 1)
-            source.add(f"{name} = torch.empty({size}, dtype={operand.dtype}).normal_(std={depth}**-0.5)")
+            source.add(f"{name} = torch.empty({size}, dtype={operand.dtype}).normal_(std={size_k}**-0.5)")
             step = _size(spec, index) // operand.offset_unit(aligned=True)
             arguments += [name, f"torch.arange({spec.experts}) * {step}"] if operand.per_expert else [name]
         tolerance, operands = _TOLERANCE[str(spec.dtype)], ", ".join(spec.names)
@@ -60,15 +60,15 @@ def _emit_reference(source: Source, spec: BlockSpec) -> None:
         offset = plus(times("expert", stride), view.offset)
         return f"{spec.names[view.operand]}.as_strided({shape}, {strides}, {offset}).double()"
 
-    def project(rows: str, projection: Projection, width: int, depth: int) -> str:
+    def project(rows: str, projection: Projection, width: int, size_k: int) -> str:
         bias = read(projection.bias, width) if projection.bias else ""
-        return plus(f"{rows} @ {read(projection.weight, width, depth)}.T", bias)
+        return plus(f"{rows} @ {read(projection.weight, width, size_k)}.T", bias)
 
     def weighted(value: str, place: str) -> str:
         return f"({value}) * weights[token, slot, None]" if spec.weight_at == place else value
 
     parameters = ["x", "ids", "weights", *spec.names]
-    with source.function("reference", parameters, "The same block as a loop, in float64."):
+    with source.function("reference", parameters, "Compute the same block as a loop, in float64."):
         source.add(f"out = x.new_zeros((len(x), {spec.out_features}), dtype=torch.float64)")
         with source.block("for expert in ids.unique().tolist():"):
             source.add(f"token, slot = torch.where(ids == expert)\nrows = {weighted('x[token].double()', 'input')}")

@@ -1,7 +1,7 @@
 """Holds the format version of each kind of data that users store, and the steps that upgrade its earlier versions.
 
 To change a format, append a step to its `History`, and add files of the last release to tests/data/. This module
-imports nothing from the package, so that every layer can use it. Tuning results are a cache, and are not upgraded.
+imports nothing from the package, so that every layer can use it.
 """
 
 from __future__ import annotations
@@ -84,6 +84,39 @@ def earliest_spec(fields: Fields) -> Fields:
         written[name] = {key: value for key, value in projection.items() if is_written(key, value)}
     return {"version": version, **written}
 
+
+# A tuning result. The version is its `format_version`. Its reader adds `in_8_bits`, whether the schedule quantises the
+# activations, which the main loops of version 1 depend on.
+
+_TILE_NAMES_2 = {"rows": "block_m", "columns": "block_n", "depth": "block_k", "pieces": "epilogue_subtiles"}
+
+
+def _tuning_to_2(entry: Fields) -> Fields:
+    return entry | {side: _tile_to_2(entry["form"], entry["in_8_bits"], **entry[side]) for side in ("up", "down")}
+
+
+def _tile_to_2(form: str, in_8_bits: bool, /, **old: Any) -> dict[str, Any]:
+    """Convert a tile's fields from format 1, in which flags chose the main loop, to format 2, which names the loop."""
+    new = {_TILE_NAMES_2.get(name, name): value for name, value in old.items()}
+    if form == "Decode":
+        return new
+    swapped, ahead, halves, _ = (new.pop(name, False) for name in ("swapped", "ahead", "halves", "registers"))
+    if new.setdefault("sweep", 1) != 1:
+        return new | {"loop": "dequantize_sweep" if swapped else "8_bit_sweep"}
+    del new["sweep"]
+    if swapped:
+        loop = "dequantize_to_fp8" if in_8_bits else "dequantize_ahead" if ahead else "dequantize"
+    elif not in_8_bits:
+        loop = "plain"
+    elif halves:
+        loop = "8_bit_halves"
+    else:
+        is_late = new.get("tma_weights") and new["block_m"] == 128 and not new.get("programs")
+        loop = "8_bit_late" if is_late else "8_bit"
+    return new | {"loop": loop}
+
+
+TUNING_RESULT = History("it has format", (_tuning_to_2,))
 
 # A pickled model. The version is an argument of the functions that rebuild a rewritten module and its cache of plans.
 MODEL_PICKLE = History("this model was pickled in format")

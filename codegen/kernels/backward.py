@@ -5,6 +5,7 @@ from __future__ import annotations
 from moe_compiler.codegen.kernels.forward import PreActivations
 from moe_compiler.codegen.kernels.matmul import MatmulPrinter
 from moe_compiler.codegen.parts.activation import emit_slopes
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import routing_weight, scaled
 from moe_compiler.codegen.parts.printer import by_name
 from moe_compiler.codegen.parts.source import Source, times, triton_type
@@ -21,7 +22,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
 
     def __init__(self, step: steps.InnerGradient, settings: Settings) -> None:
         super().__init__(step, settings)
-        spec, self.partials = step.spec, step.partials
+        spec, self.partials = step.spec, Constant(step.partials, "N_TILES")
         self.pre = PreActivations(self, up_matmul(spec), "pre")
         self.d_pre = PreActivations(self, up_matmul(spec), "d_pre") if step.stores_d_pre else None
         d_pre = [*self.d_pre.parts.values()] if self.d_pre else []
@@ -40,25 +41,24 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
 
     def emit_tile(self, source: Source) -> None:
         super().emit_tile(source)
-        end = f"tl.minimum(end, first + {self.tile.rows})"
-        source.add(
-            f"tl.debug_barrier()\nthrough_activation({', '.join(self._passed)}, {end}, {self.step.rows_at_once})"
-        )
+        end = f"tl.minimum(end, first + {self.tile.block_m})"
+        rows = Constant(self.step.rows_at_once, "SUBTILE_M")
+        source.add(f"tl.debug_barrier()\nthrough_activation({', '.join(self._passed)}, {end}, {rows})")
 
     def emit(self, source: Source) -> None:
         spec, dtype = self.step.spec, triton_type(self.step.spec.dtype)
         emit_slopes(source, spec)
         names = [symbol.name for symbol in spec.branches]
-        doc = f"From the product in `{self.d_h.pointer}` to all that is asked for, ROWS at a time."
+        doc = f"Take the product in `{self.d_h.pointer}` back through the activation, ROWS at a time."
         with (
             source.kernel("through_activation", [*self._passed, "end", "ROWS: tl.constexpr"], doc),
             source.block(f"for start in tl.range(first, end, ROWS, num_stages={self.tile.stages}):"),
         ):
-            source.add(f"""
+            source.add("""
                 row = start + tl.arange(0, ROWS)
                 factor = tl.load(factors + row, mask=row < end, other=0.0)[:, None]
-                back = {self.d_h.load("first_column")}.to(tl.float32)
             """)
+            source.add(f"back = {self.d_h.load(source, 'first_column')}.to(tl.float32)")
             self.pre.load(source)
             slopes = ", ".join(f"{name}_slope" for name in names)
             source.add(f"value, {slopes} = activation_and_slopes({', '.join(names)})")
@@ -68,9 +68,11 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
                 self.d_pre.store(source, "(back * factor * {}_slope)", dtype)
             if self.partials:
                 terms = "back * value"
-                if overhangs(spec.inner, self.piece):
-                    terms = f"tl.where(first_column + tl.arange(0, {self.piece})[None, :] < {spec.inner}, {terms}, 0.0)"
-                address = f"partials + {times('row.to(tl.int64)', self.partials)} + first_column // {self.piece}"
+                if overhangs(spec.inner, self.subtile_n):
+                    terms = (
+                        f"tl.where(first_column + tl.arange(0, {self.subtile_n})[None, :] < {spec.inner}, {terms}, 0.0)"
+                    )
+                address = f"partials + {times('row.to(tl.int64)', self.partials)} + first_column // {self.subtile_n}"
                 source.add(f"tl.store({address}, tl.sum({terms}, 1), mask=row < end)")
         super().emit(source)
 
@@ -81,9 +83,9 @@ class TokenGradientPrinter(MatmulPrinter[steps.TokenGradient]):
     def __init__(self, step: steps.TokenGradient, settings: Settings) -> None:
         super().__init__(step, settings)
         matmul = step.matmul
-        depth, stride = matmul.depth, matmul.depth * len(matmul.panels)
+        size_k, stride = matmul.size_k, matmul.size_k * len(matmul.panels)
         self.inputs = [
-            self.sorted_rows(f"d_{panel.name}", "d_pre", (index * depth, stride))
+            self.sorted_rows(f"d_{panel.name}", "d_pre", (index * size_k, stride))
             for index, panel in enumerate(matmul.panels)
         ]
         self.others = [self.result_rows("y")]

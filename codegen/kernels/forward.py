@@ -6,15 +6,18 @@ from dataclasses import replace
 
 from moe_compiler.codegen.kernels.matmul import MatmulPrinter, MatmulStep
 from moe_compiler.codegen.parts.activation import emit_activation
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import emit_biases, inner_values, routing_weight
 from moe_compiler.codegen.parts.products import before_padding
-from moe_compiler.codegen.parts.rows import Rows
+from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, times, triton_type
 from moe_compiler.codegen.parts.weights import load_scales
 from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import Matmul, columns_of, segments
-from moe_compiler.lowering.ir.sizes import ceil_div, overhangs
+from moe_compiler.lowering.ir.sizes import Size, ceil_div, overhangs
 from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule.loops.dequantize import DequantizeToFp8Tile
+from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
 from moe_compiler.lowering.schedule.program import Settings
 
 
@@ -26,13 +29,13 @@ class _Forward(MatmulPrinter[MatmulStep]):
         """
         spec, matmul, aligned = self.spec, self.matmul, self.settings.aligned
         for name, projection in matmul.projections if spec.format and not spec.format.group else ():
-            source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.piece, '')}")
+            source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.subtile_n, '')}")
         if self.low_rank and spec.format:  # added after the weights' scales, which must not apply to LoRA
-            self.low_rank.emit(source, self.piece)
+            self.low_rank.emit(source, self.subtile_n)
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")
-        column = f"(first_column + tl.arange(0, {self.piece}))"
-        column = f"({column} % {matmul.width})" if overhangs(matmul.width, self.tile.columns) else column
+        column = f"(first_column + tl.arange(0, {self.subtile_n}))"
+        column = f"({column} % {matmul.width})" if overhangs(matmul.width, self.tile.block_n) else column
         emit_biases(source, spec, matmul, aligned, column, weight_at == "input", "[None, :]")
 
 
@@ -43,16 +46,16 @@ class UpPrinter(_Forward[steps.Up]):
 
     def __init__(self, step: steps.Up, settings: Settings) -> None:
         super().__init__(step, settings)
-        spec = step.spec
-        tokens = "x8" if step.reads_8_bits else "x"
+        spec, self._quantizes_h = step.spec, isinstance(step.tile, In8Bits)
+        tokens = "x8" if step.tile.reads_8_bits else "x"
         self.inputs = [self.sorted_rows(tokens, "y") if self.tile.tma_rows else self.gathered_rows(tokens)]
         self.pre = PreActivations(self, self.matmul, "pre") if step.keeps_pre else None
-        h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if step.in_8_bits else spec.inner)
+        h = replace(self.result_rows("h"), width=in_whole_groups(spec.inner) if self._quantizes_h else spec.inner)
         self.others = [h, *(self.pre.parts.values() if self.pre else ())]
         self.tensors = (
             spec.weight_at != "output" and "weights",
-            step.reads_8_bits and "x8_scales",
-            step.in_8_bits and "h_scales",
+            step.tile.reads_8_bits and "x8_scales",
+            self._quantizes_h and "h_scales",
         )
 
     def emit(self, source: Source) -> None:
@@ -65,13 +68,16 @@ class UpPrinter(_Forward[steps.Up]):
         if self.pre:
             self.pre.store(source, "{}", dtype)
         result = inner_values(spec, self.matmul)
-        if self.step.in_8_bits:
+        if self._quantizes_h:
             if overhangs(spec.inner, BLOCK):
-                inside = before_padding(f"first_column + tl.arange(0, {BLOCK})[None, :]", spec.inner, "first")
+                inside = before_padding(
+                    f"first_column + tl.arange(0, {self.tile.block_n})[None, :]", spec.inner, "first"
+                )
                 result = f"tl.where({inside}, {result}, 0.0)"
+            groups = Constant(ceil_div(spec.inner, BLOCK), "N_GROUPS")
             source.add(f"""
                 result, scale = quantize({result})
-                scale_at = h_scales + {times("row", ceil_div(spec.inner, BLOCK))} + first_column // {BLOCK}
+                scale_at = h_scales + {times("row", groups)} + first_column // {self.tile.block_n}
                 tl.store(scale_at, scale, mask=row < end)
             """)
         else:
@@ -84,9 +90,9 @@ class DownPrinter(_Forward[steps.Down]):
 
     def __init__(self, step: steps.Down, settings: Settings) -> None:
         super().__init__(step, settings)
-        rows = "h8" if step.widens_to_fp8 else "h"
+        rows = "h8" if isinstance(step.tile, DequantizeToFp8Tile) else "h"
         self.inputs, self.others = [self.sorted_rows(rows)], [self.result_rows("y")]
-        self.tensors = (step.reads_8_bits and f"{rows}_scales",)
+        self.tensors = (step.tile.reads_8_bits and f"{rows}_scales",)
 
     def finish(self, source: Source) -> None:
         self.emit_biases(source)
@@ -100,8 +106,9 @@ class PreActivations:
     """
 
     def __init__(self, user: MatmulPrinter[steps.GroupedMatmul], up: Matmul, tensor: str) -> None:
-        self.width, self._piece = up.outputs, user.piece
-        self.parts: dict[tuple[str, ...], Rows] = {}
+        self.width = Size(up.outputs, "pre_width") if len(up.projections) > 1 else up.width
+        self._subtile_n = user.subtile_n
+        self.parts: dict[tuple[str, ...], RowBlock] = {}
         if (segment := segments(up)[0]).pairing == "interleaved":
             self.parts[segment.names] = user.result_rows(tensor, copies=2)
             return
@@ -112,10 +119,10 @@ class PreActivations:
         """Define a variable for each projection, such as `gate` and `up`, with the tile's values in fp32."""
         for names, rows in self.parts.items():
             if len(names) == 1:
-                source.add(f"{names[0]} = {rows.load('first_column')}.to(tl.float32)")
+                source.add(f"{names[0]} = {rows.load(source, 'first_column')}.to(tl.float32)")
             else:
-                both = f"{rows.load('2 * first_column')}.to(tl.float32)"
-                source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._piece}, 2).split()")
+                both = f"{rows.load(source, '2 * first_column')}.to(tl.float32)"
+                source.add(f"{', '.join(names)} = {both}.reshape(ROWS, {self._subtile_n}, 2).split()")
 
     def store(self, source: Source, template: str, dtype: str) -> None:
         """Print the store of each projection's values. `template.format(name)` gives the expression to store."""

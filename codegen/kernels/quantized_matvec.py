@@ -11,9 +11,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from moe_compiler.codegen.formats import reader_of
-from moe_compiler.codegen.parts.products import runs_of, widening
+from moe_compiler.codegen.parts.constants import Constant
+from moe_compiler.codegen.parts.products import dequantization, runs_of
 from moe_compiler.codegen.parts.source import Source, grouped, load, over, plus, times
-from moe_compiler.codegen.parts.weights import as_scale, depth_step, expert_start, matrix_offsets
+from moe_compiler.codegen.parts.weights import (
+    as_scale,
+    expert_start,
+    k_offset,
+    matrix_offsets,
+    scale_address,
+    scale_row,
+)
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.ir.matmuls import Matmul
@@ -22,10 +30,12 @@ from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.tiles import LANES, Strip
 
+_LANES = Constant(LANES, "LANES")
+
 
 def read_column(matmul: Matmul, strip: Strip) -> str:
     """Return the name of the kernel's variable with the columns to read, which wrap around past the last column."""
-    return "read_column" if overhangs(matmul.width, strip.columns) else "column"
+    return "read_column" if overhangs(matmul.width, strip.block_n) else "column"
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,11 @@ class QuantizedStrips:
         self._emit_loads(source, "")
         source.follow_previous_kernel(self.settings.dependent_launch and self._has_slots)
         self._emit_products(source, "")
-        if self.matmul.depth > self.strip.depth:
-            with source.block(f"for start in range({self.strip.depth}, {self.matmul.depth}, {self.strip.depth}):"):
+        if self.matmul.size_k > self.strip.block_k:
+            with source.block(f"for start in range({self.strip.block_k}, {self.matmul.size_k}, {self.strip.block_k}):"):
                 self._emit_loads(source, "start")
                 self._emit_products(source, "start")
-        factor = reader_of(self.form).left_out(widening(self.spec, self.form, self.settings, in_matvec=True))
+        factor = reader_of(self.form).left_out(dequantization(self.spec, self.form, self.settings, in_matvec=True))
         for name, projection in self.matmul.projections:
             terms = f"{name}_terms" if self.form.group else f"{name}_terms * tl.load({name}_scales_at).to(tl.float32)"
             if projection.global_scales:
@@ -77,23 +87,23 @@ class QuantizedStrips:
         return f"{grouped(value)}[None, :, :, None]" if self._has_slots else value
 
     def _emit_addresses(self, source: Source, rows: str) -> None:
-        chunks, in_block = self.strip.depth // (LANES * len(runs_of(self.spec))), self.form.storage.words // LANES
+        chunks, in_block = self.strip.block_k // (LANES * len(runs_of(self.spec))), self.form.storage.words // LANES
         first = (
-            f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {LANES}" if self._is_packed else f"chunk * {LANES}"
+            f"chunk // {in_block} * {BLOCK} + chunk % {in_block} * {_LANES}" if self._is_packed else f"chunk * {_LANES}"
         )
         axes = ["[:, None, None, None]", "[None, None, :, None]"]
         of_rows, of_chunks = axes if self.columns_first else reversed(axes)
         source.add(f"""
-            chunk = tl.arange(0, {chunks}){of_chunks}
+            chunk = tl.arange(0, {Constant(chunks, "CHUNKS")}){of_chunks}
             row = {read_column(self.matmul, self.strip)}{of_rows}
-            lane = tl.arange(0, {LANES})[None, None, None, :]
+            lane = tl.arange(0, {_LANES})[None, None, None, :]
             first = {first}
             k = first + lane
             rows_at = {self._by_slot(rows)} + k
         """)
         for name, projection in self.matmul.projections:
             entry = f"(chunk // {in_block})" if self._is_packed else "k"
-            words = f"chunk % {in_block} * {LANES} + lane" if self._is_packed else ""
+            words = f"chunk % {in_block} * {_LANES} + lane" if self._is_packed else ""
             offsets = matrix_offsets(projection.weight, self.matmul, "row", entry)
             source.add(f"{name}_at = {plus(self._start(projection.weight), offsets, words)}")
             for kind in ("scales", "zeros", "global_scales"):
@@ -109,22 +119,21 @@ class QuantizedStrips:
 
         The addresses are those of the first scale group along K.
         """
-        rows, columns = self.form.storage.scale_rows, self.strip.columns
+        rows, columns = self.form.storage.scale_rows, self.strip.block_n
         is_shared = rows > 1 and rows % columns == 0 and projection.first_row % columns == 0
-        row = plus(times("tl.program_id(0)", columns) if is_shared else "row", projection.first_row)
-        block = over(row, rows) if rows > 1 else grouped(row)
-        return plus(self._start(view), times(block, view.out_stride))
+        output = times("tl.program_id(0)", columns) if is_shared else "row"
+        return scale_address(self._start(view), view, scale_row(self.form.storage, output, projection.first_row))
 
-    def _in_depth(self, feature: str, depth: int) -> str | bool:
-        return overhangs(depth, self.strip.depth) and f"({feature} < {depth})"
+    def _k_mask(self, feature: str, size_k: int) -> str | bool:
+        return overhangs(size_k, self.strip.block_k) and f"({feature} < {size_k})"
 
     def _emit_loads(self, source: Source, start: str) -> None:
-        depth, routed = self.form.padded(self.matmul.depth), self._has_slots and self._by_slot("routed")
+        size_k, routed = self.form.padded(self.matmul.size_k), self._has_slots and self._by_slot("routed")
         for name, projection in self.matmul.projections:
-            step = start and depth_step(
+            step = start and k_offset(
                 projection.weight, self.matmul, f"({start} // {BLOCK})" if self._is_packed else start
             )
-            block = load(plus(f"{name}_at", step), routed, self._in_depth(plus(start, "k"), depth))
+            block = load(plus(f"{name}_at", step), routed, self._k_mask(plus(start, "k"), size_k))
             source.add(f"{name}_block = {block}")
             assert projection.scales
             for run in runs_of(self.spec):
@@ -139,17 +148,17 @@ class QuantizedStrips:
     def _load_for_group(self, pointer: str, view: View, feature: str) -> str:
         if not self.form.group:
             return load(pointer)
-        inside = view.in_stride != 0 and self._in_depth(feature, self.form.padded(self.matmul.depth))
-        return load(plus(pointer, times(over(feature, self.form.group), view.in_stride)), inside)
+        inside = view.in_stride != 0 and self._k_mask(feature, self.form.padded(self.matmul.size_k))
+        return load(scale_address(pointer, view, group=over(feature, self.form.group)), inside)
 
     def _emit_products(self, source: Source, start: str) -> None:
         routed = self._has_slots and self._by_slot("routed")
         for run in runs_of(self.spec):
             skip = run * self.form.storage.words
-            in_depth = self._in_depth(plus(start, "k", skip), self.matmul.depth)
-            source.add(f"values = {load(plus('rows_at', start, skip), routed, in_depth)}.to(tl.float32)")
+            k_mask = self._k_mask(plus(start, "k", skip), self.matmul.size_k)
+            source.add(f"values = {load(plus('rows_at', start, skip), routed, k_mask)}.to(tl.float32)")
             for name in self.matmul.results:
-                weights = f"{reader_of(self.form).widened(f'{name}_block', run)}.to(tl.float32)"
+                weights = f"{reader_of(self.form).dequantized(f'{name}_block', run)}.to(tl.float32)"
                 term = f"tl.sum(values * {weights}, 3, keep_dims=True)"
                 if self.form.storage.has_zeros:
                     term = f"({term} - tl.sum(values, 3, keep_dims=True) * {name}_zero{run})"

@@ -4,38 +4,34 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-import torch
-
+from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import emit_expert_of
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.source import Source
-from moe_compiler.lowering.ir.pairs import MIN_TILE_ROWS, SortedPairs, tiles_size
+from moe_compiler.lowering.ir.pairs import SortedPairs
 from moe_compiler.lowering.schedule import steps
-from moe_compiler.lowering.schedule.program import Allocate
 
 TilesStep = TypeVar("TilesStep", bound=steps.ListTiles, covariant=True)
 
 
 class _ListsTiles(Printer[TilesStep]):
+    @property
+    def _bins(self) -> int:
+        return Constant(self.step.bins, "BINS")
+
     def _padded(self, sizes: str) -> str:
         """Return the expression for the rows that experts with `sizes` tokens take up, including any padding."""
         return sizes
-
-    def allocate_tiles(self, source: Source, like: str) -> None:
-        experts = self.step.routing.all_experts
-        entries = f"pairs // {MIN_TILE_ROWS} + {tiles_size(0, experts) // 4}"
-        source.allocate(Allocate("starts", like, (experts + 1,), torch.int32))
-        source.allocate(Allocate("tiles", like, (f"4 * ({entries})",), torch.int32))
 
     def emit_tile_list(self, source: Source) -> None:
         """Define the Triton function `list_tiles`, which records where one expert's rows lie once sorted by expert.
 
         It writes the expert's first row to `starts` and returns it, and writes an entry to `tiles` for each row tile.
         """
-        rows, doc = self.step.tile_rows, "List one expert's tiles; return its first row."
+        rows, doc = Constant(self.step.tile_rows, "BLOCK_M"), "List one expert's tiles, and return its first row."
         with source.kernel("list_tiles", ["starts", "tiles", "expert", "sizes"], doc):
             source.add(f"""
-                bins = tl.arange(0, {self.step.bins})
+                bins = tl.arange(0, {self._bins})
                 first_row = tl.sum(tl.where(bins < expert, {self._padded("sizes")}, 0))
                 size = tl.sum(tl.where(bins == expert, sizes, 0))
                 first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(sizes, {rows}), 0))
@@ -61,12 +57,12 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
 
     def emit(self, source: Source) -> None:
         self.emit_tile_list(source)
-        doc = "For rows that are sorted already. Whatever the offsets hold, no tile leaves the rows."
-        with source.kernel("larger", ["a", "b"], "For a running maximum."):
+        doc = "List the tiles of rows that are sorted already. Whatever the offsets hold, no tile leaves the rows."
+        with source.kernel("larger", ["a", "b"], "Return the larger value, for a running maximum."):
             source.add("return tl.maximum(a, b)")
         with self.kernel(source, doc):
             source.add(f"""
-                bins = tl.arange(0, {self.step.bins})
+                bins = tl.arange(0, {self._bins})
                 is_expert = bins < {self.step.routing.experts}
                 ends = tl.load(offsets + bins + 1, mask=is_expert, other=0)
                 firsts = tl.load(offsets + bins, mask=is_expert & (bins > 0), other=0)
@@ -74,10 +70,6 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
                 firsts = tl.associative_scan(tl.minimum(tl.maximum(firsts, 0), pairs).to(tl.int32), 0, larger)
                 list_tiles(starts, tiles, tl.program_id(0), tl.where(is_expert, ends - firsts, 0))
             """)
-
-    def launch(self, source: Source) -> None:
-        self.allocate_tiles(source, "offsets")
-        super().launch(source)
 
 
 class SortPrinter(_ListsTiles[steps.Sort]):
@@ -92,19 +84,13 @@ class SortPrinter(_ListsTiles[steps.Sort]):
         (self._emit_counting_sort if self.step.chunk else self._emit_scan)(source)
 
     def launch(self, source: Source) -> None:
-        if not self.step.multiple:
-            source.allocate(Allocate("order", "ids", ("pairs",), torch.int32))
-        source.allocate(Allocate("position", "ids", ("pairs",), torch.int32))
-        self.allocate_tiles(source, "ids")
         if self.step.chunk:
-            source.add(f"chunks = triton.cdiv(pairs, {self.step.chunk})")
-            source.allocate(Allocate("counts", "ids", ("chunks", self.step.bins), torch.int32))
             source.launch(self.step.launches[0], ["ids", "counts", "pairs"], self.settings.dependent_launch)
         super().launch(source)
 
     @property
     def _histogram(self) -> str:
-        return f"tl.histogram(chosen, {self.step.bins}, mask=chosen < {self.step.routing.all_experts})"
+        return f"tl.histogram(chosen, {self._bins}, mask=chosen < {self.step.routing.all_experts})"
 
     def _padded(self, sizes: str) -> str:
         multiple = self.step.multiple
@@ -112,10 +98,10 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     def _emit_scan(self, source: Source) -> None:
         """Define the sort for few tokens: one kernel, in which each expert's thread block scans all the ids."""
-        with self.kernel(source, "Each program reads all ids and places one expert's pairs."):
+        with self.kernel(source, "Read all ids, and place one expert's pairs."):
             source.add(f"""
                 expert = tl.program_id(0)
-                pair = tl.arange(0, {self.step.scanned})
+                pair = tl.arange(0, {Constant(self.step.scanned, "BLOCK_PAIRS")})
                 chosen = expert_of(ids, pair, pair < pairs)
                 first_row = list_tiles(starts, tiles, expert, {self._histogram})
                 mine = chosen == expert
@@ -128,8 +114,8 @@ class SortPrinter(_ListsTiles[steps.Sort]):
 
     def _emit_counting_sort(self, source: Source) -> None:
         """Define the sort for many tokens: one kernel counts each chunk's ids, and a second places its pairs."""
-        size, bins, experts = self.step.chunk, self.step.bins, self.step.routing.all_experts
-        step = max(8192 // bins, 1)
+        size, bins, experts = Constant(self.step.chunk, "BLOCK_PAIRS"), self._bins, self.step.routing.all_experts
+        step = Constant(max(8192 // bins, 1), "BLOCK_CHUNKS")
         with source.kernel(
             self.step.launches[0].kernel, ["ids", "counts", "pairs"], "Count each expert's pairs in one chunk."
         ):

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from moe_compiler.codegen.parts.source import Source, load, plus, times, wide
-from moe_compiler.codegen.parts.weights import depth_step, expert_start, matrix_offsets, spans_int32, weight_parameters
+from moe_compiler.codegen.parts.constants import multiple
+from moe_compiler.codegen.parts.source import Source, as_int64, load, plus, times
+from moe_compiler.codegen.parts.weights import expert_start, k_offset, matrix_offsets, spans_int32, weight_parameters
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel
 from moe_compiler.lowering.ir.sizes import overhangs
-from moe_compiler.lowering.schedule.tiles import TMA_ALIGNMENT, Tile
+from moe_compiler.lowering.schedule.loops.tile import Tile
+from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT
 
 _LOW_BITS = 30  # a TMA descriptor's coordinates are int32, so a per-expert offset is split in two at this bit
 
@@ -33,7 +35,7 @@ class PanelReader:
 
     @property
     def columns(self) -> int:
-        return self.tile.columns * len(self.panel.names)
+        return multiple(len(self.panel.names), self.tile.block_n)
 
     @property
     def _is_packed(self) -> bool:
@@ -46,14 +48,14 @@ class PanelReader:
             return {name: name for name in names}
         return {f"{self.panel.name}_blocks": self._descriptor()} | {name: name for name in names[1:]}
 
-    def emit_depths(self, source: Source) -> None:
+    def emit_k_indices(self, source: Source) -> None:
         """Print the kernel line that sets `k`, the indices along K within a block of weights, in words if packed.
 
         TMA loads need no such line. All weight matrices of a matmul share `k`.
         """
         if not self.tile.tma_weights:
             words = self.spec.format.storage.words if self.spec.format else 0
-            source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.depth})")
+            source.add(f"k = tl.arange(0, {words if self._is_packed else self.tile.block_k})")
 
     def emit_addresses(self, source: Source) -> None:
         """Print the kernel lines that set the pointers to the first K block of the current expert's weight matrix.
@@ -77,33 +79,33 @@ class PanelReader:
 
     def oriented(self, fetched: str) -> str:
         """Return the expression for a loaded block of weights as `[K, columns]`, transposed if TMA loaded K last."""
-        return f"{fetched}.T" if self.tile.tma_weights and self.panel.depth_is_contiguous else fetched
+        return f"{fetched}.T" if self.tile.tma_weights and self.panel.k_is_contiguous else fetched
 
     def fetch(self) -> str:
         """Return the expression that loads the block at K index `start`. With TMA, its axes are in storage order."""
-        panel, depth, name = self.panel, self.tile.depth, self.panel.name
+        panel, block_k, name = self.panel, self.tile.block_k, self.panel.name
         if self._is_packed:
             return f"tl.load({name}_at + tl.cast(start // {BLOCK}, tl.int64) * {panel.view.in_stride})"
         if not self.tile.tma_weights:
-            in_depth = overhangs(self.matmul.depth, depth) and f"(start + k < {self.matmul.depth})[:, None]"
-            return load(plus(f"{name}_at", depth_step(panel.view, self.matmul)), in_depth)
+            k_mask = overhangs(self.matmul.size_k, block_k) and f"(start + k < {self.matmul.size_k})[:, None]"
+            return load(plus(f"{name}_at", k_offset(panel.view, self.matmul)), k_mask)
         expert = f"{name}_high, {name}_low" if self.spec.operands[panel.view.operand].per_expert else "expert"
         column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
-        if not panel.depth_is_contiguous:
-            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({depth}, {self.columns})"
+        if not panel.k_is_contiguous:
+            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({block_k}, {self.columns})"
         half = "0, " if panel.pairing == "apart" else ""
-        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {depth})"
+        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {block_k})"
 
     def _pointers(self, source: Source) -> str:
-        panel, columns, width, half = self.panel, self.tile.columns, self.matmul.width, ""
+        panel, columns, width, half = self.panel, self.tile.block_n, self.matmul.width, ""
         if panel.pairing == "single":
             column = f"(first_column + tl.arange(0, {columns}))"
         elif panel.pairing == "interleaved":
-            column, width = f"(2 * first_column + tl.arange(0, {2 * columns}))", 2 * width
+            column, width = f"(2 * first_column + tl.arange(0, {self.columns}))", 2 * width
         else:
-            source.add(f"both = tl.arange(0, {2 * columns})")
-            column, is_wide = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
-            half = times(wide(f"(both // {columns})", is_wide) + "[None, :]", panel.gap)
+            source.add(f"both = tl.arange(0, {self.columns})")
+            column, is_int64 = f"(first_column + both % {columns})", spans_int32(panel.view, self.matmul, panel.gap)
+            half = times(as_int64(f"(both // {columns})", is_int64) + "[None, :]", panel.gap)
         if overhangs(self.matmul.width, columns):
             column = f"({column} % {width})"  # unlike a minimum, a remainder keeps loads contiguous
         view = replace(panel.view, in_stride=1) if self._is_packed else panel.view
@@ -114,8 +116,11 @@ class PanelReader:
         panel, view, matmul, tile = self.panel, self.panel.view, self.matmul, self.tile
         operand, pair = self.spec.operands[view.operand], 2 if panel.pairing == "interleaved" else 1
         # (size, stride, block) of each axis
-        axes = [(matmul.width * pair, view.out_stride, tile.columns * pair), (matmul.depth, view.in_stride, tile.depth)]
-        if not panel.depth_is_contiguous:
+        axes = [
+            (matmul.width * pair, view.out_stride, tile.block_n * pair),
+            (matmul.size_k, view.in_stride, tile.block_k),
+        ]
+        if not panel.k_is_contiguous:
             axes.reverse()
         if panel.pairing == "apart":
             axes.insert(0, (2, panel.gap, 2))

@@ -1,7 +1,4 @@
-"""Print the plain K loop of a matmul, and the expressions that dequantise weights and quantise tokens.
-
-The modules `eight_bit` and `widening` print the other main loops.
-"""
+"""Print what matmuls and matrix-vector kernels share: dequantising weights, quantising tokens, awaiting products."""
 
 from __future__ import annotations
 
@@ -11,36 +8,14 @@ from collections.abc import Iterator
 import torch
 
 from moe_compiler.codegen.formats import READERS, reader_of
-from moe_compiler.codegen.formats.reader import Widening
+from moe_compiler.codegen.formats.reader import Dequantization
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.panels import PanelReader
-from moe_compiler.codegen.parts.rows import Rows
 from moe_compiler.codegen.parts.source import Source, over, plus, triton_type
 from moe_compiler.codegen.parts.weights import load_scales, load_zeros
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK, Format
 from moe_compiler.lowering.schedule.program import Settings
-
-
-def emit_iteration(source: Source, settings: Settings, rows: Rows, totals: dict[PanelReader, str]) -> None:
-    """Print one K iteration of a grouped matmul, which accumulates the input rows times the weights at K index `start`.
-
-    Quantised weights are decoded and scaled. `totals` maps each weight matrix's load printer to its accumulator's name.
-    """
-    spec = next(iter(totals)).spec
-    precision = tf32.precision(spec.dtype, settings)
-    for reader in totals if spec.format else ():
-        source.add(f"{reader.panel.name}_block = {reader.load()}")
-    source.add(f"rows = {tf32.rounded(rows.load('start'), spec.dtype, settings)}")
-    for reader, total in totals.items():
-        weights = widened(reader, f"{reader.panel.name}_block" if spec.format else reader.load(), "0", "start")
-        weights = tf32.rounded(weights, spec.operands[reader.panel.view.operand].dtype, settings)
-        if scales := group_scales(source, reader, "start"):
-            source.add(f"product = tl.dot(rows, {weights}{precision})\n{total} += product * {scales}")
-        else:
-            source.add(f"{total} = tl.dot(rows, {weights}, {total}{precision})")
-            if settings.tf32:
-                source.add(f"{total} = awaited({total})  # or the next iteration would overwrite its left factor")
 
 
 @contextlib.contextmanager
@@ -87,14 +62,14 @@ def group_scales(source: Source, reader: PanelReader, start: str) -> str:
     return f"tl.where(k[:, None] < {form.group}, early_scales, late_scales)"
 
 
-def widened(reader: PanelReader, block: str, run: str, start: str) -> str:
+def dequantized(reader: PanelReader, block: str, run: str, start: str) -> str:
     """Return the expression that converts a block of weights to the tokens' dtype, less any zero point but unscaled.
 
     For a packed format, `run` is the code position to decode. `start` is the K index of the first decoded feature.
     """
     spec = reader.spec
     if form := spec.format:
-        values, projection = reader_of(form).widened(block, run), dict(reader.matmul.projections)[reader.panel.name]
+        values, projection = reader_of(form).dequantized(block, run), dict(reader.matmul.projections)[reader.panel.name]
         if not projection.zeros:
             return values
         group = over(start, form.group) if form.group else ""
@@ -122,23 +97,25 @@ def emit_dot_helpers(source: Source, settings: Settings, awaits: bool = False) -
         tf32.emit_to_tf32(source)
     if (settings.tf32 or awaits) and not source.defines("awaited"):
         nothing = 'tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, False, 1)'
-        with source.kernel("awaited", ["total"], "Does nothing, but the compiler must have the value ready for it."):
+        with source.kernel("awaited", ["total"], "Return `total`, once the matmul that computes it is done."):
+            if settings.inline_ptx:
+                source.add("# The PTX is empty, but the compiler must have the value ready for it.")
             source.add(f"return {nothing if settings.inline_ptx else 'total'}")
 
 
-def widening(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Widening:
+def dequantization(spec: Experts, form: Format, settings: Settings, in_matvec: bool) -> Dequantization:
     """Return the options for printing the Triton function that decodes quantised weights to floats.
 
     They are its result dtype, whether a matrix-vector kernel calls it, and whether it may use native fp8 and PTX.
     """
     dtype = reader_of(form).matvec_dtype(spec.dtype) if in_matvec else spec.dtype
-    return Widening(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
+    return Dequantization(dtype, in_matvec, settings.native_fp8, settings.inline_ptx)
 
 
-def emit_widen(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
-    """Define `widen` and `scale_of`, which decode quantised weights and their scales. Do nothing for plain weights."""
-    if spec.format and not source.defines("widen"):
-        reader_of(spec.format).emit_widen(source, widening(spec, spec.format, settings, in_matvec))
+def emit_dequantize(source: Source, spec: Experts, settings: Settings, in_matvec: bool = False) -> None:
+    """Define `dequantize` and `scale_of`, which decode weights and their scales, if the weights are quantised."""
+    if spec.format and not source.defines("dequantize"):
+        reader_of(spec.format).emit_dequantize(source, dequantization(spec, spec.format, settings, in_matvec))
         emit_scale_of(source, spec.format)
 
 
@@ -156,7 +133,7 @@ def emit_quantize(source: Source, form: Format) -> None:
     """Define `quantize(values)`, which rounds each row of a block to 8 bits and also returns the rows' scales."""
     if source.defines("quantize"):
         return
-    doc, tokens = "Each row in 8 bits, and its scale.", form.token_storage
+    doc, tokens = "Return each row in 8 bits, and its scale.", form.token_storage
     with source.kernel("quantize", ["values"], doc):
         source.add(f"scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / {float(tokens.largest)}")
         if form.power_of_two:

@@ -16,28 +16,28 @@ from moe_compiler.lowering.ir.formats import BLOCK, in_whole_groups
 from moe_compiler.lowering.ir.matmuls import (
     Matmul,
     columns_of,
-    densified,
     down_matmul,
     segments,
     single_panels,
     through_copies,
     transposed,
     up_matmul,
+    with_dequantized_weights,
 )
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.ir.pairs import SortedPairs
 from moe_compiler.lowering.ir.sizes import ceil_div
 from moe_compiler.lowering.schedule import steps as kernel
 from moe_compiler.lowering.schedule.choose import Decode, Grouped, Schedule, Training
+from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
 from moe_compiler.lowering.schedule.low_rank_steps import LowRankSteps
 from moe_compiler.lowering.schedule.program import Allocate, Free, Let, Needs, Program, Settings, Step
 from moe_compiler.lowering.schedule.steps import Factor
-from moe_compiler.lowering.schedule.tiles import main_loop
 
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
 D_WEIGHTS = Allocate("d_weights", "weights", ("weights.shape[0]", "weights.shape[1]"))
 _SORTED = SortedPairs._fields
-_SIZES = Let("tokens, pairs", "weights.shape[0], weights.numel()")
+_SIZES = Let("tokens", "weights.shape[0]"), Let("pairs", "weights.numel()")
 
 
 def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
@@ -50,7 +50,7 @@ def forward_program(spec: BlockSpec, schedule: Schedule) -> Program:
     else:
         steps += [*_first_layer(spec, schedule, keeps_pre=False), *_second_layer(spec, schedule, takes_out=True)]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))), "out=None")
-    doc = f"For 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
+    doc = f"Run the experts on 1 to {schedule.max_tokens} tokens. `x`, `ids`, `weights` and `out` are contiguous."
     return Program(doc, parameters, tuple(steps), _settings(schedule), "out", spec)
 
 
@@ -63,25 +63,25 @@ def training_program(spec: BlockSpec, schedule: Training) -> Program:
     spec = with_names(spec)
     first = _first_layer(spec, schedule.forward, keeps_pre=True)
     second = _second_layer(spec, schedule.forward, takes_out=False)
-    kept = [name if terms else "None" for name, terms in zip(("up_narrowed", "narrowed"), spec.terms, strict=True)]
-    keep_narrowed = [Let("up_narrowed", "narrowed")] if spec.terms[0] else []
-    steps = [_SIZES, *first, *keep_narrowed, *second]
+    kept = [name if terms else "None" for name, terms in zip(("up_lora_rows", "lora_rows"), spec.terms, strict=True)]
+    keep_lora_rows = [Let("up_lora_rows", "lora_rows")] if spec.terms[0] else []
+    steps = [*_SIZES, *first, *keep_lora_rows, *second]
     parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))))
-    doc, result = "From the tokens to the result, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
+    doc, result = "Compute the result from the tokens, for a training step.", ", ".join(["out", "pre", *_SORTED, *kept])
     return Program(doc, parameters, tuple(steps), _settings(schedule.forward), result, spec)
 
 
 def up_program(spec: BlockSpec, schedule: Training) -> Program:
     """Build the first half of a training forward, from the tokens to the pre-activations and the activations."""
     spec = with_names(spec)
-    steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "From the tokens to the activations."
+    steps, doc = _first_layer(spec, schedule.forward, keeps_pre=True), "Compute the activations from the tokens."
     return _training(spec, schedule, up_matmul, doc, ["x", "ids", "weights"], steps, ", ".join(["pre", "h", *_SORTED]))
 
 
 def down_program(spec: BlockSpec, schedule: Training) -> Program:
     """Build the second half of a training forward, from the activations to the combined result."""
     spec = with_names(spec)
-    steps, doc = _second_layer(spec, schedule.forward, takes_out=False), "From the activations to the result."
+    steps, doc = _second_layer(spec, schedule.forward, takes_out=False), "Compute the result from the activations."
     return _training(spec, schedule, down_matmul, doc, ["h", "weights", *_SORTED], steps, "out")
 
 
@@ -96,12 +96,12 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
     trains_matrix, d_out = down.weight.operand in needs.operands, Factor("d_out", spec.out_features, is_gathered=True)
     lora = LowRankSteps(spec, down_matmul(spec), schedule.forward)
     stores_h = trains_matrix or lora.is_trained(needs)
-    partials = ceil_div(spec.inner, tile.columns) if needs.routing else 0
+    partials = ceil_div(spec.inner, tile.block_n) if needs.routing else 0
 
     def inner_gradient(read: BlockSpec) -> list[Step]:
-        matmul, rows = transposed(down_matmul(read), "back"), max(tile.rows // tile.pieces, 1)
-        whole = replace(tile, pieces=1)
-        step = kernel.InnerGradient(read, matmul, whole, "plain", rows, needs.rows, stores_h, partials)
+        matmul, rows = transposed(down_matmul(read), "back"), max(tile.block_m // tile.epilogue_subtiles, 1)
+        whole = replace(tile, epilogue_subtiles=1)
+        step = kernel.InnerGradient(read, matmul, whole, rows, needs.rows, stores_h, partials)
         steps: list[Step] = [Allocate("factors", "pre", ("pairs",), torch.float32)]
         for name, width, dtype in [
             ("d_h", not step.aliases_d_pre and spec.inner, None),
@@ -130,7 +130,7 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
             kernel.BiasGradient(spec, "down_bias_gradient", down.bias, is_weighted, d_out, columns, spec.scale)
         )
     inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *(["kept"] if is_kept else [])]
-    doc = "From the result's gradient to the pre-activations'."
+    doc = "Compute the pre-activations' gradient from the result's."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
 
 
@@ -144,7 +144,7 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
     forward, matmul, is_weighted = schedule.forward, up_matmul(spec), spec.weight_at == "input"
 
     def token_gradient(read: BlockSpec) -> list[Step]:
-        return [kernel.TokenGradient(read, transposed(up_matmul(read), "tokens"), schedule.token_gradient, "plain")]
+        return [kernel.TokenGradient(read, transposed(up_matmul(read), "tokens"), schedule.token_gradient)]
 
     x, width, columns = Factor("x", spec.hidden, is_gathered=True), len(spec.branches) * spec.inner, columns_of(matmul)
     lora, steps = LowRankSteps(spec, matmul, forward), list[Step]()
@@ -174,7 +174,7 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
             d_pre, own = Factor("d_pre", width), range(width)[columns[name]]
             steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own))
     inputs = ["d_pre", "x", "weights", *_SORTED, *(["kept"] if is_kept else [])]
-    doc = "From the pre-activations' gradient to the tokens'."
+    doc = "Compute the tokens' gradient from the pre-activations'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))
 
 
@@ -198,14 +198,14 @@ def _matvecs(spec: BlockSpec, schedule: Decode) -> list[Step]:
 
 def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[Step]:
     """Return the steps that sort the (token, expert) pairs in `ids`, and compute the activations `h` from `x`."""
-    tile, loop = schedule.up, main_loop(schedule.up, schedule.in_8_bits)
-    in_8_bits = schedule.in_8_bits and not tile.swapped  # `x` and `h` are quantised, with a scale for each group
+    tile, to_fp8 = schedule.up, schedule.matmuls_dequantized_to_fp8()
+    in_8_bits = isinstance(tile, In8Bits)  # `x` and `h` are quantised, with a scale for each group
 
     def multiply(read: BlockSpec) -> list[Step]:
         steps = _allocate_rows(spec, "h", "pairs", spec.inner, in_8_bits)
         if keeps_pre:
             steps.append(Allocate("pre", "x", ("pairs", len(spec.branches) * spec.inner)))
-        steps.append(kernel.Up(read, up_matmul(read), tile, loop, keeps_pre))
+        steps.append(kernel.Up(read, up_matmul(read), tile, keeps_pre))
         if not tile.tma_rows:
             return steps
         # TMA cannot gather, so it reads a copy of the tokens with a row for each pair.
@@ -213,12 +213,13 @@ def _first_layer(spec: BlockSpec, schedule: Grouped, keeps_pre: bool) -> list[St
         spread = kernel.Spread(spec, width, schedule.combine_columns, False, tokens)
         return [Allocate("y", tokens, ("pairs", width)), spread, *steps, Free(("y",))]
 
-    steps: list[Step] = [kernel.Sort(spec, tile.rows, schedule.max_tokens, schedule.sort_chunk)]
+    sort = kernel.Sort(spec, tile.block_m, schedule.max_tokens, schedule.sort_chunk)
+    steps = [*sort.buffers("ids"), sort]
     if in_8_bits:
         steps += [*_allocate_rows(spec, "x8", "tokens", spec.hidden, in_8_bits), kernel.QuantizeTokens(spec)]
-    elif schedule.in_8_bits:
+    elif "up" in to_fp8:
         steps += [*_quantize_rows(spec, up_matmul(spec)), *_scale_ranges(spec, up_matmul(spec))]
-    if main_loop(schedule.down, schedule.in_8_bits) == "widening_to_fp8":  # here, it runs beside the sort
+    if "down" in to_fp8:  # here, it runs beside the sort
         steps += _scale_ranges(spec, down_matmul(spec))
     steps += LowRankSteps(spec, up_matmul(spec), schedule).forward(Factor("x", spec.hidden, is_gathered=True))
     return steps + _reading_weights(spec, schedule, up_matmul, multiply)
@@ -228,8 +229,8 @@ def _second_layer(spec: BlockSpec, schedule: Grouped, takes_out: bool) -> list[S
     """Return the steps that multiply the activations `h` by the down matrix, and combine the products into `out`."""
 
     def multiply(read: BlockSpec) -> list[Step]:
-        down = kernel.Down(read, down_matmul(read), schedule.down, main_loop(schedule.down, schedule.in_8_bits))
-        if not down.widens_to_fp8:
+        down = kernel.Down(read, down_matmul(read), schedule.down)
+        if "down" not in schedule.matmuls_dequantized_to_fp8():
             return [down]
         return [*_quantize_rows(spec, down.matmul), down, Free(("h8",))]
 
@@ -251,13 +252,13 @@ def _reading_weights(
     If the schedule asks for it, the weights are dequantised or cast into a temporary copy, which is freed afterwards.
     """
     steps = _as_bytes(spec, schedule, layer(spec))
-    if not schedule.densifies:
+    if not schedule.dequantizes_once:
         return steps + multiply(through_copies(spec))
-    dense = with_names(densified(spec), "dense")
+    dense = with_names(with_dequantized_weights(spec), "dense")
     copies = {dense.names[each.weight.operand]: each.weight.operand for _, each in layer(dense).projections}
     for name, index in sorted(copies.items(), key=lambda copy: copy[1]):
         steps.append(Allocate(name, "tiles", dense.operands[index].shape, spec.dtype))
-    copy = kernel.Densify(spec, layer(spec), dense, layer(dense))
+    copy = kernel.Dequantize(spec, layer(spec), dense, layer(dense))
     return [*steps, copy, *multiply(dense), Free(tuple(dense.parameters(copies.values())))]
 
 
@@ -279,7 +280,7 @@ def _allocate_rows(spec: BlockSpec, name: str, rows: str, width: int, in_8_bits:
 def _quantize_rows(spec: BlockSpec, matmul: Matmul) -> list[Step]:
     rows = kernel.QuantizeRows(spec, matmul)
     return [
-        Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.depth)), torch.float8_e4m3fn),
+        Allocate(f"{rows.tensor}8", "x", (rows.count, in_whole_groups(matmul.size_k)), torch.float8_e4m3fn),
         Allocate(f"{rows.tensor}8_scales", "x", (rows.count,), torch.float32),
         rows,
     ]
@@ -312,7 +313,7 @@ def _training(
     spec: BlockSpec, schedule: Training, layer: Layer, doc: str, inputs: list[str], steps: Sequence[Step], result: str
 ) -> Program:
     parameters = (*inputs, *spec.parameters(layer(spec).operands))
-    return Program(doc, parameters, (_SIZES, *steps), _settings(schedule.forward), result, spec)
+    return Program(doc, parameters, (*_SIZES, *steps), _settings(schedule.forward), result, spec)
 
 
 def _settings(schedule: Schedule) -> Settings:

@@ -49,7 +49,7 @@ def axes_of(spec: BlockSpec, matmul: Matmul, view: View, name: str) -> Axes:
     )
     experts = () if operand.per_expert else (spec.experts,)
     is_in_rows = not (view.offset % unit or view.out_stride % unit) and view.offset // unit < outputs
-    if operand.shape[:-2] != experts or inputs != matmul.depth or not is_in_rows:
+    if operand.shape[:-2] != experts or inputs != matmul.size_k or not is_in_rows:
         raise ValueError(f"{name} is not one matrix for each expert, so its quantised form cannot be read")
     first, step = view.offset // unit, view.out_stride // unit
     return Axes(is_transposed, outputs, slice(first, first + step * (matmul.width - 1) + 1, step))
@@ -77,7 +77,7 @@ def rows_of_block(
         for name, projection in matmul.projections:
             group = spec.group(names)[projection.weight.operand]
             axes = axes_of(spec, matmul, projection.weight, group[0])
-            shape, experts = (axes.outputs, matmul.depth), range(spec.experts)
+            shape, experts = (axes.outputs, matmul.size_k), range(spec.experts)
             if spec.operands[projection.weight.operand].per_expert:
                 rows[name] = [rows_in(readers[each], None, shape, axes.chosen) for each in group]
             else:

@@ -82,7 +82,7 @@ def with_plain_copies(experts: CompiledExperts, tensors: Tensors) -> tuple[Compi
         return View(len(copies) - 1, 0, *copies[-1].stride())
 
     projections: dict[str, Any] = {
-        name: Projection(copy(each.weight, matmul.width, matmul.depth), each.bias and copy(each.bias, matmul.width))
+        name: Projection(copy(each.weight, matmul.width, matmul.size_k), each.bias and copy(each.bias, matmul.width))
         for matmul in (experts.up.matmul, experts.down.matmul)
         for name, each in matmul.projections
     }

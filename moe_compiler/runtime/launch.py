@@ -18,8 +18,7 @@ from ..lowering.ir.sizes import ceil_div
 from ..lowering.schedule import block_programs as programs
 from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose_training, token_buckets
 from ..lowering.schedule.program import Needs, Program
-from ..lowering.schedule.target import Target
-from ..lowering.schedule.tiles import TMA_ALIGNMENT, main_loop
+from ..lowering.schedule.target import TMA_ALIGNMENT, Target
 from . import tuned
 from .loader import Kernels, for_tma, uses_tf32
 from .offsets import Binding
@@ -131,8 +130,7 @@ class Launcher:
         if (in_fp8 := self._in_fp8.get(bucket)) is None:
             schedule = self._schedule(self.kernels.target, bucket, aligned=True, tf32=False)
             assert isinstance(schedule, Grouped)
-            tiles = {up_matmul(self.spec).name: schedule.up, down_matmul(self.spec).name: schedule.down}
-            in_fp8 = [name for name, tile in tiles.items() if main_loop(tile, schedule.in_8_bits) == "widening_to_fp8"]
+            in_fp8 = schedule.matmuls_dequantized_to_fp8()
             self._in_fp8[bucket] = in_fp8
         return self._scale_check.fits(tensors, in_fp8)
 

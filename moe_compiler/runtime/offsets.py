@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..lowering.ir.block import BlockSpec
-from ..lowering.schedule.tiles import TMA_ALIGNMENT
+from ..lowering.schedule.target import TMA_ALIGNMENT
 from .torch_state import is_on_default_stream
 
 MAX_TABLES = 4096  # a model needs about three for each layer

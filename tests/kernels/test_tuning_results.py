@@ -13,6 +13,7 @@ from moe_compiler.lowering.schedule.choose import choose_forward
 from moe_compiler.lowering.schedule.legal import neighbours
 from moe_compiler.lowering.schedule.loops import TILES
 from moe_compiler.lowering.schedule.target import TARGETS
+from moe_compiler.migrations import TUNING_RESULT
 from moe_compiler.runtime import tuned
 
 DATA = Path(__file__).parents[1] / "data"
@@ -76,7 +77,8 @@ def test_a_later_format_or_a_wrong_loop_is_ignored_with_a_warning(installed, old
 def test_a_tile_of_format_1_may_lack_the_options_that_it_leaves_off():
     entry = STORED[-1]["entry"]
     short = entry | {"up": {name: value for name, value in entry["up"].items() if name not in ("halves", "sweep")}}
-    assert short != entry and tuned.migrate(short, False) == tuned.migrate(entry, False)
+    short, entry = (each | {"in_8_bits": False} for each in (short, entry))
+    assert short != entry and TUNING_RESULT.upgrade(1, short) == TUNING_RESULT.upgrade(1, entry)
 
 
 def test_the_tuner_tries_other_main_loops():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy
 import sympy
 import torch
 
@@ -16,7 +17,7 @@ from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import span
 from moe_compiler.lowering.lift import pairs
 from moe_compiler.lowering.lift.experts import ExpertReader, Summand
-from moe_compiler.lowering.lift.field import Buffer, Field
+from moe_compiler.lowering.lift.field import Buffer, Field, Table
 from moe_compiler.lowering.lift.interpreter import Interpreter
 from moe_compiler.lowering.lift.terms import (
     COLUMN_BITS,
@@ -91,9 +92,9 @@ def lift(region: Region, reading: Reading) -> Lifted:
         mixtures = [list(reader.summands(row - base if adds_base else row)) for row in rows]
     except Decline as decline:
         raise type(decline)(decline.reason, facts(region.out).source) from None
-    largest = max(buffer.content.table.numel() for buffer in interpreter.memory.values())
+    largest = max(buffer.content.table.size for buffer in interpreter.memory.values())
     seen = (interpreter.casts, list(interpreter.weight_tests), interpreter.rankings, interpreter.summed)
-    return Lifted(ids, mixtures, mixture_of, adds_base, *seen, largest)
+    return Lifted(ids, mixtures, torch.from_numpy(mixture_of), adds_base, *seen, largest)
 
 
 def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]:
@@ -105,7 +106,7 @@ def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]
     inputs = [_define_rows(interpreter, tensor(node), node.name) for node in trace.inputs]
     for op in (op for node in nodes for op in facts(node).ops):
         interpreter.run(op)
-    rows = [_result_terms(interpreter, tensor(node)).unique() for node in output.args[0]]
+    rows = [numpy.unique(_result_terms(interpreter, tensor(node))) for node in output.args[0]]
     results = [interpreter.terms.expressions[row[0]] for row in rows]
     is_exact = interpreter.casts <= {
         torch.float32,
@@ -147,10 +148,10 @@ def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor,
             chosen = (rows[:, :, None] == torch.arange(weights.shape[-1])).any(1).view(weights.shape)
             if not weights[~chosen].any():
                 table = torch.where(chosen, table, zero)
-        interpreter.memory.define(weights, Field(tuple(weights.shape), table, (0,) * weights.dim()))
+        interpreter.memory.define(weights, Field(tuple(weights.shape), table.numpy(), (0,) * weights.dim()))
 
 
-def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> torch.Tensor:
+def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> Table:
     """Return, for each token, the index in `terms.expressions` of the sympy expression for its row of `result`.
 
     Raises `Decline` if a row was computed from another token, or if the features are not on the last axis.
@@ -159,8 +160,8 @@ def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> torch.Tenso
     field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):
         raise Decline("the features of its result are not on the last axis")
-    codes = field.table.expand(*result.shape[:-1], 1).flatten()
+    codes = numpy.broadcast_to(field.table, (*result.shape[:-1], 1)).flatten()
     owner = (codes >> COLUMN_BITS) % (1 << TOKEN_BITS)
-    if ((owner != 0) & (owner != 1 + torch.arange(len(codes)))).any():
+    if ((owner != 0) & (owner != 1 + numpy.arange(len(codes)))).any():
         raise Decline("its results do not return to their own tokens")
     return codes >> TERM_SHIFT

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy
 import sympy
 import torch
 
@@ -84,8 +85,9 @@ def concatenated(terms: Terms, fields: Sequence[Field], axis: int) -> Field:
         raise Decline("it joins tensors of different layouts")
     rank = len(fields[0].shape)
     common = [max(field.table.shape[other] for field in fields) for other in range(rank)]
-    tables = [field.table.expand([*common[:axis], -1, *common[axis + 1 :]]) for field in fields]
-    table, steps = torch.cat(tables, axis), moving.pop() if moving else (0,) * rank
+    shapes = [(*common[:axis], field.table.shape[axis], *common[axis + 1 :]) for field in fields]
+    tables = [numpy.broadcast_to(field.table, shape) for field, shape in zip(fields, shapes, strict=True)]
+    table, steps = numpy.concatenate(tables, axis), moving.pop() if moving else (0,) * rank
     if any(step and table.shape[other] > 1 for other, step in enumerate(steps)):
         raise Decline("it treats single features separately")
     return Field((*fields[0].shape[:axis], table.shape[axis], *fields[0].shape[axis + 1 :]), table, steps)
@@ -121,7 +123,7 @@ def _product(terms: Terms, left: Field, right: Field) -> Field:
     axis = feature_axis(left, right)
     if axis is not None and not all(each.keep_moving(axis).is_long(axis) for each in (left, right)):
         raise Decline("it multiplies by a matrix that is computed on each call")
-    return terms.map(operator.mul, [left, right], torch.broadcast_shapes(left.shape, right.shape))
+    return terms.map(operator.mul, [left, right], numpy.broadcast_shapes(left.shape, right.shape))
 
 
 def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], dtype: torch.dtype) -> Field:
@@ -151,7 +153,7 @@ def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], 
         return terms.symbol(Projected(source, Stored(path, matrices.shape[width], address, *layout), dtype))
 
     shape = [
-        1 if axis == depth else size for axis, size in enumerate(torch.broadcast_shapes(rows.shape, matrices.shape))
+        1 if axis == depth else size for axis, size in enumerate(numpy.broadcast_shapes(rows.shape, matrices.shape))
     ]
     table = terms.combine([rows.table, matrices.table], project)
     return Field(tuple(shape), table, tuple(int(axis == width) for axis in range(len(shape))))

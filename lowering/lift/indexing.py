@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy
 import torch
 
 from moe_compiler.lowering.decline import CannotRun, Decline
-from moe_compiler.lowering.lift.field import Field, along
+from moe_compiler.lowering.lift.field import Field, Table, along
 
-Coordinate = torch.Tensor | int  # indices that broadcast to the result, or the result's axis that it follows
+Coordinate = Table | int  # indices that broadcast to the result, or the result's axis that it follows
 
 
 def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Field:
     """Return the storage positions of the elements of `view[indices]`."""
-    given: list[torch.Tensor | None] = []
+    given: list[Table | None] = []
     for index in indices:
-        given += index.nonzero(as_tuple=True) if index is not None and index.dtype == torch.bool else [index]
-    indexed = {axis: index for axis, index in enumerate(given) if index is not None}
-    block = torch.broadcast_shapes(*(index.shape for index in indexed.values()))
+        if index is not None and index.dtype == torch.bool:
+            given += map(integers, index.nonzero(as_tuple=True))
+        else:
+            given.append(None if index is None else integers(index))
+    indexed = {axis: each for axis, each in enumerate(given) if each is not None}
+    block = numpy.broadcast(*indexed.values()).shape
     adjacent = max(indexed) - min(indexed) == len(indexed) - 1
     others = [axis for axis in range(view.dim()) if axis not in indexed]
     before = [axis for axis in others if adjacent and axis < min(indexed)]
@@ -26,10 +30,10 @@ def advanced(view: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Fiel
     shape = [*(view.shape[axis] for axis in before), *block, *(view.shape[axis] for axis in after)]
     coordinates: dict[int, Coordinate] = {axis: place for place, axis in enumerate(before)}
     coordinates |= {axis: len(before) + len(block) + place for place, axis in enumerate(after)}
-    for axis, index in indexed.items():
-        wrapped = torch.where(index < 0, index.long() + view.shape[axis], index.long())
+    for axis, each in indexed.items():
+        wrapped = numpy.where(each < 0, each + view.shape[axis], each)
         coordinates[axis] = wrapped.reshape(
-            [*[1] * (len(before) + len(block) - index.dim()), *index.shape, *[1] * len(after)]
+            [*[1] * (len(before) + len(block) - each.ndim), *each.shape, *[1] * len(after)]
         )
     return _positions(view, coordinates, shape)
 
@@ -46,16 +50,20 @@ def selected(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
     """Return the storage positions of the elements of `view.index_select(axis, index)`."""
     axis %= view.dim()
     shape = [index.numel() if other == axis else size for other, size in enumerate(view.shape)]
-    spread = index.long().reshape([index.numel() if other == axis else 1 for other in range(view.dim())])
+    spread = integers(index).reshape([index.numel() if other == axis else 1 for other in range(view.dim())])
     return _positions(view, {other: spread if other == axis else other for other in range(view.dim())}, shape)
 
 
 def gathered(view: torch.Tensor, axis: int, index: torch.Tensor) -> Field:
     """Return the storage positions of the elements of `view.gather(axis, index)`."""
     axis %= view.dim()
-    return _positions(
-        view, {other: compressed(index) if other == axis else other for other in range(view.dim())}, index.shape
-    )
+    spread = integers(compressed(index))
+    return _positions(view, {other: spread if other == axis else other for other in range(view.dim())}, index.shape)
+
+
+def integers(values: torch.Tensor) -> Table:
+    """Return a CPU tensor of integers as an int64 array, which may share its memory."""
+    return values.numpy().astype(numpy.int64, copy=False)
 
 
 def compressed(values: torch.Tensor) -> torch.Tensor:
@@ -68,11 +76,11 @@ def compressed(values: torch.Tensor) -> torch.Tensor:
 
 
 def _positions(view: torch.Tensor, coordinates: dict[int, Coordinate], shape: Sequence[int]) -> Field:
-    table, steps = torch.full([1] * len(shape), int(view.storage_offset())), [0] * len(shape)
+    table, steps = Field.affine(shape, int(view.storage_offset())).table, [0] * len(shape)
     for axis, coordinate in coordinates.items():
         if isinstance(coordinate, int):
             steps[coordinate] = view.stride(axis) * (shape[coordinate] > 1)
-        elif ((coordinate < 0) | (coordinate >= view.shape[axis])).any():
+        elif numpy.count_nonzero((coordinate < 0) | (coordinate >= view.shape[axis])):
             raise CannotRun("it indexes out of range")
         else:
             table = table + coordinate * view.stride(axis)

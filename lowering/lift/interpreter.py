@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import sympy
 import torch
 
@@ -99,7 +100,7 @@ class Interpreter:
         ):
             source = self._fills.get(storage_of(op.args[0].tensor))
             if source and op.args[0].tensor.is_floating_point():
-                self._fills.define(results[0], Field.affine((), int(source.content.table)))
+                self._fills.define(results[0], Field.affine((), source.content.table.item()))
 
     def _indices(self, operand: Argument) -> torch.Tensor:
         if self._is_symbolic(operand):
@@ -121,7 +122,7 @@ class Interpreter:
         target, source = op.args[0].tensor, op.args[1].tensor
         if name == "copy_":
             return len({(storage_of(t), t.storage_offset(), t.shape, t.stride()) for t in (target, source)}) == 1
-        return source.numel() == 1 and int(self.load(op.args[1]).table) == self.terms.code(sympy.S.Zero)
+        return source.numel() == 1 and self.load(op.args[1]).table.item() == self.terms.code(sympy.S.Zero)
 
     def _tests_weights(self, name: str, op: Op, results: list[torch.Tensor]) -> bool:
         """Tell whether an op compares routing weights with a constant, and if so note it in `weight_tests`.
@@ -154,7 +155,7 @@ class Interpreter:
     def _holds_weights(self, operand: Argument) -> bool:
         if operand.version is None or (field := self.load(operand)).moving_axes or is_stored(field):
             return False
-        expressions = (self.terms.expressions[number] for number in (field.table >> TERM_SHIFT).unique().tolist())
+        expressions = (self.terms.expressions[number] for number in numpy.unique(field.table >> TERM_SHIFT).tolist())
         return all(each.is_number or isinstance(self.terms.atoms.get(each), RoutingWeight) for each in expressions)
 
     def _compute(self, name: str, op: Op, result: torch.Tensor | None) -> None:
@@ -219,21 +220,21 @@ class Interpreter:
         values = self.terms.map(lambda row: row, [values], positions.shape)
         axis = feature_axis(values, buffer.load(positions))
         table, index = buffer.open_rows(positions, axis)
-        index, new = index.flatten(), values.table.expand(index.shape).flatten()
+        index, new = index.flatten(), numpy.broadcast_to(values.table, index.shape).flatten()
         steps = (0, int(axis is not None))
         width = 1 if axis is None else positions.shape[axis]
         is_first = True
         while len(index):  # rows that share a destination take turns
-            turn = torch.full_like(table, -1).scatter_(0, index, torch.arange(len(index)))[index] == torch.arange(
-                len(index)
-            )
+            order, last = numpy.arange(len(index)), numpy.empty_like(table)
+            last[index] = order
+            turn = last[index] == order
             here, rows = index[turn], new[turn]
             if accumulate:
                 parts = [Field((len(here), width), codes[:, None], steps) for codes in (table[here], rows)]
                 rows = self.terms.map(operator.add, parts, parts[0].shape).table.flatten()
             elif not is_first:
                 clash = self.terms.symbol(Unset("several results are written to one row, and only one survives"))
-                rows = torch.where(table[here] == rows, rows, self.terms.code(clash))
+                rows = numpy.where(table[here] == rows, rows, self.terms.code(clash))
             table[here] = rows
             index, new, is_first = index[~turn], new[~turn], False
 
@@ -348,8 +349,8 @@ class Interpreter:
     def _aten_repeat(self, op: Op, source: Argument, repeats: list[int]) -> Field:
         field = self.load(source).broadcast([*[1] * (len(repeats) - source.tensor.dim()), *source.tensor.shape])
         field = field.tabulate(axis for axis, count in enumerate(repeats) if count > 1)
-        table = field.table.repeat([count if size > 1 else 1 for count, size in zip(repeats, field.shape, strict=True)])
-        return Field(tuple(op.result.tensor.shape), table, field.steps)
+        counts = [count if size > 1 else 1 for count, size in zip(repeats, field.shape, strict=True)]
+        return Field(tuple(op.result.tensor.shape), numpy.tile(field.table, counts), field.steps)
 
     def _aten_sum(
         self, op: Op, source: Argument, dim: list[int] | None = None, keepdim: bool = False, **_: Any
@@ -360,7 +361,7 @@ class Interpreter:
         axes = [axis % rank for axis in dim or range(rank)]
         field = self._aten_clone(op, source)
         if is_stored(field):
-            self.summed.add(path := self.terms.stored_at(int(field.table.flatten()[0]))[0])
+            self.summed.add(path := self.terms.stored_at(field.first)[0])
             return Field.affine(op.result.tensor.shape, self.terms.code(self.terms.symbol(Total(path))))
         total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
         return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])

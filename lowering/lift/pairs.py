@@ -65,7 +65,7 @@ def columns_of(region: Region) -> list[torch.Tensor]:
     if layout.form is Form.SEQUENCES:
         return [torch.arange(weights.numel()).view(weights.shape)]
     if layout.form is Form.LISTS and layout.weights == "slot":
-        return [along(layout.axes[1], weights.shape).expand(weights.shape)]
+        return [torch.from_numpy(along(layout.axes[1], weights.shape)).expand(weights.shape)]
     columns = torch.arange(weights.numel() // region.tokens).repeat(region.tokens)
     return [slot + columns.view(tensor(each).shape) for slot, each in enumerate(region.edges.weights)]
 

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy
 import sympy
 import torch
 
@@ -19,12 +20,13 @@ from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import MAX_EXPERTS
 from moe_compiler.lowering.ir.chain import RowKind
-from moe_compiler.lowering.lift.field import Field
+from moe_compiler.lowering.lift.field import Field, Table
 from moe_compiler.lowering.paths import Path, dotted
 
 COLUMN_BITS, TOKEN_BITS = 20, 21  # token 0 is "any token", for constants
 TERM_SHIFT = COLUMN_BITS + TOKEN_BITS
 STORED = 1 << 62
+TOKEN_MASK = ((1 << TOKEN_BITS) - 1) << COLUMN_BITS
 MAX_FEATURES, MAX_TOKENS = 1 << COLUMN_BITS, (1 << TOKEN_BITS) - 2
 
 
@@ -118,30 +120,32 @@ class Terms:
         self._numbers: dict[sympy.Expr, int] = {}
         self._paths: list[Path] = []
         self._below: dict[sympy.Symbol, frozenset[Atom]] = {}
+        self._sliced: dict[tuple[int, int, int], sympy.Expr] = {}
 
     def symbol(self, atom: Atom) -> sympy.Symbol:
-        if atom not in self._symbols:
-            self._symbols[atom] = sympy.Symbol(f"a{len(self.atoms):07}")  # sorts in order of creation
-            self.atoms[self._symbols[atom]] = atom
-        return self._symbols[atom]
+        if (symbol := self._symbols.get(atom)) is None:
+            symbol = self._symbols[atom] = _numbered_symbol(len(self.atoms))
+            self.atoms[symbol] = atom
+        return symbol
 
     def code(self, expression: sympy.Expr) -> int:
         """Intern a sympy expression, and return the integer that stands for its first feature in symbolic tensors.
 
         The integer is the expression's index, shifted left to leave room for a token and a feature.
         """
-        if expression not in self._numbers:
-            self._numbers[expression] = len(self.expressions)
+        number = self._numbers.setdefault(expression, len(self.expressions))
+        if number == len(self.expressions):
             self.expressions.append(expression)
-        return self._numbers[expression] << TERM_SHIFT
+        return number << TERM_SHIFT
 
     def constant(self, value: float, shape: Sequence[int] = ()) -> Field:
         return Field.affine(shape, self.code(pointwise.number(value)))
 
-    def constants(self, values: torch.Tensor) -> torch.Tensor:
-        """Intern each number in `values` as a sympy constant, and return a tensor of the integers that encode them."""
+    def constants(self, values: torch.Tensor) -> Table:
+        """Intern each number in `values` as a sympy constant, and return a table of the integers that encode them."""
         distinct, inverse = values.double().unique(return_inverse=True)
-        return torch.tensor([self.code(pointwise.number(value)) for value in distinct.tolist()])[inverse]
+        codes = [self.code(pointwise.number(value)) for value in distinct.tolist()]
+        return numpy.array(codes, numpy.int64)[inverse.numpy()]
 
     def stored(self, path: Path, span: int) -> Field:
         """Register a parameter or a buffer, and return the symbolic tensor of the `span` elements of its storage."""
@@ -157,9 +161,12 @@ class Terms:
         if code >= STORED:
             path, address = self.stored_at(code)
             return self.symbol(Stored(path, size if step else 1, address, step))
-        expression, start = self.expressions[code >> TERM_SHIFT], code % MAX_FEATURES
-        sliced = {symbol: self._slice(self.atoms[symbol], start, step, size) for symbol in expression.free_symbols}
-        return expression.xreplace({s: self.symbol(atom) for s, atom in sliced.items() if atom is not self.atoms[s]})
+        if (code, step, size) not in self._sliced:
+            expression, start = self.expressions[code >> TERM_SHIFT], code % MAX_FEATURES
+            sliced = {symbol: self._slice(self.atoms[symbol], start, step, size) for symbol in symbols_in(expression)}
+            changed = {symbol: self.symbol(atom) for symbol, atom in sliced.items() if atom is not self.atoms[symbol]}
+            self._sliced[code, step, size] = expression.xreplace(changed) if changed else expression
+        return self._sliced[code, step, size]
 
     def _slice(self, atom: Atom, start: int, step: int, size: int) -> Atom:
         if isinstance(atom, (RoutingWeight, Total, Unset)) or _is_one_number(atom):
@@ -175,11 +182,12 @@ class Terms:
 
     def atoms_in(self, expression: sympy.Expr) -> frozenset[Atom]:
         """Return what each symbol in an expression stands for, such as an input or a matmul, including nested ones."""
-        for symbol in [each for each in expression.free_symbols if each not in self._below]:
+        symbols = symbols_in(expression)
+        for symbol in [each for each in symbols if each not in self._below]:
             atom = self.atoms[symbol]
             deeper = self.atoms_in(atom.input) if isinstance(atom, (Projected, Applied)) else frozenset()
             self._below[symbol] = deeper | {atom}
-        return frozenset().union(*(self._below[symbol] for symbol in expression.free_symbols))
+        return frozenset().union(*(self._below[symbol] for symbol in symbols))
 
     def columns_in(self, expression: sympy.Expr) -> set[int]:
         """Return the indices, among a token's routing weights, of those that a sympy expression depends on."""
@@ -228,22 +236,23 @@ class Terms:
 
         return features(0, size + more) if features(size, more) == second else None
 
-    def combine(self, tables: Sequence[torch.Tensor], build: Callable[..., sympy.Expr]) -> torch.Tensor:
-        """Apply `build` elementwise to tensors of integers that encode sympy expressions, and return encoded results.
+    def combine(self, tables: Sequence[Table], build: Callable[..., sympy.Expr]) -> Table:
+        """Apply `build` elementwise to tables of integers that encode sympy expressions, and return encoded results.
 
-        `build` takes one integer from each tensor, and returns an expression. It is called once for each distinct
+        `build` takes one integer from each table, and returns an expression. It is called once for each distinct
         combination, whichever token it belongs to. Raises `Decline` if an element would mix different tokens.
         """
-        tables = torch.broadcast_tensors(*tables)
-        tokens = [torch.where(table < STORED, (table >> COLUMN_BITS) & ((1 << TOKEN_BITS) - 1), 0) for table in tables]
-        token = torch.stack(tokens).amax(0)
-        if any(((own != token) & (own != 0)).any() for own in tokens[: len(tokens) * (len(tokens) > 1)]):
+        owners = [(table & TOKEN_MASK) * (table < STORED) for table in tables]
+        token = functools.reduce(numpy.maximum, owners)
+        if len(owners) > 1 and any(numpy.count_nonzero(own * (own != token)) for own in owners):
             raise Decline("it mixes values of different tokens")
-        keys, inverse = distinct_rows([table - (own << COLUMN_BITS) for table, own in zip(tables, tokens, strict=True)])
+        keys, inverse = distinct_rows([table - own for table, own in zip(tables, owners, strict=True)])
         built = [build(*key) for key in keys]
-        codes = torch.tensor([self.code(expression) for expression in built])[inverse]
-        has_token = torch.tensor([not expression.is_number for expression in built])[inverse]
-        return codes + (token * has_token << COLUMN_BITS)
+        if len(built) == 1:
+            return self.code(built[0]) + token * (not built[0].is_number)
+        codes = numpy.array([self.code(expression) for expression in built], numpy.int64)
+        has_token = numpy.array([not expression.is_number for expression in built])
+        return codes[inverse] + token * has_token[inverse]
 
     def map(self, function: Callable[..., sympy.Expr], fields: Sequence[Field], shape: Sequence[int]) -> Field:
         """Apply a pointwise function of sympy expressions to symbolic tensors, which are broadcast to `shape`.
@@ -254,7 +263,7 @@ class Terms:
         axis = feature_axis(*fields)
         for field in filter(is_stored, fields):
             if math.prod(field.shape[other] for other in field.moving_axes if other != axis) > MAX_EXPERTS:
-                path, _ = self.stored_at(int(field.table.flatten()[0]))
+                path, _ = self.stored_at(field.first)
                 raise Decline(f"it computes with `{dotted(path)}` other than as a matrix, a vector or a scale")
         fields = [field.keep_moving(axis) for field in fields]
         if axis is not None and not all(field.is_long(axis) for field in fields):
@@ -268,6 +277,17 @@ class Terms:
         return Field(tuple(shape), table, tuple(int(other == axis) for other in range(len(shape))))
 
 
+@functools.cache
+def _numbered_symbol(number: int) -> sympy.Symbol:
+    return sympy.Symbol(f"a{number:07}")  # sorts in order of creation
+
+
+@functools.lru_cache(maxsize=8192)
+def symbols_in(expression: sympy.Expr) -> tuple[sympy.Symbol, ...]:
+    """Return an expression's free symbols. They are cached, since sympy walks the whole expression for them."""
+    return tuple(expression.free_symbols)
+
+
 def _is_one_number(atom: Atom) -> bool:
     """Tell whether a symbolic value is one number for all of a row's features, as a stored scalar or a row's sum is."""
     return (isinstance(atom, Stored) and not atom.step) or (isinstance(atom, Applied) and not atom.whole)
@@ -275,7 +295,7 @@ def _is_one_number(atom: Atom) -> bool:
 
 def is_stored(field: Field) -> bool:
     """Tell whether a symbolic tensor holds elements of a parameter or a buffer, as opposed to activations."""
-    return bool(field.table.flatten()[0] >= STORED)
+    return field.first >= STORED
 
 
 def feature_axis(*fields: Field) -> int | None:
@@ -284,24 +304,31 @@ def feature_axis(*fields: Field) -> int | None:
     return max(axes)[1] if axes else None
 
 
-def for_tokens(code: int | torch.Tensor, leading_shape: Sequence[int]) -> torch.Tensor:
-    """Return a `[*leading_shape, 1]` integer tensor of `code`, with each token's 1-based number in its token bits."""
-    tokens = 1 + torch.arange(torch.Size(leading_shape).numel()).view(*leading_shape, 1)
+def for_tokens(code: int, leading_shape: Sequence[int]) -> Table:
+    """Return a `[*leading_shape, 1]` table of `code`, with each token's 1-based number in its token bits."""
+    tokens = 1 + numpy.arange(math.prod(leading_shape), dtype=numpy.int64).reshape(*leading_shape, 1)
     return code + (tokens << COLUMN_BITS)
 
 
-def distinct_rows(columns: Sequence[torch.Tensor]) -> tuple[list[tuple[int, ...]], torch.Tensor]:
-    """Return the distinct rows of the stacked columns, and each row's index among them.
+def distinct_rows(columns: Sequence[Table]) -> tuple[list[tuple[int, ...]], Table]:
+    """Return the distinct rows of the broadcast and stacked columns in ascending order, and each row's index in them.
 
-    This does the work of `unique(dim=0, return_inverse=True)`, which is too slow.
+    This does the work of `unique(axis=0, return_inverse=True)`, which is too slow.
     """
-    inverse, count = torch.zeros_like(columns[0]), 1
-    for column in columns:
-        if (column != column.flatten()[0]).any():
-            values, rank = column.unique(return_inverse=True)
-            groups, inverse = (
-                (inverse * len(values) + rank).unique(return_inverse=True) if count > 1 else (values, rank)
-            )
-            count = len(groups)
-    samples = torch.zeros(count, dtype=torch.long).scatter_(0, inverse.flatten(), torch.arange(inverse.numel()))
-    return list(zip(*(column.flatten()[samples].tolist() for column in columns), strict=True)), inverse
+    shape, first = numpy.broadcast_shapes(*{column.shape for column in columns}), [each.item(0) for each in columns]
+    varying = [n for n, column in enumerate(columns) if column.size > 1 and numpy.count_nonzero(column != first[n])]
+    if not varying:
+        return [tuple(first)], numpy.zeros(shape, numpy.int64)
+    stacked = numpy.empty((len(varying), *shape), numpy.int64)
+    for row, n in zip(stacked, varying, strict=True):
+        row[...] = columns[n]
+    stacked = stacked.reshape(len(varying), -1)
+    order = numpy.lexsort(stacked[::-1])
+    ordered = stacked.take(order, 1)
+    is_new = numpy.concatenate([[True], (ordered[:, 1:] != ordered[:, :-1]).any(0)])
+    inverse = numpy.empty_like(order)
+    inverse[order] = is_new.cumsum() - 1
+    values = dict(zip(varying, ordered[:, is_new].tolist(), strict=True))
+    count = len(values[varying[0]])
+    rows = zip(*(values.get(n) or [constant] * count for n, constant in enumerate(first)), strict=True)
+    return list(rows), inverse.reshape(shape)

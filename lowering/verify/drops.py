@@ -161,7 +161,7 @@ class DropFinder:
             ids = torch.where(weights == 0, fusion.choices, ids)
         experts = [*self.experts, None, Identity()]
         columns = torch.where(ids == fusion.choices, -1, columns)
-        for mixture, *row in distinct_rows([run.lifted.mixture_of, *ids.T, *columns.T])[0]:
+        for mixture, *row in distinct_rows([run.lifted.mixture_of.numpy(), *ids.numpy().T, *columns.numpy().T])[0]:
             given = (
                 (experts[e], None if column < 0 else column) for e, column in zip(row[:slots], row[slots:], strict=True)
             )
@@ -191,15 +191,22 @@ class DropFinder:
     def _present(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor:
         """Return a `[tokens, slots]` mask of the slots whose expert's result is in the probe run's output."""
         ids, experts = run.chosen(fusion), [*self.experts, None]
-        keys, inverse = distinct_rows([run.lifted.mixture_of[:, None].expand(ids.shape), ids, run.columns(fusion)])
+        keys, inverse = distinct_rows(
+            [run.lifted.mixture_of.numpy()[:, None], ids.numpy(), run.columns(fusion).numpy()]
+        )
         summands: list[set[Summand]] = [set(each) for each in run.lifted.mixtures]
-        return torch.tensor([(experts[e], None if c < 0 else c) in summands[m] for m, e, c in keys])[inverse]
+        return torch.tensor([(experts[e], None if c < 0 else c) in summands[m] for m, e, c in keys])[
+            torch.from_numpy(inverse)
+        ]
 
     def explain(self, run: ProbeRun, fusion: Fusion) -> Drops | None:
         """Return the simplest rule for dropping (token, expert) pairs that fits a new trace and all earlier ones.
 
         A rule combines a weight threshold, a mask and a capacity. The result is None if none fits.
         """
+        known = {*self.experts, *self.shared, Identity()}
+        if any(expert not in known for mixture in run.lifted.mixtures for expert, _ in mixture):
+            return None  # dropping pairs cannot change what an expert computes
         runs, before = [run, *self.runs], self._forgives_ties
         rankings = {is_stable for each in runs for is_stable in each.lifted.rankings}
         for self._forgives_ties in [False, True] if rankings == {False} else [False]:
@@ -247,10 +254,10 @@ class DropFinder:
                 sources.setdefault(tuple(each[place] for each in sizes), place)
         options = [*sources.items(), *(((constant,) * len(runs), constant) for constant in constants)]
         leasts = [0, *(each for each in constants if each <= MAX_LEAST_CAPACITY)]
-        bounds = {queue: [self._bounds(run, fusion, queue) for run in runs] for queue in queues}
-        for queue, each in list(bounds.items()):
-            if any(low > high for low, high in each) or all(high == math.inf for _, high in each):
-                del bounds[queue]
+        bounds: dict[Queue, list[tuple[float, float]]] = {queue: [] for queue in queues}
+        for run in runs:
+            bounds = {queue: [*bounds[queue], each] for queue, each in self._bounds(run, fusion, list(bounds))}
+        bounds = {queue: each for queue, each in bounds.items() if any(high < math.inf for _, high in each)}
         for least, offset, queue in itertools.product(leasts, (0, -1, 1), list(bounds)):
             for values, source in options if queue in bounds else ():
                 capacities = (max(value + offset, least) for value in values)
@@ -259,19 +266,27 @@ class DropFinder:
                     yield Limit(queue, source, offset, least)
                     break
 
-    def _bounds(self, run: ProbeRun, fusion: Fusion, queue: Queue) -> tuple[float, float]:
-        """Return the least and the greatest expert capacity that explain which tokens a trace kept and dropped.
+    def _bounds(
+        self, run: ProbeRun, fusion: Fusion, queues: list[Queue]
+    ) -> Iterator[tuple[Queue, tuple[float, float]]]:
+        """Yield each queue with the least and the greatest capacity that explain which tokens a trace kept and dropped.
 
-        Experts are taken to fill in the order of `queue`. The least exceeds the greatest if no capacity fits.
+        A queue is the order in which experts fill. It is left out if no capacity fits.
         """
-        present, ids, weights = self._present(run, fusion), run.tested(fusion), run.weights(fusion)
-        places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)
-        if places is None or ids is None:
-            return 1, 0
+        if not queues or (ids := run.tested(fusion)) is None:
+            return
+        present = self._present(run, fusion)
         shows = torch.tensor([expert is not None for expert in [*self.experts, None]])[run.passing(ids, fusion)]
-        if run.trusts_zeros and weights is not None:
+        if run.trusts_zeros and (weights := run.weights(fusion)) is not None:
             shows &= weights != 0
         is_told_apart = run.region.weights and not run.region.dense  # else a repeated id looks present in both slots
         is_first = is_told_apart or selection.without_repeats(ids.flip(1), -1).flip(1) >= 0
-        kept, dropped = places[shows & present & is_first], places[shows & ~present]
-        return int(kept.max()) + 1 if len(kept) else 0, int(dropped.min()) if len(dropped) else math.inf
+        is_kept, is_dropped = shows & present & is_first, shows & ~present
+        for queue in queues:
+            places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)
+            if places is None:
+                continue
+            kept, dropped = places[is_kept], places[is_dropped]
+            low, high = int(kept.max()) + 1 if len(kept) else 0, int(dropped.min()) if len(dropped) else math.inf
+            if low <= high:
+                yield queue, (low, high)

@@ -29,7 +29,9 @@ def identify(runs: Sequence[tuple[Region, Lifted]], count: int) -> list[AnyExper
     votes: list[Counter[AnyExpert]] = [Counter() for _ in range(count)]
     for region, lifted in runs:
         ids, columns = lifted.ids, pairs.columns_for_slots(region, lifted.ids)
-        for mixture, chosen, own in distinct_rows([lifted.mixture_of[:, None].expand(ids.shape), ids, columns])[0]:
+        for mixture, chosen, own in distinct_rows([lifted.mixture_of.numpy()[:, None], ids.numpy(), columns.numpy()])[
+            0
+        ]:
             if chosen < count:
                 votes[chosen].update(
                     {e: 1 for e, column in lifted.mixtures[mixture] if column == (None if own < 0 else own)}

@@ -6,7 +6,6 @@ experts' combined result.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -172,20 +171,23 @@ def locate(trace: Trace, boundary: Boundary) -> Region:
 def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable]) -> list[Node]:
     """Return the node that ends an expert loop in which no expert ran, as a list that is empty if there is none.
 
-    With no (token, expert) pair to run, the loop ends in a test that finds none. That node is marked as writing to the
-    accumulator, so that it can stand for the sum. `later` are the code locations that follow the loop.
+    With no (token, expert) pair to run, that is the last test before anything uses the accumulator, or before the code
+    locations that follow the loop (`later`). It is marked as writing to the accumulator, so that it can stand for the
+    sum.
     """
-    rest = list(trace.graph.nodes)[facts(accumulator).index :]
-    loop = list(itertools.takewhile(lambda node: facts(node).place.site not in later and node.op != "output", rest))
-    touches = (n for n, node in enumerate(loop) if accumulator in facts(node).reads and facts(node).ops)
-    if (first_touch := next(touches, None)) is not None:  # `_past_idle_experts` takes over from the test before it
-        tests = [n for n, node in enumerate(loop[:first_touch]) if facts(node).escapes or facts(node).ragged]
-        loop = loop[: tests[-1] + 1] if tests else []
-    if not loop or facts(loop[-1]).writes or not (facts(loop[-1]).escapes or facts(loop[-1]).ragged):
+    total, last_test = storage_of(tensor(accumulator)), None
+    for node in list(trace.graph.nodes)[facts(accumulator).index :]:
+        about = facts(node)
+        is_use = any(storage_of(each.tensor) == total for op in about.ops for each in op.inputs)
+        if is_use or about.place.site in later or node.op == "output":
+            break
+        if about.escapes or about.ragged:
+            last_test = node
+    if last_test is None or facts(last_test).writes:
         return []
-    facts(loop[-1]).writes = [storage_of(tensor(accumulator))]
-    facts(loop[-1]).reads.append(accumulator)
-    return loop[-1:]
+    facts(last_test).writes = [total]
+    facts(last_test).reads.append(accumulator)
+    return [last_test]
 
 
 def _past_idle_experts(trace: Trace, out: Node, usual: frozenset[Hashable]) -> Node:

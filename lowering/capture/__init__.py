@@ -32,6 +32,8 @@ from moe_compiler.lowering.paths import Origin, Path, resolve
 
 Observer = Callable[[Path, tuple[Any, ...], dict[str, Any]], None]
 
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
+
 _analysing = ContextVar("analysing", default=False)
 one_at_a_time = threading.RLock()
 
@@ -110,7 +112,7 @@ def isolated(example: Example) -> Iterator[None]:
     device = example.device
     with (
         one_at_a_time,
-        _collecting_rarely(),
+        collecting_rarely(),
         privates.without_dynamo(),
         privates.without_modes(),
         privates.without_saved_tensor_hooks(),
@@ -127,17 +129,18 @@ def isolated(example: Example) -> Iterator[None]:
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Make Python's garbage collector run less often within this context.
+def collecting_rarely() -> Iterator[None]:
+    """Make Python's garbage collector run less often within this context, which one thread at a time may enter.
 
     A trace is many objects that all stay alive, and at the usual rate, scanning them takes 40% of the time.
     """
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, 100_000), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
+    with one_at_a_time:
+        young, *older = gc.get_threshold()
+        gc.set_threshold(young and max(young, _OBJECTS_BETWEEN_COLLECTIONS), *older)
+        try:
+            yield
+        finally:
+            gc.set_threshold(young, *older)
 
 
 @contextmanager
@@ -145,10 +148,18 @@ def collecting_afterwards() -> Iterator[None]:
     """Collect garbage on leaving this context, which wraps an analysis in the middle of a model's call.
 
     An analysis leaves tracebacks in reference cycles. They hold each caller's frame, and so its tensors and their
-    autograd graphs.
+    autograd graphs. A full collection would scan every object of torch and the model. So while all that the analysis
+    made is still in the collector's two young generations, only those are collected.
     """
-    yield
-    gc.collect()
+    with collecting_rarely():
+        before = _promotions()
+        yield
+        gc.collect(1 if _promotions() == before else 2)
+
+
+def _promotions() -> int:
+    """Count the garbage collections so far that have moved objects into the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
 def is_analysing() -> bool:

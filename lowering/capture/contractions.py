@@ -37,7 +37,7 @@ def run(fakes: FakeMode, name: str, function: Callable[..., Any], args: Any, kwa
     if "ends" in extras:  # the real op wants a GPU, and bf16
         result = factors[0].new_empty(factors[0].shape[0], factors[1].shape[2]) + factors[0].sum()
     else:
-        result = function(*args, **kwargs)
+        result = fakes.multiply(function, args, kwargs)
     if all(isinstance(tensor, Fake) for tensor in leaves((factors, extras), torch.Tensor)):
         operands = {key: fakes.operand(tensor) for key, tensor in extras.items() if tensor is not None}
         fakes.log = [Op(contraction, tuple(map(fakes.operand, factors)), operands, fakes.operand(result))]

@@ -6,11 +6,11 @@ if not. So no probe touches a GPU, even if its expert ids are out of range.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -18,32 +18,21 @@ from torch.fx.immutable_collections import immutable_dict
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 from moe_compiler.lowering import budget
+from moe_compiler.lowering.capture.traits import FACTORIES as FACTORIES
+from moe_compiler.lowering.capture.traits import traits_of
 from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.example import autocast_of
 from moe_compiler.lowering.paths import ABSENT
+from moe_compiler.lowering.privates import outside
 
 aten = torch.ops.aten
 
 MAX_KNOWN_FLOATS = 2**22
 _SMALL = 2**10  # an op whose operands and numbers are all smaller cannot make a large result
 
-FACTORIES = {
-    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
-    *(aten.full, aten.full_like, aten.new_full, aten.rand_like, aten.randn_like),
-    *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided),
-}
-VALUE_SHAPED = {
-    aten.nonzero,
-    aten.masked_select,
-    aten.bincount,
-    aten._unique2,
-    aten.unique_dim,
-    aten.unique_consecutive,
-}
-_NEED_VALUES = {*VALUE_SHAPED, aten._local_scalar_dense, aten.equal, aten.allclose}
-_MATMULS = {aten.mm, aten.addmm, aten.bmm}
-_SCATTERS = {"index_put", "index_put_impl", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"}
-_MASK_INDEXED = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_BUILT_INS = (BuiltinFunctionType, MethodDescriptorType)
+_NESTS = (tuple, list, dict, slice)
 
 _MAX_INFERRED = 8192
 _inferred: dict[Any, Any] = {}  # results on the meta device, by the op and its operands' layouts
@@ -61,8 +50,9 @@ class Fake(torch.Tensor):
     backing: torch.Tensor
 
     def __new__(cls, backing: torch.Tensor, device: torch.device) -> Fake:
-        layout = {"strides": backing.stride(), "storage_offset": backing.storage_offset(), "dtype": backing.dtype}
-        fake = torch.Tensor._make_wrapper_subclass(cls, backing.shape, device=device, **layout)  # type: ignore[arg-type]
+        fake = torch.Tensor._make_wrapper_subclass(
+            cls, backing.shape, backing.stride(), backing.storage_offset(), dtype=backing.dtype, device=device
+        )
         vars(fake)["backing"] = backing
         return fake
 
@@ -86,7 +76,7 @@ class Fake(torch.Tensor):
         return f"Fake({list(self.backing.shape)}, {self.backing.dtype})"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Argument:
     """A tensor operand of a logged op, with the tensor's version counter at the time of that op."""
 
@@ -106,34 +96,26 @@ class Argument:
         return self.tensor
 
 
-@dataclass
 class Op:
-    """A logged ATen call, with an `Argument` in place of each tensor."""
+    """A logged ATen call, with an `Argument` in place of each tensor.
 
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any = None
+    `inputs` are the tensor operands whose values it reads; a factory such as `zeros_like` has none. `written` are those
+    that it changes in place.
+    """
 
-    @cached_property
-    def inputs(self) -> list[Argument]:
-        """The tensor operands whose values the op reads. A factory such as `zeros_like` has none."""
-        is_factory = getattr(self.target, "overloadpacket", None) in FACTORIES
-        return [] if is_factory else leaves((self.args, self.kwargs), Argument)
+    __slots__ = ("args", "inputs", "kwargs", "result", "target", "traits", "written")
 
-    @cached_property
-    def written(self) -> list[Argument]:
-        """The tensor operands that the op changes in place."""
-        if not getattr(self.target, "_schema", None) or not self.target._schema.is_mutable:
-            return []
-        formals = self.target._schema.arguments
-        given = dict(zip((formal.name for formal in formals), self.args, strict=False)) | self.kwargs
-        changed = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
-        return leaves(changed, Argument)
+    def __init__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = None) -> None:
+        self.target, self.args, self.kwargs, self.result = target, args, kwargs, result
+        self.traits = traits_of(target)
+        self.inputs: list[Argument] = [] if self.traits.is_factory else leaves((*args, *kwargs.values()), Argument)
+        self.written: list[Argument] = []
+        for place, name in self.traits.written:
+            self.written += leaves(args[place] if place < len(args) else kwargs.get(name), Argument)
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+        return self.traits.is_random
 
     @property
     def is_dropout(self) -> bool:
@@ -142,8 +124,7 @@ class Op:
     @property
     def has_effect(self) -> bool:
         """Whether the op may matter even if its result is unused, as an assertion or another library's op may."""
-        schema = getattr(self.target, "_schema", None)
-        return schema is not None and (self.target.namespace != "aten" or not schema.returns)
+        return self.traits.has_effect
 
     @property
     def is_value_shaped(self) -> bool:
@@ -151,10 +132,9 @@ class Op:
 
         `bincount` is not counted.
         """
-        packet = getattr(self.target, "overloadpacket", None)
-        if packet is aten.index:
+        if self.traits.packet is aten.index:
             return any(index is not None and index.tensor.dtype == torch.bool for index in self.args[1])
-        return (packet in VALUE_SHAPED and packet is not aten.bincount) or self.target is aten.repeat_interleave.Tensor
+        return self.traits.is_value_shaped
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -168,8 +148,15 @@ def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[An
     This is like pytree's map, but it enters slices too, and is several times faster.
     """
     cls = type(value)
-    if cls is tuple:
-        return tuple([map_leaves(item, kind, function) for item in value])
+    if cls is tuple or cls is list:
+        items = []
+        for item in value:  # most items are no nests, and a call for each would double the time
+            if issubclass(type(item), kind):
+                item = function(item)
+            elif issubclass(type(item), _NESTS):
+                item = map_leaves(item, kind, function)
+            items.append(item)
+        return items if cls is list else tuple(items)
     if cls is dict:
         return {key: map_leaves(item, kind, function) for key, item in value.items()} if value else {}
     if issubclass(cls, kind):
@@ -190,21 +177,24 @@ def map_leaves(value: Any, kind: type | tuple[type, ...], function: Callable[[An
 
 def leaves(value: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """List, in order, the instances of `kind` in a nest of tuples, lists, dicts and slices."""
-    found, pending = [], [value]
-    while pending:
-        if issubclass(cls := type(value := pending.pop()), kind):
-            found.append(value)
-        elif issubclass(cls, (tuple, list)):
-            pending += reversed(value)
-        elif issubclass(cls, dict):
-            pending += reversed(value.values())
-        elif cls is slice:
-            pending += (value.step, value.stop, value.start)
+    cls = type(value)
+    if issubclass(cls, kind):
+        return [value]
+    if not issubclass(cls, (tuple, list)):
+        value = (
+            value.values() if issubclass(cls, dict) else (value.start, value.stop, value.step) if cls is slice else ()
+        )
+    found = []
+    for item in value:
+        if issubclass(type(item), kind):
+            found.append(item)
+        elif issubclass(type(item), _NESTS):
+            found += leaves(item, kind)
     return found
 
 
 def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
 class FakeMode(TorchDispatchMode):
@@ -231,40 +221,71 @@ class FakeMode(TorchDispatchMode):
         return Argument(backing, backing._version if is_known else None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        tensors = leaves((args, kwargs), torch.Tensor)
-        devices = [kwargs.get("device"), *(tensor.device for tensor in tensors if tensor.dim())]
-        device = next(filter(None, [*devices, *(tensor.device for tensor in tensors)]), torch.device("cpu"))
-        call = Op(op, map_leaves(args, torch.Tensor, self.operand), map_leaves(kwargs, torch.Tensor, self.operand))
-        if torch.Tag.inplace_view in op.tags:
+        tensors: list[torch.Tensor] = []
+
+        def operand(tensor: torch.Tensor) -> Argument:
+            tensors.append(tensor)
+            return self.operand(tensor)
+
+        kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} if kwargs else {}
+        call = Op(op, map_leaves(args, torch.Tensor, operand), kwargs and map_leaves(kwargs, torch.Tensor, operand))
+        device = kwargs.get("device") or _device_of(tensors)
+        if call.traits.is_view_in_place:
             self.views.append(call)
             vars(args[0])["backing"] = op(aten.alias(args[0].backing), *args[1:], **kwargs)
             return return_and_correct_aliasing(op, args, kwargs, args[0])
-        if op.is_view or op is aten._unsafe_view.default:
+        if call.traits.is_view:
             result = _run(call, lambda operand: operand.tensor, None)
             self.views.append(call)
         else:
             result = self._execute(call)
             call.result = map_leaves(result, torch.Tensor, lambda tensor: Argument(tensor, None))
             self.log.append(call)
+        if type(result) is torch.Tensor and not call.written:
+            return Fake(result, device)
         given = {id(tensor.backing): tensor for tensor in tensors if isinstance(tensor, Fake)} if call.written else {}
         return map_leaves(result, torch.Tensor, lambda t: given[id(t)] if id(t) in given else Fake(t, device))
 
+    def multiply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the result of a torch function that multiplies matrices, such as `linear`. Its ops may go unlogged.
+
+        If one of torch's built-in functions has given a result without values before, on operands of the same layouts
+        and under the same modes, a like result is made without dispatching the function's ops again.
+        """
+        tensors = [each for each in args if each is not None]
+        are_plain = all(type(each) is Fake and each.is_floating_point() and not each.requires_grad for each in tensors)
+        if kwargs or self._awaits_routing or not are_plain or not isinstance(function, _BUILT_INS):
+            return function(*args, **kwargs)
+        with outside():
+            operands = [None if each is None else self.operand(each) for each in args]
+            are_known = tuple(each.version is not None for each in operands if each)
+            modes = (autocast_of(tensors[0].device), torch.get_default_dtype())
+            key = (function, _layouts(operands), are_known, tuple(each.device for each in tensors), modes)
+            if (known := _inferred.get(key)) is not None:
+                return Fake(to_meta(known[0]), known[1])
+        result = function(*args)
+        has_parts = any(view.traits.is_partial_view or view.traits.detaches for view in self.views)
+        if type(result) is Fake and result.backing.is_meta and not has_parts:
+            with outside():
+                _remember(key, (to_meta(result.backing), result.device))
+        return result
+
     def _execute(self, call: Op) -> Any:
         """Compute an op's result: on the CPU if its values are known or needed for routing, else as meta tensors."""
-        packet, inputs = call.target.overloadpacket, call.inputs
-        if call.has_effect:
+        traits, packet, inputs = call.traits, call.traits.packet, call.inputs
+        if traits.has_effect:
             return self._without_running(call)
-        if packet in _MATMULS and len(dtypes := {str(operand.tensor.dtype) for operand in inputs}) > 1:
-            raise TypeError(f"a matmul of {' and '.join(sorted(dtypes))}")  # meta kernels allow it
-        if packet.__name__.strip("_") in _SCATTERS:  # meta kernels allow mixed dtypes here too
+        if traits.is_matmul and len(dtypes := {operand.tensor.dtype for operand in inputs}) > 1:
+            raise TypeError(f"a matmul of {' and '.join(sorted(map(str, dtypes)))}")  # meta kernels allow it
+        if traits.is_scatter:  # meta kernels allow mixed dtypes here too
             floats = {each.tensor.dtype for each in inputs if each.tensor.is_floating_point() and each.tensor.dim()}
             if len(floats) > 1:
                 raise RuntimeError(f"`{packet.__name__}` of {' and '.join(sorted(map(str, floats)))}")
-        if call.is_random and not (seeded := _with_generator(call, self.random)):
-            return self._without_values(call, self._infer(call))
-        call = seeded if call.is_random and seeded else call
-        if packet in FACTORIES:
+        if traits.is_random:
+            if not (seeded := _with_generator(call, self.random)):
+                return self._without_values(call, self._infer(call))
+            call = seeded
+        if traits.is_factory:
             blank = self._infer(call)
             is_idle = packet is aten.new_empty and not blank.numel()  # it stands for an idle expert's result
             if blank.is_floating_point() and (is_idle or blank.numel() > MAX_KNOWN_FLOATS):
@@ -274,11 +295,12 @@ class FakeMode(TorchDispatchMode):
             return made.zero_() if "empty" in packet.__name__ else made
         unknown = [operand.tensor for operand in inputs if operand.version is None]
         if unknown:
-            inferred = None if packet in _NEED_VALUES else self._infer(call)
-            is_small = all(tensor.numel() <= MAX_KNOWN_FLOATS for tensor in unknown)
-            if inferred is None and not is_small:
-                raise Decline("it routes by the values of its activations")
-            if inferred is not None and not (is_small and _has_indices(inferred) and not call.written):
+            inferred = None if traits.needs_values else self._infer(call)
+            if inferred is not None and (call.written or not _has_indices(inferred)):
+                return self._without_values(call, inferred)
+            if any(tensor.numel() > MAX_KNOWN_FLOATS for tensor in unknown):
+                if inferred is None:
+                    raise Decline("it routes by the values of its activations")
                 return self._without_values(call, inferred)
         if not call.written and not call.is_value_shaped and _may_be_large(call):
             with suppress(RuntimeError):  # its size depends on values, so it is no larger than an operand
@@ -286,7 +308,11 @@ class FakeMode(TorchDispatchMode):
         result = _run(call, lambda each: self._invent(each.tensor) if each.version is None else each.tensor, "cpu")
         for operand in call.written:  # below autograd, nothing counts versions
             torch.autograd.graph.increment_version(operand.tensor)
-        if _has_indices(result) and any(operand.tensor.is_floating_point() for operand in inputs):
+        if (
+            self._awaits_routing
+            and _has_indices(result)
+            and any(operand.tensor.is_floating_point() for operand in inputs)
+        ):
             self._awaits_routing = False
         return result
 
@@ -313,10 +339,11 @@ class FakeMode(TorchDispatchMode):
         The result is the tensors that it changes in place, or else the meta tensor `inferred`. A matmul that may be the
         router's gets random values instead.
         """
-        if written := [operand.tensor for operand in call.written]:
+        if call.written:
+            written = [operand.tensor for operand in call.written]
             self._overwritten.update((storage_of(tensor), tensor) for tensor in written)
             return written[0] if len(written) == 1 else tuple(written)
-        is_logits = self._awaits_routing and call.target.overloadpacket in _MATMULS
+        is_logits = self._awaits_routing and call.traits.is_matmul
         return self._invent(inferred) if is_logits and inferred.numel() <= MAX_KNOWN_FLOATS else inferred
 
     def _infer(self, call: Op) -> Any:
@@ -324,16 +351,13 @@ class FakeMode(TorchDispatchMode):
 
         Results are cached, because meta kernels are slow, and the same calls recur across experts and traces.
         """
-        if call.target.overloadpacket in _MASK_INDEXED:
+        if call.traits.takes_masks:
             call = Op(call.target, (call.args[0], _without_masks(call.args[1]), *call.args[2:]), call.kwargs)
-        given = (call.args, {name: value for name, value in call.kwargs.items() if name != "generator"})
-        layouts = map_leaves(given, Argument, lambda o: (*o.tensor.shape, o.tensor.stride(), o.tensor.dtype))
-        key = (call.target, repr(layouts), torch.get_default_dtype())
-        if key not in _inferred:
-            if len(_inferred) >= _MAX_INFERRED:
-                _inferred.clear()
-            _inferred[key] = _run(call, lambda operand: to_meta(operand.tensor), "meta")
-        return map_leaves(_inferred[key], torch.Tensor, to_meta)
+        options = [item for item in call.kwargs.items() if item[0] != "generator"] if call.kwargs else ()
+        key = (call.traits, _layouts(call.args), _layouts(options), torch.get_default_dtype())
+        if (result := _inferred.get(key, ABSENT)) is ABSENT:
+            result = _remember(key, _run(call, lambda operand: to_meta(operand.tensor), "meta"))
+        return map_leaves(result, torch.Tensor, to_meta)
 
     def stand_in(self, tensor: torch.Tensor, keep_values: bool = False) -> torch.Tensor:
         """Make the CPU or meta tensor that backs the fake tensor for a real one.
@@ -368,13 +392,44 @@ class FakeMode(TorchDispatchMode):
         return values.copy_(torch.randn(like.shape, device="cpu", generator=self.random))
 
 
+def _remember(key: Any, result: Any) -> Any:
+    if len(_inferred) >= _MAX_INFERRED:
+        _inferred.clear()
+    _inferred[key] = result
+    return result
+
+
+def _device_of(tensors: list[torch.Tensor]) -> torch.device:
+    """Return the device of an op's result: that of its first operand which is no scalar, or else of its first."""
+    for tensor in tensors:
+        if tensor.dim():
+            return tensor.device
+    return tensors[0].device if tensors else _CPU
+
+
+def _layouts(values: Sequence[Any]) -> tuple[Any, ...]:
+    """Return a hashable description of an op's arguments, which has all but the tensors' values."""
+    described: list[Any] = []
+    for value in values:
+        if type(value) is Argument:
+            described.append((value.tensor.dtype, value.tensor.shape, value.tensor.stride()))
+        elif isinstance(value, (tuple, list)):
+            described.append(_layouts(value))
+        else:  # `1`, `1.0` and `True` are equal, but give different dtypes
+            described.append(value if type(value) is int else repr(value))
+    return tuple(described)
+
+
 def _run(call: Op, unwrap: Callable[[Argument], torch.Tensor], device: str | None) -> Any:
-    args, kwargs = map_leaves((call.args, call.kwargs), Argument, unwrap)
-    if device and (kwargs.get("device") or call.target.overloadpacket in FACTORIES):
+    args, kwargs = map_leaves(call.args, Argument, unwrap), map_leaves(call.kwargs, Argument, unwrap)
+    if device is None:  # a view
+        return call.target(*args, **kwargs)
+    packet = call.traits.packet
+    if kwargs.get("device") or call.traits.is_factory:
         kwargs["device"] = device
-    if call.target.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:  # `half_to_float` needs a GPU
+    if packet in (aten._softmax, aten._log_softmax) and args[2]:  # `half_to_float` needs a GPU
         args = (args[0].float(), args[1], False)
-    if call.target.overloadpacket is aten.histc and not args[0].is_floating_point():  # integers need a GPU
+    if packet is aten.histc and not args[0].is_floating_point():  # integers need a GPU
         return call.target(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if device == "meta" and "generator" in kwargs:
         kwargs["generator"] = None

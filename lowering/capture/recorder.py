@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any
@@ -35,12 +35,12 @@ from moe_compiler.lowering.privates import outside
 MAX_NODES = 100_000
 
 Override = Callable[[torch.Tensor], object]  # changes a node's values in place
+Stack = tuple[tuple[Frame, ...], tuple[int, ...], SourceLine | None]  # see `Recorder._locate`
 
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
-_GATHERS = {aten.index, aten.index_select, aten.gather}  # if one keeps its source's shape, that is chance
-_PARTIAL_VIEWS = {aten.slice, aten.select, aten.split}
-_DETACHES = {aten.detach, aten.detach_}
+_SUBSCRIPTS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 _AUTOGRAD_EFFECTS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "requires_grad_"}
 
@@ -69,9 +69,10 @@ class Recorder(TorchFunctionMode, Listener):
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
-        self._visits: Counter[Hashable] = Counter()
+        self._visits: dict[Hashable, int] = {}
         self._frames: dict[int, FrameType] = {}  # holds each frame, so that its id stays its own
-        self._grad_enabled = example.grad
+        self._callers: dict[int, Stack] = {}  # by a frame's id: the stack above it, which stays while it runs
+        self._grad_enabled, self._count = example.grad, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
@@ -92,7 +93,7 @@ class Recorder(TorchFunctionMode, Listener):
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.fakes.log, self.fakes.views = [], []
-        plain_args, plain_kwargs = map_leaves((args, kwargs), Scalar, lambda scalar: scalar.value)
+        plain_args, plain_kwargs = map_leaves(args, Scalar, _value), map_leaves(kwargs, Scalar, _value)
         try:
             if name == "one_hot" and args:
                 self._check_classes(*plain_args, *plain_kwargs.values())
@@ -218,7 +219,7 @@ class Recorder(TorchFunctionMode, Listener):
 
         Unless it is a bool, the result is wrapped so that arithmetic on it is recorded too.
         """
-        value = function(*map_leaves(operands, Scalar, lambda scalar: scalar.value))
+        value = function(*map_leaves(operands, Scalar, _value))
         with outside():
             node = self._add("call_function", function, *operands)
         facts(node).from_values = any(facts(read).from_values for read in facts(node).reads)
@@ -317,33 +318,43 @@ class Recorder(TorchFunctionMode, Listener):
         if getattr(function, "__name__", "") == "__get__":
             node = self._add("call_function", getattr, args[0], name)
         elif function in _tensor_methods():
-            special = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}.get(name)
+            special = _SUBSCRIPTS.get(name)
             node = self._add("call_function" if special else "call_method", special or name, *args, **kwargs)
         else:
             node = self._add("call_function", function, *args, **kwargs)
         about = facts(node)
-        about.ops, views = ops, [(view.target.overloadpacket, view) for view in self.fakes.views]
-        about.views = [view for packet, view in views if packet in _PARTIAL_VIEWS]
-        about.detaches = name in ("data", "detach_") or any(packet in _DETACHES for packet, _ in views)
+        about.ops, about.detaches = ops, name in ("data", "detach_")
+        for view in self.fakes.views:
+            about.detaches |= view.traits.detaches
+            if view.traits.is_partial_view:
+                about.views.append(view)
         self.fakes.views = []
-        fixed = [tensor_of(source) for source in node.all_input_nodes if not facts(source).ragged]
-        is_alike = isinstance(result, Fake) and any(t is not None and t.shape == result.backing.shape for t in fixed)
-        if is_alike and not any(getattr(op.target, "overloadpacket", None) in _GATHERS for op in ops):
-            about.ragged = False  # such as a sum into an accumulator, whose shape is fixed
-        about.ragged |= any(op.is_value_shaped for op in ops)
-        about.writes = [storage_of(operand.tensor) for op in ops for operand in op.written]
+        inputs = [(source, tensor_of(source)) for source in node.all_input_nodes]
+        if about.ragged and isinstance(result, Fake) and not any(op.traits.is_gather for op in ops):
+            # A sum into an accumulator has a fixed shape. If a gather keeps its source's shape, that is chance.
+            fixed = [tensor.shape for source, tensor in inputs if tensor is not None and not facts(source).ragged]
+            about.ragged = result.backing.shape not in fixed
 
         # An argument that lends only its shape or dtype, as in `zeros_like(x)`, is not read.
-        used = [operand.tensor for op in ops for operand in op.inputs] + [fake.backing for fake in leaves(result, Fake)]
-        storages = set(map(storage_of, used))
-        inputs = [(source, tensor_of(source)) for source in node.all_input_nodes]
+        storages = set[int]()
+        for op in ops:
+            about.ragged |= op.is_value_shaped
+            for operand in op.written:
+                about.writes.append(storage_of(operand.tensor))
+            for operand in op.inputs:
+                storages.add(storage_of(operand.tensor))
+        for fake in leaves(result, Fake):
+            storages.add(storage_of(fake.backing))
         about.reads = [
             source
             for source, tensor in inputs
             if tensor is None or storage_of(tensor) in storages or source.target is trace.outside_tensor
         ]
-        about.reads += [self._writers[storage] for storage in storages if storage in self._writers]
-        self._writers.update(dict.fromkeys(about.writes, node))
+        for storage in storages:
+            if storage in self._writers:
+                about.reads.append(self._writers[storage])
+        for storage in about.writes:
+            self._writers[storage] = node
 
         if not leaves(result, torch.Tensor):
             is_read = any(op.target is aten._local_scalar_dense.default for op in ops) and not about.writes
@@ -372,30 +383,35 @@ class Recorder(TorchFunctionMode, Listener):
             return type(result)(items)
         if isinstance(result, Fake):
             self._nodes[id(result)] = result, node
-            facts(node).value = result.backing
+            about = facts(node)
+            about.value = result.backing
             self.creators.setdefault(storage_of(result.backing), node)
-            if override := self.overrides.get(facts(node).place):
+            if override := self.overrides.get(about.place):
                 override(result.backing)
+            return result
         return self._track(node, result) if isinstance(result, (int, float)) else result
 
     def _add(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self._as_arguments, args))
-        kwargs = {name: self._as_arguments(value) for name, value in kwargs.items()}
-        site, invocations, source = self._locate()
+        kwargs = kwargs and {name: self._as_arguments(value) for name, value in kwargs.items()}
+        site, invocations, source = self._locate(sys._getframe(1))
         budget.check_time()
-        if len(self.graph.nodes) > MAX_NODES:
+        if self._count > MAX_NODES:
             raise OverBudget(f"one run takes more than {MAX_NODES:,} torch calls", source)
-        node = self.graph.create_node(kind, target, name=f"n{len(self.graph.nodes)}")
-        node.args = args  # `create_node` would walk them once more, slowly
+        node = self.graph.create_node(kind, target, name=f"n{self._count}")
+        self._count += 1
+        if args:
+            node.args = args  # `create_node` would walk them once more, slowly
         if kwargs:
             node.kwargs = kwargs
-        place = Place(site, self._visits[site])
-        self._visits[site] += 1
-        autocast = autocast_of(self.device)
-        about = node.meta["facts"] = Facts(len(self.graph.nodes), self.call, place, source, autocast, invocations)
-        about.reads, about.no_grad = list(node.all_input_nodes), self._grad_enabled and not torch.is_grad_enabled()
-        about.with_grad = torch.is_grad_enabled() and not self._grad_enabled
-        about.ragged = any(facts(read).ragged for read in about.reads)
+        visit = self._visits.get(site, 0)
+        self._visits[site] = visit + 1
+        about = Facts(self._count, self.call, Place(site, visit), source, autocast_of(self.device), invocations)
+        node.meta["facts"], about.reads = about, list(node.all_input_nodes)
+        if torch.is_grad_enabled() != self._grad_enabled:
+            about.no_grad, about.with_grad = self._grad_enabled, not self._grad_enabled
+        for read in about.reads:
+            about.ragged |= facts(read).ragged
         if target in (trace.module_call, trace.assignment) or kind == "output":
             storages = [storage_of(tensor) for tensor in map(tensor_of, about.reads) if tensor is not None]
             about.reads += [self._writers[storage] for storage in storages if storage in self._writers]
@@ -403,20 +419,8 @@ class Recorder(TorchFunctionMode, Listener):
 
     def _as_arguments(self, value: Any) -> Any:
         """Convert a value to an FX node's argument, by replacing its tensors and traced numbers with their nodes."""
-
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Scalar):
-                return leaf.origin
-            if isinstance(leaf, numpy.generic):
-                return leaf.item()
-            if id(leaf) not in self._nodes:
-                path = self._stored.get(id(leaf))
-                node = self._add("call_function", trace.outside_tensor if path is None else trace.stored_tensor)
-                facts(node).path, facts(node).value = path, self.fakes.operand(leaf).tensor
-                self.creators.setdefault(storage_of(facts(node).value), node)
-                self._nodes[id(leaf)] = leaf, node
-            return self._nodes[id(leaf)][1]
-
+        if type(value) is Fake:
+            return self._as_argument(value)
         cls = real_class(type(value))
         if cls is not type(value) and self.sandbox.origin_of(value) is None:
             if dataclasses.is_dataclass(cls):
@@ -427,22 +431,45 @@ class Recorder(TorchFunctionMode, Listener):
         if cls in (tuple, list) and any(real_class(type(item)) is not type(item) for item in value):
             return cls(map(self._as_arguments, value))
         if cls in (tuple, list, dict, slice) or cls is type(value):
-            return map_leaves(value, (torch.Tensor, Scalar, numpy.generic), convert)
+            return map_leaves(value, (torch.Tensor, Scalar, numpy.generic), self._as_argument)
         return Opaque(cls.__name__)
 
-    def _locate(self) -> tuple[tuple[Frame, ...], tuple[int, ...], SourceLine | None]:
-        """Return the traced code's call stack, outermost first, an id for each call, and the innermost user line."""
-        frame: FrameType | None = sys._getframe(2)
-        site, invocations, source = [], [], None
-        while frame and frame is not self.outermost_frame:
-            caller, code = frame.f_back, frame.f_code
-            if is_sandboxed(frame):
-                site.append(Frame(id(code), frame.f_lineno, _span(frame), bool(caller and is_sandboxed(caller))))
-                invocations.append(id(self._frames.setdefault(id(frame), frame)))
-                if source is None and is_user_file(code.co_filename):
-                    source = SourceLine(code.co_filename, frame.f_lineno)
-            frame = caller
-        return tuple(site[::-1]), tuple(invocations[::-1]), source
+    def _as_argument(self, leaf: Any) -> Any:
+        """Return the node of a tensor or a traced number, or a NumPy scalar's value. A new tensor gets a new node."""
+        if known := self._nodes.get(id(leaf)):
+            return known[1]
+        if isinstance(leaf, Scalar):
+            return leaf.origin
+        if isinstance(leaf, numpy.generic):
+            return leaf.item()
+        path = self._stored.get(id(leaf))
+        node = self._add("call_function", trace.outside_tensor if path is None else trace.stored_tensor)
+        facts(node).path, facts(node).value = path, self.fakes.operand(leaf).tensor
+        self.creators.setdefault(storage_of(facts(node).value), node)
+        self._nodes[id(leaf)] = leaf, node
+        return node
+
+    def _locate(self, frame: FrameType | None) -> Stack:
+        """Return the traced code's call stack, outermost first, an id for each call, and the innermost user line.
+
+        The stack ends at `frame`, and has only the frames of sandboxed code.
+        """
+        while frame and frame is not self.outermost_frame and not is_sandboxed(frame):
+            frame = frame.f_back
+        if frame is None or frame is self.outermost_frame:
+            return (), (), None
+        caller, code, line = frame.f_back, frame.f_code, frame.f_lineno
+        if (above := self._callers.get(id(frame))) is None:
+            above, self._frames[id(frame)] = self._locate(caller), frame
+            if not code.co_flags & _RESUMABLE:  # a generator may have another caller each time that it resumes
+                self._callers[id(frame)] = above
+        site, invocations, source = above
+        here = Frame(id(code), line, _span(frame), bool(caller and is_sandboxed(caller)))
+        source = SourceLine(code.co_filename, line) if is_user_file(code.co_filename) else source
+        return (*site, here), (*invocations, id(frame)), source
+
+
+_value = operator.attrgetter("value")
 
 
 def _span(frame: FrameType) -> Any:

@@ -132,6 +132,7 @@ class Sandbox:
         self._globals: dict[int, Globals] = {}
         self._snapshots: list[tuple[Any, Any, Path]] = []
         self._instances: list[Any] = []
+        self._trusted: dict[int, Any] = {}  # by their ids: the library functions that need no stand-in
 
     def read(self, path: Path, value: Any) -> Any:
         """Log that traced code read `value` by the lookups in `path`, and return the proxy that it gets instead."""
@@ -195,17 +196,21 @@ class Sandbox:
             if first != path and not isinstance(value, (type, types.ModuleType)):
                 self.seen.aliases[path] = first
             return stand_in
+        if type(value) in CONTAINERS:
+            return self._object(value, path)
         if is_value(value):
             return value
         if (substitute := substitutes.for_library(value, self)) is not None:
             return substitute
+        if id(value) in self._trusted:
+            return value
         if isinstance(value, torch.Tensor):
             return self._remember(value, self.listener.tensor(value, path), path)
         if isinstance(value, types.ModuleType):
             return self._remember(value, _PythonModule(value, self), path)
         if isinstance(value, type) and value is not nn.Module and can_mirror(value):
             return self.class_for(value)
-        if type(value) in CONTAINERS or (not isinstance(value, type) and can_mirror(type(value))):
+        if not isinstance(value, type) and can_mirror(type(value)):
             return self._object(value, path)
         if (wrapper := self._wrapper(value, path)) is not None:
             return wrapper
@@ -271,7 +276,9 @@ class Sandbox:
         if treatment is Treatment.ASK:
             return substitutes.asking(value, self)
         if treatment is Treatment.TRUST:
-            return copy.copy(value) if hasattr(value, "__enter__") and not is_routine_or_class(value) else value
+            if is_routine_or_class(value):
+                return self._trusted.setdefault(id(value), value)
+            return copy.copy(value) if hasattr(value, "__enter__") else value
         self.seen.has_skipped = True
         return self._remember(value, Skipped(value), path)
 

@@ -53,7 +53,7 @@ class Place(NamedTuple):
     visit: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Facts:
     """What the recorder knows about a graph node, beyond its target and arguments."""
 
@@ -86,7 +86,7 @@ def facts(node: Node) -> Facts:
 
 def tensor_of(node: Node) -> torch.Tensor | None:
     """Return the CPU or meta tensor that a node produced, or None if its result is not a tensor."""
-    value = facts(node).value
+    value = node.meta["facts"].value
     return value if isinstance(value, torch.Tensor) else None
 
 

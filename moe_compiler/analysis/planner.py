@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..lowering import budget
-from ..lowering.capture import isolated, selftest
+from ..lowering.capture import collecting_rarely, isolated, selftest
 from ..lowering.capture.forwards import is_adapter, picks_implementation
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -36,6 +36,7 @@ from .outlines import Outline
 from .stores import as_before, store_of
 
 
+@collecting_rarely()
 def discover(
     module: nn.Module,
     example: Example,

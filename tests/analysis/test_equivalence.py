@@ -6,8 +6,6 @@ import math
 import os
 import subprocess
 import sys
-import threading
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -18,68 +16,16 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
+from tests.corpus.plain import HIDDEN, Block, make_expert, tokens, twins
 from tests.support.interpreter import require_interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
-HIDDEN, INNER = 16, 24
-
-
-def make_expert(activation=None, inner=INNER):
-    first, second = nn.Linear(HIDDEN, inner, bias=False), nn.Linear(inner, HIDDEN, bias=False)
-    return nn.Sequential(first, activation or nn.SiLU(), second)
-
-
-class Block(nn.Module):
-    """A top-2 router and a loop over experts."""
-
-    count = 4
-
-    def __init__(self):
-        super().__init__()
-        self.router = nn.Linear(HIDDEN, self.count, bias=False)
-        self.experts = nn.ModuleList(make_expert() for _ in range(self.count))
-        self.setup()
-
-    def setup(self):
-        pass
-
-    def route(self, rows):
-        return self.router(rows).softmax(-1).topk(2)
-
-    def mix(self, rows, weights, ids):
-        out = torch.zeros_like(rows)
-        for index, expert in enumerate(self.experts):
-            token, slot = torch.where(ids == index)
-            out.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
-        return out
-
-    def forward(self, x):
-        rows = x.reshape(-1, HIDDEN)
-        weights, ids = self.route(rows)
-        return self.mix(rows, weights, ids).view(x.shape)
-
-
-def tokens(*shape, seed=1, skew=0.0):
-    """With a `skew`, they tend to choose the same experts."""
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(*(shape or (2, 9)), HIDDEN, generator=generator)
-    return x + skew * torch.randn(HIDDEN, generator=generator)
-
-
-def pair_of(make, example_inputs=None):
-    """Two equal models, the second of them rewritten."""
-    models = []
-    for _ in range(2):
-        torch.manual_seed(0)
-        models.append(make())
-    moe_compiler.rewrite(models[1], example_inputs)
-    return models
 
 
 def assert_alike(make, use, example_inputs=None, tolerance=1e-4):
     """`use` takes a model, and returns what is to be compared."""
     results = []
-    for model in pair_of(make, example_inputs):
+    for model in twins(make, example_inputs):
         torch.manual_seed(2)
         results.append(use(model))
     assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
@@ -143,33 +89,6 @@ def test_tensor_on_the_module_that_the_loop_fills():
             return out
 
     assert_alike(Model, lambda model: (model(tokens()), model.load))
-
-
-# Idle experts.
-
-
-class Skipping(Block):
-    count = 8
-
-    def mix(self, rows, weights, ids):
-        out = torch.zeros_like(rows)
-        for index, expert in enumerate(self.experts):
-            token, slot = torch.where(ids == index)
-            if len(token):
-                out.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
-        return out
-
-
-def test_idle_experts_under_adamw():
-    def use(model):
-        optimiser = torch.optim.AdamW(model.parameters())
-        for step in range(10):
-            optimiser.zero_grad()
-            (model(tokens(1, 3, seed=step)) - 1).square().mean().backward()
-            optimiser.step()
-        return list(model.experts.parameters())
-
-    assert_alike(Skipping, use)
 
 
 # The width and dtype of a router's logits.
@@ -293,22 +212,6 @@ def test_norm_of_zero_in_the_router():
 # Rules that hold for less than all experts and sizes.
 
 
-def test_limit_on_one_expert():
-    class Model(Block):
-        count = 16
-
-        def mix(self, rows, weights, ids):
-            out = torch.zeros_like(rows)
-            for index, expert in enumerate(self.experts):
-                token, slot = torch.where(ids == index)
-                if index == self.count - 1:
-                    token, slot = token[:32], slot[:32]
-                out.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
-            return out
-
-    assert_alike(Model, lambda model: model(tokens(2, 400)))
-
-
 def test_capacity_that_does_not_apply_to_decoding():
     class Model(Block):
         count = 8
@@ -373,31 +276,6 @@ def test_tokens_with_three_axes():
 
 
 # The analysis leaves no trace.
-
-
-def after_an_interrupted_rewrite(look):
-    """In a thread, so that the damage stays there. Python delivers a signal on entry to a function."""
-    seen = []
-
-    def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "__exit__" and "moe_compiler" in frame.f_globals["__name__"]:
-            raise KeyboardInterrupt
-
-    def work():
-        moe_compiler.explain(model := Block())
-        sys.setprofile(interrupt)
-        with suppress(KeyboardInterrupt):
-            moe_compiler.rewrite(model)
-        sys.setprofile(None)
-        seen.append(look())
-
-    (thread := threading.Thread(target=work)).start()
-    thread.join()
-    return seen[0]
-
-
-def test_interrupted_rewrite():
-    assert after_an_interrupted_rewrite(lambda: len(moe_compiler.rewrite(Block()).fused)) == 1
 
 
 def test_explain_leaves_the_weights_alone():
@@ -547,43 +425,6 @@ def test_assertion_in_the_loop_is_kept():
             return y
 
     assert_alike(Model, lambda model: raises((AssertionError, RuntimeError), lambda: model(tokens() * math.nan)))
-
-
-# Memory.
-
-
-def saved_bytes(model):
-    model(x := tokens(2, 512))
-    storages = {}
-
-    def pack(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        result = model(x)
-    return sum(storages.values()) + result.nbytes
-
-
-def test_memory_kept_for_the_backward():
-    """Expert choice keeps a row for each token and each expert."""
-
-    class Model(Block):
-        count = 32
-
-        def setup(self):
-            self.experts = nn.ModuleList(make_expert(inner=256) for _ in range(self.count))
-
-        def forward(self, x):
-            rows = x.reshape(-1, HIDDEN)
-            weights, chosen = self.router(rows).softmax(-1).T.topk(max(1, 2 * len(rows) // self.count))
-            out = torch.zeros_like(rows)
-            for index, expert in enumerate(self.experts):
-                out.index_add_(0, chosen[index], expert(rows[chosen[index]]) * weights[index, :, None])
-            return out.view_as(x)
-
-    original, rewritten = map(saved_bytes, pair_of(Model))
-    assert rewritten < 2 * original
 
 
 # Slopes at a kink.

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from moe_compiler.lowering.replace import effects
-from tests.analysis.test_equivalence import Block, WithFirstChoice, tokens
+from tests.analysis.test_equivalence import WithFirstChoice
+from tests.corpus.plain import Block, tokens
 from tests.support.helpers import FusedCalls, assert_fused_and_same, rewritten
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")

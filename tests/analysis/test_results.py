@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import moe_compiler
-from tests.analysis.test_equivalence import HIDDEN, Block, assert_alike, tokens
+from tests.analysis.test_equivalence import assert_alike
 from tests.corpus.kinds import ExpertsChooseTokens
+from tests.corpus.plain import HIDDEN, Block, tokens
 from tests.support.helpers import assert_fused_and_same, assert_same, rewritten
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")

@@ -56,7 +56,7 @@ def capture(
     """
     with isolated(example), ExitStack() as undo:
         recorder = Recorder(example, overrides or {}, spies or {})
-        recorder.observer, recorder.outermost_frame = observer, sys._getframe()
+        recorder.observer, recorder.stacks.outermost = observer, sys._getframe()
         recorder.idle, recorder.names_writes = idle or GuessedIdleCalls(module), names_writes
         call = prepare_call(module, example, recorder.sandbox, recorder.add_input)
         inputs = [node for node in recorder.graph.nodes if node.op == "placeholder"]
@@ -79,7 +79,7 @@ def capture(
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
             raise failure from error
         finally:
-            recorder.outermost_frame = None
+            recorder.stacks.outermost = None
     return Trace(recorder.graph, recorder.call, recorder.calls, inputs, recorder.sandbox.finish(), recorder.creators)
 
 
@@ -111,7 +111,6 @@ def isolated(example: Example) -> Iterator[None]:
     """
     device = example.device
     with (
-        one_at_a_time,
         collecting_rarely(),
         privates.without_dynamo(),
         privates.without_modes(),
@@ -151,10 +150,9 @@ def collecting_afterwards() -> Iterator[None]:
     autograd graphs. A full collection would scan every object of torch and the model. So while all that the analysis
     made is still in the collector's two young generations, only those are collected.
     """
-    with collecting_rarely():
-        before = _promotions()
-        yield
-        gc.collect(1 if _promotions() == before else 2)
+    before = _promotions()
+    yield
+    gc.collect(1 if _promotions() == before else 2)
 
 
 def _promotions() -> int:

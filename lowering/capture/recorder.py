@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import operator
 import sys
-from collections.abc import Callable, Hashable, Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
@@ -21,13 +19,13 @@ from moe_compiler.lowering.capture import contractions, trace
 from moe_compiler.lowering.capture.containers import Containers
 from moe_compiler.lowering.capture.fake import Argument, Fake, FakeMode, Op, aten, leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.idle import IdleCalls
-from moe_compiler.lowering.capture.library import is_user_file
 from moe_compiler.lowering.capture.mirror import real_class
 from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, current_line, is_sandboxed
 from moe_compiler.lowering.capture.scalars import CountArray, Integer, Real, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
-from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Frame, Opaque, Place, facts, tensor_of
-from moe_compiler.lowering.decline import OverBudget, SourceLine
+from moe_compiler.lowering.capture.stacks import Stacks
+from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Opaque, Place, facts, tensor_of
+from moe_compiler.lowering.decline import OverBudget
 from moe_compiler.lowering.example import Example, autocast_of
 from moe_compiler.lowering.paths import ABSENT, Path, dotted
 from moe_compiler.lowering.privates import outside
@@ -35,12 +33,10 @@ from moe_compiler.lowering.privates import outside
 MAX_NODES = 100_000
 
 Override = Callable[[torch.Tensor], object]  # changes a node's values in place
-Stack = tuple[tuple[Frame, ...], tuple[int, ...], SourceLine | None]  # see `Recorder._locate`
 
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _CONVERSIONS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__format__"}
 _SUBSCRIPTS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
 _AUTOGRAD_EFFECTS = {"register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "requires_grad_"}
 
@@ -59,7 +55,7 @@ class Recorder(TorchFunctionMode, Listener):
         self.sandbox = Sandbox(self, example.inference, spies)
         self.calls: list[Call] = []
         self.creators: dict[int, Node] = {}
-        self.outermost_frame: FrameType | None = None
+        self.stacks = Stacks()
         self.observer: Callable[[Path, Any, Any], None] | None = None
         self.idle = IdleCalls()
         self.names_writes = False
@@ -69,9 +65,6 @@ class Recorder(TorchFunctionMode, Listener):
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
         self._writers: dict[int, Node] = {}
-        self._visits: dict[Hashable, int] = {}
-        self._frames: dict[int, FrameType] = {}  # holds each frame, so that its id stays its own
-        self._callers: dict[int, Stack] = {}  # by a frame's id: the stack above it, which stays while it runs
         self._grad_enabled, self._count = example.grad, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -329,7 +322,7 @@ class Recorder(TorchFunctionMode, Listener):
             if view.traits.is_partial_view:
                 about.views.append(view)
         self.fakes.views = []
-        inputs = [(source, tensor_of(source)) for source in node.all_input_nodes]
+        inputs = [(source, tensor_of(source)) for source in about.reads]
         if about.ragged and isinstance(result, Fake) and not any(op.traits.is_gather for op in ops):
             # A sum into an accumulator has a fixed shape. If a gather keeps its source's shape, that is chance.
             fixed = [tensor.shape for source, tensor in inputs if tensor is not None and not facts(source).ragged]
@@ -394,7 +387,7 @@ class Recorder(TorchFunctionMode, Listener):
     def _add(self, kind: str, target: Any, /, *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self._as_arguments, args))
         kwargs = kwargs and {name: self._as_arguments(value) for name, value in kwargs.items()}
-        site, invocations, source = self._locate(sys._getframe(1))
+        place, source, invocations = self.stacks.visit()
         budget.check_time()
         if self._count > MAX_NODES:
             raise OverBudget(f"one run takes more than {MAX_NODES:,} torch calls", source)
@@ -404,10 +397,8 @@ class Recorder(TorchFunctionMode, Listener):
             node.args = args  # `create_node` would walk them once more, slowly
         if kwargs:
             node.kwargs = kwargs
-        visit = self._visits.get(site, 0)
-        self._visits[site] = visit + 1
-        about = Facts(self._count, self.call, Place(site, visit), source, autocast_of(self.device), invocations)
-        node.meta["facts"], about.reads = about, list(node.all_input_nodes)
+        about = Facts(self._count, self.call, place, source, autocast_of(self.device), invocations)
+        node.meta["facts"], about.reads = about, node.all_input_nodes
         if torch.is_grad_enabled() != self._grad_enabled:
             about.no_grad, about.with_grad = self._grad_enabled, not self._grad_enabled
         for read in about.reads:
@@ -421,6 +412,8 @@ class Recorder(TorchFunctionMode, Listener):
         """Convert a value to an FX node's argument, by replacing its tensors and traced numbers with their nodes."""
         if type(value) is Fake:
             return self._as_argument(value)
+        if value is None or type(value) is int:
+            return value
         cls = real_class(type(value))
         if cls is not type(value) and self.sandbox.origin_of(value) is None:
             if dataclasses.is_dataclass(cls):
@@ -449,41 +442,8 @@ class Recorder(TorchFunctionMode, Listener):
         self._nodes[id(leaf)] = leaf, node
         return node
 
-    def _locate(self, frame: FrameType | None) -> Stack:
-        """Return the traced code's call stack, outermost first, an id for each call, and the innermost user line.
-
-        The stack ends at `frame`, and has only the frames of sandboxed code.
-        """
-        while frame and frame is not self.outermost_frame and not is_sandboxed(frame):
-            frame = frame.f_back
-        if frame is None or frame is self.outermost_frame:
-            return (), (), None
-        caller, code, line = frame.f_back, frame.f_code, frame.f_lineno
-        if (above := self._callers.get(id(frame))) is None:
-            above, self._frames[id(frame)] = self._locate(caller), frame
-            if not code.co_flags & _RESUMABLE:  # a generator may have another caller each time that it resumes
-                self._callers[id(frame)] = above
-        site, invocations, source = above
-        here = Frame(id(code), line, _span(frame), bool(caller and is_sandboxed(caller)))
-        source = SourceLine(code.co_filename, line) if is_user_file(code.co_filename) else source
-        return (*site, here), (*invocations, id(frame)), source
-
 
 _value = operator.attrgetter("value")
-
-
-def _span(frame: FrameType) -> Any:
-    """Return the source position of a frame's current instruction, which tells the calls on one line apart.
-
-    `f_lasti` serves only on Python 3.10, since later versions move it when they specialise an instruction.
-    """
-    positions = _positions(frame.f_code)
-    return positions[frame.f_lasti // 2] if positions else frame.f_lasti
-
-
-@functools.lru_cache(maxsize=512)
-def _positions(code: Any) -> list[Any]:
-    return list(code.co_positions()) if sys.version_info >= (3, 11) else []
 
 
 @functools.cache

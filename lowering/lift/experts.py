@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from moe_compiler.lowering.ir.block import BlockSpec, WeightAt
 from moe_compiler.lowering.ir.operands import Operand, Projection, View
 from moe_compiler.lowering.lift.chains import ChainExpert, read_chain
 from moe_compiler.lowering.lift.operands import Operands
-from moe_compiler.lowering.lift.terms import Applied, Projected, RoutingWeight, Stored, Terms, Unset
+from moe_compiler.lowering.lift.terms import Applied, Projected, RoutingWeight, Stored, Terms, Unset, symbols_in
 from moe_compiler.lowering.paths import Path, dotted
 
 _NOT_TWO_LAYERS = "an expert is not two matmuls with a pointwise activation between them"
@@ -128,7 +129,7 @@ class ExpertReader:
         """
         activation, column = self._without_weight(down.input)
         weight_at: WeightAt | None = None if column is None else "inner"
-        branches = sorted(activation.free_symbols, key=str)
+        branches = sorted(symbols_in(activation), key=lambda symbol: symbol.name)
         for atom in map(self.terms.atoms.get, branches):
             if isinstance(atom, Stored):
                 raise Decline(f"an activation uses the parameter `{dotted(atom.path)}`")
@@ -146,7 +147,7 @@ class ExpertReader:
         if any(up.dtype != down.dtype for up in ups):
             raise Decline("an expert's matmuls use different dtypes")
 
-        inside_functions = {symbol for call in activation.atoms(sympy.Function) for symbol in call.free_symbols}
+        inside_functions = _inside_functions(activation)
         if branches[0] not in inside_functions and branches[-1] in inside_functions:  # the gate is the non-linear one
             branches, ups = branches[::-1], ups[::-1]
         names = (pointwise.GATE, pointwise.UP)[-len(branches) :]
@@ -159,13 +160,19 @@ class ExpertReader:
 
         Raises `Decline` if a routing weight is more than a plain factor.
         """
-        for symbol in expression.free_symbols:
+        for symbol in symbols_in(expression):
             if isinstance(atom := self.terms.atoms[symbol], RoutingWeight):
                 rest = expression / symbol
                 if any(isinstance(self.terms.atoms[other], RoutingWeight) for other in rest.free_symbols):
                     raise Decline("a routing weight is more than a plain factor inside an expert")
                 return rest, atom.column
         return expression, None
+
+
+@functools.lru_cache(maxsize=4096)
+def _inside_functions(expression: sympy.Expr) -> frozenset[sympy.Symbol]:
+    """Return the symbols that an expression passes to a function. The same expressions recur in each probe."""
+    return frozenset(symbol for call in expression.atoms(sympy.Function) for symbol in call.free_symbols)
 
 
 def _monomials(expression: sympy.Expr) -> list[tuple[sympy.Expr, tuple[sympy.Expr, ...]]]:

@@ -78,7 +78,8 @@ class Field:
 
     def keep_moving(self, *axes: int | None) -> Field:
         """Return an equal symbolic tensor that keeps strides only for `axes`, and lists its values on other axes."""
-        return self.tabulate([axis for axis, step in enumerate(self.steps) if step and axis not in axes])
+        others = [axis for axis, step in enumerate(self.steps) if step and axis not in axes]
+        return self.tabulate(others) if others or self.table.size > MAX_TABLE else self
 
     def broadcast(self, shape: Sequence[int]) -> Field:
         if shape == self.shape:

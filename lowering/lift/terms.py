@@ -315,7 +315,8 @@ def distinct_rows(columns: Sequence[Table]) -> tuple[list[tuple[int, ...]], Tabl
 
     This does the work of `unique(axis=0, return_inverse=True)`, which is too slow.
     """
-    shape, first = numpy.broadcast_shapes(*{column.shape for column in columns}), [each.item(0) for each in columns]
+    shapes, first = {column.shape for column in columns}, [column.item(0) for column in columns]
+    shape = shapes.pop() if len(shapes) == 1 else numpy.broadcast_shapes(*shapes)
     varying = [n for n, column in enumerate(columns) if column.size > 1 and numpy.count_nonzero(column != first[n])]
     if not varying:
         return [tuple(first)], numpy.zeros(shape, numpy.int64)

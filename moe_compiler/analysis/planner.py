@@ -65,6 +65,7 @@ def discover(
     return locate(subject, with_local_ids(module, example), plan_for, extent, owns_weights)
 
 
+@collecting_rarely()
 def new_plan(
     module: nn.Module,
     site: Site,

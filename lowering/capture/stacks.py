@@ -1,0 +1,79 @@
+"""Finds where in the traced code a node is made: its call stack, and the user's line."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from moe_compiler.lowering.capture.library import is_user_file
+from moe_compiler.lowering.capture.sandbox import is_sandboxed
+from moe_compiler.lowering.capture.trace import Frame, Place
+from moe_compiler.lowering.decline import SourceLine
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@dataclass(eq=False, slots=True)
+class _Site:
+    """A stack of instructions in the traced code. Each expert passes through the same ones, so each is built once."""
+
+    frames: tuple[Frame, ...]  # the outermost first
+    source: SourceLine | None  # the innermost user line
+    visits: int = 0
+    inner: dict[tuple[int, int, bool], _Site] = field(default_factory=dict)  # by code, instruction and `is_direct`
+
+
+class Stacks:
+    """Reads the stacks of sandboxed code during one trace, up to the frame `outermost`."""
+
+    def __init__(self) -> None:
+        self.outermost: FrameType | None = None
+        self._top = _Site((), None)
+        self._sites: dict[tuple[Frame, ...], _Site] = {}
+        self._frames: dict[int, FrameType] = {}  # holds each frame, so that its id and its code's stay their own
+        self._callers: dict[int, tuple[_Site, tuple[int, ...], bool]] = {}  # by a frame's id, since they stay the same
+
+    def visit(self) -> tuple[Place, SourceLine | None, tuple[int, ...]]:
+        """Return the place of a node that is made now, its user line, and an id for each call on its stack."""
+        site, invocations = self._stack(sys._getframe(2))
+        site.visits += 1
+        return Place(site.frames, site.visits - 1), site.source, invocations
+
+    def _stack(self, frame: FrameType | None) -> tuple[_Site, tuple[int, ...]]:
+        """Return the sandboxed frames from the outermost to `frame`, and their ids."""
+        while frame and frame is not self.outermost and not is_sandboxed(frame):
+            frame = frame.f_back
+        if frame is None or frame is self.outermost:
+            return self._top, ()
+        code = frame.f_code
+        if (callers := self._callers.get(id(frame))) is None:
+            caller, self._frames[id(frame)] = frame.f_back, frame
+            outer, invocations = self._stack(caller)
+            callers = outer, (*invocations, id(frame)), bool(caller and is_sandboxed(caller))
+            if not code.co_flags & _RESUMABLE:  # a generator may have another caller each time that it resumes
+                self._callers[id(frame)] = callers
+        outer, invocations, is_direct = callers
+        key = (id(code), frame.f_lasti, is_direct)
+        if key not in outer.inner:
+            frames = (*outer.frames, Frame(id(code), frame.f_lineno, _span(frame), is_direct))
+            source = SourceLine(code.co_filename, frame.f_lineno) if is_user_file(code.co_filename) else outer.source
+            outer.inner[key] = self._sites.setdefault(frames, _Site(frames, source))
+        return outer.inner[key], invocations
+
+
+def _span(frame: FrameType) -> Any:
+    """Return the source position of a frame's current instruction, which tells the calls on one line apart.
+
+    `f_lasti` serves only on Python 3.10, since later versions move it when they specialise an instruction.
+    """
+    positions = _positions(frame.f_code)
+    return positions[frame.f_lasti // 2] if positions else frame.f_lasti
+
+
+@functools.lru_cache(maxsize=512)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions()) if sys.version_info >= (3, 11) else []

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..lowering import budget
-from ..lowering.capture import isolated, selftest
+from ..lowering.capture import collecting_rarely, isolated, selftest
 from ..lowering.capture.forwards import picks_implementation
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -37,6 +37,7 @@ from .outlines import Outline
 from .replicas import as_before
 
 
+@collecting_rarely()
 def discover(
     module: nn.Module,
     example: Example,
@@ -65,6 +66,7 @@ def discover(
     return locate(subject, with_local_ids(module, example), plan_for, extent, owns_weights)
 
 
+@collecting_rarely()
 def new_plan(
     module: nn.Module,
     site: Site,

@@ -63,6 +63,7 @@ class Plan(Lowered):
     It holds no tensor and no module.
     """
 
+    device_type: str  # a guard passes meta tensors too, so it cannot tell which kind of device a plan is for
     tensors: tuple[Path, ...]
     fuses_router: bool  # it fuses the router or a shared expert too
     holder: str  # the child that has the experts, if the module itself does not
@@ -186,6 +187,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         graph,
         listing(verified.regions[0]),
         verified.routing_dtypes,
+        example.device.type,
         fusion.tensors,
         extent is not Extent.EXPERTS,
         dotted(block),

@@ -103,6 +103,7 @@ def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan |
             values = tuple(resolve(module, each.path) if isinstance(each, Held) else each for each in blank.values)
         except (AttributeError, LookupError):
             return None
+        plans = [plan for plan in plans if plan.device_type == site.example.device.type]
         return next((plan for plan in plans if plan.guard(module, values, blank.keywords) is not None), None)
 
 

@@ -150,3 +150,21 @@ def test_a_quantised_model_moves_between_devices():
     torch.testing.assert_close(module.cuda()(x.cuda()).cpu(), want, rtol=1e-4, atol=1e-4)
     assert all(torch.equal(value.cpu(), state[key]) for key, value in module.state_dict().items())
     assert torch.equal(module.cpu()(x), want)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize(("family", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "int4")])
+def test_a_model_that_was_quantised_on_another_device_compiles_whole(family, format, is_warm):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    counts = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    config = transformers.AutoConfig.for_model(family, **sizes, **counts, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    moe_compiler.quantize(model, format)
+    model, ids = model.cuda(), torch.tensor([[5]], device="cuda")
+    with torch.no_grad():
+        if is_warm:
+            model(ids)
+        got = torch.compile(model, backend="aot_eager", fullgraph=True)(ids, use_cache=False).logits
+        torch.testing.assert_close(got, model(ids).logits, atol=0.02, rtol=0.02)

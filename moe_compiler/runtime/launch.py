@@ -24,6 +24,7 @@ from .loader import Kernels, for_tma, uses_tf32
 from .offsets import Binding
 from .runner import ForwardResult, Tensors, UpResult
 from .scale_range import ScaleCheck
+from .typed_bytes import TypedByAddress, typed
 
 MAX_BINDINGS = 1024  # a model needs up to three for each layer, and more if its weights move
 
@@ -42,6 +43,8 @@ class Launcher:
         self.kernels = Kernels(f"moe_{sizes}_{dtype_name(spec.dtype)}", device)
         self._has_lists = any(operand.per_expert for operand in spec.operands)
         self._bindings: dict[Hashable, Binding] = {}
+        self._typed = TypedByAddress(spec, device)
+        self._is_quantized, self._has_adapters = spec.format is not None, any(spec.terms)
         # Only the quantised grouped matmuls limit the scales' range. Without LoRA, the first bucket has none.
         self._checks_scales_from = len(self._buckets) if not spec.format else 0 if any(spec.terms) else 1
         self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
@@ -49,10 +52,13 @@ class Launcher:
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         tokens, limit = x.shape[0], self._buckets[-1]
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
-        if self._has_lists:
+        if self._has_lists or self._has_adapters:
             aligned, operands = self.operands(tensors)
         else:  # as `operands` does, but a call of one token is so short that one more frame shows
-            aligned, operands = math.gcd(*map(Tensor.data_ptr, tensors)) % TMA_ALIGNMENT == 0, tensors
+            addresses = tuple(map(Tensor.data_ptr, tensors))
+            aligned, operands = math.gcd(*addresses) % TMA_ALIGNMENT == 0, tensors
+            if self._is_quantized and tensors[0].dtype is torch.uint8:
+                operands = self._typed[addresses] if aligned else typed(self.spec, tensors)
         if aligned and bucket >= self._checks_scales_from:
             aligned = self._scales_fit(bucket, tensors)
         options = bucket, aligned, self.spec.dtype is torch.float32 and uses_tf32(torch.float32)
@@ -113,6 +119,7 @@ class Launcher:
 
         `indices` are the operands that `tensors` belong to, by default all.
         """
+        tensors = typed(self.spec, tensors, indices)
         addresses = tuple(map(Tensor.data_ptr, tensors))
         if not self._has_lists:
             return math.gcd(*addresses) % TMA_ALIGNMENT == 0, tensors

@@ -15,6 +15,7 @@ from ..lowering.ir.matmuls import Matmul, Panel, columns_of, segments, single_pa
 from ..lowering.ir.operands import View
 from ..lowering.ir.sizes import ceil_div
 from . import dropout, packed_cpu, rounding
+from .typed_bytes import typed
 
 
 class GroupSizes(dict[int, int]):
@@ -38,7 +39,7 @@ class Matrices:
     """Reads the experts' matrices from a block's tensors, and computes grouped matmuls with PyTorch's own ops."""
 
     def __init__(self, spec: BlockSpec, tensors: Sequence[Tensor], operands: Sequence[int] | None = None) -> None:
-        self.spec, self._groups = spec, spec.group(tensors, operands)
+        self.spec, self._groups = spec, spec.group(typed(spec, tensors, operands), operands)
 
     def read(self, view: View, expert: int, *shape: int) -> Tensor:
         """Return a strided view of one expert's matrix or vector. Expert number `spec.experts` is the shared expert."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..lowering.ir.sizes import span
 from ..lowering.privates import is_observed
 
 Sizes = tuple[int, ...]
@@ -53,6 +54,12 @@ def has_quick_allocator() -> bool:
     except (AttributeError, TypeError, RuntimeError):
         return False
     return found.is_cuda and (found.shape, found.stride(), found.dtype) == ((2, 3), (1, 2), torch.int32)
+
+
+def borrowed(address: int, shape: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return a tensor over the memory at an address, which it neither owns nor keeps alive."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, span(shape, strides) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
 def is_on_default_stream(device: torch.device) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 Fields = dict[str, Any]
@@ -132,15 +131,15 @@ QUANTIZED_TENSORS = History("the weights have format version")
 DUMP_REPORT = History("this dump has format version")
 
 
-def with_dtype_parameter(state: Fields) -> Fields:
-    """Return a pickled `QuantizedWeights`' attributes with its dtype in the empty parameter `like_tokens`.
+def with_format_parameter(state: Fields) -> Fields:
+    """Return a pickled `QuantizedWeights`' attributes with its dtype as that of the parameter `format`.
 
-    Release 0.1 kept it in the attribute `dtype`, under the same version.
+    Under the same version, release 0.1 kept it in the attribute `dtype`, and 0.2 in an empty parameter, `like_tokens`.
     """
-    if "dtype" not in state:
-        return state
-    empty = torch.empty(0, dtype=state["dtype"], device=state["_parameters"]["w2"].device)
-    parameters = state["_parameters"] | {"like_tokens": nn.Parameter(empty, requires_grad=False)}
+    parameters = dict(state["_parameters"])
+    if "format" not in parameters:
+        dtype = state["dtype"] if "dtype" in state else parameters.pop("like_tokens").dtype
+        parameters["format"] = nn.Parameter(parameters["w2"].new_empty(3, dtype=dtype), requires_grad=False)
     return {name: value for name, value in state.items() if name != "dtype"} | {"_parameters": parameters}
 
 

@@ -13,6 +13,7 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
 from ..runtime.compiled import CompiledExperts, compiled_experts
 from ..runtime.torch_state import below_autograd, is_watched
+from ..runtime.typed_bytes import holds_bytes_of
 from .chunks import in_chunks
 from .cuda_graphs import keep_fallback_out_of_graphs
 from .training import TrainingCall
@@ -111,7 +112,8 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
     for operand, group in zip(spec.operands, spec.group(tensors).values(), strict=True):
         for tensor in group:
-            if (found := Operand.of(tensor, operand.per_expert)) != operand or tensor.device != x.device:
+            found = Operand.of(tensor, operand.per_expert)
+            if not (found == operand or (spec.format and holds_bytes_of(tensor, operand))) or tensor.device != x.device:
                 raise ValueError(f"tensors: expected {operand} on {x.device}, got {found} on {tensor.device}")
 
 

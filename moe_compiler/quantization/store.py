@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import migrations
+from ..lowering import zero3
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.formats import BLOCK, Format
+from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
-from ..runtime import packed_cpu, rounding, scale_range
+from ..runtime import packed_cpu, scale_range
+from . import offloading, repacking
 from .adapters import watch_for_tuners
-from .tensors import QuantizedTensors
-
-_MATRICES = ("w13", "w2")
-_WITNESS = "like_tokens"  # the name of the empty parameter that holds the dtype
+from .as_bytes import MATRICES, from_bytes, gathering_as_bytes, is_bytes, is_coded, is_sharded, to_bytes, typed_layout
+from .tensors import QuantizedTensors, plain_bytes
 
 
 class QuantizedWeights(QuantizedTensors):
@@ -41,67 +42,90 @@ class QuantizedWeights(QuantizedTensors):
     def dtype(self) -> torch.dtype:
         """The floating dtype that the experts compute in.
 
-        An empty parameter holds the dtype, so that it follows code that casts a model's parameters one by one.
+        It is that of the parameter `format`, and so follows FSDP and other code that casts parameters one by one. That
+        parameter stands for the state dict's entry of the same name, and its values are never read.
         """
-        return self._parameters[_WITNESS].dtype  # type: ignore[union-attr]
+        return self._parameters["format"].dtype  # type: ignore[union-attr]
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype) -> None:
-        self._parameters.pop(_WITNESS, None)  # it comes last, since code takes a module's device from the first
-        device = next(self.parameters(), torch.empty(0, device="cpu")).device
-        self._parameters[_WITNESS] = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
+        self._parameters.pop("format", None)  # it comes last, since code takes a module's device from the first
+        if self._parameters:  # or else the container is still being built
+            self._parameters["format"] = nn.Parameter(self.header().to(self.device, dtype), requires_grad=False)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """The quantised weights, their scales and the biases, by name and in their current layout."""
-        return {name: tensor for name, tensor in self._parameters.items() if tensor is not None and name != _WITNESS}
+        """The parameters that hold the codes, the scales and the biases, by name and as they are held."""
+        return {name: tensor for name, tensor in self._parameters.items() if tensor is not None and name != "format"}
+
+    def forward(self) -> dict[str, Tensor]:
+        """Return `tensors`. If accelerate has offloaded them, it loads them for this call."""
+        return self.tensors
 
     def stored(self) -> dict[str, Tensor]:
-        """Return the tensors, detached and in their documented layout, undoing any repacking for the CPU."""
-        tensors, spec = super().stored(), BlockSpec.parse(self.spec)
-        for name, depth in zip(_MATRICES, (spec.hidden, spec.inner), strict=True) if self.packing else ():
-            tensors[name] = torch.stack([packed_cpu.unpack(matrix) for matrix in tensors[name]])
-            step = (self.form.group or self.form.padded(depth)) // packed_cpu.packed_group(self.form)
-            tensors[f"{name}_scale"] = tensors[f"{name}_scale"][:, ::step, :, 0].contiguous()
-        return tensors
+        """Return the tensors, detached and in their documented dtypes and layout. Offloaded ones are loaded."""
+        return {name: self._documented(name, tensor) for name, tensor in self.forward().items()}
+
+    def _for_a_call(self) -> tuple[dict[str, Tensor], str]:
+        tensors = {name: plain_bytes(name, tensor) for name, tensor in self.forward().items()}
+        if not self.packing or tensors["w2"].is_cpu or tensors["w2"].is_meta:
+            return tensors, self.packing
+        warnings.warn(
+            "moe-compiler converts these int4 experts on each call: they are laid out for the CPU, and have left it "
+            "without `.to()`. Move the model to its device before you shard it.",
+            stacklevel=2,
+        )
+        return tensors | {name: to_bytes(self._documented(name, tensors[name])) for name in repacking.NAMES}, ""
+
+    def _documented(self, name: str, held: Tensor) -> Tensor:
+        tensor = super()._documented(name, held)
+        if self.packing and name in repacking.NAMES:
+            return repacking.unpacked(name, tensor, BlockSpec.parse(self.spec), self.form)
+        return tensor
+
+    def _held(self, name: str, tensor: Tensor) -> Tensor:
+        """Convert a tensor in its documented dtype and layout to what its parameter holds, undoing `_documented`."""
+        if self.packing and name in repacking.NAMES:
+            tensor = repacking.packed(name, tensor, BlockSpec.parse(self.spec), self.form)
+        return _bytes_if_coded(name, tensor)
 
     def requires_grad_(self, requires_grad: bool = True) -> QuantizedWeights:
         if requires_grad:
             raise RuntimeError(f"{self.form.name} weights have no gradient: train them before quantising")
         return super().requires_grad_(False)
 
-    def _replace(self, tensors: dict[str, Tensor]) -> None:
-        """Register tensors as parameters, in place of any with their names. A bias that trained goes on training."""
-        for name, tensor in tensors.items():
-            trains = name.startswith("b") and name in self._parameters and self.tensors[name].requires_grad
-            self._parameters[name] = nn.Parameter(tensor, requires_grad=trains)
+    def _set_packing(self, packing: str) -> None:
+        """Lay the codes and scales out for an instruction set, or as documented for "".
+
+        The new layout replaces the old, since keeping both would take twice the memory.
+        """
+        spec, form, tensors = BlockSpec.parse(self.spec), self.form, self.tensors
+        convert = repacking.packed if packing else repacking.unpacked
+        new = {name: convert(name, from_bytes(name, tensors[name], form), spec, form) for name in repacking.NAMES}
+        for name, tensor in new.items():
+            self._parameters[name] = nn.Parameter(to_bytes(tensor), requires_grad=False)
+        self.packing = packing
 
     def _pack(self) -> None:
         """Repack the weights and scales for this CPU's int4 matmul, if it has one that fits them.
 
-        The repacked tensors replace those in the documented layout, since keeping both would take twice the memory.
+        A process with other ranks does not, since it may send its parameters to a rank with another kind of CPU.
         """
-        tensors, form = self.tensors, self.form
-        fits = form.storage.cpu_matmul_bits == 4 and all(tensors[name].shape[2] % 16 == 0 for name in _MATRICES)
-        if self.packing or not (fits and tensors["w2"].is_cpu and packed_cpu.packing()):
+        if self.packing or self.form.storage.cpu_matmul_bits != 4 or self._is_partitioned() or _has_other_ranks():
             return
-        group, packed = packed_cpu.packed_group(form), {}
-        for name in _MATRICES:
-            depth, scales = BLOCK * tensors[name].shape[1], tensors[f"{name}_scale"].detach()
-            packed[name] = torch.stack(
-                [packed_cpu.repack(matrix).transpose(0, 1) for matrix in tensors[name]]
-            ).transpose(1, 2)
-            scales = scales.repeat_interleave(rounding.group_within(form, depth) // group, 1)[:, : depth // group]
-            packed[f"{name}_scale"] = torch.stack([scales, torch.zeros_like(scales)], -1)
-        self._replace(packed)
-        self.packing = packed_cpu.packing()
+        matrices = [self.tensors[name] for name in MATRICES]
+        if all(each.is_cpu and each.shape[2] % 16 == 0 for each in matrices) and packed_cpu.packing():
+            self._set_packing(packed_cpu.packing())
+
+    def _is_partitioned(self) -> bool:
+        """Tell whether FSDP or ZeRO-3 owns the parameters, which must then keep their identity and their shapes."""
+        return is_sharded(self.tensors["w2"]) or zero3.is_managed(self.tensors["w2"])
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
         """Hold the tensors in their documented layout for a `with` block, and then repack them for the CPU."""
-        if self.packing:
-            self._replace({name: tensor for name, tensor in self.stored().items() if not name.startswith("b")})
-            self.packing = ""
+        if self.packing and not self._is_partitioned():
+            self._set_packing("")
         try:
             yield
         finally:
@@ -109,62 +133,127 @@ class QuantizedWeights(QuantizedTensors):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
         """Apply a conversion such as `.to()`, undoing any repacking if the tensors leave the CPU."""
-        stays_packed = self.packing and fn(torch.empty(0, device="cpu")).is_cpu
+        stays_packed = self.packing and fn(torch.empty(0, device="cpu")).is_cpu and not _has_other_ranks()
+        was_meta = self._parameters["format"].is_meta  # type: ignore[union-attr]
         with nullcontext() if stays_packed else self.unpacked():
             super()._apply(fn)
+        if was_meta and not self._is_partitioned():  # `to_empty` leaves `format` without its values
+            self.dtype = self.dtype
         return self
 
     def _follow_cast(self, fn: Callable[[Tensor], Tensor]) -> None:
         """Do nothing, since the parameter that holds the dtype is converted like any other."""
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        tensors = self.tensors if keep_vars and not self.packing else self.stored()
-        destination.update({prefix + name: tensor for name, tensor in (tensors | {"format": self.header()}).items()})
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == offloading.HOOK:
+            self._follow_accelerate(offloading.offloading_hooks(value))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _follow_accelerate(self, hooks: list[Any]) -> None:
+        """Adapt to accelerate's having moved or offloaded the parameters, which it does without `.to()`."""
+        for hook in hooks:
+            if is_bytes("w2", hook.weights_map["w2"], self.form):
+                return  # it has the parameters themselves, and not a state dict
+            hook.weights_map = offloading.Converted(hook.weights_map, _bytes_if_coded)
+        if self.packing and not self.tensors["w2"].is_cpu:
+            self._set_packing("")
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, held in self.tensors.items():
+            if (keep_vars and not self.packing) or zero3.is_released(held):
+                destination[prefix + name] = held if keep_vars else held.detach()
+            else:
+                tensor = self._documented(name, held)
+                destination[prefix + name] = gathering_as_bytes(tensor) if is_coded(name) else tensor
+        destination[f"{prefix}format"] = self.header()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         *_, missing, _, errors = rest
-        given = {name: state_dict[prefix + name] for name in self.tensors if prefix + name in state_dict}
+        own, witness = self.tensors, self._parameters["format"]
+        given = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
         header = state_dict.pop(f"{prefix}format", None)
         if header is None:
             missing.append(f"{prefix}format")
+        elif is_sharded(header):  # `set_model_state_dict` has scattered it like the parameter
+            witness, header = header.to(self.dtype), header.full_tensor()
+        # ZeRO-3 saves and loads its partitions apart, and leaves empty tensors in their places.
+        empty = {name for name in given if zero3.is_released(own[name]) and not given[name].numel()}
+        assigns = metadata.get("assign_to_params_buffers", False)
         try:
-            given = self.upgraded(header, given) if given else {}
-            self._check_dtypes(given)
+            given = {name: tensor for name, tensor in given.items() if name not in empty}
+            given = self._in_own_dtypes(self.upgraded(header, given), assigns) if given else {}
         except ValueError as error:
             errors.append(f"{prefix.rstrip('.')}: {error}")
             return
         scale_range.forget()
-        with self.unpacked() if given else nullcontext():
-            own = self.tensors
-            self._replace({name: own[name].float() for name in given if would_round(name, given[name], own[name])})
-            entries = {prefix + name: each for name, each in (given | {_WITNESS: self._parameters[_WITNESS]}).items()}
-            super()._load_from_state_dict(state_dict | entries, prefix, *rest)
-        if self._parameters[_WITNESS].device != self.tensors["w2"].device:  # type: ignore[union-attr]
+        with self.unpacked() if given and assigns else nullcontext():
+            try:
+                held = {name: self._held(name, tensor) for name, tensor in given.items()}
+            except ValueError as error:
+                errors.append(f"{prefix.rstrip('.')}: {error}")
+                return
+            for name in filter(is_coded, given):
+                self._make_room(name, held[name])
+            entries = {prefix + name: each for name, each in (held | {"format": witness}).items()}
+            super()._load_from_state_dict(state_dict | entries, prefix, metadata, *rest)
+        if self._parameters["format"].device != self.device:  # type: ignore[union-attr]
             self.dtype = self.dtype
 
-    def _check_dtypes(self, given: dict[str, Tensor]) -> None:
-        """Raise `ValueError` if a state dict's codes or scales have a dtype in which they cannot be loaded here."""
-        floating = [name for name in given if self.tensors[name].dtype in FLOAT_DTYPES]
-        for name in floating:
-            if name.endswith("_scale") and given[name].dtype not in FLOAT_DTYPES:
-                raise ValueError(f"{name} is {given[name].dtype}, and stored scales are plain floating numbers")
-        for name, tensor in given.items():
-            if name not in floating and tensor.dtype != self.tensors[name].dtype:
-                raise ValueError(f"{name} has been converted to {tensor.dtype}")
+    def _in_own_dtypes(self, given: dict[str, Tensor], assigns: bool) -> dict[str, Tensor]:
+        """Return a state dict's tensors with floating scales in the dtype that they are to be held in.
+
+        That is fp32 where the present one would round them. Raises `ValueError` if codes or scales cannot be loaded.
+        """
+        result = dict(given)
+        for name in filter(is_coded, given):
+            if zero3.is_released(self.tensors[name]):
+                raise ValueError(f"ZeRO-3 has partitioned {name}: load it inside `deepspeed.zero.GatheredParameters`")
+            tensor, dtype = given[name], typed_layout(name, self.tensors[name].shape, self.form)[1]
+            if dtype not in FLOAT_DTYPES:
+                if tensor.dtype != dtype:
+                    raise ValueError(f"{name} has been converted to {tensor.dtype}")
+            elif tensor.dtype not in FLOAT_DTYPES:
+                raise ValueError(f"{name} is {tensor.dtype}, and stored scales are plain floating numbers")
+            elif assigns and not self._is_partitioned():
+                continue
+            elif not would_round(name, tensor, torch.empty(0, dtype=dtype, device="meta")):
+                result[name] = tensor.to(dtype)
+            elif self._is_partitioned():
+                raise ValueError(f"{name} is {tensor.dtype}, and would be rounded to {dtype}: load it before sharding")
+            else:
+                result[name] = tensor.float()
+        return result
+
+    def _make_room(self, name: str, new: Tensor) -> None:
+        """Give the parameter `name` the shape of the bytes `new`, if they stand for like scales in another dtype."""
+        old = self.tensors[name]
+        shapes = {typed_layout(name, each.shape, self.form)[0] for each in (old, new)}
+        if old.shape != new.shape and len(shapes) == 1:
+            self._parameters[name] = nn.Parameter(old.new_empty(new.shape), requires_grad=False)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
         if self.packing:
-            stored = {
-                name: nn.Parameter(tensor, self.tensors[name].requires_grad) for name, tensor in self.stored().items()
-            }
-            return state | {"_parameters": self._parameters | stored, "packing": ""}
+            plain = {name: to_bytes(self._documented(name, self.tensors[name])) for name in repacking.NAMES}
+            frozen = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in plain.items()}
+            return state | {"_parameters": self._parameters | frozen, "packing": ""}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(migrations.with_dtype_parameter(state))
+        super().__setstate__(migrations.with_format_parameter(state))
+        if "format" not in state["_parameters"]:  # the migration leaves it without its values
+            self.dtype = self.dtype
         self._pack()
         watch_for_tuners()
+
+
+def _bytes_if_coded(name: str, tensor: Tensor) -> Tensor:
+    return to_bytes(tensor) if is_coded(name) else tensor
+
+
+def _has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def would_round(name: str, given: Tensor, own: Tensor) -> bool:

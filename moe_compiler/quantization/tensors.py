@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,12 +21,14 @@ from ..migrations import QUANTIZED_TENSORS
 from ..ops.named_weights import as_cached_text
 from ..runtime import packed_cpu
 from ..stores import Resolved, Store
+from .as_bytes import MATRICES, SCALES, from_bytes, is_bytes, is_coded, to_bytes, typed_layout
 
 
 class QuantizedTensors(Store):
     """A weight container for stacked, quantised experts, whose codes and scales no cast changes.
 
-    Its parameters (`w13`, `w13_scale`, `b13`, `w2` and so on) are the arguments of `fused_experts` with the same names.
+    Its parameters (`w13`, `w13_scale`, `b13`, `w2` and so on) hold the arguments of `fused_experts` with the same
+    names. All but the biases hold them as bytes, and `stored` gives them in their own dtypes.
     """
 
     description = "quantised"
@@ -38,18 +41,27 @@ class QuantizedTensors(Store):
         self.options = (form.name, form.group, form.quantizes_tokens, form.power_of_two)
         self.packing = ""  # the CPU instruction set that the weights are repacked for, if any
         self._parameters.update(tensors)
-        self._start_cache()
+        self._set_up()
 
-    def _start_cache(self) -> None:
+    def _set_up(self) -> None:
+        """Replace any codes and scales that have their own dtypes by their bytes, and start the cache of specs."""
+        for name, tensor in self.tensors.items():
+            if is_coded(name) and not self._is_held(name, tensor):
+                self._parameters[name] = nn.Parameter(to_bytes(tensor), requires_grad=False)
         self._order = tuple(self.tensors)
         self._specs = KnownLayouts[str]()  # the resolved spec, by the caller's spec and the tensors' layouts
+
+    def _is_held(self, name: str, tensor: Tensor) -> bool:
+        """Tell whether codes or scales are bytes already, even if a cast has given those another dtype since."""
+        is_one_byte = name in SCALES and bool(self.form.storage.scale_code)
+        return is_one_byte or is_bytes(name, tensor, self.form)
 
     @property
     def form(self) -> Format:
         return Format(*self.options)
 
     def resolve(self, ids: Tensor, spec: str) -> Resolved:
-        """Return the ids as they are, the quantised tensors, and the caller's spec rewritten over those.
+        """Return the ids as they are, the tensors as they are held, and the caller's spec rewritten over those.
 
         The spec is kept, but the tensors are fetched and their layouts tested at each call: FSDP and accelerate replace
         parameters, or their data, without telling the module.
@@ -59,13 +71,26 @@ class QuantizedTensors(Store):
         is_eager = not is_observed()
         if is_eager and (text := self._specs.get(tensors, spec)) is not None:
             return Resolved(ids, tensors, text)
-        for tensor in tensors:
-            if tensor.device != tensors[0].device:
-                raise RuntimeError(f"the quantised experts are on both {tensors[0].device} and {tensor.device}")
-        text = _spec_text(dict(zip(self._order, tensors, strict=True)), spec, self.options, self.packing)
-        if is_eager:
+        usable, packing = self._for_a_call()
+        device = usable["w13"].device
+        for tensor in usable.values():
+            if tensor.device != device:
+                raise RuntimeError(f"the quantised experts are on both {device} and {tensor.device}")
+        text = _spec_text(usable, spec, self.options, packing)
+        if is_eager and all(map(operator.is_, tensors, usable.values())):
             self._specs.add(tensors, spec, text)
-        return Resolved(ids, tensors, text)
+        return Resolved(ids, list(usable.values()), text)
+
+    def _for_a_call(self) -> tuple[dict[str, Tensor], str]:
+        """Return the tensors that a call runs on, and the CPU instruction set that they are repacked for, if any."""
+        return {name: plain_bytes(name, tensor) for name, tensor in self.tensors.items()}, self.packing
+
+    def stored(self) -> dict[str, Tensor]:
+        return {name: self._documented(name, tensor) for name, tensor in self.tensors.items()}
+
+    def _documented(self, name: str, held: Tensor) -> Tensor:
+        """Return one of the parameters detached, and in its documented dtype and layout."""
+        return from_bytes(name, held, self.form) if is_coded(name) else held.detach()
 
     def with_tensors(self, tensors: Mapping[str, nn.Parameter]) -> Store:
         return QuantizedTensors(self.spec, self.names, self.dtype, self.form, tensors)
@@ -79,6 +104,9 @@ class QuantizedTensors(Store):
 
     def upgraded(self, header: Tensor | None, given: dict[str, Tensor]) -> dict[str, Tensor]:
         found, form = [] if header is None else header.flatten().tolist(), self.form
+        if header is not None and header.is_floating_point():  # it has been through the parameter `format`
+            own = self.header()
+            found = own.tolist() if found == own.to(header.dtype).tolist() else found
         given = QUANTIZED_TENSORS.upgrade(found[0] if found else None, given)
         if found[1:] != [form.storage.number, form.group]:
             names = {storage.number: name for name, storage in FORMATS.items()}
@@ -86,36 +114,45 @@ class QuantizedTensors(Store):
             raise ValueError(
                 f"the weights are {theirs} (group {found[-1]}), and the model is {form.name} (group {form.group})"
             )
-        return given
+        return {
+            name: from_bytes(name, each, form) if is_bytes(name, each, form) else each for name, each in given.items()
+        }
 
     def extra_repr(self) -> str:
         return self.form.label
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Store:
         """Apply a conversion such as `.to()`. A change of dtype leaves the quantised values and scales as they are."""
-        return super()._apply(functools.partial(_apply_to_bytes, fn, self.tensors))
+        coded = {id(tensor): name for name, tensor in self.tensors.items() if is_coded(name)}
+        return super()._apply(lambda tensor: plain_bytes(coded.get(id(tensor), ""), fn(tensor)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("_order", "_specs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._start_cache()
+        self._set_up()
 
 
-def _apply_to_bytes(fn: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], tensor: Tensor) -> Tensor:
-    """Apply a module's conversion `fn` to one tensor, keeping the dtype of quantised weights and their scales.
+def plain_bytes(name: str, tensor: Tensor) -> Tensor:
+    """Return a container's codes or scales as contiguous uint8, which is a copy only if they have been converted.
 
-    `tensors` are the weight container's, by name. All of them but the biases are passed to `fn` as raw bytes.
+    FSDP's mixed precision in torch 2.11 casts integer parameters too. A bias is returned as it is.
     """
-    if not any(tensor is own for name, own in tensors.items() if not name.startswith("b")):
-        return fn(tensor)
-    return fn(tensor.detach().view(torch.uint8)).view(tensor.dtype)
+    if not is_coded(name) or (tensor.dtype == torch.uint8 and tensor.is_contiguous()):
+        return tensor
+    return tensor.to(torch.uint8).contiguous()
 
 
 @as_cached_text
-def _spec_text(operands: dict[str, Operand], spec: str, options: Any, packing: str) -> BlockSpec:
-    """Return the block's spec, rewritten over the quantised tensors. The decorator caches it as JSON text."""
-    form = Format(*options)
+def _spec_text(held: dict[str, Operand], spec: str, options: Any, packing: str) -> BlockSpec:
+    """Return the block's spec, rewritten over the tensors that the bytes stand for. The decorator caches its JSON."""
+    form, operands = Format(*options), dict(held)
+    for name in filter(is_coded, held):
+        shape, dtype = typed_layout(name, held[name].shape, form)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        if packing and name in MATRICES:  # a repacked matrix is held with its output features first
+            shape, strides = ((each[0], each[2], each[1], each[3]) for each in (shape, strides))
+        operands[name] = Operand(shape, strides, dtype)
     form = replace(form, group=packed_cpu.packed_group(form), packing=packing) if packing else form
     return stacked_spec(BlockSpec.parse(spec), operands, form)

@@ -50,7 +50,7 @@ def checkpoint(block, apart=False, **options):
 
 def assert_loads(block, state, want):
     block.load_state_dict(state)
-    got = dequantized(block.fused_weights.w13, block.fused_weights.w13_scale, want.shape[-1])
+    got = dequantized(*map(block.fused_weights.state_dict().get, ("w13", "w13_scale")), want.shape[-1])
     assert (got.view(want.shape) - want).norm() < 0.04 * want.norm()
 
 
@@ -62,7 +62,7 @@ def test_scales_that_are_powers_of_two(dtype):
     for name, value in scales.items():
         state[name] = value.to(dtype) if dtype.itemsize > 1 else (value.log2() + 127).to(torch.uint8).view(dtype)
     assert_loads(block, state, want)
-    assert torch.equal(block.fused_weights.w2_scale, scales["w2_scale_inv"])
+    assert torch.equal(block.state_dict()["fused_weights.w2_scale"], scales["w2_scale_inv"])
 
 
 @pytest.mark.parametrize(

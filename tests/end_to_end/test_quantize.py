@@ -122,7 +122,7 @@ def test_fp8_checkpoints_are_taken_as_they_are():
     module.load_state_dict(state)
     for ours, theirs in [("w13", "weight"), ("w13_scale", "weight_scale_inv")]:
         want = torch.cat([state[f"experts.1.{layer}.{theirs}"].float() for layer in "ab"])
-        assert torch.equal(getattr(module.fused_weights, ours)[1].float().cpu(), want)
+        assert torch.equal(module.fused_weights.state_dict()[ours][1].float().cpu(), want)
     del state["experts.0.c.weight_scale_inv"]
     with pytest.raises(RuntimeError, match=r"experts\.0\.c\.weight_scale_inv is missing"):
         module.load_state_dict(state)
@@ -153,9 +153,8 @@ def test_what_needs_the_originals_raises():
         moe_compiler.quantize(module, "int8")
     with pytest.raises(RuntimeError, match="fp8_block weights have no gradient"):
         module.requires_grad_(True)
-    nn.Sequential(module).requires_grad_(True)
-    with pytest.raises(RuntimeError, match="fp8_block weights have no gradient"):
-        module(tokens())
+    with pytest.raises(RuntimeError, match="only Tensors of floating point dtype can require gradients"):
+        nn.Sequential(module).requires_grad_(True)
     module.experts[0].register_forward_hook(print)
     with pytest.raises(RuntimeError, match=r"must run fused, but `experts\.0` has hooks"):
         module(tokens())

@@ -52,7 +52,7 @@ def test_a_shard_is_a_container_inside_the_sharded_one(form, as_rank):
     report = moe_compiler.parallelize(block, as_rank(0, 1), mode="replicated")
     assert report.fused[0].format == form and block.state_dict().keys() == keys
     assert type(block.fused_weights.local) is (quantized_tensors.QuantizedTensors if form else PlainWeights)
-    assert not any("like_tokens" in name for name, _ in block.named_parameters())  # optimisers' states count them
+    assert not any("format" in name for name, _ in block.named_parameters())  # optimisers' states count them
     torch.testing.assert_close(torch.compile(block, backend="eager", fullgraph=True)(x), want)
     torch.testing.assert_close(copy.deepcopy(block).double()(x.double()).float(), want)
 

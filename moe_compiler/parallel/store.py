@@ -191,7 +191,7 @@ class ShardedWeights(Store):
 
     def boxes(self) -> dict[str, dict[torch.Size, Tensor]]:
         """Return views of this rank's slices, by the unsharded tensor's key and then by their offsets within it."""
-        tensors = self.tensors
+        tensors = self.local.stored()
         boxes: dict[str, dict[torch.Size, Tensor]] = {key: {} for key in self.wholes}
         for piece in self.pieces:
             boxes[piece.key][piece.corner] = piece.box(tensors[piece.local].detach())

@@ -12,6 +12,8 @@ from typing import Any
 import numpy
 import torch
 
+from moe_compiler.lowering import zero3
+
 PACKAGE = __name__.partition(".")[0]
 _OWN_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -101,7 +103,7 @@ def treatment_of(value: Any) -> Treatment:
     """
     home, name = home_of(value), getattr(value, "__name__", "") if is_routine_or_class(value) else ""
     package = home.partition(".")[0]
-    if isinstance(value, (*_OPS, *_DESCRIPTORS)) or value is sys.exit:
+    if isinstance(value, (*_OPS, *_DESCRIPTORS)) or value is sys.exit or zero3.is_linear(value):
         return Treatment.TRUST
     if isinstance(value, type):
         if issubclass(value, (BaseException, enum.Enum, torch.Tensor, *VALUES, *_OPS, torch.Generator, torch.SymInt)):

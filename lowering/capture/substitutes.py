@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
+from moe_compiler.lowering import zero3
 from moe_compiler.lowering.capture.fake import Fake, leaves
 from moe_compiler.lowering.capture.library import (
     Treatment,
@@ -63,10 +64,13 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
     """Return the function that tracing runs in place of a library function, or None if it needs no substitute.
 
     Profiler annotations do nothing, einops' reshapes become single torch calls, and checkpoint and `torch.compile`
-    wrappers are bypassed. A `torch.nn.functional` function whose torch op has been patched is not run.
+    wrappers are bypassed. ZeRO-3's `F.linear` becomes torch's. A `torch.nn.functional` function whose torch op has been
+    patched is not run.
     """
     if not isinstance(value, (types.FunctionType, type)):
         return None
+    if zero3.is_linear(value):
+        return torch._C._nn.linear
     if is_known(value):
         name = full_name(value)
         if name in _ANNOTATIONS or name in _MARKERS:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ..lowering import budget
+from ..lowering import budget, zero3
 from ..lowering.capture import collecting_rarely, isolated, selftest
 from ..lowering.capture.forwards import picks_implementation
 from ..lowering.decline import Decline, Unexamined, declining
@@ -135,8 +135,9 @@ class Fingerprints(dict[int, Hashable]):
             return id(module)
         if id(module) not in self:
             cls: Any = type(module)
-            tensors = [(name, t) for name, t in {**module._parameters, **module._buffers}.items() if t is not None]
+            tensors = [each for each in (*module._parameters.items(), *module._buffers.items()) if each[1] is not None]
             settings = {name: value for name, value in vars(module).items() if isinstance(value, CONSTANTS)}
+            settings = {name: value for name, value in settings.items() if not zero3.is_bookkeeping(name)}
             parts = (
                 (cls.__module__, cls.__qualname__, id(cls.forward)),
                 tuple((name, type(t), t.shape, t.dtype, t.device) for name, t in tensors if not is_lazy(t)),

@@ -64,10 +64,17 @@ class QuantizedWeights(QuantizedTensors):
 
     def stored(self) -> dict[str, Tensor]:
         """Return the tensors, detached and in their documented dtypes and layout. Offloaded ones are loaded."""
-        return {name: self._documented(name, tensor) for name, tensor in self.forward().items()}
+        return {name: self._documented(name, tensor) for name, tensor in self._loaded().items()}
+
+    def _loaded(self) -> dict[str, Tensor]:
+        """Return `tensors` with their values. Raises `RuntimeError` if ZeRO-3 has released them."""
+        tensors = self.forward()
+        if not torch.compiler.is_compiling():
+            zero3.check_gathered(list(tensors.values()))
+        return tensors
 
     def _for_a_call(self) -> tuple[dict[str, Tensor], str]:
-        tensors = {name: plain_bytes(name, tensor) for name, tensor in self.forward().items()}
+        tensors = {name: plain_bytes(name, tensor) for name, tensor in self._loaded().items()}
         if not self.packing or tensors["w2"].is_cpu or tensors["w2"].is_meta:
             return tensors, self.packing
         warnings.warn(

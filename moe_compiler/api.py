@@ -240,7 +240,7 @@ def _with_loaded_experts(model: nn.Module, finding: Finding, findings: Findings)
 
 @interruptible
 def _search(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool) -> Findings:
-    model = as_in_a_call(as_before(model))
+    model = as_before(as_in_a_call(model))
     try:
         selftest.check()
     except Decline as decline:

@@ -1,4 +1,4 @@
-"""Installs and removes a module's fused forward. Parameters, children and hooks are never touched.
+"""Installs and removes a module's fused forward. Parameters, children and the user's hooks are never touched.
 
 The module's class is swapped for a subclass of the same name. Unlike a replaced `forward` attribute, that survives
 copying, pickling and DataParallel, and lets torch.compile share one graph among layers.
@@ -18,6 +18,7 @@ from torch import nn
 from .analysis.inputs import has_forward
 from .calls.state import ROUTER_FUSION, STATE, State
 from .dispatch import fused_forward, new_state
+from .lowering import zero3
 from .lowering.capture.forwards import ORIGINAL_CLASS, is_expert_parallel, unfused
 from .lowering.decline import Decline
 from .lowering.example import Example
@@ -37,6 +38,7 @@ def install(module: nn.Module, states: States) -> State:
 
     Modules of one class share that cache, a `State`. If it has no code for the module, the first call builds some.
     """
+    zero3.gather_as_one(module)
     if not hasattr(type(module), ORIGINAL_CLASS):
         _swap_class(module, _fused_class(cast(type, type(module))))
     state = states.setdefault(type(module), new_state())

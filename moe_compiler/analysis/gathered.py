@@ -9,7 +9,7 @@ from torch import nn
 
 from ..lowering.capture.forwards import is_expert_parallel
 from ..lowering.example import Example
-from .replicas import replica
+from .replicas import drop_fsdp_class, is_fsdp, replica
 
 
 def as_in_a_call(model: nn.Module) -> nn.Module:
@@ -17,11 +17,12 @@ def as_in_a_call(model: nn.Module) -> nn.Module:
 
     That is a shallow copy with full-size meta tensors in place of FSDP's DTensors, or the model itself without FSDP.
     """
-    holders = [path for path, module in model.named_modules() if _is_fsdp(module)]
+    holders = [path for path, module in model.named_modules() if is_fsdp(type(module))]
     if not holders:
         return model
     model = replica(model)
     for owner in {module for path in holders for module in model.get_submodule(path).modules()}:
+        drop_fsdp_class(owner)
         for name, parameter in owner._parameters.items():
             if parameter is not None and type(parameter).__name__ == "DTensor":
                 blank = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
@@ -38,7 +39,3 @@ def with_local_ids(module: Any, example: Example) -> Example:
     if not is_expert_parallel(module):
         return example
     return example.map_tensors(lambda tensor: tensor if tensor.is_floating_point() else tensor % module.num_experts)
-
-
-def _is_fsdp(module: nn.Module) -> bool:
-    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..lowering import zero3
 from ..lowering.outline import Located
 from ..lowering.paths import dotted
 from ..lowering.peft import name_past_adapters
@@ -28,6 +29,8 @@ def why_irreplaceable(model: nn.Module, block: nn.Module, located: Located) -> s
     plan, names = located.plan, names_of(block, located.plan)
     if name := next((name for name in names if not _is_registered(block, name)), None):
         return f"`{name}` is neither a parameter nor a buffer"
+    if zero3.is_wrapped(block):
+        return "DeepSpeed's engine holds its weights: call `deepspeed.initialize` afterwards"
     for name in names:
         registry, key = slot_of(block, name)
         if type(registry[key]).__name__ == "DTensor":

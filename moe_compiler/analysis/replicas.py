@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..lowering import zero3
 from ..lowering.capture.forwards import STANDS_FOR
 from ..lowering.paths import REGISTRIES
 from ..stores import STORE, slot_of, store_of
@@ -20,7 +21,8 @@ def replica(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.M
         copy = made[id(module)] = object.__new__(type(module))
         attributes = vars(copy)
         attributes.update(vars(module), **{STANDS_FOR: real(module)})
-        attributes.update({registry: dict(attributes[registry]) for registry in REGISTRIES})
+        # Under ZeRO-3, looking a parameter up by its name would gather it.
+        attributes.update({registry: dict(attributes[registry].items()) for registry in REGISTRIES})
         copy._modules.update({name: replica(child, made) for name, child in copy._modules.items() if child is not None})
         for name, value in attributes.items():
             if isinstance(value, types.MethodType) and value.__self__ is module:
@@ -45,15 +47,29 @@ def in_eval_mode(module: nn.Module) -> nn.Module:
     return copy
 
 
+def is_fsdp(cls: type) -> bool:
+    """Tell whether a class is, or derives from, the one that `fully_shard` gives a module."""
+    return any(base.__name__ == "FSDPModule" for base in cls.__mro__)
+
+
+def drop_fsdp_class(copy: nn.Module) -> None:
+    """Give a replica the class that its module had before `fully_shard`, which makes a new class for each module."""
+    copy.__class__ = next(cls for cls in type(copy).__mro__ if issubclass(cls, nn.Module) and not is_fsdp(cls))
+
+
 def as_before(model: nn.Module) -> nn.Module:
     """Return the model as it was before any expert weights moved into weight containers, for analysis.
 
     That is the model itself if it has no container. Otherwise it is a shallow copy with no containers, and with meta
-    tensors in place of the original weights.
+    tensors in place of the original weights. That copy also lacks ZeRO-3's changes, and FSDP's class at its root.
     """
-    if all(store_of(module) is None for module in model.modules()):
+    is_partitioned = zero3.has_changed(model)
+    if not (is_partitioned or is_fsdp(type(model))) and all(store_of(module) is None for module in model.modules()):
         return model
     model = replica(model)
+    drop_fsdp_class(model)
+    for module in model.modules() if is_partitioned else ():
+        zero3.undo_on_replica(module)
     for block in [module for module in model.modules() if store_of(module) is not None]:
         store: Any = block._modules.pop(STORE)
         for name, tensor in store.originals().items():

@@ -17,6 +17,7 @@ from ..analysis.inputs import invent, largest_weight
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
+from ..lowering import zero3
 from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -274,6 +275,8 @@ def _interpreting() -> bool:
 def _why_unfit(module: nn.Module, values: Values) -> str:
     """Return the likely reason why a new plan's guard rejects the very call that the plan was made for."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if any(map(zero3.is_released, module.parameters())):
+        return zero3.PARTITIONED
     if STORE in module._modules:
         return "its experts are no longer those whose weights were stored"
     if len({tensor.device for tensor in (*tensors, *module.parameters())}) > 1:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..lowering import zero3
 from ..lowering.ir import router_gradient
 from ..lowering.ir.router import ROUTERS
 from ..lowering.schedule.program import Program
@@ -120,6 +121,7 @@ class _Differentiable(torch.autograd.Function):
         if given:
             backward, inputs = ctx.router.backward(tuple(each is not None for each in gradients))
             arguments = [*ctx.saved_tensors, *given]
+            zero3.check_gathered(arguments)
             if is_higher_order(given[0]):
                 rows = portable_router.evaluate(backward.graph, arguments)
             else:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..lowering import zero3
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.pairs import SortedPairs, tiles_size
 from ..lowering.schedule.program import Needs
@@ -51,6 +52,7 @@ class Saved:
     def load(ctx: Any) -> Saved:
         """Return the record that `save` put on `ctx`."""
         x, ids, weights, pre, up_lora, down_lora, order, position, starts, tiles, *tensors = ctx.saved_tensors
+        zero3.check_gathered(tensors)
         pairs = None if order is None else SortedPairs(order, position, starts, tiles)
         return Saved(weights, tensors, x, ids, pre, pairs, up_lora, down_lora)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..api import ExampleInputs, check_model, replaceable_blocks
 from ..arguments import check_count
+from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.ir.matmuls import fills_operands
 from ..lowering.paths import dotted, resolve
@@ -65,6 +66,8 @@ def parallelize(
     check_model(model)
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("model: it is wrapped in DistributedDataParallel: call parallelize first, and wrap it then")
+    if zero3.has_changed(model):
+        raise ValueError("model: ZeRO-3 has partitioned its parameters already")
     expert_axis, inner_axis = _axes(device_mesh)
     if mode not in MODES:
         raise ValueError(f"mode: expected one of {', '.join(MODES)}, got {mode!r}")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..analysis.replaceable import names_of
 from ..api import ExampleInputs, replaceable_blocks
+from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
@@ -69,5 +70,6 @@ def quantize(  # type: ignore[misc]
 
 def _quantized(block: nn.Module, plan: Plan, form: Format) -> Replacement:
     """Quantise a block's expert weights, and return their container."""
-    values = convert.quantized(plan.block_spec, [resolve(block, path) for path in plan.tensors], form)
+    with zero3.gathered(weights := [resolve(block, path) for path in plan.tensors]):
+        values = convert.quantized(plan.block_spec, weights, form)
     return convert.replacement(plan.block_spec, names_of(block, plan), form, values)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-IN_A_CALL = "ds_grads_remaining"  # an attribute that ZeRO-3's hook sets on a module before each of its calls
+LAST_ATTRIBUTE = "post_bwd_fn"  # ZeRO-3 sets it on a module once it has hooked the module and its children
 PARTITIONED = "ZeRO-3 has partitioned the experts' weights, and has not gathered them for this call"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -38,7 +38,7 @@ def is_wrapped(module: nn.Module) -> bool:
 
 def is_bookkeeping(name: str) -> bool:
     """Tell whether a module's attribute is one of the numbers and counters that ZeRO-3 keeps on it."""
-    return name in ("ds_id", IN_A_CALL, "applied_pre_backward_ref_cnt", "ds_model_granularity")
+    return name in ("ds_id", "ds_grads_remaining", "applied_pre_backward_ref_cnt", "ds_model_granularity")
 
 
 def is_linear(value: Any) -> bool:
@@ -64,38 +64,70 @@ def undo_on_replica(module: nn.Module) -> None:
             parameters[name] = nn.Parameter(blank, parameter.requires_grad)
 
 
-def gather_as_one(block: nn.Module) -> bool:
+class WhenHooked:
+    """A member of each rewritten class, named `LAST_ATTRIBUTE`, that calls `gather_as_one` as ZeRO-3 hooks a block."""
+
+    def __set__(self, block: nn.Module, value: Any) -> None:
+        vars(block)[LAST_ATTRIBUTE] = value
+        gather_as_one(block)
+
+
+def gather_as_one(block: nn.Module) -> None:
     """Have ZeRO-3 gather all of a block's parameters in the block's own hooks, and drop its hooks on those within.
 
-    Return whether that changed anything. The block becomes one of DeepSpeed's leaf modules, but only after the engine
-    has hooked each parameter's gradient. Those of a leaf from the start are reduced too early if no input needs one.
+    The block becomes one of DeepSpeed's leaf modules, but too late for DeepSpeed to treat its gradients as a leaf's.
+    Nothing is done to a block that ZeRO-3 has not hooked, such as one that lies inside a leaf.
     """
-    if vars(block).get("_z3_leaf") or not is_wrapped(block):
-        return False
-    own = filter(None, map(_hook_of_zero3, block._forward_pre_hooks.values()))
-    owner = next(filter(None, (inspect.getclosurevars(hook).nonlocals.get("self") for hook in own)), None)
-    if owner is None:  # the block lies inside a leaf
-        return False
+    own = list(filter(None, map(_hook_of_zero3, block._forward_pre_hooks.values())))
+    if not own or _with_input_gradient in block._forward_pre_hooks.values():
+        return
+    if vars(block).get("_z3_leaf"):
+        if any(getattr(each, "ds_z3_leaf_module", None) is block for each in block.parameters()):
+            block.register_forward_pre_hook(_with_input_gradient, prepend=True)
+        return
     vars(block)["_z3_leaf"] = True
     for hooks in (vars(module)[table] for module in block.modules() if module is not block for table in _HOOKS):
         for key in [key for key, hook in hooks.items() if _hook_of_zero3(hook)]:
             del hooks[key]
-    if not (coordinator := owner.get_param_coordinator()).is_invalid_trace():
+    coordinator = inspect.getclosurevars(own[0]).nonlocals["self"].get_param_coordinator()
+    if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()  # it prefetches in the order in which the modules ran before
-    return True
 
 
-def gather_in_call(block: Any) -> None:
-    """Do as `gather_as_one` does in a call that has passed the block's hooks, and gather what they have left out."""
-    if gather_as_one(block):
-        for parameter in filter(is_released, block.parameters()):
-            parameter.all_gather()
+def _with_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Make the tokens of a leaf that trains require a gradient, as they do not in the first block with adapters.
+
+    DeepSpeed reduces a leaf's gradients when its inputs get theirs, and so otherwise before they have been computed.
+    """
+    x = args[0] if args else None
+    if not (isinstance(x, torch.Tensor) and x.is_floating_point() and torch.is_grad_enabled()) or x.requires_grad:
+        return None
+    trains = any(each.requires_grad for each in block.parameters())
+    return (x.detach().requires_grad_(), *args[1:]) if trains else None
 
 
 def gathered(tensors: Iterable[Any]) -> AbstractContextManager[Any]:
     """Return a context in which any of these parameters that ZeRO-3 has released are whole. All ranks must enter it."""
     released = list(filter(is_released, tensors))
     return sys.modules["deepspeed"].zero.GatheredParameters(released) if released else nullcontext()
+
+
+@contextmanager
+def unknown_to_transformers() -> Iterator[None]:
+    """Keep transformers from building models under ZeRO-3 for a `with` block, as it does for its own quantised ones.
+
+    `deepspeed.initialize` partitions such a model later.
+    """
+    integration: Any = sys.modules.get("transformers.integrations.deepspeed")
+    if integration is None or not integration.is_deepspeed_zero3_enabled():
+        yield
+        return
+    config = integration._hf_deepspeed_config_weak_ref()
+    integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        integration.set_hf_deepspeed_config(config)
 
 
 def check_gathered(tensors: Sequence[Any]) -> None:

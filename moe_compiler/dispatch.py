@@ -19,7 +19,6 @@ from .calls import checkpointing, compiling
 from .calls.keys import Keywords, Values, key_of, sketch, why_not_now
 from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
 from .calls.state import STATE, State, Tally
-from .lowering import zero3
 from .lowering.capture.forwards import original_class, unfused
 from .lowering.example import bind, parameter_names
 from .lowering.guards import STORE
@@ -67,8 +66,6 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         state: State | None = attributes.get(STATE)
         if state is None:
             return original.forward(module, *args, **kwargs)
-        if zero3.IN_A_CALL in attributes:
-            zero3.gather_in_call(module)
         holder = attributes.get(ROUTER_FUSION)
         if key_of("loop" if holder is None else "router", module, values, keywords) not in state.plans.refusals:
             state.plans.prepare(module, values, keywords, fuse_router=holder is not None)

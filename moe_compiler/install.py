@@ -182,6 +182,7 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
     methods = {"requires_grad_": requires_grad_, "__reduce_ex__": reduce, "__setstate__": set_state}
     methods["forward"] = fused_forward(original)
     members = identity | {name: mark_as_ours(method) for name, method in methods.items()} | {ORIGINAL_CLASS: original}
+    members[zero3.LAST_ATTRIBUTE] = zero3.WhenHooked()
     builder: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type  # a metaclass may keep a registry too
     fused: type[nn.Module] = builder.__new__(type(original), original.__name__, (_Unregistered, original), members)
     return fused

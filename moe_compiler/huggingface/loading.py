@@ -18,6 +18,7 @@ from ..checkpoints.files import Lazy
 from ..checkpoints.names import Names
 from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint, blank_model, model_class
+from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
 from ..lowering.ir.summary import Summary
@@ -75,6 +76,7 @@ def _config(source: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str,
     return config, {name: value for name, value in rest.items() if name in options} | kept
 
 
+@zero3.unknown_to_transformers()
 def _load_packed(
     source: Checkpoint, cls: Any, config: Any, scheme: Scheme | None, wanted: Format | None, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:

@@ -1,13 +1,16 @@
 """Holds what the compiler knows of PEFT's classes, without importing that library.
 
-A trace records only the base layer of a LoRA layer (an adapter), and the plan lists the adapters apart.
+A trace records only the base layer of a LoRA layer (an adapter), and the plan lists the adapters apart. Which
+adapters those layers apply, and their ranks, scales and factors, are read on each call, so no plan depends on them.
 """
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from moe_compiler.lowering.decline import Decline
@@ -17,8 +20,17 @@ from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.paths import Item, Path, child_of, dotted, resolve
 
 Adapters = tuple[tuple[int, tuple[Path, ...]], ...]  # an operand's index, and its LoRA layer (or one for each expert)
-FACTORS = ("lora_A", "lora_B")
 BASE_LAYER = "base_layer"  # the name of the child that an adapter wraps
+_DIFFERENT = "its experts do not all have the same adapters"
+
+
+class Delta(NamedTuple):
+    """What one adapter adds to one stack of the experts' matrices, as they are stored: `scale * left @ right`."""
+
+    left: Tensor  # [experts, rows, rank]
+    right: Tensor  # [experts, rank, columns]
+    scale: float | Tensor  # a tensor is [experts or 1, 1, 1]
+    parameters: list[list[Tensor]]  # each expert's lora_A, and each one's lora_B; empty if PEFT holds them stacked
 
 
 def is_adapter(cls: type) -> bool:
@@ -31,6 +43,11 @@ def is_adapter(cls: type) -> bool:
 def is_tuner(module: nn.Module) -> bool:
     """Tell whether a module is a PEFT tuner, which wraps a whole model and puts the adapters into it."""
     return type(module).__module__.startswith("peft.") and hasattr(type(module), "inject_adapter")
+
+
+def holds_adapters(module: nn.Module | None) -> bool:
+    """Tell whether a module is a layer that PEFT has put into a model, for LoRA or for any other method."""
+    return hasattr(type(module), "adapter_layer_names")
 
 
 def wrapped_layer(module: nn.Module) -> nn.Module | None:
@@ -71,7 +88,32 @@ def active(layer: Any) -> list[str]:
     return [] if is_off else [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
 
 
-def factor_of(layer: Any, part: str, name: str) -> Tensor:
+def delta_of(layers: Sequence[Any], name: str) -> Delta:
+    """Return adapter `name` of one LoRA layer on a stacked parameter, or of the layers on each expert's `Linear`."""
+    if "parameter_name" in layers[0].__dict__:
+        left, right, scale = layers[0].get_delta_factors(name)
+        return Delta(left, right, _stacked_scales([scale], left.device), [])
+    firsts, seconds = ([_factor_of(layer, part, name) for layer in layers] for part in ("lora_A", "lora_B"))
+    scales = _stacked_scales([layer.scaling[name] for layer in layers], firsts[0].device)
+    return Delta(torch.stack(seconds), torch.stack(firsts), scales, [firsts, seconds])
+
+
+def _stacked_scales(scales: list[Any], device: torch.device) -> float | Tensor:
+    """Return the experts' scales as one number if they are equal numbers, and otherwise as `[len(scales), 1, 1]`.
+
+    PEFT keeps scales in tensors once a model is prepared for hot-swapping. Those are never read on the host.
+    """
+    kinds = set(map(type, scales))
+    if not any(issubclass(kind, Tensor) for kind in kinds):
+        if all(scale == scales[0] for scale in scales[1:]):
+            return float(scales[0])
+        return torch.tensor(scales, dtype=torch.float32, device=device).view(-1, 1, 1)
+    if len(kinds) > 1:
+        scales = [torch.as_tensor(scale, device=device) for scale in scales]
+    return torch.stack(scales).to(device, torch.float32).view(-1, 1, 1)
+
+
+def _factor_of(layer: Any, part: str, name: str) -> Tensor:
     """Return the weight of adapter `name` in a LoRA layer, where `part` is "lora_A" or "lora_B".
 
     This equals `layer.lora_A[name].weight`, but avoids `nn.Module`'s slow lookups: a block has hundreds of layers.
@@ -88,7 +130,7 @@ def dropout_of(layer: Any, name: str) -> float:
 
 
 def state_of(layer: Any) -> tuple[Any, ...] | str:
-    """Return the name, rank, scaling and dropout of each active adapter in a LoRA layer.
+    """Return the name, rank and dropout of each active adapter in a LoRA layer, on which all experts must agree.
 
     If the layer cannot be fused, return the reason as a string. A fused block rechecks this for each layer on every
     call.
@@ -115,9 +157,42 @@ def state_of(layer: Any) -> tuple[Any, ...] | str:
                 return "has hooks"
             if each["_backward_hooks"] or each["_backward_pre_hooks"]:
                 return "has hooks"
+        if type(scale := own["scaling"][name]) is not float and not _is_one_number(scale):
+            return "has a scale that is not a single number"
         chance = 0.0 if type(dropout) is nn.Identity else dropout_of(layer, name)
-        states.append((name, own["r"][name], own["scaling"][name], chance))
+        states.append((name, own["r"][name], chance))
     return tuple(states)
+
+
+def _is_one_number(scale: Any) -> bool:
+    return scale.dim() == 0 if isinstance(scale, Tensor) else isinstance(scale, numbers.Real)
+
+
+def can_fuse(layers: Sequence[Any]) -> bool:
+    """Tell whether the LoRA layers on one matrix of each expert can be fused as they are now. Guards call this."""
+    first = state_of(layers[0])
+    return not isinstance(first, str) and all(state_of(layer) == first for layer in layers[1:])
+
+
+def why_unfusable(module: nn.Module, adapters: Adapters) -> str:
+    """Return why the LoRA layers that a plan lists cannot be fused as they are now.
+
+    Return "" if they can, or if the module no longer has them.
+    """
+    try:
+        groups = [{path: resolve(module, path) for path in paths} for _, paths in adapters]
+    except (AttributeError, LookupError):
+        return ""
+    if not all(is_adapter(type(layer)) for group in groups for layer in group.values()):
+        return ""
+    for path, layer in (item for group in groups for item in group.items()):
+        if isinstance(state := state_of(layer), str):
+            return _about_adapter(path, state)
+    return "" if all(can_fuse(list(group.values())) for group in groups) else _DIFFERENT
+
+
+def _about_adapter(path: Path, problem: str) -> str:
+    return f"the adapter{f' on `{dotted(path)}`' if path else ''} {problem}"
 
 
 def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: Sequence[Path]) -> Adapters:
@@ -130,7 +205,7 @@ def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: S
     for path in sorted(set(layers), key=repr):
         layer, base = resolve(module, path), path
         if isinstance(state := state_of(layer), str):
-            raise Decline(f"the adapter{f' on `{dotted(path)}`' if path else ''} {state}")
+            raise Decline(_about_adapter(path, state))
         while hasattr(resolve(module, base), BASE_LAYER):
             base = (*base, "_modules", Item(BASE_LAYER))
         by_weight.setdefault((*base, "_parameters", Item(adapted_parameter(layer))), []).append(path)
@@ -138,7 +213,7 @@ def match(module: nn.Module, layers: Sequence[Path], spec: BlockSpec, tensors: S
     for index, group in spec.group(tensors).items():
         found, operand = [by_weight.pop(path, []) for path in group], spec.operands[index]
         if len({tuple(state_of(resolve(module, path)) for path in paths) for paths in found}) > 1:
-            raise Decline("its experts do not all have the same adapters")
+            raise Decline(_DIFFERENT)
         is_whole = index in weights and len(operand.shape) == 3 - operand.per_expert and fills_operands(spec)
         if found[0] and not is_whole:
             raise Decline(f"`{dotted(group[0])}` has an adapter, and is not one matrix for each expert")

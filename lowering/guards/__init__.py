@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -58,17 +58,20 @@ def guard_source(
     weights: Sequence[Path],
     size_tests: Sequence[Expression],
     store_at: Path | None,
+    adapters: peft.Adapters,
 ) -> tuple[str, dict[str, Any]]:
     """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
     Raises `Decline` if the module is in a state that cannot be fused. If the weights have been quantised or sharded,
-    `store_at` is the path of the module that has a weight container (the child named `STORE`) in their place.
+    `store_at` is the path of the module that has a weight container (the child named `STORE`) in their place. `adapters`
+    are the LoRA layers on the weights.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
     for region in regions:
         writer.region(region)
     writer.tensor_methods()
+    writer.adapters(adapters)
     for path in weights:
         writer.variable(path)
     roll(writer, weights)
@@ -100,7 +103,6 @@ class _GuardWriter(GuardWriter):
         self._inputs = [f"a{n}" for n, value in enumerate(example.values) if isinstance(value, torch.Tensor)]
         self._called: set[Path] = set()
         self._methods: set[str] = set()
-        self._states: dict[Hashable, Hashable] = {}
 
     def arguments(self, size_tests: Sequence[Expression]) -> None:
         """Add run-time guard lines that check autocast, the default dtype, and arguments' dtypes, devices and shapes.
@@ -209,9 +211,9 @@ class _GuardWriter(GuardWriter):
         self._own_forward(call.path, label)
 
     def _own_forward(self, path: Path, label: str) -> None:
-        """Add run-time guard lines that check a module's LoRA settings, and its transformers experts implementation.
+        """Add run-time guard lines that check which experts implementation transformers picks for a module.
 
-        Tracing bypasses both wrappers. Raises `Decline` if the chosen implementation is not a supported one.
+        Tracing bypasses that choice. Raises `Decline` if the chosen implementation is not a supported one.
         """
         module, name = self.lookup(path), self.variable(path)
         if picks_implementation(type(module)):
@@ -222,14 +224,11 @@ class _GuardWriter(GuardWriter):
                 stored = f"object.__getattribute__({name}.config, '__dict__')[{_IMPLEMENTATION!r}]"
                 is_supported = f"(not is_traced_now and {stored} in {TRANSFORMERS_IMPLEMENTATIONS!r}) or {is_supported}"
             self.require(is_supported)
-        if is_adapter(type(module)):
-            self.require(
-                f"{self.constant(peft.state_of)}({name}) == {self.constant(self._shared(peft.state_of(module)))}"
-            )
 
-    def _shared(self, state: Hashable) -> Hashable:
-        """Return the first seen object equal to this LoRA state, so that equal experts get identical guard lines."""
-        return self._states.setdefault(state, state)
+    def adapters(self, adapters: peft.Adapters) -> None:
+        """Add run-time guard lines that check that the LoRA layers can be fused, and are alike for all experts."""
+        for _, paths in adapters:
+            self.require(f"{self.constant(peft.can_fuse)}([{', '.join(map(self.variable, paths))}])")
 
     def _reads(self, region: Region) -> None:
         """Add run-time guard lines that check that each attribute and global read by the replaced code is unchanged.

@@ -182,6 +182,8 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
     if verified.untrainable and any(op.is_random for node in verified.regions[0].nodes for op in facts(node).ops):
         # A reentrant checkpoint would draw our masks in its forward, and the loop's own when it recomputes.
         raise Decline(f"it applies dropout, and {verified.untrainable}")
+    adapters = () if isinstance(fusion.spec, Chain) else match(module, layers, fusion.spec, fusion.tensors)
+    guard = guard_source(module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters)
     return Plan(
         fusion.spec,
         graph,
@@ -191,15 +193,13 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         fusion.tensors,
         extent is not Extent.EXPERTS,
         dotted(block),
-        () if isinstance(fusion.spec, Chain) else match(module, layers, fusion.spec, fusion.tensors),
+        adapters,
         "a shared expert is fused only for inference" if fusion.spec.shared else verified.untrainable,
         verified.shares_weights,
         any(op.is_random or op.has_effect for node in verified.regions[0].trace.graph.nodes for op in facts(node).ops),
         verified.largest_value,
         tuple(verified.size_tests),
-        _define(
-            "guard", *guard_source(module, example, verified.regions, fusion.tensors, verified.size_tests, store_at)
-        ),
+        _define("guard", *guard),
         _forward_of(graph, example),
     )
 

@@ -69,33 +69,41 @@ class Adapted:
         _, tensors, base_spec = (ids, self.base, spec) if isinstance(self.base, list) else self.base.resolve(ids, spec)
         if tensors[0].device != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the experts on {tensors[0].device}")
-        places, flat, dropouts, scales = [], [], [], []
+        places, flat, dropouts = [], [], []
         for operand, layers, name in active:
             is_transposed, place, moves, outputs = _layout(spec, base_spec, operand)
-            lora_a, lora_b, scale = self._stacked_factors(operand, layers, name, is_transposed, x)
+            delta = peft.delta_of(layers, name)
+            self.factors += [(operand, group) for group in delta.parameters]
+            lora_a, lora_b = _scaled_factors(delta, is_transposed, x)
             lora_b = with_experts_first(lora_b, ids)
             flat += [lora_a, _with_rows_moved(lora_b, moves, outputs) if moves else lora_b]
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
-            scales.append(float(scale))
         run = torch.ops.moe_compiler.adapted_experts if is_watched(x) else _run
-        return run(x, ids, weights, tensors, base_spec, places, flat, dropouts, scales)
+        return run(x, ids, weights, tensors, base_spec, places, flat, dropouts)
 
-    def _stacked_factors(
-        self, operand: int, layers: list[Any], name: str, is_transposed: bool, x: Tensor
-    ) -> tuple[Tensor, Tensor, float]:
-        """Return one adapter's lora_A and lora_B, stacked over the experts and in the compute dtype, and its scale."""
-        if hasattr(layers[0], "parameter_name"):
-            left, right, scale = layers[0].get_delta_factors(name)
-        else:
-            groups = [[peft.factor_of(each, part, name) for each in layers] for part in peft.FACTORS]
-            self.factors += [(operand, group) for group in groups]
-            right, left, scale = torch.stack(groups[0]), torch.stack(groups[1]), layers[0].scaling[name]
-        lora_a, lora_b = (left.mT, right.mT) if is_transposed else (right, left)
-        dtype = _arithmetic_dtype(x, lora_a.dtype)
-        if lora_a.dtype != dtype:  # cast and make contiguous in one copy
-            lora_a, lora_b = (each.to(dtype, memory_format=torch.contiguous_format) for each in (lora_a, lora_b))
-        return lora_a.contiguous(), lora_b, scale
+
+def _scaled_factors(delta: peft.Delta, is_transposed: bool, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an adapter's lora_A and lora_B in the compute dtype, with its scale multiplied in, so no kernel has it.
+
+    The scale goes into lora_A. In fp16, one above 1 goes into lora_B instead: lora_B is tiny early in training, and its
+    product with a small gradient could underflow before the scale is applied.
+    """
+    lora_a, lora_b = (delta.left.mT, delta.right.mT) if is_transposed else (delta.right, delta.left)
+    dtype, scale = _arithmetic_dtype(x, lora_a.dtype), delta.scale
+    if dtype != torch.float16:
+        return _times(lora_a, scale, dtype).contiguous(), _times(lora_b, None, dtype)
+    growth = scale.detach().abs().clamp(min=1) if isinstance(scale, Tensor) else max(abs(scale), 1.0)
+    return _times(lora_a, scale / growth, dtype).contiguous(), _times(lora_b, growth, dtype)
+
+
+def _times(factor: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return a factor times a scale, if there is one, in `dtype`. A cast makes it contiguous in the same copy."""
+    # A compiled graph multiplies by 1 too, since the test would make it depend on the scale's value.
+    if scale is not None and (isinstance(scale, Tensor) or torch.compiler.is_compiling() or scale != 1):
+        is_widened = dtype.itemsize > factor.dtype.itemsize
+        factor = (factor.to(dtype) if is_widened else factor) * scale
+    return factor if factor.dtype == dtype else factor.to(dtype, memory_format=torch.contiguous_format)
 
 
 Move = tuple[tuple[int, int, int], tuple[int, int, int]]  # a source and a target slice of rows, as (start, stop, step)
@@ -163,6 +171,7 @@ def _run(
     """Run the experts with LoRA adapters. This implements the op `adapted_experts`.
 
     `places`, `dropouts` and `scales` have one entry for each adapter, and `flat` has two: its lora_A and its lora_B.
+    `scales` are compiled into the kernels. Only stored programs pass them: `Adapted` scales the factors instead.
     """
     if not fits_one_sort(ids.numel()):
         rest = tensors, spec, places, flat, dropouts, scales

@@ -184,5 +184,6 @@ def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    return SourceLine(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+    # `traceback.extract_tb` would look up `__loader__` in sandboxed globals, which counts as the traced code's doing.
+    lines = [SourceLine(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if is_user_file(line.file)), None)

@@ -1,6 +1,7 @@
 """The analysis keeps to its limits, gives true reasons, and leaves nothing behind."""
 
 import io
+import linecache
 
 import pytest
 import torch
@@ -111,6 +112,7 @@ def test_example_inputs_are_asked_for_only_where_they_would_help():
         def forward(self, x, masks):
             return super().forward(x) * masks["keep"]
 
+    linecache.clearcache()  # as in a new process, where no source has been read yet
     assert "pass example_inputs" in reason_for(Masked())
     assert moe_compiler.explain(Masked(), (torch.randn(2, 5, 32), {"keep": 1.0})).fused
     assert "no kernel for this" in (reason := reason_for(Unfinished())) and "example_inputs" not in reason

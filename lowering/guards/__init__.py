@@ -31,6 +31,7 @@ from moe_compiler.lowering.detect.region import Region
 from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
+from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
 from moe_compiler.lowering.peft import is_adapter, name_past_adapters
@@ -59,12 +60,12 @@ def guard_source(
     size_tests: Sequence[Expression],
     store_at: Path | None,
     adapters: peft.Adapters,
-) -> tuple[str, dict[str, Any]]:
+) -> tuple[str, dict[str, Any], Settings]:
     """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
-    Raises `Decline` if the module is in a state that cannot be fused. If the weights have been quantised or sharded,
-    `store_at` is the path of the module that has a weight container (the child named `STORE`) in their place. `adapters`
-    are the LoRA layers on the weights.
+    The third result lists the numbers and strings that it tests. Raises `Decline` if the module is in a state that
+    cannot be fused. If the weights have been quantised or sharded, `store_at` is the path of the module that has a
+    weight container (the child named `STORE`) in their place. `adapters` are the LoRA layers on the weights.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
@@ -85,7 +86,7 @@ def guard_source(
         f"def guard(module, values, keywords):\n    try:\n{body}        return weights\n"
         "    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):\n        return None\n"
     )
-    return source, writer.namespace
+    return source, writer.namespace, Settings(writer.settings)
 
 
 def check_guardable(module: nn.Module, example: Example, region: Region) -> None:

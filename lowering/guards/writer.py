@@ -20,6 +20,7 @@ from moe_compiler.lowering.capture.library import Treatment, is_tracers_wrapper,
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror, member_of
 from moe_compiler.lowering.capture.sandbox import MAX_ITEMS
 from moe_compiler.lowering.decline import Impure, SourceLine
+from moe_compiler.lowering.guards.settings import SETTING_TYPES
 from moe_compiler.lowering.marks import FUSED_MARK
 from moe_compiler.lowering.paths import ABSENT, REGISTRIES, Item, Origin, Path, dotted
 
@@ -37,6 +38,7 @@ class GuardWriter:
         self.namespace: dict[str, Any] = {"torch": torch, "is_traced": is_tracers_wrapper}
         self.aliases: dict[Path, Path] = {}
         self.variables: dict[Path, str] = {(): "module"}
+        self.settings: list[Path] = []  # the numbers and strings that are tested
         self._values: dict[Path, Any] = {(): module}
         self._constants: dict[int, str] = {}
         self._tested: set[Path] = set()
@@ -166,6 +168,8 @@ class GuardWriter:
             self.require(f"{name}.dtype == {value.dtype} and {name}.shape == {tuple(value.shape)}")
         elif _is_constant(value):
             self.equals(name, value)
+            if isinstance(value, SETTING_TYPES):
+                self.settings.append(path)
         elif not path:
             self.require(f"isinstance(module, {self.constant(unfused(type(value)))})")
         elif type(value) in CONTAINERS or (not isinstance(value, type) and can_mirror(type(value))):

@@ -21,6 +21,7 @@ from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffe
 from moe_compiler.lowering.detect.propose import Extent, Proposals, Provenance, propose
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import Guard, guard_source
+from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.lift.router import why_router_untrainable
@@ -73,6 +74,7 @@ class Plan(Lowered):
     has_effects: bool  # it draws random numbers, or calls an op that is not known to be pure
     largest_value: int  # the elements of the largest tensor that the user's loop makes, for each token
     size_tests: tuple[Expression, ...]  # what the guard requires of a call's sizes
+    settings: Settings  # the numbers and strings that the guard requires to stay the same
     guard: Guard
     # (module, the weights that the guard returned, the values of the loop's inputs) -> the loop's result
     forward: Callable[[nn.Module, Any, tuple[Any, ...]], Any]
@@ -183,7 +185,9 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         # A reentrant checkpoint would draw our masks in its forward, and the loop's own when it recomputes.
         raise Decline(f"it applies dropout, and {verified.untrainable}")
     adapters = () if isinstance(fusion.spec, Chain) else match(module, layers, fusion.spec, fusion.tensors)
-    guard = guard_source(module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters)
+    source, names, settings = guard_source(
+        module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters
+    )
     return Plan(
         fusion.spec,
         graph,
@@ -199,7 +203,8 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         any(op.is_random or op.has_effect for node in verified.regions[0].trace.graph.nodes for op in facts(node).ops),
         verified.largest_value,
         tuple(verified.size_tests),
-        _define("guard", *guard),
+        settings,
+        _define("guard", source, names),
         _forward_of(graph, example),
     )
 

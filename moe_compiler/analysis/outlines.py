@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +35,10 @@ class LoopSite:
     def add(self, plan: Plan) -> None:
         plans = dict.fromkeys([*self.plans, plan])
         self.plans = tuple(sorted(plans, key=lambda each: (not each.spec.shared, not each.fuses_router)))
+
+    def drop(self, stale: Collection[Plan]) -> None:
+        """Remove plans that calls are unlikely to need again, so that their guards are no longer tried."""
+        self.plans = tuple(plan for plan in self.plans if plan not in stale)
 
 
 @dataclass(frozen=True)

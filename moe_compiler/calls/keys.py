@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from ..lowering.example import CONSTANTS, Example, autocast_of
 from ..lowering.guards import STORE
+from ..lowering.peft import holds_adapters
 from ..lowering.privates import is_transformed
 from ..runtime.torch_state import is_autocasting, is_capturing
+
+STATE = "_moe_compiler_state"  # the attribute of a rewritten block that holds its `State`
 
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
@@ -49,6 +52,16 @@ def key_of(
         detail = x.dtype, x.is_cuda, is_autocasting() and autocast_of(x.device)
     has_store = STORE in module._modules
     return CallKey(analysis, module.training, torch.is_grad_enabled(), has_store, keywords, ranks, detail)
+
+
+def kind_of(module: nn.Module, example: Example) -> Hashable:
+    """Return what tells calls apart that need different plans whatever their settings: dtypes, modes and layers.
+
+    Unlike a setting, none of these can take ever new values.
+    """
+    dtypes = tuple(tensor.dtype for tensor in example.tensors), frozenset(each.dtype for each in module.parameters())
+    wrapped = frozenset(name for name, each in module.named_modules() if holds_adapters(each))
+    return dtypes, wrapped, example.device, example.grad, example.autocast, module.training, STORE in module._modules
 
 
 def example_of(values: Values, keywords: Keywords) -> Example | None:

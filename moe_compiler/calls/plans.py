@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 import types
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -25,17 +26,18 @@ from ..lowering.guards import STORE
 from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.paths import Item
+from ..lowering.peft import why_unfusable
 from ..lowering.plan.block import Plan
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_exporting, is_exporting_to_onnx
-from .keys import CallKey, Keywords, Values, example_of, key_of, one_token, sketch, why_not_now
+from .keys import STATE, CallKey, Keywords, Values, example_of, key_of, kind_of, one_token, sketch, why_not_now
+from .pacing import Pace
 
 # Set on a module that may have router-fused plans: the name of the child with the experts, or "" for the module itself.
 ROUTER_FUSION = "_moe_compiler_shortcut"
-MAX_ANALYSES = 32  # a model that changes on every call must not be analysed on every call
-_CHANGES_TOO_OFTEN = f"it or its inputs have changed more than {MAX_ANALYSES} times"
+MAX_REPLANS = 8  # the most plans that are kept for one block and kind of call, besides its first
 
 # A plan with the experts' weights (or the store that holds them), or else None and why no plan can run.
 Choice = tuple[Plan | None, Any]
@@ -47,7 +49,8 @@ class PlanCache:
     """The plans of a model's rewritten blocks of one class, and the outcome of each analysis that has run.
 
     The plans are in `outline`, by loop site, and their guards say which call may use them. `refusals` keeps an analysis
-    from running twice: it has the reason why it gave no plan, or "" if nothing is amiss.
+    from running twice: it has the reason why it gave no plan, or "" if nothing is amiss. A block that keeps changing
+    is analysed only as often as its `Pace` allows.
     """
 
     def __init__(self, outline: Outline, override: Callable[[nn.Module, str], None]) -> None:
@@ -55,12 +58,13 @@ class PlanCache:
         self.outline, self._override = outline, override
         self.refusals: dict[CallKey, str] = {}
         self.last_example: Example | None = None
-        self._analyses = 0
+        self._paces: dict[Hashable, Pace] = defaultdict(Pace)  # by kind of call
+        self._made: dict[Hashable, list[Plan]] = defaultdict(list)  # by kind of call and block, the oldest first
 
     def for_a_copy(self) -> PlanCache:
         """Return the cache for a deep copy of the model. It shares all that is known, and counts analyses anew."""
         other = copy.copy(self)
-        other._analyses = 0
+        other._paces, other._made = defaultdict(Pace), defaultdict(list)
         return other
 
     def add(self, module: nn.Module, located: Located) -> None:
@@ -111,7 +115,6 @@ class PlanCache:
         """
         with one_at_a_time, collecting_afterwards():
             try:
-                self._count_analysis()
                 self.add(module, located := discover(module, example, self.outline))
             except Decline as decline:
                 self.remember(module, example, None, decline.described)
@@ -122,10 +125,12 @@ class PlanCache:
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
         """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.
 
-        Nothing is done once the limit on the number of analyses has been reached.
+        If new functions keep coming, as closures do, most are left unexamined.
         """
         with one_at_a_time:
-            if not self.outline.knows(function) and self._analyses < MAX_ANALYSES:
+            pace, (block, call) = self._paces["function"], _block_and_call(module)
+            if not self.outline.knows(function) and pace.admits(block, call, {}):
+                pace.charge(block, {})
                 if self.last_example and not vars(module).get(ROUTER_FUSION):
                     self.find_loop(module, self.last_example.now(self.last_example.device, torch.is_grad_enabled()))
                 for key in [key for key in self.refusals if key.analysis == "router"]:
@@ -139,6 +144,8 @@ class PlanCache:
         """
         if problem := why_not_now(values):
             return problem
+        if (adapters := loop.plain_plans[-1].adapters) and (problem := why_unfusable(module, adapters)):
+            return problem
         fitted = ((site, site.example.refitted(values, keywords)) for site in loop.forms)
         site, example = next(((site, example) for site, example in fitted if example), (loop.site, None))
         if example is None:
@@ -149,17 +156,24 @@ class PlanCache:
             fits = (plan.guard(module, values, keywords) is not None for plan in loop.plain_plans)
             if key in self.refusals or any(fits):
                 return self.refusals.get(key, "")  # or another thread has just made one
-            if self._analyses >= MAX_ANALYSES:
-                return _CHANGES_TOO_OFTEN
+            kind, (block, call) = (loop.number, kind_of(module, example)), _block_and_call(module)
+            pace, made = self._paces[kind], self._made[kind, block]
+            settings = (made or loop.plain_plans)[-1].settings.read(module, values)
+            if not pace.admits(block, call, settings):
+                _drop(loop, made, keep=0)
+                return pace.reason
             with collecting_afterwards():
                 try:
-                    self._count_analysis()
                     plan = interruptible(new_plan)(module, site, example)
                     if plan.guard(module, values, keywords) is None:
                         raise Decline(_why_unfit(module, values))
                 except Decline as decline:
+                    pace.charge(block, settings, is_declined=True)
                     return self.refusals.setdefault(key, decline.described)
+            pace.charge(block, plan.settings.read(module, values))
             loop.add(plan)
+            made.append(plan)
+            _drop(loop, made, keep=MAX_REPLANS)
             return ""
 
     def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
@@ -173,11 +187,14 @@ class PlanCache:
         settings = tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
         key = key_of("miss", module, values, keywords, (settings, example.tokens.bit_length()))
         with one_at_a_time:
-            if key not in self.refusals and self._analyses < MAX_ANALYSES:
+            pace, (block, call) = self._paces["miss"], _block_and_call(module)
+            if key not in self.refusals and pace.admits(block, call, {}):
                 sites = [loop.site for loop in self.outline.loops.values() if loop.forms]
                 why_no_loop = self.refusals.get(key_of("loop", module, values, keywords), "")
                 with collecting_afterwards():
                     runs_elsewhere = interruptible(runs_experts_elsewhere)(as_before(module), example, sites)
+                if runs_elsewhere:
+                    pace.charge(block, {})
                 if not runs_elsewhere:
                     self.refusals[key] = "" if sites else why_no_loop
                 elif why_no_loop:
@@ -250,10 +267,21 @@ class PlanCache:
             _log.info("%s keeps its own router in training: %s", name, located.plan.untrainable)
         return ""
 
-    def _count_analysis(self) -> None:
-        self._analyses += 1
-        if self._analyses > MAX_ANALYSES:
-            raise Unexamined(_CHANGES_TOO_OFTEN)
+
+def _block_and_call(module: nn.Module) -> tuple[int, int]:
+    """Return a number that stands for a rewritten block, and how many eager calls it has had.
+
+    Modules whose calls are not counted, such as the replicas that DataParallel makes for each call, all get (0, 0).
+    """
+    tally = getattr(module, STATE).tallies.get(id(module))
+    return (id(module), tally.calls) if tally else (0, 0)
+
+
+def _drop(loop: LoopSite, made: list[Plan], keep: int) -> None:
+    """Drop the plans that were `made` for a block from its loop site, except for the first and the last `keep`."""
+    stale = slice(1, max(len(made) - keep, 1))
+    loop.drop(made[stale])
+    del made[stale]
 
 
 def can_fuse_router(x: torch.Tensor) -> bool:

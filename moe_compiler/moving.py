@@ -9,6 +9,7 @@ from torch import nn
 
 from .checkpoints.saving import make_savable
 from .quantization.adapters import prepare_adapters
+from .quantization.arithmetic import note_adapters
 from .stores import Replacement, attach
 
 
@@ -41,4 +42,5 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
     finally:
         make_savable(model)
         prepare_adapters(model)
+        note_adapters(model)
     return reasons

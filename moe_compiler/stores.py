@@ -19,6 +19,7 @@ from .lowering.paths import child_of
 from .lowering.peft import base_layer
 from .migrations import STORE_PICKLE
 from .ops.experts import run_experts
+from .ops.float_tokens import with_float_tokens
 
 
 class Resolved(NamedTuple):
@@ -38,6 +39,7 @@ class Store(nn.Module):
 
     description = ""  # completes "its experts are ..."
     takes_adapters = False  # `resolve` covers a whole call and keeps its ids, by which LoRA indexes its factors
+    model_has_adapters = False  # anywhere, and even if they are disabled; `quantization/arithmetic.py` sets it
 
     def __init__(self, spec: str, names: Sequence[str], dtype: torch.dtype) -> None:
         super().__init__()
@@ -70,6 +72,8 @@ class Store(nn.Module):
         ids, tensors, spec = self.resolve(ids, spec)
         if (device := tensors[0].device) != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the {self.description} experts on {device}")
+        if self.training or self.model_has_adapters:
+            spec = with_float_tokens(spec)
         return run_experts(x, ids, weights, tensors, spec)
 
     def with_tensors(self, tensors: Mapping[str, nn.Parameter]) -> Store:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..lowering.peft import adapted_parameter, base_layer, is_adapter, is_tuner
 from ..registration import on_new_child
 from ..stores import Store, slot_of, store_of
+from .arithmetic import follow_adapters
 
 
 class StandIn(Tensor):
@@ -39,6 +40,7 @@ def watch_for_tuners() -> None:
     PEFT first makes a tuner for a model and then has it inject the adapters, so the tuner is seen in time.
     """
     on_new_child(_prepare_new_tuner)
+    on_new_child(follow_adapters)
 
 
 def _prepare_new_tuner(module: nn.Module, name: str, child: nn.Module) -> None:

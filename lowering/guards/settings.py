@@ -26,9 +26,9 @@ class Settings:
 
 def _without_argument(path: Path) -> Path:
     """Return the path with only the index of the argument that it starts from, if any, so as not to keep that alive."""
-    first = path[0]
-    is_argument = isinstance(first, Origin) and first.argument is not None
-    return (Origin(None, argument=first.argument), *path[1:]) if is_argument else path
+    if isinstance(first := path[0], Origin) and first.argument is not None:
+        return (Origin(None, argument=first.argument), *path[1:])
+    return path
 
 
 def _read(path: Path, module: nn.Module, values: tuple[Any, ...]) -> Any:

@@ -101,7 +101,8 @@ class PlanCache:
             return None
         with one_at_a_time:
             is_in_child = bool(vars(module).get(ROUTER_FUSION))  # that child is a rewritten block itself
-            if not is_in_child and key_of("loop", module, values, keywords) not in self.refusals:
+            is_new = not is_in_child and key_of("loop", module, values, keywords) not in self.refusals
+            if is_new and self._may_search(module, "new kind of call"):
                 decline = self.find_loop(module, example)
             if fuse_router:
                 self._fuse_router(module, values, keywords)
@@ -128,9 +129,7 @@ class PlanCache:
         If new functions keep coming, as closures do, most are left unexamined.
         """
         with one_at_a_time:
-            pace, (block, call) = self._paces["function"], _block_and_call(module)
-            if not self.outline.knows(function) and pace.admits(block, call, {}):
-                pace.charge(block, {})
+            if not self.outline.knows(function) and self._may_search(module, "new function"):
                 if self.last_example and not vars(module).get(ROUTER_FUSION):
                     self.find_loop(module, self.last_example.now(self.last_example.device, torch.is_grad_enabled()))
                 for key in [key for key in self.refusals if key.analysis == "router"]:
@@ -267,13 +266,21 @@ class PlanCache:
             _log.info("%s keeps its own router in training: %s", name, located.plan.untrainable)
         return ""
 
+    def _may_search(self, module: nn.Module, cause: str) -> bool:
+        """Tell whether a block may be searched for its loop now, for a cause that might come on every call."""
+        pace, (block, call) = self._paces[cause], _block_and_call(module)
+        if is_admitted := pace.admits(block, call, {}):
+            pace.charge(block, {})
+        return is_admitted
+
 
 def _block_and_call(module: nn.Module) -> tuple[int, int]:
     """Return a number that stands for a rewritten block, and how many eager calls it has had.
 
     Modules whose calls are not counted, such as the replicas that DataParallel makes for each call, all get (0, 0).
     """
-    tally = getattr(module, STATE).tallies.get(id(module))
+    state = getattr(module, STATE, None)
+    tally = state and state.tallies.get(id(module))
     return (id(module), tally.calls) if tally else (0, 0)
 
 

@@ -10,6 +10,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+# Tells whether autocast is enabled on any device. Asking about one would take its type's name, which is slow to parse.
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Returns the number of active torch function modes, torch's own included.
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 

@@ -34,6 +34,7 @@ from moe_compiler.lowering.guards.rolling import roll
 from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
 from moe_compiler.lowering.peft import is_adapter, name_past_adapters
+from moe_compiler.lowering.privates import is_autocasting
 from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
@@ -75,7 +76,7 @@ def guard_source(
     if store_at is not None:
         writer.store(store_at, weights)
     # No probe covers a call with zero tokens, so that runs the user's loop, which then has next to nothing to do.
-    writer.require(f"torch.compiler.is_compiling() or a{example.main}.numel()")
+    writer.require(f"torch.compiler.is_compiling() or 0 not in shape{example.main}")
     writer.layouts(weights)
     body = "".join(f"        {line}\n" for line in writer.lines)
     source = (
@@ -112,9 +113,13 @@ class _GuardWriter(GuardWriter):
         self.lines["is_traced_now = torch.compiler.is_dynamo_compiling()"] = None
         self.require(f"keywords == {example.keywords!r}")
         device_type, main = example.device.type, f"a{example.main}"
-        self.require(f"torch.is_autocast_enabled({device_type!r}) is {example.autocast is not None}")
+        is_autocast = f"torch.is_autocast_enabled({device_type!r})"
         if example.autocast:
-            self.require(f"torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
+            self.require(f"{is_autocast} and torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
+        elif device_type in ("cpu", "cuda"):  # asking about all devices is quicker, but Dynamo cannot trace it
+            self.forbid(f"(is_traced_now or {self.constant(is_autocasting)}()) and {is_autocast}")
+        else:
+            self.forbid(is_autocast)
         self.require(f"torch.get_default_dtype() == {torch.get_default_dtype()}")
         self.lines[f"device, grad = {main}.device, torch.is_grad_enabled()"] = None
         is_there = f"{main}.is_{device_type}" if device_type in ("cpu", "cuda") else f"device.type == {device_type!r}"
@@ -126,8 +131,10 @@ class _GuardWriter(GuardWriter):
                 self.require(f"{name} is {self.variable(value.path)}")
             elif isinstance(value, torch.Tensor):
                 self.require(f"type({name}) in PLAIN_TENSORS and {name}.dtype == {value.dtype}")
-                self.require(f"{name}.device == device")
-                self._sizes(f"{name}.shape", example.factors(index), products)
+                if name != main:
+                    self.require(f"{name}.device == device")
+                self.lines[f"shape{index} = {name}.shape"] = None
+                self._sizes(f"shape{index}", example.factors(index), products)
             elif example.growth[index]:
                 self._sizes(f"({name},)" if type(value) is int else name, example.factors(index), products)
         for axes, product in products.items():

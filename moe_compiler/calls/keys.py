@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..lowering.example import CONSTANTS, Example, autocast_of
 from ..lowering.guards import STORE
-from ..lowering.privates import is_transformed
-from ..runtime.torch_state import is_autocasting, is_capturing
+from ..lowering.privates import is_autocasting, is_transformed
+from ..runtime.torch_state import is_capturing
 
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
@@ -48,7 +48,8 @@ def key_of(
     if analysis == "router" and values and isinstance(x := values[0], Tensor):
         detail = x.dtype, x.is_cuda, is_autocasting() and autocast_of(x.device)
     has_store = STORE in module._modules
-    return CallKey(analysis, module.training, torch.is_grad_enabled(), has_store, keywords, ranks, detail)
+    fields = analysis, module.training, torch.is_grad_enabled(), has_store, keywords, ranks, detail
+    return tuple.__new__(CallKey, fields)  # each call of a block comes here, and the constructor is twice as slow
 
 
 def example_of(values: Values, keywords: Keywords) -> Example | None:

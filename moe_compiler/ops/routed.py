@@ -1,16 +1,38 @@
-"""Runs a router and its experts in one call, so that a training step launches both before autograd records either."""
+"""Runs a router and its experts in one call, which saves host time in both decoding and training.
+
+A decode step goes straight to the generated functions that the last step of its shape ran. A training step launches
+the router and the experts before autograd records either.
+"""
 
 from __future__ import annotations
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..lowering.guards.layouts import KnownLayouts
 from ..lowering.privates import is_observed
 from ..runtime.compiled import compiled_experts
+from ..runtime.launch import Launcher
+from ..runtime.loader import Run
+from ..runtime.torch_state import current_gpu, is_watched
 from .chunks import fits_one_sort
 from .experts import Weights, check_rows, run_experts
 from .router import compiled_router, record_router, run_router
 from .training import TrainingCall
+
+
+class _Launches(NamedTuple):
+    """The generated functions of a router and of its experts, with the index of their GPU, or -1 for a CPU."""
+
+    route: Run
+    experts: Run
+    gpu: int
+
+
+_recent = KnownLayouts[_Launches]()  # by the router's key and the spec, and the layouts of the tokens and router inputs
 
 
 def run_routed(
@@ -28,24 +50,38 @@ def run_routed(
     The first three arguments are as for `run_router`. `ids_at` and `weights_at` are the indices of the expert ids and
     the routing weights among the router's outputs.
     """
-    first = inputs[0]
-    is_plain = isinstance(tensors, list) and not is_observed() and type(x) is type(first) is Tensor and not x.is_meta
-    if is_plain and (device := x.device) == first.device:
-        assert isinstance(tensors, list)
-        router, experts = compiled_router(program, device), compiled_experts(spec, device)
-        if not torch.is_grad_enabled():
-            routed = router.run(inputs)
-            ids, weights = routed[ids_at], routed[weights_at]
-            if ids.shape[0] != x.shape[0]:  # the plan's guard and the router's program settle all else
-                check_rows(x, ids, weights, experts.spec)
-            return [*routed, experts.runner.infer(x, ids, weights, tensors)]
-        if router.trains(inputs) and fits_one_sort(len(x) * experts.spec.top_k):
-            call = TrainingCall(experts, x, tensors)
+    if not isinstance(tensors, list):
+        routed = run_router(inputs, program, private)
+        return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
+    is_inference = not torch.is_grad_enabled() and not is_observed()
+    if is_inference and (launches := _recent.get((x, *inputs), (program, spec))):
+        route, experts, gpu = launches  # the plan's guard has tested the layouts of `tensors`
+        if (gpu < 0 or gpu == current_gpu()) and not math.gcd(*map(Tensor.data_ptr, (x, *inputs, *tensors))) % 16:
+            routed = route(*inputs)
+            return [*routed, experts(x, routed[ids_at], routed[weights_at], *tensors)]
+    if torch.is_grad_enabled() and not is_watched(x):
+        router, compiled = compiled_router(program, inputs[0].device), compiled_experts(spec, x.device)
+        if router.trains(inputs) and fits_one_sort(len(x) * compiled.spec.top_k):
+            call = TrainingCall(compiled, x, tensors)
             with torch.no_grad():
-                routed = router.for_training.run(inputs)
-                check_rows(x, routed[ids_at], routed[weights_at], experts.spec)
+                routed = run_router(inputs, router.for_training.key)
+                check_rows(x, routed[ids_at], routed[weights_at], compiled.spec)
                 call.launch(routed[ids_at], routed[weights_at])
             routed = record_router(router, inputs, private, routed)
             return [*routed, call.record(routed[ids_at], routed[weights_at])]
     routed = run_router(inputs, program, private)
-    return [*routed, run_experts(x, routed[ids_at], routed[weights_at], tensors, spec)]
+    total = run_experts(x, routed[ids_at], routed[weights_at], tensors, spec)
+    if is_inference and not is_watched(x) and not _recent.get((x, *inputs), (program, spec)):
+        _remember(inputs, program, x, routed[ids_at], routed[weights_at], tensors, spec)
+    return [*routed, total]
+
+
+def _remember(
+    inputs: list[Tensor], program: str, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
+) -> None:
+    """Keep the generated functions that an inference call has just run, if a like call can run them directly."""
+    runner = compiled_experts(spec, x.device).runner
+    if isinstance(runner, Launcher) and x.numel() and all(map(Tensor.is_contiguous, (x, *inputs, ids, weights))):
+        route = compiled_router(program, inputs[0].device).compiled(inputs)
+        if route and (experts := runner.compiled(x, ids, weights, tensors)):
+            _recent.add((x, *inputs), (program, spec), _Launches(route, experts, x.get_device()))

@@ -14,7 +14,7 @@ from ..lowering.schedule.program import Program
 from ..lowering.schedule.row_programs import router_program
 from ..lowering.schedule.target import Target
 from ..runtime import portable_router
-from ..runtime.loader import Kernels
+from ..runtime.loader import Kernels, Run
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 from .snapshots import mark_private
@@ -52,6 +52,10 @@ class CompiledRouter:
         if not inputs[0].numel():
             return _allocate(inputs, self.key)
         return self._kernels(self._program, (), *map(Tensor.contiguous, inputs))
+
+    def compiled(self, inputs: list[Tensor]) -> Run | None:
+        """Return the generated function that `run` has called for such inputs, or None if there has been none."""
+        return self._kernels.compiled(self._program, (), *inputs)
 
     def trains(self, inputs: list[Tensor]) -> bool:
         """Tell whether any input that the router can pass a gradient to requires one."""

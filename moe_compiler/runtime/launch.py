@@ -20,7 +20,7 @@ from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import TMA_ALIGNMENT, Target
 from . import tuned
-from .loader import Kernels, for_tma, uses_tf32
+from .loader import Kernels, Run, for_tma, uses_tf32
 from .offsets import Binding
 from .runner import ForwardResult, Tensors, UpResult
 from .scale_range import ScaleCheck
@@ -49,10 +49,7 @@ class Launcher:
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         tokens, limit = x.shape[0], self._buckets[-1]
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
-        if self._has_lists:
-            aligned, operands = self.operands(tensors)
-        else:  # as `operands` does, but a call of one token is so short that one more frame shows
-            aligned, operands = math.gcd(*map(Tensor.data_ptr, tensors)) % TMA_ALIGNMENT == 0, tensors
+        aligned, operands = self.operands(tensors)
         if aligned and bucket >= self._checks_scales_from:
             aligned = self._scales_fit(bucket, tensors)
         options = bucket, aligned, self.spec.dtype is torch.float32 and uses_tf32(torch.float32)
@@ -65,6 +62,16 @@ class Launcher:
             *inputs, result = (tensor[start : start + chunk] for tensor in (*rows, out))
             self.kernels(self._forward_program, options, *inputs, *operands, result)
         return out
+
+    def compiled(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Run | None:
+        """Return the generated function that `infer` has run for such a call, if it takes the arguments as they are.
+
+        It does not if there are offset tables, scales to check, a TF32 setting to read, or chunks to cut.
+        """
+        bucket = bisect.bisect_left(self._buckets, x.shape[0])
+        if self._has_lists or bucket >= self._checks_scales_from or self.spec.dtype is torch.float32:
+            return None
+        return self.kernels.compiled(self._forward_program, (bucket, True, False), x, ids, weights, *tensors)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> ForwardResult:
         out, pre, *pairs, up_lora, down_lora = self._train(programs.training_program, None, tensors, x, ids, weights)

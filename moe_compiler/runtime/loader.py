@@ -22,6 +22,7 @@ from . import cache
 from .torch_state import current_gpu
 from .triton_version import triton_release
 
+Run = Callable[..., Any]  # the function `run` of a generated file
 ProgramBuilder = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
 
@@ -113,7 +114,7 @@ class Kernels:
 
     def __init__(self, stem: str, device: torch.device) -> None:
         self._stem, self._device, self._gpu = stem, device, device.index if device.type == "cuda" else None
-        self._runs: dict[Hashable, Callable[..., Any]] = {}
+        self._runs: dict[Hashable, Run] = {}
 
     @property
     def target(self) -> Target:
@@ -134,6 +135,13 @@ class Kernels:
         if run := self._runs.get(key):
             return run(*arguments)
         return self._first_call(key, lambda target: build(target, *options), arguments)
+
+    def compiled(self, build: ProgramBuilder, options: tuple[Hashable, ...], *arguments: torch.Tensor) -> Run | None:
+        """Return the generated function that a call with these arguments has run, or None if there has been none.
+
+        The function checks nothing. It serves contiguous, 16-byte aligned tensors of these dtypes, on the current GPU.
+        """
+        return self._runs.get((build, options, *map(_dtype_of, arguments), *map(torch.Tensor.get_device, arguments)))
 
     def _first_call(self, key: Hashable, build: Callable[[Target], Program], arguments: Sequence[torch.Tensor]) -> Any:
         """Generate, load, run and cache a program's file. If it needs too much shared memory, try smaller tiles."""

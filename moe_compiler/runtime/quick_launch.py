@@ -62,20 +62,12 @@ class QuickLaunch(dict[Grid, Run]):
         if self._compiled is None:
             return functools.partial(self._compile, grid)
         x, y, z = (*grid, 1, 1)[:3]
-        compiled, direct, stream, knobs = self._compiled, self._direct, self._current_stream, triton.knobs.runtime
+        compiled, direct, stream = self._compiled, self._direct, self._current_stream
 
-        def launch(*arguments: Any, **options: Any) -> None:
-            before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # a profiler's hooks: chains or functions
-            if direct is None or getattr(before, "calls", before) or getattr(after, "calls", after):
-                return compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
-            if direct.takes_only_tensors:  # given an address, Triton does not ask the driver whose memory it is
-                given: Sequence[Any] = tuple(map(Tensor.data_ptr, arguments))
-            else:
-                given = direct.encoded(arguments) if direct.descriptors else arguments
-            if direct.takes_a_sequence:
-                return direct.launch(x, y, z, stream(), *direct.settings, given)
-            return direct.launch(x, y, z, stream(), *direct.settings, *given)
+        def launch_through_triton(*arguments: Any, **options: Any) -> None:
+            compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
 
+        launch = direct.launcher(x, y, z, stream, launch_through_triton) if direct else launch_through_triton
         if len(self) >= MAX_GRIDS:
             self.clear()
         self[grid] = launch
@@ -122,6 +114,24 @@ class _DirectLaunch:
         )
         layouts = zip(descriptors, compiled.metadata.tensordesc_meta or (), strict=True)
         self.descriptors = [(place, layout, dict[Any, list[Any]]()) for place, layout in layouts][::-1]
+
+    def launcher(self, x: int, y: int, z: int, stream: Callable[[], int], with_hooks: Run) -> Run:
+        """Return the function that launches the kernel on one grid. While a profiler has hooks, `with_hooks` does."""
+        c_launch, settings, takes_a_sequence = self.launch, self.settings, self.takes_a_sequence
+        knobs = triton.knobs.runtime
+        # Given an address in place of a tensor, Triton does not ask the driver whose memory it is.
+        encode = functools.partial(map, Tensor.data_ptr) if self.takes_only_tensors else self.encoded
+
+        def launch(*arguments: Any, **options: Any) -> None:
+            before, after = knobs.launch_enter_hook, knobs.launch_exit_hook  # chains or functions
+            if getattr(before, "calls", before) or getattr(after, "calls", after):
+                with_hooks(*arguments)
+            elif takes_a_sequence:
+                c_launch(x, y, z, stream(), *settings, tuple(encode(arguments)))
+            else:
+                c_launch(x, y, z, stream(), *settings, *encode(arguments))
+
+        return launch
 
     def encoded(self, arguments: Sequence[Any]) -> list[Any]:
         """Return the arguments with each TMA descriptor expanded into the values that the C function takes.

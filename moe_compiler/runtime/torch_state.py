@@ -15,8 +15,6 @@ from ..lowering.privates import is_observed
 Sizes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Tells whether autocast is enabled on any device. Asking about one would take its type's name, which is slow to parse.
-is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Tells whether torch's profiler is recording on this thread.
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # Returns the index of the current CUDA device, without checking that CUDA has started: hold a CUDA tensor first.

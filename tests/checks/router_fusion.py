@@ -3,7 +3,9 @@
 import copy
 import json
 import logging
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,6 +170,38 @@ def test_a_router_trains_as_two_kernels_unless_it_hides_a_gradient(choose, devic
     x = torch.randn(1, 2 if device == "cpu" else 300, 32, device=device)
     assert_trains_fused_and_same(module, original, x)
     assert trained_ops(module, x[:, :1]).count("route") == 2 * (choose in _TRAINED)
+
+
+def frames_of(call):
+    """Return the names of our Python functions that a call passes, up to the generated files that launch kernels."""
+    names, package = [], str(Path(moe_compiler.__file__).parent)
+
+    def note(frame, event, _):
+        file = frame.f_code.co_filename
+        is_launching = file.endswith("quick_launch.py") or frame.f_code.co_name == "empty_on_current_gpu"
+        if event == "call" and file.startswith((package, "<moe-compiler")) and not is_launching:
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+@torch.no_grad()
+def test_a_repeated_call_of_one_token_passes_at_most_15_frames_and_reads_its_own_tensors(device):
+    module, original = rewritten(MoE(normalised).to(device).half().eval())
+    x = torch.randn(1, 1, 32, device=device).half()
+    module(x)
+    assert "run_routed" in (names := frames_of(lambda: module(x))) and len(names) <= 15, names
+    for each in (module, original):
+        for parameter in each.parameters():
+            parameter.data = -parameter.data
+    unaligned = x.new_empty(33)[1:].view(x.shape).copy_(x)
+    for tokens in (x, unaligned, x.expand(1, 2, 32), x):
+        torch.testing.assert_close(module(tokens), original(tokens), rtol=1e-2, atol=1e-2)
 
 
 class ReturnsItsWeights(MoE):

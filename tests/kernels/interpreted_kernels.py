@@ -11,6 +11,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from moe_compiler.lowering.schedule import choose
 from moe_compiler.lowering.schedule.target import INTERPRETER
+from moe_compiler.ops import routed
 from moe_compiler.ops import rows as row_ops
 from moe_compiler.runtime import compiled
 from moe_compiler.runtime import loader as kernels
@@ -41,6 +42,7 @@ def short_sorts(request, monkeypatch):
         monkeypatch.setattr(choose, "SCAN_PAIRS", 128)
         monkeypatch.setattr(choose, "SORT_CHUNK", 64)
     compiled.compiled_experts.cache_clear()  # a launcher remembers its buckets
+    routed._recent.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ class CannotRun(Unexamined):
     """The module's own code raised an error on the inputs that it was given."""
 
     may_be_inputs = True  # other inputs might have run
-    is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python
+    is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
 
 
 class Raises(CannotRun):

@@ -75,7 +75,8 @@ def capture(
             kind = Raises if _is_deliberate(error, recorder) else CannotRun
             failure = kind(f"it raised {summary}", _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
-            is_guessing = any(facts(node).from_values for node in recorder.graph.nodes)
+            traced = [facts(node) for node in recorder.graph.nodes]
+            is_guessing = any(each.from_values or any(op.is_value_shaped for op in each.ops) for each in traced)
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
             raise failure from error
         finally:

@@ -93,3 +93,16 @@ def test_names_stay_text_in_generated_code():
     module.add_module(name, nn.LayerNorm(32))
     setattr(module, "class", 2.0)
     assert_fused_and_same(*rewritten(module), torch.randn(2, 5, 32))
+
+
+def test_an_example_is_not_blamed_for_shapes_that_follow_from_made_up_values():
+    class Picky(WhereIndexAdd):
+        def mix(self, x, ids, weights):
+            rows = self.experts[0](x)
+            kept = rows[rows[:, 0] > 0] + rows[rows[:, 0] > 0]  # the analysis makes up values for each comparison
+            return super().mix(x, ids, weights) + kept.mean()
+
+    block, x = Picky(), torch.randn(2, 100, 32)
+    want = block(x)
+    moe_compiler.rewrite(block, (x,))
+    torch.testing.assert_close(block(x), want)

@@ -95,6 +95,7 @@ def test_names_stay_text_in_generated_code():
     assert_fused_and_same(*rewritten(module), torch.randn(2, 5, 32))
 
 
+@pytest.mark.filterwarnings("error:example_inputs")
 def test_an_example_is_not_blamed_for_shapes_that_follow_from_made_up_values():
     class Picky(WhereIndexAdd):
         def mix(self, x, ids, weights):

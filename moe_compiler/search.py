@@ -171,7 +171,8 @@ def _looks_like_experts(module: nn.Module) -> bool:
 
     Packed weights, for example, hide the loop.
     """
-    own = [parameter for parameter in module._parameters.values() if parameter is not None and not is_lazy(parameter)]
+    # A vision tower's table of position embeddings has three axes too.
+    own = [p for name, p in module._parameters.items() if p is not None and not is_lazy(p) and "embed" not in name]
     if any(p.dim() == 3 and min(p.shape) > 1 for p in own) and not isinstance(module, nn.modules.conv._ConvNd):
         return True
     held = Counter(name for name, *_ in listed_modules(module))

@@ -12,15 +12,20 @@ from .checkpoints.source import HUB_OPTIONS, Checkpoint
 from .runtime.rounding import make_format, roundable
 
 
-def from_pretrained(name_or_folder: str | os.PathLike[str], quantize: str | None = None, **kwargs: Any) -> Any:
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], quantize: str | None = None, *, auto_class: Any = None, **kwargs: Any
+) -> Any:
     """Load a transformers model with its experts fused. A quantised checkpoint's experts stay packed.
 
     Args:
-        name_or_folder: a Hugging Face id, or a folder.
+        name_or_folder: a Hugging Face id, or a folder. A PEFT adapter's gives its base model, with the adapter loaded.
         quantize: a format of `moe_compiler.quantize`, to which a 16-bit checkpoint's experts are rounded as they load.
             A quantised checkpoint's own format may be named too, in order to choose `activations`.
+        auto_class: the class to load, such as `AutoModelForCausalLM`. The default is the checkpoint's own, or the one
+            that the adapter was trained on.
         kwargs: `group_size`, `activations` and `power_of_two_scales`, as for `moe_compiler.quantize`. The rest are for
-            transformers' `from_pretrained`, such as `dtype` and `device_map`.
+            transformers' `from_pretrained`, such as `dtype` and `device_map`. With quantised experts, a
+            `quantization_config` must be a `BitsAndBytesConfig`, and applies to the layers outside them.
 
     Raises `ValueError` for a format that is not supported, and for experts' tensors that are missing or misshapen.
     """
@@ -34,13 +39,17 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], quantize: str | None
     wanted = None if quantize is None else make_format(quantize, *rounding.values())
     check_transformers("from_pretrained")
     from .huggingface import loading
+    from .huggingface.adapters import find_adapter
 
     hub_options = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     source = Checkpoint(os.fspath(name_or_folder), hub_options, kwargs.pop("trust_remote_code", None))
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = loading.load(source, wanted, kwargs)
+    adapter = find_adapter(source, kwargs.pop("adapter_name", "default"), kwargs.pop("adapter_kwargs", None))
+    model, info = loading.load(adapter.base if adapter else source, wanted, auto_class, adapter, kwargs)
     report = rewrite(model)
     loading.check_loaded(info, [block.path for block in report.fused] + [block.path for block in report.declined])
     if report.declined or not report.fused:
         warnings.warn(f"moe-compiler: {report}", stacklevel=2)
+    if adapter:
+        adapter.load_into(model)
     return (model, info) if wants_info else model

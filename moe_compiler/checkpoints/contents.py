@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -87,36 +87,55 @@ class Contents:
         Raises `ValueError` if a quantised weight has an unknown companion tensor that may change its meaning.
         """
         reader = self.reader(key)
-        self._taken.update(reader.keys.values() if reader else [key])
-        if reader is None:
-            return
-        layer, _, leaf = key.rpartition(".")
-        for other in self._beside[layer]:
-            if other in self._taken or other == f"{layer}.bias" or self.names.place(other).target in self.names.own:
-                continue
-            name = other[len(layer) + 1 :]
-            if leaf == "weight" and not _UNUSED.fullmatch(name):
-                raise ValueError(f"{other} may change what {key} stands for, and is not supported")
-            if _UNUSED.fullmatch(name.removeprefix(f"{leaf}_") if leaf != "weight" else name):
-                self._taken.add(other)
+        self._taken.update([*reader.keys.values(), *self._unused_beside(reader)] if reader else [key])
 
-    def rest(self, is_left: Callable[[str], bool]) -> dict[str, Lazy]:
+    def _unused_beside(self, reader: Reader) -> list[str]:
+        """Return the keys that belong to a quantised weight but are not needed, such as that of a static input scale.
+
+        Raises `ValueError` for a tensor that is not known to be such.
+        """
+        (layer, _, leaf), unused = reader.key.rpartition("."), []
+        prefix = f"{layer}." if leaf == "weight" else f"{reader.key}_"
+        for other in self._beside[layer]:
+            if other in reader.keys.values() or other in self._taken or other == f"{layer}.bias":
+                continue
+            if self.names.place(other).target in self.names.own:
+                continue
+            if _UNUSED.fullmatch(other.removeprefix(prefix).removeprefix(f"{layer}.")):
+                unused.append(other)
+            elif other.startswith(prefix):
+                raise ValueError(f"{other} may change what {reader.key} stands for, and is not supported")
+        return unused
+
+    def packed_layers(self) -> dict[str, Reader]:
+        """Return the reader of each quantised weight that no block has taken and that loads unconverted, by target."""
+        places = {key: place for key, place in self.places.items() if not place.converter and self._is_for_rest(key)}
+        return {place.target: reader for key, place in places.items() if (reader := self.reader(key))}
+
+    def _is_for_rest(self, key: str) -> bool:
+        """Tell whether a checkpoint's weight loads into a floating tensor of the model, and no block has taken it."""
+        own = self.names.own.get(self.places[key].target)
+        return own is not None and own.is_floating_point() and not self._is_taken(key)
+
+    def rest(self, left_packed: Container[str] = ()) -> dict[str, Lazy]:
         """Return, by key and unread, the checkpoint's tensors that transformers is to load: all that we do not read.
 
-        Quantised weights among them are dequantised as they are read, unless `is_left` is true of the name that they
-        load into.
+        Quantised weights among them are dequantised as they are read, unless the name that they load into is in
+        `left_packed`.
         """
         expanded = {}
         for key, place in self.places.items():
-            own = self.names.own.get(place.target)
-            if own is None or not own.is_floating_point() or self._is_taken(key) or not (reader := self.reader(key)):
+            if not self._is_for_rest(key) or not (reader := self.reader(key)):
                 continue
+            own = self.names.own[place.target]
             wanted = None if place.converter else tuple(own.shape)
             if len(reader.shape) > 2:
                 raise ValueError(f"{key} is a quantised stack of matrices, in a block that does not fuse")
             if wanted not in (None, reader.shape):
                 raise ValueError(f"{key} stands for a weight of shape {list(reader.shape)}; expected {list(own.shape)}")
-            if not is_left(place.target):
+            if place.target in left_packed:
+                self._taken.update(self._unused_beside(reader))
+            else:
                 self.take(key)
                 expanded[key] = Lazy(reader.shape, torch.float32, lambda at, of=reader: of.weights(None)[at])  # type: ignore[misc]
         return {key: entry for key, entry in self.entries.items() if key not in self._taken} | expanded

@@ -101,7 +101,7 @@ class PackedExperts:
         first = readers[0]
         for reader in readers:
             if not reader.fits_kernels:
-                raise ValueError(f"{reader.key} has {reader.form.name} scales for too few inputs at a time")
+                raise ValueError(f"{reader.key} has {reader.misfit}, which is not supported in the experts")
             if reader.form.storage != first.form.storage or bool(reader.form.group) != bool(first.form.group):
                 raise ValueError(f"{reader.key} is {reader.form.label}, and {first.key} is {first.form.label}")
         self.form = replace(first.form, group=math.gcd(*(reader.form.group for reader in readers)))

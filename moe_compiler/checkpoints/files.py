@@ -1,7 +1,9 @@
-"""Opens safetensors files so that each tensor is read only when it is asked for."""
+"""Opens a checkpoint's files so that each tensor is read only when it is asked for."""
 
 from __future__ import annotations
 
+import pickle
+import zipfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,24 +35,46 @@ class Lazy:
         return _NAMES[self.dtype]
 
 
-def entries_of(files: Iterable[str]) -> dict[str, Lazy]:
-    """Return the tensors of some safetensors files by key, unread.
+def entries_of(files: Iterable[str], are_pickles: bool = False) -> dict[str, Lazy]:
+    """Return the tensors of some safetensors files, or of some that `torch.save` wrote, by key and unread.
 
     Raises `ValueError` for a damaged file, an unsupported dtype or a key that is in two files.
     """
-    import safetensors
-
     entries = {}
     for path in files:
-        try:  # not mapped, or all that has been read would count as the process's memory
-            file = safetensors.safe_open(path, framework="pt", backend="pread")
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
-        for key in file.keys():  # noqa: SIM118
+        for key, entry in (_in_pickle(path) if are_pickles else _in_safetensors(path)).items():
             if key in entries:
                 raise ValueError(f"{key} is in {path} and in another file too")
-            entries[key] = _entry(file, key)
+            entries[key] = entry
     return entries
+
+
+def _in_safetensors(path: str) -> dict[str, Lazy]:
+    import safetensors
+
+    try:  # not mapped, or all that has been read would count as the process's memory
+        file = safetensors.safe_open(path, framework="pt", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    return {key: _entry(file, key) for key in file.keys()}  # noqa: SIM118
+
+
+def _in_pickle(path: str) -> dict[str, Lazy]:
+    """Return the tensors of a `.bin` file, without running any code in it. The file is mapped if its format allows."""
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise ValueError(f"{path} is damaged, or holds more than tensors") from error
+    if not isinstance(tensors, dict):
+        raise ValueError(f"{path} holds a {type(tensors).__name__}; expected a state dict")
+    return {key: _copying(key, tensor) for key, tensor in tensors.items()}
+
+
+def _copying(key: str, tensor: Any) -> Lazy:
+    """Return an entry that reads copies of a mapped tensor, so that the model does not depend on the file."""
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _NAMES:
+        raise ValueError(f"{key} is a {getattr(tensor, 'dtype', type(tensor).__name__)}, which is not supported")
+    return Lazy(tensor.shape, tensor.dtype, lambda at: tensor.detach()[at].clone(memory_format=torch.contiguous_format))
 
 
 def _entry(file: Any, key: str) -> Lazy:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 OLDEST_TRANSFORMERS = (5, 17)
 _KEEP_ROWS = ("MergeModulelist", "Concatenate", "Transpose", "Force16BytesAlignment")  # of transformers' conversions
+_INDEX_LAST = re.compile(r"(?P<owner>.+)\.(?P<name>\w+)\.(?P<index>\d+)\.(?P<leaf>weight|bias)")
 
 
 def check_transformers(purpose: str) -> None:
@@ -87,8 +88,16 @@ class Names:
     def place(self, key: str) -> Destination:
         """Return the name of the tensor that transformers loads a checkpoint's key into, with any conversion.
 
-        The model need not have a tensor of that name.
+        The model need not have a tensor of that name. A key with the expert's index after the projection's name, as in
+        `experts.up_proj.3.weight`, goes where `experts.3.up_proj.weight` would.
         """
+        place = self._place(key)
+        if place.target not in self.own and (found := _INDEX_LAST.fullmatch(key)):
+            swapped = self._place(found.expand(r"\g<owner>.\g<index>.\g<name>.\g<leaf>"))
+            return swapped if swapped.target in self.own or found["name"].endswith("_proj") else place
+        return place
+
+    def _place(self, key: str) -> Destination:
         prefix = self._model.base_model_prefix
         target, pattern = self._loading.rename_source_key(key, self._renamings, self._converters, prefix, self.own)
         if target not in self.own and key in self.own:

@@ -41,9 +41,14 @@ class Entry(Protocol):
 Entries = Mapping[str, Entry]
 
 
+def _bytes_of(words: Tensor) -> Tensor:
+    """Unpack words into their bytes along the last axis, from each word's low bits up."""
+    return words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+
+
 def nibbles(words: Tensor) -> Tensor:
     """Unpack words into their 4-bit codes along the last axis, from each word's low bits up."""
-    pairs = words.contiguous().view(torch.uint8)
+    pairs = _bytes_of(words)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
@@ -56,6 +61,7 @@ class Reader:
     form: Format
     shape: tuple[int, ...]  # of the dequantised weight: [outputs, inputs] or [experts, outputs, inputs]
     block_rows = 1  # outputs that share a scale
+    misfit = "scales for too few inputs at a time"  # what the weight has, if it does not fit the kernels
 
     def __init__(self, entries: Entries, key: str, scheme: Scheme, transposed: bool = False) -> None:
         """Find and check the codes and scales of the checkpoint's quantised weight `key`, without reading their values.
@@ -115,12 +121,18 @@ class Reader:
             raise ValueError(f"{key} has shape {list(entry.shape)}, which is no matrix")
         return entry.shape
 
+    def _flipped(self, shape: Sequence[int]) -> torch.Size:
+        """Return a shape with its last two sizes swapped if the stored matrices are transposed."""
+        return torch.Size([*shape[:-2], shape[-1], shape[-2]] if self._transposed else shape)
+
     def _group(self, scales: str, groups: int) -> int:
         """Return the config's group size that splits the inputs into `groups` groups, or else 0 for a single group."""
         depth = self.shape[-1]
         sizes = [size for size in self._scheme.groups if size > 0 and ceil_div(depth, size) == groups]
         if not sizes and groups != 1:
             raise ValueError(f"{scales} has {groups} groups for {depth} inputs, which fits no group_size of the config")
+        if len(set(sizes)) > 1 and groups != 1:
+            raise ValueError(f"{scales} has {groups} groups for {depth} inputs, which fits each group_size of {sizes}")
         return sizes[0] if sizes else 0
 
 
@@ -129,7 +141,7 @@ class EightBits(Reader):
 
     def _check(self) -> None:
         values = self._take("codes", self.key, (E4M3, torch.int8))
-        self.shape = (*values[:-2], *(values[-2:][::-1] if self._transposed else values[-2:]))
+        self.shape = tuple(self._flipped(values))
         self._check_scales(self._entries[self.key].dtype)
 
     def _check_scales(self, dtype: torch.dtype) -> None:
@@ -141,7 +153,7 @@ class EightBits(Reader):
         blocks = [*self._scheme.blocks, *((1, size) for size in self._scheme.groups if size > 0)]
         grids: dict[tuple[int, ...], tuple[int, int]]
         grids = {(ceil_div(width, rows), ceil_div(depth, group)): (rows, group) for rows, group in blocks}
-        if self._scheme.form.group == 0 or self._scheme.method == "compressed-tensors" or not grids:
+        if self._scheme.form.group == 0 or self._scheme.method in ("compressed-tensors", "modelopt") or not grids:
             whole = {(width, 1): (1, 0), (width,): (1, 0), **dict.fromkeys([(), (1,), (1, 1)], (width, 0))}
             grids = grids | whole if self._scheme.form.group == 0 else whole | grids
         if grid not in grids or (math.prod(found) > 1 and list(found[: len(experts)]) != experts):
@@ -177,6 +189,7 @@ class EightBits(Reader):
         """Return the codes as `[outputs, inputs]`, and the scales in fp32 with a row for each output feature."""
         codes, scales = parts["codes"], parts["scales"]
         scales = (scales.view(E8M0) if scales.dtype == torch.uint8 else scales).float()
+        scales = 1 / scales if self._scheme.scales_divide else scales
         codes, scales = (codes.T, scales.t()) if self._transposed else (codes, scales)
         scales = scales.reshape(ceil_div(len(codes), self.block_rows), -1)
         return codes, scales[torch.arange(len(codes), device=scales.device) // self.block_rows]
@@ -207,26 +220,31 @@ class E2M1(Reader):
     def _check(self) -> None:
         key = self.key
         values = self._take("codes", [f"{key}_packed", f"{key}_blocks", key], BYTES)
-        in_blocks = self.keys["codes"] == f"{key}_blocks"
+        in_blocks, is_modelopts_stack = self.keys["codes"] == f"{key}_blocks", f"{key}_weight_scale" in self._entries
+        self._transposed &= is_modelopts_stack  # all other layouts are [outputs, inputs], whatever the model's is
+        values = self._flipped(values)
         if in_blocks and (len(values) < 3 or values[-1] != 16):
             raise ValueError(f"{key}_blocks has shape {list(values)}; expected [..., outputs, inputs / 32, 16]")
         self.shape = (*values[:-2], 32 * values[-2]) if in_blocks else (*values[:-1], 2 * values[-1])
         names = [f"{key}_scales" if in_blocks else f"{key}_scale", f"{self._layer}.scale", f"{key}_scale_inv"]
         factors = [f"{key}_global_scale", f"{key}_scale_2"][:: -1 if self._scheme.method == "modelopt" else 1]
+        if is_modelopts_stack:
+            names, factors = [f"{key}_weight_scale"], [f"{key}_weight_scale_2"]
         has_e4m3 = getattr(self._entries.get(names[0]), "dtype", None) == E4M3
         storage = formats.NVFP4 if has_e4m3 or any(name in self._entries for name in factors) else formats.MXFP4
         self.form = Format(storage.name, storage.group)
         dtypes = (E4M3,) if storage.has_global_scales else (torch.uint8, E8M0)
-        self._take("scales", names, dtypes, (*self.shape[:-1], ceil_div(self.shape[-1], storage.group)))
+        self._take("scales", names, dtypes, self._flipped((*self.shape[:-1], ceil_div(self.shape[-1], storage.group))))
         if storage.has_global_scales:
             self._take("global", factors, FLOAT_DTYPES, (1,), (), self.shape[:-2], (*self.shape[:-2], 1))
 
     def _decoded(self, parts: dict[str, Tensor]) -> Coded:
-        codes, factors = nibbles(parts["codes"].flatten(1)), None
+        codes, scales = (parts[role].T if self._transposed else parts[role] for role in ("codes", "scales"))
+        codes, factors = nibbles(codes.flatten(1)), None
         if "global" in parts:  # compressed-tensors divides by it, and ModelOpt multiplies
             factor = parts["global"].float().reshape(1, 1)
             factors = (1 / factor if self.keys["global"].endswith("_global_scale") else factor).expand(len(codes), 1)
-        return Coded(codes, parts["scales"].view(torch.uint8), None, factors)
+        return Coded(codes, scales.view(torch.uint8), None, factors)
 
 
 class PackedIntegers(Reader):
@@ -277,33 +295,60 @@ def _inputs_of(entries: Entries, key: str) -> int:
 
 
 class Gptq(Reader):
-    """Reads GPTQ's int4 weights.
+    """Reads GPTQ's int4 weights, and dequantises its int8 ones.
 
-    The codes are `[inputs / 8, outputs]`, with eight inputs in a word. A word of zero points has eight outputs.
+    int4 codes are `[inputs / 8, outputs]`, with eight inputs in a word. A word of zero points has eight outputs.
     """
+
+    _bits, misfit = 4, "GPTQ codes with bits=8"
 
     def _check(self) -> None:
         *experts, words, width = self._take("codes", f"{self._layer}.qweight", (torch.int32,))
-        self.shape = (*experts, width, 8 * words)
+        widths, zeros = self._scheme.widths, self._take("zeros", f"{self._layer}.qzeros", (torch.int32,))
+        self._bits = next((bits for bits in widths if zeros[-1:] == (ceil_div(width * bits, 32),)), widths[0])
+        self.shape = (*experts, width, words * 32 // self._bits)
         self._check_groups()
         if f"{self._layer}.g_idx" in self._entries:
-            self._take("order", f"{self._layer}.g_idx", (torch.int32, torch.int64), (*experts, 8 * words))
+            self._take("order", f"{self._layer}.g_idx", (torch.int32, torch.int64), (*experts, self.shape[-1]))
 
     def _check_groups(self) -> None:
-        (*experts, width, depth), self.form = self.shape, self._scheme.form
-        groups = ceil_div(depth, self.form.group or depth)
-        self._take("scales", f"{self._layer}.scales", FLOAT_DTYPES, (*experts, groups, width))
-        self._take("zeros", f"{self._layer}.qzeros", (torch.int32,), (*experts, groups, ceil_div(width, 8)))
+        (*experts, width, _), scales = self.shape, f"{self._layer}.scales"
+        groups = (0, 0, *self._take("scales", scales, FLOAT_DTYPES))[-2]
+        self._take("scales", scales, FLOAT_DTYPES, (*experts, groups, width))
+        self.form = Format(self._scheme.form.name, self._group(scales, groups))
+        words = ceil_div(width * self._bits, 32)
+        self._take("zeros", f"{self._layer}.qzeros", (torch.int32,), (*experts, groups, words))
+
+    @property
+    def fits_kernels(self) -> bool:
+        return self._bits == 4
+
+    def _unpacked(self, parts: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the unsigned codes and zero points with a row for each output feature, and each input's group."""
+        width, depth = self.shape[-2:]
+        groups = torch.arange(depth, device=parts["codes"].device) // (self.form.group or depth)
+        if "order" in parts and (parts["order"] != groups).any():
+            raise ValueError(f"{self.keys['order']} reorders the inputs, as desc_act does, which is not supported")
+        unpack, mask = nibbles if self._bits == 4 else _bytes_of, 2**self._bits - 1
+        if self._scheme.zeros_borrow:
+            ones = 0xFFFFFFFF // mask  # a word with 1 in each of its fields
+            zeros = unpack((parts["zeros"].long() + self._scheme.zero_offset * ones).int())
+        else:
+            zeros = unpack(parts["zeros"]) + self._scheme.zero_offset & mask
+        return unpack(parts["codes"].T), zeros.T[:width], groups
 
     def _decoded(self, parts: dict[str, Tensor]) -> Coded:
-        codes, depth = nibbles(parts["codes"].T), self.shape[-1]
-        in_order = torch.arange(depth, device=codes.device) // (self.form.group or depth)
-        if "order" in parts and (parts["order"] != in_order).any():
-            raise ValueError(f"{self.keys['order']} reorders the inputs, as desc_act does, which is not supported")
-        zeros = (nibbles(parts["zeros"]).T[: len(codes)] + self._scheme.zero_offset & 15).to(torch.int8) - 8
+        codes, zeros, _ = self._unpacked(parts)
+        zeros = zeros.to(torch.int8) - 8
         if not self.form.storage.has_zeros and zeros.any():
             raise ValueError(f"{self.keys['zeros']} has zero points other than 8, though the config says sym=True")
         return Coded(codes, parts["scales"].T, zeros if self.form.storage.has_zeros else None)
+
+    def weights(self, expert: int | None) -> Tensor:
+        if self._bits == 4:
+            return super().weights(expert)
+        codes, zeros, groups = self._unpacked(parts := self._parts(expert, "cpu"))
+        return (codes.float() - zeros[:, groups]) * parts["scales"].T.float()[:, groups]
 
 
 class Awq(Gptq):

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .files import Lazy, entries_of
 from .schemes import Scheme, scheme_of
 
@@ -29,38 +27,49 @@ class Checkpoint:
         """Return the quantisation scheme in the config or in `hf_quant_config.json`, or None if neither has one."""
         text = config.get_text_config(decoder=True)
         settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-        if settings is None and (path := self._file("hf_quant_config.json")):  # where ModelOpt may keep it
+        if settings is None and (path := self.file("hf_quant_config.json")):  # where ModelOpt may keep it
             settings = {**read_json(Path(path)), "quant_method": "modelopt"}
         return None if settings is None else scheme_of(settings, getattr(text, "expert_dtype", None))
 
-    def entries(self, variant: str | None) -> dict[str, Lazy]:
-        """Return the checkpoint's tensors by key, unread, from its safetensors file or those in its index."""
-        infix = f".{variant}" if variant else ""
-        if path := self._file(f"model{infix}.safetensors"):
-            return entries_of([path])
-        if not (path := self._file(f"model.safetensors.index{infix}.json")):
-            raise FileNotFoundError(f"{self.name} has no model{infix}.safetensors, and no index of such files")
-        files = read_json(Path(path)).get("weight_map")
+    def entries(self, variant: str | None, use_safetensors: bool | None = None) -> dict[str, Lazy]:
+        """Return the checkpoint's tensors by key, unread, from its one file or from those in its index.
+
+        It looks for safetensors and then for `.bin` files, unless `use_safetensors` rules out either.
+        """
+        infix, tried = f".{variant}" if variant else "", []
+        for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+            if use_safetensors is (are_pickles := suffix == "bin"):
+                continue
+            tried.append(f"{stem}{infix}.{suffix}")
+            if path := self.file(tried[-1]):
+                return entries_of([path], are_pickles)
+            if path := self.file(f"{stem}.{suffix}.index{infix}.json"):
+                return entries_of(self._shards(path), are_pickles)
+        raise FileNotFoundError(f"{self.name} has no {' or '.join(tried)}, and no index of such files")
+
+    def _shards(self, index: str) -> list[str]:
+        files = read_json(Path(index)).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise ValueError(f"{path} has no weight_map from keys to files")
-        return entries_of(map(self._shard, sorted(set(files.values()))))
+            raise ValueError(f"{index} has no weight_map from keys to files")
+        return list(map(self._shard, sorted(set(files.values()))))
 
     def generation_config(self) -> Any:
         import transformers
 
         with suppress(OSError):
-            if self._file("generation_config.json"):
+            if self.file("generation_config.json"):
                 return transformers.GenerationConfig.from_pretrained(self.name, **self.hub_options)
         return None
 
     def _shard(self, name: str) -> str:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"the index of {self.name} names {name!r}, which lies outside it")
-        if not (path := self._file(name)):
+        if not (path := self.file(name)):
             raise FileNotFoundError(f"{self.name} lacks {name}, which its index names")
         return path
 
-    def _file(self, name: str) -> str | None:
+    def file(self, name: str) -> str | None:
+        """Return the local path of one of the checkpoint's files, fetched if need be, or None if there is none."""
         from transformers.utils import cached_file
 
         quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
@@ -78,36 +87,3 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ValueError(f"{file} holds a {type(settings).__name__}; expected a JSON object")
     return settings
-
-
-def model_class(config: Any) -> Any:
-    """Return the transformers class that a checkpoint was saved from, or else the auto class for generating text.
-
-    A model that does not generate text gets `AutoModel`.
-    """
-    import transformers
-
-    if type(config).__module__.startswith("transformers_modules."):  # the model brings its own code
-        return (
-            transformers.AutoModelForCausalLM if "AutoModelForCausalLM" in config.auto_map else transformers.AutoModel
-        )
-    for name in config.architectures or ():
-        if getattr(cls := getattr(transformers, str(name), None), "config_class", None) is type(config):
-            return cls
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-
-
-def blank_model(cls: Any, config: Any, **options: Any) -> Any:
-    """Build a transformers model from its config, on the meta device and in eval mode.
-
-    Initialisation is skipped: even on that device, it would take a minute for 45,000 matrices.
-    """
-    try:
-        from transformers.initialization import no_init_weights
-    except ImportError:  # transformers 4
-        from transformers.modeling_utils import no_init_weights
-    if not hasattr(cls, "from_config"):
-        options.pop("trust_remote_code", None)
-    with torch.device("meta"), no_init_weights():
-        return (cls.from_config if hasattr(cls, "from_config") else cls._from_config)(config, **options).eval()

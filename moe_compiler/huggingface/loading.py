@@ -10,14 +10,18 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils.logging import tqdm
 
 from ..api import find_blocks, replaceable
+from ..checkpoints.classes import blank_model, config_for, own_class
 from ..checkpoints.contents import BlockContents, Contents
 from ..checkpoints.files import Lazy
 from ..checkpoints.names import Names
+from ..checkpoints.readers import EightBits, Nf4, Reader
 from ..checkpoints.schemes import Scheme
-from ..checkpoints.source import Checkpoint, blank_model, model_class
+from ..checkpoints.source import Checkpoint
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
 from ..lowering.ir.summary import Summary
@@ -25,21 +29,38 @@ from ..lowering.paths import dotted
 from ..moving import Move, move_into_stores
 from ..quantization import convert
 from ..stores import STORE, Replacement
+from .adapters import Adapter
 from .quantizer import Request, free_room
 
 
-def load(source: Checkpoint, wanted: Format | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def load(
+    source: Checkpoint, wanted: Format | None, auto_class: Any, adapter: Adapter | None, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """Load a checkpoint, and return the model and transformers' loading info.
 
-    Floating experts are quantised to `wanted`, if that is given. `options` are for transformers' `from_pretrained`.
+    Floating experts are quantised to `wanted`, if that is given. The model's class is `auto_class`, or else the one
+    that `adapter` was trained on, or else the checkpoint's own. `options` are for transformers' `from_pretrained`.
     """
+    if auto_class is not None and not (isinstance(auto_class, type) and hasattr(auto_class, "from_pretrained")):
+        raise TypeError(f"auto_class: expected a class of transformers', like AutoModelForCausalLM, got {auto_class!r}")
     config, options = _config(source, options)
-    cls, scheme = model_class(config), source.scheme(config)
+    chosen, scheme = auto_class or (adapter and adapter.base_class(config)), source.scheme(config)
+    if (cls := chosen or own_class(config)) is None:
+        raise ValueError(f"transformers has no {config.architectures[0]} for {source.name}: choose an `auto_class`")
     options["output_loading_info"] = True
     if scheme or wanted:
-        return _load_packed(source, cls, config, scheme, wanted, options)
-    options |= {"config": config, "trust_remote_code": source.trust_remote_code}
+        model, info = _load_packed(source, cls, config, scheme, wanted, options)
+        if missing := [key for key in info["missing_keys"] if not (chosen and _is_in_new_head(model, key))]:
+            raise ValueError(f"{min(missing)} is missing")
+        return model, info
+    options |= {"config": config_for(cls, config), "trust_remote_code": source.trust_remote_code}
     return cls.from_pretrained(source.name, **source.hub_options, **options)
+
+
+def _is_in_new_head(model: Any, key: str) -> bool:
+    """Tell whether a tensor lies in a head that is there to be trained, such as a classifier's."""
+    owner = model.get_submodule(key.rpartition(".")[0])
+    return owner is not model.get_output_embeddings() and owner not in model.base_model.modules()
 
 
 def check_loaded(info: dict[str, Any], blocks: list[str]) -> None:
@@ -82,11 +103,14 @@ def _load_packed(
 
     The model is analysed on the meta device, transformers loads all but the experts, and then each block's are read.
     """
-    for name in ("distributed_config", "tp_plan", "gguf_file", "state_dict", "quantization_config"):
+    for name in ("distributed_config", "tp_plan", "gguf_file", "state_dict"):
         if options.get(name) is not None:
             raise ValueError(f"{name}: it cannot be combined with quantised experts")
-    entries, settings = source.entries(options.pop("variant", None)), _take_quantization_config(config)
+    requested = _requested_quantizer(options.get("quantization_config"))
+    entries = source.entries(options.pop("variant", None), options.pop("use_safetensors", None))
+    settings = _take_quantization_config(config)
     options["dtype"] = dtype = _dtype(options.pop("torch_dtype", None), options.get("dtype"), config, entries)
+    config = config_for(cls, config)
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
     findings = replaceable(blank, find_blocks(blank, None, owns_weights=True))
     plans = {finding.path: plan for finding, plan in findings.planned()}
@@ -101,19 +125,23 @@ def _load_packed(
             size = Summary.of(convert.quantized_spec(plan.block_spec, block.form)).bytes
             blocks[path], stores[path] = block, (names, size)
     _check_devices(options.get("device_map"), list(blocks))
-    stock = _stock_quantizer(scheme, settings, options.get("device_map"))
-    rest = contents.rest(lambda target: stock is not None and not any(target.startswith(f"{p}.") for p in plans))
+    layers = _linear_layers(blank, list(plans))
+    readers = {} if requested else contents.packed_layers()
+    packed = [path for path in layers if _can_stay_packed(readers.get(f"{path}.weight"))]
+    stock = _stock_quantizer(scheme, settings, options.get("device_map"), layers, packed) if packed else None
+    rest = contents.rest({f"{path}.weight" for path in packed} if stock else ())
     if not options.get("ignore_mismatched_sizes"):
         contents.check_shapes()
     if (report := findings.report()).declined:
         warnings.warn(f"moe-compiler did not load every block's experts quantised: {report}", stacklevel=4)
 
     options.setdefault("generation_config", source.generation_config())
-    request = Request(stores, list(plans), stock)
+    request = Request(stores, list(plans), requested or stock)
     options |= {"config": config, "state_dict": rest, "quantization_config": request}
     model, info = type(blank).from_pretrained(None, **options)
-    if info["missing_keys"]:
-        raise ValueError(f"{min(info['missing_keys'])} is missing")
+    for path in packed if stock else ():
+        if type(model.get_submodule(path)) is type(blank.get_submodule(path)):
+            raise ValueError(f"{path} is quantised, and transformers has loaded it as a plain layer")
     _check_devices(getattr(model, "hf_device_map", None), list(blocks))
 
     def read(path: str, device: torch.device) -> Replacement:
@@ -122,7 +150,8 @@ def _load_packed(
         return convert.replacement(plans[path].block_spec, stores[path][0], block.form, block.read(device))
 
     modules = {path: model.get_submodule(path) for path in blocks}
-    move_into_stores(model, [Move(path, each, partial(read, path, free_room(each))) for path, each in modules.items()])
+    moves = [Move(path, each, partial(read, path, free_room(each))) for path, each in modules.items()]
+    move_into_stores(model, tqdm(moves, desc="Loading experts", unit="block"))
     model.name_or_path = model.config.name_or_path = source.name
     return model, info
 
@@ -143,14 +172,52 @@ def _dtype(older: Any, given: Any, config: Any, entries: dict[str, Lazy]) -> tor
     return dtype
 
 
-def _stock_quantizer(scheme: Scheme | None, settings: Any, device_map: Any) -> Any:
-    """Return transformers' own quantizer if it can run the checkpoint's other layers quantised here, or else None."""
-    if scheme and scheme.method == "fp8":
+def _requested_quantizer(settings: Any) -> Any:
+    """Return transformers' quantizer for the caller's `quantization_config`, or None if there is none."""
+    if settings is None:
+        return None
+    if isinstance(settings, dict) and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        settings = transformers.BitsAndBytesConfig.from_dict(settings)
+    if not isinstance(settings, transformers.BitsAndBytesConfig):
+        kind = type(settings).__name__
+        raise ValueError(f"quantization_config: beside quantised experts, expected a BitsAndBytesConfig, got {kind}")
+    return AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=False)
+
+
+def _linear_layers(model: nn.Module, blocks: list[str]) -> list[str]:
+    """Return the paths of the modules that transformers' quantizers replace, but for those within `blocks`."""
+    prefixes = tuple(f"{path}." for path in blocks)
+    outside = ((path, module) for path, module in model.named_modules() if not f"{path}.".startswith(prefixes))
+    return [path for path, module in outside if isinstance(module, nn.Linear) or path.endswith(".experts")]
+
+
+def _can_stay_packed(reader: Reader | None) -> bool:
+    """Tell whether a linear layer's weight has a layout that transformers' `Linear4bit` or `FP8Linear` takes."""
+    if isinstance(reader, EightBits):
+        return reader.block_depth > 0 and not reader.keys["scales"].endswith("weight_scale")
+    return isinstance(reader, Nf4)
+
+
+def _stock_quantizer(
+    scheme: Scheme | None, settings: Any, device_map: Any, layers: list[str], packed: list[str]
+) -> Any:
+    """Return transformers' own quantizer if it can run the checkpoint's `packed` layers here, or else None.
+
+    It leaves the other `layers` alone, whatever the config says of them.
+    """
+    if not scheme or scheme.method not in ("fp8", "bitsandbytes"):
+        return None
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else copy.deepcopy(settings)
+    plain = [f"{path}$" for path in sorted(set(layers) - set(packed))]  # transformers takes them for patterns
+    if scheme.method == "fp8":
         is_on_gpu = device_map is not None and str(device_map) != "cpu" and torch.cuda.is_available()
         can_run = is_on_gpu and torch.cuda.get_device_capability() >= (8, 9) and _has("kernels")
+        can_run &= not scheme.scales_divide and settings.get("activation_scheme", "dynamic") == "dynamic"
+        settings |= {"modules_to_not_convert": plain, "modules_to_convert": None, "dequantize": False}
     else:
-        can_run = bool(scheme and scheme.method == "bitsandbytes" and _has("bitsandbytes"))
-    return AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True) if can_run else None
+        can_run = _has("bitsandbytes")
+        settings |= {"llm_int8_skip_modules": plain}
+    return AutoHfQuantizer.from_config(settings, pre_quantized=True) if can_run else None
 
 
 def _has(package: str) -> bool:

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from ..api import ExampleInputs
+from ..checkpoints.classes import blank_model, own_class
 from ..checkpoints.schemes import Scheme
-from ..checkpoints.source import Checkpoint, blank_model, model_class, read_json
+from ..checkpoints.source import Checkpoint, read_json
 from ..lowering.capture.fake import map_leaves
 
 
@@ -117,7 +118,8 @@ def _from_config(name: str, dtype: torch.dtype | None, trust_remote_code: bool) 
         scheme = Checkpoint(str(path.parent) if path.is_file() else name, {}).scheme(config)
     except ValueError as error:
         raise BadModel(f"{name}: {error}") from None
-    return Loaded(blank_model(model_class(config), config, **options), scheme=scheme)
+    cls = own_class(config) or transformers.AutoModel  # the blocks are the same without a head
+    return Loaded(blank_model(cls, config, **options), scheme=scheme)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -11,7 +11,8 @@ LOWERING = (
     "replace guards verify plan outline"
 )
 ABOVE = (
-    "codegen report strict arguments registration runtime ops stores analysis quantization.coded checkpoints.schemes "
+    "codegen report strict arguments registration runtime ops stores analysis quantization.coded "
+    "checkpoints.config_keys checkpoints.schemes "
     "checkpoints.readers checkpoints.experts checkpoints.state_dicts quantization checkpoints moving calls dispatch "
     "install search findings api status backend functional permutation quantization.api huggingface pretrained "
     "parallel offline __init__ __main__"

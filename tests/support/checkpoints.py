@@ -1,5 +1,6 @@
 """Tiny checkpoints in other libraries' layouts, with random codes. No code of the product's."""
 
+import copy
 import json
 import re
 
@@ -11,22 +12,25 @@ from tests.support.quantized import E2M1, NF4
 
 E4M3 = torch.float8_e4m3fn
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 9, 32]])
-_SIZES = {"vocab_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+SIZES = {"vocab_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
 
 
 def tiny(family="qwen3_moe", hidden=128, inner=128, **settings):
-    settings = _SIZES | {"hidden_size": hidden, "intermediate_size": inner, "num_experts_per_tok": 2} | settings
+    settings = SIZES | {"hidden_size": hidden, "intermediate_size": inner, "num_experts_per_tok": 2} | settings
     if family == "qwen3_moe":
         settings |= {"num_experts": 4, "moe_intermediate_size": inner}
     else:
         settings |= {"num_local_experts": 4}
     config = transformers.AutoConfig.for_model(family, head_dim=hidden // 2, pad_token_id=0, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "experts" in name or "router" in name or "gate" in name:
-                parameter.normal_(std=0.1)
-    return model
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+@torch.no_grad()
+def randomised(model):
+    for name, parameter in model.named_parameters():
+        if "experts" in name or "router" in name or "gate" in name:
+            parameter.normal_(std=0.1)
+    return model.eval()
 
 
 @torch.no_grad()
@@ -94,6 +98,36 @@ def nvfp4(divides):
             return tensors | {f"{key}_scale": scales, f"{layer}input_global_scale": torch.ones(1)}, weights
         tensors = {key: _bytes(codes), f"{key}_scale_2": factor[0]}
         return tensors | {f"{key}_scale": scales, f"{layer}input_scale": torch.ones(())}, weights
+
+    return encode
+
+
+def stacked_nvfp4(key, shape):
+    """ModelOpt's layout for Llama 4, whose stacks are [experts, inputs, outputs]."""
+    experts, inputs, outputs = shape
+    tensors, weights = nvfp4(divides=False)("weight", (experts * outputs, inputs))
+    codes, scales, weights = (
+        each.unflatten(0, (experts, outputs)).mT for each in (tensors["weight"], tensors["weight_scale"], weights)
+    )
+    beside = {"weight_scale": scales, "weight_scale_2": tensors["weight_scale_2"], "input_scale": torch.ones(())}
+    return {key: codes} | {f"{key}_{name}": tensor for name, tensor in beside.items()}, weights
+
+
+def gptq(bits=4, group=128, symmetric=True, version=1):
+    """GPTQModel's layout. Version 1 lowers all the zero points of a word with one subtraction, so a 0 borrows."""
+
+    def words(codes):
+        return (codes.unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1)
+
+    def encode(key, shape):
+        codes, grid = torch.randint(2**bits, shape), (shape[0], shape[1] // group)
+        scales, zeros = _scales(*grid, size=2**bits / 3).half(), torch.full(grid, 2 ** (bits - 1))
+        if not symmetric:
+            zeros[2::5] = 0
+        stored = words(zeros.T) - (version == 1) * words(torch.ones_like(zeros.T))
+        tensors = {"qweight": words(codes).int().T, "qzeros": stored.int(), "scales": scales.T}
+        weights = (codes - _spread(zeros, 1, group, shape)) * _spread(scales, 1, group, shape)
+        return {key.removesuffix("weight") + name: tensor for name, tensor in tensors.items()}, weights
 
     return encode
 
@@ -176,21 +210,27 @@ LAYOUTS = {  # the format that it loads as, how it is written, and its config
     "modelopt": ("nvfp4", nvfp4(False), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "nf4": ("nf4", nf4, _BNB | {"llm_int8_skip_modules": ["lm_head", "k_proj", "v_proj", "o_proj"]}),
 }
-_QUANTISED = r"(experts\.\d+\.\w+|put_linear|q_proj)\.weight$|experts\.\w+_proj$"
+_EXPERTS = r"(experts\.\d+\.\w+|put_linear)\.weight$|experts\.\w+_proj$"
 
 
 def write_checkpoint(folder, model, layout, shards=1, change=lambda tensors, config: None, others=True):
     """Quantise the experts and one of the `others`. Returns a plain model with the values that the codes stand for."""
     _, encode, settings = LAYOUTS[layout]
+    pattern = _EXPERTS + (r"|q_proj\.weight$" if others and layout != "gpt_oss" else "")
+    return write_encoded(folder, model, {pattern: encode}, shards, change, quantization_config=dict(settings))
+
+
+def write_encoded(folder, model, encoders, shards=1, change=lambda tensors, config: None, **settings):
+    """Encode the weights that match each pattern, and add `settings` to the config. Returns as `write_checkpoint`."""
     model.save_pretrained(folder)
     plain, tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}, {}
     for key, tensor in plain.items():
-        if re.search(_QUANTISED, key) and ("q_proj" not in key or (others and layout != "gpt_oss")):
+        if encode := next((each for pattern, each in encoders.items() if re.search(pattern, key)), None):
             parts, weights = encode(key, tensor.shape)
             tensors, plain[key] = tensors | parts, weights.float().contiguous()
         else:
             tensors[key] = tensor
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": dict(settings)}
+    config = json.loads((folder / "config.json").read_text()) | settings
     change(tensors, config)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").unlink()
@@ -200,4 +240,4 @@ def write_checkpoint(folder, model, layout, shards=1, change=lambda tensors, con
         save_file({key: tensors[key].contiguous() for key in tensors if files[key] == file}, folder / file)
     if shards > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return type(model).from_pretrained(None, config=model.config, state_dict=plain)
+    return type(model).from_pretrained(None, config=copy.deepcopy(model.config), state_dict=plain)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import re
 import warnings
 from functools import partial
 from typing import Any
@@ -54,6 +55,7 @@ def load(
             raise ValueError(f"{min(missing)} is missing")
         return model, info
     options |= {"config": config_for(cls, config), "trust_remote_code": source.trust_remote_code}
+    options |= {"adapter_name": adapter.name} if adapter else {}  # it loads one that lies beside the model
     return cls.from_pretrained(source.name, **source.hub_options, **options)
 
 
@@ -139,9 +141,8 @@ def _load_packed(
     request = Request(stores, list(plans), requested or stock)
     options |= {"config": config, "state_dict": rest, "quantization_config": request}
     model, info = type(blank).from_pretrained(None, **options)
-    for path in packed if stock else ():
-        if type(model.get_submodule(path)) is type(blank.get_submodule(path)):
-            raise ValueError(f"{path} is quantised, and transformers has loaded it as a plain layer")
+    if stock:
+        _check_and_cast(model, blank, packed, dtype)
     _check_devices(getattr(model, "hf_device_map", None), list(blocks))
 
     def read(path: str, device: torch.device) -> Replacement:
@@ -218,6 +219,21 @@ def _stock_quantizer(
         can_run = _has("bitsandbytes")
         settings |= {"llm_int8_skip_modules": plain}
     return AutoHfQuantizer.from_config(settings, pre_quantized=True) if can_run else None
+
+
+def _check_and_cast(model: Any, blank: nn.Module, packed: list[str], dtype: torch.dtype) -> None:
+    """Raise `ValueError` unless transformers has replaced the `packed` layers, and cast the weights of all others.
+
+    Under bitsandbytes' quantizer, each `weight` keeps the dtype that it was read in. `blank` has the right ones.
+    """
+    for path in packed:
+        if type(model.get_submodule(path)) is type(blank.get_submodule(path)):
+            raise ValueError(f"{path} is quantised, and transformers has loaded it as a plain layer")
+    in_fp32, likes = [name.replace("*", ".*") for name in model._get_dtype_plan(dtype)], dict(blank.named_parameters())
+    for name, weight in model.named_parameters():
+        if name in likes and name.removesuffix(".weight") not in (name, *packed) and weight.dtype in FLOAT_DTYPES:
+            is_kept = any(re.search(pattern, name) for pattern in in_fp32)
+            weight.data = weight.data.to(torch.float32 if is_kept else likes[name].dtype)
 
 
 def _has(package: str) -> bool:

@@ -10,13 +10,14 @@ import torch
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import moe_compiler
 from moe_compiler.analysis import callers
 from moe_compiler.checkpoints.classes import own_class
 from moe_compiler.checkpoints.readers import reader_for
 from moe_compiler.checkpoints.schemes import scheme_of
+from moe_compiler.checkpoints.source import Checkpoint
 from moe_compiler.huggingface import loading
 from tests.support import checkpoints
 from tests.support.checkpoints import (
@@ -186,6 +187,17 @@ def test_quantize_takes_a_bin_checkpoint(tmp_path, capsys):
         moe_compiler.from_pretrained(tmp_path, quantize="int4")
 
 
+def test_bin_files_are_found_through_their_index_and_after_safetensors(tmp_path):
+    files = {"a": "first.bin", "b": "second.bin"}
+    for number, (key, file) in enumerate(files.items()):
+        torch.save({key: torch.tensor(number)}, tmp_path / file, _use_new_zipfile_serialization=bool(number))
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    save_file({"c": torch.ones(1)}, tmp_path / "model.safetensors")
+    source = Checkpoint(str(tmp_path), {})
+    assert list(source.entries(None)) == ["c"]
+    assert {key: each[...].item() for key, each in source.entries(None, False).items()} == {"a": 0, "b": 1}
+
+
 def test_a_bitsandbytes_config_quantises_the_layers_outside_the_experts(tmp_path):
     bnb, _ = pytest.importorskip("bitsandbytes"), pytest.importorskip("accelerate")
     tiny(hidden=64, inner=64).save_pretrained(tmp_path)
@@ -216,7 +228,8 @@ def test_nf4_with_a_quantised_router_loads_when_bitsandbytes_is_installed(tmp_pa
     settings = LAYOUTS["nf4"][2] | {"llm_int8_skip_modules": None}
     encoders = {rf"{EXPERTS}|(mlp\.gate|q_proj)\.weight$": nf4}
     plain = write_encoded(tmp_path, tiny(hidden=64, inner=64), encoders, quantization_config=settings)
-    model = moe_compiler.from_pretrained(tmp_path, device_map="cpu")
+    model = moe_compiler.from_pretrained(tmp_path, device_map="cpu", dtype=torch.float16)
+    assert {each.dtype for each in model.parameters() if each.dim() == 2} == {torch.float16, torch.uint8}
     attention = model.model.layers[0].self_attn
     assert [type(each).__name__ for each in (attention.q_proj, attention.k_proj)] == ["Linear4bit", "Linear"]
     assert_same_logits(model, plain, 1e-2)  # bitsandbytes' CPU matmul is in bf16

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import zipfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -60,11 +59,11 @@ def _in_safetensors(path: str) -> dict[str, Lazy]:
 
 
 def _in_pickle(path: str) -> dict[str, Lazy]:
-    """Return the tensors of a `.bin` file, without running any code in it. The file is mapped if its format allows."""
+    """Return the tensors of a `.bin` file, which is mapped into memory. No code in it is run."""
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise ValueError(f"{path} is damaged, or holds more than tensors") from error
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged, older than torch 1.6, or holds more than tensors") from error
     if not isinstance(tensors, dict):
         raise ValueError(f"{path} holds a {type(tensors).__name__}; expected a state dict")
     return {key: _copying(key, tensor) for key, tensor in tensors.items()}

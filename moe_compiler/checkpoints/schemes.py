@@ -150,8 +150,8 @@ def _integers(method: str, settings: Settings, overrides: Mapping[str, Settings]
             skipped += _skipped([f"re:{pattern.removeprefix('-:').removeprefix('+:')}"])
         else:
             config_keys.INTEGER_LAYER.check(own)
-            layer = {**settings, **{key: value for key, value in own.items() if value is not None}}
-            layers.insert(0 if _is_of_experts(pattern) else len(layers), layer)
+            merged = {**settings, **{key: value for key, value in own.items() if value is not None}}
+            layers.insert(0 if _is_of_experts(pattern) else len(layers), merged)
     for layer in layers:
         _require(layer, "data_type", "int", "int_sym", "int_asym")
         _require(layer, "act_bits", 16, 32)
@@ -210,7 +210,7 @@ def _bitsandbytes(settings: Settings) -> Scheme:
 def _modelopt(settings: Settings) -> Scheme:
     if "quantization" in settings:  # as in `hf_quant_config.json`
         config_keys.MODELOPT.check(settings := settings["quantization"])
-    layers = [{**settings, "quant_algo": settings.get("moe_quant_algo") or settings.get("quant_algo")}]
+    layers: list[Settings] = [{**settings, "quant_algo": settings.get("moe_quant_algo") or settings.get("quant_algo")}]
     if str(settings.get("quant_algo")).lower() == "mixed_precision":
         named = sorted(settings["quantized_layers"].items(), key=lambda item: not _is_of_experts(item[0]))
         layers = [layer for _, layer in named]

@@ -46,7 +46,8 @@ def load(
         raise TypeError(f"auto_class: expected a class of transformers', like AutoModelForCausalLM, got {auto_class!r}")
     config, options = _config(source, options)
     chosen, scheme = auto_class or (adapter and adapter.base_class(config)), source.scheme(config)
-    if (cls := chosen or own_class(config)) is None:
+    cls: Any = chosen or own_class(config)
+    if cls is None:
         raise ValueError(f"transformers has no {config.architectures[0]} for {source.name}: choose an `auto_class`")
     options["output_loading_info"] = True
     if scheme or wanted:

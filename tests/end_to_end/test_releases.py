@@ -190,7 +190,7 @@ def test_quantize_takes_a_bin_checkpoint(tmp_path, capsys):
 def test_bin_files_are_found_through_their_index_and_after_safetensors(tmp_path):
     files = {"a": "first.bin", "b": "second.bin"}
     for number, (key, file) in enumerate(files.items()):
-        torch.save({key: torch.tensor(number)}, tmp_path / file, _use_new_zipfile_serialization=bool(number))
+        torch.save({key: torch.tensor(number)}, tmp_path / file)
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     save_file({"c": torch.ones(1)}, tmp_path / "model.safetensors")
     source = Checkpoint(str(tmp_path), {})

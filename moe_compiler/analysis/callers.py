@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from torch import nn
 
 from ..lowering import budget
 from ..lowering.capture import capture
-from ..lowering.capture.trace import Facts, facts
+from ..lowering.capture.trace import Place, facts
 from ..lowering.decline import Decline, SourceLine, Unexamined, declining
 from ..lowering.example import Example
 from ..lowering.outline import Located
@@ -22,6 +23,15 @@ from .planner import Fingerprints
 from .replicas import as_before
 
 
+class _Read(NamedTuple):
+    """One op of a traced module that reads a parameter or a buffer."""
+
+    name: str  # of the tensor, within that module
+    modules: set[str]  # the submodules whose calls the op is in
+    place: Place
+    source: SourceLine
+
+
 class Callers:
     """Traces the modules that enclose a model's blocks, to find uses of the experts' weights outside the blocks."""
 
@@ -32,7 +42,7 @@ class Callers:
         fit.
         """
         self._model, self._examples, self._fingerprints = model, examples, Fingerprints()
-        self._uses: dict[Hashable, SourceLine | None] = {}
+        self._reads: dict[Hashable, list[_Read]] = {}  # by the fingerprint of the module that was traced
 
     def use_of_weights(self, path: str, located: Located) -> SourceLine | None:
         """Return a source line outside the block at `path` that reads one of its experts' weights, or None.
@@ -45,30 +55,30 @@ class Callers:
             if not is_near(caller, caller.get_submodule(way)):
                 break
             if has_forward(caller) and not is_adapter(type(caller)):
-                if (kind := (self._fingerprints.of(caller), way)) not in self._uses:
-                    self._uses[kind] = self._search(caller, way, located)
-                if self._uses[kind]:
-                    return self._uses[kind]
+                if (kind := self._fingerprints.of(caller)) not in self._reads:
+                    self._reads[kind] = self._trace(caller)
+                names = {f"{way}.{dotted(tensor)}" for tensor in located.plan.tensors}
+                for read in self._reads[kind]:
+                    if read.name in names and way not in read.modules and not _is_in_loop(read, located):
+                        return read.source
         return None
 
     @interruptible
-    def _search(self, caller: nn.Module, way: str, located: Located) -> SourceLine | None:
-        """Trace a module that contains an MoE block, and return a line outside the block that reads an expert weight.
-
-        `way` is the path to the block. The first such line is returned, or None if there is none or tracing fails.
-        """
-        names, subject = {f"{way}.{dotted(tensor)}" for tensor in located.plan.tensors}, as_before(caller)
-
-        def is_fused(about: Facts) -> bool:
-            paths = [call.path for call in about.call.chain if is_in_block(call.path)]
-            is_in_a_call = any(dotted(path) == way or is_adapter(type(resolve(subject, path))) for path in paths)
-            return is_in_a_call or any(holds(located.site, frame) for frame in about.place.site)
-
+    def _trace(self, caller: nn.Module) -> list[_Read]:
+        """Trace a module, and return its reads of stored tensors, but for LoRA's. There are none if tracing fails."""
+        subject, reads = as_before(caller), []
         with suppress(Decline), budget.one_block(), declining(Unexamined):
             trace = capture(subject, self._examples.get(id(caller)) or invent(subject, None))
-            weights = (node for node in trace.graph.nodes if dotted(facts(node).path or ()) in names)
-            users = (facts(user) for node in weights for user in node.users)
-            for about in (each for each in users if not is_fused(each)):
-                calls = [facts(call.marker) for call in about.call.chain if call.marker]
-                return [about, *calls][-1].source  # the caller's own line, and not one in an expert
-        return None
+            for node in (node for node in trace.graph.nodes if facts(node).path):
+                for about in map(facts, node.users):
+                    paths = [call.path for call in about.call.chain if is_in_block(call.path)]
+                    calls = [facts(call.marker) for call in about.call.chain if call.marker]
+                    source = [about, *calls][-1].source  # the caller's own line, and not one in an expert
+                    if source and not any(is_adapter(type(resolve(subject, path))) for path in paths):
+                        name = dotted(facts(node).path or ())
+                        reads.append(_Read(name, set(map(dotted, paths)), about.place, source))
+        return reads
+
+
+def _is_in_loop(read: _Read, located: Located) -> bool:
+    return any(holds(located.site, frame) for frame in read.place.site)

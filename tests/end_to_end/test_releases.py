@@ -46,7 +46,7 @@ CausalLM = transformers.AutoModelForCausalLM
 
 @pytest.fixture(autouse=True)
 def strict_and_quick(monkeypatch):
-    """Tracing the modules around each block would take most of these tests' time, and has tests of its own."""
+    """Tracing the modules around each block would take much of these tests' time, and has tests of its own."""
     monkeypatch.setenv("MOE_COMPILER_STRICT", "1")
     monkeypatch.setattr(callers, "is_near", lambda *_: False)
     torch.manual_seed(0)

@@ -32,9 +32,11 @@ from .lowering.plan.fx_pass import lower_graph
 from .lowering.thread_state import interruptible
 from .moving import Move, move_into_stores
 from .ops.experts import experts
+from .quantization.counting import correct_counts
+from .quantization.restoring import dequantize_block, is_frozen
 from .report import NotFusedError, Report
 from .search import Finding, Search
-from .stores import Store, store_of
+from .stores import Store, quantized_store_of, store_of
 
 ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 
@@ -69,11 +71,19 @@ def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `rewrite` in place. Raise `RuntimeError` if any block's experts have been quantised or sharded."""
+    """Undo `rewrite` and `quantize` in place. Quantised experts get plain weights with their dequantised values.
+
+    Those weights are frozen if any other parameter is. After Ctrl-C, each block is quantised or plain, and a second
+    call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded.
+    """
     check_model(model)
     for path, module in model.named_modules():
-        if (store := store_of(module)) is not None:
+        if (store := store_of(module)) is not None and quantized_store_of(module) is None:
             raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {store.description}, for good")
+    requires_grad = not is_frozen(model)
+    for block in [module for module in model.modules() if store_of(module) is not None]:
+        dequantize_block(block, requires_grad)
+    correct_counts(model)
     for module in model.modules():
         uninstall(module)
 

@@ -21,14 +21,14 @@ from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
 from .calls.state import STATE, State, Tally
 from .lowering.capture.forwards import original_class, unfused
 from .lowering.example import bind, parameter_names
-from .lowering.guards import STORE
 from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
 from .migrations import MODEL_PICKLE
 from .ops.lora import Adapted
+from .quantization.adapters import is_adapting
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
-from .stores import store_of
+from .stores import quantized_store_of, store_of
 
 _ONNX = "ONNX has no fused ops"
 _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
@@ -75,8 +75,8 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         calls = tally.calls
         try:
             result = follow(module, original.forward, module, *args, **kwargs)
-        except (TypeError, AttributeError) as error:  # as when the loop reads weights that a store has set to None
-            has_missed = tally.calls == calls and STORE in module._modules
+        except (TypeError, AttributeError) as error:  # as when the loop reads weights that sharding has set to None
+            has_missed = tally.calls == calls and _is_sharded(module)
             if has_missed and (reason := state.plans.why_missed(module, values, keywords)):
                 raise _must_run_fused(module, reason) from error
             raise
@@ -169,8 +169,8 @@ def _enter_in_checkpoint(
     record = checkpointing.recall(checkpoint, recomputation, key)
     plan, earlier = record.choice
     if plan is None:
-        has_moved = store_of(module) is not None  # the weights have since moved into a store, so the loop cannot run
-        choice = plan_for(module, state, loop, values, keywords) if has_moved else record.choice
+        # If the weights have been sharded since, the loop cannot run.
+        choice = plan_for(module, state, loop, values, keywords) if _is_sharded(module) else record.choice
         return enter(module, loop, values, keywords, choice)
     weights = plan.guard(module, values, keywords)
     with record.modes():
@@ -186,7 +186,7 @@ def plan_for(module: nn.Module, state: State, loop: LoopSite, values: Values, ke
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, loop.number)) if is_compiling else loop.plans
     is_plain = not (is_observed() or count_function_modes())
     if not is_plain and (reason := _why_no_plan_can_run()):
-        is_silent = plans[-1].fuses_router or (reason == _ONNX and store_of(module) is None)
+        is_silent = plans[-1].fuses_router or (reason == _ONNX and not _is_sharded(module))
         return None, "" if is_silent else reason
     needs_no_check = is_plain and not torch.is_grad_enabled()
     for plan in plans:
@@ -218,6 +218,8 @@ def _unless_untrainable(module: nn.Module, values: Values, plan: Plan, weights: 
 def _why_no_plan_can_run() -> str:
     if is_exporting_to_onnx():
         return _ONNX
+    if is_adapting():
+        return "an adapter around it runs unfused"
     if is_transformed():
         return "the fused ops have no rules for torch.func's transforms"
     return "a TorchFunctionMode is active, which would not see the experts' torch calls" if has_function_mode() else ""
@@ -232,19 +234,24 @@ def _leave_to_the_loop(module: nn.Module, state: State, loop: LoopSite, reason: 
 
 
 def _fall_back(module: nn.Module, state: State, reason: str) -> None:
-    """Record and announce that a call runs unfused. Raise if the weights are in a container, since it then cannot."""
+    """Record and announce that a call runs unfused. Raise if the weights are sharded, since it then cannot."""
     if torch.compiler.is_dynamo_compiling():
-        compiling.note_graph(state.key, type(module).__name__ if store_of(module) is None else "", reason)
+        compiling.note_graph(state.key, "" if _is_sharded(module) else type(module).__name__, reason)
     else:
         state.tallies.get(id(module), _UNCOUNTED).fallbacks[reason] += 1
-    if store_of(module) is not None:
+    if _is_sharded(module):
         raise _must_run_fused(module, reason)
     if not torch.compiler.is_dynamo_compiling():
         state.announce(type(module).__name__, reason)
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    """Tell whether a block's weights are in a container from which its own loop cannot read them."""
+    return store_of(module) is not None and quantized_store_of(module) is None
+
+
 def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:
-    description = module._modules[STORE].description  # type: ignore[union-attr]
+    description = store_of(module).description  # type: ignore[union-attr]
     return RuntimeError(f"{type(module).__name__}'s experts are {description}, so it must run fused, but {reason}")
 
 

@@ -25,6 +25,7 @@ from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.outline import Located
 from .lowering.peft import BASE_LAYER, base_layer, is_adapter, wrapped_layer
 from .migrations import MODEL_PICKLE
+from .quantization.adapters import upgrade_pickled
 from .registration import on_new_child
 from .stores import store_of
 
@@ -170,6 +171,7 @@ def _fused_class(original: type[nn.Module]) -> type[nn.Module]:
         original.__setstate__(self, attributes)
         if STATE in vars(self):
             vars(self)[STATE].adopt(self)
+        upgrade_pickled(self)
 
     def requires_grad_(self: nn.Module, requires_grad: bool = True) -> nn.Module:
         if (store := store_of(self)) is not None:

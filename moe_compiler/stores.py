@@ -7,6 +7,7 @@ sharded one does. A wrapper changes the ids and the spec, and leaves the tensors
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from .lowering.guards import STORE
 from .lowering.ir.block import BlockSpec
 from .lowering.ir.formats import Format
 from .lowering.paths import child_of
-from .lowering.peft import base_layer
+from .lowering.peft import BASE_LAYER, base_layer
 from .migrations import STORE_PICKLE
 from .ops.experts import run_experts
 
@@ -166,6 +167,7 @@ def attach(block: nn.Module, replacement: Replacement) -> None:
             handle.remove()
         block._modules.pop(STORE, None) if earlier is None else block.add_module(STORE, earlier)
         raise
+    _drop_attributes(block, store)
     if replacement.tidy_up:
         replacement.tidy_up()
 
@@ -178,7 +180,17 @@ def detach(block: nn.Module) -> None:
     for hooks in (block._state_dict_hooks, block._load_state_dict_pre_hooks):
         for key in [key for key, hook in hooks.items() if _is_store_hook(hook)]:
             del hooks[key]
+    if isinstance(store := store_of(block), Store):
+        _drop_attributes(block, store)
     block._modules.pop(STORE, None)
+
+
+def _drop_attributes(block: nn.Module, store: Store) -> None:
+    """Remove the tensors that stand for a quantised block's weights, which keep its container alive."""
+    for name in store.names:
+        with suppress(AttributeError):  # the user has removed this expert
+            owner, key = owner_of(block, name)
+            vars(owner).pop(key, None)
 
 
 def _is_store_hook(hook: Any) -> bool:
@@ -192,8 +204,20 @@ def store_of(module: nn.Module) -> Store | None:
     return child_of(module, STORE)
 
 
+def quantized_store_of(module: nn.Module) -> Store | None:
+    """Return the module's weight container if it is quantised and not sharded, so that it has all the weights."""
+    store = store_of(module)
+    return store if isinstance(store, Store) and store.takes_adapters else None
+
+
 def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
-    """Return the parameter or buffer dict, and the key in it, for a weight's dotted name in the block.
+    """Return the parameter or buffer dict, and the key in it, for a weight's dotted name in the block."""
+    owner, key = owner_of(block, name)
+    return registry_of(owner, key), key
+
+
+def owner_of(block: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that has a weight, and the attribute's name, for the weight's dotted name in the block.
 
     PEFT's wrappers on the way are skipped, since a weight container's names leave them out.
     """
@@ -201,4 +225,11 @@ def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     owner = block
     for step in filter(None, path.split(".")):
         owner = base_layer(owner.get_submodule(step))
-    return (owner._parameters if key in owner._parameters else owner._buffers), key
+    while type(owner).__module__.startswith("peft.") and BASE_LAYER in owner._modules:  # adapters other than LoRA
+        owner = owner.get_submodule(BASE_LAYER)
+    return owner, key
+
+
+def registry_of(module: nn.Module, key: str) -> dict[str, Any]:
+    """Return the module's dict of parameters if it has this key, and otherwise its dict of buffers."""
+    return module._parameters if key in module._parameters else module._buffers

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..lowering.capture.forwards import STANDS_FOR
 from ..lowering.paths import REGISTRIES
-from ..stores import STORE, slot_of, store_of
+from ..stores import STORE, owner_of, registry_of, store_of
 
 
 def replica(module: nn.Module, made: dict[int, nn.Module] | None = None) -> nn.Module:
@@ -58,6 +58,8 @@ def as_before(model: nn.Module) -> nn.Module:
         store: Any = block._modules.pop(STORE)
         for name, tensor in store.originals().items():
             with suppress(AttributeError):  # the user has removed this expert
-                registry, key = slot_of(block, name)
+                owner, key = owner_of(block, name)
+                vars(owner).pop(key, None)  # the tensor that dequantises it
+                registry = registry_of(owner, key)
                 registry[key] = nn.Parameter(tensor) if registry.get(key) is None else registry[key]
     return model

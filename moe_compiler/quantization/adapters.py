@@ -1,108 +1,155 @@
-"""Lets PEFT put LoRA adapters on quantised experts, whose original weights are gone.
+"""Fits PEFT to quantised experts: finding their weights, running adapters unfused, merging, and counting.
 
-PEFT goes by the weights' names and shapes and never needs their values, so it is shown stand-ins.
+PEFT reads and writes each weight through its `DequantizedWeight`. The few methods for which that is not enough are
+wrapped on PEFT's classes, once a process has quantised experts. They run unchanged for any other model.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_map_only
 
-from ..lowering.peft import adapted_parameter, base_layer, is_adapter, is_tuner
+from ..lowering.peft import is_tuner
 from ..registration import on_new_child
-from ..stores import Store, slot_of, store_of
+from .counting import uncounted
+from .dequantized import DequantizedWeight, as_parameters, expose_weights, exposed_weights, stores_behind
+from .originals import unpacked
+from .rollback import all_or_nothing
 
-
-class StandIn(Tensor):
-    """A tensor with a weight's shape, dtype and device but no memory. Any op on it other than `detach` raises."""
-
-    def __new__(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> StandIn:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is not torch.ops.aten.detach.default:
-            raise RuntimeError("this kind of adapter, or its initialisation, reads experts' weights that are quantised")
-        return StandIn(args[0].shape, args[0].dtype, args[0].device)
+_REWRITES_WEIGHTS = (
+    "this adapter's initialisation rewrites experts' weights that are quantised: add it first, and quantise afterwards"
+)
 
 
 def watch_for_tuners() -> None:
-    """From now on, replace the `inject_adapter` of each new PEFT tuner whose model has quantised experts.
-
-    PEFT first makes a tuner for a model and then has it inject the adapters, so the tuner is seen in time.
-    """
-    on_new_child(_prepare_new_tuner)
+    """Wrap PEFT's methods now if it is imported, and otherwise when it makes its first tuner."""
+    _wrap_peft() if "peft" in sys.modules else on_new_child(_see_new_tuner)
 
 
-def _prepare_new_tuner(module: nn.Module, name: str, child: nn.Module) -> None:
-    if name == "model" and is_tuner(module) and any(_stored_weights(child)):
-        vars(module)["inject_adapter"] = functools.partial(inject_adapter, module)
+def _see_new_tuner(module: nn.Module, name: str, child: nn.Module) -> None:
+    if is_tuner(module):
+        _wrap_peft()
 
 
-def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Let a PEFT tuner add its adapters to a model whose quantised experts no longer have their original weights.
+@functools.cache
+def _wrap_peft() -> None:
+    import peft
+    from peft.tuners.lora import layer
+    from peft.tuners.tuners_utils import BaseTuner
 
-    Placeholders take those weights' places meanwhile, and the new layers are patched not to read them. Pickles name
-    this function, `stand_in`, `refuse_to_run` and `refuse_to_merge`, so all four keep their names and arguments.
-    """
-    with _with_stand_ins(model):
-        type(tuner).inject_adapter(tuner, model, *args, **kwargs)
-    prepare_adapters(model)
-
-
-def stand_in(store: Store, shape: torch.Size) -> Tensor:
-    """Return a placeholder with a quantised weight's shape, from which a PEFT layer reads its dtype and device."""
-    return torch.empty((), dtype=store.dtype, device=store.device).expand(shape)
-
-
-def refuse_to_run(*_: Any, **__: Any) -> None:
-    """Raise in place of a PEFT layer's unfused path, which would read the weight that has been quantised."""
-    raise RuntimeError("an adapter on quantised experts must run fused, and a warning has said why this call cannot")
+    contexts = dict.fromkeys(("merge_and_unload", "merge_adapter", "unmerge_adapter"), _merging)
+    for name, context in (contexts | {"inject_adapter": _injecting, "unload": as_parameters}).items():
+        for cls in (BaseTuner, *BaseTuner.__subclasses__()):
+            _wrap(cls, name, functools.partial(_within, context))
+    for model in (peft.PeftModel, peft.PeftMixedModel):
+        _wrap(model, "get_nb_trainable_parameters", _counted)
+    _wrap(getattr(layer, "ParamWrapper", object), "_activate_lora", _activated)
 
 
-def refuse_to_merge(*_: Any, **__: Any) -> None:
-    """Raise in place of a PEFT layer's `merge`, which would write to the weight that has been quantised."""
-    raise RuntimeError(
-        "an adapter cannot be merged into quantised experts: load it into the 16-bit model, and merge there"
-    )
+def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """Make a class's own method, if it has one, call `around` with the present method and then its arguments."""
+    if (method := vars(cls).get(name)) is not None:
+
+        @functools.wraps(method)
+        def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return around(method, self, *args, **kwargs)
+
+        setattr(cls, name, wrapper)
 
 
-def prepare_adapters(model: nn.Module) -> None:
-    """Patch the PEFT tuners and layers that a model already has, so that none reads a quantised expert's weight."""
-    weights = {(id(registry), key): (store, shape) for store, shape, registry, key in _stored_weights(model)}
-    for module in model.modules() if weights else ():
-        if is_tuner(module):
-            vars(module)["inject_adapter"] = functools.partial(inject_adapter, module)
-        elif is_adapter(type(module)):
-            slot = id(base_layer(module)._parameters), adapted_parameter(module)
-            if slot in weights:
-                vars(module).update(get_param=functools.partial(stand_in, *weights[slot]))
-                vars(module).update(merge=refuse_to_merge, _activate_lora=refuse_to_run)
-
-
-def _stored_weights(model: nn.Module) -> Iterator[tuple[Store, torch.Size, dict[str, Any], str]]:
-    """Yield each weight that quantising has removed: its weight container, its shape, and the dict and key it had."""
-    for block in model.modules():
-        if (store := store_of(block)) is not None and store.takes_adapters:
-            for name, like in store.originals().items():
-                yield store, like.shape, *slot_of(block, name)
+def _within(context: Callable[[Any], Any], method: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with context(tuner) if any(exposed_weights(tuner)) else nullcontext():
+        return method(tuner, *args, **kwargs)
 
 
 @contextmanager
-def _with_stand_ins(model: nn.Module) -> Iterator[None]:
-    """Put a placeholder parameter of the same shape where quantising has removed each weight, during a `with` block."""
-    slots = list(_stored_weights(model))
-    try:
-        for store, shape, registry, key in slots:
-            registry[key] = nn.Parameter(StandIn(shape, store.dtype, store.device), requires_grad=False)
+def _injecting(tuner: Any) -> Iterator[None]:
+    """Let a tuner find the quantised weights among the parameters. If it fails, the model is as before.
+
+    An initialisation with a name, such as PiSSA, may rewrite other layers' weights before it is refused an expert's.
+    """
+    inits = [getattr(config, "init_lora_weights", None) for config in tuner.peft_config.values()]
+    stored = {id(tensor) for store in stores_behind(tuner) for tensor in store.parameters()}
+    may_write = any(isinstance(init, str) and init != "gaussian" for init in inits)
+    written = [each for each in tuner.parameters() if may_write and id(each) not in stored]
+    with all_or_nothing(tuner, written), as_parameters(tuner, _REWRITES_WEIGHTS):
         yield
-    finally:
-        for _, _, registry, key in slots:
-            registry[key] = None
+
+
+@contextmanager
+def _merging(tuner: Any) -> Iterator[None]:
+    """Let a tuner merge or unmerge its adapters. If it fails, the model and the adapters are as before."""
+    layers = [each.get_base_layer() for each in tuner.modules() if hasattr(type(each), "get_base_layer")]
+    stores = list(dict.fromkeys(store for layer in layers for store in stores_behind(layer)))
+    written = [tensor for module in (*layers, *stores) for tensor in (*module.parameters(), *module.buffers())]
+    with all_or_nothing(tuner, written), as_parameters(tuner), ExitStack() as contexts:
+        for store in stores:  # or else each expert's write would repack its whole block
+            contexts.enter_context(unpacked(store))
+        yield
+
+
+def _counted(method: Any, model: nn.Module) -> tuple[int, int]:
+    trainable, total = method(model)
+    return trainable, total + uncounted(model)
+
+
+def _activated(method: Any, layer: Any, active_adapters: list[str]) -> AbstractContextManager[Any]:
+    """Return the context in which a LoRA layer for a parameter runs its base layer unfused.
+
+    PEFT's own registers a parametrisation, which needs a parameter.
+    """
+    weight, names = layer.get_param(), [name for name in active_adapters if name in layer.lora_A]
+    if not names or not isinstance(weight, DequantizedWeight):
+        return method(layer, active_adapters)  # type: ignore[no-any-return]
+    with torch.autocast(weight.device.type, enabled=False):
+        return _AdaptedWeight(weight, sum((layer.get_delta_weight(name) for name in names), weight))
+
+
+class _AdaptedWeight(TorchFunctionMode):
+    """A mode in which this thread's torch functions get a weight with its adapters added, in the weight's place."""
+
+    def __init__(self, weight: DequantizedWeight, adapted: Tensor) -> None:
+        super().__init__()
+        self._weight, self._adapted = weight, adapted
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(DequantizedWeight, self._replaced, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _replaced(self, tensor: Tensor) -> Tensor:
+        return self._adapted if tensor is self._weight else tensor
+
+
+def is_adapting() -> bool:
+    """Tell whether an unfused adapter is running its base layer. A plan would leave that adapter out."""
+    return any(isinstance(mode, _AdaptedWeight) for mode in _get_current_function_mode_stack())
+
+
+def upgrade_pickled(module: nn.Module) -> None:
+    """Give a rewritten module that has just been unpickled what it lacks if an earlier release pickled it."""
+    expose_weights(module)
+    for attributes in map(vars, module.modules()):
+        for name in ("get_param", "merge", "_activate_lora"):
+            if getattr(patch := attributes.get(name), "func", patch) is stand_in:
+                del attributes[name]
+
+
+def inject_adapter(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    """Call a tuner's own method. Pickles of release 0.2 have this function in its place."""
+    type(tuner).inject_adapter(tuner, *args, **kwargs)
+
+
+def stand_in(*_: Any, **__: Any) -> None:
+    """Stand for a patch on a PEFT layer in a pickle of release 0.2, until `upgrade_pickled` removes it."""
+    raise RuntimeError("this adapter was unpickled without its block")
+
+
+refuse_to_run = refuse_to_merge = stand_in

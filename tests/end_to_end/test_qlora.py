@@ -60,8 +60,6 @@ def test_all_linear_trains_on_a_loaded_checkpoint_and_its_adapter_loads_into_the
     assert_same_logits(model, peft.PeftModel.from_pretrained(plain, tmp_path / "adapter"))
     with pytest.raises(ValueError, match="has adapters"):
         model.get_base_model().save_pretrained(tmp_path / "refused")
-    with pytest.raises(RuntimeError, match="cannot be merged into quantised experts"):
-        model.merge_and_unload()
     assert_same_logits(
         model, peft.PeftModel.from_pretrained(moe_compiler.from_pretrained(tmp_path), tmp_path / "adapter")
     )
@@ -103,9 +101,10 @@ def test_prepare_model_for_kbit_training_with_checkpointing_and_autocast():
     assert losses[2] < losses[1] < losses[0]
 
 
-def test_an_adapter_that_reads_the_weights_is_refused():
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_an_initialisation_that_rewrites_the_weights_is_refused_and_changes_nothing(init):
     moe_compiler.quantize(model := WhereIndexAdd().eval(), "int8")
     before = model(x := torch.randn(1, 4, 32))
-    with pytest.raises(RuntimeError, match="reads experts' weights that are quantised"):
-        adapt(model, target_modules=["a"], init_lora_weights="pissa")
-    assert torch.equal(model(x), before)
+    with pytest.raises(RuntimeError, match="rewrites experts' weights that are quantised"):
+        adapt(model, target_modules=["router", "a"], init_lora_weights=init)
+    assert torch.equal(model(x), before) and type(model.router) is torch.nn.Linear and model.router.weight.requires_grad

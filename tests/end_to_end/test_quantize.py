@@ -147,17 +147,12 @@ def test_a_state_dict_in_another_format_is_refused_and_changes_nothing(change, m
 
 def test_what_needs_the_originals_raises():
     module, _ = quantized(WhereIndexAdd, "fp8_block")
-    with pytest.raises(RuntimeError, match="cannot restore the model: its experts are quantised"):
-        moe_compiler.restore(module)
     with pytest.raises(ValueError, match="quantised already"):
         moe_compiler.quantize(module, "int8")
     with pytest.raises(RuntimeError, match="fp8_block weights have no gradient"):
         module.requires_grad_(True)
     nn.Sequential(module).requires_grad_(True)
     with pytest.raises(RuntimeError, match="fp8_block weights have no gradient"):
-        module(tokens())
-    module.experts[0].register_forward_hook(print)
-    with pytest.raises(RuntimeError, match=r"must run fused, but `experts\.0` has hooks"):
         module(tokens())
 
 
@@ -169,7 +164,8 @@ def test_plain_attributes_are_not_replaced_whatever_was_planned_for_a_like_block
     plain.up = plain._parameters.pop("up").detach()
     with pytest.warns(UserWarning, match="`up` is neither a parameter nor a buffer"):
         moe_compiler.quantize(plain, "int8")
-    assert moe_compiler.quantize(registered, "int8").fused and registered.up is None and plain.up is not None
+    assert moe_compiler.quantize(registered, "int8").fused and "up" not in registered.state_dict()
+    assert type(plain.up) is torch.Tensor
 
 
 def test_skipped_blocks_are_reported_and_left_whole():
@@ -178,7 +174,7 @@ def test_skipped_blocks_are_reported_and_left_whole():
     with pytest.warns(UserWarning, match="did not quantise every block"):
         report = moe_compiler.quantize(model, "int8")
     assert [block.path for block in report.declined] == ["1", "2"] and "not all finite" in report.declined[1].reason
-    assert model[2].experts[0].a.weight is not None
+    assert type(model[2].experts[0].a.weight) is nn.Parameter
 
 
 @pytest.mark.parametrize(

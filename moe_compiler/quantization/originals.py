@@ -1,0 +1,165 @@
+"""Reads and writes a quantised block's weights in their original layouts, only for the experts that are asked for."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.matmuls import segments
+from ..lowering.ir.sizes import span
+from ..runtime import scale_range
+from ..runtime.matrices import Matrices
+from ..stores import Store
+from .coded import matmuls_of
+from .requantize import rounded_rows
+
+
+class Layout(NamedTuple):
+    """Where a tensor's entries lie in the memory that an original weight had, in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.offset + (0 if 0 in self.shape else span(self.shape, self.strides))
+
+
+class Part(NamedTuple):
+    """One expert's matrix or bias for one projection (gate, up or down), within an original weight."""
+
+    stored: str  # the container's tensor that holds it: "w13", "w2", "b13" or "b2"
+    expert: int
+    rows: range  # its output features in that tensor
+    layout: Layout
+
+
+class Original(NamedTuple):
+    """The layout of a tensor that quantising has removed, and the parts that it consists of."""
+
+    layout: Layout
+    parts: list[Part]
+
+
+@functools.lru_cache(maxsize=64)
+def originals_of(text: str, names: tuple[str, ...]) -> dict[str, Original]:
+    """Describe each tensor that a container has replaced, by name. The arguments are its `spec` and its `names`."""
+    spec, parts = BlockSpec.parse(text), defaultdict(list)
+    groups = spec.group(names)
+    for (suffix, matmul), expert in itertools.product(matmuls_of(spec), range(spec.experts)):
+        for index, (_, projection) in enumerate(matmul.projections):
+            rows = range(index * matmul.width, (index + 1) * matmul.width)
+            for kind, view, rank in (("w", projection.weight, 2), ("b", projection.bias, 1)):
+                if view:
+                    shape, strides = (matmul.width, matmul.size_k)[:rank], (view.out_stride, view.in_stride)[:rank]
+                    layout = Layout(shape, strides, view.offset + expert * view.expert_stride)
+                    group = groups[view.operand]
+                    parts[group[expert % len(group)]].append(Part(kind + suffix, expert, rows, layout))
+    return {
+        name: Original(Layout(spec.operands[index].shape, spec.operands[index].strides), parts[name])
+        for index, group in groups.items()
+        for name in group
+    }
+
+
+def matrices_of(store: Store) -> Matrices:
+    """Return a reader of the tensors that a quantised container has now, which dequantises to the container's dtype."""
+    _, tensors, spec = store.resolve(torch.empty(0, dtype=torch.int64), store.spec)
+    return Matrices(_in_dtype(spec, store.dtype), tensors)
+
+
+@functools.lru_cache(maxsize=64)
+def _in_dtype(text: str, dtype: torch.dtype) -> BlockSpec:
+    return replace(BlockSpec.parse(text), dtype=dtype)
+
+
+def _stored_rows(matrices: Matrices, stored: str, expert: int) -> Tensor:
+    """Return one expert's dequantised matrix, or its bias, with the gate's rows before up's."""
+    matmul = dict(matmuls_of(matrices.spec))[stored[1:]]
+    if stored.startswith("b"):
+        bias = matmul.projections[0][1].bias
+        assert bias
+        return matrices.read(bias, expert, len(matmul.projections) * matmul.width)
+    (segment,) = segments(matmul)
+    return matrices.dense(matmul, segment, expert)
+
+
+def _by_matrix(parts: Sequence[Part]) -> Iterator[tuple[str, int, list[Part]]]:
+    for (stored, expert), group in itertools.groupby(parts, lambda part: (part.stored, part.expert)):
+        yield stored, expert, list(group)
+
+
+class Window:
+    """A dequantised copy of those parts of an original weight that a view of it touches.
+
+    `values` is that view, as a plain tensor. A bias's is differentiable. Entries that no expert uses are 0.
+    """
+
+    def __init__(self, matrices: Matrices, parts: Sequence[Part], view: Layout, device: torch.device) -> None:
+        start, end = view.offset, view.end
+        self._matrices = matrices
+        self._parts = [part for part in parts if part.layout.offset < end and start < part.layout.end]
+        layouts = [view, *(part.layout for part in self._parts)]
+        self._start = min(each.offset for each in layouts)
+        size = max(each.end for each in layouts) - self._start
+        self._memory = torch.zeros(size, dtype=matrices.spec.dtype, device=device)
+        for stored, expert, group in () if device.type == "meta" else _by_matrix(self._parts):
+            rows = _stored_rows(matrices, stored, expert)
+            for part in group:
+                self._at(part.layout).copy_(rows[part.rows.start : part.rows.stop])
+        self.values = self._at(view)
+
+    def _at(self, layout: Layout) -> Tensor:
+        return self._memory.as_strided(layout.shape, layout.strides, layout.offset - self._start)
+
+    def write_back(self, store: Store) -> bool:
+        """Round the parts that have been changed through `values` into the container. The others keep their codes.
+
+        Return False if there were changes and rounding has undone them all. Raises `ValueError`, and writes nothing,
+        if a weight is not finite.
+        """
+        if self._memory.is_meta:
+            return True
+        with unpacked(store), torch.inference_mode():  # in which inference tensors can be written too
+            updates = list(self._updates(store))
+            is_kept = not updates or not all(_have_same_bits(*update) for update in updates)
+            for target, rows in updates:
+                target.copy_(rows)
+        scale_range.forget()
+        return is_kept
+
+    def _updates(self, store: Store) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield (a view of one of the container's tensors, its new values) for the parts that have been changed."""
+        tensors, form = store.stored(), store.form
+        assert form
+        for stored, expert, group in _by_matrix(self._parts):
+            matrix, changed = _stored_rows(self._matrices, stored, expert).clone(), list[range]()
+            for part in group:
+                old, new = matrix[part.rows.start : part.rows.stop], self._at(part.layout)
+                if not torch.equal(old.to(new.dtype), new):
+                    old.copy_(new)
+                    changed.append(part.rows)
+            if changed and stored.startswith("b"):
+                yield tensors[stored][expert], matrix
+            elif changed:
+                own = {name.removeprefix(stored): it[expert] for name, it in tensors.items() if name.startswith(stored)}
+                yield from rounded_rows(matrix, changed, own, form)
+
+
+def _have_same_bits(old: Tensor, new: Tensor) -> bool:
+    return torch.equal(*(each.to(old.dtype).flatten().contiguous().view(torch.uint8) for each in (old, new)))
+
+
+def unpacked(store: Any) -> AbstractContextManager[None]:
+    """Return a context in which `store.stored()` gives the container's own memory. Such contexts may be nested."""
+    return store.unpacked() if store.packing else nullcontext()

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torch import nn
 
 from .checkpoints.saving import make_savable
-from .quantization.adapters import prepare_adapters
+from .quantization.counting import correct_counts
+from .quantization.dequantized import expose_weights
 from .stores import Replacement, attach
 
 
@@ -25,7 +26,7 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
 
     Weights that cannot be converted raise `ValueError`. With `may_decline` their block stays as it is instead, and the
     result gives the reason by the block's path. After any exception, Ctrl-C included, each block has moved whole or not
-    at all. The model's `save_pretrained` and its PEFT layers are patched not to read the weights that are gone.
+    at all. A tensor that dequantises takes each quantised weight's place, and the model learns to save and count them.
     """
     reasons = {}
     try:
@@ -39,6 +40,8 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
             else:
                 attach(block, replacement)
     finally:
+        for module in model.modules():
+            expose_weights(module)
         make_savable(model)
-        prepare_adapters(model)
+        correct_counts(model)
     return reasons

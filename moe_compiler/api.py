@@ -33,10 +33,10 @@ from .lowering.thread_state import interruptible
 from .moving import Move, move_into_stores
 from .ops.experts import experts
 from .quantization.counting import correct_counts
-from .quantization.restoring import dequantize_block, is_frozen
+from .quantization.restoring import dequantize_block, is_frozen, why_unrestorable
 from .report import NotFusedError, Report
 from .search import Finding, Search
-from .stores import Store, quantized_store_of, store_of
+from .stores import Store, store_of
 
 ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 
@@ -74,14 +74,15 @@ def restore(model: nn.Module) -> None:
     """Undo `rewrite` and `quantize` in place. Quantised experts get plain weights with their dequantised values.
 
     Those weights are frozen if any other parameter is. After Ctrl-C, each block is quantised or plain, and a second
-    call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded.
+    call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded or offloaded.
     """
     check_model(model)
-    for path, module in model.named_modules():
-        if (store := store_of(module)) is not None and quantized_store_of(module) is None:
-            raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {store.description}, for good")
+    blocks = {path: module for path, module in model.named_modules() if store_of(module) is not None}
+    for path, block in blocks.items():
+        if reason := why_unrestorable(model, block):
+            raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {reason}")
     requires_grad = not is_frozen(model)
-    for block in [module for module in model.modules() if store_of(module) is not None]:
+    for block in blocks.values():
         dequantize_block(block, requires_grad)
     correct_counts(model)
     for module in model.modules():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -89,6 +89,8 @@ def _merging(tuner: Any) -> Iterator[None]:
     """Let a tuner merge or unmerge its adapters. If it fails, the model and the adapters are as before."""
     layers = [each.get_base_layer() for each in tuner.modules() if hasattr(type(each), "get_base_layer")]
     stores = list(dict.fromkeys(store for layer in layers for store in stores_behind(layer)))
+    if any(store.device.type == "meta" for store in stores):
+        raise RuntimeError("adapters cannot be merged into quantised experts that are offloaded or on the meta device")
     written = [tensor for module in (*layers, *stores) for tensor in (*module.parameters(), *module.buffers())]
     with all_or_nothing(tuner, written), as_parameters(tuner), ExitStack() as contexts:
         for store in stores:  # or else each expert's write would repack its whole block
@@ -135,16 +137,18 @@ def is_adapting() -> bool:
 
 def upgrade_pickled(module: nn.Module) -> None:
     """Give a rewritten module that has just been unpickled what it lacks if an earlier release pickled it."""
-    expose_weights(module)
-    for attributes in map(vars, module.modules()):
-        for name in ("get_param", "merge", "_activate_lora"):
-            if getattr(patch := attributes.get(name), "func", patch) is stand_in:
-                del attributes[name]
+    with suppress(AttributeError):  # a child that refers to this module may still be empty
+        expose_weights(module)
+        for attributes in map(vars, module.modules()):
+            for name in ("get_param", "merge", "_activate_lora"):
+                if getattr(patch := attributes.get(name), "func", patch) is stand_in:
+                    del attributes[name]
 
 
 def inject_adapter(tuner: Any, *args: Any, **kwargs: Any) -> None:
-    """Call a tuner's own method. Pickles of release 0.2 have this function in its place."""
-    type(tuner).inject_adapter(tuner, *args, **kwargs)
+    """Call a tuner's own method. Pickles of release 0.2 have this function in its place, until it is called."""
+    vars(tuner).pop("inject_adapter", None)
+    tuner.inject_adapter(*args, **kwargs)
 
 
 def stand_in(*_: Any, **__: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..lowering.privates import is_transformed
 from ..runtime.matrices import Matrices
 from ..stores import Store, owner_of, quantized_store_of, registry_of
+from . import tracing
 from .originals import Layout, Original, Window, matrices_of, originals_of
 
 _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__format__, Tensor.__dlpack__)
@@ -115,6 +116,11 @@ class DequantizedWeight(Tensor):
         matrices = self._matrices or matrices_of(self._source.store)
         return Window(matrices, self._source.original.parts, self._layout, self.device)
 
+    def _constant(self) -> Tensor:
+        with tracing.untraced():
+            matrices = matrices_of(tracing.with_real_tensors(self._source.store))
+            return DequantizedWeight(self._source, self._layout, matrices).dequantize().clone()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._view is None:
             return load_weight, (self._source.store, self._source.name, self._source.registry)
@@ -133,14 +139,17 @@ class DequantizedWeight(Tensor):
     @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Bring each argument up to date with its container, above autograd, and then run the function."""
-        args, kwargs = tree_map_only(cls, lambda each: each._for_call(func, args), (args, kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        is_lookup = func is Tensor.__getitem__ and isinstance(args[0], cls) and _is_one_index(args[1])
+        args, kwargs = tree_map_only(cls, lambda each: each._for_call(func, is_lookup), (args, kwargs or {}))
+        hides_lookup = is_lookup and isinstance(args[0], cls) and tracing.is_traced()
+        with tracing.untraced() if hides_lookup else nullcontext(), torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
-    def _for_call(self, func: Any, args: Any) -> Tensor:
+    def _for_call(self, func: Any, is_lookup: bool) -> Tensor:
         """Return the tensor that a torch function gets in this one's place.
 
-        That is usually a new one of this class, since the container's dtype, device and tensors may have changed.
+        That is usually a new one of this class, since the container's dtype, device and tensors may have changed. It
+        is a plain one for a tracer, and for a bias that needs a gradient, unless the function only looks up one expert.
         """
         source = self._source
         if self._view is None and (assigned := source.registry.get(source.key)) is not None:
@@ -148,12 +157,12 @@ class DequantizedWeight(Tensor):
         if func is Tensor.detach:
             source = replace(source, is_detached=True)
         current = DequantizedWeight(source, self._layout)
-        if func is Tensor.__getitem__ and _is_one_index(args[1]):
+        if is_lookup:
             return current
         if func in _NEED_MEMORY:
             return current.dequantize().detach()
-        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # their graphs cannot hold this class
-            return current.dequantize()
+        if tracing.is_traced():
+            return current._constant() if tracing.needs_constants() else current.dequantize()
         needs_gradient = (torch.is_grad_enabled() and current.requires_grad) or is_transformed()
         return current.dequantize() if needs_gradient and source.bias is not None else current
 
@@ -208,7 +217,7 @@ class DequantizedWeight(Tensor):
 def _is_one_index(index: Any) -> bool:
     """Tell whether indexing by this value selects one entry of the first axis, and so gives a view."""
     if isinstance(index, Tensor):
-        return index.dim() == 0 and index.dtype == torch.int64 and not (is_transformed() or torch.jit.is_tracing())
+        return index.dim() == 0 and index.dtype == torch.int64 and not (is_transformed() or tracing.is_traced())
     return type(index) is int
 
 

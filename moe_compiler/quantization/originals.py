@@ -72,8 +72,15 @@ def originals_of(text: str, names: tuple[str, ...]) -> dict[str, Original]:
     }
 
 
+def is_partitioned(store: Store) -> bool:
+    """Tell whether FSDP2 or ZeRO-3 has left this rank only a part of a container's tensors for now."""
+    return any(type(each).__name__ == "DTensor" or not each.numel() for each in store.tensors.values())
+
+
 def matrices_of(store: Store) -> Matrices:
     """Return a reader of the tensors that a quantised container has now, which dequantises to the container's dtype."""
+    if is_partitioned(store):
+        raise RuntimeError("FSDP or ZeRO-3 has sharded these quantised experts: gather them to use their weights")
     _, tensors, spec = store.resolve(torch.empty(0, dtype=torch.int64), store.spec)
     return Matrices(_in_dtype(spec, store.dtype), tensors)
 

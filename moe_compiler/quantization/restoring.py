@@ -5,8 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..stores import detach, quantized_store_of, registry_of
+from ..stores import detach, quantized_store_of, registry_of, store_of
 from .dequantized import exposed_weights
+from .originals import is_partitioned
+
+
+def why_unrestorable(model: nn.Module, block: nn.Module) -> str:
+    """Return what keeps a block with a weight container from getting plain weights, after "its experts are", or ""."""
+    if (store := quantized_store_of(block)) is None:
+        return f"{store_of(block).description}, for good"  # type: ignore[union-attr]
+    if is_partitioned(store):
+        return "sharded by FSDP or ZeRO-3"
+    is_offloaded = store.device.type == "meta" and any("_hf_hook" in vars(module) for module in model.modules())
+    return "offloaded" if is_offloaded else ""
 
 
 def is_frozen(model: nn.Module) -> bool:

@@ -30,7 +30,8 @@ X = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(0))
 @functools.cache
 def _quantised(kind, form):
     torch.manual_seed(0)
-    assert moe_compiler.quantize(block := kind(experts=4).eval(), form).fused
+    block = kind(experts=4).eval()
+    assert moe_compiler.quantize(block, form).fused
     return block
 
 
@@ -59,7 +60,8 @@ def language_models(support):
     @functools.cache
     def made(form):
         torch.manual_seed(0)
-        assert moe_compiler.quantize(model := support.tiny(), form).fused
+        model = support.tiny()
+        assert moe_compiler.quantize(model, form).fused
         return model
 
     return lambda form: copy.deepcopy(made(form))
@@ -169,10 +171,10 @@ def test_the_loop_runs_in_threads_and_under_torch_compile():
     assert error(torch.compile(block, backend="aot_eager")(X), want) < 1e-5
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-def test_onnx_gets_the_loop_and_dequantised_weights(dynamo):
+@pytest.mark.parametrize(("kind", "dynamo"), [(GatherWeights, True), (InterleavedClamped, False)])
+def test_onnx_gets_the_loop_and_dequantised_weights(kind, dynamo):
     onnx, reference = pytest.importorskip("onnx"), pytest.importorskip("onnx.reference")
-    torch.onnx.export(block := quantised(GatherWeights), (X,), file := io.BytesIO(), dynamo=dynamo)
+    torch.onnx.export(block := quantised(kind), (X,), file := io.BytesIO(), dynamo=dynamo)
     program = onnx.load_from_string(file.getvalue())
     (got,) = reference.ReferenceEvaluator(program).run(None, {program.graph.input[0].name: X.numpy()})
     assert error(torch.from_numpy(got), block(X)) < 1e-4
@@ -266,7 +268,7 @@ def test_a_write_reaches_the_fused_block_and_only_its_expert(write):
 
 
 def test_a_write_that_cannot_be_kept_is_not_silent():
-    before = state(block := quantised(form="mxfp4"))
+    block = quantised(form="mxfp4")
     with pytest.raises(ValueError, match="not all finite"):
         block.experts[0].a.weight[0, 0] = torch.nan
     with pytest.raises(RuntimeError, match="keeps its block's shape, dtype and device"):
@@ -327,6 +329,13 @@ def test_an_interrupted_restore_leaves_whole_blocks(monkeypatch):
     with no_fallback():
         assert [hasattr(each, "fused_weights") for each in model] == [False, True] and error(model(X), want) < 1e-5
     assert error(restored(model)(X), want) < 1e-5
+
+
+def test_offloaded_experts_are_neither_restored_nor_merged():
+    model = pytest.importorskip("accelerate").cpu_offload(adapt(quantised(), target_modules=["c"]), torch.device("cpu"))
+    for change in (functools.partial(moe_compiler.restore, model), model.merge_adapter):
+        with pytest.raises(RuntimeError, match="are offloaded"):
+            change()
 
 
 def test_restore_gives_plain_weights_for_an_exact_merge(language_models, support):

@@ -22,7 +22,7 @@ from ..lowering.privates import is_transformed
 from ..runtime.matrices import Matrices
 from ..stores import Store, owner_of, quantized_store_of, registry_of
 from . import tracing
-from .originals import Layout, Original, Window, matrices_of, originals_of
+from .originals import Layout, Original, Window, device_of, matrices_of, originals_of
 
 _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__format__, Tensor.__dlpack__)
 
@@ -62,7 +62,7 @@ class DequantizedWeight(Tensor):
 
     def __new__(cls, source: Source, view: Layout | None = None, matrices: Matrices | None = None) -> DequantizedWeight:
         (shape, strides, offset), store = view or source.original.layout, source.store
-        self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=store.dtype, device=store.device)
+        self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=store.dtype, device=device_of(store))
         self._source, self._view, self._matrices = source, view, matrices
         return self
 
@@ -76,7 +76,7 @@ class DequantizedWeight(Tensor):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._source.store.device
+        return device_of(self._source.store)
 
     @property
     def data(self) -> Tensor:

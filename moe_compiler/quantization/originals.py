@@ -77,6 +77,15 @@ def is_partitioned(store: Store) -> bool:
     return any(type(each).__name__ == "DTensor" or not each.numel() for each in store.tensors.values())
 
 
+def device_of(store: Store) -> torch.device:
+    """Return the device on which a container's experts compute, which accelerate loads them to if it offloads them."""
+    hook = vars(store).get("_hf_hook")
+    for each in getattr(hook, "hooks", [hook]):
+        if getattr(each, "offload", False) and each.execution_device is not None:
+            return torch.device(each.execution_device)
+    return store.device
+
+
 def matrices_of(store: Store) -> Matrices:
     """Return a reader of the tensors that a quantised container has now, which dequantises to the container's dtype."""
     if is_partitioned(store):
@@ -149,6 +158,8 @@ class Window:
         """Yield (a view of one of the container's tensors, its new values) for the parts that have been changed."""
         tensors, form = store.stored(), store.form
         assert form
+        if not all(torch._C._is_alias_of(tensors[name], own) for name, own in store.tensors.items()):
+            raise RuntimeError("quantised experts cannot be changed while another library has offloaded or cast them")
         for stored, expert, group in _by_matrix(self._parts):
             matrix, changed = _stored_rows(self._matrices, stored, expert).clone(), list[range]()
             for part in group:

@@ -377,7 +377,7 @@ def test_a_merge_rounds_as_quantize_does_and_leaves_other_layers_alone(form):
 
 @pytest.mark.parametrize(
     ("layout", "inner", "tolerance"),
-    [("awq", 128, 0.12), ("nvfp4", 128, 0.12), ("fp8_channel", 128, 0.04), ("fp8", 64, 0.04)],
+    [("awq", 128, 0.12), ("nvfp4", 128, 0.12), ("fp8_channel", 64, 0.04), ("fp8", 64, 0.04)],
 )
 def test_formats_from_checkpoints_merge_save_and_restore(support, tmp_path, layout, inner, tolerance):
     support.write_checkpoint(tmp_path / "given", support.tiny(inner=inner), layout, others=False)

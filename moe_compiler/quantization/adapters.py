@@ -45,9 +45,11 @@ def _wrap_peft() -> None:
     from peft.tuners.lora import layer
     from peft.tuners.tuners_utils import BaseTuner
 
-    contexts = dict.fromkeys(("merge_and_unload", "merge_adapter", "unmerge_adapter"), _merging)
-    for name, context in (contexts | {"inject_adapter": _injecting, "unload": as_parameters}).items():
-        for cls in (BaseTuner, *BaseTuner.__subclasses__()):
+    contexts: dict[str, Any] = {"inject_adapter": _injecting, "unload": as_parameters}
+    contexts |= dict.fromkeys(("merge_and_unload", "merge_adapter", "unmerge_adapter"), _merging)
+    tuners: list[type] = [BaseTuner, *BaseTuner.__subclasses__()]
+    for name, context in contexts.items():
+        for cls in tuners:
             _wrap(cls, name, functools.partial(_within, context))
     for model in (peft.PeftModel, peft.PeftMixedModel):
         _wrap(model, "get_nb_trainable_parameters", _counted)
@@ -110,7 +112,7 @@ def _activated(method: Any, layer: Any, active_adapters: list[str]) -> AbstractC
     """
     weight, names = layer.get_param(), [name for name in active_adapters if name in layer.lora_A]
     if not names or not isinstance(weight, DequantizedWeight):
-        return method(layer, active_adapters)  # type: ignore[no-any-return]
+        return method(layer, active_adapters)
     with torch.autocast(weight.device.type, enabled=False):
         return _AdaptedWeight(weight, sum((layer.get_delta_weight(name) for name in names), weight))
 

@@ -98,7 +98,7 @@ class DequantizedWeight(Tensor):
     def requires_grad(self, requires_grad: bool) -> None:
         self.requires_grad_(requires_grad)
 
-    def requires_grad_(self, requires_grad: bool = True) -> DequantizedWeight:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> DequantizedWeight:
         """Freeze or unfreeze a bias, for all experts of its block together. A matrix can only stay frozen."""
         if isinstance(self, nn.Parameter):  # PEFT would not save the bias that it asks to train
             return self

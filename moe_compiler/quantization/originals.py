@@ -158,7 +158,7 @@ class Window:
         """Yield (a view of one of the container's tensors, its new values) for the parts that have been changed."""
         tensors, form = store.stored(), store.form
         assert form
-        if not all(torch._C._is_alias_of(tensors[name], own) for name, own in store.tensors.items()):
+        if any(tensors[name].untyped_storage() is not own.untyped_storage() for name, own in store.tensors.items()):
             raise RuntimeError("quantised experts cannot be changed while another library has offloaded or cast them")
         for stored, expert, group in _by_matrix(self._parts):
             matrix, changed = _stored_rows(self._matrices, stored, expert).clone(), list[range]()

@@ -29,13 +29,14 @@ def needs_constants() -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Hide the ops in a `with` block from every tracer and mode."""
-    state = torch._C._get_tracing_state()
+    torch_c: Any = torch._C
+    state = torch_c._get_tracing_state()
     try:
-        torch._C._set_tracing_state(None)
+        torch_c._set_tracing_state(None)
         with without_modes(), torch.no_grad():
             yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch_c._set_tracing_state(state)
 
 
 def with_real_tensors(store: Store) -> Store:

@@ -9,9 +9,11 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -24,6 +26,7 @@ from tests.support.helpers import fused_calls, no_fallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
 STACKED = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+LAST_RELEASE = Path(__file__).parents[1] / "data" / "release_0_2"
 X = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(0))
 
 
@@ -417,3 +420,13 @@ def test_other_adapters_merge(kind):
     want = model(X)
     with no_fallback():
         assert error(model.merge_and_unload()(X), want) < 0.02 < error(quantised(form="int8")(X), want)
+
+
+def test_a_pickle_of_the_last_release_merges_and_is_restored():
+    pytest.importorskip("peft")
+    model = torch.load(LAST_RELEASE / "qlora.pt", weights_only=False)
+    want = model(x := load_file(LAST_RELEASE / "results.safetensors")["x"])
+    assert error(restored(model).merge_and_unload()(x), want) < 1e-4
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert fused_calls(merged, x) == 2 and error(merged(x), want) < 0.3
+    assert b"stand_in" not in pickle.dumps(model)

@@ -7,6 +7,7 @@ sharded one does. A wrapper changes the ids and the spec, and leaves the tensors
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,10 @@ from .lowering.guards import STORE
 from .lowering.ir.block import BlockSpec
 from .lowering.ir.formats import Format
 from .lowering.paths import child_of
-from .lowering.peft import base_layer
+from .lowering.peft import BASE_LAYER, base_layer
 from .migrations import STORE_PICKLE
 from .ops.experts import run_experts
+from .ops.float_tokens import with_float_tokens
 
 
 class Resolved(NamedTuple):
@@ -38,6 +40,7 @@ class Store(nn.Module):
 
     description = ""  # completes "its experts are ..."
     takes_adapters = False  # `resolve` covers a whole call and keeps its ids, by which LoRA indexes its factors
+    model_has_adapters = False  # anywhere, and even if they are disabled; `quantization/arithmetic.py` sets it
 
     def __init__(self, spec: str, names: Sequence[str], dtype: torch.dtype) -> None:
         super().__init__()
@@ -70,6 +73,8 @@ class Store(nn.Module):
         ids, tensors, spec = self.resolve(ids, spec)
         if (device := tensors[0].device) != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the {self.description} experts on {device}")
+        if self.training or self.model_has_adapters:
+            spec = with_float_tokens(spec)
         return run_experts(x, ids, weights, tensors, spec)
 
     def with_tensors(self, tensors: Mapping[str, nn.Parameter]) -> Store:
@@ -139,8 +144,8 @@ class Replacement(NamedTuple):
     """A weight container that is ready to take the place of a block's expert weights, with the block's new hooks."""
 
     store: Store
-    before_load: Callable[..., None]  # a pre-hook for `load_state_dict`
-    after_save: Callable[..., None] | None = None  # a post-hook for `state_dict`
+    before_load: Callable[..., None]  # a pre-hook for `load_state_dict`, named `load_original_keys`
+    after_save: Callable[..., None] | None = None  # a post-hook for `state_dict`, named `save_original_keys`
     tidy_up: Callable[[], None] | None = None  # to call once the original weights are gone
 
 
@@ -166,8 +171,36 @@ def attach(block: nn.Module, replacement: Replacement) -> None:
             handle.remove()
         block._modules.pop(STORE, None) if earlier is None else block.add_module(STORE, earlier)
         raise
+    _drop_attributes(block, store)
     if replacement.tidy_up:
         replacement.tidy_up()
+
+
+def detach(block: nn.Module) -> None:
+    """Remove a block's weight container and the hooks that `attach` added. The weights' slots stay None.
+
+    The hooks are known by their names, since copies and pickles keep no handles.
+    """
+    for hooks in (block._state_dict_hooks, block._load_state_dict_pre_hooks):
+        for key in [key for key, hook in hooks.items() if _is_store_hook(hook)]:
+            del hooks[key]
+    if isinstance(store := store_of(block), Store):
+        _drop_attributes(block, store)
+    block._modules.pop(STORE, None)
+
+
+def _drop_attributes(block: nn.Module, store: Store) -> None:
+    """Remove the tensors that stand for a quantised block's weights, which keep its container alive."""
+    for name in store.names:
+        with suppress(AttributeError):  # the user has removed this expert
+            owner, key = owner_of(block, name)
+            vars(owner).pop(key, None)
+
+
+def _is_store_hook(hook: Any) -> bool:
+    function = getattr(hook, "hook", hook)  # torch wraps the hooks of `load_state_dict`
+    is_ours = (getattr(function, "__module__", None) or "").startswith(f"{__package__}.")
+    return is_ours and getattr(function, "__name__", None) in ("load_original_keys", "save_original_keys")
 
 
 def store_of(module: nn.Module) -> Store | None:
@@ -175,8 +208,20 @@ def store_of(module: nn.Module) -> Store | None:
     return child_of(module, STORE)
 
 
+def quantized_store_of(module: nn.Module) -> Store | None:
+    """Return the module's weight container if it is quantised and not sharded, so that it has all the weights."""
+    store = store_of(module)
+    return store if isinstance(store, Store) and store.takes_adapters else None
+
+
 def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
-    """Return the parameter or buffer dict, and the key in it, for a weight's dotted name in the block.
+    """Return the parameter or buffer dict, and the key in it, for a weight's dotted name in the block."""
+    owner, key = owner_of(block, name)
+    return registry_of(owner, key), key
+
+
+def owner_of(block: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that has a weight, and the attribute's name, for the weight's dotted name in the block.
 
     PEFT's wrappers on the way are skipped, since a weight container's names leave them out.
     """
@@ -184,4 +229,11 @@ def slot_of(block: nn.Module, name: str) -> tuple[dict[str, Any], str]:
     owner = block
     for step in filter(None, path.split(".")):
         owner = base_layer(owner.get_submodule(step))
-    return (owner._parameters if key in owner._parameters else owner._buffers), key
+    while type(owner).__module__.startswith("peft.") and BASE_LAYER in owner._modules:  # adapters other than LoRA
+        owner = owner.get_submodule(BASE_LAYER)
+    return owner, key
+
+
+def registry_of(module: nn.Module, key: str) -> dict[str, Any]:
+    """Return the module's dict of parameters if it has this key, and otherwise its dict of buffers."""
+    return module._parameters if key in module._parameters else module._buffers

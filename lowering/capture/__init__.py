@@ -75,7 +75,8 @@ def capture(
             kind = Raises if _is_deliberate(error, recorder) else CannotRun
             failure = kind(f"it raised {summary}", _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
-            is_guessing = any(facts(node).from_values for node in recorder.graph.nodes)
+            traced = [facts(node) for node in recorder.graph.nodes]
+            is_guessing = any(each.from_values or any(op.is_value_shaped for op in each.ops) for each in traced)
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
             raise failure from error
         finally:
@@ -184,5 +185,6 @@ def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
 
 
 def _last_user_line(error: BaseException) -> SourceLine | None:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    return SourceLine(frames[-1].filename, frames[-1].lineno or 0) if frames else None
+    # `traceback.extract_tb` would look up `__loader__` in sandboxed globals, which counts as the traced code's doing.
+    lines = [SourceLine(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if is_user_file(line.file)), None)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +31,11 @@ from moe_compiler.lowering.detect.region import Region
 from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
+from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.guards.writer import GuardWriter
 from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
 from moe_compiler.lowering.peft import is_adapter, name_past_adapters
+from moe_compiler.lowering.privates import is_autocasting
 from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
 
 PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)  # the last two while exporting
@@ -58,31 +60,34 @@ def guard_source(
     weights: Sequence[Path],
     size_tests: Sequence[Expression],
     store_at: Path | None,
-) -> tuple[str, dict[str, Any]]:
+    adapters: peft.Adapters,
+) -> tuple[str, dict[str, Any], Settings]:
     """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
-    Raises `Decline` if the module is in a state that cannot be fused. If the weights have been quantised or sharded,
-    `store_at` is the path of the module that has a weight container (the child named `STORE`) in their place.
+    The third result lists the numbers and strings that it tests. Raises `Decline` if the module is in a state that
+    cannot be fused. If the weights have been quantised or sharded, `store_at` is the path of the module that has a
+    weight container (the child named `STORE`) in their place. `adapters` are the LoRA layers on the weights.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
     for region in regions:
         writer.region(region)
     writer.tensor_methods()
+    writer.adapters(adapters)
     for path in weights:
         writer.variable(path)
     roll(writer, weights)
     if store_at is not None:
         writer.store(store_at, weights)
     # No probe covers a call with zero tokens, so that runs the user's loop, which then has next to nothing to do.
-    writer.require(f"torch.compiler.is_compiling() or a{example.main}.numel()")
+    writer.require(f"torch.compiler.is_compiling() or 0 not in shape{example.main}")
     writer.layouts(weights)
     body = "".join(f"        {line}\n" for line in writer.lines)
     source = (
         f"def guard(module, values, keywords):\n    try:\n{body}        return weights\n"
         "    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):\n        return None\n"
     )
-    return source, writer.namespace
+    return source, writer.namespace, Settings(writer.settings)
 
 
 def check_guardable(module: nn.Module, example: Example, region: Region) -> None:
@@ -100,7 +105,6 @@ class _GuardWriter(GuardWriter):
         self._inputs = [f"a{n}" for n, value in enumerate(example.values) if isinstance(value, torch.Tensor)]
         self._called: set[Path] = set()
         self._methods: set[str] = set()
-        self._states: dict[Hashable, Hashable] = {}
 
     def arguments(self, size_tests: Sequence[Expression]) -> None:
         """Add run-time guard lines that check autocast, the default dtype, and arguments' dtypes, devices and shapes.
@@ -112,9 +116,13 @@ class _GuardWriter(GuardWriter):
         self.lines["is_traced_now = torch.compiler.is_dynamo_compiling()"] = None
         self.require(f"keywords == {example.keywords!r}")
         device_type, main = example.device.type, f"a{example.main}"
-        self.require(f"torch.is_autocast_enabled({device_type!r}) is {example.autocast is not None}")
+        is_autocast = f"torch.is_autocast_enabled({device_type!r})"
         if example.autocast:
-            self.require(f"torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
+            self.require(f"{is_autocast} and torch.get_autocast_dtype({device_type!r}) == {example.autocast}")
+        elif device_type in ("cpu", "cuda"):  # asking about all devices is quicker, but Dynamo cannot trace it
+            self.forbid(f"(is_traced_now or {self.constant(is_autocasting)}()) and {is_autocast}")
+        else:
+            self.forbid(is_autocast)
         self.require(f"torch.get_default_dtype() == {torch.get_default_dtype()}")
         self.lines[f"device, grad = {main}.device, torch.is_grad_enabled()"] = None
         is_there = f"{main}.is_{device_type}" if device_type in ("cpu", "cuda") else f"device.type == {device_type!r}"
@@ -126,8 +134,10 @@ class _GuardWriter(GuardWriter):
                 self.require(f"{name} is {self.variable(value.path)}")
             elif isinstance(value, torch.Tensor):
                 self.require(f"type({name}) in PLAIN_TENSORS and {name}.dtype == {value.dtype}")
-                self.require(f"{name}.device == device")
-                self._sizes(f"{name}.shape", example.factors(index), products)
+                if name != main:
+                    self.require(f"{name}.device == device")
+                self.lines[f"shape{index} = {name}.shape"] = None
+                self._sizes(f"shape{index}", example.factors(index), products)
             elif example.growth[index]:
                 self._sizes(f"({name},)" if type(value) is int else name, example.factors(index), products)
         for axes, product in products.items():
@@ -209,9 +219,9 @@ class _GuardWriter(GuardWriter):
         self._own_forward(call.path, label)
 
     def _own_forward(self, path: Path, label: str) -> None:
-        """Add run-time guard lines that check a module's LoRA settings, and its transformers experts implementation.
+        """Add run-time guard lines that check which experts implementation transformers picks for a module.
 
-        Tracing bypasses both wrappers. Raises `Decline` if the chosen implementation is not a supported one.
+        Tracing bypasses that choice. Raises `Decline` if the chosen implementation is not a supported one.
         """
         module, name = self.lookup(path), self.variable(path)
         if picks_implementation(type(module)):
@@ -222,14 +232,11 @@ class _GuardWriter(GuardWriter):
                 stored = f"object.__getattribute__({name}.config, '__dict__')[{_IMPLEMENTATION!r}]"
                 is_supported = f"(not is_traced_now and {stored} in {TRANSFORMERS_IMPLEMENTATIONS!r}) or {is_supported}"
             self.require(is_supported)
-        if is_adapter(type(module)):
-            self.require(
-                f"{self.constant(peft.state_of)}({name}) == {self.constant(self._shared(peft.state_of(module)))}"
-            )
 
-    def _shared(self, state: Hashable) -> Hashable:
-        """Return the first seen object equal to this LoRA state, so that equal experts get identical guard lines."""
-        return self._states.setdefault(state, state)
+    def adapters(self, adapters: peft.Adapters) -> None:
+        """Add run-time guard lines that check that the LoRA layers can be fused, and are alike for all experts."""
+        for _, paths in adapters:
+            self.require(f"{self.constant(peft.can_fuse)}([{', '.join(map(self.variable, paths))}])")
 
     def _reads(self, region: Region) -> None:
         """Add run-time guard lines that check that each attribute and global read by the replaced code is unchanged.

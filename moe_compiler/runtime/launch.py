@@ -20,7 +20,7 @@ from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import TMA_ALIGNMENT, Target
 from . import tuned
-from .loader import Kernels, for_tma, uses_tf32
+from .loader import Kernels, Run, for_tma, uses_tf32
 from .offsets import Binding
 from .runner import ForwardResult, Tensors, UpResult
 from .scale_range import ScaleCheck
@@ -43,8 +43,7 @@ class Launcher:
         self.kernels = Kernels(f"moe_{sizes}_{dtype_name(spec.dtype)}", device)
         self._has_lists = any(operand.per_expert for operand in spec.operands)
         self._bindings: dict[Hashable, Binding] = {}
-        self._typed = TypedByAddress(spec, device)
-        self._is_quantized, self._has_adapters = spec.format is not None, any(spec.terms)
+        self._typed = TypedByAddress(spec, device) if spec.format else None
         # Only the quantised grouped matmuls limit the scales' range. Without LoRA, the first bucket has none.
         self._checks_scales_from = len(self._buckets) if not spec.format else 0 if any(spec.terms) else 1
         self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
@@ -52,13 +51,7 @@ class Launcher:
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         tokens, limit = x.shape[0], self._buckets[-1]
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
-        if self._has_lists or self._has_adapters:
-            aligned, operands = self.operands(tensors)
-        else:  # as `operands` does, but a call of one token is so short that one more frame shows
-            addresses = tuple(map(Tensor.data_ptr, tensors))
-            aligned, operands = math.gcd(*addresses) % TMA_ALIGNMENT == 0, tensors
-            if self._is_quantized and tensors[0].dtype is torch.uint8:
-                operands = self._typed[addresses] if aligned else typed(self.spec, tensors)
+        aligned, operands = self.operands(tensors)
         if aligned and bucket >= self._checks_scales_from:
             aligned = self._scales_fit(bucket, tensors)
         options = bucket, aligned, self.spec.dtype is torch.float32 and uses_tf32(torch.float32)
@@ -71,6 +64,16 @@ class Launcher:
             *inputs, result = (tensor[start : start + chunk] for tensor in (*rows, out))
             self.kernels(self._forward_program, options, *inputs, *operands, result)
         return out
+
+    def compiled(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Run | None:
+        """Return the generated function that `infer` has run for such a call, if it takes the arguments as they are.
+
+        It does not if there are offset tables, scales to check, a TF32 setting to read, or chunks to cut.
+        """
+        bucket = bisect.bisect_left(self._buckets, x.shape[0])
+        if self._has_lists or bucket >= self._checks_scales_from or self.spec.dtype is torch.float32:
+            return None
+        return self.kernels.compiled(self._forward_program, (bucket, True, False), x, ids, weights, *tensors)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> ForwardResult:
         out, pre, *pairs, up_lora, down_lora = self._train(programs.training_program, None, tensors, x, ids, weights)
@@ -119,10 +122,14 @@ class Launcher:
 
         `indices` are the operands that `tensors` belong to, by default all.
         """
-        tensors = typed(self.spec, tensors, indices)
         addresses = tuple(map(Tensor.data_ptr, tensors))
         if not self._has_lists:
-            return math.gcd(*addresses) % TMA_ALIGNMENT == 0, tensors
+            aligned = math.gcd(*addresses) % TMA_ALIGNMENT == 0
+            if (known := self._typed) is None or (indices is None and tensors[0].dtype is not torch.uint8):
+                return aligned, tensors
+            if aligned and indices is None:
+                return True, [*known[addresses[: known.count]], *tensors[known.count :]]
+            return aligned, typed(self.spec, tensors, indices)
         if (binding := self._bindings.get((indices, addresses))) is None:
             if len(self._bindings) >= MAX_BINDINGS:
                 self._bindings.clear()

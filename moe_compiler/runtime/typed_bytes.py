@@ -42,14 +42,15 @@ def _typed(tensor: Tensor, operand: Operand) -> Tensor:
 
 
 class TypedByAddress(dict[tuple[int, ...], Sequence[Tensor]]):
-    """Caches `typed` by the tensors' addresses, since each view takes microseconds, which a call of one token shows.
+    """Caches `typed` by the weights' addresses, since each view takes microseconds, which a call of one token shows.
 
     The cached tensors do not own their memory, so offloading still frees the weights. Use them only for a launch, while
     holding the tensors whose addresses found them.
     """
 
     def __init__(self, spec: BlockSpec, device: torch.device) -> None:
-        self._operands, self._device = spec.operands, device
+        self.count = spec.factors_at if any(spec.terms) else len(spec.operands)  # LoRA's factors are new on each call
+        self._operands, self._device = spec.operands[: self.count], device
 
     def __missing__(self, addresses: tuple[int, ...]) -> Sequence[Tensor]:
         if len(self) >= MAX_BLOCKS:

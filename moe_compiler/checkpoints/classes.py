@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..lowering import zero3
+
 # Auto classes, by the part of their names after "AutoModelFor".
 _GENERATING = ("CausalLM", "ImageTextToText", "MultimodalLM", "Seq2SeqLM", "SpeechSeq2Seq")
 _CONDITIONAL = (*_GENERATING[1:], _GENERATING[0])  # a causal LM would leave out the vision tower
@@ -67,6 +69,7 @@ def config_for(cls: Any, config: Any) -> Any:
     return text if getattr(cls, "config_class", None) is type(text) else config
 
 
+@zero3.unknown_to_transformers()
 def blank_model(cls: Any, config: Any, **options: Any) -> Any:
     """Build a transformers model from its config, on the meta device and in eval mode.
 

@@ -169,6 +169,8 @@ class QuantizedWeights(QuantizedTensors):
         for name, held in self.tensors.items():
             if (keep_vars and not self.packing) or zero3.is_released(held):
                 destination[prefix + name] = held if keep_vars else held.detach()
+            elif keep_vars:  # as the parameter would be without the repacking, which suits this CPU alone
+                destination[prefix + name] = _bytes_if_coded(name, self._documented(name, held))
             else:
                 tensor = self._documented(name, held)
                 destination[prefix + name] = gathering_as_bytes(tensor) if is_coded(name) else tensor

@@ -241,6 +241,16 @@ def test_a_model_that_is_quantised_as_it_loads_trains_under_zero3(zero3, tmp_pat
     assert [(each.fused, each.unfused) for each in moe_compiler.status(model).values()] == [(2, 0)]
 
 
+def test_a_backward_never_reads_weights_that_zero3_has_released(zero3):
+    (deepspeed, config), block = zero3, WhereIndexAdd(experts=2)
+    deepspeed.zero.Init(module=block, config_dict_or_path=config)
+    moe_compiler.rewrite(block, strict=True)
+    with deepspeed.zero.GatheredParameters(list(block.parameters())), no_fallback():
+        loss = block(torch.randn(1, 3, 32)).sum()
+    with pytest.raises(RuntimeError, match="ZeRO-3 has partitioned"):
+        loss.backward()
+
+
 def test_two_ranks_train_as_one_process_does(tmp_path):
     checks = ["ddp", "fsdp_with_mixed_precision", "state_dicts_under_fsdp"]
     run_ranks(2, tmp_path, checks + ["zero3"] * bool(find_spec("deepspeed")), "tests.support.wrapped_ranks")

@@ -189,7 +189,7 @@ def check_state_dicts_under_fsdp():
         set_model_state_dict(target, state)
         assert_has(other)
         from_first = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_model_state_dict(target, {} if RANK else dict(whole), options=from_first)
+        set_model_state_dict(target, {} if RANK else prepared(form).state_dict(keep_vars=True), options=from_first)
         assert_has(want)
         dcp.save(get_model_state_dict(target), checkpoint_id=f"{FOLDER}/sharded_{form}")
         dcp.load(other, checkpoint_id=f"{FOLDER}/sharded_{form}")

@@ -135,7 +135,8 @@ class Fingerprints(dict[int, Hashable]):
             return id(module)
         if id(module) not in self:
             cls: Any = type(module)
-            tensors = [each for each in (*module._parameters.items(), *module._buffers.items()) if each[1] is not None]
+            named = [*module._parameters.items(), *module._buffers.items()]
+            tensors = [(name, t) for name, t in named if t is not None]
             settings = {name: value for name, value in vars(module).items() if isinstance(value, CONSTANTS)}
             settings = {name: value for name, value in settings.items() if not zero3.is_bookkeeping(name)}
             parts = (

@@ -19,6 +19,7 @@ from ..runtime import packed_cpu, scale_range
 from . import offloading, repacking
 from .adapters import watch_for_tuners
 from .as_bytes import MATRICES, from_bytes, gathering_as_bytes, is_bytes, is_coded, is_sharded, to_bytes, typed_layout
+from .older_fsdp import accept_integer_parameters
 from .tensors import QuantizedTensors, plain_bytes
 
 
@@ -35,6 +36,7 @@ class QuantizedWeights(QuantizedTensors):
         frozen = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
         super().__init__(spec, names, dtype, form, frozen)
         watch_for_tuners()
+        accept_integer_parameters()
         self._pack()
         self.dtype = dtype
 
@@ -254,6 +256,7 @@ class QuantizedWeights(QuantizedTensors):
             self.dtype = self.dtype
         self._pack()
         watch_for_tuners()
+        accept_integer_parameters()
 
 
 def _bytes_if_coded(name: str, tensor: Tensor) -> Tensor:

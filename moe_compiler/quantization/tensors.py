@@ -137,7 +137,7 @@ class QuantizedTensors(Store):
 def plain_bytes(name: str, tensor: Tensor) -> Tensor:
     """Return a container's codes or scales as contiguous uint8, which is a copy only if they have been converted.
 
-    FSDP's mixed precision in torch 2.11 casts integer parameters too. A bias is returned as it is.
+    That happens under code that casts all parameters, whatever their dtype. A bias is returned as it is.
     """
     if not is_coded(name) or (tensor.dtype == torch.uint8 and tensor.is_contiguous()):
         return tensor

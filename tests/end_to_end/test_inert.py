@@ -98,7 +98,7 @@ def test_no_cast_changes_codes_or_scales(form, quantised_block):
     want, state = copy.deepcopy(block).bfloat16()(x), coded(block)
     assert block.state_dict().keys() == dict(block.named_parameters()).keys()
     assert {each.dtype for name, each in block.named_parameters() if name in state} == {torch.uint8}
-    for parameter in block.parameters():  # even the integers, as FSDP does in torch 2.11
+    for parameter in block.parameters():  # even the integers
         parameter.data = parameter.data.bfloat16()
     assert torch.equal(block(x), want)
     assert_same_bits(coded(block), state)

@@ -139,8 +139,8 @@ class Replacement(NamedTuple):
     """A weight container that is ready to take the place of a block's expert weights, with the block's new hooks."""
 
     store: Store
-    before_load: Callable[..., None]  # a pre-hook for `load_state_dict`
-    after_save: Callable[..., None] | None = None  # a post-hook for `state_dict`
+    before_load: Callable[..., None]  # a pre-hook for `load_state_dict`, named `load_original_keys`
+    after_save: Callable[..., None] | None = None  # a post-hook for `state_dict`, named `save_original_keys`
     tidy_up: Callable[[], None] | None = None  # to call once the original weights are gone
 
 
@@ -168,6 +168,23 @@ def attach(block: nn.Module, replacement: Replacement) -> None:
         raise
     if replacement.tidy_up:
         replacement.tidy_up()
+
+
+def detach(block: nn.Module) -> None:
+    """Remove a block's weight container and the hooks that `attach` added. The weights' slots stay None.
+
+    The hooks are known by their names, since copies and pickles keep no handles.
+    """
+    for hooks in (block._state_dict_hooks, block._load_state_dict_pre_hooks):
+        for key in [key for key, hook in hooks.items() if _is_store_hook(hook)]:
+            del hooks[key]
+    block._modules.pop(STORE, None)
+
+
+def _is_store_hook(hook: Any) -> bool:
+    function = getattr(hook, "hook", hook)  # torch wraps the hooks of `load_state_dict`
+    is_ours = (getattr(function, "__module__", None) or "").startswith(f"{__package__}.")
+    return is_ours and getattr(function, "__name__", None) in ("load_original_keys", "save_original_keys")
 
 
 def store_of(module: nn.Module) -> Store | None:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .checkpoints.owners import refuse_in_other_savers
 from .checkpoints.saving import make_savable
 from .quantization.adapters import prepare_adapters
+from .quantization.store import QuantizedWeights
 from .stores import Replacement, attach
 
 
@@ -37,6 +39,8 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
                     raise ValueError(f"{path or 'model'}: {error}") from None
                 reasons[path] = str(error)
             else:
+                if isinstance(replacement.store, QuantizedWeights):
+                    replacement.store.register_state_dict_pre_hook(refuse_in_other_savers)
                 attach(block, replacement)
     finally:
         make_savable(model)

@@ -1,8 +1,12 @@
-"""Takes over experts that another library has loaded quantised: transformers' FP8 experts, or bitsandbytes' NF4."""
+"""Takes over experts that another library has loaded quantised: transformers' FP8 experts, or bitsandbytes' NF4.
+
+`give_back` returns them to that library's modules.
+"""
 
 from __future__ import annotations
 
 import types
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -12,11 +16,15 @@ from torch import Tensor, nn
 from ..analysis.replicas import replica
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
+from ..lowering.peft import base_layer
 from ..quantization import convert
-from ..stores import STORE, Replacement
+from ..stores import STORE, Replacement, detach, store_of
+from . import returning
 from .experts import PackedExperts, rows_of_block
 from .readers import Reader, reader_for
 from .schemes import scheme_of
+
+_RECORDS = "_moe_compiler_records"  # a weight container's attribute: by name, the records of the weights that it took
 
 
 def _is_a(module: nn.Module, package: str, name: str) -> bool:
@@ -84,10 +92,14 @@ def _shape(owner: Any, key: str) -> tuple[int, ...]:
 def _make_plain(owner: nn.Module) -> None:
     """Turn a bitsandbytes `Linear4bit` into an `nn.Linear`, in place. Other modules are left alone."""
     if _is_a(owner, "bitsandbytes", "Linear4bit"):
-        owner.__class__ = nn.Linear
+        _set_class(owner, nn.Linear)
         vars(owner).pop("quant_state", None)
-        if "_old_forward" in vars(owner):  # accelerate's hook calls this saved forward
-            vars(owner)["_old_forward"] = types.MethodType(nn.Linear.forward, owner)
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's hook calls this saved forward
+        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
 
 
 def _reader(block: nn.Module, name: str) -> Reader:
@@ -130,8 +142,8 @@ class LoadedExperts:
         self._weights = [name for each in spec.projections for name in spec.group(names)[each.weight.operand]]
         if plain := set(self._weights) - set(packed_names(block)):
             raise ValueError(f"`{min(plain)}` is not quantised, and other weights of its experts are")
-        readers = {name: _reader(block, name) for name in self._weights}
-        self._packed = PackedExperts(spec, rows_of_block(spec, names, readers))
+        self._readers = {name: _reader(block, name) for name in self._weights}
+        self._packed = PackedExperts(spec, rows_of_block(spec, names, self._readers))
 
     @property
     def form(self) -> Format:
@@ -141,13 +153,66 @@ class LoadedExperts:
         """Convert the block's quantised experts from the other library's layout to ours, and return their container."""
         tensors = [getattr(*_slot(self._block, name)) for name in self._names]
         stored = convert.with_biases(self._spec, self._packed.read(tensors[0].device), tensors)
-        return convert.replacement(self._spec, self._names, self.form, stored)._replace(tidy_up=self._let_go)
+        result = convert.replacement(self._spec, self._names, self.form, stored)
+        records = {name: returning.record_of(*_slot(self._block, name), each) for name, each in self._readers.items()}
+        biases = {name: {"requires_grad": each.requires_grad} for name, each in zip(self._names, tensors, strict=True)}
+        vars(result.store)[_RECORDS] = biases | records
+        return result._replace(tidy_up=self._let_go)
 
     def _let_go(self) -> None:
         """Drop what still keeps the old weights and their scales alive, once they have left the block."""
         for name in self._names:
             _make_plain(_slot(self._block, name)[0])
-        del self._packed
+        del self._packed, self._readers
+
+
+def give_back(block: nn.Module) -> bool:
+    """Return a block's experts to the modules of the library that had quantised them, and detach its container.
+
+    Their tensors have the bits that they had, unless the experts have changed since. Returns False, and changes
+    nothing, if the experts were not another library's, or have changed so that its layout cannot hold them.
+    """
+    if (store := store_of(block)) is None or not (records := vars(store).get(_RECORDS)):
+        return False
+    assert store.form
+    stored, parameters, linears = store.stored(), {}, []
+    try:
+        for name, matrices in returning.matrices_by_name(store, stored):
+            (owner, key), record = _base_slot(block, name), records[name]
+            if "state" in record:
+                from bitsandbytes.nn import Params4bit
+
+                codes, state = returning.nf4_tensors(record, next(matrices), store.form)
+                parameters[name] = Params4bit.from_prequantized(codes, state, record["requires_grad"], codes.device)
+                linears.append(owner)
+            else:
+                codes, scales = returning.fp8_tensors(record, matrices)
+                parameters[name] = nn.Parameter(codes, record["requires_grad"])
+                trains = owner._parameters[f"{key}_scale_inv"].requires_grad
+                parameters[f"{name}_scale_inv"] = nn.Parameter(scales, trains)
+    except ValueError as error:
+        warnings.warn(f"moe-compiler cannot give a block's experts back in their own layout: {error}", stacklevel=3)
+        return False
+    for name, bias in convert.original_biases(BlockSpec.parse(store.spec), store.names, stored).items():
+        parameters[name] = nn.Parameter(bias, records[name]["requires_grad"])
+    for name, parameter in parameters.items():
+        owner, key = _base_slot(block, name)
+        owner._parameters[key] = parameter
+    for owner in linears:
+        from bitsandbytes.nn import Linear4bit
+
+        _set_class(owner, Linear4bit)
+        owner.weight.module, owner.quant_state = owner, owner.weight.quant_state
+    detach(block)
+    return True
+
+
+def _base_slot(block: nn.Module, name: str) -> tuple[Any, str]:
+    """Return the module and the key for a weight container's name of a weight, which leaves out PEFT's wrappers."""
+    *steps, key = name.split(".")
+    for step in steps:
+        block = base_layer(block.get_submodule(step))
+    return block, key
 
 
 def quantisation_of(block: nn.Module, model: nn.Module) -> str:

@@ -4,75 +4,221 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.formats import BLOCK
-from ..lowering.ir.matmuls import Matmul
+from ..analysis.replicas import as_before
 from ..lowering.peft import is_adapter
 from ..quantization import convert
-from ..quantization.coded import Coded, each_expert, matmuls_of
-from ..quantization.store import QuantizedWeights
-from ..stores import STORE, store_of
-from .contents import TRIPWIRE, role_key, with_expert
-from .experts import axes_of
+from ..stores import STORE
+from . import unused
+from .blocks import SavedBlock, quantised_stores
+from .folders import staged
 from .names import Names, check_transformers, is_pretrained_model
-from .writers import GptOss, Tensors, Writer, writer_for
+from .owners import has_other_saver, owners_of, refuse_to_save
+from .resuming import load_checkpoint_keys
+from .schemes import scheme_of
+from .writers import Tensors, Writer, writers_for
+
+# transformers takes this setting's value for the name of a file, and raises an error that quotes it. Servers ignore it.
+STOP = "transformers_weights"
+_WHY_STOPPED = "transformers would misread these quantised experts, so load them with moe_compiler.from_pretrained"
 
 
 def make_savable(model: nn.Module) -> None:
-    """Give each transformers model with quantised experts a `save_pretrained` that writes a standard checkpoint.
+    """Make each transformers model with quantised experts save a standard checkpoint, and load it as a state dict.
 
-    transformers' own would write the weight containers' keys, and on loading give the experts random weights.
+    That covers the models within `model`, and those of which it is a part. transformers' own `save_pretrained` would
+    write the weight containers' keys, and on loading give the experts random weights. So would that of other
+    libraries, which is made to raise.
     """
-    for module in model.modules():
-        if is_pretrained_model(module) and _stores(module):
-            vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
+    for owner in owners_of(model) if quantised_stores(model) else ():
+        if not quantised_stores(owner):
+            continue
+        if is_pretrained_model(owner):
+            vars(owner)["save_pretrained"] = functools.partial(save_pretrained, owner)
+            _add_load_hook(owner)
+        elif has_other_saver(owner):
+            vars(owner)["save_pretrained"] = functools.partial(refuse_to_save, owner)
+
+
+def make_plain(model: nn.Module) -> None:
+    """Undo `make_savable` for each model that has no quantised experts left, so that it saves a plain checkpoint.
+
+    A model that carries unused layers keeps our `save_pretrained`, which writes those dequantised.
+    """
+    for owner in owners_of(model):
+        method = getattr(vars(owner).get("save_pretrained"), "func", None)
+        if method not in (save_pretrained, refuse_to_save) or quantised_stores(owner):
+            continue
+        for key in _load_hooks(owner):
+            del owner._load_state_dict_pre_hooks[key]
+        unused.drop_static_scales(owner)
+        if not unused.unused_tensors(owner):
+            del vars(owner)["save_pretrained"]
+        if method is save_pretrained:
+            Names(owner).save_experts_as_the_family_does()
+            _list_plain_experts(owner)
+
+
+def _load_hooks(model: nn.Module) -> list[int]:
+    hooks = model._load_state_dict_pre_hooks
+    return [key for key, hook in hooks.items() if getattr(hook, "hook", None) is load_checkpoint_keys]
+
+
+def _add_load_hook(model: nn.Module) -> None:
+    if not _load_hooks(model):
+        model.register_load_state_dict_pre_hook(load_checkpoint_keys)
+
+
+def _list_plain_experts(model: Any) -> None:
+    """Add the stacks of floating experts to the layers that an FP8 config of transformers' leaves unquantised."""
+    settings = getattr(model.config, "quantization_config", None)
+    if settings is not None and hasattr(settings, "modules_to_not_convert"):
+        stacks = (name for name, each in model.named_parameters() if each.dim() == 3 and "_scale" not in name)
+        if plain := {name.rpartition(".")[0] for name in stacks if model.get_parameter(name).element_size() > 1}:
+            settings.modules_to_not_convert = sorted(plain.union(settings.modules_to_not_convert or ["lm_head"]))
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     """Save a transformers model with its quantised experts in a standard layout, and a matching `quantization_config`.
 
-    The arguments are those of transformers' method. Pickles name this function, so it keeps its name and arguments.
+    The arguments are those of transformers' method. If it fails, the folder stays as it was. Pickles name this
+    function, so it keeps its name and arguments.
     """
     stock = functools.partial(type(model).save_pretrained, model)
-    if getattr(model, "_hf_peft_config_loaded", False) or not (stores := _stores(model)):  # only adapters are saved
-        return stock(*args, **kwargs)
+    is_quantised = bool(quantised_stores(model))
+    if getattr(model, "_hf_peft_config_loaded", False) or not (is_quantised or unused.unused_tensors(model)):
+        return stock(*args, **kwargs)  # with adapters of its own, transformers saves only those
     check_transformers("save_pretrained of quantised experts")
-    if any(is_adapter(type(module)) for module in model.modules()):
+    if is_quantised and any(is_adapter(type(module)) for module in model.modules()):
         raise ValueError("the model has adapters: save those through its PeftModel, or unload them first")
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     given |= given.pop("kwargs", {})
+    folder, is_pushed = Path(given["save_directory"]), given.pop("push_to_hub", False)
+    if given.get("distributed_checkpoint") or (is_pushed and given.get("variant")):
+        raise ValueError("quantised experts cannot be saved with distributed_checkpoint, or pushed as a variant")
     state_dict = dict(given.get("state_dict") or model.state_dict())
-    names, writers = Names(model), [writer_for(each.form, each.dtype, model.config) for each in stores.values()]
-    if any(each.config([]) != writers[0].config([]) for each in writers):
-        found = ", ".join(sorted({each.form.label for each in writers}))
-        raise ValueError(f"a checkpoint has one format for its experts, and this model has several: {found}")
-    experts: Tensors = {}
-    for (path, store), writer in zip(stores.items(), writers, strict=True):
-        experts |= _Block(path, store, writer, names).tensors(state_dict)
+    names = Names(as_before(model))
+    if is_quantised:
+        _add_load_hook(model)  # a pickle of an earlier release has none
+        experts = _take_experts(model, names, state_dict)
+        state_dict = _without_other_methods(model, experts.blocks[0].writer, state_dict)
     rest = names.as_saved(state_dict) if given.get("save_original_format", True) else state_dict
-    config = _config(model, writers[0], state_dict, rest)
-    with _as_unloaded(model, config):
-        return stock(**given | {"state_dict": rest | experts, "save_original_format": False})
+    given |= {"save_original_format": False}
+    with staged(folder, given.get("variant")) as given["save_directory"]:
+        if is_quantised:
+            _write_quantised(model, experts, state_dict, rest, given)
+        else:
+            stock(**given | {"state_dict": unused.as_written(model, None, model.dtype) | rest})
+    if is_pushed and given.get("is_main_process", True):
+        options = {name: given[name] for name in inspect.signature(model.push_to_hub).parameters if name in given}
+        model.push_to_hub(**{"repo_id": folder.name} | options)
+    return None
 
 
-def _stores(model: nn.Module) -> dict[str, QuantizedWeights]:
-    stores = {path: store_of(module) for path, module in model.named_modules()}
-    return {path: store for path, store in stores.items() if isinstance(store, QuantizedWeights)}
+class _Experts(NamedTuple):
+    """All quantised experts of a model, as they are saved."""
+
+    blocks: list[SavedBlock]
+    tensors: Tensors
 
 
-def _config(model: Any, writer: Writer, *state_dicts: Tensors) -> dict[str, Any]:
-    """Return the `quantization_config` to save, merged with that of any layers which transformers keeps quantised.
+def _take_experts(model: Any, names: Names, state_dict: Tensors) -> _Experts:
+    """Remove the quantised experts from a state dict, and return them in the first layout that holds them exactly.
 
-    Unquantised layers are listed by both the model's names and the checkpoint's, since loaders differ in which they
-    use.
+    The biases go back into the state dict, under their original names.
     """
+    stores, stored = quantised_stores(model), {}
+    for path, store in stores.items():
+        prefix = f"{path}.{STORE}."
+        given = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        stored[path] = convert.stored_in(store, given, prefix)
+        for name in store.names:  # transformers' own FP8 experts leave their scales behind
+            state_dict.pop(f"{path}.{name}_scale_inv", None)
+    method, failures = unused.source_settings(model).get("quant_method"), []
+    for writers in zip(*(writers_for(it.form, it.dtype, model.config, method) for it in stores.values()), strict=False):
+        if any(each.config([]) != writers[0].config([]) for each in writers):
+            found = ", ".join(sorted({each.form.label for each in writers}))
+            raise ValueError(f"a checkpoint has one format for its experts, and this model has several: {found}")
+        blocks = [SavedBlock(path, stores[path], writer, names) for path, writer in zip(stores, writers, strict=True)]
+        try:
+            tensors = {key: each for block in blocks for key, each in block.tensors(stored[block.path]).items()}
+        except ValueError as error:
+            failures.append(str(error))
+            continue
+        for block in blocks:
+            biases = convert.original_biases(block.spec, block.store.names, stored[block.path])
+            state_dict.update({f"{block.path}.{name}": bias for name, bias in biases.items()})
+        return _Experts(blocks, tensors)
+    raise ValueError(failures[0])
+
+
+def _method_of(quantizer: Any) -> str:
+    method = quantizer.quantization_config.quant_method
+    return str(getattr(method, "value", method))
+
+
+def _without_other_methods(model: Any, writer: Writer, state_dict: Tensors) -> Tensors:
+    """Dequantise the layers that transformers keeps quantised by another method than the experts'.
+
+    A checkpoint has one method. Raises `ValueError` if those layers cannot be read.
+    """
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is None or (method := _method_of(quantizer)) == writer.config([])["quant_method"]:
+        return state_dict
+    try:
+        scheme = scheme_of(quantizer.quantization_config)
+    except ValueError as error:
+        found = f"this model has {method} layers and {writer.form.name} experts"
+        raise ValueError(f"a checkpoint has one method, and {found}. The layers cannot be read: {error}") from None
+    return unused.converted(state_dict, scheme, None, writer.dtype)
+
+
+def _write_quantised(model: Any, experts: _Experts, own: Tensors, rest: Tensors, options: dict[str, Any]) -> None:
+    """Write the experts, the other tensors and those that the model does not use, with a config that describes them.
+
+    The other tensors are given twice: by the model's `own` names, and in `rest` by the checkpoint's. Unquantised layers
+    are listed by both, since loaders differ in which they use. `options` are for transformers' `save_pretrained`.
+    """
+    writer = experts.blocks[0].writer
+    others = unused.as_written(model, writer, writer.dtype) | rest
+    was_stacked = _unstack_static_scales(experts.blocks, others)
+    has_inputs = any(stem + name in others for stem in experts.blocks[0].stems for name in unused.OF_INPUTS)
+    config = writer.config(_plain_layers(model, own, others))
+    config = unused.with_static_scales(config, unused.source_settings(model), has_inputs, others)
+    with _as_unloaded(model, _merged(model, config)):
+        type(model).save_pretrained(model, **options | {"state_dict": others | experts.tensors})
+    file = options["save_directory"] / "config.json"
+    if file.exists() and (was_stacked or any(block.is_misread for block in experts.blocks)):
+        settings = json.loads(file.read_bytes()) | {STOP: _WHY_STOPPED}
+        file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _unstack_static_scales(blocks: list[SavedBlock], tensors: Tensors) -> bool:
+    """Give each matrix that is saved by itself its own static scale, in place of its stack's. Tell whether any had one.
+
+    A server would take a stack's key to mean that the weights are stacked too.
+    """
+    found = False
+    for block in blocks:
+        experts = block.spec.experts
+        for target, matrices in block.keys.items():
+            for name in unused.OF_INPUTS if matrices != [target] else ():
+                if (key := f"{target}_{name}") in tensors and tensors[key].numel() in (1, experts):
+                    scales, found = tensors.pop(key).flatten().expand(experts), True
+                    for index, matrix in enumerate(matrices):
+                        tensors[matrix.removesuffix("weight") + name] = scales[index % experts].clone()
+    return found
+
+
+def _plain_layers(model: Any, *state_dicts: Tensors) -> list[str]:
+    """Return the names of the layers whose weights are not quantised in these state dicts."""
     plain = {
         key.removesuffix(".weight")
         for state_dict in state_dicts
@@ -82,14 +228,14 @@ def _config(model: Any, writer: Writer, *state_dicts: Tensors) -> dict[str, Any]
     plain |= {
         name.rpartition(".")[0] for name, tensor in model.named_parameters() if tensor.dim() == 3 and name in plain
     }
-    config = writer.config(sorted(plain))
-    if (quantizer := getattr(model, "hf_quantizer", None)) is None:
+    return sorted(plain)
+
+
+def _merged(model: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the experts' `quantization_config`, merged with that of any layers which transformers keeps quantised."""
+    if (quantizer := getattr(model, "hf_quantizer", None)) is None or _method_of(quantizer) != config["quant_method"]:
         return config
     theirs = quantizer.quantization_config.to_dict()  # of the layers that transformers has kept quantised
-    if (method := getattr(theirs["quant_method"], "value", theirs["quant_method"])) != config["quant_method"]:
-        raise ValueError(
-            f"a checkpoint has one method, and this model has {method} layers and {writer.form.name} experts"
-        )
     return theirs | {key: value for key, value in config.items() if key not in theirs or "modules" in key}
 
 
@@ -109,99 +255,3 @@ def _as_unloaded(model: Any, quantization_config: dict[str, Any]) -> Iterator[No
         for (table, key, _), before in zip(changes, earlier, strict=True):
             table.pop(key, None)
             table.update(before)
-
-
-class _Block:
-    """Converts one block's quantised experts into a checkpoint's tensors."""
-
-    def __init__(self, path: str, store: QuantizedWeights, writer: Writer, names: Names) -> None:
-        self._path, self._store, self._writer, self._names = path, store, writer, names
-        self._spec, self._originals = BlockSpec.parse(store.spec), store.originals()
-        names.own.update({f"{path}.{name}": like for name, like in self._originals.items()})
-
-    def tensors(self, state_dict: Tensors) -> Tensors:
-        """Remove the block's quantised experts from a state dict, and return them under a checkpoint's keys and layout.
-
-        The biases go back into the state dict, under their original names.
-        """
-        prefix, spec, result = f"{self._path}.{STORE}.", self._spec, Tensors()
-        stored = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        if missing := self._store.tensors.keys() - stored.keys():
-            raise ValueError(f"state_dict: {prefix}{min(missing)} is missing")
-        for name in self._store.names:  # transformers' own FP8 experts leave their scales behind
-            for suffix in ("_scale_inv", "_activation_scale"):
-                state_dict.pop(f"{self._path}.{name}{suffix}", None)
-        for name, bias in convert.original_biases(spec, self._store.names, stored).items():
-            state_dict[f"{self._path}.{name}"] = bias
-        for suffix, matmul in matmuls_of(spec):
-            matrices = each_expert(stored, f"w{suffix}", self._store.form, matmul.size_k)
-            result |= (self._stacked if isinstance(self._writer, GptOss) else self._apart)(matmul, matrices)
-        return result
-
-    def _written(self, key: str, matrix: Coded) -> Tensors:
-        tensors = self._writer.tensors(key, matrix)
-        return {key: each.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, each in tensors.items()}
-
-    def _targets(self, matmul: Matmul, name: str) -> list[str]:
-        operand = dict(matmul.projections)[name].weight.operand
-        return [f"{self._path}.{each}" for each in self._spec.group(self._store.names)[operand]]
-
-    def _stacked(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """Return one expert layer's quantised weights and scales by checkpoint key, each stacked over the experts.
-
-        The output features are put in the order that the model's original parameter has.
-        """
-        (target,) = self._targets(matmul, matmul.results[0])
-        order = torch.empty(len(matmul.results) * matmul.width, dtype=torch.long, device="cpu")
-        for rows, (_, projection) in zip(torch.arange(len(order)).split(matmul.width), matmul.projections, strict=True):
-            order[axes_of(self._spec, matmul, projection.weight, target).chosen] = rows
-        parts = [self._written(target, matrix.rows(order)) for matrix in matrices]
-        return {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
-
-    def _apart(self, matmul: Matmul, matrices: Iterator[Coded]) -> Tensors:
-        """Return one expert layer's quantised weights and scales, under separate checkpoint keys for each expert.
-
-        Where transformers would load them wrongly, a misshapen tensor is added to make it fail instead.
-        """
-        width, form, result = matmul.width, self._store.form, Tensors()
-        shares_blocks = len(matmul.results) > 1 and form.storage.scale_rows > 1 and width % BLOCK and 2 * width > BLOCK
-        own = {name: self._own_keys(matmul, name) for name in matmul.results}
-        owner = self._targets(matmul, matmul.results[0])[0].rpartition(".")[0]
-        is_own = all(own.values()) and not shares_blocks
-        is_list = len(self._targets(matmul, matmul.results[0])) > 1
-        if is_list and not is_own:
-            raise ValueError(f"the experts of {self._path} share blocks of scales in a way that no checkpoint can hold")
-        for expert, matrix in enumerate(matrices):
-            if shares_blocks:
-                result |= self._written(role_key(owner, expert, "gate_up"), matrix)
-            for index, name in enumerate(() if shares_blocks else matmul.results):
-                key = own[name][expert] if is_own else role_key(owner, expert, name)
-                result |= self._written(key, matrix.rows(slice(index * width, (index + 1) * width)))
-        if not is_own:  # transformers does not know these keys
-            result |= {self._targets(matmul, name)[0]: torch.zeros(TRIPWIRE, device="cpu") for name in matmul.results}
-        elif not is_list and self._writer.is_misread(
-            width, matmul.size_k
-        ):  # an extra, empty expert makes stacking fail
-            keys = [key for key in result if key.startswith(own[matmul.results[0]][0].removesuffix("weight"))]
-            result |= {with_expert(key, self._spec.experts): result[key].new_zeros(TRIPWIRE) for key in keys}
-        return result
-
-    def _own_keys(self, matmul: Matmul, name: str) -> list[str]:
-        """Return each expert's key for a projection in this model family's checkpoints.
-
-        The list is empty if those checkpoints have no key for this projection alone.
-        """
-        names, targets = self._names, self._targets(matmul, name)
-        keys = [key for target in targets for key in names.saved_keys(target)]
-        try:
-            axes = axes_of(self._spec, matmul, dict(matmul.projections)[name].weight, targets[0])
-        except ValueError:
-            return []
-        place = names.place(keys[0])
-        if axes.is_transposed or axes.outputs != matmul.width * place.part[1] or not place.keeps_rows:
-            return []
-        if len(targets) > 1:
-            return keys
-        part = axes.chosen.start // matmul.width
-        by_expert = {place.expert(key): key for key in keys if (place := names.place(key)).part[0] == part}
-        return [] if None in by_expert else [by_expert[expert] for expert in range(self._spec.experts)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 import torch
@@ -112,7 +113,9 @@ class CompressedTensors(Writer):
             self._whole_groups(key, matrix)
             if matrix.global_scales is None:
                 return {f"{key}_packed": paired(matrix.codes), scale: matrix.scales}
-            factor = {f"{key}_global_scale": 1 / matrix.global_scales[0]}
+            factor = {f"{key}_global_scale": (inverse := 1 / matrix.global_scales[0])}
+            if not torch.equal(1 / inverse, matrix.global_scales[0]):
+                raise ValueError(f"{key} has a global scale that would be rounded if it were saved as a divisor")
             return {f"{key}_packed": paired(matrix.codes), scale: matrix.scales.view(E4M3), **factor}
         packed = paired(matrix.codes) if storage.is_packed else matrix.codes.view(torch.uint8) ^ 0x80
         tensors = {f"{key}_packed": F.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32), scale: matrix.scales}
@@ -147,12 +150,31 @@ class CompressedTensors(Writer):
         }
 
 
+class ModelOpt(Writer):
+    """Writes NVIDIA ModelOpt's NVFP4 layout, whose global scale multiplies, as ours does."""
+
+    def is_misread(self, width: int, depth: int) -> bool:
+        return True  # transformers skips a method that it does not know
+
+    def tensors(self, key: str, matrix: Coded) -> Tensors:
+        self._whole_groups(key, matrix)
+        assert matrix.global_scales is not None
+        scales = {f"{key}_scale": matrix.scales.view(E4M3), f"{key}_scale_2": matrix.global_scales[0, 0]}
+        return {key: paired(matrix.codes), **scales}
+
+    def config(self, skipped: list[str]) -> dict[str, Any]:
+        return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": self.form.group, "ignore": skipped}
+
+
 class Bitsandbytes(Writer):
     """Writes bitsandbytes' NF4 layout, with unquantised scales."""
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
-        self._whole_groups(key, matrix)
-        size, dtype = self.form.group or matrix.codes.shape[1], str(self.dtype).removeprefix("torch.")
+        depth, dtype = matrix.codes.shape[1], str(self.dtype).removeprefix("torch.")
+        size = math.gcd(self.form.group, depth)  # its blocks run on across rows, so a row must end with one
+        if size % formats.NF4.group_step:
+            raise ValueError(f"{key} has {depth} inputs, and checkpoints of nf4 need a multiple of 32")
+        matrix = matrix.regrouped(self.form.group or depth, size)
         state = {"quant_type": "nf4", "blocksize": size, "dtype": dtype, "shape": list(matrix.codes.shape)}
         return {
             key: paired(matrix.codes.reshape(-1, 2).flip(1)),
@@ -171,15 +193,21 @@ class Bitsandbytes(Writer):
         }
 
 
-def writer_for(form: Format, dtype: torch.dtype, config: Any) -> Writer:
-    """Return the writer for experts of this format, in a model with this dtype and this transformers config."""
-    kind: type[Writer] = CompressedTensors
+def writers_for(form: Format, dtype: torch.dtype, config: Any, method: str | None) -> list[Writer]:
+    """Return the writers for experts of this format, in a model with this dtype and this transformers config.
+
+    A later one is for weights that those before it cannot hold exactly. `method` is the `quant_method` of the
+    checkpoint that the model was loaded from, if any.
+    """
+    kinds: list[type[Writer]] = [CompressedTensors]
     if form.storage in (formats.FP8_BLOCK, formats.FP8_GROUP):
-        kind = Fp8Blocks
+        kinds = [Fp8Blocks, CompressedTensors]
     elif form.storage == formats.NF4:
-        kind = Bitsandbytes
+        kinds = [Bitsandbytes]
+    elif form.storage == formats.NVFP4:
+        kinds = [ModelOpt, CompressedTensors] if method == "modelopt" else [CompressedTensors, ModelOpt]
     elif form.storage == formats.MXFP4 and config.model_type == "gpt_oss":
-        kind = GptOss
+        kinds = [GptOss]
     elif form.storage == formats.MXFP4 and getattr(config, "expert_dtype", None) == "fp4":
-        kind = DeepSeekFp4
-    return kind(form, dtype)
+        kinds = [DeepSeekFp4]
+    return [kind(form, dtype) for kind in kinds]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..arguments import check_tensor
 from ..checkpoints.state_dicts import SCALES, read_fp8
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.formats import Format
+from ..lowering.ir.formats import FP8_BLOCK, FP8_GROUP, Format
 from ..lowering.ir.matmuls import Matmul
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand, View
 from ..lowering.ir.stacked import stacked_spec
@@ -105,6 +105,32 @@ def original_biases(spec: BlockSpec, names: Sequence[str], stored: dict[str, Ten
     return result
 
 
+@torch.no_grad()
+def in_format(spec: BlockSpec, tensors: dict[str, Tensor], found: Format, form: Format) -> dict[str, Tensor]:
+    """Return a container's tensors, which are in the format `found`, in `form`, with no weight changed.
+
+    That works where the formats have the same codes, and scales that `form` shares are equal. Otherwise this raises
+    `ValueError`.
+    """
+    if (found.storage, found.group) == (form.storage, form.group):
+        return tensors
+    failure = ValueError(f"the weights are {found.label}, and the model is {form.label}")
+    if found.storage != form.storage and {found.storage, form.storage} != {FP8_BLOCK, FP8_GROUP}:
+        raise failure
+    result = dict(tensors)
+    for suffix, matmul in matmuls_of(spec):
+        name, depth, parts = f"w{suffix}", matmul.size_k, []
+        chosen = torch.arange(0, depth, form.group or depth, device="cpu") // (found.group or depth)
+        for matrix in each_expert(tensors, name, found, depth):
+            zeros = None if matrix.zeros is None else matrix.zeros[:, chosen]
+            parts.append(matrix._replace(scales=matrix.scales[:, chosen], zeros=zeros).stored(form))
+        result |= {name + kind: torch.stack([part[kind] for part in parts]) for kind in parts[0]}
+        pairs = zip(each_expert(tensors, name, found, depth), each_expert(result, name, form, depth), strict=True)
+        if not all(torch.equal(old.weights(found), new.weights(form)) for old, new in pairs):
+            raise failure
+    return result
+
+
 def random_packed(spec: BlockSpec, form: Format, device: torch.device) -> dict[str, Tensor]:
     """Return random quantised weights and scales for a block, by their names in `QuantizedWeights`, for timing."""
     result: dict[str, Tensor] = {}
@@ -188,9 +214,22 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
         return
     for name in originals:
         del state_dict[prefix + name]
-    state_dict.update(
-        {f"{prefix}{STORE}.{name}": tensor for name, tensor in (result | {"format": store.header()}).items()}
-    )
+    state_dict.update({f"{prefix}{STORE}.{name}": tensor for name, tensor in state_of(store, result).items()})
+
+
+def state_of(store: QuantizedWeights, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the state dict that loads tensors in their documented layout into a weight container."""
+    return tensors | {"format": store.header()}
+
+
+def stored_in(store: QuantizedWeights, state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the tensors in a weight container's state dict, or raise `ValueError` if one is missing.
+
+    This undoes `state_of`. `prefix` is what the error puts before a tensor's name.
+    """
+    if missing := store.tensors.keys() - state.keys():
+        raise ValueError(f"state_dict: {prefix}{min(missing)} is missing")
+    return store.upgraded(state.get("format", store.header()), {name: state[name] for name in store.tensors})
 
 
 def _given(state_dict: dict[str, Any], key: str, like: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from .schemes import Scheme
 _UNUSED = re.compile(
     r"(input|output|activation|[qkv])_(global_)?(scale|zero_point)|input_scale_ub|weight_shape|[kv]_bias"
 )
-# The shape of a tensor that is saved only to make transformers fail, where it would run wrong or random experts.
+# The shape of a tensor that release 0.2 saved only to make transformers fail. It holds nothing, and is skipped.
 TRIPWIRE = (0, 0)
 
 

@@ -126,6 +126,19 @@ class Names:
             used = [it for it in used if not any(hasattr(op, "hf_quantizer") for op in getattr(it, "operations", ()))]
         return self._reverted(state_dict, used)
 
+    def save_experts_as_the_family_does(self) -> None:
+        """Make transformers' `save_pretrained` give the experts this family's keys, though it has not loaded them.
+
+        It reverts only the conversions that it has used.
+        """
+        if (used := getattr(self._model, "_weight_conversions", None)) is not None:
+            known = [each.source_patterns for each in used]
+            unused = [each for each in self._all if each.source_patterns not in known]
+            self._model._weight_conversions = [
+                *used,
+                *(each for each in unused if "expert" in str(each.target_patterns)),
+            ]
+
     def _reverted(self, state_dict: dict[str, Tensor], conversions: list[Any] | None) -> dict[str, Tensor]:
         model = object.__new__(type(self._model))
         vars(model).update(vars(self._model), _weight_conversions=conversions)

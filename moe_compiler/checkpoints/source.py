@@ -25,11 +25,20 @@ class Checkpoint:
 
     def scheme(self, config: Any) -> Scheme | None:
         """Return the quantisation scheme in the config or in `hf_quant_config.json`, or None if neither has one."""
+        settings, text = self.settings(config), config.get_text_config(decoder=True)
+        return None if settings is None else scheme_of(settings, getattr(text, "expert_dtype", None))
+
+    def settings(self, config: Any) -> Any:
+        """Return the `quantization_config` in the config or in `hf_quant_config.json`, or None if neither has one."""
         text = config.get_text_config(decoder=True)
         settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
         if settings is None and (path := self.file("hf_quant_config.json")):  # where ModelOpt may keep it
             settings = {**read_json(Path(path)), "quant_method": "modelopt"}
-        return None if settings is None else scheme_of(settings, getattr(text, "expert_dtype", None))
+        return settings
+
+    def saved_config(self) -> dict[str, Any]:
+        """Return the settings in the checkpoint's `config.json`, without the caller's changes. It may have none."""
+        return read_json(Path(path)) if (path := self.file("config.json")) else {}
 
     def entries(self, variant: str | None, use_safetensors: bool | None = None) -> dict[str, Lazy]:
         """Return the checkpoint's tensors by key, unread, from its one file or from those in its index.

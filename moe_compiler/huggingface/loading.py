@@ -20,8 +20,10 @@ from ..checkpoints.contents import BlockContents, Contents
 from ..checkpoints.files import Lazy
 from ..checkpoints.names import Names
 from ..checkpoints.readers import EightBits, Nf4, Reader
+from ..checkpoints.saving import STOP
 from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint
+from ..checkpoints.unused import keep_unused
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
 from ..lowering.ir.summary import Summary
@@ -108,7 +110,7 @@ def _load_packed(
             raise ValueError(f"{name}: it cannot be combined with quantised experts")
     requested = _requested_quantizer(options.get("quantization_config"))
     entries = source.entries(options.pop("variant", None), options.pop("use_safetensors", None))
-    settings = _take_quantization_config(config)
+    described, settings = source.settings(config), _take_quantization_config(config)
     options["dtype"] = dtype = _dtype(options.pop("torch_dtype", None), options.get("dtype"), config, entries)
     config = config_for(cls, config)
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
@@ -153,10 +155,12 @@ def _load_packed(
     moves = [Move(path, each, partial(read, path, free_room(each))) for path, each in modules.items()]
     move_into_stores(model, tqdm(moves, desc="Loading experts", unit="block"))
     model.name_or_path = model.config.name_or_path = source.name
+    keep_unused(model, contents, rest, described, source.saved_config())
     return model, info
 
 
 def _take_quantization_config(config: Any) -> Any:
+    vars(config).pop(STOP, None)  # `save_pretrained` sets it for transformers alone
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
     return found[0] or found[1]
 

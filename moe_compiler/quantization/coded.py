@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.formats import Format
+from ..lowering.ir.formats import BLOCK, FORMATS, Format
 from ..lowering.ir.matmuls import Matmul, down_matmul, up_matmul
 from ..lowering.ir.sizes import ceil_div
 from ..lowering.ir.stacked import row_axis
@@ -50,15 +51,25 @@ class Coded(NamedTuple):
         """
         (width, depth), storage = self.codes.shape, form.storage
 
-        def laid_out(grouped: Tensor) -> Tensor:
-            padded = F.pad(grouped[:: storage.scale_rows], (0, form.groups(depth) - grouped.shape[1]))
+        def laid_out(grouped: Tensor, padding: float = 0) -> Tensor:
+            padded = F.pad(grouped[:: storage.scale_rows], (0, form.groups(depth) - grouped.shape[1]), value=padding)
             return (padded.T if row_axis(form, True) else padded).reshape(rounding.scales_shape(form, width, depth))
 
-        codes = self.codes
-        values = rounding.pack(F.pad(codes, (0, form.padded(depth) - depth)), storage) if storage.is_packed else codes
-        result = {"": values, "_scale": laid_out(self.scales)}
+        values, (code, scale) = self.codes, _padding(storage.name)
+        if storage.is_packed:
+            values = rounding.pack(F.pad(values, (0, form.padded(depth) - depth), value=code), storage)
+        result = {"": values, "_scale": laid_out(self.scales, scale)}
         result |= {} if self.zeros is None else {"_zero": laid_out(self.zeros)}
         return result | ({} if self.global_scales is None else {"_global_scale": self.global_scales[:, 0]})
+
+
+@functools.cache
+def _padding(name: str) -> tuple[int, float]:
+    """Return the code and the scale that `quantize` gives the padding in a format, so that a reload has its bits."""
+    if not (storage := FORMATS[name]).is_packed or not storage.can_round:
+        return 0, 0
+    values, scales = rounding.quantize(torch.zeros(1, BLOCK, device="cpu"), Format(name, storage.group))
+    return int(rounding.unpack(values, storage)[0, 0]), scales[0, 0].item()
 
 
 def matmuls_of(spec: BlockSpec) -> list[tuple[str, Matmul]]:

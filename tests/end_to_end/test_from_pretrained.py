@@ -50,7 +50,7 @@ def test_a_checkpoint_loads_packed_and_is_saved_as_a_standard_one(layout, family
     assert not hasattr(model.config, "quantization_config")
     assert_same_logits(moe_compiler.from_pretrained(saved), plain, 1e-5)
     if stock == "fails":
-        with pytest.raises((RuntimeError, ImportError, IndexError)):
+        with pytest.raises((RuntimeError, ImportError, IndexError, ValueError)):
             logits(stock_load(saved))
     elif not torch.cuda.is_available():  # there, it needs kernels from the Hub
         pytest.importorskip("compressed_tensors" if layout == "int4" else "accelerate")

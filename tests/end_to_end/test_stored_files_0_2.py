@@ -145,7 +145,8 @@ def test_the_pickle_of_a_loaded_format_runs_and_saves(form, logits, tmp_path):
     with no_fallback():
         assert_is_stored(logits(model), f"saved_{form}")
     model.save_pretrained(tmp_path)
-    assert_same_tensors(*(load_file(each / "model.safetensors") for each in (tmp_path, FOLDER / f"saved_{form}")))
+    saved, released = (load_file(each / "model.safetensors") for each in (tmp_path, FOLDER / f"saved_{form}"))
+    assert_same_tensors(saved, {key: each for key, each in released.items() if each.numel()})  # without its markers
 
 
 def test_a_model_that_was_pickled_before_its_first_call(logits):

@@ -61,7 +61,8 @@ def make_plain(model: nn.Module) -> None:
         unused.drop_static_scales(owner)
         if not unused.unused_tensors(owner):
             del vars(owner)["save_pretrained"]
-        if method is save_pretrained:
+        has_packed_stacks = any(each.dim() == 3 and each.element_size() == 1 for each in owner.parameters())
+        if method is save_pretrained and not has_packed_stacks:  # those are transformers' own, and it saves them
             Names(owner).save_experts_as_the_family_does()
             _list_plain_experts(owner)
 
@@ -127,6 +128,7 @@ class _Experts(NamedTuple):
 
     blocks: list[SavedBlock]
     tensors: Tensors
+    static_scales: Tensors  # those that transformers' own FP8 experts have
 
 
 def _take_experts(model: Any, names: Names, state_dict: Tensors) -> _Experts:
@@ -155,7 +157,7 @@ def _take_experts(model: Any, names: Names, state_dict: Tensors) -> _Experts:
         for block in blocks:
             biases = convert.original_biases(block.spec, block.store.names, stored[block.path])
             state_dict.update({f"{block.path}.{name}": bias for name, bias in biases.items()})
-        return _Experts(blocks, tensors)
+        return _Experts(blocks, tensors, _take_stacked_scales(blocks, state_dict))
     raise ValueError(failures[0])
 
 
@@ -188,33 +190,34 @@ def _write_quantised(model: Any, experts: _Experts, own: Tensors, rest: Tensors,
     """
     writer = experts.blocks[0].writer
     others = unused.as_written(model, writer, writer.dtype) | rest
-    was_stacked = _unstack_static_scales(experts.blocks, others)
+    scales = _take_stacked_scales(experts.blocks, others) | experts.static_scales
+    others |= scales
     has_inputs = any(stem + name in others for stem in experts.blocks[0].stems for name in unused.OF_INPUTS)
     config = writer.config(_plain_layers(model, own, others))
     config = unused.with_static_scales(config, unused.source_settings(model), has_inputs, others)
     with _as_unloaded(model, _merged(model, config)):
         type(model).save_pretrained(model, **options | {"state_dict": others | experts.tensors})
     file = options["save_directory"] / "config.json"
-    if file.exists() and (was_stacked or any(block.is_misread for block in experts.blocks)):
+    if file.exists() and (scales or any(block.is_misread for block in experts.blocks)):
         settings = json.loads(file.read_bytes()) | {STOP: _WHY_STOPPED}
         file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _unstack_static_scales(blocks: list[SavedBlock], tensors: Tensors) -> bool:
-    """Give each matrix that is saved by itself its own static scale, in place of its stack's. Tell whether any had one.
+def _take_stacked_scales(blocks: list[SavedBlock], tensors: Tensors) -> Tensors:
+    """Remove the static scales of stacks whose matrices are saved apart, and return one for each matrix, by key.
 
     A server would take a stack's key to mean that the weights are stacked too.
     """
-    found = False
+    result = {}
     for block in blocks:
         experts = block.spec.experts
         for target, matrices in block.keys.items():
             for name in unused.OF_INPUTS if matrices != [target] else ():
                 if (key := f"{target}_{name}") in tensors and tensors[key].numel() in (1, experts):
-                    scales, found = tensors.pop(key).flatten().expand(experts), True
+                    scales = tensors.pop(key).flatten().expand(experts)
                     for index, matrix in enumerate(matrices):
-                        tensors[matrix.removesuffix("weight") + name] = scales[index % experts].clone()
-    return found
+                        result[matrix.removesuffix("weight") + name] = scales[index % experts].clone()
+    return result
 
 
 def _plain_layers(model: Any, *state_dicts: Tensors) -> list[str]:

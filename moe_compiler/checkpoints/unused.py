@@ -159,20 +159,28 @@ def with_static_scales(config: Settings, source: Settings, has_inputs: bool, oth
     `source` is the config that they were loaded with. `has_inputs` says that the experts' inputs have such scales.
     """
     method, config = config["quant_method"], dict(config)
-    cache = {name: source[name] for name in ("kv_cache_scheme", "kv_cache_quant_algo") if source.get(name)}
-    if method == "compressed-tensors":
-        if cache or any(static_scale(key) in ("k_scale", "v_scale") for key in others):
-            scheme = cache.get("kv_cache_scheme")
-            config["kv_cache_scheme"] = scheme if isinstance(scheme, dict) else _STATIC_FP8
-        if has_inputs:
-            group = config["config_groups"]["group_0"]
-            config["config_groups"] = {"group_0": group | {"input_activations": _inputs(source, group)}}
-        return config
+    cache = _cache_settings(source, method, others)
+    if method == "compressed-tensors" and has_inputs:
+        group = config["config_groups"]["group_0"]
+        config["config_groups"] = {"group_0": group | {"input_activations": _inputs(source, group)}}
     if method == "fp8" and has_inputs:
         config["activation_scheme"] = source.get("activation_scheme", "static")
     if method == "modelopt" and not has_inputs and str(source.get("quant_algo", "NVFP4")).upper() != "NVFP4":
         config["quant_algo"] = "W4A16_NVFP4"
     return config | cache
+
+
+def _cache_settings(source: Settings, method: str, tensors: Tensors) -> Settings:
+    """Return the settings for the attention's cache that a config of this method needs to say what `source` said."""
+    given = {name: source[name] for name in ("kv_cache_scheme", "kv_cache_quant_algo") if source.get(name)}
+    if method not in ("compressed-tensors", "modelopt"):
+        return given if method == source.get("quant_method") else {}
+    if isinstance(scheme := given.get("kv_cache_scheme"), dict):
+        return {"kv_cache_scheme": scheme}
+    has_scales = any(static_scale(key) in ("k_scale", "v_scale") for key in tensors)
+    if str(next(iter(given.values()), "FP8" if has_scales else "")).upper() == "FP8":
+        return {"kv_cache_scheme": _STATIC_FP8}
+    return given if method == "modelopt" else {}
 
 
 def _inputs(source: Settings, group: Settings) -> Any:

@@ -103,7 +103,9 @@ class CompressedTensors(Writer):
         return self.form.storage.is_packed or is_int8
 
     def is_misread(self, width: int, depth: int) -> bool:
-        return self.form.storage.has_global_scales or super().is_misread(width, depth)  # it drops global scales
+        has_fp8_groups = self.form.storage in (formats.FP8_BLOCK, formats.FP8_GROUP)
+        drops_scales = self.form.storage.has_global_scales
+        return has_fp8_groups or drops_scales or super().is_misread(width, depth)
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         storage, scale = self.form.storage, f"{key}_scale"
@@ -168,6 +170,9 @@ class ModelOpt(Writer):
 
 class Bitsandbytes(Writer):
     """Writes bitsandbytes' NF4 layout, with unquantised scales."""
+
+    def is_misread(self, width: int, depth: int) -> bool:
+        return True  # transformers has no stacks of NF4 weights, and some releases do not check their shapes
 
     def tensors(self, key: str, matrix: Coded) -> Tensors:
         depth, dtype = matrix.codes.shape[1], str(self.dtype).removeprefix("torch.")

@@ -22,6 +22,8 @@ from safetensors.torch import load_file
 import moe_compiler
 from moe_compiler.checkpoints import loaded, saving
 from moe_compiler.install import uninstall
+from moe_compiler.stores import detach, slot_of, store_of
+from tests.support import checkpoints
 from tests.support.checkpoints import LAYOUTS, TOKENS, assert_same_logits, tiny, write_checkpoint
 
 RELEASE = Path(__file__).parents[1] / "data" / "release_0_2"
@@ -86,7 +88,7 @@ def quantised():
 
 
 @pytest.fixture(scope="module")
-def fp8(tmp_path_factory):
+def fp8():
     torch.manual_seed(0)
     moe_compiler.quantize(model := tiny(), "fp8_block")
     return model
@@ -109,6 +111,14 @@ def test_a_loaded_model_loads_by_every_door(layout, family, tmp_path):
         saved = tensors_in(tmp_path / "saved")
         assert_same_bits(*({key: each[key] for key in each if ".experts." in key} for each in (saved, given)))
         assert config_in(tmp_path / "saved")["quantization_config"]["quant_algo"] == "NVFP4"
+
+
+def test_fp8_scales_that_make_no_blocks_are_saved_by_group(tmp_path):
+    config = checkpoints.compressed("float", num_bits=8, type="float", strategy="group", group_size=128)
+    with mock.patch.dict(LAYOUTS, groups=("fp8_group", checkpoints.fp8(block=(1, 128), suffix="_scale"), config)):
+        write_checkpoint(tmp_path, tiny(), "groups")
+    model = moe_compiler.from_pretrained(tmp_path)
+    assert_same_bits(assert_loads_by_every_door(model, tmp_path / "saved").state_dict(), model.state_dict())
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(quantised, fp8, tmp_path):
@@ -214,9 +224,7 @@ def test_unused_layers_follow_the_experts_into_another_layout(tmp_path):
 
 
 def make_plain(model):
-    """Do to each block what `restore` does."""
-    from moe_compiler.stores import detach, slot_of, store_of
-
+    """Put floating weights in place of each block's quantised ones, and undo the rewrite."""
     for block in [each for each in model.modules() if store_of(each) is not None]:
         for name, like in store_of(block).originals().items():
             registry, key = slot_of(block, name)
@@ -333,14 +341,18 @@ def give_back(model):
         uninstall(module)
 
 
-def test_rewrite_of_loaded_fp8_experts_can_be_undone():
+def test_rewrite_of_loaded_fp8_experts_can_be_undone(tmp_path):
+    """Their static scales are also saved meanwhile, one for each matrix."""
     library, model = pytest.importorskip("transformers.integrations.finegrained_fp8"), tiny()
-    model.model.layers[0].mlp.experts = experts = library.FP8Experts(model.config, block_size=(128, 128))
+    model.model.layers[0].mlp.experts = experts = library.FP8Experts(model.config, (128, 128), "static")
     for parameter in experts.parameters():
         parameter.data.copy_(torch.rand(parameter.shape))
     want = copy.deepcopy(experts.state_dict())
     moe_compiler.rewrite(model)
     assert experts.gate_up_proj is None
+    model.save_pretrained(tmp_path)
+    model.load_state_dict(saved := tensors_in(tmp_path))
+    assert saved["model.layers.0.mlp.experts.3.up_proj.activation_scale"] == want["gate_up_proj_activation_scale"][3]
     for each in (through_a_file(model).bfloat16(), model):
         give_back(each)
         assert_same_bits(each.model.layers[0].mlp.experts.state_dict(), want)

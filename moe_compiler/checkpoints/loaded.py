@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from ..analysis.replicas import replica
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
-from ..lowering.peft import base_layer
 from ..quantization import convert
-from ..stores import STORE, Replacement, detach, store_of
+from ..stores import STORE, Replacement, detach, owner_of, store_of
 from . import returning
 from .experts import PackedExperts, rows_of_block
 from .readers import Reader, reader_for
@@ -166,6 +165,7 @@ class LoadedExperts:
         del self._packed, self._readers
 
 
+@torch.inference_mode(False)
 def give_back(block: nn.Module) -> bool:
     """Return a block's experts to the modules of the library that had quantised them, and detach its container.
 
@@ -178,7 +178,7 @@ def give_back(block: nn.Module) -> bool:
     stored, parameters, linears = store.stored(), {}, []
     try:
         for name, matrices in returning.matrices_by_name(store, stored):
-            (owner, key), record = _base_slot(block, name), records[name]
+            (owner, key), record = owner_of(block, name), records[name]
             if "state" in record:
                 from bitsandbytes.nn import Params4bit
 
@@ -188,31 +188,36 @@ def give_back(block: nn.Module) -> bool:
             else:
                 codes, scales = returning.fp8_tensors(record, matrices)
                 parameters[name] = nn.Parameter(codes, record["requires_grad"])
-                trains = owner._parameters[f"{key}_scale_inv"].requires_grad
+                trains = getattr(owner, f"{key}_scale_inv").requires_grad
                 parameters[f"{name}_scale_inv"] = nn.Parameter(scales, trains)
     except ValueError as error:
         warnings.warn(f"moe-compiler cannot give a block's experts back in their own layout: {error}", stacklevel=3)
         return False
     for name, bias in convert.original_biases(BlockSpec.parse(store.spec), store.names, stored).items():
         parameters[name] = nn.Parameter(bias, records[name]["requires_grad"])
-    for name, parameter in parameters.items():
-        owner, key = _base_slot(block, name)
-        owner._parameters[key] = parameter
-    for owner in linears:
-        from bitsandbytes.nn import Linear4bit
 
-        _set_class(owner, Linear4bit)
-        owner.weight.module, owner.quant_state = owner, owner.weight.quant_state
-    detach(block)
+    def finish() -> None:
+        detach(block)
+        for name, parameter in parameters.items():
+            owner, key = owner_of(block, name)
+            owner._parameters[key] = parameter
+        for owner in linears:
+            _make_4_bit(owner)
+
+    try:
+        finish()
+    except BaseException:  # Ctrl-C must not leave the block with neither its container nor its weights
+        finish()
+        raise
     return True
 
 
-def _base_slot(block: nn.Module, name: str) -> tuple[Any, str]:
-    """Return the module and the key for a weight container's name of a weight, which leaves out PEFT's wrappers."""
-    *steps, key = name.split(".")
-    for step in steps:
-        block = base_layer(block.get_submodule(step))
-    return block, key
+def _make_4_bit(owner: Any) -> None:
+    """Turn an `nn.Linear` whose weight is bitsandbytes' back into a `Linear4bit`, in place."""
+    from bitsandbytes.nn import Linear4bit
+
+    _set_class(owner, Linear4bit)
+    owner.weight.module, owner.quant_state = owner, owner.weight.quant_state
 
 
 def quantisation_of(block: nn.Module, model: nn.Module) -> str:

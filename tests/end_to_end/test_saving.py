@@ -20,9 +20,6 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 from safetensors.torch import load_file
 
 import moe_compiler
-from moe_compiler.checkpoints import loaded, saving
-from moe_compiler.install import uninstall
-from moe_compiler.stores import detach, slot_of, store_of
 from tests.support import checkpoints
 from tests.support.checkpoints import LAYOUTS, TOKENS, assert_same_logits, tiny, write_checkpoint
 
@@ -196,7 +193,7 @@ def test_tensors_that_are_not_used_survive(tmp_path):
     assert "mtp.fc" in config_in(tmp_path)["quantization_config"]["modules_to_not_convert"]
     model.load_state_dict(saved)
 
-    make_plain(model)
+    moe_compiler.restore(model)
     model.save_pretrained(tmp_path)
     saved = tensors_in(tmp_path)
     torch.testing.assert_close(saved["mtp.experts.0.up_proj.weight"], weights.float())
@@ -223,21 +220,9 @@ def test_unused_layers_follow_the_experts_into_another_layout(tmp_path):
     assert group["input_activations"] == config["kv_cache_scheme"] == static
 
 
-def make_plain(model):
-    """Put floating weights in place of each block's quantised ones, and undo the rewrite."""
-    for block in [each for each in model.modules() if store_of(each) is not None]:
-        for name, like in store_of(block).originals().items():
-            registry, key = slot_of(block, name)
-            registry[key] = nn.Parameter(torch.randn(like.shape) / 10)
-        detach(block)
-    for module in model.modules():
-        uninstall(module)
-    saving.make_plain(model)
-
-
 def test_a_restored_model_saves_a_plain_checkpoint_with_its_familys_keys(tmp_path):
     tiny("mixtral", 64, 64).save_pretrained(tmp_path)
-    make_plain(model := moe_compiler.from_pretrained(tmp_path, "int8"))
+    moe_compiler.restore(model := moe_compiler.from_pretrained(tmp_path, "int8"))
     assert "save_pretrained" not in vars(model) and b"moe_compiler" not in pickle.dumps(model)
     model.save_pretrained(saved := tmp_path / "saved")
     assert tensors_in(saved).keys() == tensors_in(tmp_path).keys() and config_in(saved) == config_in(tmp_path)
@@ -335,12 +320,6 @@ def test_a_model_of_which_a_part_was_quantised_is_saved_rightly(tmp_path):
         transformers.PreTrainedModel.save_pretrained(model, tmp_path / "stock")
 
 
-def give_back(model):
-    assert [loaded.give_back(each) for each in list(model.modules())].count(True) == 1
-    for module in model.modules():
-        uninstall(module)
-
-
 def test_rewrite_of_loaded_fp8_experts_can_be_undone(tmp_path):
     """Their static scales are also saved meanwhile, one for each matrix."""
     library, model = pytest.importorskip("transformers.integrations.finegrained_fp8"), tiny()
@@ -354,7 +333,7 @@ def test_rewrite_of_loaded_fp8_experts_can_be_undone(tmp_path):
     model.load_state_dict(saved := tensors_in(tmp_path))
     assert saved["model.layers.0.mlp.experts.3.up_proj.activation_scale"] == want["gate_up_proj_activation_scale"][3]
     for each in (through_a_file(model).bfloat16(), model):
-        give_back(each)
+        moe_compiler.restore(each)
         assert_same_bits(each.model.layers[0].mlp.experts.state_dict(), want)
         assert not any("fused_weights" in key for key in each.state_dict())
 
@@ -367,7 +346,7 @@ def test_rewrite_of_bitsandbytes_experts_can_be_undone(nested):
     result = block(x)
     moe_compiler.rewrite(block, strict=True)
     for each in (pickle.loads(pickle.dumps(block)), copy.deepcopy(block).to("cpu"), block):
-        give_back(each)
+        moe_compiler.restore(each)
         assert_same_bits(each.state_dict(), want)
         assert type(each.experts[0][0]) is bnb.nn.Linear4bit and torch.equal(each(x), result)
 

@@ -18,6 +18,7 @@ from .analysis.inputs import example_for, observe
 from .analysis.replaceable import names_of, why_irreplaceable
 from .analysis.replicas import as_before, real
 from .checkpoints import loaded
+from .checkpoints.saving import make_plain
 from .findings import Findings
 from .install import States, install_on_adapters, install_plan, install_router_fusion, uninstall
 from .lowering import budget
@@ -73,7 +74,9 @@ def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
 def restore(model: nn.Module) -> None:
     """Undo `rewrite` and `quantize` in place. Quantised experts get plain weights with their dequantised values.
 
-    Those weights are frozen if any other parameter is. After Ctrl-C, each block is quantised or plain, and a second
+    Experts that another library had quantised go back into its modules instead, with the bits that they had.
+
+    Plain weights are frozen if any other parameter is. After Ctrl-C, each block is quantised or plain, and a second
     call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded or offloaded.
     """
     check_model(model)
@@ -83,10 +86,12 @@ def restore(model: nn.Module) -> None:
             raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {reason}")
     requires_grad = not is_frozen(model)
     for block in blocks.values():
-        dequantize_block(block, requires_grad)
+        if not loaded.give_back(block):
+            dequantize_block(block, requires_grad)
     correct_counts(model)
     for module in model.modules():
         uninstall(module)
+    make_plain(model)
 
 
 def lower(graph_module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> torch.fx.GraphModule:

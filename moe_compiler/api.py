@@ -45,8 +45,8 @@ ExampleInputs = tuple[Any, ...] | Mapping[str, Any] | None
 def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: bool = False) -> Report:
     """Fuse the model's MoE blocks in place. Its parameters, state dict and hooks stay as they are.
 
-    The exception is experts that another library has loaded as packed, quantised weights. These move permanently into
-    a weight container, as with `quantize`.
+    The exception is experts that another library has loaded as packed, quantised weights. These move into a weight
+    container, as with `quantize`, until `restore`.
 
     Args:
         model: any module, on any device.

@@ -328,7 +328,7 @@ def test_rewrite_of_loaded_fp8_experts_can_be_undone(tmp_path):
         parameter.data.copy_(torch.rand(parameter.shape))
     want = copy.deepcopy(experts.state_dict())
     moe_compiler.rewrite(model)
-    assert experts.gate_up_proj is None
+    assert "gate_up_proj" not in dict(experts.named_parameters())
     model.save_pretrained(tmp_path)
     model.load_state_dict(saved := tensors_in(tmp_path))
     assert saved["model.layers.0.mlp.experts.3.up_proj.activation_scale"] == want["gate_up_proj_activation_scale"][3]

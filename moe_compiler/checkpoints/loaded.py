@@ -175,7 +175,7 @@ def give_back(block: nn.Module) -> bool:
     if (store := store_of(block)) is None or not (records := vars(store).get(_RECORDS)):
         return False
     assert store.form
-    stored, parameters, linears = store.stored(), {}, []
+    stored, parameters, linears = store.stored(), dict[str, nn.Parameter](), []
     try:
         for name, matrices in returning.matrices_by_name(store, stored):
             (owner, key), record = owner_of(block, name), records[name]
@@ -190,6 +190,10 @@ def give_back(block: nn.Module) -> bool:
                 parameters[name] = nn.Parameter(codes, record["requires_grad"])
                 trains = getattr(owner, f"{key}_scale_inv").requires_grad
                 parameters[f"{name}_scale_inv"] = nn.Parameter(scales, trains)
+                if "static_scales" in record:
+                    present = getattr(owner, f"{key}_activation_scale")
+                    static = returning.static_scales(record, present)
+                    parameters[f"{name}_activation_scale"] = nn.Parameter(static, present.requires_grad)
     except ValueError as error:
         warnings.warn(f"moe-compiler cannot give a block's experts back in their own layout: {error}", stacklevel=3)
         return False

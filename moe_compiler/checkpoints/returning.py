@@ -36,6 +36,8 @@ def record_of(owner: Any, key: str, reader: Reader) -> Record:
         return record | {"state": {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}}
     scales = owner._parameters[f"{key}_scale_inv"]
     block = getattr(reader, "block_rows", 1), getattr(reader, "block_depth", 0)
+    if (static := owner._parameters.get(f"{key}_activation_scale")) is not None:
+        record["static_scales"] = static.detach().to("cpu", copy=True)
     return record | {"scales_shape": tuple(scales.shape), "scales_dtype": scales.dtype, "block": block}
 
 
@@ -45,7 +47,7 @@ def matrices_by_name(store: Store, stored: dict[str, Tensor]) -> Iterator[tuple[
     assert form
     for suffix, matmul in matmuls_of(spec):
         for operand in dict.fromkeys(projection.weight.operand for _, projection in matmul.projections):
-            names, places = spec.group(store.names)[operand], {}
+            names, places = spec.group(store.names)[operand], dict[int, int]()
             for index, (_, projection) in enumerate(matmul.projections):
                 if projection.weight.operand == operand:
                     axes = axes_of(spec, matmul, projection.weight, names[0])
@@ -79,6 +81,12 @@ def fp8_tensors(record: Record, matrices: Iterator[Coded]) -> tuple[Tensor, Tens
         all_codes.append(codes.view(record["dtype"]))
         all_scales.append(grid.view(dtype))
     return torch.stack(all_codes).view(record["shape"]), torch.stack(all_scales).view(record["scales_shape"])
+
+
+def static_scales(record: Record, present: Tensor) -> Tensor:
+    """Return the static scales that stayed in an `FP8Experts`, as they were before any cast of the model."""
+    recorded: Tensor = record["static_scales"].to(present.device)
+    return recorded if _are_equal(recorded.to(present.dtype), present) else present.detach()
 
 
 def nf4_tensors(record: Record, matrix: Coded, form: Format) -> tuple[Tensor, dict[str, Tensor]]:

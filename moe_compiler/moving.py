@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .checkpoints.owners import refuse_in_other_savers
 from .checkpoints.saving import make_savable
 from .quantization.arithmetic import note_adapters
 from .quantization.counting import correct_counts
 from .quantization.dequantized import expose_weights
+from .quantization.store import QuantizedWeights
 from .stores import Replacement, attach
 
 
@@ -39,6 +41,8 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
                     raise ValueError(f"{path or 'model'}: {error}") from None
                 reasons[path] = str(error)
             else:
+                if isinstance(replacement.store, QuantizedWeights):
+                    replacement.store.register_state_dict_pre_hook(refuse_in_other_savers)
                 attach(block, replacement)
     finally:
         for module in model.modules():

@@ -2,6 +2,7 @@
 
 The backward kernels write zeros for an idle expert. Hooks on autograd's nodes replace those by `None` on their way to
 the parameters. The parameters stay in the graph, so DistributedDataParallel is still notified of each.
+`reducers` keeps those `None`s under data parallelism.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from ..runtime import autograd_state
 from ..runtime.torch_state import is_capturing, is_watched
 from .lora import Adapted
+from .reducers import FSDP_FILLS_GRADIENTS
 
 Gradients = tuple[Tensor | None, ...]
 Edges = Sequence[tuple[Any, int]]  # an autograd node's `next_functions`
@@ -41,14 +43,22 @@ def skip_idle_experts(
     `starts`, `adapted` and `shared` select among `weights`, as in `Skipping`. `inputs` are the other floating tensors
     that `total` was computed from, and `unused` those of them that get no gradient if all experts are idle.
     """
-    autograd_state.note_active_ddp()
-    if not total.requires_grad or autograd_state.is_sharded_by_fsdp(module):
+    if not total.requires_grad:
         return total
-    groups = []
+    groups, is_under_fsdp = [], autograd_state.is_sharded_by_fsdp(module)
     if isinstance(weights, Adapted):
         groups += [group for operand, group in weights.factors if operand in adapted]
         weights = weights.base
-    if isinstance(weights, list):  # a weight container has no separate tensors for each expert
+    if hasattr(weights, "skippable"):  # a shard, whose experts serve the tokens of other ranks too
+        ids, groups = weights.skippable(ids, starts, is_under_fsdp)
+        if not groups:
+            return total
+        experts, unused = len(ids), []  # every rank must send gradients back, even if they are all zeros
+    elif is_under_fsdp:
+        if not getattr(module, FSDP_FILLS_GRADIENTS, False):
+            return total
+        unused = []  # the inputs lead to parameters outside the block, which must have gradients on all ranks or none
+    if isinstance(weights, list):  # a quantised container has no separate tensors for each expert
         groups += [weights[start : start + experts] for start in starts]
         unused = [*unused, *(weights[place] for place in shared)]
     if not is_watched(total):
@@ -116,22 +126,22 @@ class _Pruner:
 
     def _after_root(self, gradients: Gradients, _: Gradients) -> Gradients | None:
         if self._places is None:
-            self._places = self._hook_earlier_nodes()
+            self._places = self._hook_earlier_nodes(gradients)
         return _drop(self._places, bool(self._peers), gradients) if self._places else None
 
-    def _hook_earlier_nodes(self) -> list[int]:
+    def _hook_earlier_nodes(self, gradients: Gradients) -> list[int]:
         """Hook the autograd nodes behind a fused call's last one, so that experts with no tokens get None as gradient.
 
-        Return the indices of the gradients that the last node must itself replace by None.
+        Return the indices of the `gradients` that the last node must itself replace by None.
         """
         if not (idle := self._idle_edges()):
             return []
         root: Any = self._root and self._root()
         edges = root.next_functions if root else self._edges
         boundary = self._boundary | {each.grad_fn for group in self._groups for each in group}
-        missing = idle - set(map(_edge, edges))
+        missing = idle - {_edge(edge) for edge, each in zip(edges, gradients, strict=False) if each is not None}
         for node in _nodes_behind(edges, boundary):
-            # DDP may have split a compiled graph in two. Once all idle edges are found, the other nodes are not ours.
+            # DDP or a collective may have split a compiled graph. Once all idle edges are found, the rest is not ours.
             if self._peers and not missing:
                 break
             if places := _places_of(idle, node.next_functions):
@@ -147,7 +157,7 @@ class _Pruner:
         if all(self._busy.flags):
             return set()
         tensors = [each for group in self._groups for each in group]
-        if autograd_state.reducer_needs_gradients(tensors):
+        if autograd_state.has_unknown_reducer(tensors):
             return set()
         idle = {_edge_to(each) for each in tensors if each.requires_grad}
         idle |= set() if any(self._busy.flags) else self._unused
@@ -217,7 +227,6 @@ def _skip_while_watched(
     """
     if type(total) is Tensor and not total.is_meta:
         if total.requires_grad:
-            autograd_state.note_active_ddp()
             _watch(total, ids, experts, _in_groups(tensors, experts), inputs, unused)
         return total.view_as(total)
     if not tensors:
@@ -228,7 +237,6 @@ def _skip_while_watched(
 
 def _watch_compiled(ids: Tensor, experts: int, tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Hook the autograd node of the compiled graph that is running, whose backward cannot return None by itself."""
-    autograd_state.note_active_ddp()
     if (root := autograd_state.node_being_recorded()) is not None:
         if not is_capturing(ids):
             call = _BusyExperts(ids, experts), _in_groups(tensors, experts)

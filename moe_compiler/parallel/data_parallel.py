@@ -37,6 +37,7 @@ class Shards(Protocol):
     team: Team
     placement: Placement
     averaging: Averaging | None  # None until a wrapper is known
+    listed: dict[str, tuple[int, list[str]]]
 
     @property
     def tensors(self) -> dict[str, Any]: ...
@@ -78,12 +79,14 @@ def watch_gradients(shards: Shards) -> list[RemovableHandle]:
     on_new_child(_check_new_wrapper)
     _live_shards.add(shards)
     handles, average = [], unserializable_hook(functools.partial(_average, weakref.ref(shards)))
+    mark = functools.partial(mark_gradient, shards.team)
+    vars(mark)["stays_on_rank"] = True  # so it need not run for an idle expert
     for tensor in shards.tensors.values():
         if tensor.is_floating_point() and not tensor.is_inference():
             trains = tensor.requires_grad
             tensor.requires_grad_(True)  # hooks need it, and a frozen shard may be made to train later
             handles.append(tensor.register_hook(average))
-            handles.append(tensor.register_post_accumulate_grad_hook(functools.partial(mark_gradient, shards.team)))
+            handles.append(tensor.register_post_accumulate_grad_hook(mark))
             tensor.requires_grad_(trains)
             mark_gradient(shards.team, tensor)
     return handles
@@ -92,12 +95,20 @@ def watch_gradients(shards: Shards) -> list[RemovableHandle]:
 def _average(reference: weakref.ref[Any], gradient: Tensor | None) -> Tensor | None:
     if (shards := reference()) is None or gradient is None:
         return gradient
-    # Nothing tells a module that `fully_shard` has been applied around it, so look for that here.
+    join_fsdp(shards)
+    return gradient if shards.averaging is None else shards.averaging(gradient)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def join_fsdp(shards: Any) -> None:
+    """Set up the averaging of the shards' gradients, if `fully_shard` is around them and that has not been done.
+
+    This is then a collective. Nothing tells a module that `fully_shard` has been applied around it.
+    """
     if shards.averaging is None and (fsdp := privates.fsdp_around(shards)):
         averaging = _averaging(shards, fsdp.mesh.get_all_groups(), "fully_shard")
         _check_copies_are_equal(shards, averaging.copies)
         shards.averaging = replace(averaging, fsdp=fsdp)
-    return gradient if shards.averaging is None else shards.averaging(gradient)
 
 
 def _check_new_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:

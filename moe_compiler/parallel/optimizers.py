@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .collectives import gathered_objects
 from .data_parallel import owners_of
+from .optimizer_state import with_stacks_split
 
 _NEEDS_WHOLE_TENSORS = "updates each weight from statistics of whole parameters"
 _REFUSED = {  # by the name of a class
@@ -28,8 +29,18 @@ _steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 @functools.cache
 def watch_optimizers() -> None:
-    """Register a global pre-step hook that checks and adapts optimisers with sharded experts, and ignores others."""
+    """Register a global pre-step hook that checks and adapts optimisers with sharded experts, and ignores others.
+
+    Their `load_state_dict` also learns to split the state of stacked shards.
+    """
     register_optimizer_step_pre_hook(_before_step)
+    load = Optimizer.load_state_dict
+
+    @functools.wraps(load)
+    def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        load(optimizer, with_stacks_split(optimizer, state_dict))
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign,assignment]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ from ..lowering.ir.matmuls import Panel, bias_segments, down_matmul, segments, u
 from ..lowering.ir.operands import Operand, Projection, View
 from ..lowering.ir.stacked import row_axis
 from ..runtime.matrices import part_of
+
+# The name of an empty parameter that gets a gradient in every step. A rank whose experts are all idle has no other, and
+# it is through a shard's gradient that clipping and GradScaler reach the collectives that all ranks must join.
+EMPTY = "empty"
 
 
 class Piece(NamedTuple):
@@ -39,6 +43,18 @@ class Piece(NamedTuple):
             [1 if axis is None else each[axis] for axis in self.axes] for each in (run.shape, run.stride())
         )
         return run.as_strided(shape, strides)
+
+
+def listed_name(name: str, slot: int) -> str:
+    """Return the name of one local expert's parameter, where it has its own in place of a row of the stack `name`."""
+    return f"{name}_{slot}"
+
+
+def sources_by_expert(spec: BlockSpec) -> dict[str, int]:
+    """Return the local tensors whose originals are a tensor for each expert, with the index of the first of those."""
+    places = spec.group(range(spec.tensor_count))
+    operands = {name: segment.view.operand for name, segment, *_ in _float_tensors(spec, True)}
+    return {name: places[index][0] for name, index in operands.items() if spec.operands[index].per_expert}
 
 
 def _locate(run: Tensor, whole: Tensor) -> tuple[torch.Size, tuple[int | None, ...]]:
@@ -89,23 +105,32 @@ def inner_unit(spec: BlockSpec, form: Format | None, ranks: int) -> int:
 
 
 def cut(
-    spec: BlockSpec, wholes: dict[str, Tensor], names: Sequence[str], form: Format | None, share: Share
+    spec: BlockSpec,
+    wholes: dict[str, Tensor],
+    names: Sequence[str],
+    form: Format | None,
+    share: Share,
+    listed: Container[str] = (),
 ) -> tuple[dict[str, tuple[tuple[int, ...], torch.dtype]], list[Piece]]:
     """Work out a rank's local tensors: return each one's shape and dtype by name, and the slices that fill them.
 
-    `wholes` are the block's unsharded tensors by state-dict key, on the meta device.
+    `wholes` are the block's unsharded tensors by state-dict key, on the meta device. A local tensor stacks the rank's
+    experts, unless its name is in `listed`: each expert then gets a tensor of its own.
     """
     layouts, pieces = {}, []
     for part in _quantized_parts(spec, wholes, form, share) if form else _float_parts(spec, wholes, names, share):
         like, runs = part.wholes[0][1], [run for run in part.runs if run]
         shape = [sum(map(len, runs)) if axis == part.axis else size for axis, size in enumerate(like.shape)]
-        layouts[part.name] = (len(share.experts), *shape), like.dtype
+        if part.name not in listed:
+            layouts[part.name] = (len(share.experts), *shape), like.dtype
         for slot, expert in enumerate(share.experts):
+            name, row = (listed_name(part.name, slot), ()) if part.name in listed else (part.name, (slot,))
+            layouts.setdefault(name, (tuple(shape), like.dtype))
             (key, whole), start = part.wholes[expert], 0
             for run in runs:
-                index = (slot, *[slice(None)] * part.axis, slice(start, start := start + len(run)))
+                index = (*row, *[slice(None)] * part.axis, slice(start, start := start + len(run)))
                 where = _locate(whole.narrow(part.axis, run.start, len(run)), wholes[key])
-                pieces.append(Piece(part.name, index, key, *where))
+                pieces.append(Piece(name, index, key, *where))
     return layouts, pieces
 
 
@@ -174,7 +199,8 @@ def over_local_tensors(spec: BlockSpec, operands: dict[str, Operand], share: Sha
     local = replace(spec, experts=len(share.experts), inner=len(share.inner))
     views: dict[tuple[str, bool], View] = {}
     for name, segment, is_first, is_matrix in _float_tensors(spec, share.has_last_bias):
-        expert_stride, row, *rest = operands[name].strides
+        operand = operands[name]
+        expert_stride, row, *rest = (0, *operand.strides) if operand.per_expert else operand.strides
         for index, projection in enumerate(segment.names):
             offset, step = (index, 2) if segment.pairing == "interleaved" else (index * local.inner * is_first, 1)
             views[projection, is_matrix] = View(

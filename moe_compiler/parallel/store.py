@@ -15,6 +15,7 @@ from ..analysis.replicas import real
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import Operand
+from ..ops.experts import run_experts
 from ..ops.named_weights import as_cached_text
 from ..quantization.store import would_round
 from ..runtime import scale_range
@@ -24,6 +25,7 @@ from .checkpoints import Pieces
 from .collectives import shared, summed
 from .optimizers import watch_optimizers
 from .placement import Placement
+from .shards import EMPTY
 from .team import Team
 
 
@@ -31,7 +33,8 @@ class ShardedWeights(Store):
     """A weight container that runs a block's experts with the other ranks, on this rank's shard of them.
 
     It wraps a plain or a quantised container that holds the shard. That child is named after the rank, so that no two
-    ranks' optimiser states share a key.
+    ranks' optimiser states share a key. Weights that train, and were a parameter for each expert, remain so, since an
+    idle expert must then get no gradient. All others are stacked.
     """
 
     description = "sharded"
@@ -64,7 +67,6 @@ class ShardedWeights(Store):
 
         form, like = source.form, next(iter(wholes.values()))
         spec = BlockSpec.parse(self.spec)
-        layouts, self.pieces = shards.cut(spec, self.wholes, self.names, form, share)
         # All ranks must agree on what trains, so that goes by the whole block and not by this rank's share.
         everything = shards.Share(tuple(range(spec.experts)), range(spec.inner), True)
         keys: dict[str, list[str]] = {}
@@ -74,8 +76,19 @@ class ShardedWeights(Store):
         self._frozen_among_trained = [
             key for name, group in keys.items() for key in group if any(trains[name]) and key not in trained
         ][:1]
+        sources = {} if form else shards.sources_by_expert(spec)
+        # For each weight that is not stacked: its first original's index in `names`, and its local parameters' names.
+        self.listed = {
+            name: (start, [shards.listed_name(name, slot) for slot in range(len(share.experts))])
+            for name, start in sources.items()
+            if any(trains[name])
+        }
+        layouts, self.pieces = shards.cut(spec, self.wholes, self.names, form, share, self.listed)
+        if self.listed:
+            layouts[EMPTY] = (0,), self.dtype
+        frozen = {name for name, flags in trains.items() if not any(flags)}
         parameters = {
-            name: nn.Parameter(like.new_empty(shape, dtype=dtype), any(trains[name]))
+            name: nn.Parameter(like.new_empty(shape, dtype=dtype), name not in frozen)
             for name, (shape, dtype) in layouts.items()
         }
         self.add_module(team.name, source.with_tensors(parameters))
@@ -126,6 +139,29 @@ class ShardedWeights(Store):
             return modes.decode(x, routes, local, team.experts, team.max_tokens)
         return (modes.replicated if team.mode == "replicated" else modes.all_to_all)(x, routes, local, team.experts)
 
+    def skippable(self, ids: Tensor, starts: tuple[int, ...], is_under_fsdp: bool) -> tuple[Tensor, list[list[Tensor]]]:
+        """Return which of this rank's experts are busy, and the lists of parameters that the idle ones leave out.
+
+        The first result has each local expert's id if a token of any rank chose it, and -1 if not. `ids` are this
+        rank's choices, and `starts` is as in `Skipping`. This is a collective, over the mesh and the shard's copies.
+        """
+        lists = [names for start, names in self.listed.values() if start in starts]
+        if not lists or not self.tensors[EMPTY].requires_grad:
+            return ids.new_empty(0), []
+        if is_under_fsdp and self.averaging is None:
+            data_parallel.join_fsdp(self)
+        table, tensors = self._table(ids.device), self.tensors
+        experts, own = table.shape[1] - 1, len(self.share[0])
+        places = ids.flatten().long().clamp(-1, experts)  # both -1 and `experts` index the spare last flag
+        is_busy = table.new_zeros(experts + 1).index_fill(0, places, 1)
+        for group in (self.team.with_own_tokens, self.averaging and self.averaging.copies):
+            is_busy = is_busy if group is None else summed(is_busy, group)
+        is_own = table[0, :, 0] == (0 if self.team.experts is None else self.team.experts.rank())
+        slots = torch.where(is_own & (is_busy > 0), table[1, :, 0], -1)
+        local = torch.arange(own, device=ids.device)
+        busy = torch.where((slots == local[:, None]).any(1), local, -1)
+        return busy, [[tensors[name] for name in names] for names in lists if names and names[0] in tensors]
+
     def _check_training(self, x: Tensor, has_replicas: bool) -> None:
         """Raise if sharded experts would train wrongly, as when replicas train or a parameter is partly frozen.
 
@@ -159,15 +195,30 @@ class ShardedWeights(Store):
             raise RuntimeError(f"the tokens are on {x.device}, and this rank's experts on {self.device}")
         if group:
             x, weights = shared(x, group), shared(weights, group)
-        if self.share[0] and self.share[1] < self.share[2]:
-            out = self.local.run(
-                x, ids, weights, _local_spec(tensors, spec, self._is_plain, self.share, self.team.mode)
-            )
-        else:  # an empty shard gives zeros that depend on all inputs, so that its rank joins the backward's collectives
+        if not self.share[0] or self.share[1] == self.share[2]:
+            # An empty shard gives zeros that depend on all inputs, so that its rank joins the backward's collectives.
             block, inputs = BlockSpec.parse(spec), [t for t in (x, weights, *tensors.values()) if t.requires_grad]
             out = x.new_zeros((x.shape[0], block.out_features), dtype=block.out_dtype)
             out = sum((tensor[:0].sum().to(out.dtype) for tensor in inputs), out)
+        elif self.listed:
+            out = self._run_listed(spec, x, ids, weights)
+        else:
+            out = self.local.run(x, ids, weights, self._spec_for(tensors, spec))
         return summed(out, group) if group else out
+
+    def _run_listed(self, spec: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Run this rank's experts where some of their weights are a parameter for each expert."""
+        tensors, later = self.tensors, {name for _, names in self.listed.values() for name in names[1:]}
+        if (empty := tensors.pop(EMPTY)).requires_grad and torch.is_grad_enabled():
+            weights = weights + empty.sum().to(weights.dtype)
+        stack_names = {names[0]: name for name, (_, names) in self.listed.items()}
+        firsts = {stack_names.get(name, name): tensor for name, tensor in tensors.items() if name not in later}
+        return run_experts(x, ids, weights, list(tensors.values()), self._spec_for(firsts, spec))
+
+    def _spec_for(self, operands: dict[str, Tensor], spec: str) -> str:
+        """Return the JSON spec of a call on this rank's shard, given the first tensor of each of its operands."""
+        options = self._is_plain, self.share, self.team.mode, tuple(self.listed), torch.is_grad_enabled()
+        return _local_spec(operands, spec, *options)
 
     def _table(self, device: torch.device) -> Tensor:
         """Return the int32 table `[3, experts + 1, copies]` that says where the copies of each expert lie.
@@ -281,16 +332,28 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
 
 
 @as_cached_text
-def _local_spec(operands: dict[str, Operand], spec: str, is_plain: bool, share: Any, mode: str) -> BlockSpec:
+def _local_spec(
+    operands: dict[str, Operand],
+    spec: str,
+    is_plain: bool,
+    share: Any,
+    mode: str,
+    listed: tuple[str, ...],
+    trains: bool,
+) -> BlockSpec:
     """Return the spec of a call for this rank's shard alone, to pass to the container that holds the shard.
 
     Its `sparsity` estimates how many top-k slots arrive for each one that names a local expert. The decorator caches
-    the spec's JSON.
+    the spec's JSON. The operands that `listed` names are a tensor for each expert.
     """
     own = shards.Share(share[0], range(share[1], share[2]), share[3])
     block = BlockSpec.parse(spec)
     part = len(own.experts) / block.experts
     arrives = 1 - (1 - part) ** block.top_k if mode == "all_to_all" else 1  # the share of all tokens that come here
     if is_plain:
+        operands = {name: replace(each, per_expert=name in listed) for name, each in operands.items()}
         block = shards.over_local_tensors(block, operands, own)
-    return replace(block, experts=len(own.experts), inner=len(own.inner), sparsity=max(1, round(arrives / part)))
+    sparsity = max(1, round(arrives / part))
+    # Other ranks' tokens bring slots for experts that are not here. Rows for all would outweigh the unsharded block's.
+    recomputes = block.recomputes or (trains and sparsity > 1 and mode != "replicated")
+    return replace(block, experts=len(own.experts), inner=len(own.inner), sparsity=sparsity, recomputes=recomputes)

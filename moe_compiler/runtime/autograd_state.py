@@ -1,19 +1,15 @@
-"""Reach the private state of autograd, DDP and FSDP that decides whether a gradient can be left out."""
+"""Reach the private state of autograd and FSDP that decides whether a gradient can be left out."""
 
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .torch_state import constant_when_compiling
-
-_static_ddps = weakref.WeakSet[DistributedDataParallel]()
 
 
 def node_being_recorded() -> Any:
@@ -35,6 +31,32 @@ def node_being_recorded() -> Any:
 def is_in_backward() -> bool:
     """Tell whether autograd is running a backward pass on this thread."""
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the running backward, after the callbacks that its nodes queue, such as DDP's.
+
+    The backward of a reentrant checkpoint counts as part of the one around it.
+    """
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def finish() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            callback()
+            return
+
+        def resume(_: Any) -> None:
+            if handles:
+                after_backward(callback)
+            while handles:
+                handles.pop().remove()
+
+        # A node that is running takes no new hook, so the nodes that follow it get one.
+        handles = [node.register_prehook(resume) for node, _ in outer.next_functions if node is not None]
+        if not handles:
+            callback()
+
+    queue(lambda: queue(finish))
 
 
 def silence_hooks_without_gradient(node: Any) -> None:
@@ -76,11 +98,12 @@ class _UnlessNone:
 
 def is_sharded_by_fsdp(module: nn.Module) -> bool:
     """Tell whether FSDP reduces the module's gradients over several ranks, which must then all have the same ones."""
-    return getattr(module, "_is_fsdp_managed_module", False) and _has_several_ranks()
+    return getattr(module, "_is_fsdp_managed_module", False) and has_several_ranks()
 
 
 @constant_when_compiling
-def _has_several_ranks() -> bool:
+def has_several_ranks() -> bool:
+    """Tell whether this process is one of several in a distributed job."""
     return (
         torch.distributed.is_available()
         and torch.distributed.is_initialized()
@@ -88,22 +111,11 @@ def _has_several_ranks() -> bool:
     )
 
 
-@constant_when_compiling
-def note_active_ddp() -> None:
-    """Remember the DDP wrapper whose forward is running, if it has a static graph.
+def has_unknown_reducer(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether post-accumulate hooks may reduce some of these parameters' gradients over ranks.
 
-    Call it with gradients off too: a reentrant checkpoint runs its second forward outside the wrapper.
+    Such hooks must run alike on all ranks, so no rank may leave a gradient out. A hook is exempt if it has the
+    attribute `stays_on_rank`.
     """
-    if (ddp := DistributedDataParallel._active_ddp_module) is not None and ddp.static_graph:
-        _static_ddps.add(ddp)
-
-
-def reducer_needs_gradients(tensors: Sequence[Tensor]) -> bool:
-    """Tell whether data parallelism would go wrong if one rank gave some of these parameters no gradient.
-
-    DDP with a static graph never again reduces a parameter that it saw unused. Reducers that are written in Python
-    start their collectives from post-accumulate hooks, which must run alike on all ranks.
-    """
-    static = {id(parameter) for ddp in _static_ddps for parameter in ddp.parameters()}
-    is_hooked = _has_several_ranks() and any(tensor._post_accumulate_grad_hooks for tensor in tensors)
-    return is_hooked or any(id(tensor) in static for tensor in tensors)
+    hooks = (hook for tensor in tensors for hook in (tensor._post_accumulate_grad_hooks or {}).values())
+    return has_several_ranks() and not all(hasattr(hook, "stays_on_rank") for hook in hooks)

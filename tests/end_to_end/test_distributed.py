@@ -1,5 +1,6 @@
 """Each test starts its ranks once and runs several of the checks in ranks.py: torch takes long to import."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -58,8 +59,7 @@ def test_four_ranks_and_then_two_that_load_their_checkpoint(tmp_path):
         "ddp_leaves_shards_alone",
         "an_interrupted_call_can_be_finished",
     ]
-    data_parallel = "data_parallel_ranks_that_use_different_experts"
-    run_ranks(2, tmp_path, ["loading_at_another_world_size", data_parallel, *on_two, *ANY_WORLD])
+    run_ranks(2, tmp_path, ["loading_at_another_world_size", *on_two, *ANY_WORLD])
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
@@ -70,6 +70,8 @@ def test_four_ranks_train_as_one_process_does_on_all_their_data(tmp_path):
         "replicated_tokens_in_two_meshes_under_ddp",
         "two_meshes_under_fully_shard",
         "mixed_precision_and_summed_gradients_under_hybrid_sharding",
+        "copies_of_sharded_experts",
+        "hybrid_sharding",
     ]
     run_ranks(4, tmp_path, checks, "tests.support.training_ranks")
 
@@ -81,6 +83,38 @@ def test_training_raises_if_only_some_experts_are_frozen(as_rank):
     with pytest.raises(RuntimeError, match=r"`experts\.1\.\w\.weight` is frozen"):
         model(x)
     assert model.requires_grad_(False)(x).shape == x.shape
+
+
+def test_only_lists_of_experts_that_train_keep_a_parameter_for_each_expert(as_rank):
+    for trains, shapes in [
+        (True, [(48, 32)] * 4 + [(32, 48)] * 2 + [(0,)]),
+        (False, [(2, 48, 32)] * 2 + [(2, 32, 48)]),
+    ]:
+        model = WhereIndexAdd(32, 48, 4).requires_grad_(trains)
+        parallelize(model, as_rank(0, 2), mode="replicated")
+        assert [each.shape for each in model.fused_weights.parameters()] == shapes
+
+
+@pytest.mark.parametrize("own", [[], [2], [3, 0, 1]])
+def test_optimiser_state_of_stacked_shards_is_split_among_the_experts(own, as_rank):
+    def sharded(trains):
+        model, others = WhereIndexAdd(experts=4).requires_grad_(trains), [n for n in range(4) if n not in own]
+        parallelize(model, as_rank(0, 2), mode="replicated", placement=[own, others])
+        return model.requires_grad_(), torch.optim.AdamW(model.parameters(), lr=0.1 if trains else 0.5)
+
+    stacked, earlier = sharded(trains=False)  # release 0.2 stacked shards that train too
+    for parameter in stacked.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    earlier.step()
+    model, optimizer = sharded(trains=True)
+    optimizer.load_state_dict(copy.deepcopy(earlier.state_dict()))
+    model.load_state_dict(stacked.state_dict())
+    for each, its_optimizer in [(stacked, earlier), (model, optimizer)]:
+        for parameter in each.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        its_optimizer.step()
+    got, want = ({key: getattr(t, "boxes", t) for key, t in each.state_dict().items()} for each in (model, stacked))
+    torch.testing.assert_close(got, want)
 
 
 def test_training_raises_if_ddp_came_before_parallelize(as_rank):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import importlib.util
 import weakref
 
 import pytest
@@ -303,6 +304,18 @@ def test_parameter_lists():
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-def test_data_parallel_ranks(tmp_path):
-    checks = ["ddp", "ddp_that_finds_unused_parameters", "static_ddp", "reducer_in_hooks", "fsdp"]
+def test_ranks_leave_idle_experts_alone_as_one_process_does(tmp_path):
+    checks = [
+        "ddp",
+        "fsdp",
+        "sharded_experts",
+        "fsdp_accumulates_in_a_wider_dtype",
+        "a_rank_that_skips_the_block",
+        "ranks_that_train_different_models",
+        "uneven_inputs_do_not_hang",
+        "reducer_in_hooks",
+        "compiled_steps",
+        *(["lora"] if importlib.util.find_spec("peft") else []),
+        "a_rank_that_has_not_rewritten_its_model",  # last, since the ranks then number their roll calls differently
+    ]
     run_ranks(2, tmp_path, checks, "tests.support.idle_ranks")

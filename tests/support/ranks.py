@@ -1,25 +1,18 @@
-"""Checks for each rank of a gloo group on loopback: `python -m tests.support.ranks RANK WORLD FOLDER CHECK...`."""
+"""Checks of sharded experts, for each rank of a gloo group."""
 
 import copy
-import datetime
-import gc
-import sys
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 
 import moe_compiler
-from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias, SkipEmpty, WhereIndexAdd
-from tests.support.helpers import assert_close_gradients, assert_same, no_fallback
-
-RANK, WORLD, FOLDER = (int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]) if __name__ == "__main__" else (0, 1, "")
+from tests.corpus.idioms import InterleavedClamped, PlainMlpWithBias, WhereIndexAdd
+from tests.support.gloo import FOLDER, RANK, WORLD, mesh, parts_of, run_checks
+from tests.support.helpers import assert_same, no_fallback
 
 
 def made(block, *sizes):
@@ -27,16 +20,12 @@ def made(block, *sizes):
     return block(*sizes).eval()
 
 
-def mesh(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
 def expert_gradients(model):
-    """By original key: each box of this rank, under its corner."""
+    """By original key: this rank's pieces."""
     twin = copy.deepcopy(model)
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         ours.data = torch.zeros_like(ours) if theirs.grad is None else theirs.grad
-    return {key: value.boxes for key, value in twin.state_dict().items() if hasattr(value, "boxes")}
+    return {key: value for key, value in twin.state_dict().items() if hasattr(value, "boxes")}
 
 
 def compare(model, original, batches, own, ep_group=None, run=lambda model, x: model(x)):
@@ -51,9 +40,8 @@ def compare(model, original, batches, own, ep_group=None, run=lambda model, x: m
     torch.testing.assert_close(leaves[1][own].grad, leaves[0][own].grad, rtol=1e-3, atol=1e-4)
 
     want = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in original.named_parameters()}
-    for key, boxes in expert_gradients(model).items():
-        for corner, box in boxes.items():
-            place = tuple(slice(start, start + size) for start, size in zip(corner, box.shape, strict=True))
+    for key, pieces in expert_gradients(model).items():
+        for box, place in parts_of(pieces):
             torch.testing.assert_close(box, want[key][place], rtol=1e-3, atol=1e-4)
     for name, parameter in model.named_parameters():
         if name in want:
@@ -227,30 +215,6 @@ def check_what_does_not_fit_raises_on_every_rank_and_changes_nothing():
         assert model.experts[0].a.weight is not None
 
 
-class Steered(SkipEmpty):
-    """Tokens with a positive first feature choose experts 0 and 1, and the others 2 and 3."""
-
-    def __init__(self):
-        super().__init__(experts=4)
-        self.router.weight.data[:, 0] = torch.tensor([1.0, 1.0, -1.0, -1.0])
-
-
-def check_data_parallel_ranks_that_use_different_experts():
-    batches = torch.randn(2, 1, 6, 32, generator=torch.Generator().manual_seed(0))
-    batches[..., 0] = torch.tensor([5.0, -5.0])[:, None, None]
-    for wrap in (nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh(dp=2))):
-        model, original = made(Steered), made(Steered)
-        assert [set(original.router(x).topk(2).indices.flatten().tolist()) for x in batches] == [{0, 1}, {2, 3}]
-        moe_compiler.rewrite(model, strict=True)
-        wrapped = wrap(model)
-        for _ in range(2):
-            with no_fallback():
-                wrapped(batches[RANK]).square().sum().backward()
-            (sum(original(x).square().sum() for x in batches) / 2).backward()
-        got = {name: getattr(p.grad, "full_tensor", p.grad.clone)() for name, p in model.named_parameters()}
-        assert_close_gradients(got, {name: p.grad for name, p in original.named_parameters()})
-
-
 def check_ddp_leaves_shards_alone():
     model, original = made(WhereIndexAdd), made(WhereIndexAdd)
     moe_compiler.parallelize(model, mesh(ep=WORLD))
@@ -258,13 +222,4 @@ def check_ddp_leaves_shards_alone():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    limit = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous{WORLD}", limit, WORLD, RANK)
-    for check in sys.argv[4:]:
-        gc.freeze()  # as in conftest.py, so that the collections of analyses are quick
-        globals()[f"check_{check}"]()
-        print("passed", check, flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
+    run_checks(globals())

@@ -1,16 +1,9 @@
-"""One of four gloo ranks that train sharded experts, against one process that has the data of all ranks.
-
-python -m tests.support.training_ranks RANK WORLD FOLDER CHECK...
-"""
+"""One of four gloo ranks that train sharded experts, against one process that has the data of all ranks."""
 
 import copy
-import datetime
-import gc
 import io
 import math
-import sys
-import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
@@ -30,10 +22,11 @@ from torch.testing import assert_close
 
 import moe_compiler
 from tests.corpus.idioms import WhereIndexAdd
+from tests.support.gloo import FOLDER, RANK, assert_same_weights, mesh, plain, run_checks, without_fsdp_sync
 from tests.support.helpers import no_fallback
+from tests.support.idle_ranks import check_copies_of_sharded_experts, check_hybrid_sharding  # noqa: F401
 
 HIDDEN, EXPERTS = 16, 4
-RANK, WORLD, FOLDER = (int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]) if __name__ == "__main__" else (0, 1, "")
 
 
 class Block(WhereIndexAdd):
@@ -55,17 +48,9 @@ def sharded_model(device_mesh, **options):
     return model
 
 
-def mesh(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
 def loss_of(model, batch, step=0):
     x = torch.randn(1, 3 + batch, HIDDEN, generator=torch.Generator().manual_seed(10 * step + batch))
     return model(x).float().square().mean()
-
-
-def plain(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def clip(norm_type=2.0, foreach=None):
@@ -96,13 +81,6 @@ RECIPES = [
     Recipe(partial(AdamW, **ADAM, fused=True), clip(3.0), overflows=True),
     Recipe(partial(AdamW, **ADAM), clip(math.inf, foreach=False), micro_batches=2, overflows=True),
 ]
-
-
-@contextmanager
-def without_fsdp_sync(model):
-    model.set_requires_gradient_sync(False)
-    yield
-    model.set_requires_gradient_sync(True)
 
 
 def train(model, recipe, batches, overflow, no_sync=nullcontext):
@@ -137,14 +115,6 @@ def reset(model, state):
         else:
             own[key] = state[key]
     model.load_state_dict(own)
-
-
-def assert_same_weights(model, whole):
-    for key, tensor in model.state_dict().items():
-        want = whole.state_dict()[key]
-        for corner, box in tensor.boxes.items() if hasattr(tensor, "boxes") else [((0,) * want.dim(), plain(tensor))]:
-            place = tuple(slice(start, start + size) for start, size in zip(corner, box.shape, strict=True))
-            assert_close(box, want[place], rtol=1e-4, atol=1e-5, msg=lambda text, key=key: f"{key}: {text}")
 
 
 def assert_trains_as_one_process(model, wrapped, batch, batches, recipes=RECIPES):
@@ -254,13 +224,4 @@ def check_mixed_precision_and_summed_gradients_under_hybrid_sharding():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous", datetime.timedelta(seconds=120), WORLD, RANK)
-    for check in sys.argv[4:]:
-        gc.freeze()  # as in conftest.py, so that the collections of analyses are quick
-        globals()[f"check_{check}"]()
-        print("passed", check, flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
-    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+    run_checks(globals())

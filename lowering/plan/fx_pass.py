@@ -22,12 +22,14 @@ from moe_compiler.lowering.detect.choices import is_choice
 from moe_compiler.lowering.detect.propose import Proposals, Provenance, propose
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_plain
+from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.paths import Item, Path, dotted, resolve
 from moe_compiler.lowering.plan.block import Lowered, first_verified
 from moe_compiler.lowering.plan.listing import listing
-from moe_compiler.lowering.replace.fusion import Ops
+from moe_compiler.lowering.replace.fusion import Fusion, Ops
 from moe_compiler.lowering.replace.graph import replace as replace_region
 from moe_compiler.lowering.thread_state import interruptible
+from moe_compiler.lowering.verify.saved_memory import are_sparse
 from moe_compiler.lowering.verify.verifier import Verified
 
 _LIFTED = "moe_compiler_inputs"  # holds, for the analysis, the parameters that a graph takes as arguments
@@ -63,15 +65,25 @@ def lower_graph(
 
     outcome, module = Outcome(original, [], []), _prepared(original, lifted)
     while verified := _next_block(module, example, op, outcome.declined):
+        fusion, spec = verified.fusion, verified.fusion.spec
         if verified.untrainable:
-            fusion = replace(verified.fusion, ops=Ops(op_without_backward))
+            fusion = replace(fusion, ops=Ops(op_without_backward))
+        elif isinstance(spec, BlockSpec) and _recomputes(fusion, tensors):  # a graph holds its spec as a constant
+            fusion = replace(fusion, spec=replace(spec, recomputes=True))
+        if fusion is not verified.fusion:
             verified.graph = replace_region(verified.regions[0], fusion, example)
-        spec = verified.fusion.spec
         outcome.fused.append(Lowered(spec, verified.graph, listing(verified.regions[0]), verified.routing_dtypes))
         module = _as_module(module, example, verified)
     if outcome.fused:
         outcome.module = _finished(original, module, lifted)
     return outcome
+
+
+def _recomputes(fusion: Fusion, inputs: Sequence[torch.Tensor]) -> bool:
+    """Tell whether a graph's block must recompute its pre-activations. Ids among the example `inputs` are counted."""
+    given = [each for each in inputs if type(each) is torch.Tensor and not (each.is_meta or each.is_floating_point())]
+    ids = [each for each in given if each.shape[-1:] == (fusion.spec.top_k,)] if fusion.counts_ids else []
+    return fusion.recomputes or any(are_sparse(each, fusion.choices) for each in ids)
 
 
 def _concrete(value: Any) -> Any:

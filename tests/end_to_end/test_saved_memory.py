@@ -53,6 +53,22 @@ class WithUnusedRows(Dropless):
         return F.linear(F.linear(rows, self.gate_up[index]).chunk(2, -1)[0].relu(), self.down[index])
 
 
+class TakesIds(Dropless):
+    """Its loop passes over an id that names no expert."""
+
+    def forward(self, x, ids, weights):
+        total = torch.zeros_like(x)
+        for index in range(self.experts):
+            token, slot = torch.where(ids == index)
+            total.index_add_(0, token, self.expert(index, x[token]) * weights[token, slot, None])
+        return total
+
+
+class ListedWithCapacity(ChainOfSteps, TightCapacity):
+    def expert(self, index, rows):
+        return self.second[index](F.gelu(self.first[index](rows)))
+
+
 @functools.cache
 def pair(kind):
     torch.manual_seed(0)
@@ -97,12 +113,11 @@ def test_dense_top_k_keeps_its_pre_activations_only_if_a_gradient_passes_through
 
 @pytest.mark.parametrize("kind", [ExpertChoice, ChainOfSteps])
 def test_a_compiled_step_keeps_as_little(kind):
-    torch.compiler.reset()
     (module, original), x = pair(kind), tokens(24).requires_grad_()
-    compiled = torch.compile(module, backend="aot_eager_decomp_partition", fullgraph=True)
-    got, want = (torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()]) for each in (compiled, original))
+    step = compiled(module)
+    got, want = (torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()]) for each in (step, original))
     assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
-    assert kept(compiled, x) <= 1.5 * kept(module, x)
+    assert kept(step, x) <= 1.5 * kept(module, x)
 
 
 @pytest.mark.parametrize("kind", [TightCapacity, ChainOfSteps])
@@ -139,14 +154,11 @@ def test_gradcheck_of_a_recomputing_spec(weight_at):
 def test_lora_under_a_tight_capacity(dropout):
     """On a CPU, dropout makes the factors run beside the kernels."""
     peft = pytest.importorskip("peft")
-
-    class Listed(ChainOfSteps, TightCapacity):
-        def expert(self, index, rows):
-            return self.second[index](F.gelu(self.first[index](rows)))
-
     config = peft.LoraConfig(r=4, target_modules=r"(first|second)\.\d", init_lora_weights=False, lora_dropout=dropout)
     x = tokens().requires_grad_()
-    module, original = rewritten(peft.inject_adapter_in_model(config, Listed(HIDDEN, 96, 4, 2)), (x.detach(),))
+    module, original = rewritten(
+        peft.inject_adapter_in_model(config, ListedWithCapacity(HIDDEN, 96, 4, 2)), (x.detach(),)
+    )
     with no_fallback():
         got, want = (
             torch.autograd.grad(block(x).square().sum(), [x, *(p for p in block.parameters() if p.requires_grad)])
@@ -154,6 +166,73 @@ def test_lora_under_a_tight_capacity(dropout):
         )
         assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)))
         assert kept(module, x) <= MOST * kept(original, x)
+
+
+def compiled(module):
+    torch.compiler.reset()
+    return torch.compile(module, backend="aot_eager_decomp_partition", fullgraph=True)
+
+
+def assert_keeps_as_little(step, module, original, *args, tolerance=1e-4):
+    """`step` is the module, or a compiled form of it."""
+    (ours, got), (theirs, want) = (
+        saved_bytes(block, functools.partial(run, *args)) for run, block in [(step, module), (original, original)]
+    )
+    assert ours <= MOST * theirs
+    got, want = (
+        torch.autograd.grad(out.float().square().sum(), [args[0], *(p for p in block.parameters() if p.requires_grad)])
+        for out, block in [(got, module), (want, original)]
+    )
+    assert_close_gradients(dict(enumerate(got)), dict(enumerate(want)), tolerance)
+
+
+def sparse_ids():
+    return tokens()[:, :6].topk(2).indices.masked_fill(torch.arange(120)[:, None] % 8 > 0, 6)
+
+
+def test_ids_that_are_an_argument_and_mostly_name_no_expert():
+    x, ids, weights = tokens().requires_grad_(), tokens()[:, :6].topk(2).indices, tokens()[:, :2].abs()
+    del (block := TakesIds(HIDDEN, 96, 6, 2)).router
+    module, original = rewritten(block, (x.detach(), ids, weights))
+    assert saved_bytes(module, lambda: module(x, ids, weights))[0] > 120 * 2 * 192 * 4  # full slots recompute nothing
+    for step in (module, compiled(module)):
+        assert_keeps_as_little(step, module, original, x, sparse_ids(), weights)
+
+
+@pytest.mark.parametrize("kind", [Padding, TakesIds])
+def test_a_lowered_graph_keeps_as_little(kind):
+    original, args = kind(HIDDEN, 96, 6, 2), (tokens(),)
+    if kind is TakesIds:
+        del original.router
+        args += sparse_ids(), tokens()[:, :2].abs()
+    with no_fallback():
+        lowered = moe_compiler.lower(torch.export.export(original, args).module(), args)
+    assert torch.ops.moe_compiler.experts.default in [node.target for node in lowered.graph.nodes]
+    assert_keeps_as_little(lowered, original, original, args[0].requires_grad_(), *args[1:])
+
+
+@pytest.mark.filterwarnings("ignore:moe-compiler copies")
+def test_a_compiled_step_keeps_no_copies_of_weights():
+    module, original = pair(WithUnusedRows)
+    assert_keeps_as_little(compiled(module), module, original, tokens(6).requires_grad_())
+
+
+def test_a_compiled_step_with_fp32_lora_over_fp16():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=r"(first|second)\.\d", init_lora_weights=False)
+    block = peft.inject_adapter_in_model(config, ListedWithCapacity(HIDDEN, 96, 4, 2).half())
+    for parameter in block.parameters():
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
+    x = tokens().half().requires_grad_()
+    module, original = rewritten(block, (x.detach(),))
+    assert_keeps_as_little(compiled(module), module, original, x, tolerance=1e-2)
+
+
+def test_a_shard_that_gets_slots_for_other_ranks_keeps_as_little(as_rank):
+    module, x = Dropless(HIDDEN, 96, 8, 2), tokens().requires_grad_()
+    most = MOST * kept(module, x)
+    moe_compiler.parallelize(module, as_rank(0, 4), mode="decode", max_tokens=len(x), example_inputs=(x.detach(),))
+    assert kept(module, x) <= most
 
 
 def test_quantised_experts_recompute_too():

@@ -26,6 +26,7 @@ from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
 from .migrations import MODEL_PICKLE
+from .ops.empty_calls import keep_in_graph
 from .ops.lora import Adapted
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
 from .stores import store_of
@@ -83,6 +84,8 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         if tally.calls == calls and (reason := state.plans.why_missed(module, values, keywords)):
             tally.calls += 1
             _fall_back(module, state, reason)
+        if torch.is_grad_enabled() and _has_no_tokens(values) and STORE not in module._modules:
+            return keep_in_graph(module, values, result)
         return result
 
     return forward

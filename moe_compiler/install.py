@@ -25,6 +25,8 @@ from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.outline import Located
 from .lowering.peft import BASE_LAYER, base_layer, is_adapter, wrapped_layer
 from .migrations import MODEL_PICKLE
+from .ops.recompute import HAS_SPARSE_IDS
+from .ops.reducers import FSDP_FILLS_GRADIENTS, watch_reducers
 from .registration import on_new_child
 from .stores import store_of
 
@@ -41,6 +43,7 @@ def install(module: nn.Module, states: States) -> State:
         _swap_class(module, _fused_class(cast(type, type(module))))
     state = states.setdefault(type(module), new_state())
     state.adopt(module)
+    watch_reducers()
     return state
 
 
@@ -105,7 +108,8 @@ def uninstall(module: nn.Module) -> None:
 
     If another library has subclassed the rewritten class since, that subclass stays, and runs the original forward.
     """
-    vars(module).pop(ROUTER_FUSION, None)
+    for name in (ROUTER_FUSION, HAS_SPARSE_IDS, FSDP_FILLS_GRADIENTS):
+        vars(module).pop(name, None)
     if state := vars(module).pop(STATE, None):
         state.members.pop(id(module), None)
     # If another library has since subclassed our class, that subclass stays. With no state, it runs the original.
@@ -191,4 +195,5 @@ def load_module(version: int, original: type) -> nn.Module:
     Pickles name this function, so it must keep its name and arguments.
     """
     MODEL_PICKLE.check(version)
+    watch_reducers()
     return object.__new__(_fused_class(original))

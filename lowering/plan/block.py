@@ -161,7 +161,8 @@ def _with_router(verified: Verified, example: Example, ops: Ops) -> Graph:
     if (drops.limit and drops.limit.queue.by_weight) or (drops.weight_test and drops.weight_test.constant):
         raise Decline("the last bit of a routing weight may decide whether its pair is dropped")
     second = next(region for region in verified.regions if region.tokens not in (1, first.tokens))
-    graphs = [replace(region, verified.fusion, example, ops.route) for region in (first, second)]
+    fusion = dataclasses.replace(verified.fusion, counts_ids=False)  # the router fills every slot
+    graphs = [replace(region, fusion, example, ops.route) for region in (first, second)]
     if str(graphs[0]) != str(graphs[1]):
         raise Decline("its router depends on the number of tokens")
     hand_over(graphs[0], ops)

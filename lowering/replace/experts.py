@@ -63,6 +63,9 @@ class ExpertNodes:
             text: Node | str = spec.text
             if fusion.recomputes and fusion.ops.recomputing_spec:
                 text = self._in_mode(fusion.ops.recomputing_spec, text)
+            elif fusion.counts_ids and fusion.ops.recomputing_if_sparse:
+                module = next(iter(self.graph.nodes))
+                text = self._in_mode(fusion.ops.recomputing_if_sparse, module, own, spec.experts, text)
             total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, text)
         if rule := fusion.skipping:
             busy = (

@@ -41,6 +41,7 @@ class Ops:
     routed: Callable[..., list[torch.Tensor]] | None = None  # `route` and then `experts`, in one call
     recomputing_spec: Callable[[str], str] | None = None  # without it, pre-activations are always kept
     skip_idle: TensorFunction | None = None
+    recomputing_if_sparse: Callable[..., str] | None = None  # (module, ids, number of experts, spec text)
 
 
 @dataclass(frozen=True)
@@ -100,5 +101,6 @@ class Fusion:
     sequences_from: str = ""  # the edge whose first axis counts sequences, if one does
     skipping: Skipping | None = None
     recomputes: bool = False  # the backward computes the pre-activations again
+    counts_ids: bool = False  # it does so only if a call's ids leave many slots without an expert
     # For each view of the result, which tensor's token axes it has. The first probe decides: at one token, all fit.
     token_axes: dict[Hashable, int | None] = field(default_factory=dict)

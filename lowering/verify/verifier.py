@@ -59,7 +59,7 @@ from moe_compiler.lowering.verify.gradients import check_grad_mode, why_untraina
 from moe_compiler.lowering.verify.identify import identify, ranges_of, spec_of
 from moe_compiler.lowering.verify.idle_experts import find_skipping, probes_with_idle_experts
 from moe_compiler.lowering.verify.probes import Probe, Routings
-from moe_compiler.lowering.verify.saved_memory import must_recompute
+from moe_compiler.lowering.verify.saved_memory import may_have_sparse_ids, must_recompute
 
 LARGE_PROBE_TOKENS = 16384
 LARGE_PROBE_NODES = 2000  # a loop over tokens gets a smaller probe
@@ -309,8 +309,9 @@ class _Verifier:
             return decline.described
         if skipping and not self.fusion.ops.skip_idle:
             return "it skips idle experts, whose gradients a lowered graph cannot leave out"
-        recomputes = must_recompute(self.finder.runs, self.fusion, (usual, self.candidate.ids))
-        self._adjust(skipping=skipping, recomputes=recomputes)
+        sources = usual, self.candidate.ids
+        recomputes = must_recompute(self.module, self.finder.runs, self.fusion, sources)
+        self._adjust(skipping=skipping, recomputes=recomputes, counts_ids=may_have_sparse_ids(self.fusion, sources))
         return ""
 
     def _why_untrainable(self) -> str:

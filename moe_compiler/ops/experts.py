@@ -15,6 +15,7 @@ from ..runtime.compiled import CompiledExperts, compiled_experts
 from ..runtime.torch_state import below_autograd, is_watched
 from .chunks import in_chunks
 from .cuda_graphs import keep_fallback_out_of_graphs
+from .recompute import checkpointed, needs_compiled_checkpoint
 from .training import TrainingCall
 
 _library = torch.library.Library("moe_compiler", "FRAGMENT")
@@ -43,6 +44,8 @@ def run_experts(
     if not isinstance(tensors, list):
         return tensors.run(x, ids, weights, spec)
     trains = need_gradients(x, weights, tensors)
+    if trains and out is None and needs_compiled_checkpoint(spec):
+        return checkpointed(lambda *rows: experts(*rows, tensors, spec), x, ids, weights, [], is_random=False)
     if is_watched(x) or (out is not None and (trains or not _is_writable(out))):
         result = experts(x, ids, weights, tensors, spec)
         return result if out is None else out.copy_(result)

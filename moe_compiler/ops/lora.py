@@ -27,7 +27,7 @@ from ..runtime.torch_state import constant_when_compiling, is_watched
 from . import rows as row_ops
 from .chunks import fits_one_sort, in_chunks
 from .experts import need_gradients, run_experts
-from .recompute import checkpointed
+from .recompute import checkpointed, needs_compiled_checkpoint
 from .snapshots import snapshot_of_tokens
 from .training import TrainingCall
 from .transposes import with_experts_first
@@ -78,6 +78,9 @@ class Adapted:
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
             scales.append(float(scale))
+        if needs_compiled_checkpoint(base_spec, any(each.dtype != x.dtype for each in flat)):
+            op, rest = torch.ops.moe_compiler.adapted_experts, (tensors, base_spec, places, flat, dropouts, scales)
+            return checkpointed(lambda *rows: op(*rows, *rest), x, ids, weights, [], is_random=any(dropouts))
         run = torch.ops.moe_compiler.adapted_experts if is_watched(x) else _run
         return run(x, ids, weights, tensors, base_spec, places, flat, dropouts, scales)
 

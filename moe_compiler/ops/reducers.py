@@ -136,7 +136,7 @@ class _FsdpUsage:
 
 
 def _fsdp_usage(group: FsdpGroup) -> _FsdpUsage:
-    return vars(group).setdefault(_FSDP_USAGE, _FsdpUsage())
+    return group.__dict__.setdefault(_FSDP_USAGE, _FsdpUsage())
 
 
 def _find_fsdp_blocks(group: FsdpGroup) -> None:

@@ -154,7 +154,7 @@ class ShardedWeights(Store):
         experts, own = table.shape[1] - 1, len(self.share[0])
         places = ids.flatten().long().clamp(-1, experts)  # both -1 and `experts` index the spare last flag
         is_busy = table.new_zeros(experts + 1).index_fill(0, places, 1)
-        for group in (self.team.with_own_tokens, self.averaging and self.averaging.copies):
+        for group in (self.team.with_own_tokens, self.averaging.copies if self.averaging else None):
             is_busy = is_busy if group is None else summed(is_busy, group)
         is_own = table[0, :, 0] == (0 if self.team.experts is None else self.team.experts.rank())
         slots = torch.where(is_own & (is_busy > 0), table[1, :, 0], -1)

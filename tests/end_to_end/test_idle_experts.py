@@ -283,6 +283,14 @@ def test_lora_factors_follow_the_calls_of_their_layers(block):
         assert idle[0] == idle[1]
 
 
+def test_a_shard_compiles_as_one_graph_and_leaves_idle_experts_out(as_rank):
+    torch.compiler.reset()
+    moe_compiler.parallelize(module := Steered(), as_rank(0, 1), mode="replicated")
+    step([torch.compile(module, backend="aot_eager", fullgraph=True)], tokens_for(0, 2))
+    idle = {name.rpartition("_")[2] for name, each in module.named_parameters() if each.grad is None}
+    assert idle == {"1", "3"}
+
+
 def test_parameter_lists():
     class Lists(Steered):
         def __init__(self):

@@ -25,6 +25,7 @@ from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
 from .lowering.privates import active_checkpoint, count_function_modes, has_function_mode, is_observed, is_transformed
 from .migrations import MODEL_PICKLE
+from .ops.empty_calls import keep_in_graph
 from .ops.lora import Adapted
 from .quantization.adapters import is_adapting
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
@@ -83,6 +84,8 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         if tally.calls == calls and (reason := state.plans.why_missed(module, values, keywords)):
             tally.calls += 1
             _fall_back(module, state, reason)
+        if torch.is_grad_enabled() and _has_no_tokens(values) and not _is_sharded(module):
+            return keep_in_graph(module, values, result)
         return result
 
     return forward

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import importlib.util
 import weakref
 
 import pytest
@@ -282,6 +283,14 @@ def test_lora_factors_follow_the_calls_of_their_layers(block):
         assert idle[0] == idle[1]
 
 
+def test_a_shard_compiles_as_one_graph_and_leaves_idle_experts_out(as_rank):
+    torch.compiler.reset()
+    moe_compiler.parallelize(module := Steered(), as_rank(0, 1), mode="replicated")
+    step([torch.compile(module, backend="aot_eager", fullgraph=True)], tokens_for(0, 2))
+    idle = {name.rpartition("_")[2] for name, each in module.named_parameters() if each.grad is None}
+    assert idle == {"1", "3"}
+
+
 def test_parameter_lists():
     class Lists(Steered):
         def __init__(self):
@@ -303,6 +312,18 @@ def test_parameter_lists():
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-def test_data_parallel_ranks(tmp_path):
-    checks = ["ddp", "ddp_that_finds_unused_parameters", "static_ddp", "reducer_in_hooks", "fsdp"]
+def test_ranks_leave_idle_experts_alone_as_one_process_does(tmp_path):
+    checks = [
+        "ddp",
+        "fsdp",
+        "sharded_experts",
+        "fsdp_accumulates_in_a_wider_dtype",
+        "a_rank_that_skips_the_block",
+        "ranks_that_train_different_models",
+        "uneven_inputs_do_not_hang",
+        "reducer_in_hooks",
+        "compiled_steps",
+        *(["lora"] if importlib.util.find_spec("peft") else []),
+        "a_rank_that_has_not_rewritten_its_model",  # last, since the ranks then number their roll calls differently
+    ]
     run_ranks(2, tmp_path, checks, "tests.support.idle_ranks")

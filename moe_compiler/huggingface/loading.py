@@ -25,6 +25,7 @@ from ..checkpoints.saving import STOP
 from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint
 from ..checkpoints.unused import keep_unused
+from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
 from ..lowering.ir.summary import Summary
@@ -101,6 +102,7 @@ def _config(source: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str,
     return config, {name: value for name, value in rest.items() if name in options} | kept
 
 
+@zero3.unknown_to_transformers()
 def _load_packed(
     source: Checkpoint, cls: Any, config: Any, scheme: Scheme | None, wanted: Format | None, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:

@@ -24,6 +24,7 @@ from .loader import Kernels, Run, for_tma, uses_tf32
 from .offsets import Binding
 from .runner import ForwardResult, Tensors, UpResult
 from .scale_range import ScaleCheck
+from .typed_bytes import TypedByAddress, typed
 
 MAX_BINDINGS = 1024  # a model needs up to three for each layer, and more if its weights move
 
@@ -42,6 +43,7 @@ class Launcher:
         self.kernels = Kernels(f"moe_{sizes}_{dtype_name(spec.dtype)}", device)
         self._has_lists = any(operand.per_expert for operand in spec.operands)
         self._bindings: dict[Hashable, Binding] = {}
+        self._typed = TypedByAddress(spec, device) if spec.format else None
         # Only the quantised grouped matmuls limit the scales' range. Without LoRA, the first bucket has none.
         self._checks_scales_from = len(self._buckets) if not spec.format else 0 if any(spec.terms) else 1
         self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
@@ -122,7 +124,12 @@ class Launcher:
         """
         addresses = tuple(map(Tensor.data_ptr, tensors))
         if not self._has_lists:
-            return math.gcd(*addresses) % TMA_ALIGNMENT == 0, tensors
+            aligned = math.gcd(*addresses) % TMA_ALIGNMENT == 0
+            if (known := self._typed) is None or (indices is None and tensors[0].dtype is not torch.uint8):
+                return aligned, tensors
+            if aligned and indices is None:
+                return True, [*known[addresses[: known.count]], *tensors[known.count :]]
+            return aligned, typed(self.spec, tensors, indices)
         if (binding := self._bindings.get((indices, addresses))) is None:
             if len(self._bindings) >= MAX_BINDINGS:
                 self._bindings.clear()

@@ -29,7 +29,7 @@ def test_two_ranks_fine_tune_resume_merge_and_save_as_one_process_does(tmp_path,
             assert ranks["losses"] == pytest.approx(journey.losses_of(alone), rel=1e-4)
 
             loaded = moe_compiler.from_pretrained(tmp_path / f"{format}-merged")
-            assert [block.format for block in moe_compiler.explain(loaded).fused] == [format]
+            assert [module.form.name for module in loaded.modules() if hasattr(module, "form")] == [format]
             logits, tuned = loaded(journey.PROMPT).logits, alone.model.eval()(journey.PROMPT).logits
             torch.testing.assert_close(logits, ranks["logits"])
             assert relative_error(logits, tuned) < relative_error(untuned, tuned) / 4  # a merge rounds again

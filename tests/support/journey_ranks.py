@@ -33,5 +33,5 @@ if __name__ == "__main__":
     os.environ |= {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "0",
-    }  # accelerate asks for these, and finds the group made
+    }  # accelerate asks for these, but uses our group
     run_checks(globals())

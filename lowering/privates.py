@@ -8,16 +8,20 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 # Tells whether autocast is enabled on any device. Asking about one would take its type's name, which is slow to parse.
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Returns the number of active torch function modes, torch's own included.
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+_count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+_has_functorch_transforms: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def has_dispatch_mode() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack())
+    return bool(_count_dispatch_modes())
 
 
 def has_function_mode() -> bool:
@@ -32,7 +36,7 @@ def has_function_mode() -> bool:
 
 def is_transformed() -> bool:
     """Tell whether forward-mode differentiation or a `torch.func` transform is active."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _has_functorch_transforms()
 
 
 def is_observed() -> bool:
@@ -40,9 +44,9 @@ def is_observed() -> bool:
 
     This runs on every call of a block, so it calls no helper functions.
     """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if is_compiling() or _count_dispatch_modes() or _is_jit_tracing():
         return True
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _has_functorch_transforms()
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:

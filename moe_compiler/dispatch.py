@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .calls import checkpointing, compiling
@@ -60,7 +61,7 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
     @functools.wraps(original.forward)
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         values, keywords = bind(names, args, kwargs) if kwargs else (args, ())
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             _prepare_while_compiling(module, values, keywords)
             return follow(module, original.forward, module, *args, **kwargs)
         attributes = vars(module)
@@ -84,7 +85,7 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         if tally.calls == calls and (reason := state.plans.why_missed(module, values, keywords)):
             tally.calls += 1
             _fall_back(module, state, reason)
-        if torch.is_grad_enabled() and _has_no_tokens(values) and not _is_sharded(module):
+        if is_grad_enabled() and _has_no_tokens(values) and not _is_sharded(module):
             return keep_in_graph(module, values, result)
         return result
 
@@ -105,15 +106,17 @@ def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     That runs a patched copy of the function, or fused code alone if its whole body is the loop. A function that is new,
     or whose code has changed, is analysed first.
     """
-    if isinstance(callee, types.MethodType):
-        callee, args = callee.__func__, (callee.__self__, *args)
-    if isinstance(callee, functools.partial):
-        return follow(module, callee.func, *callee.args, *args, **{**callee.keywords, **kwargs})
+    if not isinstance(callee, types.FunctionType):
+        if isinstance(callee, types.MethodType):
+            return follow(module, callee.__func__, callee.__self__, *args, **kwargs)
+        if isinstance(callee, functools.partial):
+            return follow(module, callee.func, *callee.args, *args, **{**callee.keywords, **kwargs})
+        return callee(*args, **kwargs)
     state: State | None = getattr(module, STATE, None)
-    if state is None or not isinstance(callee, types.FunctionType):
+    if state is None:
         return callee(*args, **kwargs)
     patched: PatchedFunction | None
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         patched = getattr(state.shelf, compiling.shelve_patched(state.key, callee))
     else:
         outline = state.plans.outline
@@ -140,8 +143,8 @@ def enter(
     `choice` is given. The call is counted for `status`.
     """
     state: State = getattr(module, STATE)
-    is_compiling = torch.compiler.is_dynamo_compiling()
-    if choice is None and not is_compiling and torch.is_grad_enabled() and (checkpoint := active_checkpoint()):
+    is_compiling = is_dynamo_compiling()
+    if choice is None and not is_compiling and is_grad_enabled() and (checkpoint := active_checkpoint()):
         return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
     plan, weights = choice or plan_for(module, state, loop, values, keywords)
     if plan is None:
@@ -185,13 +188,13 @@ def plan_for(module: nn.Module, state: State, loop: LoopSite, values: Values, ke
 
     If none can run, return None and the reason. That is empty when running the original loop is no fallback.
     """
-    is_compiling = torch.compiler.is_dynamo_compiling()
+    is_compiling = is_dynamo_compiling()
     plans = getattr(state.shelf, compiling.shelve_plans(state.key, loop.number)) if is_compiling else loop.plans
     is_plain = not (is_observed() or count_function_modes())
     if not is_plain and (reason := _why_no_plan_can_run()):
         is_silent = plans[-1].fuses_router or (reason == _ONNX and not _is_sharded(module))
         return None, "" if is_silent else reason
-    needs_no_check = is_plain and not torch.is_grad_enabled()
+    needs_no_check = is_plain and not is_grad_enabled()
     for plan in plans:
         if needs_no_check or not plan.fuses_router or _may_take(plan, module, values):
             weights = plan.guard(module, values, keywords)
@@ -230,7 +233,7 @@ def _why_no_plan_can_run() -> str:
 
 def _leave_to_the_loop(module: nn.Module, state: State, loop: LoopSite, reason: str) -> None:
     """Count a call that runs the user's own statements, and report it as a fallback if there is a reason."""
-    if not torch.compiler.is_dynamo_compiling() and not loop.plans[-1].fuses_router:
+    if not is_dynamo_compiling() and not loop.plans[-1].fuses_router:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1
     if reason:
         _fall_back(module, state, reason)
@@ -238,13 +241,13 @@ def _leave_to_the_loop(module: nn.Module, state: State, loop: LoopSite, reason: 
 
 def _fall_back(module: nn.Module, state: State, reason: str) -> None:
     """Record and announce that a call runs unfused. Raise if the weights are sharded, since it then cannot."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         compiling.note_graph(state.key, "" if _is_sharded(module) else type(module).__name__, reason)
     else:
         state.tallies.get(id(module), _UNCOUNTED).fallbacks[reason] += 1
     if _is_sharded(module):
         raise _must_run_fused(module, reason)
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         state.announce(type(module).__name__, reason)
 
 
@@ -278,7 +281,7 @@ def _need_gradients(module: nn.Module, values: Values, weights: Any = None) -> b
 
     `weights` is checked separately because DataParallel's replicas have no `parameters()`.
     """
-    if not torch.is_grad_enabled():
+    if not is_grad_enabled():
         return False
     groups = (values, weights if isinstance(weights, list) else (), module.parameters())
     return any(isinstance(value, torch.Tensor) and value.requires_grad for group in groups for value in group)

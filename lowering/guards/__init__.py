@@ -80,7 +80,9 @@ def guard_source(
     if store_at is not None:
         writer.store(store_at, weights)
     # No probe covers a call with zero tokens, so that runs the user's loop, which then has next to nothing to do.
-    writer.require(f"torch.compiler.is_compiling() or 0 not in shape{example.main}")
+    has_tokens = f"0 not in shape{example.main}"
+    is_real = f"not is_traced_now and type(a{example.main}) is Tensor"  # so its sizes are numbers, and quick to test
+    writer.require(f"({is_real} and {has_tokens}) or torch.compiler.is_compiling() or {has_tokens}")
     writer.layouts(weights)
     body = "".join(f"        {line}\n" for line in writer.lines)
     source = (
@@ -101,7 +103,7 @@ class _GuardWriter(GuardWriter):
     def __init__(self, module: nn.Module, example: Example, weights: set[Path]) -> None:
         super().__init__(module, weights)
         self.example = example
-        self.namespace |= {"PLAIN_TENSORS": PLAIN_TENSORS, "hooks": nn.modules.module}
+        self.namespace |= {"PLAIN_TENSORS": PLAIN_TENSORS, "hooks": nn.modules.module, "Tensor": torch.Tensor}
         self._inputs = [f"a{n}" for n, value in enumerate(example.values) if isinstance(value, torch.Tensor)]
         self._called: set[Path] = set()
         self._methods: set[str] = set()
@@ -213,9 +215,9 @@ class _GuardWriter(GuardWriter):
         self.forbid(f"grad and ({own}['_backward_hooks'] or {own}['_backward_pre_hooks'])")
         self.forbid(f"'forward' in {own} and not {self.constant(only_moves_inputs)}({name})")
         self.test(call.path)
-        for owner in {cls, unfused(cls)}:
-            for method in ("forward", "__call__", "_call_impl"):
-                self.member(owner, method)
+        for method in ("forward", "__call__", "_call_impl"):
+            self.member(cls, method)
+        self.member(unfused(cls), "forward")  # a rewritten class inherits the other two
         self._own_forward(call.path, label)
 
     def _own_forward(self, path: Path, label: str) -> None:
@@ -335,7 +337,7 @@ class _GuardWriter(GuardWriter):
         }
         if names := {name for name in names if hasattr(torch.Tensor, name)}:
             read = operator.attrgetter(*sorted(names))
-            is_same = f"{self.constant(read)}(torch.Tensor) == {self.constant(read(torch.Tensor))}"
+            is_same = f"{self.constant(read)}(Tensor) == {self.constant(read(torch.Tensor))}"
             self.require(f"is_traced_now or {is_same}")
 
     def store(self, block: Path, weights: Sequence[Path]) -> None:

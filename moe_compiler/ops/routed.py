@@ -54,9 +54,10 @@ def run_routed(
         routed = run_router(inputs, program, private)
         return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
     is_inference = not torch.is_grad_enabled() and not is_observed()
-    if is_inference and (launches := _recent.get((x, *inputs), (program, spec))):
-        route, experts, gpu = launches  # the plan's guard has tested the layouts of `tensors`
-        if (gpu < 0 or gpu == current_gpu()) and not math.gcd(*map(Tensor.data_ptr, (x, *inputs, *tensors))) % 16:
+    for fits, (route, experts, gpu) in _recent.entries.get((program, spec), ()) if is_inference else ():
+        # The plan's guard has tested the layouts of `tensors`.
+        is_here = fits(x, *inputs) and (gpu < 0 or gpu == current_gpu())
+        if is_here and not math.gcd(*map(Tensor.data_ptr, (x, *inputs, *tensors))) % 16:
             routed = route(*inputs)
             return [*routed, experts(x, routed[ids_at], routed[weights_at], *tensors)]
     if torch.is_grad_enabled() and not is_watched(x):

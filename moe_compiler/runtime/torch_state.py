@@ -16,6 +16,7 @@ from ..lowering.privates import is_observed
 Sizes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_guards: Any = torch._C._dynamo.guards
 # Tells whether torch's profiler is recording on this thread.
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # Returns the index of the current CUDA device, without checking that CUDA has started: hold a CUDA tensor first.
@@ -41,7 +42,7 @@ def empty_on_current_gpu(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype
 
     Like Inductor's code, this bypasses the dispatcher, and so takes a third of the time.
     """
-    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+    return _guards._empty_strided_cuda(shape, strides, dtype)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ class KnownLayouts(Generic[Value]):
     """A cache whose entries are found by a key together with the layouts of some tensors. It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        # For each key: a test of the tensors, and the value that they find. The quickest callers run the tests themselves.
+        # For each key: a test of the tensors, and the value that they find. Some callers run the tests themselves.
         self.entries: dict[Hashable, tuple[tuple[Callable[..., bool], Value], ...]] = {}
 
     def get(self, tensors: Sequence[Tensor], key: Hashable) -> Value | None:

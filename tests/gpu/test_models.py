@@ -90,7 +90,8 @@ def test_each_mode_on_one_nccl_rank_and_decode_in_a_graph(one_rank):
         moe_compiler.parallelize(module := copy.deepcopy(original), one_rank, record_load=True, **options)
         assert_fused_and_same(module, original, x, tolerance=4e-3)
         ours, theirs = gradients(module, x), gradients(original, x)
-        theirs["fused_weights.rank_0_of_1x1.down"] = torch.stack([theirs[f"experts.{e}.c.weight"] for e in range(8)])
+        theirs |= {f"fused_weights.rank_0_of_1x1.down_{e}": theirs[f"experts.{e}.c.weight"] for e in range(8)}
+        assert len(ours.keys() & theirs.keys()) > 8
         assert_close_gradients(
             *({name: each[name] for name in ours.keys() & theirs.keys()} for each in (ours, theirs)), 1e-2
         )

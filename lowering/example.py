@@ -226,7 +226,7 @@ class Example:
         return replace(self, values=tuple(make(*each) for each in enumerate(self.values)), counts=counts)
 
     def refitted(self, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Example | None:
-        """Return a copy of this example call with another call's arguments, assuming that their sizes scale alike.
+        """Return an example for another call's arguments, whose token counts are read from the same axes as this one's.
 
         Return None if the keywords, or the number, kinds or ranks of the arguments, rule that out.
         """

@@ -204,7 +204,7 @@ def _is_store_hook(hook: Any) -> bool:
 
 
 def store_of(module: nn.Module) -> Store | None:
-    """Return the module's weight container, or None if it has none."""
+    """Return the child that holds and runs a block's quantised or sharded experts, or None if it has plain weights."""
     return child_of(module, STORE)
 
 

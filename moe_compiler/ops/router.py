@@ -97,7 +97,8 @@ def record_router(
 ) -> list[Tensor]:
     """Add a router's call to autograd's graph, and return its outputs.
 
-    `launched` is the result of `router.for_training.run`, or None to run the router now.
+    `launched` is the result of `router.for_training.run`, or None to run the router now. `private` is as for
+    `run_router`.
     """
     inputs = [each if index in router.differentiable_inputs else each.detach() for index, each in enumerate(inputs)]
     apply = _Differentiable.apply if is_watched(inputs[0]) else _apply_directly

@@ -159,7 +159,7 @@ def inject_adapter(tuner: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def stand_in(*_: Any, **__: Any) -> None:
-    """Stand for a patch on a PEFT layer in a pickle of release 0.2, until `upgrade_pickled` removes it."""
+    """Raise if called. Pickles of release 0.2 put it on PEFT layers, and `upgrade_pickled` takes it off again."""
     raise RuntimeError("this adapter was unpickled without its block")
 
 

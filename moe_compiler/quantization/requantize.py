@@ -60,7 +60,7 @@ def _groups(matrix: Tensor, form: Format) -> Tensor:
 
 
 def _with_zero_points(matrix: Tensor, form: Format, scales_dtype: torch.dtype) -> Coded:
-    """Spread each group's range, which includes 0, over all integer codes."""
+    """Quantise a matrix to codes, scales and zero points. Each group's range, with 0, is spread over all codes."""
     groups, least, largest = _groups(matrix, form), form.storage.least, form.storage.largest
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
     smallest = torch.finfo(scales_dtype).smallest_normal * torch.finfo(scales_dtype).eps

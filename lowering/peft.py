@@ -1,4 +1,4 @@
-"""Holds what the compiler knows of PEFT's classes, without importing that library.
+"""Recognises PEFT's LoRA layers and reads their adapters, without importing that library.
 
 A trace records only the base layer of a LoRA layer (an adapter), and the plan lists the adapters apart. Which
 adapters those layers apply, and their ranks, scales and factors, are read on each call, so no plan depends on them.
@@ -25,7 +25,7 @@ _DIFFERENT = "its experts do not all have the same adapters"
 
 
 class Delta(NamedTuple):
-    """What one adapter adds to one stack of the experts' matrices, as they are stored: `scale * left @ right`."""
+    """Holds what one adapter adds to one stack of the experts' matrices, as stored: `scale * left @ right`."""
 
     left: Tensor  # [experts, rows, rank]
     right: Tensor  # [experts, rank, columns]

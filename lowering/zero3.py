@@ -1,4 +1,4 @@
-"""Holds all that the package knows of DeepSpeed's ZeRO-3, which it never imports unless the user has.
+"""Recognises what DeepSpeed's ZeRO-3 does to a model, and fits fused blocks to it. It never imports DeepSpeed.
 
 ZeRO-3 hooks every module, to gather the module's own parameters for its forward and its backward. At other times they
 are empty. A fused block calls none of its experts, so `gather_as_one` has the block's hooks gather for them all.
@@ -54,7 +54,7 @@ def has_changed(model: nn.Module) -> bool:
 
 
 def undo_on_replica(module: nn.Module) -> None:
-    """Give a shallow copy of one module none of ZeRO-3's hooks, and meta tensors for its released parameters."""
+    """Remove ZeRO-3's hooks from a shallow copy of one module, and give it meta tensors for released parameters."""
     for table in _HOOKS:
         vars(module)[table] = {key: hook for key, hook in vars(module)[table].items() if not _hook_of_zero3(hook)}
     parameters: dict[str, Any] = module._parameters
@@ -65,7 +65,7 @@ def undo_on_replica(module: nn.Module) -> None:
 
 
 class WhenHooked:
-    """A member of each rewritten class, named `LAST_ATTRIBUTE`, that calls `gather_as_one` as ZeRO-3 hooks a block."""
+    """Calls `gather_as_one` when ZeRO-3 hooks a block. Each rewritten class has one, named `LAST_ATTRIBUTE`."""
 
     def __set__(self, block: nn.Module, value: Any) -> None:
         vars(block)[LAST_ATTRIBUTE] = value
@@ -95,7 +95,7 @@ def gather_as_one(block: nn.Module) -> None:
 
 
 def _with_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Make the tokens of a leaf that trains require a gradient, as they do not in the first block with adapters.
+    """Make the tokens of a leaf module that trains require a gradient. In the first block with adapters, they do not.
 
     DeepSpeed reduces a leaf's gradients when its inputs get theirs, and so otherwise before they have been computed.
     """

@@ -20,7 +20,7 @@ from .search import Finding
 
 @dataclass
 class Findings:
-    """The outcome for each MoE block of a model, with what else the search for the blocks has learnt."""
+    """Holds the outcome for each MoE block of a model, with what else the search for the blocks has learnt."""
 
     blocks: list[Finding] = field(default_factory=list)
     lacked_inputs: bool = False  # some module could not be run on made-up inputs

@@ -17,7 +17,7 @@ Fields = dict[str, Any]
 
 @dataclass(frozen=True)
 class History:
-    """The versions of one stored format. They count from 1, and each step upgrades the data by one version."""
+    """Lists the versions of one stored format. They count from 1, and each step upgrades the data by one version."""
 
     subject: str  # the start of the error for an unknown version, which the version's number follows
     steps: tuple[Callable[[Fields], Fields], ...] = ()

@@ -17,7 +17,7 @@ from .stores import Replacement, attach
 
 
 class Move(NamedTuple):
-    """A block whose expert weights are to move, with the function that builds their container."""
+    """Names a block whose expert weights are to move, with the function that builds their container."""
 
     path: str
     block: nn.Module
@@ -25,7 +25,7 @@ class Move(NamedTuple):
 
 
 def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool = False) -> dict[str, str]:
-    """Replace blocks' expert weights by containers, a block at a time, so that only one ever has both in memory.
+    """Replace blocks' expert weights by containers, a block at a time, so that memory holds only one twice.
 
     Weights that cannot be converted raise `ValueError`. With `may_decline` their block stays as it is instead, and the
     result gives the reason by the block's path. After any exception, Ctrl-C included, each block has moved whole or not

@@ -24,7 +24,7 @@ from .ops.float_tokens import with_float_tokens
 
 
 class Resolved(NamedTuple):
-    """The arguments with which the fused op runs one call's experts on a weight container's tensors."""
+    """Holds the arguments with which the fused op runs one call's experts on a weight container's tensors."""
 
     ids: Tensor  # each slot's expert, as its index in `tensors`
     tensors: list[Tensor]  # all on one device
@@ -32,7 +32,7 @@ class Resolved(NamedTuple):
 
 
 class Store(nn.Module):
-    """The interface of weight containers. A block's own container is its child `fused_weights`.
+    """Declares the interface of weight containers. A block's own container is its child `fused_weights`.
 
     It records the `spec` and the `names` of the block's original tensors, so that the block can be analysed again
     later. `dtype` is the dtype that those tensors would have now.
@@ -123,7 +123,7 @@ class Store(nn.Module):
 
 
 class PlainWeights(Store):
-    """A weight container for floating tensors. The spec of a call describes them as they are, in their order."""
+    """Holds unquantised expert weights. The spec of a call describes them as they are, in their order."""
 
     description = "plain"
 
@@ -141,7 +141,7 @@ class PlainWeights(Store):
 
 
 class Replacement(NamedTuple):
-    """A weight container that is ready to take the place of a block's expert weights, with the block's new hooks."""
+    """Holds a weight container that is ready to replace a block's expert weights, with the block's new hooks."""
 
     store: Store
     before_load: Callable[..., None]  # a pre-hook for `load_state_dict`, named `load_original_keys`

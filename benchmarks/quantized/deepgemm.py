@@ -1,4 +1,4 @@
-"""DeepGEMM's grouped GEMMs and its Mega MoE, both with fp8 activations, whose quantisation is timed."""
+"""Builds layers on DeepGEMM's grouped GEMMs and its Mega MoE. Both quantise activations to fp8, which is timed too."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Humming's kernels, for int4, MXFP4 and fp8 weights, with bf16 or fp8 activations."""
+"""Builds layers on Humming's kernels, for int4, MXFP4 and fp8 weights, with bf16 or fp8 activations."""
 
 from __future__ import annotations
 

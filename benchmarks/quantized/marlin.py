@@ -1,4 +1,4 @@
-"""vLLM's Marlin kernels, for int4 and MXFP4 weights with bf16 activations."""
+"""Builds layers on vLLM's Marlin kernels, for int4 and MXFP4 weights with bf16 activations."""
 
 from __future__ import annotations
 

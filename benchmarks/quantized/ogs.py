@@ -1,4 +1,4 @@
-"""OpenAI's `matmul_ogs`, for MXFP4 weights with bf16 activations."""
+"""Builds layers on OpenAI's `matmul_ogs`, for MXFP4 weights with bf16 activations."""
 
 from __future__ import annotations
 

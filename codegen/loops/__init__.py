@@ -1,4 +1,4 @@
-"""Printers of a grouped matmul's main loops: one for each tile class in `lowering/schedule/loops/`."""
+"""Prints a grouped matmul's main loops, with a printer for each tile class in `lowering/schedule/loops/`."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from moe_compiler.lowering.schedule.steps import GroupedMatmul
 
 
 class Surroundings(NamedTuple):
-    """What a grouped matmul's kernel gives its main loop."""
+    """Holds what a grouped matmul's kernel gives its main loop: the activations, and the epilogue to run."""
 
     inputs: list[RowBlock]  # the activations: one matrix, or one for each panel of a summed matmul
     others: list[RowBlock]  # the matrices that the epilogue reads and writes

@@ -1,4 +1,4 @@
-"""Finds where in the traced code a node is made: its call stack, and the user's line."""
+"""Finds where in the traced code each graph node is made: its call stack, and the user's line."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 @dataclass(eq=False, slots=True)
 class _Site:
-    """A stack of instructions in the traced code. Each expert passes through the same ones, so each is built once."""
+    """Stands for one call stack in the traced code. All experts pass through the same ones, so each is built once."""
 
     frames: tuple[Frame, ...]  # the outermost first
     source: SourceLine | None  # the innermost user line
@@ -28,13 +28,13 @@ class _Site:
 
 
 class Stacks:
-    """Reads the stacks of sandboxed code during one trace, up to the frame `outermost`."""
+    """Reads the call stacks of sandboxed code during one trace, up to the frame `outermost`."""
 
     def __init__(self) -> None:
         self.outermost: FrameType | None = None
         self._top = _Site((), None)
         self._sites: dict[tuple[Frame, ...], _Site] = {}
-        self._frames: dict[int, FrameType] = {}  # holds each frame, so that its id and its code's stay their own
+        self._frames: dict[int, FrameType] = {}  # kept alive, so that no id of a frame or code is reused
         self._callers: dict[int, tuple[_Site, tuple[int, ...], bool]] = {}  # by a frame's id, since they stay the same
 
     def visit(self) -> tuple[Place, SourceLine | None, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Looks up what kind of op an ATen overload is, once for each, since its schema and tags are slow to read."""
+"""Tells what kind of op an ATen overload is. The answers are cached, since schemas and tags are slow to read."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PARTIAL_VIEWS = {aten.slice, aten.select, aten.split}
 
 @dataclass(frozen=True, eq=False)
 class Traits:
-    """What holds for every call of one op. The defaults are for a target that is no op, such as an einsum."""
+    """Records what is true of every call of one op. The defaults are for a target that is no op, such as an einsum."""
 
     target: Any = None
     packet: Any = None  # the op with all of its overloads, such as `aten.add`

@@ -1,4 +1,7 @@
-"""Reads the numbers and strings that a guard requires to stay the same, to tell a changing one from a settled one."""
+"""Reads a plan's settings: the numbers and strings, such as a temperature, that its guard requires to stay the same.
+
+Comparing them from call to call shows whether one keeps changing, or has settled.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ SETTING_TYPES = (numbers.Number, str)
 
 
 class Settings:
-    """The places of the numbers and strings that a plan was made for: in the module, the arguments or the globals."""
+    """Records where a plan's settings are found: in the module, the arguments or the globals."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths = [_without_argument(path) for path in paths]
@@ -25,7 +28,7 @@ class Settings:
 
 
 def _without_argument(path: Path) -> Path:
-    """Return the path with only the index of the argument that it starts from, if any, so as not to keep that alive."""
+    """Return the path with any argument at its start replaced by that argument's index, so as not to keep it alive."""
     if isinstance(first := path[0], Origin) and first.argument is not None:
         return (Origin(None, argument=first.argument), *path[1:])
     return path

@@ -12,7 +12,7 @@ from moe_compiler.lowering.ir.operands import dtype_name
 
 
 class Summary(NamedTuple):
-    """The sizes, dtype, activation and weight format of a block's experts."""
+    """Holds the sizes, dtype, activation and weight format of a block's experts."""
 
     experts: int
     top_k: int

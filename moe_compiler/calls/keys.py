@@ -56,9 +56,9 @@ def key_of(
 
 
 def kind_of(module: nn.Module, example: Example) -> Hashable:
-    """Return what tells calls apart that need different plans whatever their settings: dtypes, modes and layers.
+    """Return a key for the kind of a call: its dtypes, device and modes, and which layers have adapters.
 
-    Unlike a setting, none of these can take ever new values.
+    Calls of different kinds need different plans. Unlike a setting, such as a temperature, a kind has few values.
     """
     dtypes = tuple(tensor.dtype for tensor in example.tensors), frozenset(each.dtype for each in module.parameters())
     wrapped = frozenset(name for name, each in module.named_modules() if holds_adapters(each))

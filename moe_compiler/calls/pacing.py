@@ -1,4 +1,4 @@
-"""Decides when a block that keeps changing is analysed again, so that it is neither on every call nor never.
+"""Limits how often a block that keeps changing is analysed again, while letting it fuse once it has settled.
 
 An analysis takes seconds. The first few changes get one at once. After that, the block must first stay as it is for
 some calls, and for twice as many each time. A long run of calls that need no analysis restores the allowance. Only
@@ -23,7 +23,7 @@ SettingValues = Mapping[Path, Any]  # the numbers and strings that the fused sta
 
 @dataclass
 class Request:
-    """A block's latest request for an analysis."""
+    """Records a block's latest request for an analysis."""
 
     settings: SettingValues
     call: int  # the block's count of calls at that time

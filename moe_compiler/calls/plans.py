@@ -47,7 +47,7 @@ _log = logging.getLogger("moe_compiler")
 
 
 class PlanCache:
-    """The plans of a model's rewritten blocks of one class, and the outcome of each analysis that has run.
+    """Holds the plans of a model's rewritten blocks of one class, and the outcome of each analysis that has run.
 
     The plans are in `outline`, by loop site, and their guards say which call may use them. `refusals` keeps an analysis
     from running twice: it has the reason why it gave no plan, or "" if nothing is amiss. A block that keeps changing
@@ -96,7 +96,7 @@ class PlanCache:
         if why_not_now(values):
             return None
         example, decline = example_of(values, keywords), None
-        if example is None and STORE in module._modules:  # its loop cannot run, so an empty call needs a plan too
+        if example is None and STORE in module._modules:  # with a container, an empty call needs a plan too
             example = example_of(one_token(sketch(values)), keywords)
         if example is None:
             return None

@@ -27,7 +27,7 @@ def quantised_stores(model: nn.Module) -> dict[str, QuantizedWeights]:
 
 
 class SavedBlock:
-    """One block's quantised experts as a writer saves them. A "target" is the model's name for an original tensor."""
+    """Lays out one block's quantised experts for a writer. A "target" is the model's name for an original tensor."""
 
     def __init__(self, path: str, store: QuantizedWeights, writer: Writer, names: Names) -> None:
         self.path, self.store, self.writer, self._names = path, store, writer, names

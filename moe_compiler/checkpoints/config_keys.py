@@ -13,7 +13,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys that one object in a `quantization_config` may have, separated by spaces."""
+    """Lists the keys that one object in a `quantization_config` may have, separated by spaces."""
 
     read: str = ""
     harmless: str = ""

@@ -28,7 +28,7 @@ def _has_saver(kind: type) -> bool:
 
 
 def has_other_saver(model: nn.Module) -> bool:
-    """Tell whether a model's `save_pretrained` is a library's, and its way to write the weights not overridden."""
+    """Tell whether a model saves its weights with a library's own methods, none of which its class overrides."""
     methods = [getattr(type(model), name) for name in _SAVERS if hasattr(type(model), name)]
     return all(_is_from_library(method.__module__) for method in methods)
 

@@ -1,7 +1,7 @@
 """Rebuilds another library's quantised weights from a weight container, with the bits that they had.
 
 The container keeps a record of what it does not hold itself: sizes and dtypes, and bitsandbytes' tables and quantised
-scales. A record is a dict of plain values and tensors on the CPU, so it follows copies and pickles, and no cast.
+scales. A record is a dict of plain values and tensors on the CPU, so it is copied and pickled, but never cast.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _STATE = NF4_STATE.removeprefix(".")
 
 
 def record_of(owner: Any, key: str, reader: Reader) -> Record:
-    """Return what it takes, besides the codes and the scales in our format, to rebuild a module's quantised weight."""
+    """Return a record of all that is needed to rebuild a module's quantised weight from our codes and scales."""
     weight = owner._parameters[key]
     record = {"shape": tuple(weight.shape), "dtype": weight.dtype, "requires_grad": weight.requires_grad}
     if isinstance(owner, nn.Linear):

@@ -1,4 +1,4 @@
-"""Carries the tensors that a model does not use from the checkpoint that it was loaded from to the one that it saves.
+"""Keeps the tensors of a checkpoint that its model does not use, so that saving the model writes them again.
 
 These are static scales for activations and for the attention's cache, and whole layers, such as those for multi-token
 prediction (MTP). The model holds copies in host memory, where neither `.to()` nor a change to the files reaches them.

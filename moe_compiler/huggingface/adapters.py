@@ -23,7 +23,7 @@ _HEADS = {  # by PEFT's `task_type`
 
 @dataclass(frozen=True)
 class Adapter:
-    """A saved PEFT adapter, with the checkpoint of its base model."""
+    """Stands for a saved PEFT adapter, with the checkpoint of its base model."""
 
     source: Checkpoint
     base: Checkpoint
@@ -31,7 +31,7 @@ class Adapter:
     settings: dict[str, Any]  # its `adapter_config.json`
 
     def base_class(self, config: Any) -> Any:
-        """Return the class that the adapter was trained on, or None if nothing speaks against the base's own."""
+        """Return the class that the adapter was trained on, or None to use the base checkpoint's own class."""
         name = (self.settings.get("auto_mapping") or {}).get("base_model_class")
         if name and (cls := named_class(str(name), config)):
             return cls

@@ -1,4 +1,4 @@
-"""Turns off the rounding of tokens to 8 bits in the spec of a call."""
+"""Changes the spec of a call on quantised experts, so that its activations are not rounded to 8 bits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..runtime.torch_state import constant_when_compiling
 
 @constant_when_compiling
 def with_float_tokens(spec: str) -> str:
-    """Return the JSON of a spec that computes as calls with gradients or LoRA do: without 8-bit activations."""
+    """Return a spec's JSON with 8-bit activations turned off, as they are in calls with gradients or LoRA."""
     return _cached(spec)
 
 

@@ -21,7 +21,7 @@ from .stages import any_require_gradients
 
 
 class Prepared(NamedTuple):
-    """The experts and the tensors that a training step's kernels read."""
+    """Holds the experts and the tensors that a training step's kernels read."""
 
     experts: CompiledExperts
     tensors: Tensors

@@ -1,6 +1,6 @@
 """Loads optimiser state that was saved over stacked shards into shards that have a parameter for each expert.
 
-Release 0.2 stacked all shards, and an optimiser's state dict records no version. The count of parameters tells.
+Files of release 0.2 hold such state. It records no version, so it is recognised by its number of parameters.
 """
 
 from __future__ import annotations

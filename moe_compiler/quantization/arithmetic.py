@@ -1,4 +1,4 @@
-"""Tells quantised blocks whether their model has adapters, so that all its calls use one arithmetic.
+"""Tells quantised blocks whether their model has adapters, so that all its calls round their activations alike.
 
 Calls with gradients or LoRA never round their tokens to 8 bits. DPO and GRPO compare such a call with one that has
 neither, so a model that has adapters anywhere, or is in training mode, never rounds them. A block cannot see the rest

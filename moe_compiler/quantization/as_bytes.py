@@ -103,7 +103,7 @@ def _shard_class() -> type[Tensor]:
     from torch.distributed.tensor import DTensor  # this takes a while
 
     class QuantizedShard(DTensor):
-        """A shard of codes or scales in their documented dtype, as `torch.distributed.checkpoint` must save them.
+        """Holds a shard of codes or scales in their documented dtype, as `torch.distributed.checkpoint` must save them.
 
         Gathering it gives bytes, which `set_model_state_dict` can scatter again. Collectives refuse int16 and e4m3.
         """

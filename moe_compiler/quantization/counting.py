@@ -37,7 +37,7 @@ def _arguments(method: Any) -> tuple[str, ...]:
 
 
 def num_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-    """Count a model's parameters with its class's method, and with each quantised weight as one.
+    """Count a model's parameters with its class's method, counting quantised experts as their original weights.
 
     Pickles name this function, so it keeps its name and arguments.
     """

@@ -29,7 +29,7 @@ _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, 
 
 @dataclass(frozen=True)
 class Source:
-    """The weight that a `DequantizedWeight` and all its views stand for."""
+    """Identifies the weight that a `DequantizedWeight` and all its views stand for."""
 
     store: Store
     name: str  # within the block
@@ -50,7 +50,7 @@ class Source:
 
 
 class DequantizedWeight(Tensor):
-    """A tensor with a quantised weight's original shape, strides and dtype, and no memory of its own.
+    """Stands for a quantised weight, as a tensor with its original shape, strides and dtype, and no memory.
 
     An op that reads it dequantises the experts that it covers, and an op that writes to it rounds them again. A view is
     another such tensor. So `weight[expert]` costs one expert, and autograd saves no dequantised copy.

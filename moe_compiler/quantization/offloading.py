@@ -18,7 +18,7 @@ def offloading_hooks(hook: Any) -> list[Any]:
 
 
 class Converted(Mapping[str, Tensor]):
-    """A view of accelerate's map of offloaded tensors, which converts each one as it is read."""
+    """Wraps accelerate's map of offloaded tensors, and converts each one as it is read."""
 
     def __init__(self, tensors: Mapping[str, Tensor], convert: Callable[[str, Tensor], Tensor]) -> None:
         self._tensors, self._convert = tensors, convert

@@ -1,6 +1,6 @@
 """Makes `fully_shard` in older releases of torch treat integer parameters as it does in torch 2.16.
 
-In torch 2.11 it raises for such a parameter, which it asks to require a gradient, and its mixed precision casts one.
+In torch 2.11 it makes such a parameter require a gradient, which raises, and its mixed precision casts the parameter.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 
 class _LikeParameter(type):
-    """The metaclass of a stand-in for `nn.Parameter`, which never asks an integer tensor for a gradient."""
+    """Makes a class that acts as `nn.Parameter`, except that it never makes an integer tensor require a gradient."""
 
     def __call__(cls, data: Tensor, requires_grad: bool = True) -> nn.Parameter:
         return nn.Parameter(data, requires_grad and (data.is_floating_point() or data.is_complex()))

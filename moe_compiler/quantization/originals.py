@@ -24,7 +24,7 @@ from .requantize import rounded_rows
 
 
 class Layout(NamedTuple):
-    """Where a tensor's entries lie in the memory that an original weight had, in elements."""
+    """Says where a tensor's entries lie in the memory that an original weight had, in elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One expert's matrix or bias for one projection (gate, up or down), within an original weight."""
+    """Locates one expert's matrix or bias for one projection (gate, up or down), within an original weight."""
 
     stored: str  # the container's tensor that holds it: "w13", "w2", "b13" or "b2"
     expert: int
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 class Original(NamedTuple):
-    """The layout of a tensor that quantising has removed, and the parts that it consists of."""
+    """Describes the layout of a tensor that quantising has removed, and the parts that it consists of."""
 
     layout: Layout
     parts: list[Part]
@@ -116,7 +116,7 @@ def _by_matrix(parts: Sequence[Part]) -> Iterator[tuple[str, int, list[Part]]]:
 
 
 class Window:
-    """A dequantised copy of those parts of an original weight that a view of it touches.
+    """Holds a dequantised copy of those parts of an original weight that a view of it touches.
 
     `values` is that view, as a plain tensor. A bias's is differentiable. Entries that no expert uses are 0.
     """

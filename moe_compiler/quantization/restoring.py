@@ -1,4 +1,4 @@
-"""Gives a quantised block plain weights again."""
+"""Gives a quantised block plain, dequantised weights again, for `restore`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from .originals import is_partitioned
 
 
 def why_unrestorable(model: nn.Module, block: nn.Module) -> str:
-    """Return what keeps a block with a weight container from getting plain weights, after "its experts are", or ""."""
+    """Return why a block with a weight container cannot get plain weights, or "" if it can.
+
+    The reason completes the sentence "its experts are ...".
+    """
     if (store := quantized_store_of(block)) is None:
         return f"{store_of(block).description}, for good"  # type: ignore[union-attr]
     if is_partitioned(store):

@@ -34,7 +34,7 @@ def all_or_nothing(model: nn.Module, written: Iterable[Tensor]) -> Iterator[None
 
 
 class _Snapshot:
-    """What `all_or_nothing` needs to restore a model. Restoring it again does no harm."""
+    """Holds what `all_or_nothing` needs to restore a model. Restoring it again does no harm."""
 
     def __init__(self, model: nn.Module, written: Iterable[Tensor]) -> None:
         self._containers = [(each, copy.copy(each)) for module in model.modules() for each in _containers(module)]

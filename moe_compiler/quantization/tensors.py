@@ -1,4 +1,4 @@
-"""Defines the weight container that runs quantised tensors. A block's own, `QuantizedWeights`, derives from it."""
+"""Defines the weight container that runs quantised tensors. Its subclass `QuantizedWeights` saves and loads them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .as_bytes import MATRICES, SCALES, from_bytes, is_bytes, is_coded, to_bytes
 
 
 class QuantizedTensors(Store):
-    """A weight container for stacked, quantised experts, whose codes and scales no cast changes.
+    """Holds and runs stacked, quantised experts, as a weight container whose codes and scales no cast changes.
 
     Its parameters (`w13`, `w13_scale`, `b13`, `w2` and so on) hold the arguments of `fused_experts` with the same
     names. All but the biases hold them as bytes, and `stored` gives them in their own dtypes.

@@ -1,4 +1,4 @@
-"""Defines `CompiledExperts`, the one object that holds all that follows from a spec on a device.
+"""Defines `CompiledExperts`, which parses a block's spec once for each device, and picks the back end that runs it.
 
 Ops and plans carry a spec as JSON, since a graph can hold only constants. `compiled_experts` turns that text into this
 object at the op's edge, and the code below takes the object.
@@ -35,7 +35,7 @@ def compiled_experts(spec: str, device: torch.device) -> CompiledExperts:
 
 
 class CompiledExperts:
-    """One spec's experts on one device: the parsed spec, its two stages, and the back end that runs them.
+    """Holds one spec's experts on one device: the parsed spec, its two stages, and the back end that runs them.
 
     It holds no weights, so all layers of one shape share it.
     """
@@ -88,7 +88,7 @@ class CompiledExperts:
 
 
 class Stage:
-    """One of the experts' two layers, `up` or `down`: its matmul, and where its tensors lie among all of them."""
+    """Describes one of the experts' two layers, `up` or `down`: its matmul, and where its tensors lie among all."""
 
     def __init__(self, spec: BlockSpec, matmul: Matmul) -> None:
         self.matmul, self.segments = matmul, len(segments(matmul))

@@ -14,7 +14,7 @@ Tensors = Sequence[Tensor]
 
 
 class UpResult(NamedTuple):
-    """What the first layer gives in training. `pre` and `h` have a row for each sorted (token, expert) pair."""
+    """Holds the first layer's results in training. `pre` and `h` have a row for each sorted (token, expert) pair."""
 
     pre: Tensor  # the pre-activations
     h: Tensor  # the activations
@@ -22,7 +22,7 @@ class UpResult(NamedTuple):
 
 
 class ForwardResult(NamedTuple):
-    """What both layers give in training: the output, and what the backward reads."""
+    """Holds both layers' results in training: the output, and what the backward reads."""
 
     out: Tensor
     pre: Tensor

@@ -42,7 +42,7 @@ def _typed(tensor: Tensor, operand: Operand) -> Tensor:
 
 
 class TypedByAddress(dict[tuple[int, ...], Sequence[Tensor]]):
-    """Caches `typed` by the weights' addresses, since each view takes microseconds, which a call of one token shows.
+    """Caches the results of `typed` by the weights' addresses, since making the views would slow a one-token call.
 
     The cached tensors do not own their memory, so offloading still frees the weights. Use them only for a launch, while
     holding the tensors whose addresses found them.

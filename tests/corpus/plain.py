@@ -1,4 +1,4 @@
-"""A plain block for tests that each give it one twist, with its inputs and a rewritten twin."""
+"""Defines a plain MoE block that tests vary in one way each, and makes its inputs and a rewritten copy."""
 
 import torch
 from torch import nn

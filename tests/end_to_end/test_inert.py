@@ -1,4 +1,4 @@
-"""What a quantised model stores is inert: casts, collectives, offloading and compilers leave it as it is."""
+"""Casts, collectives, offloading and compilers leave a quantised model's codes and scales as they are."""
 
 import copy
 import os

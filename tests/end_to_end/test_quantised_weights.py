@@ -1,4 +1,4 @@
-"""A quantised block's weights as other code sees them: in its own loop, after `restore`, and in PEFT's merges."""
+"""Other code sees a quantised block's weights dequantised: in its own loop, after `restore`, and in PEFT's merges."""
 
 import copy
 import functools

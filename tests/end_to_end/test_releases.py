@@ -1,4 +1,4 @@
-"""`from_pretrained` on what exporters write: releases' configs and keys at tiny sizes, classes, adapters and files."""
+"""`from_pretrained` loads what exporters write: releases' configs and keys at tiny sizes, classes, adapters, files."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What `save_pretrained` writes is read by every door, and a save loses nothing, even when it fails."""
+"""What `save_pretrained` writes loads in every supported way, and a save loses nothing, even when it fails."""
 
 import copy
 import io

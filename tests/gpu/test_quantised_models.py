@@ -1,4 +1,4 @@
-"""A quantised transformers model on a GPU, from loading to saving."""
+"""A quantised transformers model works on a GPU, from loading to saving."""
 
 import copy
 

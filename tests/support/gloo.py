@@ -1,4 +1,4 @@
-"""The set-up of a script that is one rank of a gloo group: `python -m SCRIPT RANK WORLD FOLDER CHECK...`."""
+"""Sets up a script as one rank of a gloo group: `python -m SCRIPT RANK WORLD FOLDER CHECK...`."""
 
 import datetime
 import gc

@@ -1,4 +1,4 @@
-"""The whole way of a QLoRA fine-tune, which one process and each of two ranks take alike."""
+"""Provides the steps of a QLoRA fine-tune, which one process and each of two ranks run alike."""
 
 import os
 from pathlib import Path

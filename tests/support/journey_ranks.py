@@ -1,4 +1,4 @@
-"""One of two ranks that fine-tune a quantised model under `Trainer`, stop, resume, merge and save."""
+"""Runs one of two ranks that fine-tune a quantised model under `Trainer`, stop, resume, merge and save."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Checks of fused training under DDP, FSDP2 and ZeRO-3, which each of two ranks runs against one process's results."""
+"""Checks fused training under DDP, FSDP2 and ZeRO-3, on each of two ranks, against one process's results."""
 
 import copy
 import datetime
@@ -89,7 +89,7 @@ def rewritten():
 
 
 def prepared(form, seed=0):
-    """A rewritten model, or a quantised one with LoRA."""
+    """Return a rewritten model, or a quantised one with LoRA."""
     model = copy.deepcopy(rewritten())
     model.load_state_dict(new_model(seed).state_dict())
     if form:

@@ -23,7 +23,7 @@ def fits_registers(values: int, warps: int) -> bool:
 
 @dataclass(frozen=True)
 class Tile(ABC):
-    """One Triton program's share of a grouped matmul. Each subclass stands for one main loop.
+    """Describes one Triton program's share of a grouped matmul. Each subclass stands for one main loop.
 
     `block_n` counts output columns, so a gated tile reads twice as many columns of weights. Methods that take a spec
     expect that of the weights as the matmul reads them: see `choose.as_read`.
@@ -63,7 +63,7 @@ class Tile(ABC):
         return loop(**{each.name: getattr(self, each.name) for each in fields(Tile) if each.init} | changes)
 
     def settled(self) -> Tile:
-        """Return this tile, or the same for a related loop if its sizes and options call for that one."""
+        """Return this tile, or an equal tile of a related main loop if its sizes and options call for that loop."""
         return self
 
     @abstractmethod

@@ -60,15 +60,17 @@ def random_model(setting: Setting, side: str, **sizes: int) -> nn.Module:
         assert len(report.fused) == config.num_hidden_layers, report
     model.to_empty(device=DEVICE)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
-    for name, parameter in model.named_parameters():
-        if parameter.dtype == torch.uint8:  # MXFP4's scales
-            parameter.data.random_(119, 121)
-        elif parameter.dtype == torch.int16:  # 4-bit codes
-            parameter.data.random_(-(2**15), 2**15)
+    tensors = model.state_dict()  # these have the dtypes of codes and scales, whose parameters are bytes
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.uint8:  # MXFP4's scales
+            tensor.random_(119, 121)
+        elif tensor.dtype == torch.int16:  # 4-bit codes
+            tensor.random_(-(2**15), 2**15)
         elif "norm" in name:
-            parameter.data.fill_(1)
-        else:
-            parameter.data.normal_(std=0.004 if "scale" in name else 0.02)
+            tensor.fill_(1)
+        elif not name.endswith(".format"):
+            tensor.normal_(std=0.004 if "scale" in name else 0.02)
+    model.load_state_dict(tensors)
     return model.eval()
 
 

@@ -30,8 +30,11 @@ def test_two_ranks_fine_tune_resume_merge_and_save_as_one_process_does(tmp_path,
 
             loaded = moe_compiler.from_pretrained(tmp_path / f"{format}-merged")
             assert [module.form.name for module in loaded.modules() if hasattr(module, "form")] == [format]
-            logits, tuned = loaded(journey.PROMPT).logits, alone.model.eval()(journey.PROMPT).logits
-            torch.testing.assert_close(logits, ranks["logits"])
-            assert relative_error(logits, tuned) < relative_error(untuned, tuned) / 4  # a merge rounds again
+            torch.testing.assert_close(logits := loaded(journey.PROMPT).logits, ranks["logits"])
+            moe_compiler.restore(alone.model)  # the reference merges into plain weights, and rounds them afterwards
+            moe_compiler.quantize(reference := alone.model.merge_and_unload().eval(), format)
+            assert (
+                relative_error(logits, reference(journey.PROMPT).logits) < 0.01 < relative_error(logits, untuned) / 10
+            )
             assert torch.equal(loaded.generate(journey.PROMPT, max_new_tokens=5, do_sample=False), ranks["tokens"])
             journey.assert_all_ran_fused(loaded)

@@ -1,6 +1,6 @@
 """The numbers behind LoRA's dropout. tests/checks/low_rank.py shows that the kernels draw the same."""
 
-from dataclasses import replace
+import json
 
 import pytest
 import torch
@@ -51,6 +51,6 @@ def test_a_spec_refuses_an_impossible_term(term):
 
 
 def test_a_spec_refuses_factors_that_no_term_uses():
-    spec = replace(Layer(Case(ranks=(16, 16)), "meta").spec, terms=((), ()))
+    fields = json.loads(Layer(Case(ranks=(16, 16)), "meta").spec.text)
     with pytest.raises(ValueError, match="do not fit its operands"):
-        BlockSpec.parse(spec.text.replace('"version":1', '"version":3,"factors_at":2'))
+        BlockSpec.parse(json.dumps(fields | {"terms": [[], []]}))

@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 import moe_compiler
 from moe_compiler.checkpoints.readers import reader_for
 from moe_compiler.checkpoints.schemes import scheme_of
-from moe_compiler.checkpoints.writers import writer_for
+from moe_compiler.checkpoints.writers import writers_for
 from moe_compiler.quantization.coded import each_expert
 from tests.corpus.idioms import WhereIndexAdd
 from tests.support.checkpoints import LAYOUTS, compressed
@@ -30,7 +30,8 @@ def written(layout):
     tensors, weights = encode(KEY, SHAPE)
     form = (reader := read(tensors, settings)).form
     stored = {f"w2{kind}": part[None] for kind, part in reader.read(None, "cpu").stored(form).items()}
-    writer = writer_for(form, torch.float32, SimpleNamespace(model_type="", expert_dtype=layout.partition("_")[2]))
+    config = SimpleNamespace(model_type="", expert_dtype=layout.partition("_")[2])
+    writer = writers_for(form, torch.float32, config, None)[0]
     return weights.float(), writer.tensors(KEY, *each_expert(stored, "w2", form, SHAPE[1])), writer.config([])
 
 
@@ -72,7 +73,7 @@ def test_int8_in_the_words_of_compressed_tensors():
     }
     reader = read(theirs, settings)
     assert torch.equal(reader.weights(None), weights)
-    ours = writer_for(reader.form, torch.float32, None).tensors(KEY, reader.read(None, "cpu"))
+    ours = writers_for(reader.form, torch.float32, None, None)[0].tensors(KEY, reader.read(None, "cpu"))
     assert torch.equal(ours[f"{KEY}_packed"][:, :-1], theirs[f"{KEY}_packed"][:, :-1])
 
 

@@ -33,8 +33,7 @@ def test_two_ranks_fine_tune_resume_merge_and_save_as_one_process_does(tmp_path,
             torch.testing.assert_close(logits := loaded(journey.PROMPT).logits, ranks["logits"])
             moe_compiler.restore(alone.model)  # the reference merges into plain weights, and rounds them afterwards
             moe_compiler.quantize(reference := alone.model.merge_and_unload().eval(), format)
-            assert (
-                relative_error(logits, reference(journey.PROMPT).logits) < 0.01 < relative_error(logits, untuned) / 10
-            )
+            assert relative_error(logits, reference(journey.PROMPT).logits) < 0.01
+            assert relative_error(logits, untuned) > 0.1
             assert torch.equal(loaded.generate(journey.PROMPT, max_new_tokens=5, do_sample=False), ranks["tokens"])
             journey.assert_all_ran_fused(loaded)

@@ -20,7 +20,8 @@ import torch._dynamo
 from torch import nn
 
 from .api import find_blocks, install_blocks, lower
-from .calls.state import STATE, State
+from .calls.keys import STATE
+from .calls.state import State
 from .findings import Findings
 from .lowering.capture import is_analysing
 

@@ -17,9 +17,9 @@ from torch.compiler import is_dynamo_compiling
 
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .calls import checkpointing, compiling
-from .calls.keys import Keywords, Values, key_of, sketch, why_not_now
+from .calls.keys import STATE, Keywords, Values, key_of, sketch, why_not_now
 from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
-from .calls.state import STATE, State, Tally
+from .calls.state import State, Tally
 from .lowering.capture.forwards import original_class, unfused
 from .lowering.example import bind, parameter_names
 from .lowering.marks import is_ours, mark_as_ours, original_forward

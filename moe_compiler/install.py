@@ -16,7 +16,9 @@ from typing import Any, cast
 from torch import nn
 
 from .analysis.inputs import has_forward
-from .calls.state import ROUTER_FUSION, STATE, State
+from .calls.keys import STATE
+from .calls.plans import ROUTER_FUSION
+from .calls.state import State
 from .dispatch import fused_forward, new_state
 from .lowering import zero3
 from .lowering.capture.forwards import ORIGINAL_CLASS, is_expert_parallel, unfused

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from .analysis.inputs import could_hold_experts, has_forward, invent
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, real
-from .calls.state import STATE
+from .calls.keys import STATE
 from .install import check_installable
 from .lowering import budget
 from .lowering.decline import CannotRun, Decline, NoExperts, OverBudget, Unexamined, declining

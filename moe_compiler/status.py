@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from torch import nn
 
 from .api import check_model, unwrapped
-from .calls.state import ROUTER_FUSION, STATE, Tally
+from .calls.keys import STATE
+from .calls.plans import ROUTER_FUSION
+from .calls.state import Tally
 from .install import replaced_forward
 from .lowering.paths import child_of
 from .lowering.peft import wrapped_layer

@@ -13,8 +13,7 @@ from torch import nn
 
 from ..analysis.planner import Fingerprints
 from ..strict import refuse_if_strict
-from .keys import STATE as STATE
-from .plans import ROUTER_FUSION as ROUTER_FUSION
+from .keys import STATE
 from .plans import PlanCache
 
 states: WeakValueDictionary[str, State] = WeakValueDictionary()  # by key, since Dynamo can pass only constants

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ..api import rewrite
-from ..calls.state import STATE
+from ..calls.keys import STATE
 from ..install import States, install, install_on_adapters
 from ..lowering.capture.forwards import (
     FUSED_FIRST,

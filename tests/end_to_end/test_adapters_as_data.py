@@ -17,7 +17,7 @@ import moe_compiler
 from moe_compiler import stores
 from moe_compiler.analysis import planner
 from moe_compiler.calls import pacing
-from moe_compiler.calls.state import STATE
+from moe_compiler.calls.keys import STATE
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.ops import lora as lora_ops
 from tests.support.helpers import assert_close_gradients, assert_same, gradients, no_fallback

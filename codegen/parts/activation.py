@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import sympy
 
@@ -83,21 +83,28 @@ def print_for_triton(expression: sympy.Expr, names: Mapping[sympy.Symbol, str] |
 
     `emit_helpers` defines the functions that it calls.
     """
-    return _print(expression, _BUILTINS, "", names or {})
+    return print_expression(expression, _BUILTINS, "", names or {})
 
 
 def print_for_torch(expression: sympy.Expr) -> str:
     """Return a pointwise sympy expression as PyTorch source."""
-    return _print(expression, _TORCH, "torch.", {})
+    return print_expression(expression, _TORCH, "torch.", {})
 
 
-def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str, names: Mapping[sympy.Symbol, str]) -> str:
+def print_expression(
+    expression: sympy.Expr,
+    spellings: dict[str, str],
+    prefix: str,
+    names: Mapping[sympy.Symbol, str],
+    number: Callable[[float], str] = literal,
+) -> str:
+    """Return a pointwise sympy expression as source. A function that `spellings` lacks is called after `prefix`."""
     if expression.is_Symbol:
         return names.get(expression, expression.name)
     if expression.is_number:
-        return literal(float(expression))
+        return number(float(expression))
     args, name = expression.args, expression.func.__name__
-    parts = [_print(arg, spellings, prefix, names) for arg in args]
+    parts = [print_expression(arg, spellings, prefix, names, number) for arg in args]
     if expression.is_Add:
         return " ".join([parts[0], *map(_signed, args[1:], parts[1:])])
     if expression.is_Mul:
@@ -107,7 +114,7 @@ def _print(expression: sympy.Expr, spellings: dict[str, str], prefix: str, names
         product = " * ".join([f"({parts[0]})" if is_compound else parts[0]] * count)
         return product if expression.exp > 0 else f"(1.0 / {product})" if count == 1 else f"(1.0 / ({product}))"
     if name == "where" and (comparison := _COMPARISONS.get(args[0].func.__name__)):
-        left, right = (_print(side, spellings, prefix, names) for side in args[0].args)
+        left, right = (print_expression(side, spellings, prefix, names, number) for side in args[0].args)
         return f"{prefix or 'tl.'}where({left} {comparison} {right}, {parts[1]}, {parts[2]})"
     return spellings.get(name, f"{prefix}{name}({{}})").format(*parts)
 

@@ -126,6 +126,7 @@ class BlockSpec(Experts):
     terms: tuple[Terms, Terms] = ((), ())  # the LoRA adapters of the first layer, and of the second
     factors_at: int = 0  # the index of LoRA's first operand. Its factors come first, and then any dropout seed
     recomputes: bool = False  # a training step saves only its inputs for the backward. The kernels are the same
+    rounds_on_cpu: bool = False  # inference on a CPU may round the activations of quantised experts to 8 bits
 
     @property
     def has_shared(self) -> bool:

@@ -5,7 +5,7 @@ Other code tests a format's properties, and never its name. docs/codegen.md says
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -38,7 +38,6 @@ class WeightFormat:
     fits_scales: bool = False  # the quantiser refits each scale by least squares
     allows_power_of_two: bool = False  # `quantize` may round all scales to powers of two
     activations: tuple[str, ...] = ("float",)  # the kinds of activations that `quantize` offers, the default first
-    cpu_matmul_bits: int = 0  # if set, torch's packed CPU matmul of this bit width can run the format
     scale_code: Literal["", "e8m0", "e4m3"] = ""  # if set, each scale is one byte of that kind
     has_zeros: bool = False  # an int8 zero point beside each scale
     has_global_scales: bool = False  # one more factor for each output feature, in fp32
@@ -70,11 +69,11 @@ FP8_BLOCK = WeightFormat(
 )  # fmt: skip
 INT8 = WeightFormat(
     "int8", 1, torch.int8, -127, 127,
-    scale_axes=("rows",), activations=("float", "int8"), cpu_matmul_bits=8, decodes_pairs=True,
+    scale_axes=("rows",), activations=("float", "int8"), decodes_pairs=True,
 )  # fmt: skip
 INT4 = WeightFormat(
     "int4", 2, torch.int16, -8, 7, per_word=4, decodes_pairs=True,
-    group=32, group_step=32, scale_axes=("groups", "rows"), has_16_bit_scales=True, fits_scales=True, cpu_matmul_bits=4,
+    group=32, group_step=32, scale_axes=("groups", "rows"), has_16_bit_scales=True, fits_scales=True,
 )  # fmt: skip
 _E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 _NORMAL_QUANTILES = (
@@ -90,7 +89,7 @@ NF4 = WeightFormat(
     "nf4", 4, torch.int16, -1, 1, per_word=4, decodes_pairs=True,
     table=_NORMAL_QUANTILES, group=64, group_step=32, scale_axes=("groups", "rows"),
 )  # fmt: skip
-INT4_ASYMMETRIC = replace(INT4, name="int4_asymmetric", number=5, has_zeros=True, cpu_matmul_bits=0, can_round=False)
+INT4_ASYMMETRIC = replace(INT4, name="int4_asymmetric", number=5, has_zeros=True, can_round=False)
 NVFP4 = replace(
     MXFP4, name="nvfp4", number=6,
     group=16, activations=("float",), scale_code="e4m3", has_global_scales=True, can_round=False,
@@ -116,13 +115,15 @@ def format_stored_as(dtype: torch.dtype | None) -> WeightFormat | None:
 
 @dataclass(frozen=True)
 class Format:
-    """A weight format with the options that a block chose. These fields are part of a spec's JSON."""
+    """A weight format with the options that a block chose. All fields but the last are part of a spec's JSON."""
 
     name: str
     group: int  # input features that share a scale; 0 is all of them
     quantizes_tokens: bool = False  # round the tokens to 8 bits too, where the GPU and the token count make that pay
     power_of_two: bool = False  # the tokens' scales are powers of two
-    packing: str = ""  # the instruction set, if the weights are in the layout of torch's 4-bit CPU matmul for it
+    packing: str = ""  # set only in programs that earlier releases exported: see `runtime/old_exports.py`
+    # The user asked for `activations="float"`, so not even a CPU may round them.
+    keeps_float_tokens: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name not in FORMATS:

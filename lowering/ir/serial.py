@@ -16,6 +16,8 @@ from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, Operand, Projection,
 
 def to_json(fields: dict[str, Any]) -> str:
     """Write a `BlockSpec`'s fields as JSON, in the earliest format version that can hold them."""
+    if fields["format"]:
+        fields = fields | {"format": {key: it for key, it in fields["format"].items() if key != "keeps_float_tokens"}}
     return json.dumps(migrations.earliest_spec(fields), default=dtype_name, separators=(",", ":"))
 
 
@@ -66,4 +68,5 @@ def from_json(text: str) -> dict[str, Any]:
         terms=tuple(tuple(term(*each) for each in layer) for layer in fields["terms"]),
         factors_at=int(fields["factors_at"]),
         recomputes=bool(fields["recomputes"]),
+        rounds_on_cpu=bool(fields["rounds_on_cpu"]),
     )

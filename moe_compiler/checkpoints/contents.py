@@ -180,7 +180,9 @@ class BlockContents:
         if self.form and wanted:  # quantised weights take only the choice of activations from `wanted`
             if self.form.label != wanted.label:
                 raise ValueError(f"quantize: the checkpoint is quantised already, as {self.form.label}")
-            self.form = replace(self.form, quantizes_tokens=wanted.quantizes_tokens)
+            self.form = replace(
+                self.form, quantizes_tokens=wanted.quantizes_tokens, keeps_float_tokens=wanted.keeps_float_tokens
+            )
         weights = {projection.weight.operand for projection in spec.projections} if self._packed else set()
         self._plain = [name for index, group in spec.group(targets).items() if index not in weights for name in group]
         for target in self._plain:

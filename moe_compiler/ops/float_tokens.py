@@ -18,6 +18,6 @@ def with_float_tokens(spec: str) -> str:
 @functools.lru_cache(maxsize=1024)
 def _cached(spec: str) -> str:
     block = BlockSpec.parse(spec)
-    if not (block.format and block.format.quantizes_tokens):
+    if not (block.format and (block.format.quantizes_tokens or block.rounds_on_cpu)):
         return spec
-    return replace(block, format=replace(block.format, quantizes_tokens=False)).text
+    return replace(block, format=replace(block.format, quantizes_tokens=False), rounds_on_cpu=False).text

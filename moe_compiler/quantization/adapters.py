@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from ..registration import on_new_child
 from .arithmetic import follow_adapters
 from .counting import uncounted
 from .dequantized import DequantizedWeight, as_parameters, expose_weights, exposed_weights, stores_behind
-from .originals import unpacked
 from .rollback import all_or_nothing
 
 _REWRITES_WEIGHTS = (
@@ -99,9 +98,7 @@ def _merging(tuner: Any) -> Iterator[None]:
     if any(store.device.type == "meta" for store in stores):
         raise RuntimeError("adapters cannot be merged into quantised experts that are offloaded or on the meta device")
     written = [tensor for module in (*layers, *stores) for tensor in (*module.parameters(), *module.buffers())]
-    with all_or_nothing(tuner, written), as_parameters(tuner), ExitStack() as contexts:
-        for store in stores:  # or else each expert's write would repack its whole block
-            contexts.enter_context(unpacked(store))
+    with all_or_nothing(tuner, written), as_parameters(tuner):
         yield
 
 

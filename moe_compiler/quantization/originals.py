@@ -6,9 +6,8 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -146,7 +145,7 @@ class Window:
         """
         if self._memory.is_meta:
             return True
-        with unpacked(store), torch.inference_mode():  # in which inference tensors can be written too
+        with torch.inference_mode():  # in which inference tensors can be written too
             updates = list(self._updates(store))
             is_kept = not updates or not all(_have_same_bits(*update) for update in updates)
             for target, rows in updates:
@@ -176,8 +175,3 @@ class Window:
 
 def _have_same_bits(old: Tensor, new: Tensor) -> bool:
     return torch.equal(*(each.to(old.dtype).flatten().contiguous().view(torch.uint8) for each in (old, new)))
-
-
-def unpacked(store: Any) -> AbstractContextManager[None]:
-    """Return a context in which `store.stored()` gives the container's own memory. Such contexts may be nested."""
-    return store.unpacked() if store.packing else nullcontext()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,23 +10,18 @@ from torch import Tensor, nn
 
 from .. import migrations
 from ..lowering import zero3
-from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
-from ..runtime import packed_cpu, scale_range
-from . import offloading, repacking
+from ..runtime import scale_range
+from . import offloading
 from .adapters import watch_for_tuners
-from .as_bytes import MATRICES, from_bytes, gathering_as_bytes, is_bytes, is_coded, is_sharded, to_bytes, typed_layout
+from .as_bytes import gathering_as_bytes, is_bytes, is_coded, is_sharded, to_bytes, typed_layout
 from .older_fsdp import accept_integer_parameters
 from .tensors import QuantizedTensors, plain_bytes
 
 
 class QuantizedWeights(QuantizedTensors):
-    """The weight container of a quantised block, which saves, loads and pickles its experts.
-
-    On some CPUs, int4 weights are held repacked for torch's int4 matmul. State dicts and pickles always have the
-    documented layout.
-    """
+    """The weight container of a quantised block, which saves, loads and pickles its experts."""
 
     def __init__(
         self, spec: str, names: Sequence[str], dtype: torch.dtype, form: Format, tensors: dict[str, Tensor]
@@ -37,7 +30,6 @@ class QuantizedWeights(QuantizedTensors):
         super().__init__(spec, names, dtype, form, frozen)
         watch_for_tuners()
         accept_integer_parameters()
-        self._pack()
         self.dtype = dtype
 
     @property
@@ -75,77 +67,21 @@ class QuantizedWeights(QuantizedTensors):
             zero3.check_gathered(list(tensors.values()))
         return tensors
 
-    def _for_a_call(self) -> tuple[dict[str, Tensor], str]:
-        tensors = {name: plain_bytes(name, tensor) for name, tensor in self._loaded().items()}
-        if not self.packing or tensors["w2"].is_cpu or tensors["w2"].is_meta:
-            return tensors, self.packing
-        warnings.warn(
-            "moe-compiler converts these int4 experts on each call: they are laid out for the CPU, and have left it "
-            "without `.to()`. Move the model to its device before you shard it.",
-            stacklevel=2,
-        )
-        return tensors | {name: to_bytes(self._documented(name, tensors[name])) for name in repacking.NAMES}, ""
-
-    def _documented(self, name: str, held: Tensor) -> Tensor:
-        tensor = super()._documented(name, held)
-        if self.packing and name in repacking.NAMES:
-            return repacking.unpacked(name, tensor, BlockSpec.parse(self.spec), self.form)
-        return tensor
-
-    def _held(self, name: str, tensor: Tensor) -> Tensor:
-        """Convert a tensor in its documented dtype and layout to what its parameter holds, undoing `_documented`."""
-        if self.packing and name in repacking.NAMES:
-            tensor = repacking.packed(name, tensor, BlockSpec.parse(self.spec), self.form)
-        return _bytes_if_coded(name, tensor)
+    def _for_a_call(self) -> dict[str, Tensor]:
+        return {name: plain_bytes(name, tensor) for name, tensor in self._loaded().items()}
 
     def requires_grad_(self, requires_grad: bool = True) -> QuantizedWeights:
         if requires_grad:
             raise RuntimeError(f"{self.form.name} weights have no gradient: train them before quantising")
         return super().requires_grad_(False)
 
-    def _set_packing(self, packing: str) -> None:
-        """Lay the codes and scales out for an instruction set, or as documented for "".
-
-        The new layout replaces the old, since keeping both would take twice the memory.
-        """
-        spec, form, tensors = BlockSpec.parse(self.spec), self.form, self.tensors
-        convert = repacking.packed if packing else repacking.unpacked
-        new = {name: convert(name, from_bytes(name, tensors[name], form), spec, form) for name in repacking.NAMES}
-        for name, tensor in new.items():
-            self._parameters[name] = nn.Parameter(to_bytes(tensor), requires_grad=False)
-        self.packing = packing
-
-    def _pack(self) -> None:
-        """Repack the weights and scales for this CPU's int4 matmul, if it has one that fits them.
-
-        A process with other ranks does not, since it may send its parameters to a rank with another kind of CPU.
-        """
-        if self.packing or self.form.storage.cpu_matmul_bits != 4 or self._is_partitioned() or _has_other_ranks():
-            return
-        matrices = [self.tensors[name] for name in MATRICES]
-        if all(each.is_cpu and each.shape[2] % 16 == 0 for each in matrices) and packed_cpu.packing():
-            self._set_packing(packed_cpu.packing())
-
     def _is_partitioned(self) -> bool:
         """Tell whether FSDP or ZeRO-3 owns the parameters, which must then keep their identity and their shapes."""
         return is_sharded(self.tensors["w2"]) or zero3.is_managed(self.tensors["w2"])
 
-    @contextmanager
-    def unpacked(self) -> Iterator[None]:
-        """Hold the tensors in their documented layout for a `with` block, and then repack them for the CPU."""
-        if self.packing and not self._is_partitioned():
-            self._set_packing("")
-        try:
-            yield
-        finally:
-            self._pack()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedWeights:
-        """Apply a conversion such as `.to()`, undoing any repacking if the tensors leave the CPU."""
-        stays_packed = self.packing and fn(torch.empty(0, device="cpu")).is_cpu and not _has_other_ranks()
         was_meta = self._parameters["format"].is_meta  # type: ignore[union-attr]
-        with nullcontext() if stays_packed else self.unpacked():
-            super()._apply(fn)
+        super()._apply(fn)
         if was_meta and not self._is_partitioned():  # `to_empty` leaves `format` without its values
             self.dtype = self.dtype
         return self
@@ -159,20 +95,16 @@ class QuantizedWeights(QuantizedTensors):
             self._follow_accelerate(offloading.offloading_hooks(value))
 
     def _follow_accelerate(self, hooks: list[Any]) -> None:
-        """Adapt to accelerate's having moved or offloaded the parameters, which it does without `.to()`."""
+        """Adapt to accelerate's having offloaded the parameters, which it does without `.to()`."""
         for hook in hooks:
             if is_bytes("w2", hook.weights_map["w2"], self.form):
                 return  # it has the parameters themselves, and not a state dict
             hook.weights_map = offloading.Converted(hook.weights_map, _bytes_if_coded)
-        if self.packing and not self.tensors["w2"].is_cpu:
-            self._set_packing("")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, held in self.tensors.items():
-            if (keep_vars and not self.packing) or zero3.is_released(held):
+            if keep_vars or zero3.is_released(held):
                 destination[prefix + name] = held if keep_vars else held.detach()
-            elif keep_vars:  # as the parameter would be without the repacking, which suits this CPU alone
-                destination[prefix + name] = _bytes_if_coded(name, self._documented(name, held))
             else:
                 tensor = self._documented(name, held)
                 destination[prefix + name] = gathering_as_bytes(tensor) if is_coded(name) else tensor
@@ -197,16 +129,11 @@ class QuantizedWeights(QuantizedTensors):
             errors.append(f"{prefix.rstrip('.')}: {error}")
             return
         scale_range.forget()
-        with self.unpacked() if given and assigns else nullcontext():
-            try:
-                held = {name: self._held(name, tensor) for name, tensor in given.items()}
-            except ValueError as error:
-                errors.append(f"{prefix.rstrip('.')}: {error}")
-                return
-            for name in filter(is_coded, given):
-                self._make_room(name, held[name])
-            entries = {prefix + name: each for name, each in (held | {"format": witness}).items()}
-            super()._load_from_state_dict(state_dict | entries, prefix, metadata, *rest)
+        held = {name: _bytes_if_coded(name, tensor) for name, tensor in given.items()}
+        for name in filter(is_coded, given):
+            self._make_room(name, held[name])
+        entries = {prefix + name: each for name, each in (held | {"format": witness}).items()}
+        super()._load_from_state_dict(state_dict | entries, prefix, metadata, *rest)
         if self._parameters["format"].device != self.device:  # type: ignore[union-attr]
             self.dtype = self.dtype
 
@@ -242,30 +169,16 @@ class QuantizedWeights(QuantizedTensors):
         if old.shape != new.shape and len(shapes) == 1:
             self._parameters[name] = nn.Parameter(old.new_empty(new.shape), requires_grad=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        if self.packing:
-            plain = {name: to_bytes(self._documented(name, self.tensors[name])) for name in repacking.NAMES}
-            frozen = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in plain.items()}
-            return state | {"_parameters": self._parameters | frozen, "packing": ""}
-        return state
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.with_format_parameter(state))
         if "format" not in state["_parameters"]:  # the migration leaves it without its values
             self.dtype = self.dtype
-        self._pack()
         watch_for_tuners()
         accept_integer_parameters()
 
 
 def _bytes_if_coded(name: str, tensor: Tensor) -> Tensor:
     return to_bytes(tensor) if is_coded(name) else tensor
-
-
-def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def would_round(name: str, given: Tensor, own: Tensor) -> bool:

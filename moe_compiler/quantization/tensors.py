@@ -19,9 +19,8 @@ from ..lowering.ir.stacked import stacked_spec
 from ..lowering.privates import is_observed
 from ..migrations import QUANTIZED_TENSORS
 from ..ops.named_weights import as_cached_text
-from ..runtime import packed_cpu
 from ..stores import Resolved, Store
-from .as_bytes import MATRICES, SCALES, from_bytes, is_bytes, is_coded, to_bytes, typed_layout
+from .as_bytes import SCALES, from_bytes, is_bytes, is_coded, to_bytes, typed_layout
 
 
 class QuantizedTensors(Store):
@@ -33,13 +32,14 @@ class QuantizedTensors(Store):
 
     description = "quantised"
     takes_adapters = True
+    keeps_float_tokens = False  # for pickles of earlier releases
 
     def __init__(
         self, spec: str, names: Sequence[str], dtype: torch.dtype, form: Format, tensors: Mapping[str, nn.Parameter]
     ) -> None:
         super().__init__(spec, names, dtype)
         self.options = (form.name, form.group, form.quantizes_tokens, form.power_of_two)
-        self.packing = ""  # the CPU instruction set that the weights are repacked for, if any
+        self.keeps_float_tokens = form.keeps_float_tokens
         self._parameters.update(tensors)
         self._set_up()
 
@@ -58,7 +58,7 @@ class QuantizedTensors(Store):
 
     @property
     def form(self) -> Format:
-        return Format(*self.options)
+        return Format(*self.options, keeps_float_tokens=self.keeps_float_tokens)
 
     def resolve(self, ids: Tensor, spec: str) -> Resolved:
         """Return the ids as they are, the tensors as they are held, and the caller's spec rewritten over those.
@@ -71,19 +71,19 @@ class QuantizedTensors(Store):
         is_eager = not is_observed()
         if is_eager and (text := self._specs.get(tensors, spec)) is not None:
             return Resolved(ids, tensors, text)
-        usable, packing = self._for_a_call()
+        usable = self._for_a_call()
         device = usable["w13"].device
         for tensor in usable.values():
             if tensor.device != device:
                 raise RuntimeError(f"the quantised experts are on both {device} and {tensor.device}")
-        text = _spec_text(usable, spec, self.options, packing)
+        text = _spec_text(usable, spec, self.options, device.type == "cpu" and not self.keeps_float_tokens)
         if is_eager and all(map(operator.is_, tensors, usable.values())):
             self._specs.add(tensors, spec, text)
         return Resolved(ids, list(usable.values()), text)
 
-    def _for_a_call(self) -> tuple[dict[str, Tensor], str]:
-        """Return the tensors that a call runs on, and the CPU instruction set that they are repacked for, if any."""
-        return {name: plain_bytes(name, tensor) for name, tensor in self.tensors.items()}, self.packing
+    def _for_a_call(self) -> dict[str, Tensor]:
+        """Return the tensors that a call runs on."""
+        return {name: plain_bytes(name, tensor) for name, tensor in self.tensors.items()}
 
     def stored(self) -> dict[str, Tensor]:
         return {name: self._documented(name, tensor) for name, tensor in self.tensors.items()}
@@ -145,14 +145,12 @@ def plain_bytes(name: str, tensor: Tensor) -> Tensor:
 
 
 @as_cached_text
-def _spec_text(held: dict[str, Operand], spec: str, options: Any, packing: str) -> BlockSpec:
+def _spec_text(held: dict[str, Operand], spec: str, options: Any, may_round_on_cpu: bool) -> BlockSpec:
     """Return the block's spec, rewritten over the tensors that the bytes stand for. The decorator caches its JSON."""
     form, operands = Format(*options), dict(held)
     for name in filter(is_coded, held):
         shape, dtype = typed_layout(name, held[name].shape, form)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        if packing and name in MATRICES:  # a repacked matrix is held with its output features first
-            shape, strides = ((each[0], each[2], each[1], each[3]) for each in (shape, strides))
         operands[name] = Operand(shape, strides, dtype)
-    form = replace(form, group=packed_cpu.packed_group(form), packing=packing) if packing else form
-    return stacked_spec(BlockSpec.parse(spec), operands, form)
+    block = stacked_spec(BlockSpec.parse(spec), operands, form)
+    return replace(block, rounds_on_cpu=may_round_on_cpu and block.dtype.itemsize == 2)

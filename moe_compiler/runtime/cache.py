@@ -10,9 +10,13 @@ import shutil
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 def cache_directory() -> Path:
@@ -22,16 +26,18 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moe-compiler"
 
 
-def load(source: str, stem: str) -> ModuleType:
-    """Write generated source to the cache folder, and import it as a module whose name is `stem` and a hash.
-
-    If the cache folder is not writable, use a temporary one, with a warning.
-    """
-    name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+def in_cache(action: Callable[[Path], Result]) -> Result:
+    """Return `action(folder)` for the cache folder. If that raises `OSError`, use a temporary one, with a warning."""
     try:
-        path = write(cache_directory() / f"{name}.py", source)
+        return action(cache_directory())
     except OSError as error:
-        path = write(_temporary_directory(str(cache_directory()), error.strerror) / f"{name}.py", source)
+        return action(_temporary_directory(str(cache_directory()), error.strerror or "its libraries cannot be loaded"))
+
+
+def load(source: str, stem: str) -> ModuleType:
+    """Write generated source to the cache folder, and import it as a module whose name is `stem` and a hash."""
+    name = f"{stem}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    path = in_cache(lambda folder: write(folder / f"{name}.py", source))
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)  # Triton reads a kernel's source from its file
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
@@ -57,7 +63,7 @@ def write(path: Path, text: str) -> Path:
 
 
 @functools.cache
-def _temporary_directory(unusable: str, cause: str | None) -> Path:
+def _temporary_directory(unusable: str, cause: str) -> Path:
     warnings.warn(
         f"moe-compiler cannot write to its cache {unusable} ({cause}), and uses a temporary folder. "
         "Set MOE_COMPILER_CACHE to a writable one.",

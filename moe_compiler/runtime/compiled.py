@@ -18,8 +18,9 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.low_rank import Terms
 from ..lowering.ir.matmuls import Matmul, down_matmul, fills_operands, segments, up_matmul, with_copies
 from ..lowering.schedule.choose import check_unchunked
+from ..lowering.schedule.cpu import has_reader, repays_compiling
 from ..lowering.schedule.program import Needs
-from . import packed_cpu
+from .cpu_runner import CpuRunner
 from .launch import Launcher
 from .loader import has_kernels
 from .portable import Portable
@@ -47,19 +48,17 @@ class CompiledExperts:
 
     @functools.cached_property
     def runner(self) -> Runner:
-        """The back end: generated kernels if they can run on this device, and otherwise PyTorch's own ops."""
+        """The back end: Triton kernels if they can run on this device, else C++ on a CPU, else PyTorch's own ops."""
         spec = self.spec
         if spec.recomputes:  # recomputation changes neither the kernels nor the tuning results
             return compiled_experts(replace(spec, recomputes=False).text, self.device).runner
-        if spec.format and (packing := spec.format.packing):
-            if self.device.type != "cpu" or packing != packed_cpu.packing():
-                raise RuntimeError(
-                    f"these int4 weights were packed for a CPU with {packing}: export the model again here"
-                )
+        if spec.format and spec.format.packing:
             return Portable(spec)
         if has_kernels(spec.dtype, self.device):
-            return Launcher(spec, self.device)
-        return Portable(spec) if self.device.type == "cpu" else _Fallback(spec, self.device)
+            return Launcher(replace(spec, rounds_on_cpu=False), self.device)
+        if self.device.type != "cpu":
+            return _Fallback(spec, self.device)
+        return CpuRunner(spec) if has_reader(spec) and repays_compiling(spec) else Portable(spec)
 
     def training_runner(self, pairs: int) -> Runner:
         """Return the back end for a training call with this many (token, expert) pairs.

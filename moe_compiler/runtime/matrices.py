@@ -14,7 +14,7 @@ from ..lowering.ir.low_rank import LowRank
 from ..lowering.ir.matmuls import Matmul, Panel, columns_of, segments, single_panels
 from ..lowering.ir.operands import View
 from ..lowering.ir.sizes import ceil_div
-from . import dropout, packed_cpu, rounding
+from . import dropout, old_exports, rounding
 from .typed_bytes import typed
 
 
@@ -57,7 +57,7 @@ class Matrices:
             matrix = self.read(segment.view, expert, width, matmul.size_k)
             return matrix if matrix.dtype == self.spec.dtype else matrix.to(self.spec.dtype)
         values, scales = (stacked[expert] for stacked in self.quantized(matmul, segment))
-        values = packed_cpu.unpack(values) if form.packing else values
+        values = old_exports.in_documented_layout(values, form.packing) if form.packing else values
         projection = dict(matmul.projections)[segment.names[0]]
         zeros = self.read(projection.zeros, expert, *scales.shape) if projection.zeros else None
         factors = self.read(projection.global_scales, expert, width, 1) if projection.global_scales else None
@@ -69,9 +69,8 @@ class Matrices:
         Return each projection's result, with its LoRA and its bias.
         """
         results: dict[str, Tensor] = {}
-        inputs = list(zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True))
         for segment in single_panels(matmul.projections) if self.spec.shared else segments(matmul):
-            both = _joined(list(self._products(matmul, segment, inputs)))
+            both = self.product(matmul, segment, rows, sizes)
             is_interleaved, width = segment.pairing == "interleaved", matmul.width
             parts = [
                 both[:, n::2] if is_interleaved else both.narrow(1, n * width, width) for n in range(len(segment.names))
@@ -90,10 +89,8 @@ class Matrices:
 
         The columns of `d_results` are in the order of `columns_of`.
         """
-        terms = []
-        for segment, part in zip(segments(matmul), d_results.chunk(len(segments(matmul)), 1), strict=True):
-            inputs = zip(sizes, part.split(list(sizes.values())), strict=True)
-            terms.append(_joined([rows @ self.dense(matmul, segment, expert) for expert, rows in inputs]))
+        parts = zip(segments(matmul), d_results.chunk(len(segments(matmul)), 1), strict=True)
+        terms = [self.product_back(matmul, segment, part, sizes) for segment, part in parts]
         if matmul.low_rank:
             terms.append(self.low_rank_product(matmul.low_rank.transposed, d_results, sizes, matmul.size_k))
         return sum(terms[1:], terms[0])
@@ -133,13 +130,15 @@ class Matrices:
         """Return the experts' biases as `[rows, width]`, each repeated for that expert's token count in `sizes`."""
         return _joined([self.read(bias, expert, width).expand(count, width) for expert, count in sizes.items()])
 
-    def _products(self, matmul: Matmul, segment: Panel, inputs: list[tuple[int, Tensor]]) -> Iterator[Tensor]:
-        """Yield each expert's rows times its weights, through torch's packed CPU matmuls where those apply."""
-        form, is_cpu = self.spec.format, self._groups[segment.view.operand][0].is_cpu
-        packed = packed_cpu.PackedMatrices(*self.quantized(matmul, segment), form) if form and is_cpu else None
-        for expert, rows in inputs:
-            product = packed.linear(rows, expert) if packed and not rows.requires_grad else None  # not differentiable
-            yield F.linear(rows, self.dense(matmul, segment, expert)) if product is None else product
+    def product(self, matmul: Matmul, segment: Panel, rows: Tensor, sizes: GroupSizes) -> Tensor:
+        """Multiply sorted rows by their experts' matrices for one segment."""
+        inputs = zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True)
+        return _joined([F.linear(each, self.dense(matmul, segment, expert)) for expert, each in inputs])
+
+    def product_back(self, matmul: Matmul, segment: Panel, rows: Tensor, sizes: GroupSizes) -> Tensor:
+        """Return the gradient of the rows that `product` took, given as `rows` the gradient of its result."""
+        inputs = zip(sizes, rows.split_with_sizes(list(sizes.values())), strict=True)
+        return _joined([each @ self.dense(matmul, segment, expert) for expert, each in inputs])
 
     def quantized(self, matmul: Matmul, segment: Panel) -> tuple[Tensor, Tensor]:
         """Return views of all experts' quantised weights, and of their scales as `[experts, blocks of rows, groups]`.

@@ -1,9 +1,9 @@
-"""Run a block's experts with PyTorch's own ops: the CPU path, and the fallback on devices with no kernels."""
+"""Run a block's experts with PyTorch's own ops: the fallback where there are no kernels, and second derivatives."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Portable:
 
     @without_autocast
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
-        spec, matrices = self.spec, Matrices(self.spec, tensors)
+        spec, matrices = self.spec, self._matrices(tensors)
         if spec.shared:
             ids = F.pad(torch.where(ids < spec.experts, ids.long(), -1), (0, 1), value=spec.experts)
             weights = F.pad(weights, (0, 1), value=1)
@@ -86,7 +86,7 @@ class Portable:
     def up(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> UpResult:
         spec, pairs, (order, counts) = self.spec, ids.numel(), sort_pairs(ids, self.spec.experts)
         pre, h = x.new_zeros((pairs, len(spec.branches) * spec.inner)), x.new_zeros((pairs, spec.inner))
-        matrices, row_weights = Matrices(spec, tensors, self._up.operands), self._row_weights(weights, order)
+        matrices, row_weights = self._matrices(tensors, self._up.operands), self._row_weights(weights, order)
         for rows, sizes in self._batches(counts):
             branches, h[rows] = self._first_layer(matrices, x[order[rows] // spec.top_k], row_weights[rows], sizes)
             for columns, values in zip(self._columns.values(), branches, strict=True):
@@ -98,7 +98,7 @@ class Portable:
 
     @without_autocast
     def down(self, h: Tensor, weights: Tensor, pairs: SortedPairs, tensors: Tensors) -> Tensor:
-        matrices = Matrices(self.spec, tensors, self._down.operands)
+        matrices = self._matrices(tensors, self._down.operands)
         total = h.new_zeros((len(weights), self.spec.out_features), dtype=self._wide)
         for rows, sizes, _, token, weight in self._sorted_batches(pairs, weights):
             total.index_add_(0, token, self._second_layer(matrices, h[rows], weight, sizes))
@@ -116,7 +116,7 @@ class Portable:
         needs: Needs,
         lora: Tensor | None = None,
     ) -> list[Tensor]:
-        spec, matrices = self.spec, Matrices(self.spec, tensors, self._down.operands)
+        spec, matrices = self.spec, self._matrices(tensors, self._down.operands)
         d_pre, d_weights = pre.new_zeros(pre.shape if needs.rows else 0), weights.new_zeros(weights.shape)
         gradients = _Gradients(spec, self._down, needs, pre.device)
         for rows, sizes, pair, token, weight in self._sorted_batches(pairs, weights):
@@ -149,7 +149,7 @@ class Portable:
         needs: Needs,
         lora: Tensor | None = None,
     ) -> list[Tensor]:
-        spec, matrices = self.spec, Matrices(self.spec, tensors, self._up.operands)
+        spec, matrices = self.spec, self._matrices(tensors, self._up.operands)
         d_x, d_weights = x.new_zeros((len(weights), spec.hidden), dtype=self._wide), weights.new_zeros(weights.shape)
         gradients, is_weighted = _Gradients(spec, self._up, needs, x.device), spec.weight_at == "input"
         for rows, sizes, pair, token, weight in self._sorted_batches(pairs, weights):
@@ -167,7 +167,7 @@ class Portable:
     def to_pre_activations(self, pairs: SortedPairs, x: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
         """Recompute the pre-activations from the tokens, with ops that autograd can differentiate."""
         pre = x.new_zeros((weights.numel(), len(self.spec.branches) * self.spec.inner))
-        matrices = Matrices(self.spec, tensors, self._up.operands)
+        matrices = self._matrices(tensors, self._up.operands)
         for rows, sizes, _, token, weight in self._sorted_batches(pairs, weights):
             for columns, values in zip(
                 self._columns.values(), self._branches(matrices, x[token], weight, sizes), strict=True
@@ -182,6 +182,9 @@ class Portable:
         for rows, *_, weight in self._sorted_batches(pairs, weights):
             h[rows] = self._activated([pre[rows, columns] for columns in self._columns.values()], weight)
         return self.down(h, weights, pairs, tensors)
+
+    def _matrices(self, tensors: Tensors, operands: Sequence[int] | None = None) -> Matrices:
+        return Matrices(self.spec, tensors, operands)
 
     def _first_layer(self, matrices: Matrices, x: Tensor, weight: Tensor, sizes: GroupSizes) -> tuple[Tensors, Tensor]:
         return (branches := self._branches(matrices, x, weight, sizes)), self._activated(branches, weight)

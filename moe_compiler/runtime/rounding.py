@@ -55,7 +55,8 @@ def with_options(name: object, group_size: object, activations: object, power_of
         raise ValueError(
             f"power_of_two_scales: only {_having('allows_power_of_two')} has them, and the format is {name}"
         )
-    return Format(name, group, (activations or allowed[0]) != "float", bool(power_of_two_scales))
+    quantizes_tokens = (activations or allowed[0]) != "float"
+    return Format(name, group, quantizes_tokens, bool(power_of_two_scales), keeps_float_tokens=activations == "float")
 
 
 def _having(fact: str) -> str:

@@ -73,7 +73,7 @@ def _file(
         '#define EXPORT extern "C" __attribute__((visibility("default")))\n'
     )
     basics = ["common/vectors", f"instructions/{schedule.instructions.family}", "common/numbers"]
-    basics += ["common/codes"] * bool(spec.format) + ["common/threads"]
+    basics += ["common/codes"] * bool(spec.format) + ["common/threads", "common/prefetch"]
     products = [*_arithmetic(schedule), "readers/squares", _reader(spec, schedule), *readers, "kernels/strips"]
     parts = [head, sizes, constants.tiles(schedule), *map(_part, basics), constants.types(spec, schedule)]
     return "\n".join(filter(None, [*parts, *map(_part, products), *own]))

@@ -47,10 +47,15 @@ class MatrixTypes:
             methods = self._scaling(projection, fields)
         is_packed = spec.format is not None and spec.format.storage.is_packed
         place = f"input / {BLOCK}" if is_packed else "input"
+        bits = spec.format.storage.bits if spec.format else 8 * spec.operands[view.operand].dtype.itemsize
+        by_output = str(view.in_stride <= view.out_stride).lower()
+        has_rows = "true" if is_packed else by_output
         lines = [
             f"static constexpr int OUTPUTS = {outputs:d}, INPUTS = {inputs:d};",
             f"static constexpr long OUTPUT_STRIDE = {view.out_stride:d}, INPUT_STRIDE = {view.in_stride:d};",
-            "static constexpr bool LIES_BY_OUTPUT = INPUT_STRIDE <= OUTPUT_STRIDE;",
+            f"static constexpr int BITS = {bits};  // of a weight",
+            f"static constexpr bool HAS_ROWS = {has_rows};  // in a tile, each output's weights lie together",
+            f"static constexpr bool LIES_BY_OUTPUT = {by_output};  // and so they do in the whole matrix",
             *(f"const {kind}* {field};" for field, (kind, _) in fields.items()),
             "",
             "auto address(int output, int input) const {",
@@ -123,6 +128,7 @@ class MatrixTypes:
             f"    return {zeros};",
             "}",
             "INLINE void prefetch_scales(int output, int first) const {",
-            f"    for (int input = first; input < first + TILE_INPUTS; input += SCALED) prefetch({address});",
+            f"    for (int input = first; input < first + TILE_INPUTS; input += SCALED)",
+            f"        __builtin_prefetch({address});",
             "}",
         ]

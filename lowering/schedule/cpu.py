@@ -112,7 +112,7 @@ def choose_for_cpu(spec: BlockSpec, instructions: InstructionSet) -> CpuSchedule
     tile_inputs = BLOCK if spec.format else 64
     bits = spec.format.storage.bits if spec.format else 8 * spec.operands[spec.down.weight.operand].dtype.itemsize
     tile_bytes = vectors * instructions.lanes * tile_inputs * bits // 8
-    return CpuSchedule(instructions, arithmetic, vectors, tile_inputs, rows, max(1, 8192 // tile_bytes))
+    return CpuSchedule(instructions, arithmetic, vectors, tile_inputs, rows, max(2, 4096 // tile_bytes))
 
 
 def _arithmetic(spec: BlockSpec, instructions: InstructionSet) -> Arithmetic:

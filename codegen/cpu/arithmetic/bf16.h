@@ -16,15 +16,20 @@ struct Panel {
 
 // Adds ROWS rows times a panel to `sums`. The panel holds the `depth` inputs from `input` on.
 template <int ROWS>
-void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS]) {
+void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS],
+                   Prefetcher& coming) {
     Floats total[ROWS][VECTORS] = {};
     const BFloat16* x[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) x[r] = (const BFloat16*)rows[r] + input;
-    _Pragma("GCC unroll 2") for (long pair = 0; pair < ceil_div(depth, 2); pair++)
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            Words inputs = Words{} + read<uint32_t>(x[r] + 2 * pair);
-            UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] = dot(total[r][v], panel.weights[pair][v], inputs);
-        }
+    for (long first = 0; first < depth; first += TILE_INPUTS / 4) {
+        coming.fetch_eighth();
+        _Pragma("GCC unroll 2") for (long k = first; k < lesser<long>(first + TILE_INPUTS / 4, depth); k += 2)
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                Words inputs = Words{} + read<uint32_t>(x[r] + k);
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    total[r][v] = dot(total[r][v], panel.weights[k >> 1][v], inputs);
+            }
+    }
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += total[r][v];
 }

@@ -14,13 +14,17 @@ struct Panel {
 
 // Adds ROWS rows times a panel to `sums`. The panel holds the `depth` inputs from `input` on.
 template <int ROWS>
-void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS]) {
+void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS],
+                   Prefetcher& coming) {
     Floats total[ROWS][VECTORS] = {};
     const float* x[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) x[r] = (const float*)rows[r] + input;
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++)
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] += panel.weights[k][v] * x[r][k];
+    for (long first = 0; first < depth; first += TILE_INPUTS / 4) {
+        coming.fetch_eighth();
+        _Pragma("GCC unroll 2") for (long k = first; k < lesser<long>(first + TILE_INPUTS / 4, depth); k++)
+            UNROLLED for (int r = 0; r < ROWS; r++)
+                UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] += panel.weights[k][v] * x[r][k];
+    }
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += total[r][v];
 }

@@ -47,11 +47,13 @@ struct Panel {
 
 // Adds ROWS rows times a panel to `sums`. The panel holds the `depth` inputs from `input` on.
 template <int ROWS>
-void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS]) {
+void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS],
+                   Prefetcher& coming) {
     constexpr bool HAS_ONE_SCALE = SCALED == TILE_INPUTS;
     Floats total[ROWS][VECTORS] = {};
     _Pragma("GCC unroll 1") for (size_t k = 0; k < size_t(depth); k += SUMMED) {
         size_t group = input / 32 + k / 32, first = k % 32;
+        if (first == 0) coming.fetch_eighth();
         Ints sum[ROWS][VECTORS];
         UNROLLED for (int r = 0; r < ROWS; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = Ints{} + (BIAS ? rows[r][group].starts[first / SUMMED] : 0);

@@ -56,9 +56,6 @@ template <class T, class Vector> INLINE void store(T* to, Vector vector, int cou
     else __builtin_memcpy(to, &vector, count * sizeof(T));
 }
 
-// Starts to bring the line that is `ahead` bytes from `from` into the L2 cache. Any address is allowed.
-INLINE void prefetch(const void* from, long ahead = 0) { __builtin_prefetch((void*)((uintptr_t)from + ahead), 0, 2); }
-
 // Gives each lane the element number PICK(lane) of `a` and `b` joined.
 template <int (*PICK)(int)> INLINE Words shuffle(Words a, Words b) {
 #ifdef __clang__

@@ -2,8 +2,6 @@
 // It unpacks one tile of weights at a time into a panel, which stays in the L1 cache while all rows are multiplied by
 // it. Every output is summed in the same order, whatever the rows and the threads, so results repeat to the bit.
 
-constexpr int TILE_OUTPUTS = VECTORS * LANES;
-
 struct Strip {
     int first, outputs;
 };
@@ -44,19 +42,31 @@ template <int FEATURES> void prepare_row(const Token* from, Inputs* to) {
     }
 }
 
+// Prefetches the scales of a tile, and returns the prefetcher for its weights.
+template <class Matrix> INLINE Prefetcher prefetcher_of(const Matrix& matrix, int output, int input) {
+    matrix.prefetch_scales(output, input);
+    uintptr_t first = (uintptr_t)matrix.address(output, input);
+    uintptr_t stride = (Matrix::HAS_ROWS ? Matrix::OUTPUT_STRIDE : Matrix::INPUT_STRIDE) * sizeof *matrix.address(0, 0);
+    if (Matrix::HAS_ROWS) return {first, stride, TILE_OUTPUTS / 8, TILE_INPUTS * Matrix::BITS / 8, 8};
+    return {first, stride, TILE_INPUTS / 8, TILE_OUTPUTS * Matrix::BITS / 8, 8};
+}
+
 template <class Matrix>
-__attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int input, long ahead, Panel& panel) {
+__attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int input, Panel& panel, Prefetcher& coming) {
     _Pragma("GCC unroll 1") for (int v = 0; v < VECTORS; v++) {
+        UNROLLED for (int i = 0; i < 4 / VECTORS; i++) coming.fetch_eighth();
         int own = output + v * LANES;  // a vector past the matrix's end repeats the first
-        unpack(matrix, own < Matrix::OUTPUTS ? own : output, input, ahead, panel, v);
+        unpack(matrix, own < Matrix::OUTPUTS ? own : output, input, panel, v);
     }
 }
 
 template <int ROWS = TILE_ROWS>
-INLINE void multiply_rows(const Panel& panel, const Inputs* const* rows, int count, int input, int depth, Floats (*sums)[VECTORS]) {
-    for (; count >= ROWS; count -= ROWS, rows += ROWS, sums += ROWS) multiply_tile<ROWS>(panel, rows, input, depth, sums);
+INLINE void multiply_rows(const Panel& panel, const Inputs* const* rows, int count, int input, int depth,
+                          Floats (*sums)[VECTORS], Prefetcher& coming) {
+    for (; count >= ROWS; count -= ROWS, rows += ROWS, sums += ROWS)
+        multiply_tile<ROWS>(panel, rows, input, depth, sums, coming);
     if constexpr (ROWS > 1)
-        if (count) multiply_rows<ROWS - 1>(panel, rows, count, input, depth, sums);
+        if (count) multiply_rows<ROWS - 1>(panel, rows, count, input, depth, sums, coming);
 }
 
 // Sets `sums` to `count` rows times a strip of a matrix. It ends by prefetching the same strip of the matrix `next`.
@@ -67,21 +77,18 @@ void multiply_strip(const Matrix& matrix, const Next& next, Strip strip, const I
     // With few rows, the weights are read in the order in which they lie. With many, the rows stay in the cache.
     bool by_output = Matrix::LIES_BY_OUTPUT && count <= FEW_ROWS;
     auto tile_of = [&](unsigned step) { return by_output ? step / BLOCKS : step % tiles; };
+    auto output_of = [&](unsigned step) { return strip.first + tile_of(step) * TILE_OUTPUTS; };
     auto input_of = [&](unsigned step) { return (by_output ? step % BLOCKS : step / tiles) * TILE_INPUTS; };
-    auto prepare = [&](const auto& coming, int step) {
-        int output = strip.first + tile_of(step) * TILE_OUTPUTS;
-        coming.prefetch_scales(output, input_of(step));
-        return (uintptr_t)coming.address(output, input_of(step));
-    };
 
     sums.rows = count;
     __builtin_memset(sums.vectors, 0, sizeof sums.vectors[0] * tiles * count);
     Panel panel;
     for (int step = 0; step < steps; step++) {
-        int tile = tile_of(step), output = strip.first + tile * TILE_OUTPUTS, input = input_of(step);
-        int later = step + lesser(TILES_AHEAD, steps), depth = within<Matrix::INPUTS, TILE_INPUTS>(input);
-        uintptr_t coming = later < steps ? prepare(matrix, later) : prepare(next, later - steps);
-        unpack_tile(matrix, output, input, coming - (uintptr_t)matrix.address(output, input), panel);
-        multiply_rows(panel, rows, count, input, depth, sums.vectors + tile * count);
+        int later = step + lesser(TILES_AHEAD, steps);
+        Prefetcher coming = later < steps ? prefetcher_of(matrix, output_of(later), input_of(later))
+                                          : prefetcher_of(next, output_of(later - steps), input_of(later - steps));
+        int input = input_of(step), depth = within<Matrix::INPUTS, TILE_INPUTS>(input);
+        unpack_tile(matrix, output_of(step), input, panel, coming);
+        multiply_rows(panel, rows, count, input, depth, sums.vectors + tile_of(step) * count, coming);
     }
 }

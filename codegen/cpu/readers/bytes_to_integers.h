@@ -1,10 +1,10 @@
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
-template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, long ahead, Panel& panel, int v) {
+template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, Panel& panel, int v) {
     panel.scales[0][v] = matrix.scales_at(output, input);
     for (int k = 0; k < within<Matrix::INPUTS, TILE_INPUTS>(input); k += 4 * LANES) {
         Words square[LANES];
-        load_stored(square, matrix, output, input + k, ahead);
+        load_stored(square, matrix, output, input + k);
         UNROLLED for (int i = 0; i < LANES; i++) {
             if constexpr (PER_LANE == 4) {
                 panel.weights[k / 4 + i][v] = square[i] ^ BIAS * 0x01010101u;

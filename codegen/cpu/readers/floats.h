@@ -4,12 +4,11 @@ INLINE Floats as_tokens(const Token*, Floats x) { return x; }
 
 // Reads rows of any floating dtype.
 template <class Matrix, class Weight>
-INLINE void unpack_rows(const Matrix& matrix, const Weight*, int output, int input, long ahead, Panel& panel, int v) {
+INLINE void unpack_rows(const Matrix& matrix, const Weight*, int output, int input, Panel& panel, int v) {
     for (int k = 0; k < within<Matrix::INPUTS, TILE_INPUTS>(input); k += LANES) {
         const Weight* first = matrix.address(output, input + k);
         Words square[LANES];
         load_square<Matrix>(square, output, [&](long offset) {
-            prefetch(first + offset, ahead);
             return (Words)load_floats<Matrix::INPUT_STRIDE>(first + offset, within<Matrix::INPUTS, LANES>(input + k));
         });
         UNROLLED for (int i = 0; i < LANES; i++) panel.weights[k + i][v] = as_tokens(first, (Floats)square[i]);
@@ -18,10 +17,10 @@ INLINE void unpack_rows(const Matrix& matrix, const Weight*, int output, int inp
 
 // Reads rows of bf16, which are widened after the transposition, so that it moves half as much.
 template <class Matrix>
-INLINE void unpack_rows(const Matrix& matrix, const BFloat16* type, int output, int input, long ahead, Panel& panel, int v) {
+INLINE void unpack_rows(const Matrix& matrix, const BFloat16* type, int output, int input, Panel& panel, int v) {
     for (int k = 0; k < within<Matrix::INPUTS, TILE_INPUTS>(input); k += 2 * LANES) {
         Words square[LANES];
-        load_stored(square, matrix, output, input + k, ahead);
+        load_stored(square, matrix, output, input + k);
         UNROLLED for (int i = 0; i < LANES; i++) {
             panel.weights[k + 2 * i][v] = as_tokens(type, (Floats)(square[i] << 16));
             panel.weights[k + 2 * i + 1][v] = as_tokens(type, (Floats)(square[i] & 0xffff0000));
@@ -29,13 +28,12 @@ INLINE void unpack_rows(const Matrix& matrix, const BFloat16* type, int output, 
     }
 }
 
-template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, long ahead, Panel& panel, int v) {
-    if constexpr (Matrix::INPUT_STRIDE <= Matrix::OUTPUT_STRIDE) {
-        unpack_rows(matrix, matrix.weights, output, input, ahead, panel, v);
+template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, Panel& panel, int v) {
+    if constexpr (Matrix::HAS_ROWS) {
+        unpack_rows(matrix, matrix.weights, output, input, panel, v);
     } else {
         for (int k = 0; k < within<Matrix::INPUTS, TILE_INPUTS>(input); k++) {
             auto from = matrix.address(output, input + k);
-            prefetch(from, ahead);
             panel.weights[k][v] = as_tokens(from, load_floats<Matrix::OUTPUT_STRIDE>(from, Matrix::OUTPUTS - output));
         }
     }

@@ -1,7 +1,7 @@
 // Each output has 64 bytes for each 128 inputs, as WORDS words. Word w holds the inputs w, w + WORDS and so on.
 constexpr int WORDS = 64 / sizeof(Word), PER_WORD = 2 * sizeof(Word);
 
-template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, long ahead, Panel& panel, int v) {
+template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, Panel& panel, int v) {
     Floats scales[128 / SCALED], zeros[128 / SCALED];
     UNROLLED for (int group = 0; group < 128 / SCALED; group++) {
         scales[group] = matrix.scales_at(output, input + group * SCALED);
@@ -10,10 +10,7 @@ template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int
     for (int first = 0; first < 16; first += LANES) {
         const Word* from = matrix.address(output, input) + first * 4 / sizeof(Word);
         Words square[LANES];
-        load_square<Matrix>(square, output, [&](long offset) {
-            prefetch(from + offset, ahead);
-            return read<Words>(from + offset);
-        });
+        load_square<Matrix>(square, output, [&](long offset) { return read<Words>(from + offset); });
         for (size_t i = 0; i < LANES; i++)
             UNROLLED for (size_t nibble = 0; nibble < 8; nibble++) {
                 size_t k = nibble % PER_WORD * WORDS + (first + i) * (8 / PER_WORD) + nibble / PER_WORD;

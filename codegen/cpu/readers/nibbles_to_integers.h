@@ -10,7 +10,7 @@ INLINE Words repeated(const uint8_t (&bytes)[16]) {
 // Gathers the low bytes of four words into one lane, and their high bytes into the next.
 constexpr uint8_t BYTES_APART[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
 
-template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, long ahead, Panel& panel, int v) {
+template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, Panel& panel, int v) {
     UNROLLED for (int k = 0; k < 128; k += SCALED) panel.scales[k / SCALED][v] = matrix.scales_at(output, input + k) * UNIT;
     Words less_zeros[4] = {};  // for each 32 inputs, 8 less the zero point, in each byte
     if (HAS_ZEROS)
@@ -20,7 +20,6 @@ template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int
         const Word* from = matrix.address(output, input) + 2 * first;
         Words square[LANES];
         load_square<Matrix>(square, output, [&](long offset) {
-            if (first == 0) prefetch(from + offset, ahead);
             Words words = read<Words>(from + offset);
             return PER_LANE == 4 ? look_up_bytes(words, repeated(BYTES_APART)) : words;
         });

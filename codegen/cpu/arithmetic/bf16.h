@@ -15,9 +15,9 @@ struct Panel {
 };
 
 // Adds ROWS rows times a panel to `sums`. The panel holds the `depth` inputs from `input` on.
-template <int ROWS>
+template <int ROWS, class Coming>
 void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS],
-                   Prefetcher& coming) {
+                   Coming& coming) {
     Floats total[ROWS][VECTORS] = {};
     const BFloat16* x[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) x[r] = (const BFloat16*)rows[r] + input;

@@ -46,9 +46,9 @@ struct Panel {
 };
 
 // Adds ROWS rows times a panel to `sums`. The panel holds the `depth` inputs from `input` on.
-template <int ROWS>
+template <int ROWS, class Coming>
 void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int depth, Floats (*sums)[VECTORS],
-                   Prefetcher& coming) {
+                   Coming& coming) {
     constexpr bool HAS_ONE_SCALE = SCALED == TILE_INPUTS;
     Floats total[ROWS][VECTORS] = {};
     _Pragma("GCC unroll 1") for (size_t k = 0; k < size_t(depth); k += SUMMED) {

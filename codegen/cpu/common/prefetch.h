@@ -1,16 +1,14 @@
 // Prefetches a coming tile of weights, an eighth at a time. Memory is kept busy only if those eighths are spread over
-// both the unpacking and the products of the present tile. The tile is a number of pieces that lie `stride` bytes apart.
-struct Prefetcher {
+// both the unpacking and the products of the present tile. The tile is PIECES pieces that lie `stride` bytes apart.
+template <int PIECES, int PIECE_BYTES> struct Prefetcher {
     uintptr_t next, stride;
-    int pieces_in_eighth, piece_bytes, eighths_left;
+    int eighths_left;
 
     INLINE void fetch_eighth() {
         if (eighths_left == 0) return;
-        eighths_left--;
-        for (int piece = 0; piece < pieces_in_eighth; piece++, next += stride) {
-            int byte = 0;
-            do __builtin_prefetch((void*)(next + byte));
-            while ((byte += 64) < piece_bytes);
-        }
+        uintptr_t from = next;
+        UNROLLED for (int piece = 0; piece < PIECES / 8; piece++, from += stride)
+            UNROLLED for (int byte = 0; byte < PIECE_BYTES; byte += 64) __builtin_prefetch((void*)(from + byte));
+        next = from, eighths_left--;
     }
 };

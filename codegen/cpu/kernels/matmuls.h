@@ -37,7 +37,7 @@ template <class Matrix> Status dequantize(const Matrix& matrix, Token* out, Team
     parallel_for(team, ceil_div(Matrix::OUTPUTS, TILE_INPUTS), [&](int task, int) {
         long first = task * TILE_INPUTS;
         Panel panel;
-        Prefetcher none = {};
+        PrefetcherOf<Transposed<Matrix>> none = {};
         for (int input = 0; input < Matrix::INPUTS; input += TILE_OUTPUTS) {
             unpack_tile(Transposed<Matrix>{matrix}, input, first, panel, none);
             for (int row = 0; row < within<Matrix::OUTPUTS, TILE_INPUTS>(first); row++)

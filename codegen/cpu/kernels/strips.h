@@ -42,17 +42,12 @@ template <int FEATURES> void prepare_row(const Token* from, Inputs* to) {
     }
 }
 
-// Prefetches the scales of a tile, and returns the prefetcher for its weights.
-template <class Matrix> INLINE Prefetcher prefetcher_of(const Matrix& matrix, int output, int input) {
-    matrix.prefetch_scales(output, input);
-    uintptr_t first = (uintptr_t)matrix.address(output, input);
-    uintptr_t stride = (Matrix::HAS_ROWS ? Matrix::OUTPUT_STRIDE : Matrix::INPUT_STRIDE) * sizeof *matrix.address(0, 0);
-    if (Matrix::HAS_ROWS) return {first, stride, TILE_OUTPUTS / 8, TILE_INPUTS * Matrix::BITS / 8, 8};
-    return {first, stride, TILE_INPUTS / 8, TILE_OUTPUTS * Matrix::BITS / 8, 8};
-}
+template <class Matrix>
+using PrefetcherOf = Prefetcher<Matrix::HAS_ROWS ? TILE_OUTPUTS : TILE_INPUTS,
+                                (Matrix::HAS_ROWS ? TILE_INPUTS : TILE_OUTPUTS) * Matrix::BITS / 8>;
 
 template <class Matrix>
-__attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int input, Panel& panel, Prefetcher& coming) {
+__attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int input, Panel& panel, PrefetcherOf<Matrix>& coming) {
     _Pragma("GCC unroll 1") for (int v = 0; v < VECTORS; v++) {
         UNROLLED for (int i = 0; i < 4 / VECTORS; i++) coming.fetch_eighth();
         int own = output + v * LANES;  // a vector past the matrix's end repeats the first
@@ -60,9 +55,9 @@ __attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int
     }
 }
 
-template <int ROWS = TILE_ROWS>
+template <int ROWS, class Coming>
 INLINE void multiply_rows(const Panel& panel, const Inputs* const* rows, int count, int input, int depth,
-                          Floats (*sums)[VECTORS], Prefetcher& coming) {
+                          Floats (*sums)[VECTORS], Coming& coming) {
     for (; count >= ROWS; count -= ROWS, rows += ROWS, sums += ROWS)
         multiply_tile<ROWS>(panel, rows, input, depth, sums, coming);
     if constexpr (ROWS > 1)
@@ -73,22 +68,26 @@ INLINE void multiply_rows(const Panel& panel, const Inputs* const* rows, int cou
 template <class Matrix, class Next>
 void multiply_strip(const Matrix& matrix, const Next& next, Strip strip, const Inputs* const* rows, int count, Sums& sums) {
     constexpr int BLOCKS = ceil_div(Matrix::INPUTS, TILE_INPUTS);
+    constexpr long STRIDE = (Matrix::HAS_ROWS ? Matrix::OUTPUT_STRIDE : Matrix::INPUT_STRIDE) * sizeof *matrix.address(0, 0);
     int tiles = ceil_div(strip.outputs, TILE_OUTPUTS), steps = tiles * BLOCKS;
     // With few rows, the weights are read in the order in which they lie. With many, the rows stay in the cache.
     bool by_output = Matrix::LIES_BY_OUTPUT && count <= FEW_ROWS;
     auto tile_of = [&](unsigned step) { return by_output ? step / BLOCKS : step % tiles; };
     auto output_of = [&](unsigned step) { return strip.first + tile_of(step) * TILE_OUTPUTS; };
     auto input_of = [&](unsigned step) { return (by_output ? step % BLOCKS : step / tiles) * TILE_INPUTS; };
+    auto announce = [&](const auto& coming, int step) {  // prefetches a tile's scales, and returns its address
+        coming.prefetch_scales(output_of(step), input_of(step));
+        return (uintptr_t)coming.address(output_of(step), input_of(step));
+    };
 
     sums.rows = count;
     __builtin_memset(sums.vectors, 0, sizeof sums.vectors[0] * tiles * count);
     Panel panel;
     for (int step = 0; step < steps; step++) {
         int later = step + lesser(TILES_AHEAD, steps);
-        Prefetcher coming = later < steps ? prefetcher_of(matrix, output_of(later), input_of(later))
-                                          : prefetcher_of(next, output_of(later - steps), input_of(later - steps));
+        PrefetcherOf<Matrix> coming = {later < steps ? announce(matrix, later) : announce(next, later - steps), STRIDE, 8};
         int input = input_of(step), depth = within<Matrix::INPUTS, TILE_INPUTS>(input);
         unpack_tile(matrix, output_of(step), input, panel, coming);
-        multiply_rows(panel, rows, count, input, depth, sums.vectors + tile_of(step) * count, coming);
+        multiply_rows<TILE_ROWS>(panel, rows, count, input, depth, sums.vectors + tile_of(step) * count, coming);
     }
 }

@@ -97,7 +97,8 @@ def types(spec: BlockSpec, schedule: CpuSchedule) -> str:
 def _integer_codes(storage: WeightFormat, schedule: CpuSchedule) -> list[str]:
     """Return the definitions with which codes become integers: a value is `(integer - BIAS) * UNIT`."""
     if not storage.is_packed:
-        return [f"constexpr int BIAS = {128 if schedule.instructions.dot == 'vnni' else 0};"]
+        is_unsigned = schedule.instructions.dot == "vnni" and schedule.arithmetic == "bytes"
+        return [f"constexpr int BIAS = {128 if is_unsigned else 0};"]
     values, in_bytes = code_values(storage), schedule.arithmetic == "bytes"
     factor = small_integers(storage) if in_bytes else (2**15 - 1) / max(map(abs, values))
     bias = round(-factor * min(values)) if in_bytes else 0

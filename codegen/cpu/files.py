@@ -88,8 +88,12 @@ def _arithmetic(schedule: CpuSchedule) -> list[str]:
 def _reader(spec: BlockSpec, schedule: CpuSchedule) -> str:
     if not spec.format:
         return "readers/bf16_pairs" if schedule.arithmetic == "bf16" else "readers/floats"
-    codes = "nibbles" if spec.format.storage.is_packed else "bytes"
-    return f"readers/{codes}_to_{'integers' if schedule.rounds else 'floats'}"
+    storage = spec.format.storage
+    if storage.is_packed:
+        return "readers/nibbles_to_integers" if schedule.rounds else "readers/nibbles_to_floats"
+    if not schedule.rounds:
+        return "readers/bytes_to_floats"
+    return "readers/e4m3_to_integers" if storage.dtype.is_floating_point else "readers/int8_to_integers"
 
 
 @functools.cache

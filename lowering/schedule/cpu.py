@@ -57,8 +57,8 @@ class CpuSchedule:
     vectors: int
     tile_inputs: int
     tile_rows: int  # the rows whose sums for a tile fit in registers
-    tiles_ahead: int  # how far the prefetches run ahead
-    strip: int = 256  # the most outputs in a thread's task
+    tiles_ahead: int  # how far the prefetches run ahead, which is best at a little over 4 KiB
+    strip: int = 512  # the most outputs in a thread's task
     strip_rows: int = 192  # the most rows for which a tile is unpacked once
     few_rows: int = 16  # up to this many, reading the weights takes longer than multiplying by them
 
@@ -104,15 +104,20 @@ def rows_for_torch(spec: BlockSpec, schedule: CpuSchedule, features: Mapping[str
 def choose_for_cpu(spec: BlockSpec, instructions: InstructionSet) -> CpuSchedule:
     """Return the arithmetic and the tiles for a spec's kernels on one kind of CPU."""
     arithmetic = _arithmetic(spec, instructions)
-    vectors = 4 if instructions.family == "neon" else 2
-    if arithmetic in ("fp32", "bf16"):
-        rows = 6 if vectors == 2 else 5
-    else:  # each result takes two registers, for an integer sum and for a float
-        rows = 6 if instructions.lanes == 16 else 3
-    tile_inputs = BLOCK if spec.format else 64
+    is_rounded, is_avx512 = arithmetic in ("bytes", "shorts"), instructions.lanes == 16
+    # A result takes a register, and with rounding a second: for an integer sum and for a float.
+    if instructions.family == "neon":
+        vectors, rows = 4, 3 if is_rounded else 5
+    elif is_avx512 and arithmetic == "shorts" and spec.format and spec.format.storage.is_packed:
+        vectors, rows = 4, 4  # its sums are long enough for the floats to wait in memory
+    else:
+        vectors, rows = 2, 3 if is_rounded and not is_avx512 else 6
+    # Memory is slow to stream from over 32 places at once, and a matrix of [inputs, outputs] has one for each input.
+    lies_by_input = any(each.weight.in_stride > each.weight.out_stride for each in spec.projections)
+    tile_inputs = BLOCK if spec.format else 32 if lies_by_input else 64
     bits = spec.format.storage.bits if spec.format else 8 * spec.operands[spec.down.weight.operand].dtype.itemsize
     tile_bytes = vectors * instructions.lanes * tile_inputs * bits // 8
-    return CpuSchedule(instructions, arithmetic, vectors, tile_inputs, rows, max(2, 4096 // tile_bytes))
+    return CpuSchedule(instructions, arithmetic, vectors, tile_inputs, rows, 1 + max(2, 4096 // tile_bytes))
 
 
 def _arithmetic(spec: BlockSpec, instructions: InstructionSet) -> Arithmetic:
@@ -120,14 +125,15 @@ def _arithmetic(spec: BlockSpec, instructions: InstructionSet) -> Arithmetic:
         dtypes = {spec.dtype, *(spec.operands[each.weight.operand].dtype for each in spec.projections)}
         return "bf16" if instructions.has_bf16 and dtypes == {torch.bfloat16} else "fp32"
     storage = spec.format.storage
-    is_integral = storage.per_word == 4 or storage.dtype == torch.int8
-    if not (spec.rounds_on_cpu and spec.dtype.itemsize == 2 and instructions.dot and is_integral):
+    if not (spec.rounds_on_cpu and spec.dtype.itemsize == 2 and instructions.dot):
         return "fp32"
-    if not storage.is_packed:  # without VNNI, x86 adds two products of bytes in 16 bits, which can overflow
+    if storage.dtype == torch.int8:  # without VNNI, x86 adds two products of bytes in 16 bits, which can overflow
         return "shorts" if instructions.dot == "avx2" else "bytes"
-    if small_integers(storage):
-        return "bytes"
-    return "shorts" if instructions.family == "x86" else "fp32"
+    if storage.dtype == torch.float8_e4m3fn:  # its reader shifts each 16 bits by their own count, which AVX2 cannot
+        return "shorts" if instructions.lanes == 16 else "fp32"
+    if storage.per_word != 4:
+        return "fp32"
+    return "bytes" if small_integers(storage) else "shorts" if instructions.family == "x86" else "fp32"
 
 
 def code_values(storage: WeightFormat) -> tuple[float, ...]:

@@ -47,6 +47,11 @@ template <class Vector, long STRIDE, class T> __attribute__((noinline)) Vector l
 // Fills a vector with `count` elements that lie STRIDE apart, and then with zeros. It reads nothing else.
 template <class Vector, long STRIDE, class T> INLINE Vector load(const T* from, int count) {
     constexpr int FULL = sizeof(Vector) / sizeof(T);
+    if (__builtin_constant_p(count) && count == 1) {
+        Vector vector = {};
+        __builtin_memcpy(&vector, from, sizeof(T));
+        return vector;
+    }
     return STRIDE == 1 && count >= FULL ? read<Vector>(from) : load_slowly<Vector, STRIDE>(from, lesser(count, FULL));
 }
 

@@ -87,7 +87,7 @@ void second_layer(const Call& call, Strip strip, Sums& sums, Floats* totals, Out
 EXPORT Status run_experts(Tensors tensors, const Token* x, const int64_t* ids, const void* weights, int has_fp32_weights,
                           Output* out, int tokens, decltype(Team::start) start, int threads) {
     Team team = {start, threads};
-    Strips<OUT_FEATURES> down_strips(4 * threads);
+    Strips<OUT_FEATURES> down_strips(2 * threads);
     size_t pairs = size_t(tokens) * SLOTS, total_vectors = size_t(tokens) * down_strips.width / LANES;
     Buffer<int> token_of(pairs);
     Buffer<float> weight_of(pairs);

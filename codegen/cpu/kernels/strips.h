@@ -64,30 +64,43 @@ INLINE void multiply_rows(const Panel& panel, const Inputs* const* rows, int cou
         if (count) multiply_rows<ROWS - 1>(panel, rows, count, input, depth, sums, coming);
 }
 
+// Walks over a strip's tiles. It takes `together` inputs for each tile of outputs in turn, and then the next inputs.
+template <int INPUTS> struct Walk {
+    int tiles, together;
+    int tile = 0, input = 0, first_input = 0, laps = 0;
+
+    INLINE void advance() {
+        if ((input += TILE_INPUTS) < lesser(first_input + together, INPUTS)) return;
+        if (++tile == tiles) tile = 0, first_input += together;
+        if (first_input >= INPUTS) first_input = 0, laps++;
+        input = first_input;
+    }
+};
+
 // Sets `sums` to `count` rows times a strip of a matrix. It ends by prefetching the same strip of the matrix `next`.
 template <class Matrix, class Next>
-void multiply_strip(const Matrix& matrix, const Next& next, Strip strip, const Inputs* const* rows, int count, Sums& sums) {
-    constexpr int BLOCKS = ceil_div(Matrix::INPUTS, TILE_INPUTS);
-    constexpr long STRIDE = (Matrix::HAS_ROWS ? Matrix::OUTPUT_STRIDE : Matrix::INPUT_STRIDE) * sizeof *matrix.address(0, 0);
-    int tiles = ceil_div(strip.outputs, TILE_OUTPUTS), steps = tiles * BLOCKS;
-    // With few rows, the weights are read in the order in which they lie. With many, the rows stay in the cache.
-    bool by_output = Matrix::LIES_BY_OUTPUT && count <= FEW_ROWS;
-    auto tile_of = [&](unsigned step) { return by_output ? step / BLOCKS : step % tiles; };
-    auto output_of = [&](unsigned step) { return strip.first + tile_of(step) * TILE_OUTPUTS; };
-    auto input_of = [&](unsigned step) { return (by_output ? step % BLOCKS : step / tiles) * TILE_INPUTS; };
-    auto announce = [&](const auto& coming, int step) {  // prefetches a tile's scales, and returns its address
-        coming.prefetch_scales(output_of(step), input_of(step));
-        return (uintptr_t)coming.address(output_of(step), input_of(step));
+void multiply_strip(const Matrix& matrix, const Next& next, Strip strip, const Inputs* const* rows, int count,
+                    Sums& sums) {
+    // With few rows, the order is the one in which memory delivers fastest. With many, the rows stay in the cache.
+    constexpr int FASTEST = Matrix::LIES_BY_OUTPUT ? Matrix::INPUTS : Matrix::HAS_ROWS ? 4 * TILE_INPUTS : TILE_INPUTS;
+    int together = count > FEW_ROWS ? TILE_INPUTS : FASTEST;
+    Walk<Matrix::INPUTS> now = {ceil_div(strip.outputs, TILE_OUTPUTS), together}, later = now;
+    for (int i = 0; i < TILES_AHEAD; i++) later.advance();
+    constexpr long STRIDE = Matrix::HAS_ROWS ? Matrix::OUTPUT_STRIDE : Matrix::INPUT_STRIDE;
+    PrefetcherOf<Matrix> coming = {STRIDE * sizeof *matrix.address(0, 0)};
+    coming.add(matrix.address(strip.first, 0));  // so that the first step has two tiles
+    auto look_ahead = [&](const auto& source) {
+        source.prefetch_scales(strip.first + later.tile * TILE_OUTPUTS, later.input);
+        coming.add(source.address(strip.first + later.tile * TILE_OUTPUTS, later.input));
     };
 
     sums.rows = count;
-    __builtin_memset(sums.vectors, 0, sizeof sums.vectors[0] * tiles * count);
+    __builtin_memset(sums.vectors, 0, sizeof sums.vectors[0] * now.tiles * count);
     Panel panel;
-    for (int step = 0; step < steps; step++) {
-        int later = step + lesser(TILES_AHEAD, steps);
-        PrefetcherOf<Matrix> coming = {later < steps ? announce(matrix, later) : announce(next, later - steps), STRIDE, 8};
-        int input = input_of(step), depth = within<Matrix::INPUTS, TILE_INPUTS>(input);
-        unpack_tile(matrix, output_of(step), input, panel, coming);
-        multiply_rows<TILE_ROWS>(panel, rows, count, input, depth, sums.vectors + tile_of(step) * count, coming);
+    for (; now.laps == 0; now.advance(), later.advance()) {
+        later.laps == 0 ? look_ahead(matrix) : look_ahead(next);
+        unpack_tile(matrix, strip.first + now.tile * TILE_OUTPUTS, now.input, panel, coming);
+        int depth = within<Matrix::INPUTS, TILE_INPUTS>(now.input);
+        multiply_rows<TILE_ROWS>(panel, rows, count, now.input, depth, sums.vectors + now.tile * count, coming);
     }
 }

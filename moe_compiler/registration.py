@@ -1,7 +1,9 @@
-"""Holds the package's one global hook on `nn.Module`, through which it sees other libraries wrap or build modules."""
+"""Lets the package see what other code builds around its modules: as that happens, or by a search afterwards."""
 
 from __future__ import annotations
 
+import gc
+from collections import defaultdict
 from collections.abc import Callable
 
 from torch import nn
@@ -20,6 +22,24 @@ def on_new_child(listener: Listener) -> None:
         nn.modules.module.register_module_module_registration_hook(_notify)
     if listener not in _listeners:
         _listeners.append(listener)
+
+
+def enclosing(part: nn.Module) -> list[nn.Module]:
+    """Return all modules of which this one is a descendant, the nearest first.
+
+    A module does not know its parents, so they are sought among all objects of the process.
+    """
+    objects, parents = gc.get_objects(), defaultdict(list)
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
+    for module in (each for each in objects if type(each) in kinds):
+        children = vars(module).get("_modules")  # another thread may still be building it
+        for child in list(children.values()) if isinstance(children, dict) else ():
+            parents[id(child)].append(module)
+    found, seen = [part], {id(part)}
+    for module in found:
+        found += [parent for parent in parents[id(module)] if id(parent) not in seen]
+        seen.update(map(id, parents[id(module)]))
+    return found[1:]
 
 
 def _notify(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -31,6 +31,7 @@ from ..lowering.peft import why_unfusable
 from ..lowering.plan.block import Plan
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
+from ..quantization.arithmetic import note_adapters
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_exporting, is_exporting_to_onnx
 from .keys import STATE, CallKey, Keywords, Values, example_of, key_of, kind_of, one_token, sketch, why_not_now
@@ -115,6 +116,7 @@ class PlanCache:
 
         Return the `Decline` if that fails, or else None.
         """
+        note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
             try:
                 self.add(module, located := discover(module, example, self.outline))

@@ -6,12 +6,13 @@ The `save_pretrained` of transformers, diffusers and huggingface_hub writes what
 
 from __future__ import annotations
 
-import gc
 import inspect
 import sys
 from typing import Any, NoReturn
 
 from torch import nn
+
+from ..registration import enclosing
 
 _LIBRARIES = ("transformers", "diffusers", "huggingface_hub")
 _SAVERS = ("save_pretrained", "_save_pretrained")
@@ -34,26 +35,12 @@ def has_other_saver(model: nn.Module) -> bool:
 
 
 def owners_of(model: nn.Module) -> list[nn.Module]:
-    """Return the models with a library's `save_pretrained` that lie within `model`, or of which it is a part.
-
-    A module does not know its parents, so the latter are sought among all objects of the process.
-    """
+    """Return the models with a library's `save_pretrained` that lie within `model`, or of which it is a part."""
     if not any(name in sys.modules for name in _LIBRARIES):
         return []
-    objects, within = gc.get_objects(), list(model.modules())
-    kinds = {kind for kind in {*map(type, objects), *map(type, within)} if _has_saver(kind)}
-    owners = {id(each): each for each in within if type(each) in kinds}
-    for each in objects if kinds else ():
-        if type(each) in kinds and id(each) not in owners and _holds(each, model, set()):
-            owners[id(each)] = each
-    return list(owners.values())
-
-
-def _holds(module: Any, part: nn.Module, seen: set[int]) -> bool:
-    """Tell whether `part` is a descendant of a module, which another thread may still be building."""
-    seen.add(id(module))
-    children = list(getattr(module, "__dict__", {}).get("_modules", {}).values())
-    return any(child is part or (id(child) not in seen and _holds(child, part, seen)) for child in children)
+    modules = [*model.modules(), *enclosing(model)]
+    kinds = set(filter(_has_saver, set(map(type, modules))))
+    return [module for module in modules if type(module) in kinds]
 
 
 def refuse_to_save(model: Any, *args: Any, **kwargs: Any) -> NoReturn:

@@ -7,21 +7,27 @@ of its model, so its weight container has a flag, which is set here as adapters 
 
 from __future__ import annotations
 
+import sys
 from weakref import WeakValueDictionary
 
 from torch import nn
 
 from ..lowering.paths import child_of
 from ..lowering.peft import holds_adapters, is_tuner
+from ..registration import enclosing
 from ..stores import Store
 
 _adapted: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # the models whose containers have the flag
 
 
 def note_adapters(model: nn.Module) -> None:
-    """Flag a model's weight containers if it has adapters already."""
-    if _has_adapters(model):
-        _flag(model, True)
+    """Flag a module's weight containers if it has adapters already, or if a model that it is a part of does."""
+    if "peft" in sys.modules and any(
+        isinstance(each, Store) and not each.model_has_adapters for each in model.modules()
+    ):
+        for whole in [model, *enclosing(model)]:
+            if _has_adapters(whole):
+                _flag(whole, True)
 
 
 def follow_adapters(parent: nn.Module, name: str, child: nn.Module) -> None:

@@ -360,6 +360,19 @@ def test_tokens_are_rounded_to_8_bits_only_in_eval_mode_without_any_adapter(form
 
 
 @needs_peft
+def test_adapters_outside_the_quantised_part_or_in_an_earlier_pickle_count_too(monkeypatch):
+    specs, model = record_specs(monkeypatch, stores), nn.Sequential(nn.Linear(32, 32), Block())
+    model = peft.get_peft_model(model, lora(target_modules="0")).eval()
+    block = quantised(model.get_base_model()[1], "fp8_block")
+    assert not rounds_tokens(model, specs)
+    del block.fused_weights.model_has_adapters  # as release 0.2 pickled it
+    torch.save(model, file := io.BytesIO())
+    model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert not rounds_tokens(model, specs)
+    assert rounds_tokens(model.merge_and_unload(), specs)
+
+
+@needs_peft
 def test_a_compiled_block_follows_its_models_mode_and_adapters():
     model, seen = nn.Sequential(nn.Linear(32, 32), quantised(Block(), "fp8_block")).eval(), []
 

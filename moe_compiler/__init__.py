@@ -3,6 +3,7 @@
 from .api import NotFusedError, explain, lower, restore, rewrite
 from .functional import fused_experts
 from .offline.dump import dump
+from .offloading.api import offload
 from .parallel.api import expert_load, parallelize
 from .parallel.placement import balance
 from .permutation import grouped_gemm, permute, unpermute
@@ -22,6 +23,7 @@ __all__ = [
     "fused_experts",
     "grouped_gemm",
     "lower",
+    "offload",
     "parallelize",
     "permute",
     "quantize",

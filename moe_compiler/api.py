@@ -32,6 +32,7 @@ from .lowering.plan.block import Lowered, Plan
 from .lowering.plan.fx_pass import lower_graph
 from .lowering.thread_state import interruptible
 from .moving import Move, move_into_stores
+from .offloading.restoring import end_offloading
 from .ops.experts import experts
 from .quantization.counting import correct_counts
 from .quantization.restoring import dequantize_block, is_frozen, why_unrestorable
@@ -72,12 +73,14 @@ def explain(model: nn.Module, example_inputs: ExampleInputs = None) -> Report:
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `rewrite` and `quantize` in place. Quantised experts get plain weights with their dequantised values.
+    """Undo `rewrite`, `quantize` and `offload` in place. Quantised experts get plain weights with the same values.
 
     Experts that another library had quantised go back into its modules instead, with the bits that they had.
+    Offloaded experts go to the device or, if they do not fit there, the whole model goes to the CPU, with a warning.
 
     Plain weights are frozen if any other parameter is. After Ctrl-C, each block is quantised or plain, and a second
-    call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded or offloaded.
+    call finishes the rest. Raises `RuntimeError`, and changes nothing, if any block's experts are sharded, or are
+    quantised and offloaded by accelerate.
     """
     check_model(model)
     blocks = {path: module for path, module in model.named_modules() if store_of(module) is not None}
@@ -85,8 +88,9 @@ def restore(model: nn.Module) -> None:
         if reason := why_unrestorable(model, block):
             raise RuntimeError(f"cannot restore {path or 'the model'}: its experts are {reason}")
     requires_grad = not is_frozen(model)
+    end_offloading(model)
     for block in blocks.values():
-        if not loaded.give_back(block):
+        if store_of(block) is not None and not loaded.give_back(block):
             dequantize_block(block, requires_grad)
     correct_counts(model)
     for module in model.modules():

@@ -30,7 +30,7 @@ from .ops.empty_calls import keep_in_graph
 from .ops.lora import Adapted
 from .quantization.adapters import is_adapting
 from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
-from .stores import quantized_store_of, store_of
+from .stores import store_of, unsharded_store_of
 
 _ONNX = "ONNX has no fused ops"
 _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
@@ -253,7 +253,7 @@ def _fall_back(module: nn.Module, state: State, reason: str) -> None:
 
 def _is_sharded(module: nn.Module) -> bool:
     """Tell whether a block's weights are in a container from which its own loop cannot read them."""
-    return store_of(module) is not None and quantized_store_of(module) is None
+    return store_of(module) is not None and unsharded_store_of(module) is None
 
 
 def _must_run_fused(module: nn.Module, reason: str) -> RuntimeError:

@@ -53,13 +53,18 @@ _SPEC_2: Fields = {"format": None, "shared": (), "sparsity": 1}
 _PROJECTION_2: Fields = {"scales": None, "first_row": 0}
 _SPEC_3: Fields = {"terms": ((), ()), "factors_at": 0}
 _SPEC_4: Fields = {"recomputes": False}
+_SPEC_5: Fields = {"offloaded": ""}
 
 
 def _spec_to_2(fields: Fields) -> Fields:
     return _SPEC_2 | fields | {name: _PROJECTION_2 | fields[name] for name in _PROJECTIONS if fields[name]}
 
 
-SPEC = History("it has format version", (_spec_to_2, lambda fields: _SPEC_3 | fields, lambda fields: _SPEC_4 | fields))
+def _adding(defaults: Fields) -> Callable[[Fields], Fields]:
+    return lambda fields: defaults | fields
+
+
+SPEC = History("it has format version", (_spec_to_2, _adding(_SPEC_3), _adding(_SPEC_4), _adding(_SPEC_5)))
 
 
 def earliest_spec(fields: Fields) -> Fields:
@@ -68,7 +73,9 @@ def earliest_spec(fields: Fields) -> Fields:
     So a block's JSON stays the same from release to release, and its tuning results, which it keys, are still found.
     """
     projections = {name: fields[name] for name in _PROJECTIONS if fields[name]}
-    if fields["recomputes"]:
+    if fields["offloaded"]:
+        version = 5
+    elif fields["recomputes"]:
         version = 4
     elif any(fields["terms"]) or any(each[view] for each in projections.values() for view in _OPTIONAL_VIEWS):
         version = 3
@@ -78,7 +85,7 @@ def earliest_spec(fields: Fields) -> Fields:
     def is_written(key: str, value: Any) -> bool:
         return bool(value) if key in _OPTIONAL_VIEWS else version > 1 or key not in _PROJECTION_2
 
-    written = {key: fields[key] for keys in (_SPEC_1, _SPEC_2, _SPEC_3, _SPEC_4)[:version] for key in keys}
+    written = {key: fields[key] for keys in (_SPEC_1, _SPEC_2, _SPEC_3, _SPEC_4, _SPEC_5)[:version] for key in keys}
     for name, projection in projections.items():
         written[name] = {key: value for key, value in projection.items() if is_written(key, value)}
     return {"version": version, **written}

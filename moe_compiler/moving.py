@@ -1,4 +1,4 @@
-"""Moves blocks' expert weights into weight containers, for `rewrite`, `quantize`, `parallelize` and loading alike."""
+"""Moves blocks' expert weights into weight containers, for quantising, offloading, sharding and loading alike."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def move_into_stores(model: nn.Module, moves: Iterable[Move], may_decline: bool 
                     raise ValueError(f"{path or 'model'}: {error}") from None
                 reasons[path] = str(error)
             else:
-                if isinstance(replacement.store, QuantizedWeights):
+                if isinstance(replacement.store.holder, QuantizedWeights):
                     replacement.store.register_state_dict_pre_hook(refuse_in_other_savers)
                 attach(block, replacement)
     finally:

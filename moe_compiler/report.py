@@ -63,7 +63,7 @@ class Report:
             (
                 paths,
                 *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)),
-                *([b.format or "-", _in_units(b.bytes)] if with_sizes else []),
+                *([b.format or "-", in_units(b.bytes)] if with_sizes else []),
                 b.activation + (" (eval only)" if b.eval_only else ""),
             )
             for paths, b in folded(self.fused)
@@ -74,7 +74,7 @@ class Report:
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
             if with_sizes:
-                lines.append(f"the experts take {_in_units(sum(block.bytes for block in self.fused))}")
+                lines.append(f"the experts take {in_units(sum(block.bytes for block in self.fused))}")
         for paths, block in folded(self.declined):
             lines.append(f"{paths} declined: {block.reason}")
             if block.source:
@@ -105,7 +105,7 @@ def folded(blocks: list[Block]) -> list[tuple[str, Block]]:
     ]
 
 
-def _in_units(count: int) -> str:
+def in_units(count: int) -> str:
     """Format a number of bytes in decimal units, such as `1.50 GB`."""
     unit = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**unit:.{2 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"

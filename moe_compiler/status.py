@@ -12,7 +12,9 @@ from .calls.plans import ROUTER_FUSION
 from .calls.state import Tally
 from .install import replaced_forward
 from .lowering.paths import child_of
-from .lowering.peft import wrapped_layer
+from .lowering.peft import base_layer, wrapped_layer
+from .offloading.store import OffloadedWeights
+from .stores import store_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,16 @@ class BlockStatus:
     reasons: dict[str, int]  # for the calls that were not fused
     compiled: tuple[str, ...]  # "fused", or why not, for the graphs that were compiled for blocks of this class
     replaced_by: str | None  # the function that has taken the place of our forward, if any
+    # For offloaded experts, in calls of a few tokens, compiled or not: the experts that the cache held or lacked.
+    cache_hits: int = 0
+    cache_misses: int = 0
 
     def __str__(self) -> str:
         lines = [f"{self.fused} fused, {self.unfused} not"]
         lines += [f"{count}: {reason}" for reason, count in self.reasons.items()]
         lines += [f"compiled: {each}" for each in self.compiled]
+        if lookups := self.cache_hits + self.cache_misses:
+            lines.append(f"cache: {self.cache_hits} hits, {self.cache_misses} misses ({self.cache_hits / lookups:.0%})")
         if self.replaced_by:
             lines.append(f"its forward was replaced by {self.replaced_by}, which may go around the fused one")
         return "\n    ".join(lines)
@@ -61,5 +68,7 @@ def status(model: nn.Module) -> Status:
         unfused = sum(tally.fallbacks.values())
         compiled = tuple(sorted(reason or "fused" for reason in state.compiled))
         replaced = replaced_forward(module) or replaced_forward(parents.get(id(module), module))
-        result[path] = BlockStatus(tally.calls - unfused, unfused, dict(tally.fallbacks), compiled, replaced)
+        store = store_of(base_layer(module))
+        counts = store.counts() if isinstance(store, OffloadedWeights) else ()
+        result[path] = BlockStatus(tally.calls - unfused, unfused, dict(tally.fallbacks), compiled, replaced, *counts)
     return result

@@ -1,13 +1,14 @@
-"""Declares weight containers (`Store`), which hold and run a block's experts once they are quantised or sharded.
+"""Declares weight containers (`Store`), which hold and run a block's experts once quantised, sharded or offloaded.
 
 A container either holds tensors, as `PlainWeights` and the quantised ones do, or wraps another container, as the
-sharded one does. A wrapper changes the ids and the spec, and leaves the tensors' layout to the container inside it.
+sharded and the offloaded one do. A wrapper changes the ids or the spec, and leaves the tensors' layout to the container
+inside it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,11 @@ class Store(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def holder(self) -> Store:
+        """The container that has the weights as its parameters: the one inside an offloaded one, or else this."""
+        return self
+
     def resolve(self, ids: Tensor, spec: str) -> Resolved:
         """Return the ids, tensors and spec with which the fused op runs the experts that a call has chosen.
 
@@ -68,6 +74,10 @@ class Store(nn.Module):
         """
         raise NotImplementedError
 
+    def weights(self) -> Resolved:
+        """Return the weights themselves, wherever they lie, with the spec that describes them and no ids."""
+        return self.holder.resolve(torch.empty(0, dtype=torch.int64, device="cpu"), self.spec)
+
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         """Run the experts, and return each token's weighted sum. `ids` and `spec` are as for `resolve`."""
         ids, tensors, spec = self.resolve(ids, spec)
@@ -75,7 +85,18 @@ class Store(nn.Module):
             raise RuntimeError(f"the tokens are on {x.device}, and the {self.description} experts on {device}")
         if self.training or self.model_has_adapters:
             spec = with_float_tokens(spec)
-        return run_experts(x, ids, weights, tensors, spec)
+        return run_experts(x, ids, self.depending(weights), tensors, spec)
+
+    def depending(self, tensor: Tensor) -> Tensor:
+        """Return a tensor that was computed from the weights, or will be multiplied by them, with its values unchanged.
+
+        A container whose weights require a gradient that it cannot give makes that tensor's backward raise.
+        """
+        return tensor
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Return a context in which the tensors may be changed in place."""
+        return nullcontext()
 
     def with_tensors(self, tensors: Mapping[str, nn.Parameter]) -> Store:
         """Return a container of this format over other tensors, such as some of the experts, for a wrapper to hold.
@@ -204,12 +225,12 @@ def _is_store_hook(hook: Any) -> bool:
 
 
 def store_of(module: nn.Module) -> Store | None:
-    """Return the child that holds and runs a block's quantised or sharded experts, or None if it has plain weights."""
+    """Return the child that holds and runs a block's experts, or None if they are in their original modules."""
     return child_of(module, STORE)
 
 
-def quantized_store_of(module: nn.Module) -> Store | None:
-    """Return the module's weight container if it is quantised and not sharded, so that it has all the weights."""
+def unsharded_store_of(module: nn.Module) -> Store | None:
+    """Return the module's weight container unless it is sharded, so that it has all the weights."""
     store = store_of(module)
     return store if isinstance(store, Store) and store.takes_adapters else None
 

@@ -29,6 +29,7 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 128
 
 WeightAt = Literal["input", "inner", "output"]
+HostMemoryKind = Literal["", "pinned", "pageable"]
 Item = TypeVar("Item")
 
 
@@ -126,6 +127,8 @@ class BlockSpec(Experts):
     terms: tuple[Terms, Terms] = ((), ())  # the LoRA adapters of the first layer, and of the second
     factors_at: int = 0  # the index of LoRA's first operand. Its factors come first, and then any dropout seed
     recomputes: bool = False  # a training step saves only its inputs for the backward. The kernels are the same
+    # The kind of host memory that the weights lie in, if they do. The ops then take a layer's key in their place.
+    offloaded: HostMemoryKind = ""
 
     @property
     def has_shared(self) -> bool:

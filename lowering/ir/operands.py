@@ -36,6 +36,16 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class InSlots(Operand):
+    """The layout of an operand whose experts lie in the slots of a cache. Its table of offsets counts slots."""
+
+    slot_size: int = 1  # in elements
+
+    def offset_unit(self, aligned: bool) -> int:
+        return self.slot_size
+
+
+@dataclass(frozen=True)
 class View:
     """Locates a matrix or a bias in an operand, by an offset and strides in elements.
 

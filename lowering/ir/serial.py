@@ -66,4 +66,5 @@ def from_json(text: str) -> dict[str, Any]:
         terms=tuple(tuple(term(*each) for each in layer) for layer in fields["terms"]),
         factors_at=int(fields["factors_at"]),
         recomputes=bool(fields["recomputes"]),
+        offloaded={"": "", "pinned": "pinned", "pageable": "pageable"}[fields["offloaded"]],
     )

@@ -12,8 +12,8 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import BLOCK
 from ..lowering.ir.matmuls import Matmul
 from ..quantization.coded import Coded, each_expert, matmuls_of
+from ..quantization.convert import quantised_holder
 from ..quantization.store import QuantizedWeights
-from ..stores import store_of
 from .contents import role_key
 from .experts import axes_of
 from .names import Names
@@ -22,8 +22,8 @@ from .writers import Fp8Blocks, GptOss, Tensors, Writer
 
 def quantised_stores(model: nn.Module) -> dict[str, QuantizedWeights]:
     """Return the model's containers of quantised experts, by the path of their block."""
-    stores = {path: store_of(module) for path, module in model.named_modules()}
-    return {path: store for path, store in stores.items() if isinstance(store, QuantizedWeights)}
+    stores = {path: quantised_holder(module) for path, module in model.named_modules()}
+    return {path: store for path, store in stores.items() if store is not None}
 
 
 class SavedBlock:

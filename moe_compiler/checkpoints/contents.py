@@ -185,8 +185,17 @@ class BlockContents:
         self._plain = [name for index, group in spec.group(targets).items() if index not in weights for name in group]
         for target in self._plain:
             self._check_plain(target)
-        for key in self._taken if self.form else ():
-            contents.take(key)
+        if self.form:
+            self.withhold()
+
+    def withhold(self) -> None:
+        """Keep the block's expert tensors from transformers, since they are to be read here."""
+        for key in self._taken:
+            self._contents.take(key)
+
+    def read_plain(self) -> list[Tensor]:
+        """Read the block's unquantised tensors into host memory, with the model's dtypes and layouts."""
+        return [self._tensor(target, torch.device("cpu")) for target in self._targets]
 
     def read(self, device: torch.device) -> dict[str, Tensor]:
         """Read the experts onto a device, and return the tensors of the block's `QuantizedWeights` by name."""

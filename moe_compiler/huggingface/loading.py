@@ -1,4 +1,4 @@
-"""Loads a checkpoint with transformers' own loader, except for quantised experts, which are read a block at a time."""
+"""Loads a checkpoint with transformers' own loader, and quantised or offloaded experts a block at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from transformers.utils.logging import tqdm
 
 from ..api import find_blocks, replaceable
 from ..checkpoints.classes import blank_model, config_for, own_class
-from ..checkpoints.contents import BlockContents, Contents
+from ..checkpoints.contents import Contents
 from ..checkpoints.files import Lazy
 from ..checkpoints.names import Names
 from ..checkpoints.readers import EightBits, Nf4, Reader
@@ -28,17 +28,29 @@ from ..checkpoints.unused import keep_unused
 from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
-from ..lowering.ir.summary import Summary
-from ..lowering.paths import dotted
 from ..moving import Move, move_into_stores
-from ..quantization import convert
-from ..stores import STORE, Replacement
+from ..offloading.memory import DoesNotFit, Needs, bytes_of, tensors_of
+from ..runtime.offload.cache import ExpertCache
+from ..stores import STORE
 from .adapters import Adapter
+from .blocks import BlockLoader
+from .placement import Offloading
 from .quantizer import Request, free_room
+
+_STOCK_ONLY = ("distributed_config", "tp_plan", "gguf_file", "state_dict")  # options for transformers' loader alone
+
+
+class NoExperts(ValueError):
+    """Says that a model has no experts that could be quantised or offloaded."""
 
 
 def load(
-    source: Checkpoint, wanted: Format | None, auto_class: Any, adapter: Adapter | None, options: dict[str, Any]
+    source: Checkpoint,
+    wanted: Format | None,
+    auto_class: Any,
+    adapter: Adapter | None,
+    offloading: Offloading | None,
+    options: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
     """Load a checkpoint, and return the model and transformers' loading info.
 
@@ -53,14 +65,31 @@ def load(
     if cls is None:
         raise ValueError(f"transformers has no {config.architectures[0]} for {source.name}: choose an `auto_class`")
     options["output_loading_info"] = True
-    if scheme or wanted:
-        model, info = _load_packed(source, cls, config, scheme, wanted, options)
-        if missing := [key for key in info["missing_keys"] if not (chosen and _is_in_new_head(model, key))]:
-            raise ValueError(f"{min(missing)} is missing")
-        return model, info
+    is_required = bool(scheme or wanted or (offloading and offloading.room is None))
+    if is_required or (offloading and _overflows(source, config, offloading, options)):
+        try:
+            model, info = _load_by_blocks(source, cls, config, scheme, wanted, offloading, dict(options))
+        except (DoesNotFit, NoExperts) as error:  # no weight has been read
+            if is_required:
+                raise
+            if isinstance(error, DoesNotFit):
+                warnings.warn(f"moe-compiler leaves this model's offloading to accelerate: {error}", stacklevel=3)
+        else:
+            if missing := [key for key in info["missing_keys"] if not (chosen and _is_in_new_head(model, key))]:
+                raise ValueError(f"{min(missing)} is missing")
+            return model, info
     options |= {"config": config_for(cls, config), "trust_remote_code": source.trust_remote_code}
     options |= {"adapter_name": adapter.name} if adapter else {}  # it loads one that lies beside the model
     return cls.from_pretrained(source.name, **source.hub_options, **options)
+
+
+def _overflows(source: Checkpoint, config: Any, offloading: Offloading, options: dict[str, Any]) -> bool:
+    """Tell whether an unquantised model is too large for the GPUs, and may be loaded a block at a time."""
+    if any(options.get(name) is not None for name in (*_STOCK_ONLY, "quantization_config")):
+        return False
+    entries = source.entries(options.get("variant"), options.get("use_safetensors"))
+    dtype = _dtype(options.get("torch_dtype"), options.get("dtype"), config, entries)
+    return offloading.is_needed(sum(entry.shape.numel() for entry in entries.values()) * dtype.itemsize)
 
 
 def _is_in_new_head(model: Any, key: str) -> bool:
@@ -103,16 +132,23 @@ def _config(source: Checkpoint, options: dict[str, Any]) -> tuple[Any, dict[str,
 
 
 @zero3.unknown_to_transformers()
-def _load_packed(
-    source: Checkpoint, cls: Any, config: Any, scheme: Scheme | None, wanted: Format | None, options: dict[str, Any]
+def _load_by_blocks(
+    source: Checkpoint,
+    cls: Any,
+    config: Any,
+    scheme: Scheme | None,
+    wanted: Format | None,
+    offloading: Offloading | None,
+    options: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
-    """Load a model whose experts are quantised, or are to be, and return it with transformers' loading info.
+    """Load a model whose experts are quantised or offloaded, and return it with transformers' loading info.
 
     The model is analysed on the meta device, transformers loads all but the experts, and then each block's are read.
     """
-    for name in ("distributed_config", "tp_plan", "gguf_file", "state_dict"):
+    kind = "quantised" if scheme or wanted else "offloaded"
+    for name in _STOCK_ONLY:
         if options.get(name) is not None:
-            raise ValueError(f"{name}: it cannot be combined with quantised experts")
+            raise ValueError(f"{name}: it cannot be combined with {kind} experts")
     requested = _requested_quantizer(options.get("quantization_config"))
     entries = source.entries(options.pop("variant", None), options.pop("use_safetensors", None))
     described, settings = source.settings(config), _take_quantization_config(config)
@@ -121,26 +157,31 @@ def _load_packed(
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
     findings = replaceable(blank, find_blocks(blank, None, owns_weights=True))
     plans = {finding.path: plan for finding, plan in findings.planned()}
-    if not plans:
-        raise ValueError(f"{source.name} has no experts that can run quantised. {findings.report()}")
-
     contents = Contents(entries, Names(blank, options.get("key_mapping")), scheme)
-    blocks, stores = {}, {}
-    for path, plan in plans.items():
-        names = list(map(dotted, plan.tensors))
-        if (block := BlockContents(contents, plan.block_spec, [f"{path}.{name}" for name in names], wanted)).form:
-            size = Summary.of(convert.quantized_spec(plan.block_spec, block.form)).bytes
-            blocks[path], stores[path] = block, (names, size)
-    _check_devices(options.get("device_map"), list(blocks))
+    blocks = {path: BlockLoader(contents, path, plan, wanted) for path, plan in plans.items()}
     layers = _linear_layers(blank, list(plans))
     readers = {} if requested else contents.packed_layers()
     packed = [path for path in layers if _can_stay_packed(readers.get(f"{path}.weight"))]
     stock = _stock_quantizer(scheme, settings, options.get("device_map"), layers, packed) if packed else None
+    if offloading:
+        movable = {path: block for path, block in blocks.items() if block.layout}
+        # Another library's quantizer may shrink the other weights to a quarter.
+        others = bytes_of(tensors_of(blank)) - sum(block.plain_bytes for block in movable.values())
+        needs = Needs([it.layout for it in movable.values() if it.layout], others // (4 if requested or stock else 1))
+        offloading = offloading if movable and offloading.is_needed(needs.resident) else None
+    blocks = movable if offloading else {path: block for path, block in blocks.items() if block.form}
+    if not plans or not (blocks or scheme or wanted):
+        raise NoExperts(f"{source.name} has no experts that can run {kind}. {findings.report()}")
+    if offloading:
+        offloading.start(needs, options)
+        findings.decline({path: "its experts are interleaved in memory" for path in plans if path not in blocks})
+    _check_devices(options.get("device_map"), list(blocks))
+    stores = {path: block.withhold(takes_room=not offloading) for path, block in blocks.items()}
     rest = contents.rest({f"{path}.weight" for path in packed} if stock else ())
     if not options.get("ignore_mismatched_sizes"):
         contents.check_shapes()
     if (report := findings.report()).declined:
-        warnings.warn(f"moe-compiler did not load every block's experts quantised: {report}", stacklevel=4)
+        warnings.warn(f"moe-compiler did not load every block's experts {kind}: {report}", stacklevel=4)
 
     options.setdefault("generation_config", source.generation_config())
     request = Request(stores, list(plans), requested or stock)
@@ -150,16 +191,19 @@ def _load_packed(
         _check_and_cast(model, blank, packed, dtype)
     _check_devices(getattr(model, "hf_device_map", None), list(blocks))
 
-    def read(path: str, device: torch.device) -> Replacement:
-        block = blocks[path]
-        assert block.form
-        return convert.replacement(plans[path].block_spec, stores[path][0], block.form, block.read(device))
-
-    modules = {path: model.get_submodule(path) for path in blocks}
-    moves = [Move(path, each, partial(read, path, free_room(each))) for path, each in modules.items()]
+    rooms = {path: free_room(model.get_submodule(path)) for path in blocks}
+    if offloading:
+        cache, device = ExpertCache(offloading.cache_bytes), offloading.device
+        builders = {path: partial(block.read_offloaded, cache, device) for path, block in blocks.items()}
+    else:
+        builders = {path: partial(block.read, rooms[path]) for path, block in blocks.items()}
+    moves = [Move(path, model.get_submodule(path), build) for path, build in builders.items()]
     move_into_stores(model, tqdm(moves, desc="Loading experts", unit="block"))
     model.name_or_path = model.config.name_or_path = source.name
-    keep_unused(model, contents, rest, described, source.saved_config())
+    if scheme or wanted:
+        keep_unused(model, contents, rest, described, source.saved_config())
+    if offloading and options["device_map"] is None:
+        model.to(offloading.device)
     return model, info
 
 
@@ -255,4 +299,4 @@ def _check_devices(device_map: Any, blocks: list[str]) -> None:
     for name, place in ((name, place) for name, place in places.items() if place in offloaded):
         for path in blocks:
             if not name or f"{path}.".startswith(f"{name}.") or name.startswith(f"{path}."):
-                raise ValueError(f"device_map: quantised experts cannot be offloaded, and {path} would go to {place}")
+                raise ValueError(f"device_map: {path} cannot be offloaded to {place} in this way: pass `offload=True`")

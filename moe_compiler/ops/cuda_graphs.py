@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ..lowering.ir.block import BlockSpec
 from ..runtime.loader import why_no_kernels
 from ..runtime.torch_state import below_autograd
 
@@ -23,10 +24,12 @@ _library = torch.library.Library("moe_compiler", "FRAGMENT")
 def keep_fallback_out_of_graphs(name: str, *deciding: str) -> None:
     """Define the op `{name}_fallback`, tagged as unsafe for CUDA graphs, and have compiled graphs use it where needed.
 
-    It replaces the op `name` whenever `waits_for_host` is true of the tensor arguments that `deciding` names.
+    It replaces the op `name` whenever `waits_for_host` is true of the tensor arguments that `deciding` names,
+    or the host must copy its experts.
     """
     op = getattr(torch.ops.moe_compiler, name).default
-    places = [[argument.name for argument in op._schema.arguments].index(each) for each in deciding]
+    names = [argument.name for argument in op._schema.arguments]
+    places = [names.index(each) for each in deciding]
     signature = str(op._schema).partition("(")[2]
     _library.define(f"{name}_fallback({signature}", tags=(*op.tags, torch.Tag.cudagraph_unsafe))
     fallback_op = getattr(torch.ops.moe_compiler, f"{name}_fallback").default
@@ -36,12 +39,20 @@ def keep_fallback_out_of_graphs(name: str, *deciding: str) -> None:
             return op(*arguments)
 
     def swap(mode: Any, _: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        chosen = fallback_op if waits_for_host([arguments[place] for place in places]) else op
+        is_unsafe = waits_for_host([arguments[place] for place in places])
+        if "spec" in names:
+            is_unsafe |= _is_driven_by_host(name, BlockSpec.parse(arguments[names.index("spec")]))
+        chosen = fallback_op if is_unsafe else op
         return mode.__torch_dispatch__(chosen, types, arguments, keywords)
 
     _library.impl(fallback_op, run, "CompositeExplicitAutograd")
     torch.library.register_fake(fallback_op, run, lib=_library)
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, swap, lib=_library)
+
+
+def _is_driven_by_host(name: str, spec: BlockSpec) -> bool:
+    """Tell whether an op's offloaded experts need the host: to read pageable memory, or to prefetch for training."""
+    return spec.offloaded == "pageable" or (spec.offloaded == "pinned" and name != "experts")
 
 
 def waits_for_host(tensors: Sequence[Tensor]) -> bool:

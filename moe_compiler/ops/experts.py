@@ -113,7 +113,8 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
     check_rows(x, ids, weights, spec)
     if len(tensors) != spec.tensor_count:
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
-    for operand, group in zip(spec.operands, spec.group(tensors).values(), strict=True):
+    keys = (spec.factors_at or len(spec.operands)) if spec.offloaded else 0  # operands for which a layer's key stands
+    for operand, group in list(zip(spec.operands, spec.group(tensors).values(), strict=True))[keys:]:
         for tensor in group:
             found = Operand.of(tensor, operand.per_expert)
             if not (found == operand or (spec.format and holds_bytes_of(tensor, operand))) or tensor.device != x.device:

@@ -66,7 +66,9 @@ class Adapted:
             return run_experts(x, ids, weights, self.base, spec)
         if not isinstance(self.base, list) and not self.base.takes_adapters:
             raise RuntimeError(f"these experts are {self.base.description}, so they cannot take adapters")
-        _, tensors, base_spec = (ids, self.base, spec) if isinstance(self.base, list) else self.base.resolve(ids, spec)
+        tensors, base_spec = self.base, spec
+        if not isinstance(self.base, list):
+            (_, tensors, base_spec), weights = self.base.resolve(ids, spec), self.base.depending(weights)
         if tensors[0].device != x.device:
             raise RuntimeError(f"the tokens are on {x.device}, and the experts on {tensors[0].device}")
         places, flat, dropouts = [], [], []
@@ -129,7 +131,7 @@ def _cached_layout(spec: str, base_spec: str, operand: int) -> tuple[bool, int, 
     found = [(place, each) for place, each in enumerate(segments(up_matmul(block))) if each.view.operand == operand]
     view = found[0][1].view if found else block.down.weight
     is_transposed = view.in_stride != block.operands[operand].strides[-1]
-    if not found or spec == base_spec:
+    if not found or not BlockSpec.parse(base_spec).format:  # plain weights keep their layout
         return is_transposed, found[0][0] if found else SECOND_LAYER, (), 0
     names, ours, theirs = found[0][1].names, columns_of(up_matmul(block)), columns_of(base)
     first = min(ours[name].start for name in names)

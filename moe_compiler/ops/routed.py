@@ -16,7 +16,7 @@ from ..lowering.guards.layouts import KnownLayouts
 from ..lowering.privates import is_observed
 from ..runtime.compiled import compiled_experts
 from ..runtime.launch import Launcher
-from ..runtime.loader import Run
+from ..runtime.runner import Run
 from ..runtime.torch_state import current_gpu, is_watched
 from .chunks import fits_one_sort
 from .experts import Weights, check_rows, run_experts

@@ -15,7 +15,8 @@ from ..lowering.schedule.program import Program
 from ..lowering.schedule.row_programs import router_program
 from ..lowering.schedule.target import Target
 from ..runtime import portable_router
-from ..runtime.loader import Kernels, Run
+from ..runtime.loader import Kernels
+from ..runtime.runner import Run
 from ..runtime.torch_state import bare_apply, is_watched
 from .higher_order import is_higher_order
 from .snapshots import mark_private

@@ -36,6 +36,8 @@ def prepare_weights(experts: CompiledExperts, tensors: Tensors, x: Tensor) -> Pr
     spec = experts.spec
     if spec.shared:
         raise RuntimeError("a block that was fused with its shared expert has no backward")
+    if spec.offloaded:
+        return Prepared(experts, tensors)
     if spec.format:
         groups = spec.group(tensors)
         views = [view for each in spec.projections for view in (each.weight, *each.scaling)]

@@ -97,11 +97,12 @@ def _merging(tuner: Any) -> Iterator[None]:
     layers = [each.get_base_layer() for each in tuner.modules() if hasattr(type(each), "get_base_layer")]
     stores = list(dict.fromkeys(store for layer in layers for store in stores_behind(layer)))
     if any(store.device.type == "meta" for store in stores):
-        raise RuntimeError("adapters cannot be merged into quantised experts that are offloaded or on the meta device")
-    written = [tensor for module in (*layers, *stores) for tensor in (*module.parameters(), *module.buffers())]
+        raise RuntimeError("adapters cannot be merged into experts that are offloaded by accelerate or on meta")
+    holders = *layers, *(store.holder for store in stores)
+    written = [tensor for module in holders for tensor in (*module.parameters(), *module.buffers())]
     with all_or_nothing(tuner, written), as_parameters(tuner), ExitStack() as contexts:
         for store in stores:  # or else each expert's write would repack its whole block
-            contexts.enter_context(unpacked(store))
+            contexts.enter_context(unpacked(store.holder))
         yield
 
 

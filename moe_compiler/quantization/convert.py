@@ -28,6 +28,12 @@ def replacement(spec: BlockSpec, names: Sequence[str], form: Format, tensors: di
     return Replacement(QuantizedWeights(spec.text, names, spec.operands[0].dtype, form, tensors), load_original_keys)
 
 
+def quantised_holder(block: nn.Module) -> QuantizedWeights | None:
+    """Return the container that holds all of a block's quantised experts, on the device or offloaded, or else None."""
+    holder = getattr(store_of(block), "holder", None)
+    return holder if isinstance(holder, QuantizedWeights) else None
+
+
 def quantized_stack(name: str, weights: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     """Quantise weights `[E, outputs, inputs]`, and return their values and scales. Meta weights give meta results.
 
@@ -192,8 +198,8 @@ def load_original_keys(block: nn.Module, state_dict: dict[str, Any], prefix: str
     This is the block's pre-hook for `load_state_dict`. Floating weights are quantised, and fp8 weights are taken with
     their scales as they are. Pickles name this function, so it keeps its name and arguments.
     """
-    store, errors = store_of(block), rest[-1]
-    if not isinstance(store, QuantizedWeights):
+    store, errors = quantised_holder(block), rest[-1]
+    if store is None:
         return
     originals = store.originals()
     if not any(prefix + name in state_dict for name in originals):

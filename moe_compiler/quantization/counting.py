@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..stores import quantized_store_of
+from ..stores import unsharded_store_of
 
 _METHOD = "num_parameters"  # of transformers' and diffusers' models
 
@@ -16,7 +16,7 @@ _METHOD = "num_parameters"  # of transformers' and diffusers' models
 def uncounted(model: nn.Module) -> int:
     """Return by how many entries the model's original expert weights outnumber the parameters that now hold them."""
     total = 0
-    for store in filter(None, map(quantized_store_of, model.modules())):
+    for store in filter(None, map(unsharded_store_of, model.modules())):
         total += sum(tensor.numel() for tensor in store.originals().values())
         total -= sum(getattr(each, "ds_numel", each.numel()) for each in store.parameters())  # ZeRO-3 empties them
     return total
@@ -26,7 +26,7 @@ def correct_counts(model: nn.Module) -> None:
     """Give our `num_parameters` to each module that has quantised experts and such a method. Take it from the rest."""
     for module in model.modules():
         if "only_trainable" in _arguments(getattr(type(module), _METHOD, None)):
-            if any(map(quantized_store_of, module.modules())):
+            if any(map(unsharded_store_of, module.modules())):
                 vars(module).setdefault(_METHOD, functools.partial(num_parameters, module))
             elif getattr(vars(module).get(_METHOD), "func", None) is num_parameters:
                 del vars(module)[_METHOD]

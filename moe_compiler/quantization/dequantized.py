@@ -1,4 +1,4 @@
-"""Defines `DequantizedWeight`, the tensor that stands where quantising has removed a weight, and puts it there.
+"""Defines `DequantizedWeight`, the tensor that stands in a quantised or offloaded weight's place.
 
 It is an instance attribute of the weight's module, and so hides the None in `_parameters`. The user's own code finds
 it. `parameters()`, state dicts, DDP, FSDP and the plans' guards do not.
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..lowering.privates import is_transformed
 from ..runtime.matrices import Matrices
-from ..stores import Store, owner_of, quantized_store_of, registry_of
+from ..stores import Store, owner_of, registry_of, unsharded_store_of
 from . import tracing
 from .originals import Layout, Original, Window, device_of, matrices_of, originals_of
 
@@ -45,12 +45,17 @@ class Source:
     @property
     def bias(self) -> Tensor | None:
         """The container's tensor that holds this bias and takes its gradient. None for a matrix, or once detached."""
-        stored = self.original.parts[0].stored
-        return self.store.tensors[stored] if stored.startswith("b") and not self.is_detached else None
+        stored, is_offloaded = self.original.parts[0].stored, self.store.holder is not self.store
+        return self.store.tensors[stored] if stored.startswith("b") and not (self.is_detached or is_offloaded) else None
+
+    @property
+    def described(self) -> str:
+        """The start of a message about this weight, such as "`down_proj` is quantised"."""
+        return f"`{self.name}` is {self.store.description}"
 
 
 class DequantizedWeight(Tensor):
-    """Stands for a quantised weight, as a tensor with its original shape, strides and dtype, and no memory.
+    """Stands for a quantised or offloaded weight, as a tensor with its original layout and dtype, and no memory.
 
     An op that reads it dequantises the experts that it covers, and an op that writes to it rounds them again. A view is
     another such tensor. So `weight[expert]` costs one expert, and autograd saves no dequantised copy.
@@ -85,7 +90,7 @@ class DequantizedWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise RuntimeError(f"`{self._source.name}` is quantised, and keeps its block's shape, dtype and device")
+            raise RuntimeError(f"{self._source.described}, and keeps its block's shape, dtype and device")
         is_alias = isinstance(value, DequantizedWeight) and value._source.registry is self._source.registry
         if not (is_alias and (value._source.name, value._layout) == (self._source.name, self._layout)):  # type: ignore[attr-defined]
             self.detach().copy_(value.detach())
@@ -140,10 +145,14 @@ class DequantizedWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Bring each argument up to date with its container, above autograd, and then run the function."""
         is_lookup = func is Tensor.__getitem__ and isinstance(args[0], cls) and _is_one_index(args[1])
+        stores = {each._source.store for each in tree_leaves((args, kwargs)) if _takes_gradient(each)}
         args, kwargs = tree_map_only(cls, lambda each: each._for_call(func, is_lookup), (args, kwargs or {}))
         hides_lookup = is_lookup and isinstance(args[0], cls) and tracing.is_traced()
         with tracing.untraced() if hides_lookup else nullcontext(), torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        for store in stores if type(result) is Tensor and result.is_floating_point() else ():
+            result = store.depending(result)
+        return result
 
     def _for_call(self, func: Any, is_lookup: bool) -> Tensor:
         """Return the tensor that a torch function gets in this one's place.
@@ -214,6 +223,10 @@ class DequantizedWeight(Tensor):
             return self._window()
 
 
+def _takes_gradient(value: Any) -> bool:
+    return isinstance(value, DequantizedWeight) and not value._source.is_detached
+
+
 def _is_one_index(index: Any) -> bool:
     """Tell whether indexing by this value selects one entry of the first axis, and so gives a view."""
     if isinstance(index, Tensor):
@@ -231,7 +244,7 @@ def load_weight(store: Store, name: str, registry: dict[str, Any]) -> Dequantize
 
 def expose_weights(block: nn.Module) -> None:
     """Put a `DequantizedWeight` wherever a quantised block lacks a weight. Any other module is left alone."""
-    if (store := quantized_store_of(block)) is None:
+    if (store := unsharded_store_of(block)) is None:
         return
     for name in store.names:
         with suppress(AttributeError, KeyError):  # the user has removed this expert

@@ -1,4 +1,4 @@
-"""Reads and writes a quantised block's weights in their original layouts, only for the experts that are asked for."""
+"""Reads and writes a quantised or offloaded block's weights in their original layouts, an expert at a time."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def matrices_of(store: Store) -> Matrices:
     """Return a reader of the tensors that a quantised container has now, which dequantises to the container's dtype."""
     if is_partitioned(store):
         raise RuntimeError("FSDP or ZeRO-3 has sharded these quantised experts: gather them to use their weights")
-    _, tensors, spec = store.resolve(torch.empty(0, dtype=torch.int64), store.spec)
+    _, tensors, spec = store.weights()
     return Matrices(_in_dtype(spec, store.dtype), tensors)
 
 
@@ -108,6 +108,15 @@ def _stored_rows(matrices: Matrices, stored: str, expert: int) -> Tensor:
         return matrices.read(bias, expert, len(matmul.projections) * matmul.width)
     (segment,) = segments(matmul)
     return matrices.dense(matmul, segment, expert)
+
+
+def _plain_part(matrices: Matrices, part: Part) -> Tensor:
+    """Return the view of a container's unquantised tensors that holds a part."""
+    matmul = dict(matmuls_of(matrices.spec))[part.stored[1:]]
+    _, projection = matmul.projections[part.rows.start // matmul.width]
+    view = projection.bias if part.stored.startswith("b") else projection.weight
+    assert view
+    return matrices.read(view, part.expert, *part.layout.shape)
 
 
 def _by_matrix(parts: Sequence[Part]) -> Iterator[tuple[str, int, list[Part]]]:
@@ -130,9 +139,10 @@ class Window:
         size = max(each.end for each in layouts) - self._start
         self._memory = torch.zeros(size, dtype=matrices.spec.dtype, device=device)
         for stored, expert, group in () if device.type == "meta" else _by_matrix(self._parts):
-            rows = _stored_rows(matrices, stored, expert)
+            rows = _stored_rows(matrices, stored, expert) if matrices.spec.format else None
             for part in group:
-                self._at(part.layout).copy_(rows[part.rows.start : part.rows.stop])
+                values = _plain_part(matrices, part) if rows is None else rows[part.rows.start : part.rows.stop]
+                self._at(part.layout).copy_(values)
         self.values = self._at(view)
 
     def _at(self, layout: Layout) -> Tensor:
@@ -146,7 +156,11 @@ class Window:
         """
         if self._memory.is_meta:
             return True
-        with unpacked(store), torch.inference_mode():  # in which inference tensors can be written too
+        with (
+            unpacked(store.holder),
+            store.writing(),
+            torch.inference_mode(),
+        ):  # in which inference tensors can be written too
             updates = list(self._updates(store))
             is_kept = not updates or not all(_have_same_bits(*update) for update in updates)
             for target, rows in updates:
@@ -157,13 +171,17 @@ class Window:
     def _updates(self, store: Store) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield (a view of one of the container's tensors, its new values) for the parts that have been changed."""
         tensors, form = store.stored(), store.form
-        assert form
+        if form is None:
+            for part in self._parts:
+                if not _have_same_bits(old := _plain_part(self._matrices, part), self._at(part.layout)):
+                    yield old, self._at(part.layout)
+            return
         if any(tensors[name].untyped_storage() is not own.untyped_storage() for name, own in store.tensors.items()):
             raise RuntimeError("quantised experts cannot be changed while another library has offloaded or cast them")
         for stored, expert, group in _by_matrix(self._parts):
             matrix, changed = _stored_rows(self._matrices, stored, expert).clone(), list[range]()
             for part in group:
-                old, new = matrix[part.rows.start : part.rows.stop], self._at(part.layout)
+                old, new = matrix[part.rows.start : part.rows.stop], self._at(part.layout).to(matrix.device)
                 if not torch.equal(old.to(new.dtype), new):
                     old.copy_(new)
                     changed.append(part.rows)
@@ -175,9 +193,9 @@ class Window:
 
 
 def _have_same_bits(old: Tensor, new: Tensor) -> bool:
-    return torch.equal(*(each.to(old.dtype).flatten().contiguous().view(torch.uint8) for each in (old, new)))
+    return torch.equal(*(each.to(old).flatten().contiguous().view(torch.uint8) for each in (old, new)))
 
 
 def unpacked(store: Any) -> AbstractContextManager[None]:
     """Return a context in which `store.stored()` gives the container's own memory. Such contexts may be nested."""
-    return store.unpacked() if store.packing else nullcontext()
+    return store.unpacked() if getattr(store, "packing", "") else nullcontext()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..stores import detach, quantized_store_of, registry_of, store_of
+from ..stores import detach, registry_of, store_of, unsharded_store_of
 from .dequantized import exposed_weights
 from .originals import is_partitioned
 
@@ -15,17 +15,17 @@ def why_unrestorable(model: nn.Module, block: nn.Module) -> str:
 
     The reason completes the sentence "its experts are ...".
     """
-    if (store := quantized_store_of(block)) is None:
+    if (store := unsharded_store_of(block)) is None:
         return f"{store_of(block).description}, for good"  # type: ignore[union-attr]
     if is_partitioned(store):
         return "sharded by FSDP or ZeRO-3"
     is_offloaded = store.device.type == "meta" and any("_hf_hook" in vars(module) for module in model.modules())
-    return "offloaded" if is_offloaded else ""
+    return "offloaded by accelerate" if is_offloaded else ""
 
 
 def is_frozen(model: nn.Module) -> bool:
     """Tell whether any of the model's parameters outside its quantised experts is frozen, as under an adapter."""
-    stores = filter(None, map(quantized_store_of, model.modules()))
+    stores = filter(None, map(unsharded_store_of, model.modules()))
     stored = {id(parameter) for store in stores for parameter in store.parameters()}
     return any(
         each.is_floating_point() and not each.requires_grad for each in model.parameters() if id(each) not in stored

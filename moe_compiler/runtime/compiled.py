@@ -22,6 +22,7 @@ from ..lowering.schedule.program import Needs
 from . import packed_cpu
 from .launch import Launcher
 from .loader import has_kernels
+from .offload.runner import Offloaded
 from .portable import Portable
 from .runner import Runner, Tensors, UpResult
 
@@ -51,6 +52,8 @@ class CompiledExperts:
         spec = self.spec
         if spec.recomputes:  # recomputation changes neither the kernels nor the tuning results
             return compiled_experts(replace(spec, recomputes=False).text, self.device).runner
+        if spec.offloaded:
+            return Offloaded(compiled_experts(replace(spec, offloaded="").text, self.device))
         if spec.format and (packing := spec.format.packing):
             if self.device.type != "cpu" or packing != packed_cpu.packing():
                 raise RuntimeError(
@@ -67,7 +70,7 @@ class CompiledExperts:
         A call with none gets PyTorch's own ops. Raises if there are too many pairs to sort at once.
         """
         check_unchunked(pairs)
-        return self.runner if pairs else Portable(self.spec)
+        return self.runner if pairs or self.spec.offloaded else Portable(self.spec)
 
     @functools.cached_property
     def fills_operands(self) -> bool:

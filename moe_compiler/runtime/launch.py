@@ -20,9 +20,9 @@ from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import TMA_ALIGNMENT, Target
 from . import tuned
-from .loader import Kernels, Run, for_tma, uses_tf32
+from .loader import Kernels, for_tma, uses_tf32
 from .offsets import Binding
-from .runner import ForwardResult, Tensors, UpResult
+from .runner import ForwardResult, Run, Tensors, UpResult
 from .scale_range import ScaleCheck
 from .typed_bytes import TypedByAddress, typed
 
@@ -46,14 +46,23 @@ class Launcher:
         self._typed = TypedByAddress(spec, device) if spec.format else None
         # Only the quantised grouped matmuls limit the scales' range. Without LoRA, the first bucket has none.
         self._checks_scales_from = len(self._buckets) if not spec.format else 0 if any(spec.terms) else 1
-        self._scale_check, self._in_fp8 = ScaleCheck(spec), dict[int, list[str]]()
+        self._scale_check, self._in_fp8 = ScaleCheck(spec, device), dict[int, list[str]]()
 
-    def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+    def infer(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        tensors: Tensors,
+        out: Tensor | None = None,
+        originals: Tensors | None = None,
+    ) -> Tensor:
+        """Do as `Runner.infer` says. If `tensors` are passing copies, the scales are checked in their `originals`."""
         tokens, limit = x.shape[0], self._buckets[-1]
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
         aligned, operands = self.operands(tensors)
         if aligned and bucket >= self._checks_scales_from:
-            aligned = self._scales_fit(bucket, tensors)
+            aligned = self._scales_fit(bucket, originals or tensors)
         options = bucket, aligned, self.spec.dtype is torch.float32 and uses_tf32(torch.float32)
         rows = x.contiguous(), ids.contiguous(), weights.contiguous()
         if 0 < tokens <= limit:

@@ -19,10 +19,10 @@ from ..lowering.schedule.program import Program
 from ..lowering.schedule.target import INTERPRETER, TMA_ALIGNMENT, Target, target_for
 from ..strict import refuse_if_strict
 from . import cache
+from .runner import Run
 from .torch_state import current_gpu
 from .triton_version import triton_release
 
-Run = Callable[..., Any]  # the function `run` of a generated file
 ProgramBuilder = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
 

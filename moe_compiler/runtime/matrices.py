@@ -39,6 +39,8 @@ class Matrices:
     """Reads the experts' matrices from a block's tensors, and computes grouped matmuls with PyTorch's own ops."""
 
     def __init__(self, spec: BlockSpec, tensors: Sequence[Tensor], operands: Sequence[int] | None = None) -> None:
+        if spec.offloaded:  # only a second or a batched derivative comes here with keys in place of weights
+            raise RuntimeError("offloaded experts have no second derivative, and no batched one")
         self.spec, self._groups = spec, spec.group(typed(spec, tensors, operands), operands)
 
     def read(self, view: View, expert: int, *shape: int) -> Tensor:

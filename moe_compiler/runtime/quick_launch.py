@@ -18,10 +18,10 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime import driver
 
 from ..lowering.ir.sizes import ceil_div
+from .runner import Run
 from .torch_state import empty_on_current_gpu, has_quick_allocator
 from .triton_version import triton_release
 
-Run = Callable[..., Any]
 Grid = tuple[int, ...]
 Description = functools.partial  # a deferred call that makes a TMA descriptor; its first argument is the tensor
 
@@ -36,7 +36,7 @@ def with_quick_launches(run: Run, gpu: int | None) -> Run:
 
     From its second call on, the copy trusts its arguments to have the first call's dtypes, devices and alignment.
     """
-    stream, scope = functools.partial(driver.active.get_current_stream, gpu), run.__globals__
+    stream, scope = stream_of(gpu), run.__globals__
     quick: dict[str, Any] = {
         name: QuickLaunch(value, stream) for name, value in scope.items() if isinstance(value, triton.JITFunction)
     }
@@ -45,6 +45,11 @@ def with_quick_launches(run: Run, gpu: int | None) -> Run:
         quick["empty"] = empty_on_current_gpu
     quick["triton"] = types.SimpleNamespace(cdiv=ceil_div)
     return types.FunctionType(run.__code__, scope | quick, argdefs=run.__defaults__)
+
+
+def stream_of(gpu: int | None) -> Callable[[], int]:
+    """Return a function that gives the handle of a GPU's current stream."""
+    return functools.partial(driver.active.get_current_stream, gpu)
 
 
 class QuickLaunch(dict[Grid, Run]):

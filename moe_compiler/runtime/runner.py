@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from ..lowering.ir.pairs import SortedPairs
 from ..lowering.schedule.program import Needs
 
 Tensors = Sequence[Tensor]
+Run = Callable[..., Any]  # the function `run` of a generated file, or one that launches a kernel
 
 
 class UpResult(NamedTuple):

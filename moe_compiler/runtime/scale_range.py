@@ -19,7 +19,7 @@ from ..lowering.ir.matmuls import Matmul, down_matmul, segments, up_matmul
 from ..lowering.ir.sizes import ceil_div
 from . import rounding
 from .matrices import Matrices
-from .torch_state import is_capturing, version_of
+from .torch_state import version_of
 
 # In bf16, the kernels multiply an MXFP4 scale by 2^63. With fp8 activations, they sum relative to a row's largest scale
 # in fp32. Both are exact for scales from 1 / _SCALE_LIMIT to _SCALE_LIMIT.
@@ -44,8 +44,8 @@ class ScaleCheck:
     A check synchronises with the device, so its result is cached until the weights or the scales change.
     """
 
-    def __init__(self, spec: BlockSpec) -> None:
-        self._spec, self._at_risk = spec, list[tuple[Matmul, int, int]]()
+    def __init__(self, spec: BlockSpec, device: torch.device) -> None:
+        self._spec, self._device, self._at_risk = spec, device, list[tuple[Matmul, int, int]]()
         places = spec.group(range(spec.tensor_count))
         for matmul in (up_matmul(spec), down_matmul(spec)):
             projection = matmul.projections[0][1]
@@ -68,9 +68,10 @@ class ScaleCheck:
             key = self, scales_at, scales.storage_offset(), is_fp8
             state = version_of(scales), version_of(values), id(values.untyped_storage()), values.storage_offset()
             if (entry := known.get(key)) is None or entry[0] != state:
-                if is_capturing(scales):
+                if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                     return False  # the check would synchronise, which graph capture forbids
-                entry = known[key] = state, scales.is_meta or _scales_fit(self._spec, matmul, tensors, is_fp8)
+                verdict = scales.is_meta or _scales_fit(self._spec, matmul, tensors, is_fp8, self._device)
+                entry = known[key] = state, verdict
             if not entry[1]:
                 return False
         return True
@@ -87,14 +88,14 @@ def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
 
 
 @torch.no_grad()
-def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_fp8: bool) -> bool:
+def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_fp8: bool, device: torch.device) -> bool:
     """Read one matmul's quantisation scales, and tell whether kernels that scale in 16 bits or fp8 can represent them.
 
     A scale that is too small is accepted if its weights are all zero.
     """
     form, matrices, (segment,) = spec.format, Matrices(spec, tensors), segments(matmul)
     assert form
-    scales = rounding.scale_values(matrices.quantized(matmul, segment)[1], form.storage).float().abs()
+    scales = rounding.scale_values(matrices.quantized(matmul, segment)[1].to(device), form.storage).float().abs()
     if is_fp8 or spec.dtype == torch.bfloat16:
         too_large, too_small = scales > _SCALE_LIMIT, scales < 1 / _SCALE_LIMIT
     else:
@@ -107,6 +108,6 @@ def _scales_fit(spec: BlockSpec, matmul: Matmul, tensors: Sequence[Tensor], is_f
     too_small = too_small[..., : ceil_div(matmul.size_k, form.group)]
     for expert in too_small.flatten(1).any(1).nonzero().flatten().tolist():
         group_of_input = torch.arange(matmul.size_k, device=scales.device) // form.group
-        if (too_small[expert][:, group_of_input] & (matrices.dense(matmul, segment, expert) != 0)).any():
+        if (too_small[expert][:, group_of_input] & (matrices.dense(matmul, segment, expert) != 0).to(device)).any():
             return False
     return True

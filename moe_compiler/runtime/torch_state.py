@@ -79,6 +79,15 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def mark_static(tensor: torch.Tensor) -> torch.Tensor:
+    """Have Inductor's CUDA graphs take a tensor where it lies, as they do a parameter, and return it.
+
+    This is `torch._dynamo.mark_static_address`, without the seconds that importing Dynamo takes.
+    """
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return tensor
+
+
 def is_batched(gradient: torch.Tensor) -> bool:
     """Tell whether a gradient is batched, as in a backward under `is_grads_batched` or `vmap`."""
     if torch.compiler.is_compiling():

@@ -13,8 +13,10 @@ LOWERING = (
 ABOVE = (
     "codegen report strict arguments registration runtime ops stores analysis quantization.coded "
     "checkpoints.config_keys checkpoints.schemes "
-    "checkpoints.readers checkpoints.experts checkpoints.state_dicts quantization checkpoints moving calls dispatch "
-    "install search findings api status backend functional permutation quantization.api huggingface pretrained "
+    "checkpoints.readers checkpoints.experts checkpoints.state_dicts quantization checkpoints offloading moving "
+    "calls dispatch "
+    "install search findings api status backend functional permutation quantization.api offloading.api "
+    "huggingface pretrained "
     "parallel offline __init__ __main__"
 )
 ORDER = ["migrations", "lowering.__init__", *(f"lowering.{part}" for part in LOWERING.split()), *ABOVE.split()]

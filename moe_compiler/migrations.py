@@ -53,7 +53,7 @@ _SPEC_2: Fields = {"format": None, "shared": (), "sparsity": 1}
 _PROJECTION_2: Fields = {"scales": None, "first_row": 0}
 _SPEC_3: Fields = {"terms": ((), ()), "factors_at": 0}
 _SPEC_4: Fields = {"recomputes": False}
-_SPEC_5: Fields = {"offloaded": ""}
+_SPEC_5: Fields = {"rounds_on_cpu": False, "offloaded": ""}
 
 
 def _spec_to_2(fields: Fields) -> Fields:
@@ -73,7 +73,7 @@ def earliest_spec(fields: Fields) -> Fields:
     So a block's JSON stays the same from release to release, and its tuning results, which it keys, are still found.
     """
     projections = {name: fields[name] for name in _PROJECTIONS if fields[name]}
-    if fields["offloaded"]:
+    if fields["rounds_on_cpu"] or fields["offloaded"]:
         version = 5
     elif fields["recomputes"]:
         version = 4
@@ -147,7 +147,8 @@ def with_format_parameter(state: Fields) -> Fields:
     if "format" not in parameters:
         dtype = state["dtype"] if "dtype" in state else parameters.pop("like_tokens").dtype
         parameters["format"] = nn.Parameter(parameters["w2"].new_empty(3, dtype=dtype), requires_grad=False)
-    return {name: value for name, value in state.items() if name != "dtype"} | {"_parameters": parameters}
+    kept = {name: value for name, value in state.items() if name not in ("dtype", "packing")}  # `packing` is always ""
+    return kept | {"_parameters": parameters}
 
 
 def with_format_and_bytes(state: Fields) -> Fields:

@@ -129,6 +129,7 @@ class BlockSpec(Experts):
     recomputes: bool = False  # a training step saves only its inputs for the backward. The kernels are the same
     # The kind of host memory that the weights lie in, if they do. The ops then take a layer's key in their place.
     offloaded: HostMemoryKind = ""
+    rounds_on_cpu: bool = False  # inference on a CPU may round the activations of quantised experts to 8 bits
 
     @property
     def has_shared(self) -> bool:

@@ -178,4 +178,5 @@ def _cached_spec(spec: str, held: str, memory: HostMemoryKind) -> tuple[str, int
     block, own = BlockSpec.parse(spec), BlockSpec.parse(held)
     if own.format:
         block = replace(block, gate=own.gate, up=own.up, down=own.down, format=own.format)
+        block = replace(block, rounds_on_cpu=own.rounds_on_cpu and block.dtype.itemsize == 2)
     return replace(block, operands=own.operands, offloaded=memory).text, own.tensor_count

@@ -38,8 +38,9 @@ class Offloaded:
         spec, device = resident.spec, resident.device
         self._resident, self._gpu = resident, device.index if device.type == "cuda" else -1
         weights = replace(spec, operands=spec.operands[: spec.factors_at or None], terms=((), ()), factors_at=0)
-        self._count, has_kernels = weights.tensor_count, isinstance(resident.runner, Launcher)
-        self._from_slots = _SlotLauncher(spec, Layout.of(weights), device) if has_kernels else None
+        self._count, self._from_slots = weights.tensor_count, None
+        if isinstance(launcher := resident.runner, Launcher):
+            self._from_slots = _SlotLauncher(launcher.spec, Layout.of(weights), device)
 
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         layer, factors = layer_of(tensors[0]), tensors[self._count :]

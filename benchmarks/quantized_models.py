@@ -32,6 +32,7 @@ _QWEN3 = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128,
 _QWEN3 |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 MODELS = {  # the configuration, and the format of the experts
     "gpt-oss-20b": (partial(transformers.GptOssConfig, num_local_experts=32, num_hidden_layers=24), "mxfp4"),
+    "gpt-oss-120b": (transformers.GptOssConfig, "mxfp4"),
     "qwen3-30b": (partial(transformers.Qwen3MoeConfig, **_QWEN3), "int4"),
 }
 SMOKE = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2}
@@ -48,35 +49,39 @@ class Setting(NamedTuple):
         return TARGETS.get(self.model, {}).get(name, "")
 
 
-def random_model(setting: Setting, side: str, **sizes: int) -> nn.Module:
-    """Build a model with random weights. A quantised one never has 16-bit experts."""
+def random_model(setting: Setting, side: str, cache_bytes: int | None = None, **sizes: int) -> nn.Module:
+    """Build a model with random weights. A quantised one never has 16-bit experts, and may be "offloaded"."""
     make_config, format = MODELS[setting.model]
     config = make_config(**(SMOKE if setting.is_smoke else {}) | sizes)
     torch.manual_seed(0)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if side != "stock":
-        report = moe_compiler.quantize(model, format) if side == "quantized" else moe_compiler.rewrite(model)
+        report = moe_compiler.quantize(model, format) if side != "rewritten" else moe_compiler.rewrite(model)
         assert len(report.fused) == config.num_hidden_layers, report
-    model.to_empty(device=DEVICE)
+    model.to_empty(device="cpu" if side == "offloaded" else DEVICE)
+    if side == "offloaded":
+        moe_compiler.offload(model, DEVICE, cache_bytes)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
-    tensors = model.state_dict()  # these have the dtypes of codes and scales, whose parameters are bytes
-    for name, tensor in tensors.items():
+    for name, tensor in model.state_dict().items():  # these have the dtypes of codes and scales, and are no copies
+        values = tensor if tensor.device.type == DEVICE else torch.empty_like(tensor, device=DEVICE)
+        if name.endswith(".format"):
+            continue
         if tensor.dtype == torch.uint8:  # MXFP4's scales
-            tensor.random_(119, 121)
+            values.random_(119, 121)
         elif tensor.dtype == torch.int16:  # 4-bit codes
-            tensor.random_(-(2**15), 2**15)
+            values.random_(-(2**15), 2**15)
         elif "norm" in name:
-            tensor.fill_(1)
-        elif not name.endswith(".format"):
-            tensor.normal_(std=0.004 if "scale" in name else 0.02)
-    model.load_state_dict(tensors)
+            values.fill_(1)
+        else:
+            values.normal_(std=0.004 if "scale" in name else 0.02)
+        tensor.copy_(values)
     return model.eval()
 
 
-def with_lora(model: nn.Module) -> nn.Module:
+def with_lora(model: nn.Module, rank: int = 16) -> nn.Module:
     experts = ["experts.gate_up_proj", "experts.down_proj"]
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=[], target_parameters=experts)).train()
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=[], target_parameters=experts)).train()
 
 
 def assert_all_ran_fused(model: nn.Module) -> None:

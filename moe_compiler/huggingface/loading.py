@@ -202,6 +202,8 @@ def _load_by_blocks(
     model.name_or_path = model.config.name_or_path = source.name
     if scheme or wanted:
         keep_unused(model, contents, rest, described, source.saved_config())
+    else:
+        Names(model).save_experts_as_the_family_does()
     if offloading and options["device_map"] is None:
         model.to(offloading.device)
     return model, info

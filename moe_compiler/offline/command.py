@@ -20,6 +20,7 @@ from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
 from ..lowering.plan.block import Lowered
 from ..lowering.schedule.target import TARGETS
+from ..offloading.api import needs_of
 from ..runtime.cache import cache_directory
 from ..runtime.loader import why_no_kernels
 from ..runtime.rounding import make_format, roundable
@@ -86,6 +87,8 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
         bool(report.fused and not report.declined),
     )
 
+    if options.command == "explain" and not loaded.is_graph and (needs := needs_of(loaded.model, findings)):
+        data["memory"], text = needs.figures(), f"{text}\n\n{needs.table()}"
     if options.command == "dump" and findings.blocks:
         data = write_dump(name, findings, options.out, options.target, options.tokens)
         text += f"\n\nwrote {options.out / 'index.html'}"
@@ -169,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"moe-compiler {moe_compiler.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in [
-        ("explain", "say which blocks fuse, and why others do not"),
+        ("explain", "say which blocks fuse, why others do not, and how much memory the model needs"),
         ("dump", "write each block's graphs, spec, schedules and kernels, and a page that shows them"),
         ("bench", "time each block against its original on this machine, and check the result"),
         ("tune", "compile each block's kernels for this GPU, search for quicker schedules, and store them"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -12,6 +13,8 @@ from ..analysis.replaceable import names_of
 from ..api import ExampleInputs, check_model, find_blocks, replaceable, replaceable_blocks, rewrite
 from ..checkpoints.loaded import packed_names
 from ..findings import Findings
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.summary import Summary
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..moving import Move, move_into_stores
@@ -76,6 +79,18 @@ def allocate_caches(model: nn.Module) -> None:
     """Allocate the device memory that serves a model's offloaded experts, once its other weights are in place."""
     for cache in {store.cache for store in offloaded_stores(model).values()}:
         cache.allocate()
+
+
+def needs_of(model: nn.Module, findings: Findings) -> Needs | None:
+    """Return the memory that an analysed model needs in the formats of `findings`. None if nothing can be offloaded."""
+    layouts, others = [], bytes_of(tensors_of(model))
+    for finding, plan in findings.planned():
+        if isinstance(spec := findings.spec_of(finding), BlockSpec):
+            with suppress(ValueError):
+                layouts.append(Layout.of(spec))
+                store = store_of(finding.module)
+                others -= bytes_of(store.parameters()) if store else Summary.of(plan.spec).bytes
+    return Needs(layouts, others) if layouts else None
 
 
 def _analysed(model: nn.Module, example_inputs: ExampleInputs) -> Findings:

@@ -47,6 +47,24 @@ class Needs(NamedTuple):
         """The device memory that the offloaded model takes with the smallest cache."""
         return self.others + budget.buffer_bytes(self.layouts) + budget.least_cache_bytes(self.layouts)
 
+    @property
+    def card_by_default(self) -> int:
+        """The size of the smallest GPU on which the offloaded model leaves the default margin to its activations."""
+        return round(self.least_on_device / (1 - budget.MARGIN))
+
+    def figures(self) -> dict[str, int]:
+        """Return the sizes in bytes, under the keys that `moe-compiler explain --json` prints."""
+        return {"resident_gpu": self.resident, "offloaded_gpu": self.least_on_device, "offloaded_host": self.host}
+
+    def table(self) -> str:
+        """Format the sizes as text."""
+        return (
+            "memory for the weights, before any activations\n"
+            f"  resident:  {in_units(self.resident)} on the GPU\n"
+            f"  offloaded: {in_units(self.least_on_device)} on the GPU, plus the cache, and {in_units(self.host)} on "
+            f"the host; for a GPU of {in_units(self.card_by_default)} or more"
+        )
+
     def check(self, device: torch.device, cache_bytes: int | None, on_device: int = 0, on_host: int = 0) -> None:
         """Raise `ValueError` if the cache is too small, or if the device or the host lacks the memory.
 

@@ -22,8 +22,6 @@ from ..runtime.torch_state import constant_when_compiling, is_exporting
 from ..stores import Resolved, Store
 from .no_gradient import without_gradient
 
-_DERIVED = ("_layer", "_held_spec", "_memory_kind")  # attributes that a copy or a pickle makes anew
-
 
 class OffloadedWeights(Store):
     """Wraps a plain or a quantised container, whose tensors it moves to pinned host memory.
@@ -55,6 +53,8 @@ class OffloadedWeights(Store):
         holder.dtype = holder.dtype  # a quantised container keeps this in a parameter, which follows the others
         self.cache.replace(vars(self).get("_layer"), layer)
         vars(self)["_holder"], self._layer, self._held_spec = holder, layer, spec.text
+        if holder.form:  # torch's distributed checkpoints look each key of the state dict up as an attribute
+            vars(self).update(holder._parameters)
         self._note_device()
         watch_for_tuners()
 
@@ -116,7 +116,7 @@ class OffloadedWeights(Store):
         try:
             yield
         finally:
-            self.cache.notice_writes(self._layer)
+            self.cache.forget(self._layer)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Store:
         """Follow a conversion such as `.to()`. The experts change their dtype, but stay in host memory."""
@@ -145,7 +145,8 @@ class OffloadedWeights(Store):
                 self._take(self._holder, self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+        derived = {"_layer", "_held_spec", "_memory_kind", *self._holder._parameters}  # `_take` makes these anew
+        return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

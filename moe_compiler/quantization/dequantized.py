@@ -110,7 +110,7 @@ class DequantizedWeight(Tensor):
         if (bias := self._source.bias) is not None:
             bias.requires_grad_(requires_grad)
         elif requires_grad:
-            raise RuntimeError(f"`{self._source.name}` is quantised, and has no gradient: `restore` the model first")
+            raise RuntimeError(f"{self._source.described}, and has no gradient: `restore` the model first")
         return self
 
     def dequantize(self) -> Tensor:
@@ -216,7 +216,7 @@ class DequantizedWeight(Tensor):
 
     def _window_to_write(self, op: Any) -> Window:
         if torch.Tag.inplace_view in op.tags:
-            raise RuntimeError(f"`{self._source.name}` is quantised, and keeps its layout: `restore` the model first")
+            raise RuntimeError(f"{self._source.described}, and keeps its layout: `restore` the model first")
         if self._source.refusal:
             raise RuntimeError(self._source.refusal)
         with torch.no_grad():

@@ -108,13 +108,15 @@ class ExpertCache:
                 raise RuntimeError("the cache of offloaded experts cannot be allocated during a capture: call it first")
             self.allocate()
             pool = self._pools[layer]
-        self.notice_writes(layer)
+        if layer.was_written():
+            self.forget(layer)
         return pool
 
-    def notice_writes(self, layer: HostLayer) -> None:
-        """Drop what the device holds of a layer, if its weights have been changed in place."""
+    def forget(self, layer: HostLayer) -> None:
+        """Drop what the device holds of a layer whose weights have changed, and with it the rest of its pool."""
         with self.lock:
-            if layer.was_written() and (pool := self._pools.get(layer)):
+            layer.was_written()
+            if pool := self._pools.get(layer):
                 pool.clear()
                 self._buffers[layer.device].clear()
 

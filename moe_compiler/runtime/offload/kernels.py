@@ -37,8 +37,8 @@ def _follow_previous_kernel(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 def _lock(gate: tl.tensor, wanted: tl.tensor, SLOTS: tl.constexpr) -> None:
     """Wait until no other claim is under way and `wanted` slots are sure to be free, and reserve them."""
     tries = 0
-    while tl.atomic_add(gate, LOCK + wanted, sem="acquire") + wanted > SLOTS:
-        tl.atomic_add(gate, -LOCK - wanted, sem="relaxed")
+    while tl.atomic_add(gate, wanted + LOCK, sem="acquire") + wanted > SLOTS:
+        tl.atomic_add(gate, -wanted - LOCK, sem="relaxed")
         tries += 1
         tl.device_assert(tries < MAX_TRIES, "moe-compiler: the cache of experts is too small for two calls at once")
 
@@ -103,7 +103,7 @@ def claim_chosen(
     misses = tl.sum(is_miss.to(tl.int32))
     if misses > 0:
         # If another call is still copying a missed expert in, its slot is given up for the one that is claimed here.
-        tl.store(slot_scores + slot, -1.0, is_miss & (found == FILLING - number))
+        tl.store(slot_scores + slot, -1.0, is_miss & (found == -number + FILLING))
         tl.debug_barrier()
         every = tl.arange(0, BLOCK_SLOTS)
         is_free = tl.load(readers + every, every < SLOTS, other=1, volatile=True) == 0
@@ -114,7 +114,7 @@ def claim_chosen(
             worth = tl.where(every == victim, float("inf"), worth)
             slot = tl.where(is_miss & (turn == miss), victim, slot)
         tl.store(slot_of + number, slot, is_miss)
-        tl.store(owner + slot, FILLING - number, is_miss)
+        tl.store(owner + slot, -number + FILLING, is_miss)
         tl.store(slot_scores + slot, score, is_miss)
         tl.atomic_add(readers + slot, 1, is_miss, sem="relaxed")
         _list_copies(scratch + 2 * (EXPERTS + 1), is_miss, expert, slot)
@@ -156,12 +156,12 @@ def claim_layer(
     score = tl.load(scores + number, exists, other=0.0, volatile=True)
     found = tl.load(owner + slot, volatile=True)
     is_cached = exists & (found == number)
-    may_stay = exists & ~is_cached & (found != FILLING - number) & (spare < SLOTS)
+    may_stay = exists & ~is_cached & (found != -number + FILLING) & (spare < SLOTS)
     stays = may_stay & (tl.load(owner + spare, may_stay, other=0, volatile=True) == EMPTY)
     slot = tl.where(stays, spare, slot)
     tl.debug_barrier()  # all threads have read what is written next
     tl.store(slot_of + number, slot, stays)
-    tl.store(owner + slot, FILLING - number, stays)
+    tl.store(owner + slot, -number + FILLING, stays)
     tl.store(slot_scores + slot, score, stays)
     tl.atomic_add(readers + slot, 1, is_cached | stays, sem="relaxed")
     tl.store(scratch + (EXPERTS + 1) + expert, tl.where(is_cached | stays, slot, -1), exists)

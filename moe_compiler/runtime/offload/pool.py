@@ -17,7 +17,7 @@ from .layout import Layout
 
 # An expert's score is multiplied by this at each call of its layer, and grows by 1 if it is chosen. At 0.5 the cache
 # evicts the least recently used expert, and at 1 the least frequently used. docs/performance.md compares them.
-DECAY = 0.9
+DECAY = 0.97
 MAX_PAIRS_FOR_EACH_EXPERT = 2  # a larger call needs nearly all of a layer, and would only flush the cache
 _BLOCK = 16384  # bytes that a program copies at a time
 _PROGRAMS_OVER_THE_LINK = 16  # for each operand; these fill PCIe, and leave the other multiprocessors to the model

@@ -84,32 +84,32 @@ def offloaded(experts: nn.Module, cache_bytes: int, example: tuple[Tensor, ...])
 
 
 @torch.no_grad()
-def block() -> None:
+def block(setting: Setting) -> None:
     """Show the time of one block in a CUDA graph, over the resident time plus that of the missed bytes."""
     hold_to(24)
+    resident, config, size = one_block(setting, "quantized")
+    other = offloaded(resident, 32 * size, example := forced_calls(config, 0, 1)[0])
+    resident(*example), other(*example)
     rate = link_rate()
-    for setting in (BIG, QWEN):
-        resident, config, size = one_block(setting, "quantized")
-        other = offloaded(resident, 32 * size, forced_calls(config, 0, 1)[0])
-        for hit_rate in HIT_RATES:
-            calls, results = forced_calls(config, hit_rate, STEPS), [[], []]
-            graphs = [
-                capture(lambda *call, side=side, kept=kept: kept.append(side(*call)), calls)[0]
-                for side, kept in zip((resident, other), results, strict=True)
-            ]
-            base, taken = (replay_us(graph, 0.2) / STEPS for graph in graphs)
-            before = counts(other)
-            graphs[1].replay()
-            hits, misses = (counts(other) - before).tolist()
-            assert all(map(torch.equal, *results)), "the results differ"
-            floor, name = (
-                base + 1e3 * misses * size / rate / STEPS,
-                f"{setting.model}, {hits / (hits + misses):.0%} hits",
-            )
-            if misses:
-                show(f"{name}: {taken:.1f} us, over the floor of {floor:.1f}", taken / floor, "x", "at most 1.05")
-            else:
-                show(f"{name}: over the resident {base:.1f} us", taken - base, "us", "at most 8")
+    for hit_rate in HIT_RATES:
+        calls, results = forced_calls(config, hit_rate, STEPS), [[], []]
+        graphs = [
+            capture(lambda *call, side=side, kept=kept: kept.append(side(*call)), calls)[0]
+            for side, kept in zip((resident, other), results, strict=True)
+        ]
+        base, taken = (replay_us(graph, 0.2) / STEPS for graph in graphs)
+        before = counts(other)
+        graphs[1].replay()
+        hits, misses = (counts(other) - before).tolist()
+        assert all(map(torch.equal, *results)), "the results differ"
+        floor, name = (
+            base + 1e3 * misses * size / rate / STEPS,
+            f"{setting.model}, {hits / (hits + misses):.0%} hits",
+        )
+        if misses:
+            show(f"{name}: {taken:.1f} us, over the floor of {floor:.1f}", taken / floor, "x", "at most 1.05")
+        else:
+            show(f"{name}: over the resident {base:.1f} us", taken - base, "us", "at most 8")
 
 
 @torch.no_grad()
@@ -202,7 +202,12 @@ def qlora() -> None:
     assert_all_ran_fused(model)
 
 
-PARTS = {"block": block, "accelerate": against_accelerate, "model": big_model, "qlora": qlora}
+PARTS = {
+    "block": [partial(block, BIG), partial(block, QWEN)],
+    "accelerate": [against_accelerate],
+    "model": [big_model],
+    "qlora": [qlora],
+}
 
 
 def main() -> None:
@@ -212,9 +217,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
     print(f"{environment()}\n\n{markdown([['Work', 'Measured', 'Target']])}", flush=True)
-    for part in args.only:
+    for job in (job for part in args.only for job in PARTS[part]):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # its end frees all memory
-            pool.submit(PARTS[part]).result()
+            pool.submit(job).result()
 
 
 if __name__ == "__main__":

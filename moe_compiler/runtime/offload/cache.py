@@ -18,8 +18,9 @@ from ..loader import interpreting
 from ..torch_state import is_capturing
 from . import budget
 from .layer import HostLayer
-from .pool import SlotPool, synchronize
+from .pool import SlotPool
 from .streaming import BUFFERS, LayerBuffers
+from .streams import synchronize
 
 
 def is_cached(device: torch.device) -> bool:

@@ -1,8 +1,8 @@
 """Holds the Triton kernels that manage the cache of experts on the device, so that no call waits for the host.
 
 A call *claims* a slot for each expert that it needs, *copies* the missing experts in, runs its matmuls, and *releases*
-the slots. A claimed slot is never evicted, and a slot that is being filled is never a hit. So calls on other streams,
-and replays of CUDA graphs, may come between those steps.
+the slots. A claimed slot is never evicted, and a slot that is being filled is never a hit. So the replay of a
+CUDA graph, which the host cannot order, may come between those steps.
 
 The pool's state is in these tensors. An expert's `number` is `layer * EXPERTS + expert`.
 
@@ -11,7 +11,7 @@ The pool's state is in these tensors. An expert's `number` is `layer * EXPERTS +
     owner[slot]         the number of the expert in the slot, EMPTY, or `FILLING - number` while it is copied in
     slot_scores[slot]   the owner's score, or -1. The slot with the lowest is evicted
     readers[slot]       how many running calls have claimed the slot
-    gate[0]             the slots that running calls may have claimed, plus LOCK for each claim under way
+    gate[0]             the slots that running calls may have claimed, plus LOCK while a claim is under way
 
 A call's own `scratch` tensor has rows of `EXPERTS + 1` entries: the slot that the matmuls read for each expert, the
 claimed slots or -1, and then lists of copies. A list has its length, and then `source * 2**32 + target` for each copy.
@@ -36,9 +36,11 @@ def _follow_previous_kernel(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 @triton.jit
 def _lock(gate: tl.tensor, wanted: tl.tensor, SLOTS: tl.constexpr) -> None:
     """Wait until no other claim is under way and `wanted` slots are sure to be free, and reserve them."""
-    tries = 0
-    while tl.atomic_add(gate, wanted + LOCK, sem="acquire") + wanted > SLOTS:
-        tl.atomic_add(gate, -wanted - LOCK, sem="relaxed")
+    tries, expected = 0, tl.zeros_like(wanted)
+    seen = tl.atomic_cas(gate, expected, wanted + LOCK, sem="acquire")
+    while seen != expected:
+        expected = tl.where(seen + wanted <= SLOTS, seen, 0)
+        seen = tl.atomic_cas(gate, expected, expected + wanted + LOCK, sem="acquire")
         tries += 1
         tl.device_assert(tries < MAX_TRIES, "moe-compiler: the cache of experts is too small for two calls at once")
 

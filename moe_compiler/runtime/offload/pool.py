@@ -14,13 +14,16 @@ from ..loader import interpreting, target_of
 from ..torch_state import is_capturing
 from .layer import HostLayer
 from .layout import Layout
+from .streams import InTurn, synchronize
 
 # An expert's score is multiplied by this at each call of its layer, and grows by 1 if it is chosen. At 0.5 the cache
 # evicts the least recently used expert, and at 1 the least frequently used. docs/performance.md compares them.
 DECAY = 0.97
 MAX_PAIRS_FOR_EACH_EXPERT = 2  # a larger call needs nearly all of a layer, and would only flush the cache
 _BLOCK = 16384  # bytes that a program copies at a time
-_PROGRAMS_OVER_THE_LINK = 16  # for each operand; these fill PCIe, and leave the other multiprocessors to the model
+# The programs that copy each operand. A whole layer's leave most multiprocessors to the model, which runs beside them.
+_PROGRAMS_FOR_MISSES = 32
+_PROGRAMS_FOR_A_LAYER = 16
 _PROGRAMS_ON_THE_DEVICE = 256
 _FIRST_LIST = 2  # the row of a call's scratch tensor at which its lists of copies start
 
@@ -53,7 +56,7 @@ class SlotPool:
         self._dependent_launch = self._is_nvidia and target_of(device).dependent_launch
         self._constants = layout.experts, power_of_two(max(layout.experts, 2)), self._dependent_launch
         self.tensors = self.memory, self._in_slots, self._in_layers, *self._state  # all that `copy_layer` uses
-        self._unit, self._kernels = layout.unit, dict[Any, Any]()
+        self._unit, self._kernels, self._in_turn = layout.unit, dict[Any, Any](), InTurn(device)
         self.clear()
 
     def clear(self) -> None:
@@ -76,7 +79,7 @@ class SlotPool:
         with self._claiming(layer, reserved=min(ids.numel(), experts), lists=1) as scratch:
             call = ids.contiguous(), ids.numel(), layer.index, scratch, *self._state, self.counts, DECAY, *sizes
             self._launch("claim_chosen", (1,), min(max(block_slots // 2048, 4), 16), *call, *self._constants)
-            self._fetch(layer, self.memory, scratch, 0)
+            self._fetch(layer, self.memory, scratch, 0, _PROGRAMS_FOR_MISSES)
             yield scratch
 
     def copy_layer(self, layer: HostLayer, buffer: Tensor) -> None:
@@ -85,7 +88,7 @@ class SlotPool:
             call = layer.index, scratch, *self._state, self.layers, self.slots
             self._launch("claim_layer", (1,), 4, *call, *self._constants)
             self._copy(self.memory, buffer, scratch, 0, _PROGRAMS_ON_THE_DEVICE)
-            self._fetch(layer, buffer, scratch, 1)
+            self._fetch(layer, buffer, scratch, 1, _PROGRAMS_FOR_A_LAYER)
             self._copy(buffer, self.memory, scratch, 2, _PROGRAMS_ON_THE_DEVICE)
 
     def gathered(self, table: Tensor) -> Tensor:
@@ -104,18 +107,19 @@ class SlotPool:
         """
         scratch = self._gate.new_empty((_FIRST_LIST + lists) * (self.layout.experts + 1))
         try:
-            yield scratch
-            call = reserved, layer.index, scratch, self._owner, self._readers, self._gate
-            self._launch("release", (1,), 4, *call, *self._constants)
+            with self._in_turn():  # or a claim might wait on the device for a release that is yet to be launched
+                yield scratch
+                call = reserved, layer.index, scratch, self._owner, self._readers, self._gate
+                self._launch("release", (1,), 4, *call, *self._constants)
         except BaseException:
             if not is_capturing(scratch):
                 self.clear()
             raise
 
-    def _fetch(self, layer: HostLayer, target: Tensor, scratch: Tensor, number: int) -> None:
+    def _fetch(self, layer: HostLayer, target: Tensor, scratch: Tensor, number: int, programs: int) -> None:
         """Carry out a list of copies from host memory. If that is not pinned, the host must read the list itself."""
         if not layer.is_pageable:
-            return self._copy(layer.memory.bytes, target, scratch, number, _PROGRAMS_OVER_THE_LINK)
+            return self._copy(layer.memory.bytes, target, scratch, number, programs)
         if is_capturing(target):
             raise RuntimeError("these experts lie in pageable memory, which a CUDA graph cannot read")
         count, *entries = scratch.view(-1, self.layout.experts + 1)[_FIRST_LIST + number].tolist()
@@ -148,9 +152,3 @@ class SlotPool:
             self._kernels[key] = kernel
         options = {"launch_pdl": True} if self._dependent_launch else {}
         kernel[grid](*arguments, num_warps=warps, sanitize_overflow=False, **options)
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait until a GPU has finished the work of all its streams. For another device, do nothing."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -12,34 +12,24 @@ from ..torch_state import is_capturing
 from .layer import HostLayer
 from .layout import Layout
 from .pool import SlotPool
+from .streams import InTurn
 
 BUFFERS = 2  # one for the layer that runs, and one for the layer that is on its way
 
 
 class _Buffer:
-    """Holds one layer's experts on the device. All who fill or read it wait for `last_use`, and then record it."""
+    """Holds one layer's experts on the device. Fill it and read it inside `with buffer.in_use()`."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.content: tuple[SlotPool, int] | None = None  # the layer's pool, and its index there
-        self._last_use = torch.cuda.Event() if device.type == "cuda" else None
+        self.in_use = InTurn(device)
         self._tensors: dict[Layout, list[Tensor]] = {}
 
     def tensors(self, layout: Layout) -> list[Tensor]:
         if (tensors := self._tensors.get(layout)) is None:
             tensors = self._tensors[layout] = layout.tensors(self.memory)
         return tensors
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Order a `with` block's work on the current stream after the buffer's last use, and before its next."""
-        if self._last_use:
-            self._last_use.wait()
-        try:
-            yield
-        finally:
-            if self._last_use:
-                self._last_use.record()
 
 
 class LayerBuffers:

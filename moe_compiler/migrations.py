@@ -53,14 +53,18 @@ _SPEC_2: Fields = {"format": None, "shared": (), "sparsity": 1}
 _PROJECTION_2: Fields = {"scales": None, "first_row": 0}
 _SPEC_3: Fields = {"terms": ((), ()), "factors_at": 0}
 _SPEC_4: Fields = {"recomputes": False}
-_SPEC_5: Fields = {"rounds_on_cpu": False}
+_SPEC_5: Fields = {"rounds_on_cpu": False, "offloaded": ""}
 
 
 def _spec_to_2(fields: Fields) -> Fields:
     return _SPEC_2 | fields | {name: _PROJECTION_2 | fields[name] for name in _PROJECTIONS if fields[name]}
 
 
-SPEC = History("it has format version", (_spec_to_2, _SPEC_3.__or__, _SPEC_4.__or__, _SPEC_5.__or__))
+def _adding(defaults: Fields) -> Callable[[Fields], Fields]:
+    return lambda fields: defaults | fields
+
+
+SPEC = History("it has format version", (_spec_to_2, _adding(_SPEC_3), _adding(_SPEC_4), _adding(_SPEC_5)))
 
 
 def earliest_spec(fields: Fields) -> Fields:
@@ -69,7 +73,7 @@ def earliest_spec(fields: Fields) -> Fields:
     So a block's JSON stays the same from release to release, and its tuning results, which it keys, are still found.
     """
     projections = {name: fields[name] for name in _PROJECTIONS if fields[name]}
-    if fields["rounds_on_cpu"]:
+    if fields["rounds_on_cpu"] or fields["offloaded"]:
         version = 5
     elif fields["recomputes"]:
         version = 4

@@ -22,7 +22,7 @@ def milliseconds(model: nn.Module, x: torch.Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     on_gpu = torch.cuda.is_available()
-    device, dtype, hidden, tokens = ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.float32, 256, 64)
+    device, dtype, hidden, tokens = ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.bfloat16, 1024, 16)
     torch.manual_seed(0)
     with torch.device(device):
         model = nn.Sequential(nn.LayerNorm(hidden), MoE(hidden, hidden // 2, experts=64, top_k=8)).to(dtype).eval()
@@ -34,11 +34,8 @@ def main() -> None:
     error, after = (model(x) - expected).norm() / expected.norm(), milliseconds(model, x)
     print(f"\n{tokens} tokens on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}")
     print(f"relative error  {error:.1e}\noriginal        {before:.2f} ms\nrewritten       {after:.2f} ms")
-    if on_gpu:
-        print("The rewritten block ran on generated Triton kernels.")
-    else:
-        print("On a CPU, the rewritten block runs on PyTorch's own matmuls, so neither result nor time changes much.")
-        print("On a GPU it would run generated Triton kernels. `python examples/dump_model.py` writes them out.")
+    print(f"speed           {before / after:.1f}x")
+    print(f"The block's kernels are generated {'Triton' if on_gpu else 'C++'}, which `moe-compiler dump` writes out.")
 
 
 if __name__ == "__main__":

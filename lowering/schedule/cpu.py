@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 
-from moe_compiler.lowering.ir.block import BlockSpec
-from moe_compiler.lowering.ir.formats import BLOCK, WeightFormat
+from moe_compiler.lowering.ir.block import BlockSpec, Experts
+from moe_compiler.lowering.ir.formats import BLOCK, Format, WeightFormat
 
 Arithmetic = Literal["fp32", "bf16", "bytes", "shorts"]  # the last two are integers, and round the activations
 MIN_WEIGHTS = 2**20  # a block with fewer is a toy or a test, and runs on PyTorch's own ops
@@ -83,6 +83,11 @@ def has_reader(spec: BlockSpec) -> bool:
 def repays_compiling(spec: BlockSpec) -> bool:
     """Tell whether a block is large enough to be worth the second or two that compiling its kernels takes."""
     return spec.experts * spec.inner * (len(spec.branches) * spec.hidden + spec.out_features) >= MIN_WEIGHTS
+
+
+def rounds_on_cpu(spec: Experts, form: Format) -> bool:
+    """Tell whether a model that is quantised to `form` lets a CPU round its activations, in eval mode."""
+    return spec.dtype.itemsize == 2 and not form.keeps_float_tokens
 
 
 def rows_for_torch(spec: BlockSpec, schedule: CpuSchedule, features: Mapping[str, object]) -> float:

@@ -18,6 +18,7 @@ from ..lowering.capture.fake import leaves
 from ..lowering.example import Example
 from ..lowering.ir.formats import Format
 from ..lowering.paths import resolve
+from ..lowering.schedule.cpu import rounds_on_cpu
 from ..lowering.plan.block import Plan
 from ..quantization import convert
 from ..search import Finding
@@ -55,7 +56,7 @@ def bench(
         attach(
             fused, convert.replacement(spec, names_of(fused, plan), form, convert.with_biases(spec, packed, tensors))
         )
-    in_8_bits = form is not None and form.quantizes_tokens and device.type == "cuda"
+    in_8_bits = form is not None and (form.quantizes_tokens if device.type == "cuda" else rounds_on_cpu(spec, form))
     tolerance = TOLERANCE_IN_8_BITS if in_8_bits else TOLERANCE[spec.dtype]
     for tokens in counts:
         call = example.resized(1, tokens).map_tensors(real)

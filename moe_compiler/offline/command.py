@@ -19,13 +19,12 @@ from ..api import find_blocks, lower_blocks
 from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
 from ..lowering.plan.block import Lowered
-from ..lowering.schedule.target import TARGETS
 from ..offloading.api import needs_of
 from ..runtime.cache import cache_directory
 from ..runtime.loader import why_no_kernels
 from ..runtime.rounding import make_format, roundable
 from .bench import bench
-from .dump import DEFAULT_TOKENS, MAX_TOKENS, check_options, distinct_blocks, report_data, write_dump
+from .dump import TARGET_NAMES, DEFAULT_TOKENS, MAX_TOKENS, check_options, distinct_blocks, report_data, write_dump
 from .loading import BadModel, load
 from .tune import Tuner
 
@@ -199,5 +198,5 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--tokens", type=_counts, default=default, help=shown)
         if name == "dump":
             command.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
-            command.add_argument("--target", choices=list(TARGETS), default="sm_90", help="default: sm_90")
+            command.add_argument("--target", choices=TARGET_NAMES, default="sm_90", help="default: sm_90")
     return parser

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..api import ExampleInputs, find_blocks
 from ..codegen import generate
+from ..codegen.cpu import generate_experts, generate_matmuls
 from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.chain import Chain
@@ -24,14 +25,17 @@ from ..lowering.ir.summary import Summary
 from ..lowering.plan.block import Lowered, Plan
 from ..lowering.schedule.block_programs import forward_program
 from ..lowering.schedule.choose import choose_forward
+from ..lowering.schedule.cpu import choose_for_cpu, has_reader, rounds_on_cpu
 from ..lowering.schedule.target import TARGETS, Target
 from ..migrations import DUMP_REPORT
 from ..report import Report
+from ..runtime.cpu_libraries import instruction_set
 from ..search import Finding
 from .excerpt import loop_excerpt
 
 DEFAULT_TOKENS = (1, 16, 256, 4096)
 MAX_TOKENS = 2**24
+TARGET_NAMES = (*TARGETS, "cpu")
 
 
 def dump(
@@ -54,13 +58,13 @@ def dump(
 
 
 def check_options(out_dir: object, target: str, tokens: Sequence[int]) -> None:
-    """Raise if the folder, the target GPU or the token counts that were given for a dump are not valid."""
+    """Raise if the folder, the target or the token counts that were given for a dump are not valid."""
     if not isinstance(out_dir, (str, os.PathLike)):
         raise TypeError(f"out_dir: expected a path, got {type(out_dir).__name__}")
     if Path(out_dir).exists() and not Path(out_dir).is_dir():
         raise NotADirectoryError(f"out_dir: expected a folder, and {out_dir} is a file")
-    if target not in TARGETS:
-        raise ValueError(f"target: expected one of {', '.join(TARGETS)}, got {target!r}")
+    if target not in TARGET_NAMES:
+        raise ValueError(f"target: expected one of {', '.join(TARGET_NAMES)}, got {target!r}")
     if (
         not isinstance(tokens, Sequence)
         or not tokens
@@ -92,9 +96,7 @@ def write_dump(name: str, findings: Findings, folder: Path, target: str, tokens:
     data: dict[str, Any] = report_data(name, findings) | {"target": target, "blocks": []}
     groups = distinct_blocks(findings)
     for index, group in enumerate(groups):
-        data["blocks"].append(
-            _block(index, group, findings.spec_of(group[0]), TARGETS[target], sorted(set(tokens)), files)
-        )
+        data["blocks"].append(_block(index, group, findings.spec_of(group[0]), target, sorted(set(tokens)), files))
     files["index.html"] = render(data, files, [loop_excerpt(_lowered(group).original) for group in groups])
     data["files"] = {path: _digest(text.encode()) for path, text in sorted(files.items())}
     _write(folder, files | {"report.json": _json(data)})
@@ -108,7 +110,7 @@ def _lowered(group: list[Finding]) -> Lowered:
 
 
 def _block(
-    index: int, group: list[Finding], spec: BlockSpec | Chain, target: Target, counts: list[int], files: dict[str, str]
+    index: int, group: list[Finding], spec: BlockSpec | Chain, target: str, counts: list[int], files: dict[str, str]
 ) -> dict[str, Any]:
     """Add the files for one group of like blocks to `files`, and return the group's entry in `report.json`."""
     lowered = _lowered(group)
@@ -122,16 +124,31 @@ def _block(
     if not isinstance(spec, BlockSpec):
         return block
     files[f"{folder}/spec.json"] = _json(json.loads(spec.text))
+    if target == "cpu":
+        return block | {"sources": _cpu_sources(spec, folder, files)}
+    gpu = TARGETS[target]
     for tokens in counts if spec.dtype != torch.float64 else ():
-        schedule, path = choose_forward(spec, target, tokens), f"{folder}/kernels_{tokens}.py"
+        schedule, path = choose_forward(spec, gpu, tokens), f"{folder}/kernels_{tokens}.py"
         program, form = forward_program(spec, schedule), type(schedule).__name__
         launches = [launch.kernel for launch in program.launches]
         files[path] = generate(program, check_tokens=min(tokens, schedule.max_tokens))
         files[f"{folder}/schedule_{tokens}.json"] = _json({"form": form, **dataclasses.asdict(schedule)})
         cases.append(
-            {"tokens": tokens, "form": form, "kernels": path, "launches": launches, **_roofline(spec, target, tokens)}
+            {"tokens": tokens, "form": form, "kernels": path, "launches": launches, **_roofline(spec, gpu, tokens)}
         )
     return block
+
+
+def _cpu_sources(spec: BlockSpec, folder: str, files: dict[str, str]) -> list[str]:
+    """Add a block's C++ for this machine's CPU to `files`, and return the paths. It serves every token count."""
+    if not has_reader(spec):
+        return []
+    inference = dataclasses.replace(spec, rounds_on_cpu=bool(spec.format and rounds_on_cpu(spec, spec.format)))
+    sources = {f"{folder}/kernels.cpp": generate_experts(inference, choose_for_cpu(inference, instruction_set()))}
+    if spec.format:
+        sources[f"{folder}/matmuls.cpp"] = generate_matmuls(spec, choose_for_cpu(spec, instruction_set()))
+    files |= sources
+    return list(sources)
 
 
 def _roofline(spec: BlockSpec, target: Target, tokens: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
+from pygments.lexers import CppLexer, PythonLexer
 
 from ..lowering.schedule.target import TARGETS
 from ..report import DeclinedBlock, FusedBlock, folded
@@ -31,6 +31,7 @@ _KERNELS = {
     "up_matvec": "multiplies, and applies {activation}",
     "down_matvec": "multiplies by the second matrix",
     "sum_pairs": "sums each token's experts",
+    "run_experts": "sorts the pairs, multiplies, applies {activation}, multiplies again, and sums each token's rows",
 }
 
 
@@ -57,7 +58,9 @@ def render(data: dict[str, Any], files: dict[str, str], loops: list[list[tuple[s
         members = [fused[path] for path in block["paths"]]
         parts.append(f"<h2>{escape(', '.join(paths for paths, _ in folded(members)))}</h2>")
         parts.append(_picture(block, members[0], loop))
-        parts += [_roofline(block["cases"], data["target"]), _sources(block, files)]
+        if data["target"] in TARGETS:
+            parts.append(_roofline(block["cases"], data["target"]))
+        parts.append(_sources(block, files))
     return "\n".join(parts) + "\n</html>\n"
 
 
@@ -94,6 +97,8 @@ def _picture(block: dict[str, Any], sizes: FusedBlock, loop_lines: list[tuple[st
     kernels, tokens = [("Steps on sorted rows", "{activation}")], "any number of tokens"
     if sizes.dtype == "float64":
         kernels = [("PyTorch ops", "float64 has no kernels")]
+    if block.get("sources"):
+        kernels = [("run_experts", _KERNELS["run_experts"])]
     if block["cases"]:
         largest = block["cases"][-1]
         kernels = [(name, _KERNELS[name]) for name in largest["launches"]]
@@ -136,7 +141,8 @@ def _roofline(cases: list[dict[str, Any]], target: str) -> str:
 
 def _sources(block: dict[str, Any], files: dict[str, str]) -> str:
     parts = ["<h3>Generated code</h3>"]
-    for name in [f"{block['folder']}/graph_after.txt", *(case["kernels"] for case in block["cases"])]:
-        code = highlight(files[name], PythonLexer(), HtmlFormatter())
+    kernels = block.get("sources") or [case["kernels"] for case in block["cases"]]
+    for name in [f"{block['folder']}/graph_after.txt", *kernels]:
+        code = highlight(files[name], CppLexer() if name.endswith(".cpp") else PythonLexer(), HtmlFormatter())
         parts.append(f"<details><summary><code>{escape(name)}</code></summary>{code}</details>")
     return "\n".join(parts)

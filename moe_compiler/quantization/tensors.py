@@ -17,6 +17,7 @@ from ..lowering.ir.formats import FORMATS, Format
 from ..lowering.ir.operands import Operand
 from ..lowering.ir.stacked import stacked_spec
 from ..lowering.privates import is_observed
+from ..lowering.schedule.cpu import rounds_on_cpu
 from ..migrations import QUANTIZED_TENSORS
 from ..ops.named_weights import as_cached_text
 from ..stores import Resolved, Store
@@ -76,7 +77,7 @@ class QuantizedTensors(Store):
         for tensor in usable.values():
             if tensor.device != device:
                 raise RuntimeError(f"the quantised experts are on both {device} and {tensor.device}")
-        text = _spec_text(usable, spec, self.options, device.type == "cpu" and not self.keeps_float_tokens)
+        text = _spec_text(usable, spec, self.options, self.keeps_float_tokens, device.type == "cpu")
         if is_eager and all(map(operator.is_, tensors, usable.values())):
             self._specs.add(tensors, spec, text)
         return Resolved(ids, list(usable.values()), text)
@@ -145,12 +146,12 @@ def plain_bytes(name: str, tensor: Tensor) -> Tensor:
 
 
 @as_cached_text
-def _spec_text(held: dict[str, Operand], spec: str, options: Any, may_round_on_cpu: bool) -> BlockSpec:
+def _spec_text(held: dict[str, Operand], spec: str, options: Any, keeps_float_tokens: bool, is_cpu: bool) -> BlockSpec:
     """Return the block's spec, rewritten over the tensors that the bytes stand for. The decorator caches its JSON."""
-    form, operands = Format(*options), dict(held)
+    form, operands = Format(*options, keeps_float_tokens=keeps_float_tokens), dict(held)
     for name in filter(is_coded, held):
         shape, dtype = typed_layout(name, held[name].shape, form)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         operands[name] = Operand(shape, strides, dtype)
     block = stacked_spec(BlockSpec.parse(spec), operands, form)
-    return replace(block, rounds_on_cpu=may_round_on_cpu and block.dtype.itemsize == 2)
+    return replace(block, rounds_on_cpu=is_cpu and rounds_on_cpu(block, form))

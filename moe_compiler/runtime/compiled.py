@@ -22,7 +22,7 @@ from ..lowering.schedule.cpu import has_reader, repays_compiling
 from ..lowering.schedule.program import Needs
 from .cpu_runner import CpuRunner
 from .launch import Launcher
-from .loader import has_kernels
+from .loader import has_kernels, interpreting
 from .offload.runner import Offloaded
 from .portable import Portable
 from .runner import Runner, Tensors, UpResult
@@ -61,7 +61,8 @@ class CompiledExperts:
             return Launcher(replace(spec, rounds_on_cpu=False), self.device)
         if self.device.type != "cpu":
             return _Fallback(spec, self.device)
-        return CpuRunner(spec) if has_reader(spec) and repays_compiling(spec) else Portable(spec)
+        is_compiled = has_reader(spec) and repays_compiling(spec) and not interpreting()
+        return CpuRunner(spec) if is_compiled else Portable(spec)
 
     def training_runner(self, pairs: int) -> Runner:
         """Return the back end for a training call with this many (token, expert) pairs.

@@ -106,8 +106,7 @@ def test_no_cast_changes_codes_or_scales(form, quantised_block):
 
 
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16)])
-def test_the_bytes_of_scales_load_as_the_dtype_that_they_had(dtypes, quantised_block, monkeypatch):
-    monkeypatch.setattr(moe_compiler.runtime.packed_cpu, "packing", str)
+def test_the_bytes_of_scales_load_as_the_dtype_that_they_had(dtypes, quantised_block):
     source, target = (quantised_block("int4", dtype) for dtype in dtypes)
     target.load_state_dict(dict(source.named_parameters()))
     assert all(torch.equal(coded(target)[key].float(), each.float()) for key, each in coded(source).items())
@@ -163,7 +162,7 @@ def test_quantised_experts_run_from_disk(quantised, tmp_path):
         torch.testing.assert_close(model(IDS).logits, want)
 
 
-@pytest.mark.parametrize("form", ["fp8_block", "int4"])  # on one rank, int4 is repacked for the CPU
+@pytest.mark.parametrize("form", ["fp8_block", "int4"])
 @torch.no_grad()
 def test_fsdp_mixed_precision_keeps_fp8_experts_right(form, quantised, one_rank):
     block, x = quantised(form).model.layers[0].mlp, torch.randn(1, 9, 128).bfloat16()

@@ -9,7 +9,6 @@ from safetensors.torch import load, save
 from torch import nn
 
 import moe_compiler
-from moe_compiler.runtime import packed_cpu as cpu
 from tests.corpus.idioms import InterleavedClamped, MixesTokens, PlainMlpWithBias, WeightOnInput, WhereIndexAdd
 from tests.corpus.kinds import HIDDEN, _Block
 from tests.support.cases import assert_rows_close
@@ -201,37 +200,6 @@ def test_fused_experts_names_a_scale_that_does_not_fit():
         moe_compiler.fused_experts(*layer.inputs(2), **layer.tensors | {"w2_scale": None}, group_size=64)
 
 
-@pytest.mark.skipif(not cpu.packing(), reason="needs an x86 CPU")
-@pytest.mark.parametrize("group_size", [32, 96, -1])
-def test_x86_runs_int4_on_the_packed_matmul(group_size, monkeypatch):
-    module = InterleavedClamped(48, 144).bfloat16()
-    plain, x, calls, matmul = (
-        copy.deepcopy(module),
-        torch.randn(1, 9, 48).bfloat16(),
-        [],
-        torch._weight_int4pack_mm_for_cpu,
-    )
-    monkeypatch.setattr(torch, "_weight_int4pack_mm_for_cpu", lambda *args: calls.append(1) or matmul(*args))
-    moe_compiler.quantize(module, "int4", group_size=group_size)
-    with torch.no_grad():
-        got, count = module(x), len(calls)
-        monkeypatch.setattr(cpu, "packing", str)
-        moe_compiler.quantize(plain, "int4", group_size=group_size)
-        assert_rows_close(got, plain(x), 2e-2)
-    assert count == len(calls) > 0
-
-
-@pytest.mark.parametrize("group_size", [32, -1])
-def test_int4_on_arm_does_not_round_its_activations(group_size, monkeypatch):
-    monkeypatch.setattr(cpu.platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(torch.backends.kleidiai, "is_available", lambda: True)
-    (module, original), x = quantized(InterleavedClamped, "int4", group_size=group_size), tokens()
-    monkeypatch.undo()
-    moe_compiler.quantize(original, "int4", group_size=group_size)
-    assert not module.fused_weights.packing
-    assert_fused_and_same(module, original, x)
-
-
 def test_a_group_that_is_longer_than_a_row_is_the_row():
     (module, original), x = quantized(InterleavedClamped, "int4", group_size=2**30), tokens()
     weight = original.down.detach().mT
@@ -251,7 +219,7 @@ def test_int4_scales_beyond_fp16_load_into_a_model_in_fp16_and_keep_their_values
     model.load_state_dict(wide.state_dict())
     for name in ("fused_weights.w13_scale", "fused_weights.w2_scale"):
         assert torch.equal(model.state_dict()[name].float(), wide.state_dict()[name])
-    x = 2**8 * torch.randn(1, 1, 64).half()  # one token takes the CPU's packed matmul
+    x = 2**8 * torch.randn(1, 1, 64).half()
     assert_rows_close(model(x), wide(x.float()), 3e-3)
 
 

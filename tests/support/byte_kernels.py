@@ -14,7 +14,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     x, routing = torch.randn(2, 32).half(), (torch.tensor([[0, 1], [1, 0]]), torch.rand(2, 2))
     for form in ["fp8_block", "int4"]:
-        moe_compiler.runtime.packed_cpu.packing = str
         moe_compiler.quantize(block := WhereIndexAdd(experts=2).half(), form)
         store = block.fused_weights
         spec = BlockSpec.parse(store.resolve(routing[0], store.spec).spec)

@@ -13,6 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from moe_compiler.lowering.privates import is_observed
+
 Scope = Literal["batch", "sequence", "slot"]
 Ranges = tuple[tuple[int, int], ...]
 
@@ -130,6 +132,17 @@ def running_count(values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     Along any other axis, a GPU would scan all the tokens serially.
     """
     return values.movedim(axis, -1).contiguous().cumsum(-1, dtype=dtype).movedim(-1, axis).contiguous()
+
+
+def wrapped(ids: Tensor, experts: int) -> Tensor:
+    """Return `[tokens, slots]` ids with each negative one counted from the end, as Python's indexing does.
+
+    On a CPU, looking through a few ids takes a fraction of the time of the three ops.
+    """
+    is_few = not is_observed() and type(ids) is Tensor and ids.is_cpu and 0 < ids.numel() <= 256
+    if is_few and min(map(min, ids.tolist())) >= 0:
+        return ids
+    return torch.where(ids < 0, ids + experts, ids)
 
 
 def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:

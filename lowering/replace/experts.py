@@ -140,7 +140,7 @@ class ExpertNodes:
             if layout.form is Form.TABLE:
                 ids = self._call(torch.where, self._method("bool", table), ids, fusion.choices)
         if fusion.ids_wrap:
-            ids = self._call(torch.where, self._method("lt", ids, 0), self._method("add", ids, fusion.choices), ids)
+            ids = self._call(selection.wrapped, ids, fusion.choices)
         if region.weights is None:
             return ids, self._call(torch.ones_like, ids, dtype=torch.float32)
         if layout.form is Form.LISTS and not region.dense:

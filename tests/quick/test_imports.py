@@ -66,4 +66,9 @@ def test_no_modules_import_each_other_in_a_cycle():
 
 def test_only_the_loader_and_the_dump_print_programs():
     users = {name for name in MODULES if any(other.startswith("codegen") for other in imports(name))}
-    assert {name for name in users if not name.startswith("codegen")} == {"runtime.loader", "runtime.cpu_runner", "runtime.cpu_libraries", "offline.dump"}
+    assert {name for name in users if not name.startswith("codegen")} == {
+        "runtime.loader",
+        "runtime.cpu_runner",
+        "runtime.cpu_libraries",
+        "offline.dump",
+    }

@@ -57,7 +57,7 @@ def tiles(schedule: CpuSchedule) -> str:
     each_lane = ", ".join(f"f({lane})" for lane in range(lanes))
     text = (
         f"constexpr int LANES = {lanes};\n#define EACH_LANE(f) {each_lane}\n\n"
-        "// A tile of weights has VECTORS vectors of outputs and TILE_INPUTS inputs. It takes TILE_ROWS rows at a time.\n"
+        "// A tile of weights has VECTORS vectors of outputs and TILE_INPUTS inputs. It takes TILE_ROWS rows at once.\n"
         f"constexpr int VECTORS = {schedule.vectors}, TILE_INPUTS = {schedule.tile_inputs}, "
         f"TILE_ROWS = {schedule.tile_rows};\n"
         "constexpr int TILE_OUTPUTS = VECTORS * LANES;\n"

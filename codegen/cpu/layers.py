@@ -7,10 +7,10 @@ from moe_compiler.codegen.cpu.matrices import pointer, times
 from moe_compiler.codegen.parts.activation import print_expression
 from moe_compiler.lowering.ir.block import BlockSpec
 
-# The spelling of each function that is not simply `math::<name>`.
+# The spelling of each function that is not simply `math::<name>(x)`.
 _SPELLINGS = {
-    "greatest": "math::maximum({}, {})",
-    "least": "math::minimum({}, {})",
+    **dict.fromkeys(("maximum", "greatest"), "math::maximum({}, {})"),
+    **dict.fromkeys(("minimum", "least"), "math::minimum({}, {})"),
     "less": "math::where({} < {}, 1.0f, 0.0f)",
     "less_equal": "math::where({} <= {}, 1.0f, 0.0f)",
     "where": "math::where({} != 0.0f, {}, {})",

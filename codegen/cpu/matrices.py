@@ -85,18 +85,13 @@ class MatrixTypes:
         assert form and projection.scales
         rows, group = form.storage.scale_rows, f"input / {form.group:d}" if form.group else ""
         first, within_block = divmod(projection.first_row, rows)
+        row = f"(output + {within_block:d})" if within_block else "output"
+        row += f" / {rows}" if rows > 1 else ""
 
         def field(name: str, view: View, kind: str = "") -> str:
             """Add a field, and return the address of its entry for `output` and `input`."""
             start = replace(view, offset=view.offset + first * view.out_stride)
             fields[name] = kind or TYPES[self.spec.operands[view.operand].dtype], start
-            row = (
-                "output"
-                if rows == 1
-                else f"(output + {within_block:d}) / {rows}"
-                if within_block
-                else f"output / {rows}"
-            )
             return _sum(name, times(row, view.out_stride), group and times(group, view.in_stride))
 
         def vector(address: str, view: View) -> str:
@@ -128,7 +123,7 @@ class MatrixTypes:
             f"    return {zeros};",
             "}",
             "INLINE void prefetch_scales(int output, int first) const {",
-            f"    for (int input = first; input < first + TILE_INPUTS; input += SCALED)",
+            "    for (int input = first; input < first + TILE_INPUTS; input += SCALED)",
             f"        __builtin_prefetch({address});",
             "}",
         ]

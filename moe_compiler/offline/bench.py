@@ -18,8 +18,8 @@ from ..lowering.capture.fake import leaves
 from ..lowering.example import Example
 from ..lowering.ir.formats import Format
 from ..lowering.paths import resolve
-from ..lowering.schedule.cpu import rounds_on_cpu
 from ..lowering.plan.block import Plan
+from ..lowering.schedule.cpu import rounds_on_cpu
 from ..quantization import convert
 from ..search import Finding
 from ..stores import attach

@@ -24,7 +24,7 @@ from ..runtime.cache import cache_directory
 from ..runtime.loader import why_no_kernels
 from ..runtime.rounding import make_format, roundable
 from .bench import bench
-from .dump import TARGET_NAMES, DEFAULT_TOKENS, MAX_TOKENS, check_options, distinct_blocks, report_data, write_dump
+from .dump import DEFAULT_TOKENS, MAX_TOKENS, TARGET_NAMES, check_options, distinct_blocks, report_data, write_dump
 from .loading import BadModel, load
 from .tune import Tuner
 

@@ -1,13 +1,12 @@
 """Compiles generated C++ into shared libraries in the cache, and loads them.
 
-The compiler is the one that torch.compile uses: `$CXX`, or else `g++`, or `clang++` on macOS. A library's name is a hash
-of its source, its flags and the platform. The flags name each instruction set and never say `native`, so machines with
-different CPUs can share a cache.
+The compiler is the one that torch.compile uses: `$CXX`, or else `g++`, or `clang++` on macOS. A library's name is a
+hash of its source, its flags and the platform. The flags name each instruction set and never say `native`, so machines
+with different CPUs can share a cache.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import os
@@ -17,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from ctypes import CDLL, c_void_p, cast
 from pathlib import Path
 
 import torch
@@ -47,9 +47,9 @@ def instruction_set() -> InstructionSet:
 
 @functools.cache
 def thread_starter() -> int:
-    """Return the address of `GOMP_parallel` in the OpenMP library that torch uses. GNU's, LLVM's and Intel's have it."""
+    """Return the address of `GOMP_parallel` in torch's OpenMP library. GNU's, LLVM's and Intel's have it."""
     try:
-        address = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+        address = cast(CDLL(torch._C.__file__).GOMP_parallel, c_void_p).value
     except (AttributeError, OSError):
         address = None
     if not address:
@@ -57,7 +57,7 @@ def thread_starter() -> int:
     return address
 
 
-def load(source: str, stem: str, instructions: InstructionSet) -> ctypes.CDLL:
+def load(source: str, stem: str, instructions: InstructionSet) -> CDLL:
     """Return the library for generated source, compiling it unless the cache has it. Raises `BuildError`."""
     if sys.platform == "win32":
         raise BuildError("there are no C++ kernels for Windows")
@@ -75,12 +75,12 @@ def load(source: str, stem: str, instructions: InstructionSet) -> ctypes.CDLL:
         raise BuildError(f"the compiled kernels cannot be stored or loaded ({error})") from None
 
 
-def _load_or_build(stem: Path, source: str, command: tuple[str, ...]) -> ctypes.CDLL:
+def _load_or_build(stem: Path, source: str, command: tuple[str, ...]) -> CDLL:
     """Load a library, after building it if it is missing or damaged. Of racing processes, each sees a whole file."""
     path = stem.absolute().with_suffix(".so")
     with suppress(OSError):
         if _is_whole(path.read_bytes()):
-            return ctypes.CDLL(str(path))
+            return CDLL(str(path))
     source_path = cache.write(path.with_suffix(".cpp"), source)
     with tempfile.TemporaryDirectory(dir=path.parent) as aside:
         draft = Path(aside, path.name)
@@ -89,7 +89,7 @@ def _load_or_build(stem: Path, source: str, command: tuple[str, ...]) -> ctypes.
         if sys.platform != "darwin":
             draft.write_bytes(content + hashlib.sha256(content).digest())
         draft.replace(path)
-    return ctypes.CDLL(str(path))
+    return CDLL(str(path))
 
 
 def _is_whole(content: bytes) -> bool:

@@ -125,7 +125,7 @@ class CpuRunner(Portable):
 
 
 class _KernelMatrices(Matrices):
-    """Multiplies by quantised matrices on kernels. For many rows, torch's matmul may take a dequantised copy instead."""
+    """Multiplies by quantised matrices on kernels. For many rows, torch's matmul may take a dequantised copy."""
 
     def __init__(self, library: Library, spec: BlockSpec, tensors: Tensors, operands: Sequence[int] | None) -> None:
         super().__init__(spec, tensors, operands)

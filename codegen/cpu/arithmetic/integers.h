@@ -55,8 +55,10 @@ void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int
         size_t group = input / 32 + k / 32, first = k % 32;
         if (first == 0) coming.fetch_eighth();
         Ints sum[ROWS][VECTORS];
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = Ints{} + (BIAS ? rows[r][group].starts[first / SUMMED] : 0);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            int start = BIAS ? rows[r][group].starts[first / SUMMED] : 0;
+            UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = Ints{} + start;
+        }
         UNROLLED for (int i = 0; i < SUMMED / PER_LANE; i++)
             UNROLLED for (int r = 0; r < ROWS; r++) {
                 Words inputs = Words{} + read<uint32_t>(rows[r][group].codes + first + i * PER_LANE);
@@ -70,5 +72,6 @@ void multiply_tile(const Panel& panel, const Inputs* const* rows, int input, int
             }
     }
     UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += HAS_ONE_SCALE ? total[r][v] * panel.scales[0][v] : total[r][v];
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sums[r][v] += HAS_ONE_SCALE ? total[r][v] * panel.scales[0][v] : total[r][v];
 }

@@ -3,7 +3,9 @@ namespace math {
 
 INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Floats relu(Floats x) { return select(x < 0.0f, Floats{}, x); }
-template <class A, class B> INLINE Floats where(Ints condition, A a, B b) { return select(condition, splat(a), splat(b)); }
+template <class A, class B> INLINE Floats where(Ints condition, A a, B b) {
+    return select(condition, splat(a), splat(b));
+}
 template <class A, class B> INLINE Floats maximum(A a, B b) { return where((splat(a) > b) | (splat(a) != a), a, b); }
 template <class A, class B> INLINE Floats minimum(A a, B b) { return where((splat(a) < b) | (splat(a) != a), a, b); }
 

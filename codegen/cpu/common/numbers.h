@@ -15,7 +15,9 @@ template <long STRIDE, class T> INLINE Words load_halves(const T* from, int coun
     return widen(load<Halves, STRIDE>(from, count));
 }
 
-template <long STRIDE> INLINE Floats load_floats(const float* from, int count) { return load<Floats, STRIDE>(from, count); }
+template <long STRIDE> INLINE Floats load_floats(const float* from, int count) {
+    return load<Floats, STRIDE>(from, count);
+}
 template <long STRIDE> INLINE Floats load_floats(const BFloat16* from, int count) {
     return (Floats)(load_halves<STRIDE>(from, count) << 16);
 }

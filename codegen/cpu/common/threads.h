@@ -1,8 +1,10 @@
 // Threads and memory.
 
-// The caller's threads. `start` is GOMP_parallel from torch's own OpenMP library, so this file needs no other.
+// The caller passes GOMP_parallel from torch's own OpenMP library, so this file runs on torch's threads.
+typedef void (*Starter)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+
 struct Team {
-    void (*start)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+    Starter start;
     int threads;
 };
 

@@ -1,4 +1,4 @@
-// Vectors, as GCC and Clang define them. A lane has 32 bits. No intrinsics' header is used: one takes a second to parse.
+// Vectors, as GCC and Clang define them. A lane has 32 bits. A header of intrinsics would take a second to parse.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
@@ -71,7 +71,9 @@ template <int (*PICK)(int)> INLINE Words shuffle(Words a, Words b) {
 }
 
 // Picks that interleave the low or high halves of two vectors: within each 128 bits, and in pieces of 128 bits.
-template <int HIGH> constexpr int zip_lanes(int lane) { return lane % 2 * LANES + lane / 4 * 4 + 2 * HIGH + lane % 4 / 2; }
+template <int HIGH> constexpr int zip_lanes(int lane) {
+    return lane % 2 * LANES + lane / 4 * 4 + 2 * HIGH + lane % 4 / 2;
+}
 template <int HIGH> constexpr int zip_pieces(int lane) {
     return lane / 4 % 2 * LANES + HIGH * LANES / 2 + lane / 8 * 4 + lane % 4;
 }

@@ -48,15 +48,16 @@ void first_layer(const Call& call, int expert, Strip strip, Sums (&sums)[2]) {
             for (int group = 0; group < strip.outputs; group += 32) {
                 Floats h[32 / LANES] = {};
                 for (int at = group; at < lesser(group + 32, strip.outputs); at += LANES) {
-                    Floats value = activated(call.tensors, expert, strip.first + at, sums, r, at, call.weight_of[first + r]);
-                    h[(at - group) / LANES] = select(LANE_NUMBERS < within<INNER, LANES>(strip.first + at), value, Floats{});
+                    int output = strip.first + at;
+                    Floats value = activated(call.tensors, expert, output, sums, r, at, call.weight_of[first + r]);
+                    h[(at - group) / LANES] = select(LANE_NUMBERS < within<INNER, LANES>(output), value, Floats{});
                 }
                 call.h[(first + r) * row_length(INNER) + (strip.first + group) / 32].set(h);
             }
     }
 }
 
-// Runs a strip of all experts' second layers, and writes each token's sum. `totals` has room for the strip of all tokens.
+// Runs a strip of all experts' second layers, and writes each token's sum. `totals` has a strip for each token.
 void second_layer(const Call& call, Strip strip, Sums& sums, Floats* totals, Output* out) {
     size_t vectors = ceil_div(strip.outputs, LANES);
     __builtin_memset(totals, 0, call.tokens * vectors * sizeof(Floats));
@@ -70,22 +71,24 @@ void second_layer(const Call& call, Strip strip, Sums& sums, Floats* totals, Out
             multiply_strip(down_of(call.tensors, expert), down_of(call.tensors, next), strip, rows, count, sums);
             for (int r = 0; r < count; r++) {
                 Floats* total = totals + call.token_of[first + r] * vectors;
+                float weight = call.weight_of[first + r];
                 for (int at = 0; at < strip.outputs; at += LANES)
-                    total[at / LANES] += weighted(call.tensors, expert, strip.first + at, sums.at(r, at), call.weight_of[first + r]);
+                    total[at / LANES] += weighted(call.tensors, expert, strip.first + at, sums.at(r, at), weight);
             }
         }
     }
     for (long token = 0; token < call.tokens; token++)
         for (int at = 0; at < strip.outputs; at += LANES) {
+            int output = strip.first + at;
             Floats total = totals[token * vectors + at / LANES] * SCALE;
-            store_floats(out + token * OUT_FEATURES + strip.first + at, total, within<OUT_FEATURES, LANES>(strip.first + at));
+            store_floats(out + token * OUT_FEATURES + output, total, within<OUT_FEATURES, LANES>(output));
         }
 }
 
 // Writes each token's weighted sum of its experts to `out`. All arrays are contiguous. The routing weights are in fp32
 // if `has_fp32_weights`, and otherwise have the tokens' dtype.
-EXPORT Status run_experts(Tensors tensors, const Token* x, const int64_t* ids, const void* weights, int has_fp32_weights,
-                          Output* out, int tokens, decltype(Team::start) start, int threads) {
+EXPORT Status run_experts(Tensors tensors, const Token* x, const int64_t* ids, const void* weights,
+                          int has_fp32_weights, Output* out, int tokens, Starter start, int threads) {
     Team team = {start, threads};
     Strips<OUT_FEATURES> down_strips(2 * threads);
     size_t pairs = size_t(tokens) * SLOTS, total_vectors = size_t(tokens) * down_strips.width / LANES;

@@ -2,7 +2,8 @@
 
 // Multiplies sorted rows by their experts' matrices. `experts[i]` has the rows from `starts[i]` to `starts[i + 1]`.
 template <class Matrix, class MatrixOf>
-Status grouped_matmul(MatrixOf matrix_of, const Token* x, const int* experts, const int* starts, int count, Token* out, Team team) {
+Status grouped_matmul(MatrixOf matrix_of, const Token* x, const int* experts, const int* starts, int count,
+                      Token* out, Team team) {
     constexpr int INPUTS = Matrix::INPUTS, OUTPUTS = Matrix::OUTPUTS;
     int all_rows = starts[count];
     Buffer<Inputs> inputs(all_rows * row_length(INPUTS));
@@ -25,8 +26,10 @@ Status grouped_matmul(MatrixOf matrix_of, const Token* x, const int* experts, co
             for (int r = 0; r < height; r++) rows[r] = inputs + (first + r) * row_length(INPUTS);
             multiply_strip(matrix, matrix, strip, rows, height, sums);
             for (int r = 0; r < height; r++)
-                for (int at = 0; at < strip.outputs; at += LANES)
-                    store_floats(out + (first + r) * OUTPUTS + strip.first + at, sums.at(r, at), within<OUTPUTS, LANES>(strip.first + at));
+                for (int at = 0; at < strip.outputs; at += LANES) {
+                    int output = strip.first + at;
+                    store_floats(out + (first + r) * OUTPUTS + output, sums.at(r, at), within<OUTPUTS, LANES>(output));
+                }
         }
     });
     return DONE;

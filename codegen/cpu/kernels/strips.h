@@ -10,8 +10,10 @@ struct Strip {
 template <int SIZE> struct Strips {
     int width, count;
 
-    explicit Strips(int wanted)
-        : width(32 * ceil_div(ceil_div(SIZE, 32), greater(wanted, ceil_div(SIZE, STRIP)))), count(ceil_div(SIZE, width)) {}
+    explicit Strips(int wanted) {
+        width = 32 * ceil_div(ceil_div(SIZE, 32), greater(wanted, ceil_div(SIZE, STRIP)));
+        count = ceil_div(SIZE, width);
+    }
     Strip operator[](int index) const { return {index * width, lesser(width, SIZE - index * width)}; }
 };
 
@@ -24,7 +26,9 @@ struct Sums {
     int rows;
 
     // Returns a row's results for LANES outputs, which are counted from the strip's first.
-    Floats at(int row, size_t output) const { return vectors[output / TILE_OUTPUTS * rows + row][output / LANES % VECTORS]; }
+    Floats at(int row, size_t output) const {
+        return vectors[output / TILE_OUTPUTS * rows + row][output / LANES % VECTORS];
+    }
 };
 
 // The length of a row of `Inputs`. It is odd, so that rows do not crowd into a few sets of the cache.
@@ -46,8 +50,8 @@ template <class Matrix>
 using PrefetcherOf = Prefetcher<Matrix::HAS_ROWS ? TILE_OUTPUTS : TILE_INPUTS,
                                 (Matrix::HAS_ROWS ? TILE_INPUTS : TILE_OUTPUTS) * Matrix::BITS / 8>;
 
-template <class Matrix>
-__attribute__((noinline)) void unpack_tile(const Matrix& matrix, int output, int input, Panel& panel, PrefetcherOf<Matrix>& coming) {
+template <class Matrix> __attribute__((noinline))
+void unpack_tile(const Matrix& matrix, int output, int input, Panel& panel, PrefetcherOf<Matrix>& coming) {
     _Pragma("GCC unroll 1") for (int v = 0; v < VECTORS; v++) {
         UNROLLED for (int i = 0; i < 4 / VECTORS; i++) coming.fetch_eighth();
         int own = output + v * LANES;  // a vector past the matrix's end repeats the first

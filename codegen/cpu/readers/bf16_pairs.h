@@ -11,6 +11,7 @@ template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int
             const BFloat16* from = matrix.address(output, input + k);
             return load_halves<Matrix::OUTPUT_STRIDE>(from, Matrix::OUTPUTS - output);
         };
-        for (int k = 0; k < depth; k += 2) panel.weights[k / 2][v] = column(k) | (k + 1 < depth ? column(k + 1) << 16 : Words{});
+        for (int k = 0; k < depth; k += 2)
+            panel.weights[k / 2][v] = column(k) | (k + 1 < depth ? column(k + 1) << 16 : Words{});
     }
 }

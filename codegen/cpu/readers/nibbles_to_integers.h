@@ -11,7 +11,8 @@ INLINE Words repeated(const uint8_t (&bytes)[16]) {
 constexpr uint8_t BYTES_APART[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
 
 template <class Matrix> INLINE void unpack(const Matrix& matrix, int output, int input, Panel& panel, int v) {
-    UNROLLED for (int k = 0; k < 128; k += SCALED) panel.scales[k / SCALED][v] = matrix.scales_at(output, input + k) * UNIT;
+    UNROLLED for (int k = 0; k < 128; k += SCALED)
+        panel.scales[k / SCALED][v] = matrix.scales_at(output, input + k) * UNIT;
     Words less_zeros[4] = {};  // for each 32 inputs, 8 less the zero point, in each byte
     if (HAS_ZEROS)
         UNROLLED for (int run = 0; run < 4; run++)

@@ -13,5 +13,7 @@ template <class Matrix, class Load> INLINE void load_square(Words (&square)[LANE
 template <class Matrix> INLINE void load_stored(Words (&square)[LANES], const Matrix& matrix, int output, int input) {
     auto first = matrix.address(output, input);
     int count = within<Matrix::INPUTS, sizeof(Words) / sizeof *first>(input);
-    load_square<Matrix>(square, output, [&](long offset) { return load<Words, Matrix::INPUT_STRIDE>(first + offset, count); });
+    load_square<Matrix>(square, output, [&](long offset) {
+        return load<Words, Matrix::INPUT_STRIDE>(first + offset, count);
+    });
 }

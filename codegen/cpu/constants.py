@@ -54,7 +54,8 @@ def block_sizes(spec: BlockSpec) -> str:
 def tiles(schedule: CpuSchedule) -> str:
     """Return the definitions of the vectors' length and of the tiles."""
     lanes = schedule.instructions.lanes
-    each_lane = ", ".join(f"f({lane})" for lane in range(lanes))
+    calls = [f"f({lane})" for lane in range(lanes)]
+    each_lane = ", \\\n                     ".join(", ".join(calls[first : first + 8]) for first in range(0, lanes, 8))
     text = (
         f"constexpr int LANES = {lanes};\n#define EACH_LANE(f) {each_lane}\n\n"
         "// A tile of weights has VECTORS vectors of outputs and TILE_INPUTS inputs. It takes TILE_ROWS rows at once.\n"

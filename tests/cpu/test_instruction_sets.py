@@ -1,7 +1,7 @@
 """Each reader and each arithmetic, optimised as users get them, for several instruction sets.
 
-By default those are this CPU's best, AVX2 and plain C++. `INSTRUCTION_SETS="avx2_vnni arm:neon"` names others, and
-`arm:` runs one in an emulator.
+By default those are this CPU's best, AVX2 and plain C++. `INSTRUCTION_SETS="avx2_vnni arm:neon"` names others: `own`
+is this CPU's best, and `arm:` runs one in an emulator.
 """
 
 import os
@@ -34,7 +34,7 @@ def arm_caller(tmp_path_factory):
 
 @pytest.fixture(params=NAMES)
 def instructions(request, monkeypatch, tmp_path):
-    chosen = INSTRUCTION_SETS[request.param.removeprefix("arm:")]
+    chosen = (INSTRUCTION_SETS | {"own": OWN})[request.param.removeprefix("arm:")]
     monkeypatch.setattr(cpu_libraries, "instruction_set", lambda: chosen)
     if request.param.startswith("arm:"):
         arm.emulate(monkeypatch, request.getfixturevalue("arm_caller"), tmp_path)

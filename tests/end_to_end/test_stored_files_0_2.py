@@ -218,3 +218,10 @@ def test_the_pickled_weights_and_optimiser_state_of_each_rank(as_rank):
         for parameter in block.parameters():
             assert torch.equal(optimizer.state[parameter]["momentum_buffer"], torch.full_like(parameter, rank + 1))
     torch.testing.assert_close(sum(shares), whole[1](RESULTS["x"]))
+
+
+@pytest.mark.parametrize("packing", ["avx512", "avx2", "default"])
+@pytest.mark.filterwarnings("ignore:moe-compiler converts these int4 experts")
+def test_a_program_whose_int4_weights_were_laid_out_for_one_cpu_runs_on_any(packing):
+    program = torch.export.load(FOLDER / f"int4_{packing}.pt2").module()
+    torch.testing.assert_close(program(program.x), program.y, rtol=1e-4, atol=1e-5)

@@ -82,7 +82,7 @@ def has_reader(spec: BlockSpec) -> bool:
 
 def repays_compiling(spec: BlockSpec) -> bool:
     """Tell whether a block is large enough to be worth the second or two that compiling its kernels takes."""
-    return spec.experts * spec.inner * (len(spec.branches) * spec.hidden + spec.out_features) >= MIN_WEIGHTS
+    return spec.experts * _expert_size(spec) >= MIN_WEIGHTS
 
 
 def rounds_on_cpu(spec: Experts, form: Format) -> bool:
@@ -93,17 +93,22 @@ def rounds_on_cpu(spec: Experts, form: Format) -> bool:
 def rows_for_torch(spec: BlockSpec, schedule: CpuSchedule, features: Mapping[str, object]) -> float:
     """Return the number of rows for each expert from which torch's matmul is quicker than ours, or infinity.
 
-    It is quicker where it has instructions that our kernels lack, such as AMX. `features` are the CPU's.
+    It soon is where it has instructions that our kernels lack, such as AMX. With the same instructions it is only for
+    large matmuls, which it blocks better for the caches. `features` are the CPU's, as torch names them.
     """
     instructions, is_bf16 = schedule.instructions, spec.dtype == torch.bfloat16
     amx = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(spec.dtype, "")
     if instructions.lanes == 16 and features.get(amx):
         return 128 if schedule.rounds else 16
-    if schedule.arithmetic != "fp32":
+    has_dtype = spec.dtype == torch.float32 or (is_bf16 and (instructions.has_bf16 or features.get("bf16")))
+    if schedule.rounds or not has_dtype:
         return math.inf
-    if instructions.family == "x86":
-        return 64 if is_bf16 and instructions.has_bf16 else math.inf
-    return 32 if spec.dtype == torch.float32 or (is_bf16 and features.get("bf16")) else math.inf
+    has_same_instructions = instructions.family == "x86" and is_bf16 == (schedule.arithmetic == "bf16")
+    return 192 if has_same_instructions and _expert_size(spec) <= 2**23 else 48
+
+
+def _expert_size(spec: BlockSpec) -> int:
+    return spec.inner * (len(spec.branches) * spec.hidden + spec.out_features)
 
 
 def choose_for_cpu(spec: BlockSpec, instructions: InstructionSet) -> CpuSchedule:

@@ -20,7 +20,7 @@ from .lowering.ir.formats import Format
 from .lowering.paths import child_of
 from .lowering.peft import BASE_LAYER, base_layer
 from .migrations import STORE_PICKLE
-from .ops.experts import run_experts
+from .ops.experts import Weights, run_experts
 from .ops.float_tokens import with_float_tokens
 
 
@@ -86,6 +86,10 @@ class Store(nn.Module):
         if self.training or self.model_has_adapters:
             spec = with_float_tokens(spec)
         return run_experts(x, ids, self.depending(weights), tensors, spec)
+
+    def with_shared_expert(self, tensors: list[Tensor]) -> Weights | None:
+        """Return what runs these experts in the same kernels as a shared expert's `tensors`, or None if nothing can."""
+        return None
 
     def depending(self, tensor: Tensor) -> Tensor:
         """Return a tensor that was computed from the weights, or will be multiplied by them, with its values unchanged.

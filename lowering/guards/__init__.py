@@ -61,12 +61,14 @@ def guard_source(
     size_tests: Sequence[Expression],
     store_at: Path | None,
     adapters: peft.Adapters,
+    shared: int = 0,
 ) -> tuple[str, dict[str, Any], Settings]:
     """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
     The third result lists the numbers and strings that it tests. Raises `Decline` if the module is in a state that
     cannot be fused. If the weights have been quantised or sharded, `store_at` is the path of the module that has a
     weight container (the child named `STORE`) in their place. `adapters` are the LoRA layers on the weights.
+    The last `shared` of `weights` are those of a shared expert, which stay in their modules.
     """
     writer = _GuardWriter(module, example, set(weights))
     writer.arguments(size_tests)
@@ -78,7 +80,7 @@ def guard_source(
         writer.variable(path)
     roll(writer, weights)
     if store_at is not None:
-        writer.store(store_at, weights)
+        writer.store(store_at, weights[: len(weights) - shared], weights[len(weights) - shared :])
     # No probe covers a call with zero tokens, so that runs the user's loop, which then has next to nothing to do.
     has_tokens = f"0 not in shape{example.main}"
     is_real = f"not is_traced_now and type(a{example.main}) is Tensor"  # so its sizes are numbers, and quick to test
@@ -340,7 +342,7 @@ class _GuardWriter(GuardWriter):
             is_same = f"{self.constant(read)}(Tensor) == {self.constant(read(torch.Tensor))}"
             self.require(f"is_traced_now or {is_same}")
 
-    def store(self, block: Path, weights: Sequence[Path]) -> None:
+    def store(self, block: Path, weights: Sequence[Path], shared: Sequence[Path]) -> None:
         """Add a guard line that returns the container of quantised or sharded expert weights, instead of plain tensors.
 
         The container is used only if it holds these very weights, and none of them has been set on the module again.
@@ -350,20 +352,27 @@ class _GuardWriter(GuardWriter):
             block = (*block, "_modules", Item(peft.BASE_LAYER))
         children = self.variable((*block, "_modules"))
         gone, store = " and ".join(f"{self.variable(path)} is None" for path in weights), f"{children}[{STORE!r}]"
-        self.lines[f"if {gone} and {store}.names == {self.constant(names)}: return {store}"] = None
+        tests, result = [gone, f"{store}.names == {self.constant(names)}", *map(self._has_layout, shared)], store
+        if shared:
+            result += f".with_shared_expert([{', '.join(map(self.variable, shared))}])"
+        self.lines[f"if {' and '.join(tests)}: return {result}"] = None
+
+    def _has_layout(self, path: Path) -> str:
+        """Return the test that a weight has the class, dtype, device, shape and strides that it was traced with."""
+        tensor, name = self.lookup(path), self.variable(path)
+        check_plain(self.module, path)
+        layout = f"{name}.shape == {tuple(tensor.shape)} and {name}.stride() == {tensor.stride()}"
+        return (
+            f"type({name}) in PLAIN_TENSORS and {name}.dtype == {tensor.dtype} and {name}.device == device and {layout}"
+        )
 
     def layouts(self, weights: Sequence[Path]) -> None:
         """Add run-time guard lines that check each expert weight's class, dtype, device, shape and strides.
 
         The guard skips them if weights of exactly these layouts have passed before.
         """
-        known, tests = self.constant(KnownLayouts()), []
-        for path in weights:
-            tensor, name = self.lookup(path), self.variable(path)
-            check_plain(self.module, path)
-            layout = f"{name}.shape == {tuple(tensor.shape)} and {name}.stride() == {tensor.stride()}"
-            kind = f"type({name}) in PLAIN_TENSORS and {name}.dtype == {tensor.dtype} and {name}.device == device"
-            tests.append(f"if not ({kind} and {layout}): return None")
+        known = self.constant(KnownLayouts())
+        tests = [f"if not ({self._has_layout(path)}): return None" for path in weights]
         lines = [
             f"weights = [{', '.join(map(self.variable, weights))}]",
             f"for has_passed, _ in () if is_traced_now else {known}.entries.get(device, ()):",

@@ -185,6 +185,11 @@ class BlockSpec(Experts):
         return groups
 
     @property
+    def routed_operands(self) -> tuple[Operand, ...]:
+        """The operands with the routed experts' own tensors, which precede those of a shared expert or of LoRA."""
+        return self.operands[: min((view.operand for view in self.shared), default=self.factors_at or None)]
+
+    @property
     def tensor_count(self) -> int:
         """The length of the flat list of tensors that the fused op takes."""
         return sum(self.experts if operand.per_expert else 1 for operand in self.operands)

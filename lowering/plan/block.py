@@ -178,7 +178,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
     """
     fusion = verified.fusion
     calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
-    store_at = None if fusion.spec.shared or isinstance(fusion.spec, Chain) else block
+    store_at = None if isinstance(fusion.spec, Chain) else block
     layers = [path for path in calls if is_adapter(type(resolve(module, path)))]
     if layers and isinstance(fusion.spec, Chain):
         raise Decline("its experts have adapters, and are more than two matmuls with an activation between them")
@@ -186,8 +186,9 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         # A reentrant checkpoint would draw our masks in its forward, and the loop's own when it recomputes.
         raise Decline(f"it applies dropout, and {verified.untrainable}")
     adapters = () if isinstance(fusion.spec, Chain) else match(module, layers, fusion.spec, fusion.tensors)
+    shared = len({view.operand for view in fusion.spec.shared})
     source, names, settings = guard_source(
-        module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters
+        module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters, shared
     )
     return Plan(
         fusion.spec,

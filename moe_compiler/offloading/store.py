@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..lowering.ir.block import BlockSpec, HostMemoryKind
 from ..lowering.ir.formats import Format
+from ..ops.experts import Weights, run_experts
 from ..quantization.adapters import watch_for_tuners
 from ..runtime.offload.cache import ExpertCache, is_cached
 from ..runtime.offload.layer import HostLayer
@@ -55,6 +56,7 @@ class OffloadedWeights(Store):
         vars(self)["_holder"], self._layer, self._held_spec = holder, layer, spec.text
         if holder.form:  # torch's distributed checkpoints look each key of the state dict up as an attribute
             vars(self).update(holder._parameters)
+        self._plain_dtype = None if holder.form else holder.dtype
         self._note_device()
         watch_for_tuners()
 
@@ -105,6 +107,9 @@ class OffloadedWeights(Store):
         text, count = _offloaded_spec(spec, self._held_spec, self._memory_kind)
         return Resolved(ids, [self._layer.key] * count, text)
 
+    def with_shared_expert(self, tensors: list[Tensor]) -> Weights | None:
+        return _WithSharedExpert(self, tensors) if self.dtype == self._plain_dtype else None
+
     def depending(self, tensor: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self.placeholder.requires_grad:
             return without_gradient(tensor, self.placeholder)
@@ -145,7 +150,7 @@ class OffloadedWeights(Store):
                 self._take(self._holder, self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = {"_layer", "_held_spec", "_memory_kind", *self._holder._parameters}  # `_take` makes these anew
+        derived = {"_layer", "_held_spec", "_memory_kind", "_plain_dtype", *self._holder._parameters}
         return {name: value for name, value in super().__getstate__().items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,6 +162,17 @@ class OffloadedWeights(Store):
         memo[id(self._holder)] = self._holder  # `_take` copies it, straight into pinned memory
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return other
+
+
+class _WithSharedExpert:
+    """Runs offloaded plain experts in one op with a shared expert on the device, as the resident block does."""
+
+    def __init__(self, store: OffloadedWeights, shared: list[Tensor]) -> None:
+        self.store, self.shared = store, shared
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        ids, tensors, spec = self.store.resolve(ids, spec)
+        return run_experts(x, ids, weights, [*tensors, *self.shared], spec)
 
 
 def spec_of(holder: Store) -> BlockSpec:
@@ -180,4 +196,5 @@ def _cached_spec(spec: str, held: str, memory: HostMemoryKind) -> tuple[str, int
     if own.format:
         block = replace(block, gate=own.gate, up=own.up, down=own.down, format=own.format)
         block = replace(block, rounds_on_cpu=own.rounds_on_cpu and block.dtype.itemsize == 2)
-    return replace(block, operands=own.operands, offloaded=memory).text, own.tensor_count
+    operands = *own.operands, *block.operands[len(block.routed_operands) :]
+    return replace(block, operands=operands, offloaded=memory).text, own.tensor_count

@@ -113,7 +113,7 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
     check_rows(x, ids, weights, spec)
     if len(tensors) != spec.tensor_count:
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
-    keys = (spec.factors_at or len(spec.operands)) if spec.offloaded else 0  # operands for which a layer's key stands
+    keys = len(spec.routed_operands) if spec.offloaded else 0  # operands for which a layer's key stands
     for operand, group in list(zip(spec.operands, spec.group(tensors).values(), strict=True))[keys:]:
         for tensor in group:
             found = Operand.of(tensor, operand.per_expert)

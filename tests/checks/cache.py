@@ -16,15 +16,18 @@ from torch.utils.checkpoint import checkpoint
 import moe_compiler
 from moe_compiler.runtime.offload.layer import HostLayer
 from moe_compiler.runtime.offload.pool import SlotPool
+from moe_compiler.runtime.offload.runner import Offloaded
 from tests.support.helpers import gradients
 from tests.support.offloading import (
     DEVICE,
     EXPERTS,
+    HIDDEN,
     TOP_K,
     Layers,
     Listed,
     Stacked,
     Transposed,
+    WithSharedExpert,
     assert_same_bits,
     call,
     counts,
@@ -69,6 +72,18 @@ def test_results_have_the_resident_bits(kind, format):
     for tokens in (1, 3, 5):  # matrix-vector kernels, grouped ones on slots, and a whole layer
         assert_same_bits(model, other, *call(model, tokens, FP16))
     assert counts(other)[1] > 0
+
+
+@pytest.mark.parametrize("kind", [Stacked, Listed])
+def test_a_shared_expert_runs_in_the_same_kernels_as_when_resident(kind, monkeypatch):
+    model, specs, infer = WithSharedExpert(kind).to(DEVICE, FP16).eval(), [], Offloaded.infer
+    monkeypatch.setattr(Offloaded, "infer", lambda *args: (specs.append(args[0]._resident.spec), infer(*args))[1])
+    x = torch.randn(5, HIDDEN).to(DEVICE, FP16)
+    moe_compiler.rewrite(model, (x,), strict=True)
+    moe_compiler.offload(other := copy.deepcopy(model), DEVICE, "50kB", example_inputs=(x,))
+    for tokens in (1, 3, 5):
+        assert_same_bits(model, other, x[:tokens])
+    assert [spec.has_shared for spec in specs] == [True] * 3 and counts(other)[1] > 0
 
 
 def test_odd_sizes_have_the_resident_bits():

@@ -73,6 +73,21 @@ class Listed(Stacked):
         return len(self.experts)
 
 
+class WithSharedExpert(nn.Module):
+    """A router, a block of experts, and an expert that takes every token."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.router, self.experts = nn.Linear(HIDDEN, 4), kind(experts=4)
+        self.shared = Mlp(HIDDEN, INNER)
+        for mlp in filter(lambda each: isinstance(each, Mlp), self.modules()):
+            mlp.down.bias = None
+
+    def forward(self, x):
+        weights, ids = self.router(x).softmax(-1).topk(TOP_K)
+        return self.experts(x, ids, weights) + self.shared(x)
+
+
 class Layers(nn.Module):
     """Several blocks in a row. `ids` has the routing of each."""
 

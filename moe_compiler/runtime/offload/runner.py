@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Offloaded:
-    """A `Runner` whose `tensors` have a layer's key in place of each weight, and then any factors of LoRA.
+    """A `Runner` whose `tensors` have a layer's key in place of each weight, and then any of LoRA or a shared expert.
 
     `Runner` documents its methods. Each streams the whole layer, except `infer` for a few tokens.
     """
@@ -37,23 +37,23 @@ class Offloaded:
         """Create the back end for experts that `resident` would run if they were on its device."""
         spec, device = resident.spec, resident.device
         self._resident, self._gpu = resident, device.index if device.type == "cuda" else -1
-        weights = replace(spec, operands=spec.operands[: spec.factors_at or None], terms=((), ()), factors_at=0)
+        weights = replace(spec, operands=spec.routed_operands, shared=(), terms=((), ()), factors_at=0)
         self._count, self._from_slots = weights.tensor_count, None
         if isinstance(launcher := resident.runner, Launcher):
             self._from_slots = _SlotLauncher(launcher.spec, Layout.of(weights), device)
 
     def infer(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None) -> Tensor:
-        layer, factors = layer_of(tensors[0]), tensors[self._count :]
+        layer, others = layer_of(tensors[0]), tensors[self._count :]
         with layer.cache.lock, torch.cuda.device(self._gpu):
             if not (pool := layer.cache.pool_of(layer)).serves(ids.numel()):
                 with layer.cache.streaming(layer) as own:
-                    return self._infer_from_copy(layer, x, ids, weights, [*own, *factors], out)
+                    return self._infer_from_copy(layer, x, ids, weights, [*own, *others], out)
             with pool.holding(layer, ids) as table:
                 if self._from_slots is None:
                     own = layer.layout.tensors(pool.gathered(table))
-                    return self._infer_from_copy(layer, x, ids, weights, [*own, *factors], out)
+                    return self._infer_from_copy(layer, x, ids, weights, [*own, *others], out)
                 arguments = [each for stack in pool.stacks for each in (stack, table)]
-                return self._from_slots.infer(x, ids, weights, [*arguments, *factors], out, [*layer.tensors, *factors])
+                return self._from_slots.infer(x, ids, weights, [*arguments, *others], out, [*layer.tensors, *others])
 
     def _infer_from_copy(
         self, layer: HostLayer, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None

@@ -4,9 +4,7 @@ import copy
 import functools
 import math
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from tests.corpus.plain import HIDDEN, Block, make_expert, tokens, twins
-from tests.support.interpreter import require_interpreter
+from tests.support.forks import run_interpreted
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
 
@@ -43,12 +41,7 @@ def on_the_gpus_path(test):
     def wrapper():
         if os.environ.get("TRITON_INTERPRET") == "1":
             return test()
-        require_interpreter()
-        command, settings = [sys.executable, "-m", __name__, test.__name__], os.environ | {"TRITON_INTERPRET": "1"}
-        done = subprocess.run(
-            command, env=settings, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300
-        )
-        assert done.returncode == 0, done.stderr[-600:]
+        run_interpreted("-m", __name__, test.__name__)
 
     return wrapper
 

@@ -2,11 +2,7 @@
 
 import copy
 import io
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,8 +16,8 @@ from moe_compiler.calls import pacing
 from moe_compiler.calls.keys import STATE
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.ops import lora as lora_ops
+from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_close_gradients, assert_same, gradients, no_fallback
-from tests.support.interpreter import require_interpreter
 
 try:
     import peft
@@ -390,8 +386,4 @@ def check_two_passes():
 @needs_peft
 def test_a_fresh_adapter_on_fp8_experts_equals_its_reference_pass():
     """Only the kernels round tokens, so this takes Triton's interpreter, and a process of its own."""
-    require_interpreter()
-    command = [sys.executable, "-c", f"from {__name__} import check_two_passes; check_two_passes()"]
-    settings, root = os.environ | {"TRITON_INTERPRET": "1"}, Path(__file__).parents[2]
-    done = subprocess.run(command, env=settings, cwd=root, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-600:]
+    run_interpreted("-c", f"from {__name__} import check_two_passes; check_two_passes()")

@@ -1,16 +1,14 @@
-"""Each test starts its ranks once and runs several of the checks in ranks.py: torch takes long to import."""
+"""Each test starts its ranks once and runs several of the checks in ranks.py."""
 
 import copy
-import os
-import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
 from moe_compiler import balance, parallelize
 from tests.corpus.idioms import WhereIndexAdd
+from tests.support.forks import run_together
 
 LIMIT_SECONDS = 240
 ANY_WORLD = [
@@ -23,30 +21,13 @@ ANY_WORLD = [
 
 def run_ranks(world, folder, checks, script="tests.support.ranks"):
     """The first rank that fails ends the others, and so does the time limit."""
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    logs, ranks, deadline = (
-        [folder / f"{world}-{rank}.log" for rank in range(world)],
-        [],
-        time.monotonic() + LIMIT_SECONDS,
-    )
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as file:
-                command = [sys.executable, "-m", script, str(rank), str(world), str(folder), *checks]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT))
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
-            time.sleep(0.1)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    commands = [["-m", script, rank, world, folder, *checks] for rank in range(world)]
+    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    codes, outputs = run_together(commands, environment, LIMIT_SECONDS)
     assert codes == [0] * world, "\n".join(
-        log.read_text()[-2500:] for log, code in zip(logs, codes, strict=True) if code != 0
+        output[-2500:] for output, code in zip(outputs, codes, strict=True) if code != 0
     )
-    assert all(log.read_text().count("passed") == len(checks) for log in logs)
+    assert all(output.count("passed") == len(checks) for output in outputs)
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")

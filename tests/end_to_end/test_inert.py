@@ -1,8 +1,6 @@
 """Casts, collectives, offloading and compilers leave a quantised model's codes and scales as they are."""
 
 import copy
-import os
-import subprocess
 import sys
 from importlib.util import find_spec
 
@@ -18,8 +16,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import moe_compiler
 from tests.corpus.idioms import WhereIndexAdd
 from tests.end_to_end.test_distributed import run_ranks
+from tests.support.forks import run_interpreted
 from tests.support.helpers import no_fallback
-from tests.support.interpreter import require_interpreter
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
@@ -130,10 +128,7 @@ def test_a_compiled_graph_passes_the_parameters_straight_to_the_op(form, quantis
 
 
 def test_the_kernels_read_the_bytes_and_do_not_keep_them():
-    require_interpreter()
-    command, environment = [sys.executable, "-m", "tests.support.byte_kernels"], os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    run_interpreted("-m", "tests.support.byte_kernels")
 
 
 @pytest.mark.parametrize("form", ["int4", "fp8_block"])

@@ -1,11 +1,8 @@
 """Files that an earlier release wrote still load, and give its results. Only the public API is used."""
 
 import json
-import os
 import pickle
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,8 +22,8 @@ from moe_compiler.runtime import tuned
 from moe_compiler.runtime.rounding import make_format
 from tests.corpus import stored
 from tests.support.cases import Case, Layer
+from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_trains_fused_and_same, fused_calls, no_fallback
-from tests.support.interpreter import require_interpreter
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "tests" / "data" / "release_0_1"
@@ -135,13 +132,9 @@ torch.testing.assert_close(block(x), want)
 
 
 def test_a_tuning_result_reaches_the_kernels(tmp_path):
-    require_interpreter()
     (file,) = shutil.copytree(FOLDER / "tuned", tmp_path / "tuned").iterdir()
     entry = json.loads(file.read_text())
-    environment = os.environ | {"TRITON_INTERPRET": "1", "MOE_COMPILER_CACHE": str(tmp_path)}
-    command = [sys.executable, "-c", RUN_TUNED, entry["triton"]]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_interpreted("-c", RUN_TUNED, entry["triton"], MOE_COMPILER_CACHE=str(tmp_path))
     launch = "num_warps={warps}, num_stages={stages}".format(**entry["up"])
     assert any(launch in path.read_text() for path in tmp_path.rglob("*.py"))
 

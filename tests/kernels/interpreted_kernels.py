@@ -1,13 +1,10 @@
 """The generated kernels in Triton's interpreter. Needs TRITON_INTERPRET=1; test_interpreter.py sets it."""
 
-import functools
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime import interpreter
-from triton.runtime.interpreter import interpreter_builder
 
 from moe_compiler.lowering.schedule import choose
 from moe_compiler.lowering.schedule.target import INTERPRETER
@@ -43,25 +40,6 @@ def short_sorts(request, monkeypatch):
         monkeypatch.setattr(choose, "SORT_CHUNK", 64)
     compiled.compiled_experts.cache_clear()  # a launcher remembers its buckets
     routed._recent.clear()
-
-
-@pytest.fixture(autouse=True)
-def no_discarded_checks(monkeypatch):
-    """The interpreter tests each integer operation for overflow, and then ignores the answer."""
-    monkeypatch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
-
-
-@pytest.fixture(autouse=True)
-def no_repeated_patches(monkeypatch):
-    """The interpreter patches the language again at each call of a helper. Once in each launch is enough."""
-    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
-
-    def launch_afresh(*args, **kwargs):
-        patch.cache_clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 def test_generated_code_is_what_runs():

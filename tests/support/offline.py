@@ -28,6 +28,10 @@ def compiling_for(name):
     compiled = {}
 
     def launcher(kernel, grid):
+        # Triton's cache goes by a function's line too, so it would compile one kernel anew for each file that has it.
+        for function in kernel.fn.__globals__.values():
+            if isinstance(function, triton.JITFunction) and function.fn.__globals__ is kernel.fn.__globals__:
+                function.starting_line_number = 1
         return lambda *args, **options: compiled.update({kernel.__name__: kernel.warmup(*args, grid=grid, **options)})
 
     with (

@@ -3,6 +3,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tests.support.analyses import sharing_analyses
+
+
+@pytest.fixture
+def shared_analyses():
+    with sharing_analyses():
+        yield
+
 
 @pytest.fixture
 def as_rank():

@@ -19,6 +19,8 @@ from moe_compiler.ops import lora as lora_ops
 from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_close_gradients, assert_same, gradients, no_fallback
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 try:
     import peft
     from peft.helpers import rescale_adapter_scale

@@ -10,6 +10,8 @@ from moe_compiler import balance, parallelize
 from tests.corpus.idioms import WhereIndexAdd
 from tests.support.forks import run_together
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 LIMIT_SECONDS = 240
 ANY_WORLD = [
     "expert_parallel",

@@ -9,6 +9,8 @@ import moe_compiler
 from tests.corpus.idioms import Block
 from tests.support.quantized import dequantized
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 
 class GateThenUp(Block):
     def make_experts(self, hidden, inner):

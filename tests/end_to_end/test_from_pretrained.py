@@ -14,6 +14,8 @@ from moe_compiler.huggingface import loading
 from moe_compiler.offline.command import main
 from tests.support.checkpoints import LAYOUTS, TOKENS, assert_same_logits, logits, tiny, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 stock_load = transformers.AutoModelForCausalLM.from_pretrained
 EXPERT = "model.layers.0.mlp.experts.2.up_proj"
 

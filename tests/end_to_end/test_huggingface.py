@@ -12,6 +12,8 @@ import moe_compiler.huggingface
 from tests.end_to_end.test_distributed import run_ranks
 from tests.support.checkpoints import TOKENS, assert_same_logits, tiny
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 
 class Watching(torch.overrides.BaseTorchFunctionMode):
     pass

@@ -17,6 +17,8 @@ from tests.end_to_end.test_distributed import run_ranks
 from tests.support.helpers import FusedCalls, no_fallback, rewritten
 from tests.support.idle import Steered, assert_same_gradients, tokens_for
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 
 class CallsOnNoRows(Steered):
     def add_expert(self, out, expert, x, token, weight):

@@ -19,6 +19,8 @@ from tests.end_to_end.test_distributed import run_ranks
 from tests.support.forks import run_interpreted
 from tests.support.helpers import no_fallback
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
 IDS = torch.tensor([[4, 11, 30, 7, 19, 5, 22, 8, 13]])

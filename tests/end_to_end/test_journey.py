@@ -11,6 +11,8 @@ pytest.importorskip("transformers", "5.17")
 
 from tests.support import journey
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 
 def relative_error(got, want):
     return float((got - want).norm() / want.norm())

@@ -21,6 +21,8 @@ from tests.support.helpers import (
     no_fallback,
 )
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 stacked_only = pytest.mark.skipif(int(transformers.__version__.split(".")[0]) < 5, reason="needs transformers 5")
 STACKED = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

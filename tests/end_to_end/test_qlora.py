@@ -15,6 +15,8 @@ from moe_compiler.stores import store_of
 from tests.corpus.idioms import WhereIndexAdd
 from tests.support.checkpoints import TOKENS, assert_same_logits, logits, tiny, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 STACKED = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 

@@ -24,7 +24,10 @@ from moe_compiler.quantization import originals, restoring
 from tests.corpus.idioms import GatherWeights, InterleavedClamped, PlainMlpWithBias, WhereIndexAdd
 from tests.support.helpers import fused_calls, no_fallback
 
-pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:moe-compiler runs the original"),
+    pytest.mark.usefixtures("shared_analyses"),
+]
 STACKED = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 LAST_RELEASE = Path(__file__).parents[1] / "data" / "release_0_2"
 X = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(0))

@@ -16,6 +16,8 @@ from tests.support.cases import assert_rows_close
 from tests.support.helpers import assert_fused_and_same, assert_same, gradients
 from tests.support.quantized import Quantized, QuantizedLayer, dequantized
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMATS = {"fp8_block": (0.04, 0.55), "int8": (0.008, 0.55), "int4": (0.1, 0.35)}  # error of the weights, and bytes
 

@@ -34,6 +34,8 @@ from tests.support.checkpoints import (
     write_encoded,
 )
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 EXPERTS, ATTENTION = r"experts\.\d+\.\w+\.weight$", r"self_attn\.[qkvo]_proj\.weight$"
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}

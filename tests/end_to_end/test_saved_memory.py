@@ -30,6 +30,8 @@ from tests.support.helpers import (
 )
 from tests.support.memory import MOST, saved_bytes
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 HIDDEN = 16
 
 

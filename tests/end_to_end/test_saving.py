@@ -23,6 +23,8 @@ import moe_compiler
 from tests.support import checkpoints
 from tests.support.checkpoints import LAYOUTS, TOKENS, assert_same_logits, tiny, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 RELEASE = Path(__file__).parents[1] / "data" / "release_0_2"
 stock_load = transformers.AutoModelForCausalLM.from_pretrained
 

@@ -25,6 +25,8 @@ from tests.support.cases import Case, Layer
 from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_trains_fused_and_same, fused_calls, no_fallback
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "tests" / "data" / "release_0_1"
 RESULTS = load_file(FOLDER / "results.safetensors")

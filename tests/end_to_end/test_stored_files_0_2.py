@@ -16,6 +16,8 @@ import moe_compiler
 from tests.corpus import stored
 from tests.support.helpers import fused_calls, no_fallback
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 FOLDER = Path(__file__).parents[1] / "data" / "release_0_2"
 RESULTS = load_file(FOLDER / "results.safetensors")
 ROUNDED = ["fp8_block", "int8", "int4", "mxfp4", "nf4"]

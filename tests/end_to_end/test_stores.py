@@ -14,6 +14,8 @@ from moe_compiler.quantization import tensors as quantized_tensors
 from moe_compiler.stores import PlainWeights
 from tests.corpus.idioms import WhereIndexAdd
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 
 def quantized(seed=0):
     torch.manual_seed(seed)

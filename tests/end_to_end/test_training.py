@@ -21,6 +21,8 @@ from tests.support.helpers import (
     rewritten,
 )
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

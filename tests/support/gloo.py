@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from tests.support.analyses import sharing_analyses
+
 RANK, WORLD, FOLDER, CHECKS = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:]
 
 
@@ -51,7 +53,8 @@ def run_checks(functions):
     dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous{WORLD}", datetime.timedelta(seconds=120), WORLD, RANK)
     for check in CHECKS:
         gc.freeze()  # as in conftest.py, so that the collections of analyses are quick
-        functions[f"check_{check}"]()
+        with sharing_analyses():
+            functions[f"check_{check}"]()
         print("passed", check, flush=True)
     dist.barrier()
     dist.destroy_process_group()

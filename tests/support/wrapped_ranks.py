@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import moe_compiler
+from tests.support.analyses import sharing_analyses
 from tests.support.helpers import no_fallback
 
 RANK, WORLD, FOLDER = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
@@ -270,7 +271,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{FOLDER}/rendezvous", datetime.timedelta(seconds=120), WORLD, RANK)
     for check in sys.argv[4:]:
         gc.freeze()  # as in conftest.py, so that the collections of analyses are quick
-        with no_fallback():
+        with no_fallback(), sharing_analyses():
             globals()[f"check_{check}"]()
         print("passed", check, flush=True)
     dist.barrier()

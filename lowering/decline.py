@@ -74,6 +74,7 @@ class CannotRun(Unexamined):
 
     may_be_inputs = True  # other inputs might have run
     is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
+    is_about_dtypes = False  # inputs of the same dtypes would fail alike, whatever their shapes
 
 
 class Raises(CannotRun):

@@ -25,7 +25,7 @@ from moe_compiler.lowering.capture.library import is_patched, is_user_file
 from moe_compiler.lowering.capture.mirror import Member
 from moe_compiler.lowering.capture.recorder import Override, Recorder
 from moe_compiler.lowering.capture.sandbox import Sandbox, Spy
-from moe_compiler.lowering.capture.trace import Place, Trace, facts
+from moe_compiler.lowering.capture.trace import Place, Trace, facts, module_call
 from moe_compiler.lowering.decline import CannotRun, Decline, Raises, SourceLine
 from moe_compiler.lowering.example import Example, Held
 from moe_compiler.lowering.paths import Origin, Path, resolve
@@ -78,6 +78,8 @@ def capture(
             traced = [facts(node) for node in recorder.graph.nodes]
             is_guessing = any(each.from_values or any(op.is_value_shaped for op in each.ops) for each in traced)
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
+            if error is recorder.refusal and recorder.refused == "embedding":  # which takes ids of any shape
+                failure.is_about_dtypes = all(user.target is module_call for node in inputs for user in node.users)
             raise failure from error
         finally:
             recorder.stacks.outermost = None

@@ -60,6 +60,7 @@ class Recorder(TorchFunctionMode, Listener):
         self.idle = IdleCalls()
         self.names_writes = False
         self.refusal: Exception | None = None  # the last error that a torch call raised
+        self.refused = ""  # the name of that call
         self._errors: list[Effect] = []  # errors of torch calls; if the trace completes, the code caught them
         self._containers = Containers(self.sandbox.origin_of)
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
@@ -94,7 +95,7 @@ class Recorder(TorchFunctionMode, Listener):
             if name in ("dropout", "dropout_") and any(op.is_random for op in self.fakes.log):
                 self._log_dropout(result, *plain_args, **plain_kwargs)
         except Exception as error:
-            self.refusal = error
+            self.refusal, self.refused = error, name
             if not isinstance(error, TypeError):  # Python's operators raise and catch those by design
                 self._errors.append(Effect(self.call, f"it catches an error of `{name}`", current_line()))
             raise

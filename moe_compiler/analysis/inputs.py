@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from ..lowering.capture import capture
+from ..lowering.capture import capture, collecting_rarely
 from ..lowering.capture.fake import Fake, leaves
 from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
@@ -102,6 +102,7 @@ def largest_weight(module: nn.Module) -> torch.Tensor:
     return max(floating, key=torch.numel, default=torch.empty(0, device="cpu"))
 
 
+@collecting_rarely()
 def invent(module: nn.Module, parent: nn.Module | None) -> Example:
     """Make up an example call that the module accepts, by tracing guesses. Raises `CannotRun` if none works."""
     if parent and not is_near(parent, module):
@@ -111,10 +112,15 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
             if example := observe(parent, guess)[0].get(id(module)):
                 return example
     failure = CannotRun("no call could be made up for its arguments")
+    refused_dtypes = []  # a model that takes token ids refuses each guess at its embedding
     for guess in _guesses(module, parent):
+        if (dtypes := [getattr(value, "dtype", None) for value in guess.values]) in refused_dtypes:
+            continue
         try:
             capture(module, guess)
         except CannotRun as error:
+            if error.is_about_dtypes:
+                refused_dtypes.append(dtypes)
             failure = error if failure.source is None else failure
             continue
         return guess

@@ -6,8 +6,11 @@ import pytest
 import torch
 
 os.environ.setdefault("MOE_COMPILER_CACHE", os.path.join(tempfile.gettempdir(), "moe-compiler-tests"))
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # or Inductor first compiles a trial for each instruction set
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+gc.set_threshold(50_000)  # imports and compilers make many objects that stay alive, and each test starts by collecting
 
 
 def pytest_addoption(parser):

@@ -6,12 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import moe_compiler
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ["pyproject.toml", "README.md", "moe_compiler", "lowering", "codegen"]
+PROVENANCE = {"RECORD", "direct_url.json"}
 
 
 def run(*command, **options):
@@ -20,18 +19,18 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_installed_package_runs_the_main_job(way, tmp_path):
-    source, site, project = (tmp_path / name for name in ("source", "site", "project"))
-    source.mkdir()
+def install(way, folder):
+    """Install a copy of the sources from a wheel or from git, and return the folder that it went into."""
+    source, site = folder / "source", folder / "site"
+    source.mkdir(parents=True)
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(ROOT / name, source)
     if way == "wheel":  # by way of the sdist
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
+        (requirement,) = folder.glob("*.whl")
     else:
         for command in (
             ["init"],
@@ -53,6 +52,19 @@ def test_installed_package_runs_the_main_job(way, tmp_path):
         requirement,
     )
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} <= {"moe_compiler", "bin"}
+    assert [path.name for path in site.glob("*.dist-info")] == [f"moe_compiler-{moe_compiler.__version__}.dist-info"]
+    return site
+
+
+def contents(site):
+    """Return an installation's files, but for bytecode and the records of where they came from."""
+    files = (path for path in site.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(site): path.read_bytes() for path in files if path.name not in PROVENANCE}
+
+
+def test_a_wheel_and_git_install_the_same_files_which_run_the_main_job(tmp_path):
+    site, project = install("wheel", tmp_path / "wheel"), tmp_path / "project"
+    assert contents(install("git", tmp_path / "git")) == contents(site)
 
     project.mkdir()
     for name in ("codegen", "lowering", "transformers"):
@@ -72,7 +84,6 @@ def test_installed_package_runs_the_main_job(way, tmp_path):
     run(sys.executable, "-c", script, **options)
     version = moe_compiler.__version__
     assert run(sys.executable, site / "bin" / "moe-compiler", "--version", **options) == f"moe-compiler {version}\n"
-    assert [path.name for path in site.glob("*.dist-info")] == [f"moe_compiler-{version}.dist-info"]
     assert float(output.split("relative error")[1].split()[0]) < 1e-2
 
 

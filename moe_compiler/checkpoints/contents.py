@@ -180,13 +180,24 @@ class BlockContents:
         if self.form and wanted:  # quantised weights take only the choice of activations from `wanted`
             if self.form.label != wanted.label:
                 raise ValueError(f"quantize: the checkpoint is quantised already, as {self.form.label}")
-            self.form = replace(self.form, quantizes_tokens=wanted.quantizes_tokens)
+            self.form = replace(
+                self.form, quantizes_tokens=wanted.quantizes_tokens, keeps_float_tokens=wanted.keeps_float_tokens
+            )
         weights = {projection.weight.operand for projection in spec.projections} if self._packed else set()
         self._plain = [name for index, group in spec.group(targets).items() if index not in weights for name in group]
         for target in self._plain:
             self._check_plain(target)
-        for key in self._taken if self.form else ():
-            contents.take(key)
+        if self.form:
+            self.withhold()
+
+    def withhold(self) -> None:
+        """Keep the block's expert tensors from transformers, since they are to be read here."""
+        for key in self._taken:
+            self._contents.take(key)
+
+    def read_plain(self) -> list[Tensor]:
+        """Read the block's unquantised tensors into host memory, with the model's dtypes and layouts."""
+        return [self._tensor(target, torch.device("cpu")) for target in self._targets]
 
     def read(self, device: torch.device) -> dict[str, Tensor]:
         """Read the experts onto a device, and return the tensors of the block's `QuantizedWeights` by name."""

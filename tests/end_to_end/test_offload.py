@@ -7,8 +7,6 @@ import copy
 import io
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,8 +18,8 @@ import moe_compiler
 from moe_compiler.offline.command import main
 from moe_compiler.runtime.offload import budget
 from tests.corpus import plain
+from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_same, no_fallback
-from tests.support.interpreter import require_interpreter
 from tests.support.offloading import DEVICE, Layers, Listed, Stacked, Transposed, assert_same_bits, call, resident
 
 transformers = pytest.importorskip("transformers", "5.17")
@@ -30,16 +28,13 @@ peft = pytest.importorskip("peft")
 from tests.support import checkpoints
 from tests.support.checkpoints import TOKENS, logits, tiny
 
+pytestmark = pytest.mark.usefixtures("shared_analyses")
 FP32 = torch.float32
 
 
 def test_the_cache_in_the_interpreter():
-    require_interpreter()
     file = Path(__file__).parents[1] / "checks/cache.py"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(file)]
-    settings = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:]
+    run_interpreted("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", file)
 
 
 def offload(model, cache_bytes="1MiB"):

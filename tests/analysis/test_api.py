@@ -107,3 +107,15 @@ def test_an_example_is_not_blamed_for_shapes_that_follow_from_made_up_values():
     want = block(x)
     moe_compiler.rewrite(block, (x,))
     torch.testing.assert_close(block(x), want)
+
+
+def test_an_embedding_that_refuses_one_shape_does_not_end_the_guessing():
+    class TakesIdsOrRows(WhereIndexAdd):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(10, 32)
+
+        def forward(self, x):
+            return super().forward(self.embed(x) if x.dim() == 3 else x[None])
+
+    assert moe_compiler.explain(TakesIdsOrRows()).fused

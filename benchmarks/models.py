@@ -45,9 +45,9 @@ Turn = tuple[float, float]  # milliseconds for the prefill, and for each generat
 Turns = dict[tuple[str, bool], list[Turn]]  # by the model's name, and whether it is rewritten
 
 
-def generate(model: Any, prompt: torch.Tensor, count: int, is_static: bool = False) -> None:
+def generate(model: Any, prompt: torch.Tensor, count: int, is_static: bool = False, **options: Any) -> None:
     """Generate exactly `count` tokens, greedily. With a static cache, transformers compiles the decoding."""
-    options = {"cache_implementation": "static"} if is_static else {}
+    options |= {"cache_implementation": "static"} if is_static else {}
     model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **options)
 
 

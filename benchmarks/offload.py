@@ -125,17 +125,22 @@ def against_accelerate() -> None:
     show(f"cold bf16 block: accelerate's {theirs:.0f} ms, over our {mine:.2f}", theirs / mine, "x", "at least 80")
 
 
-def force_one_miss(router: nn.Module) -> Any:
-    """Make a router choose three experts for each single token that stay the same, and one that takes turns."""
-    router.register_buffer("turn", torch.zeros(1, dtype=torch.int64, device="cuda"), persistent=False)
+class OneMissInFour:
+    """Forces all routers, through a bias that they share, to choose three experts that stay and one that takes turns.
 
-    def hook(router: nn.Module, arguments: Any, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if len(results[-1]) > 1:
-            return results
-        ids = torch.cat([torch.arange(3, device="cuda"), 3 + router.turn.add_(1) % 125])
-        return *results[:-1], ids[None]
+    It is a logits processor, so `generate` calls it after each token, and the model itself is unchanged.
+    """
 
-    return router.register_forward_hook(hook)
+    def __init__(self, routers: list[nn.Module]) -> None:
+        biases = torch.eye(128, device="cuda", dtype=torch.bfloat16)[3:]
+        biases[:, :3] = 1
+        self._turns, self.bias = itertools.cycle(100 * biases), nn.Parameter(100 * biases[-1])
+        for router in routers:
+            router.bias = self.bias
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        self.bias.copy_(next(self._turns))
+        return scores
 
 
 def show_over_the_link(name: str, work: Callable[[], object], busy_ms: float) -> None:
@@ -148,11 +153,17 @@ def big_model() -> None:
     """Show GPT-OSS-120B's speed in 24 GB, with a cache of the default size."""
     hold_to(24)
     model = random_model(BIG, "offloaded")
-    ids, layers = torch.randint(40000, (1, 4096), device="cuda"), model.model.layers
-    hooks = [force_one_miss(layer.mlp.router) for layer in layers]
-    many, few = (partial(generate, model, ids[:, :32], count, True) for count in (68, 4))
+    show_generation(model)
+    show_whole_layers(model, link_rate())
+
+
+def show_generation(model: nn.Module) -> None:
+    """Show the speed of `generate` with a static cache. It is the difference of two lengths, without the prompt."""
+    ids, layers = torch.randint(40000, (1, 32), device="cuda"), model.model.layers
+    forcing = OneMissInFour([layer.mlp.router for layer in layers])
+    many, few = (partial(generate, model, ids, count, True, logits_processor=[forcing]) for count in (68, 4))
     show("first call of `generate`", wall_ms(many) / 1e3, "s")
-    rate, _, _ = link_rate(), many(), few()
+    many(), few()
     tallies, times = [counts(model)], []
     for work in (many, few) * 3:
         times.append(wall_ms(work))
@@ -160,9 +171,12 @@ def big_model() -> None:
     hits, misses = ((tallies[-2] - tallies[-3]) - (tallies[-1] - tallies[-2])).tolist()
     speed = 64e3 / (statistics.median(times[::2]) - statistics.median(times[1::2]))
     show(f"static cache, {hits / (hits + misses):.0%} hits", speed, "tokens/s", "at least 55")
-    for hook in hooks:
-        hook.remove()
+    forcing.bias.data.zero_()
 
+
+def show_whole_layers(model: nn.Module, rate: float) -> None:
+    """Show the times of a prompt and of a training step, over those for which the link must be busy."""
+    ids, layers = torch.randint(40000, (1, 4096), device="cuda"), model.model.layers
     cache = layers[0].mlp.experts.fused_weights.cache
     pool = cache.pool_of(cache.layers[0])
     share = pool.slots / (len(layers) * pool.layout.experts)

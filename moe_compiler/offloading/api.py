@@ -46,7 +46,7 @@ def offload(
         model: a module on any device, plain or quantised, which is rewritten if it has not been.
         device: the GPU that runs the model. With "cpu", the experts are read where they lie.
         cache_bytes: the cache's size, as an integer or a string such as "12GiB". By default it takes the free memory,
-            less a third of the GPU's, which is left for activations and the attention's cache.
+            less a margin for activations and the attention's cache: 40% of the GPU's memory, or at most 12 GiB.
         example_inputs: as for `rewrite`.
 
     In the report, `fused` lists the blocks that are offloaded. Those in `declined` go to the device, with a warning.

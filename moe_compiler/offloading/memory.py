@@ -50,7 +50,7 @@ class Needs(NamedTuple):
     @property
     def card_by_default(self) -> int:
         """The size of the smallest GPU on which the offloaded model leaves the default margin to its activations."""
-        return round(self.least_on_device / (1 - budget.MARGIN))
+        return min(round(self.least_on_device / (1 - budget.MARGIN)), self.least_on_device + budget.MAX_MARGIN)
 
     def figures(self) -> dict[str, int]:
         """Return the sizes in bytes, under the keys that `moe-compiler explain --json` prints."""

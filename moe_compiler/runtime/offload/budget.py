@@ -12,7 +12,9 @@ import torch
 from .layout import Layout
 from .streaming import BUFFERS
 
-MARGIN = 1 / 3  # of the GPU's memory, which a cache of the default size leaves to activations and attention's cache
+# A cache of the default size leaves this share of the GPU's memory, or at most these bytes, to the activations and the
+# attention's cache. GPT-OSS's eager attention alone takes 9 GB for a prompt of 4,096 tokens.
+MARGIN, MAX_MARGIN = 0.4, 12 * 2**30
 MAX_SLOTS = 2**16  # in one pool; one program must hold a score for each
 
 # A container's limit, and the statistic of what counts against it and cannot be reclaimed: cgroup v2, and v1.
@@ -57,7 +59,7 @@ def default_cache_bytes(layouts: Sequence[Layout], device: torch.device) -> int:
     if device.type != "cuda":
         return host_bytes(layouts) // 4
     free, total = gpu_memory(device)
-    return free - buffer_bytes(layouts) - int(MARGIN * total)
+    return free - buffer_bytes(layouts) - min(int(MARGIN * total), MAX_MARGIN)
 
 
 def gpu_memory(device: torch.device) -> tuple[int, int]:

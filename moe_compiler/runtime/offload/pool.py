@@ -123,12 +123,12 @@ class SlotPool:
         if is_capturing(target):
             raise RuntimeError("these experts lie in pageable memory, which a CUDA graph cannot read")
         count, *entries = scratch.view(-1, self.layout.experts + 1)[_FIRST_LIST + number].tolist()
-        experts = self.layout.experts
+        experts, runs = self.layout.experts, _runs(entries[:count])
         target_parts, places = (self._parts, self.slots) if target is self.memory else (self.layout.parts, experts)
         for on_host, on_device in zip(self.layout.parts, target_parts, strict=True):
             sources, targets = on_host.rows(layer.memory.bytes, experts), on_device.rows(target, places)
-            for entry in entries[:count]:
-                targets[entry % 2**32].copy_(sources[entry >> 32], non_blocking=True)
+            for source, place, length in runs:
+                targets[place : place + length].copy_(sources[source : source + length], non_blocking=True)
         return None
 
     def _copy(self, source: Tensor, target: Tensor, scratch: Tensor, number: int, programs: int) -> None:
@@ -152,3 +152,14 @@ class SlotPool:
             self._kernels[key] = kernel
         options = {"launch_pdl": True} if self._dependent_launch else {}
         kernel[grid](*arguments, num_warps=warps, sanitize_overflow=False, **options)
+
+
+def _runs(copies: list[int]) -> list[list[int]]:
+    """Join the entries of a list of copies whose sources and targets follow on, as [source, target, length]."""
+    runs: list[list[int]] = []
+    for source, target in (divmod(entry, 2**32) for entry in copies):
+        if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([source, target, 1])
+    return runs

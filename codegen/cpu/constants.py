@@ -57,9 +57,10 @@ def tiles(schedule: CpuSchedule) -> str:
     each_lane = ", ".join(f"f({lane})" for lane in range(lanes))
     text = (
         f"constexpr int LANES = {lanes};\n#define EACH_LANE(f) {each_lane}\n\n"
-        "// A tile of weights has VECTORS * LANES outputs and TILE_INPUTS inputs, and takes TILE_ROWS rows at a time.\n"
+        "// A tile of weights has VECTORS vectors of outputs and TILE_INPUTS inputs. It takes TILE_ROWS rows at a time.\n"
         f"constexpr int VECTORS = {schedule.vectors}, TILE_INPUTS = {schedule.tile_inputs}, "
         f"TILE_ROWS = {schedule.tile_rows};\n"
+        "constexpr int TILE_OUTPUTS = VECTORS * LANES;\n"
         f"constexpr int STRIP = {schedule.strip}, STRIP_ROWS = {schedule.strip_rows}, FEW_ROWS = {schedule.few_rows};\n"
         f"constexpr int TILES_AHEAD = {schedule.tiles_ahead};  // of prefetching\n"
     )
@@ -96,7 +97,8 @@ def types(spec: BlockSpec, schedule: CpuSchedule) -> str:
 def _integer_codes(storage: WeightFormat, schedule: CpuSchedule) -> list[str]:
     """Return the definitions with which codes become integers: a value is `(integer - BIAS) * UNIT`."""
     if not storage.is_packed:
-        return [f"constexpr int BIAS = {128 if schedule.instructions.dot == 'vnni' else 0};"]
+        is_unsigned = schedule.instructions.dot == "vnni" and schedule.arithmetic == "bytes"
+        return [f"constexpr int BIAS = {128 if is_unsigned else 0};"]
     values, in_bytes = code_values(storage), schedule.arithmetic == "bytes"
     factor = small_integers(storage) if in_bytes else (2**15 - 1) / max(map(abs, values))
     bias = round(-factor * min(values)) if in_bytes else 0

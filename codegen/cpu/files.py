@@ -73,7 +73,7 @@ def _file(
         '#define EXPORT extern "C" __attribute__((visibility("default")))\n'
     )
     basics = ["common/vectors", f"instructions/{schedule.instructions.family}", "common/numbers"]
-    basics += ["common/codes"] * bool(spec.format) + ["common/threads"]
+    basics += ["common/codes"] * bool(spec.format) + ["common/threads", "common/prefetch"]
     products = [*_arithmetic(schedule), "readers/squares", _reader(spec, schedule), *readers, "kernels/strips"]
     parts = [head, sizes, constants.tiles(schedule), *map(_part, basics), constants.types(spec, schedule)]
     return "\n".join(filter(None, [*parts, *map(_part, products), *own]))
@@ -88,8 +88,12 @@ def _arithmetic(schedule: CpuSchedule) -> list[str]:
 def _reader(spec: BlockSpec, schedule: CpuSchedule) -> str:
     if not spec.format:
         return "readers/bf16_pairs" if schedule.arithmetic == "bf16" else "readers/floats"
-    codes = "nibbles" if spec.format.storage.is_packed else "bytes"
-    return f"readers/{codes}_to_{'integers' if schedule.rounds else 'floats'}"
+    storage = spec.format.storage
+    if storage.is_packed:
+        return "readers/nibbles_to_integers" if schedule.rounds else "readers/nibbles_to_floats"
+    if not schedule.rounds:
+        return "readers/bytes_to_floats"
+    return "readers/e4m3_to_integers" if storage.dtype.is_floating_point else "readers/int8_to_integers"
 
 
 @functools.cache

@@ -47,6 +47,11 @@ template <class Vector, long STRIDE, class T> __attribute__((noinline)) Vector l
 // Fills a vector with `count` elements that lie STRIDE apart, and then with zeros. It reads nothing else.
 template <class Vector, long STRIDE, class T> INLINE Vector load(const T* from, int count) {
     constexpr int FULL = sizeof(Vector) / sizeof(T);
+    if (__builtin_constant_p(count) && count == 1) {
+        Vector vector = {};
+        __builtin_memcpy(&vector, from, sizeof(T));
+        return vector;
+    }
     return STRIDE == 1 && count >= FULL ? read<Vector>(from) : load_slowly<Vector, STRIDE>(from, lesser(count, FULL));
 }
 
@@ -55,9 +60,6 @@ template <class T, class Vector> INLINE void store(T* to, Vector vector, int cou
     if (count * sizeof(T) >= sizeof vector) __builtin_memcpy(to, &vector, sizeof vector);
     else __builtin_memcpy(to, &vector, count * sizeof(T));
 }
-
-// Starts to bring the line that is `ahead` bytes from `from` into the L2 cache. Any address is allowed.
-INLINE void prefetch(const void* from, long ahead = 0) { __builtin_prefetch((void*)((uintptr_t)from + ahead), 0, 2); }
 
 // Gives each lane the element number PICK(lane) of `a` and `b` joined.
 template <int (*PICK)(int)> INLINE Words shuffle(Words a, Words b) {

@@ -23,7 +23,7 @@ def milliseconds(model: nn.Module, x: torch.Tensor) -> float:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     device, dtype, hidden, tokens = (
-        ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.bfloat16, 1024, 16)
+        ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.float32, 512, 16)
     )
     torch.manual_seed(0)
     with torch.device(device):

@@ -30,7 +30,6 @@ template <class Weight> void sort_pairs(Call& call, const int64_t* ids, const We
         next[expert] = call.starts[expert];
     }
     for_pairs([&](int expert, int token, long pair) {
-        if (next[expert] == call.starts[expert + 1]) return;  // another thread has changed the ids
         call.token_of[next[expert]] = token;
         call.weight_of[next[expert]++] = pair < 0 ? 1 : load_floats<1>(weights + pair, 1)[0];
     });
@@ -58,7 +57,7 @@ void first_layer(const Call& call, int expert, Strip strip, Sums (&sums)[2]) {
 }
 
 // Runs a strip of all experts' second layers, and writes each token's sum. `totals` has a strip for each token.
-void second_layer(const Call& call, Strip strip, Sums& sums, Floats* totals, Output* out) {
+void second_layer(const Call& call, Strip strip, Sums sums, Floats* totals, Output* out) {
     size_t vectors = ceil_div(strip.outputs, LANES);
     __builtin_memset(totals, 0, call.tokens * vectors * sizeof(Floats));
     for (int index = 0; index < call.active_count; index++) {
@@ -95,9 +94,9 @@ EXPORT Status run_experts(Tensors tensors, const Token* x, const int64_t* ids, c
     Buffer<int> token_of(pairs);
     Buffer<float> weight_of(pairs);
     Buffer<Inputs> inputs(tokens * row_length(HIDDEN)), h(pairs * row_length(INNER));
-    Buffer<Sums[2]> sums(threads);
+    SumsBuffer sums(2 * threads, pairs);
     Buffer<Floats> totals(threads * total_vectors);
-    if (!(token_of && weight_of && inputs && h && sums && totals)) return OUT_OF_MEMORY;
+    if (!(token_of && weight_of && inputs && h && sums.memory && totals)) return OUT_OF_MEMORY;
 
     Call call;
     call.tensors = tensors, call.tokens = tokens, call.token_of = token_of, call.weight_of = weight_of;
@@ -111,10 +110,11 @@ EXPORT Status run_experts(Tensors tensors, const Token* x, const int64_t* ids, c
     });
     Strips<INNER> up_strips(ceil_div(8 * threads, greater(call.active_count, 1)));
     parallel_for(team, call.active_count * up_strips.count, [&](int task, int thread) {
-        first_layer(call, call.active[task / up_strips.count], up_strips[task % up_strips.count], sums[thread]);
+        Sums own[2] = {sums[2 * thread], sums[2 * thread + 1]};
+        first_layer(call, call.active[task / up_strips.count], up_strips[task % up_strips.count], own);
     });
     parallel_for(team, down_strips.count, [&](int task, int thread) {
-        second_layer(call, down_strips[task], sums[thread][0], totals + thread * total_vectors, out);
+        second_layer(call, down_strips[task], sums[2 * thread], totals + thread * total_vectors, out);
     });
     return DONE;
 }

@@ -7,8 +7,8 @@ Status grouped_matmul(MatrixOf matrix_of, const Token* x, const int* experts, co
     constexpr int INPUTS = Matrix::INPUTS, OUTPUTS = Matrix::OUTPUTS;
     int all_rows = starts[count];
     Buffer<Inputs> inputs(all_rows * row_length(INPUTS));
-    Buffer<Sums> all_sums(team.threads);
-    if (!(inputs && all_sums)) return OUT_OF_MEMORY;
+    SumsBuffer all_sums(team.threads, all_rows);
+    if (!(inputs && all_sums.memory)) return OUT_OF_MEMORY;
 
     parallel_for(team, ceil_div(all_rows, 8), [&](int task, int) {
         for (long row = 8 * task; row < lesser(8 * task + 8, all_rows); row++)
@@ -19,7 +19,7 @@ Status grouped_matmul(MatrixOf matrix_of, const Token* x, const int* experts, co
         int index = task / strips.count, end = starts[index + 1], step = rows_at_a_time(end - starts[index]);
         Strip strip = strips[task % strips.count];
         Matrix matrix = {matrix_of(experts[index])};
-        Sums& sums = all_sums[thread];
+        Sums sums = all_sums[thread];
         for (long first = starts[index]; first < end; first += step) {
             int height = lesser<long>(step, end - first);
             const Inputs* rows[STRIP_ROWS];

@@ -22,13 +22,23 @@ INLINE int rows_at_a_time(int count) { return ceil_div(count, ceil_div(count, ST
 
 // The results for a strip, a tile of outputs after another.
 struct Sums {
-    Floats vectors[STRIP / TILE_OUTPUTS * STRIP_ROWS][VECTORS];
+    Floats (*vectors)[VECTORS];
     int rows;
 
     // Returns a row's results for LANES outputs, which are counted from the strip's first.
     Floats at(int row, size_t output) const {
         return vectors[output / TILE_OUTPUTS * rows + row][output / LANES % VECTORS];
     }
+};
+
+// Room for `count` strips' results, in a call in which no expert has more than `rows` rows.
+struct SumsBuffer {
+    size_t size;
+    Buffer<Floats[VECTORS]> memory;
+
+    SumsBuffer(int count, size_t rows)
+        : size(STRIP / TILE_OUTPUTS * lesser<size_t>(rows, STRIP_ROWS)), memory(count * size) {}
+    Sums operator[](int index) const { return {memory + index * size}; }
 };
 
 // The length of a row of `Inputs`. It is odd, so that rows do not crowd into a few sets of the cache.

@@ -2,7 +2,7 @@
 
 `block` times one block for one token, at forced hit rates. `accelerate` compares a cold bf16 block with accelerate's
 offloading. `model` generates, reads a prompt and trains with GPT-OSS-120B, and `qlora` trains Qwen3-30B in 12 GB.
-The weights are random. The method is in docs/performance.md.
+`loading` gives the peak memory of `from_pretrained`. The weights are random. The method is in docs/performance.md.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ import copy
 import itertools
 import multiprocessing
 import statistics
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -216,11 +218,49 @@ def qlora() -> None:
     assert_all_ran_fused(model)
 
 
+def write_checkpoint(folder: Path) -> None:
+    """Save six layers with a quarter of Qwen3-30B's experts each, in bf16."""
+    random_model(QWEN, "stock", num_hidden_layers=6, num_experts=32, vocab_size=64).save_pretrained(folder)
+
+
+def loading(folder: Path, format: str | None) -> None:
+    """Show the peak memory of `from_pretrained`. A tiny model goes first, so that imports and set-up do not count."""
+    random_model(QWEN._replace(is_smoke=True), "stock", num_experts=8).save_pretrained(folder / "tiny")
+    load = partial(moe_compiler.from_pretrained, quantize=format, offload=True, cache_bytes="100MB")
+    load(folder / "tiny")
+    Path("/proc/self/clear_refs").write_text("5")  # this resets the peak
+    before, models = peak_host_bytes(), []
+    on_gpu = peak_gigabytes(lambda: models.append(load(folder)))
+    sizes = [each.mlp.experts.fused_weights.layout.size for each in models[0].model.layers]
+    layer = 32 * 3 * 2048 * 768 * 2  # as the checkpoint has it
+    name, limit = f"loading {sum(sizes) / 1e9:.2f} GB of {format or 'bf16'} experts", 1.1 * sum(sizes) + layer
+    show(f"{name}, host's peak", (peak_host_bytes() - before) / 1e9, "GB", f"at most {limit / 1e9:.2f}")
+    show("the GPU's peak, with the cache and the buffers", on_gpu, "GB")
+
+
+def peak_host_bytes() -> int:
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return 1024 * int(line.split()[1])
+
+
+def in_a_process(job: Callable[[], None]) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # its end frees all memory
+        pool.submit(job).result()
+
+
+def all_loading() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder))
+        for format in (None, "int4"):
+            in_a_process(partial(loading, Path(folder), format))
+
+
 PARTS = {
     "block": [partial(block, BIG), partial(block, QWEN)],
     "accelerate": [against_accelerate],
     "model": [big_model],
     "qlora": [qlora],
+    "loading": [all_loading],
 }
 
 
@@ -232,8 +272,7 @@ def main() -> None:
         parser.error("there is no GPU")
     print(f"{environment()}\n\n{markdown([['Work', 'Measured', 'Target']])}", flush=True)
     for job in (job for part in args.only for job in PARTS[part]):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # its end frees all memory
-            pool.submit(job).result()
+        in_a_process(job)
 
 
 if __name__ == "__main__":

@@ -160,10 +160,10 @@ def test_a_call_between_the_steps_of_another_evicts_none_of_its_experts(monkeypa
     model = resident(dtype=BF16, count=1)
     other, fetch = offloaded(model, 2 * TOP_K, BF16), SlotPool._fetch
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         monkeypatch.undo()
         assert_same_bits(model, other, *token(model, 0, 2))  # expert 0 has a slot, and no weights yet
-        fetch(*arguments)
+        fetch(*arguments, **options)
         for chosen in [(3, 4), (5, 6)]:
             assert_same_bits(model, other, *token(model, *chosen))
 
@@ -173,7 +173,7 @@ def test_a_call_between_the_steps_of_another_evicts_none_of_its_experts(monkeypa
 
 
 def test_ctrl_c_leaves_no_slot_half_filled(model, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     other = offloaded(model, TOP_K, BF16)

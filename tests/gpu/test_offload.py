@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -53,17 +54,18 @@ def captured(model, arguments):
 
 
 @pytest.mark.parametrize("tokens", [1, 4, PROMPT])
-def test_no_call_waits_and_each_replays_with_other_routings(model, tokens):
+def test_few_tokens_wait_for_nothing_and_any_call_replays_in_a_graph(model, tokens):
     other, arguments = offloaded(model, EXPERTS, BF16), call(model, tokens, BF16)
     graph, out = captured(other, arguments)
     for _ in range(5):
         fresh, between = call(model, tokens, BF16), call(model, PROMPT, BF16)
-        with never_waiting(), torch.no_grad():
+        with torch.no_grad():
             torch._foreach_copy_(arguments, fresh)
-            other(*between), other(*fresh), other(*between)
+            other(*between)
+            with never_waiting() if tokens < PROMPT else nullcontext():
+                eager = other(*fresh)
             graph.replay()
-            want = model(*fresh)
-        assert torch.equal(out, want)
+            assert torch.equal(out, eager) and torch.equal(out, model(*fresh))
 
 
 @pytest.mark.parametrize("slots", [TOP_K, 2 * EXPERTS])

@@ -20,7 +20,8 @@ META = torch.device("meta")
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90"])
-def test_the_cache_compiles_with_wide_loads_and_no_spills(target):
+def test_the_cache_compiles_with_wide_loads_and_no_spills(target, monkeypatch):
+    monkeypatch.setattr("moe_compiler.runtime.offload.pool.is_capturing", lambda _: True)  # so that kernels do all
     spec = Layer(Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16), "meta").spec
     spec = quantized_spec(spec, make_format("int4", None, None, False))
     layout = Layout.of(spec)

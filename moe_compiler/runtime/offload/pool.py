@@ -21,10 +21,7 @@ from .streams import InTurn, synchronize
 DECAY = 0.97
 MAX_PAIRS_FOR_EACH_EXPERT = 2  # a larger call needs nearly all of a layer, and would only flush the cache
 _BLOCK = 16384  # bytes that a program copies at a time
-# The programs that copy each operand. A whole layer's leave most multiprocessors to the model, which runs beside them.
-_PROGRAMS_FOR_MISSES = 32
-_PROGRAMS_FOR_A_LAYER = 16
-_PROGRAMS_ON_THE_DEVICE = 256
+_PROGRAMS_OVER_THE_LINK, _PROGRAMS_ON_THE_DEVICE = 32, 256  # for each operand; from 16 on, more gain nothing on PCIe
 _FIRST_LIST = 2  # the row of a call's scratch tensor at which its lists of copies start
 
 
@@ -79,16 +76,20 @@ class SlotPool:
         with self._claiming(layer, reserved=min(ids.numel(), experts), lists=1) as scratch:
             call = ids.contiguous(), ids.numel(), layer.index, scratch, *self._state, self.counts, DECAY, *sizes
             self._launch("claim_chosen", (1,), min(max(block_slots // 2048, 4), 16), *call, *self._constants)
-            self._fetch(layer, self.memory, scratch, 0, _PROGRAMS_FOR_MISSES)
+            self._fetch(layer, self.memory, scratch, 0, by_host=layer.is_pageable)
             yield scratch
 
     def copy_layer(self, layer: HostLayer, buffer: Tensor) -> None:
-        """Copy all of a layer's experts into a buffer: from the cache where it has them, or else from the host."""
+        """Copy all of a layer's experts into a buffer: from the cache where it has them, or else from the host.
+
+        Outside a capture, the host waits for the current stream, and then gives those copies to the copy engine. That
+        is quicker than a kernel, and leaves all multiprocessors to the model, which runs on another stream.
+        """
         with self._claiming(layer, reserved=min(self.layout.experts, self.slots), lists=3) as scratch:
             call = layer.index, scratch, *self._state, self.layers, self.slots
             self._launch("claim_layer", (1,), 4, *call, *self._constants)
             self._copy(self.memory, buffer, scratch, 0, _PROGRAMS_ON_THE_DEVICE)
-            self._fetch(layer, buffer, scratch, 1, _PROGRAMS_FOR_A_LAYER)
+            self._fetch(layer, buffer, scratch, 1, by_host=layer.is_pageable or not is_capturing(buffer))
             self._copy(buffer, self.memory, scratch, 2, _PROGRAMS_ON_THE_DEVICE)
 
     def gathered(self, table: Tensor) -> Tensor:
@@ -116,10 +117,10 @@ class SlotPool:
                 self.clear()
             raise
 
-    def _fetch(self, layer: HostLayer, target: Tensor, scratch: Tensor, number: int, programs: int) -> None:
-        """Carry out a list of copies from host memory. If that is not pinned, the host must read the list itself."""
-        if not layer.is_pageable:
-            return self._copy(layer.memory.bytes, target, scratch, number, programs)
+    def _fetch(self, layer: HostLayer, target: Tensor, scratch: Tensor, number: int, by_host: bool) -> None:
+        """Carry out a list of copies from host memory: by a kernel, or by the host, which must wait to read it."""
+        if not by_host:
+            return self._copy(layer.memory.bytes, target, scratch, number, _PROGRAMS_OVER_THE_LINK)
         if is_capturing(target):
             raise RuntimeError("these experts lie in pageable memory, which a CUDA graph cannot read")
         count, *entries = scratch.view(-1, self.layout.experts + 1)[_FIRST_LIST + number].tolist()

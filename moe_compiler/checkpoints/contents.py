@@ -195,24 +195,32 @@ class BlockContents:
         for key in self._taken:
             self._contents.take(key)
 
-    def read_plain(self) -> list[Tensor]:
-        """Read the block's unquantised tensors into host memory, with the model's dtypes and layouts."""
-        return [self._tensor(target, torch.device("cpu")) for target in self._targets]
+    def read_plain(self, device: torch.device, spares_host: bool = False) -> list[Tensor]:
+        """Read the block's original tensors onto a device. Those that the checkpoint has quantised are meta tensors.
 
-    def read(self, device: torch.device) -> dict[str, Tensor]:
-        """Read the experts onto a device, and return the tensors of the block's `QuantizedWeights` by name."""
+        Joining the experts' matrices into stacks takes twice their memory: the host's or, with `spares_host`, the
+        device's.
+        """
+        return [self._tensor(target, device, spares_host) for target in self._targets]
+
+    def read(self, device: torch.device, spares_host: bool = False) -> dict[str, Tensor]:
+        """Read the experts as `read_plain` does, and return the tensors of the block's `QuantizedWeights` by name."""
         assert self.form
-        tensors = [self._tensor(target, device) for target in self._targets]
+        tensors = self.read_plain(device, spares_host)
         if not self._packed:
             return convert.quantized(self._spec, tensors, self.form)
         return convert.with_biases(self._spec, self._packed.read(device), tensors)
 
-    def _tensor(self, target: str, device: torch.device) -> Tensor:
+    def _tensor(self, target: str, device: torch.device, spares_host: bool) -> Tensor:
         """Read one of the model's tensors from the checkpoint. For a quantised weight, return a meta tensor."""
         contents, own = self._contents, self._contents.names.own[target]
         if target not in self._plain:
             return own
-        tensor = contents.names.converted(target, contents.keys_of(target), lambda key: contents.entries[key][...])
+
+        def read(key: str) -> Tensor:
+            return contents.entries[key][...].to(device) if spares_host else contents.entries[key][...]
+
+        tensor = contents.names.converted(target, contents.keys_of(target), read)
         return convert.laid_out(tensor.to(device, own.dtype), own)
 
     def _check_plain(self, target: str) -> None:

@@ -36,14 +36,15 @@ class BlockLoader:
         self._contents.withhold()
         return self._names, Summary.of(self._stored_spec).bytes if takes_room else 0
 
-    def read(self, device: torch.device) -> Replacement:
+    def read(self, device: torch.device, spares_host: bool = False) -> Replacement:
         """Read the quantised experts onto a device, and return their container."""
         assert self.form
-        return convert.replacement(self._spec, self._names, self.form, self._contents.read(device))
+        return convert.replacement(self._spec, self._names, self.form, self._contents.read(device, spares_host))
 
     def read_offloaded(self, cache: ExpertCache, device: torch.device) -> Replacement:
-        """Read the experts into host memory, and return their container. Quantised ones are converted on the device."""
+        """Read the experts into host memory, and return their container. They are converted on the device."""
         if self.form:
-            return offloaded(self.read(device).store, cache, device)
-        tensors = [each.requires_grad_() for each in self._contents.read_plain()]  # as transformers would leave them
+            return offloaded(self.read(device, spares_host=True).store, cache, device)
+        tensors = self._contents.read_plain(device, spares_host=True)
+        tensors = [each.requires_grad_() for each in tensors]  # as transformers would leave them
         return offloaded(plain_store(self._spec, self._names, tensors), cache, device)

@@ -16,6 +16,7 @@ from ..lowering.ir.block import BlockSpec, HostMemoryKind
 from ..lowering.ir.formats import Format
 from ..ops.experts import Weights, run_experts
 from ..quantization.adapters import watch_for_tuners
+from ..runtime import reducer_state, scale_range
 from ..runtime.offload.cache import ExpertCache, is_cached
 from ..runtime.offload.layer import HostLayer
 from ..runtime.offload.layout import Layout
@@ -23,11 +24,13 @@ from ..runtime.torch_state import constant_when_compiling, is_exporting
 from ..stores import Resolved, Store
 from .no_gradient import without_gradient
 
+_BROADCAST_BYTES = 2**27
+
 
 class OffloadedWeights(Store):
     """Wraps a plain or a quantised container, whose tensors it moves to pinned host memory.
 
-    The wrapped container is no child module, so `.to()`, DDP and optimisers never meet its tensors. They meet the
+    The wrapped container is no child module, so `.to()`, FSDP and optimisers never meet its tensors. They meet the
     parameter `placeholder` instead. It has the experts' device and dtype, and requires a gradient if they do.
     """
 
@@ -59,6 +62,7 @@ class OffloadedWeights(Store):
         self._plain_dtype = None if holder.form else holder.dtype
         self._note_device()
         watch_for_tuners()
+        _follow_ddp()
 
     def _note_device(self) -> None:
         kind: HostMemoryKind = "pageable" if self._layer.is_pageable else "pinned"
@@ -94,6 +98,14 @@ class OffloadedWeights(Store):
     def counts(self) -> tuple[int, int]:
         """Return how many chosen experts the cache has held so far, and how many it has had to fetch."""
         return self.cache.counts(self._layer)
+
+    def broadcast(self, group: Any, source: int) -> None:
+        """Give all ranks of a process group the weights of one, through their devices. This is a collective."""
+        with self.writing():
+            for on_host in self._layer.memory.bytes.split(_BROADCAST_BYTES):
+                torch.distributed.broadcast(on_device := on_host.to(self.device), group=group, group_src=source)
+                on_host.copy_(on_device)
+        scale_range.forget()
 
     def leave_cache(self) -> None:
         self.cache.replace(self._layer, None)
@@ -162,6 +174,19 @@ class OffloadedWeights(Store):
         memo[id(self._holder)] = self._holder  # `_take` copies it, straight into pinned memory
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return other
+
+
+@functools.cache
+def _follow_ddp() -> None:
+    """Have DDP's broadcast of a model's weights cover its offloaded experts, which are no parameters."""
+
+    def broadcast(model: nn.Module, group: Any, source: int) -> None:
+        for store in model.modules():
+            if isinstance(store, OffloadedWeights):
+                store.broadcast(group, source)
+
+    if torch.distributed.is_available():
+        reducer_state.after_ddp_broadcast(broadcast)
 
 
 class _WithSharedExpert:

@@ -30,6 +30,21 @@ def after_ddp_forward(listener: Listener) -> None:
     DistributedDataParallel._post_forward = post_forward  # type: ignore[method-assign,assignment]
 
 
+def after_ddp_broadcast(listener: Callable[[nn.Module, Any, int], None]) -> None:
+    """From now on, call `listener` whenever DDP has given all ranks one rank's weights, as it does at its start.
+
+    The listener gets the model, the process group, and that rank's number within the group.
+    """
+    ddp_module: Any = torch.nn.parallel.distributed
+    original = ddp_module._sync_module_states
+
+    def sync_module_states(module: nn.Module, process_group: Any, *, src: int, **kwargs: Any) -> None:
+        original(module, process_group, src=src, **kwargs)
+        listener(module, process_group, src)
+
+    ddp_module._sync_module_states = sync_module_states
+
+
 def may_be_under_ddp() -> bool:
     """Tell whether a DDP wrapper's forward is running, or a backward, where a checkpoint may repeat part of one."""
     return DistributedDataParallel._active_ddp_module is not None or is_in_backward()

@@ -18,6 +18,7 @@ import moe_compiler
 from moe_compiler.offline.command import main
 from moe_compiler.runtime.offload import budget
 from tests.corpus import plain
+from tests.end_to_end.test_distributed import run_ranks
 from tests.support.forks import run_interpreted
 from tests.support.helpers import assert_same, no_fallback
 from tests.support.offloading import DEVICE, Layers, Listed, Stacked, Transposed, assert_same_bits, call, resident
@@ -222,6 +223,10 @@ def test_lora_trains_under_trainer_as_on_the_resident_model_and_loads_again(quan
     model.save_pretrained(tmp_path / "adapter")
     loaded = load(tmp_path / "adapter", quantize=quantize, offload=True, cache_bytes="1MiB")
     torch.testing.assert_close(logits(loaded), results[1], rtol=1e-4, atol=1e-5)
+
+
+def test_two_ranks_start_from_the_first_ones_experts_and_train_lora_alike(tmp_path):
+    run_ranks(2, tmp_path, ["lora"], "tests.support.offloaded_ranks")
 
 
 def test_explain_gives_the_memory_from_a_config(tmp_path, capsys):

@@ -68,7 +68,7 @@ def status(model: nn.Module) -> Status:
         unfused = sum(tally.fallbacks.values())
         compiled = tuple(sorted(reason or "fused" for reason in state.compiled))
         replaced = replaced_forward(module) or replaced_forward(parents.get(id(module), module))
-        store = store_of(base_layer(module))
+        store = None if id(module) in wrapped else store_of(base_layer(module))  # each cache is counted once
         counts = store.counts() if isinstance(store, OffloadedWeights) else ()
         result[path] = BlockStatus(tally.calls - unfused, unfused, dict(tally.fallbacks), compiled, replaced, *counts)
     return result

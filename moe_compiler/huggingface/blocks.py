@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import torch
+from torch import nn
 
 from ..checkpoints.contents import BlockContents, Contents
 from ..lowering.ir.formats import Format
@@ -12,6 +14,7 @@ from ..lowering.ir.summary import Summary
 from ..lowering.paths import dotted
 from ..lowering.plan.block import Plan
 from ..offloading.blocks import offloaded, plain_store
+from ..offloading.memory import Needs, bytes_of, tensors_of
 from ..quantization import convert
 from ..runtime.offload.cache import ExpertCache
 from ..runtime.offload.layout import Layout
@@ -48,3 +51,10 @@ class BlockLoader:
         tensors = self._contents.read_plain(device, spares_host=True)
         tensors = [each.requires_grad_() for each in tensors]  # as transformers would leave them
         return offloaded(plain_store(self._spec, self._names, tensors), cache, device)
+
+
+def needs_of(blank: nn.Module, blocks: Iterable[BlockLoader], has_other_quantizer: bool) -> Needs:
+    """Return the memory that a model on the meta device will need. Another quantizer may quarter its other weights."""
+    movable = [(block.layout, block.plain_bytes) for block in blocks if block.layout]
+    others = bytes_of(tensors_of(blank)) - sum(size for _, size in movable)
+    return Needs([layout for layout, _ in movable], others // 4 if has_other_quantizer else others)

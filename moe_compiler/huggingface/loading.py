@@ -29,11 +29,11 @@ from ..lowering import zero3
 from ..lowering.ir.formats import Format
 from ..lowering.ir.operands import FLOAT_DTYPES
 from ..moving import Move, move_into_stores
-from ..offloading.memory import DoesNotFit, Needs, bytes_of, tensors_of
+from ..offloading.memory import DoesNotFit
 from ..runtime.offload.cache import ExpertCache
 from ..stores import STORE
 from .adapters import Adapter
-from .blocks import BlockLoader
+from .blocks import BlockLoader, needs_of
 from .placement import Offloading
 from .quantizer import Request, free_room
 
@@ -163,13 +163,10 @@ def _load_by_blocks(
     readers = {} if requested else contents.packed_layers()
     packed = [path for path in layers if _can_stay_packed(readers.get(f"{path}.weight"))]
     stock = _stock_quantizer(scheme, settings, options.get("device_map"), layers, packed) if packed else None
-    if offloading:
-        movable = {path: block for path, block in blocks.items() if block.layout}
-        # Another library's quantizer may shrink the other weights to a quarter.
-        others = bytes_of(tensors_of(blank)) - sum(block.plain_bytes for block in movable.values())
-        needs = Needs([it.layout for it in movable.values() if it.layout], others // (4 if requested or stock else 1))
-        offloading = offloading if movable and offloading.is_needed(needs.resident) else None
-    blocks = movable if offloading else {path: block for path, block in blocks.items() if block.form}
+    needs = needs_of(blank, blocks.values(), has_other_quantizer=bool(requested or stock))
+    if offloading and not (needs.layouts and offloading.is_needed(needs.resident)):
+        offloading = None
+    blocks = {path: block for path, block in blocks.items() if (block.layout if offloading else block.form)}
     if not plans or not (blocks or scheme or wanted):
         raise NoExperts(f"{source.name} has no experts that can run {kind}. {findings.report()}")
     if offloading:
@@ -181,7 +178,7 @@ def _load_by_blocks(
     if not options.get("ignore_mismatched_sizes"):
         contents.check_shapes()
     if (report := findings.report()).declined:
-        warnings.warn(f"moe-compiler did not load every block's experts {kind}: {report}", stacklevel=4)
+        warnings.warn(f"moe-compiler did not load every block's experts {kind}: {report}", stacklevel=5)
 
     options.setdefault("generation_config", source.generation_config())
     request = Request(stores, list(plans), requested or stock)

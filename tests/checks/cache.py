@@ -218,9 +218,11 @@ def test_memory_that_cannot_be_pinned_is_copied_by_the_host(model, monkeypatch):
 @pytest.mark.parametrize(("kind", "format", "dtype"), [(Stacked, "nf4", FP16), (Listed, None, BF16)])
 def test_lora_gives_the_resident_results_and_gradients(kind, format, dtype):
     plain = resident(kind, dtype, format, count=1, experts=4)
-    other, model = with_lora(offloaded(plain, 4, dtype)).to(dtype), with_lora(plain).to(dtype)
-    assert_same_bits(model, other, *call(plain, 2, dtype))
-    assert counts(other)[1] > 0
+    other, arguments = offloaded(plain, 4, dtype), call(plain, 2, dtype, [[[0, 3], [3, 2]]])
+    assert_same_bits(plain, other, *arguments)
+    other, model = with_lora(other).to(dtype), with_lora(plain).to(dtype)
+    assert_same_bits(model, other, *arguments)
+    assert counts(other) == (3, 3)
     arguments = call(plain, 6, dtype)
     want = gradients(model.train(), *arguments)
     with torch.autograd.graph.save_on_cpu():

@@ -22,9 +22,7 @@ def milliseconds(model: nn.Module, x: torch.Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     on_gpu = torch.cuda.is_available()
-    device, dtype, hidden, tokens = (
-        ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.float32, 512, 16)
-    )
+    device, dtype, hidden, tokens = ("cuda", torch.bfloat16, 2048, 1024) if on_gpu else ("cpu", torch.float32, 512, 16)
     torch.manual_seed(0)
     with torch.device(device):
         model = nn.Sequential(nn.LayerNorm(hidden), MoE(hidden, hidden // 2, experts=64, top_k=8)).to(dtype).eval()

@@ -15,7 +15,9 @@ from moe_compiler import functional
 from moe_compiler.codegen.cpu import generate_experts
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.schedule.cpu import INSTRUCTION_SETS, choose_for_cpu
+from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime import cpu_libraries, cpu_runner
+from moe_compiler.runtime.rounding import make_format
 from tests.cpu import arm
 from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, assert_slices_close
 from tests.support.quantized import Quantized, QuantizedLayer
@@ -173,3 +175,14 @@ def test_bf16_products_with_their_instruction_written_out(case, monkeypatch):
     monkeypatch.setattr(cpu_runner, "generate_experts", generate)
     monkeypatch.setattr(cpu_libraries, "instruction_set", lambda: INSTRUCTION_SETS["avx512_bf16"])
     test_floats(case, None)
+
+
+@pytest.mark.skipif(OWN.family != "x86", reason="needs a compiler for x86")
+def test_instructions_that_this_cpu_may_lack_compile():
+    floats, form = Layer(FLOATS[0]).spec, make_format("int8", None, None, False)
+    for name, spec in [
+        ("avx512_bf16", floats),
+        ("avx2_vnni", replace(quantized_spec(floats, form), rounds_on_cpu=True)),
+    ]:
+        source = generate_experts(spec, choose_for_cpu(spec, INSTRUCTION_SETS[name]))
+        assert cpu_libraries.load(source, "compiled_only", INSTRUCTION_SETS[name]).run_experts

@@ -1,4 +1,4 @@
-"""The PyTorch path passes the checks that the kernels do."""
+"""The path on PyTorch's own ops, which such small blocks take, passes the checks that the kernels do."""
 
 import pytest
 import torch

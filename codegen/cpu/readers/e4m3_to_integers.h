@@ -1,5 +1,5 @@
-// An output's weights in a tile become 16-bit integers, in units of about 2^-15 of the largest of them. Those within
-// a factor of 2^11 of it are exact, and the others are off by less than one unit.
+// An output's weights in a tile become 16-bit integers, in units of at most 2^-14 of the largest of them. Those whose
+// exponent is within 11 of its exponent are exact, and the others are off by less than one unit.
 
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef int8_t SignedBytes __attribute__((vector_size(4 * LANES)));

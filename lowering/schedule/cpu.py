@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from moe_compiler.lowering.ir.block import BlockSpec, Experts
+from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.formats import BLOCK, Format, WeightFormat
 
 Arithmetic = Literal["fp32", "bf16", "bytes", "shorts"]  # the last two are integers, and round the activations
@@ -85,9 +85,9 @@ def repays_compiling(spec: BlockSpec) -> bool:
     return spec.experts * _expert_size(spec) >= MIN_WEIGHTS
 
 
-def rounds_on_cpu(spec: Experts, form: Format) -> bool:
-    """Tell whether a model that is quantised to `form` lets a CPU round its activations, in eval mode."""
-    return spec.dtype.itemsize == 2 and not form.keeps_float_tokens
+def rounds_on_cpu(dtype: torch.dtype, form: Format) -> bool:
+    """Tell whether a model in `dtype` that is quantised to `form` lets a CPU round its activations, in eval mode."""
+    return dtype.itemsize == 2 and not form.keeps_float_tokens
 
 
 def rows_for_torch(spec: BlockSpec, schedule: CpuSchedule, features: Mapping[str, object]) -> float:

@@ -56,7 +56,9 @@ def bench(
         attach(
             fused, convert.replacement(spec, names_of(fused, plan), form, convert.with_biases(spec, packed, tensors))
         )
-    in_8_bits = form is not None and (form.quantizes_tokens if device.type == "cuda" else rounds_on_cpu(spec, form))
+    in_8_bits = form is not None and (
+        form.quantizes_tokens if device.type == "cuda" else rounds_on_cpu(spec.dtype, form)
+    )
     tolerance = TOLERANCE_IN_8_BITS if in_8_bits else TOLERANCE[spec.dtype]
     for tokens in counts:
         call = example.resized(1, tokens).map_tensors(real)

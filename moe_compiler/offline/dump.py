@@ -143,7 +143,7 @@ def _cpu_sources(spec: BlockSpec, folder: str, files: dict[str, str]) -> list[st
     """Add a block's C++ for this machine's CPU to `files`, and return the paths. It serves every token count."""
     if not has_reader(spec):
         return []
-    inference = dataclasses.replace(spec, rounds_on_cpu=bool(spec.format and rounds_on_cpu(spec, spec.format)))
+    inference = dataclasses.replace(spec, rounds_on_cpu=bool(spec.format and rounds_on_cpu(spec.dtype, spec.format)))
     sources = {f"{folder}/kernels.cpp": generate_experts(inference, choose_for_cpu(inference, instruction_set()))}
     if spec.format:
         sources[f"{folder}/matmuls.cpp"] = generate_matmuls(spec, choose_for_cpu(spec, instruction_set()))

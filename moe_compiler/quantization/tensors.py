@@ -148,10 +148,10 @@ def plain_bytes(name: str, tensor: Tensor) -> Tensor:
 @as_cached_text
 def _spec_text(held: dict[str, Operand], spec: str, options: Any, keeps_float_tokens: bool, is_cpu: bool) -> BlockSpec:
     """Return the block's spec, rewritten over the tensors that the bytes stand for. The decorator caches its JSON."""
-    form, operands = Format(*options, keeps_float_tokens=keeps_float_tokens), dict(held)
+    form, operands = replace(Format(*options), keeps_float_tokens=keeps_float_tokens), dict(held)
     for name in filter(is_coded, held):
         shape, dtype = typed_layout(name, held[name].shape, form)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         operands[name] = Operand(shape, strides, dtype)
     block = stacked_spec(BlockSpec.parse(spec), operands, form)
-    return replace(block, rounds_on_cpu=is_cpu and rounds_on_cpu(block, form))
+    return replace(block, rounds_on_cpu=is_cpu and rounds_on_cpu(block.dtype, form))

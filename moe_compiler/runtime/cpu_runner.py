@@ -103,10 +103,10 @@ class CpuRunner(Portable):
             return super().infer(x, ids, weights, tensors, out)
         out = x.new_empty((tokens, spec.out_features), dtype=spec.out_dtype) if out is None else out
         if tokens > self._chunk:
-            for *rows, part in zip(*(each.split(self._chunk) for each in (x, ids, weights, out)), strict=True):
-                self._run(library, addresses, *rows, out=part)
+            for parts in zip(*(each.split(self._chunk) for each in (x, ids, weights, out)), strict=True):
+                self._run(library, addresses, *parts)
         else:
-            self._run(library, addresses, x, ids, weights, out=out)
+            self._run(library, addresses, x, ids, weights, out)
         return out
 
     def _run(

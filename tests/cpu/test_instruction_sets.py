@@ -66,6 +66,12 @@ def test_floats(case, instructions):
 
 
 class RoundedLayer(QuantizedLayer):
+    def inputs(self, tokens):
+        """A feature at half of its group's largest lies at 63.5 steps, and may round either way. Those become 0."""
+        x, *routing = super().inputs(tokens)
+        largest = torch.cat([part.abs().amax(1, keepdim=True).expand_as(part) for part in x.split(32, 1)], 1)
+        return x.masked_fill(2 * x.abs() == largest, 0), *routing
+
     def _rounded(self, rows):
         groups = F.pad(rows, (0, -rows.shape[1] % 32)).unflatten(1, (-1, 32))
         scale = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127

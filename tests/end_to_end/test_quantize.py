@@ -9,6 +9,8 @@ from safetensors.torch import load, save
 from torch import nn
 
 import moe_compiler
+from moe_compiler.lowering.schedule import cpu
+from moe_compiler.runtime.compiled import compiled_experts
 from tests.corpus.idioms import InterleavedClamped, MixesTokens, PlainMlpWithBias, WeightOnInput, WhereIndexAdd
 from tests.corpus.kinds import HIDDEN, _Block
 from tests.support.cases import assert_rows_close
@@ -212,12 +214,14 @@ def test_a_group_that_is_longer_than_a_row_is_the_row():
 
 
 @torch.no_grad()
-def test_int4_scales_beyond_fp16_load_into_a_model_in_fp16_and_keep_their_values():
+def test_int4_scales_beyond_fp16_load_into_a_model_in_fp16_and_keep_their_values(monkeypatch):
+    monkeypatch.setattr(cpu, "MIN_WEIGHTS", 0)  # the C++ kernels scale in fp32, and PyTorch's own ops in fp16
+    compiled_experts.cache_clear()
     wide = WhereIndexAdd(64, 32, experts=3).eval()
     for expert in wide.experts:
         expert.a.weight *= 2**-17
     moe_compiler.quantize(wide, "int4")
-    moe_compiler.quantize(model := WhereIndexAdd(64, 32, experts=3).eval().half(), "int4")
+    moe_compiler.quantize(model := WhereIndexAdd(64, 32, experts=3).eval().half(), "int4", activations="float")
     model.load_state_dict(wide.state_dict())
     for name in ("fused_weights.w13_scale", "fused_weights.w2_scale"):
         assert torch.equal(model.state_dict()[name].float(), wide.state_dict()[name])

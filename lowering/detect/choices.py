@@ -192,6 +192,11 @@ def _provenance(trace: Trace, ids: Node) -> Provenance:
         return Provenance(is_masked=any(storage_of(tensor(ids)) in facts(node).writes for node in trace.graph.nodes))
     if getattr(op.target, "overloadpacket", None) in (aten.where, aten.masked_fill, aten.index_put):
         return Provenance(is_masked=True)
+    return made_by(op)
+
+
+def made_by(op: Op) -> Provenance:
+    """Return what an op guarantees about the ids that it makes: nothing, unless it ranks or takes a remainder."""
     if getattr(op.target, "overloadpacket", None) is aten.remainder and isinstance(op.args[1], int) and op.args[1] > 0:
         return Provenance(op.args[1])
     source = op.inputs[0].tensor

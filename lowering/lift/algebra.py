@@ -14,8 +14,19 @@ import torch
 from moe_compiler.lowering.capture.contractions import Contraction
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.ir.chain import RowKind
-from moe_compiler.lowering.lift.field import Field
-from moe_compiler.lowering.lift.terms import STORED, Applied, Projected, Stored, Terms, feature_axis, is_stored
+from moe_compiler.lowering.lift.field import Field, Table
+from moe_compiler.lowering.lift.terms import (
+    STORED,
+    TOKEN_MASK,
+    Applied,
+    Projected,
+    Stored,
+    Terms,
+    feature_axis,
+    is_stored,
+)
+
+MAX_COPIES = 16  # of one row that are told apart; further ones count as one
 
 
 def summed(terms: Terms, field: Field, axes: Iterable[int]) -> Field:
@@ -55,6 +66,18 @@ def applied(terms: Terms, kind: RowKind, field: Field, axis: int | None, *option
     result = terms.map(function, [field], field.shape)
     shape = [1 if other == axis and not size else count for other, count in enumerate(field.shape)]
     return Field(tuple(shape), result.table, tuple(int(other == axis and size > 0) for other in range(len(shape))))
+
+
+def copy_numbers(field: Field, axis: int) -> Table:
+    """Return, for each row of a symbolic tensor, how many earlier rows hold the same term of the same token.
+
+    The features lie along `axis`. Constant rows get 0, and no row gets more than `MAX_COPIES - 1`.
+    """
+    codes = numpy.broadcast_to(field.table, [1 if other == axis else size for other, size in enumerate(field.shape)])
+    order = numpy.argsort(codes, axis=None, kind="stable")
+    ordered, numbers = codes.flatten()[order], numpy.empty(codes.size, numpy.int64)
+    numbers[order] = numpy.arange(codes.size) - numpy.searchsorted(ordered, ordered)
+    return numpy.where(codes & TOKEN_MASK, numpy.minimum(numbers.reshape(codes.shape), MAX_COPIES - 1), 0)
 
 
 def _side_by_side(terms: Terms, left: Field, right: Field, axis: int) -> Field:

@@ -89,7 +89,8 @@ class Interpreter:
     def _follow_fills(self, name: str, op: Op, results: list[torch.Tensor]) -> None:
         """Update the record of which tensors hold one constant, such as zeros, after an op on non-symbolic inputs.
 
-        A write removes a tensor from the record, and a copy or a gather of a floating one adds the result.
+        A write removes a tensor from the record, and a copy or a gather of a floating one adds the result. So does a
+        product or a sum of zeros alone, which is all that is left of a loop whose experts are idle.
         """
         is_idle = name.startswith(("index_", "scatter_")) and not all(each.tensor.numel() for each in op.inputs)
         for operand in () if is_idle else op.written:  # an idle expert writes no rows
@@ -101,6 +102,14 @@ class Interpreter:
             source = self._fills.get(storage_of(op.args[0].tensor))
             if source and op.args[0].tensor.is_floating_point():
                 self._fills.define(results[0], Field.affine((), source.content.table.item()))
+        operands = op.args[: 1 if name == "sum" else 2]
+        if name in ("mul", "add", "sum") and not op.written and all(map(self._is_zeros, operands)):
+            self._fills.define(results[0], self.terms.constant(0))
+
+    def _is_zeros(self, operand: Any) -> bool:
+        is_floating = isinstance(operand, Argument) and operand.tensor.is_floating_point()
+        fill = self._fills.get(storage_of(operand.tensor)) if is_floating else None
+        return fill is not None and bool((fill.content.table == self.terms.code(sympy.S.Zero)).all())
 
     def _indices(self, operand: Argument) -> torch.Tensor:
         if self._is_symbolic(operand):
@@ -417,10 +426,18 @@ class Interpreter:
         return field
 
     def _aten_dropout(self, op: Op, source: Argument, p: float) -> Field:
-        field, self._draws = self.load(source), self._draws + 1
+        field = self.load(source)
         if (axis := feature_axis(field)) is None:
             raise Decline("it applies dropout to other things than the features of each token")
-        return algebra.applied(self.terms, "dropout", field, axis, p, draw=self._draws)
+        # Equal rows, as when a token chooses an expert twice, get masks of their own.
+        field = self.terms.map(lambda row: row, [field], field.shape)
+        copies = algebra.copy_numbers(field, axis)
+        tables = []
+        for _ in range(copies.max() + 1):
+            self._draws += 1
+            tables.append(algebra.applied(self.terms, "dropout", field, axis, p, draw=self._draws).table)
+        table = numpy.choose(copies, tables) if len(tables) > 1 else tables[0]
+        return Field(field.shape, table, field.steps)
 
     def _aten_glu(self, op: Op, source: Argument, dim: int = -1) -> Field:
         halves = [self.load(Argument(half, source.version)) for half in source.tensor.chunk(2, dim)]

@@ -38,7 +38,7 @@ from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
-from moe_compiler.lowering.paths import Item
+from moe_compiler.lowering.paths import Item, Path, is_in_block, resolve
 from moe_compiler.lowering.plan.block import Plan, distinctive
 
 MAX_GUESSES = 2  # how many of the likeliest regions in the whole forward's trace are tried
@@ -50,7 +50,7 @@ class Located:
 
     site: Site
     plan: Plan
-    depends_on_modes: bool  # the forward asks whether it is training, or whether gradients are on
+    depends_on_modes: bool  # the block asks whether it is training, or whether gradients are on
 
 
 def locate(
@@ -70,7 +70,7 @@ def locate(
         with declining(Unexamined):
             sample, trace, failure = _sampled(module, example)
         reads = {read.path for read in trace.seen.reads}
-        depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or ("training",) in reads
+        depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or any(_asks_for_mode(module, path) for path in reads)
         try:
             if failure:
                 raise failure
@@ -91,6 +91,17 @@ def locate(
                     return Located(*_first_with_plan([search], [], plan_for, [failure]), depends_on_modes)
     failure.may_pass_in_eval = any(path[-1] in ("training", Item("base_layer")) for path in reads)
     raise failure
+
+
+def _asks_for_mode(module: nn.Module, path: Path) -> bool:
+    """Tell whether a read asks if the block or a part of it is training, other than for a dropout that drops nothing.
+
+    Training may then need other statements than eval mode does, such as some that include the router's top-k.
+    """
+    if path[-1] != "training" or not is_in_block(path):
+        return False
+    owner = resolve(module, path[:-1])
+    return not (type(owner) is nn.Dropout and owner.p == 0)
 
 
 def _with_own_tokens(

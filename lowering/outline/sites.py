@@ -21,6 +21,7 @@ from moe_compiler.lowering.decline import (
     NoExperts,
 )
 from moe_compiler.lowering.detect.dataflow import Dataflow
+from moe_compiler.lowering.detect.id_history import history_of
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, is_alias, origin_of, tensor
 from moe_compiler.lowering.example import Example, Held, bind, parameter_names
@@ -97,6 +98,9 @@ class SiteSearch:
         matmuls = [node for node in region.nodes if candidate.projections >> facts(node).index & 1]
         self.weight_users = _weight_users(region)
         self.work = _work(region)
+        self.usual = candidate.ids
+        if region.layout.form.has_ids and candidate.ids.choices is None:
+            self.usual = history_of(self.trace, region.ids) or candidate.ids
         self.essential = [*matmuls, region.out, *(self.weight_users if owns_weights else ())]
         if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only their makers show them to be ids
             self.essential += region.edges.ids
@@ -171,7 +175,7 @@ class SiteSearch:
                 return (at := position(node)) is None or not first[0] <= at[0] <= last[0]
 
             is_plain = all(_only_copies(node) for node in self.work if is_outside(node))
-            usual = self.candidate.ids if is_plain else Provenance()
+            usual = self.usual if is_plain else Provenance()
             is_in_use = any(map(is_outside, self.weight_users))
             return replace(
                 site,
@@ -318,7 +322,9 @@ def _work(region: Region) -> list[Node]:
         and (tensor_of(node) is not None or facts(node).from_values or facts(node).ops)
     ]
     for edge in replace(region.edges, base=None):
-        views = {read for node in work for read in facts(node).reads if is_alias(read, edge)}
+        # An earlier write to the edge counts among a node's reads, but is no variable that the node uses.
+        used = (read for node in work for read in facts(node).reads if read in node.all_input_nodes)
+        views = {read for read in used if is_alias(read, edge)}
         work += sorted(views - set(work), key=lambda node: facts(node).index)[1:]  # they would pass for separate inputs
     # Only the ops that build dense routing weights show that they are zero for the experts that were not chosen.
     if region.dense and region.weights and region.layout.form is not Form.GATES:

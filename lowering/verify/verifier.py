@@ -466,7 +466,7 @@ class _Verifier:
             with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
                 self._probe(probe, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
-        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices == self.count else [CannotRun]
+        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices else [CannotRun]
         for value in strays:
             excused = [] if 0 <= value < choices else if_out_of_range
             try:

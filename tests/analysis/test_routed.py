@@ -1,0 +1,100 @@
+"""Top-k blocks that differ from a plain one in a detail of their ids, their router, their loop or their arguments."""
+
+import pytest
+import torch
+from torch import nn
+
+import moe_compiler
+from tests.corpus import routed
+from tests.corpus.kinds import HIDDEN, _Block, _Mlp
+from tests.support.helpers import (
+    assert_fused_and_same,
+    assert_trains_fused_and_same,
+    fused_calls,
+    no_fallback,
+    rewritten,
+)
+
+
+def assert_runs_and_trains_fused(module, original):
+    for x in (torch.rand(1, 1, HIDDEN), torch.randn(3, 50, HIDDEN)):
+        assert_fused_and_same(module, original, x, tolerance=1e-4)
+    assert_trains_fused_and_same(module.train(), original.train(), x)
+
+
+def reason_for(module, example_inputs=None):
+    (declined,) = moe_compiler.explain(module, example_inputs).declined
+    return declined.reason
+
+
+@pytest.mark.parametrize("block", routed.BLOCKS)
+def test_block_that_is_rewritten_in_eval_mode_runs_and_trains_fused(block):
+    assert_runs_and_trains_fused(*rewritten(block().eval()))
+
+
+def test_every_pair_may_have_no_weight():
+    assert_fused_and_same(*rewritten(routed.SkipsZeroWeightsAndUnsorts()), torch.full((2, 3, HIDDEN), 2.0))
+
+
+def test_masked_ids_that_leave_rows_unwritten_are_declined():
+    class Masked(routed.BlendsByWhere):
+        def route(self, rows):
+            weights, ids = super().route(rows)
+            return weights, ids.masked_fill(rows[:, :1] > 1, -1)
+
+    assert "uninitialised" in reason_for(Masked())
+
+
+def test_ids_that_are_blended_slot_by_slot_may_repeat():
+    class BySlot(routed.MasksIdsAndAssigns):
+        def route(self, rows):
+            weights, ids = _Block.route(self, rows)
+            return weights, torch.where(rows[:, :2] > 0, ids, ids.flip(1))
+
+    assert "chooses twice" in reason_for(BySlot())
+
+
+class DropoutOnMaskedIds(_Block):
+    route = routed.MasksIdsInPlaceAndAssigns.route
+
+    def make_expert(self, index):
+        return nn.Sequential(_Mlp(), nn.Dropout(0.5))
+
+
+class DropoutOnEachTokenOnce(_Block):
+    """A repeated id would get one mask for both its slots, so in training the top-k must be among the statements."""
+
+    def make_expert(self, index):
+        return nn.Sequential(_Mlp(), nn.Dropout(0.5))
+
+    def mix(self, rows, weights, ids):
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            taken = (ids == index).any(-1)
+            total[taken] += expert(rows[taken]) * (weights * (ids == index)).sum(-1, keepdim=True)[taken]
+        return total
+
+
+@pytest.mark.parametrize("block", [DropoutOnMaskedIds, DropoutOnEachTokenOnce])
+def test_dropout_trains_fused_after_a_rewrite_in_eval_mode(block):
+    module, original = rewritten(block().eval())
+    x = -torch.rand(1, 1, HIDDEN).expand(1, 4000, HIDDEN).contiguous()
+    with no_fallback():
+        got, want = module.train()(x)[0], original.train()(x)[0]
+        assert fused_calls(module, x) > 0
+    assert (got == 0).double().mean().item() == pytest.approx(0.25, abs=0.01)  # both experts' masks are drawn apart
+    torch.testing.assert_close(got.mean(0), want.mean(0), rtol=0, atol=0.1 * want.std(0).max().item())
+    assert_fused_and_same(module.eval(), original.eval(), torch.randn(2, 9, HIDDEN))
+
+
+def test_one_dropout_mask_for_all_experts_of_a_token_is_not_fused():
+    class Shared(_Block):
+        def mix(self, rows, weights, ids):
+            total, dropped = torch.zeros_like(rows), None
+            for index, expert in enumerate(self.experts):
+                token, slot = torch.where(ids == index)
+                dropped = nn.functional.dropout(rows[ids[:, 0] >= 0], 0.5) if dropped is None else dropped
+                total.index_add_(0, token, expert(dropped[token]) * weights[token, slot, None])
+            return total
+
+    assert "share one dropout mask" in reason_for(Shared())

@@ -87,6 +87,8 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
         if width and 2 * width > max(counts) and width in counts and value.dim() > 1:
             provenance, is_gates = Provenance(width, distinct=True), node in flow.from_floats
             yield Choice((node,), Form.GATES if is_gates else Form.TABLE, width, provenance)
+            if is_gates and node.op == "placeholder" and _is_only_tested_for_zero(flow, node):
+                yield Choice((node,), Form.TABLE, width, provenance)
             if not is_gates:
                 yield Choice((node,), Form.LAST, 1, provenance)
         if not _is_integer(node):
@@ -96,6 +98,18 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
         for axes in _axes_of_lists(trace, node, tokens):
             if (width := value.shape[axes[1]]) in counts:
                 yield Choice((node,), Form.LISTS, width, Provenance(width, distinct=True), axes)
+
+
+def _is_only_tested_for_zero(flow: Dataflow, table: Node) -> bool:
+    """Tell whether the code asks nothing of a floating tensor but which values are zero, so that it holds flags."""
+
+    def is_test(op: Op) -> bool:
+        packet = getattr(op.target, "overloadpacket", None)
+        is_cast = packet is aten._to_copy and op.result.tensor.dtype == torch.bool
+        return is_cast or packet is aten.nonzero or (packet in (aten.ne, aten.eq) and op.args[1] == 0)
+
+    storage, ops = storage_of(tensor(table)), (op for node in flow.nodes for op in facts(node).ops)
+    return all(is_test(op) for op in ops if any(storage_of(each.tensor) == storage for each in op.inputs))
 
 
 def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int, int]]:

@@ -84,4 +84,37 @@ class SkipsZeroWeightsAndUnsorts(_Block):
         return (results.reshape(len(rows), TOP_K, HIDDEN) * shares.reshape(len(rows), TOP_K, 1)).sum(1)
 
 
-BLOCKS = [BlendsByWhere, BlendsInPlace, MasksIdsAndAssigns, MasksIdsInPlaceAndAssigns, SkipsZeroWeightsAndUnsorts]
+class _TableRouter(nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x.reshape(-1, HIDDEN))
+        scores = (logits - logits.max(-1, keepdim=True).values).softmax(-1)
+        if not torch.allclose(scores.sum(-1), scores.new_ones(()), atol=0.05):
+            raise ValueError("the scores do not sum to one")
+        flags = torch.zeros_like(scores).scatter_(1, scores.topk(TOP_K).indices, 1)
+        return flags.view(*x.shape[:-1], EXPERTS), (scores * flags).view(*x.shape[:-1], EXPERTS)
+
+
+class TakesFloatingFlags(_Block):
+    """Its router checks its scores, and returns a table of zeros and ones beside the gates."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = _TableRouter(HIDDEN, EXPERTS)
+
+    def forward(self, x):
+        flags, gates = self.router(x)
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            taken = flags[..., index] != 0
+            total[taken] += gates[..., index][taken][:, None] * expert(x[taken])
+        return total
+
+
+BLOCKS = [
+    BlendsByWhere,
+    BlendsInPlace,
+    MasksIdsAndAssigns,
+    MasksIdsInPlaceAndAssigns,
+    SkipsZeroWeightsAndUnsorts,
+    TakesFloatingFlags,
+]

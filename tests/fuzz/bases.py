@@ -5,10 +5,12 @@ import functools
 import inspect
 from dataclasses import dataclass
 
-from tests.corpus import composed, dropping, idioms, kinds, own_rows
+from tests.corpus import composed, dropping, idioms, kinds, own_rows, routed
 
 HIDDEN, INNER = 8, 6
 
+# How often each family of blocks is drawn.
+FAMILIES = {"idioms": 36, "kinds": 28, "unflattened": 6, "own_rows": 6, "routed": 5, "dropping": 7, "composed": 12}
 # These edits remove what would let two right models differ, and make the analysis cheaper.
 EDITS = {
     "nn.Dropout(dropout)": "nn.Identity()",
@@ -18,6 +20,7 @@ EDITS = {
     "sorted=False": "sorted=True",
     "choose([16, 24]), choose([8, 20]), choose([6, 8]), choose([1, 2, 3])": "HIDDEN, INNER, EXPERTS, choose([1, 2, 2])",
     "from tests.corpus.kinds import EXPERTS, HIDDEN, _Block": "",
+    "from tests.corpus.kinds import EXPERTS, HIDDEN, TOP_K, _Block": "",
 }
 # The first two are random or round inside the experts, and `.to()` does not reach the third one's experts.
 LEFT_OUT = (kinds.DropoutInExperts, kinds.HalfPrecisionResults, kinds.ExpertsInPlainList)
@@ -52,7 +55,7 @@ def _pick(rng, options):
 
 def choose_base(rng):
     """Draw a block that fuses when it is not mutated."""
-    family = rng.choices(["idioms", "kinds", "unflattened", "own_rows", "dropping", "composed"], [36, 28, 6, 6, 12, 12])
+    family = rng.choices(list(FAMILIES), list(FAMILIES.values()))
     experts = rng.choices([4, 6, 16], [90, 8, 2])[0]
     match family[0]:
         case "idioms":
@@ -67,6 +70,9 @@ def choose_base(rng):
         case "own_rows":
             name = _pick(rng, own_rows.BLOCKS)
             source, arguments = _source(kinds, own_rows), ""
+        case "routed":
+            name = _pick(rng, routed.BLOCKS)
+            source, arguments = _source(kinds, routed), ""
         case "dropping":
             name, expert = _pick(rng, dropping.SPELLINGS), rng.choice(["mlp"] * 9 + list(dropping.EXPERT_KINDS))
             source, arguments = _source(dropping), f"{rng.randrange(100)}, {name}, {expert!r}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class SourceLine(NamedTuple):
@@ -75,6 +75,7 @@ class CannotRun(Unexamined):
     may_be_inputs = True  # other inputs might have run
     is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
     is_about_dtypes = False  # inputs of the same dtypes would fail alike, whatever their shapes
+    failed_check: Any = None  # the place of the test of tensors' values that led to the error, if one did
 
 
 class Raises(CannotRun):

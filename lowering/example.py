@@ -107,6 +107,7 @@ class Example:
     inference: bool = False
     function: Callable[..., Any] | None = None  # the function to call, if not the module's forward
     is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
+    has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
 
     @staticmethod
     def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
@@ -171,6 +172,9 @@ class Example:
         is_number = bool(self.growth[index]) or (self.is_graph and type(value) in (int, float))
         return isinstance(value, torch.Tensor) or is_number
 
+    def is_as_long_as_the_batch(self, value: Any) -> bool:
+        return type(value) in (list, tuple) and (len(value),) == self.counts[:1]
+
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the `(args, kwargs)` with which to make this recorded call."""
         split = len(self.values) - len(self.keywords)
@@ -214,6 +218,8 @@ class Example:
 
         def make(index: int, value: Any) -> Any:
             sizes = [factor * _product(counts, axes) for factor, axes in factors[index]]
+            if self.has_lists_by_sequence and self.is_as_long_as_the_batch(value):
+                return type(value)(value[n % len(value)] for n in range(counts[0]))
             if not self.growth[index] or not isinstance(value, torch.Tensor):
                 return value if not self.growth[index] else sizes[0] if type(value) is int else type(value)(sizes)
             if not value.is_floating_point():

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -24,7 +24,7 @@ from moe_compiler.lowering.capture.idle import GuessedIdleCalls, IdleCalls
 from moe_compiler.lowering.capture.library import is_patched, is_user_file
 from moe_compiler.lowering.capture.mirror import Member
 from moe_compiler.lowering.capture.recorder import Override, Recorder
-from moe_compiler.lowering.capture.sandbox import Sandbox, Spy
+from moe_compiler.lowering.capture.sandbox import Sandbox, Spy, is_sandboxed
 from moe_compiler.lowering.capture.trace import Place, Trace, facts, module_call
 from moe_compiler.lowering.decline import CannotRun, Decline, Raises, SourceLine
 from moe_compiler.lowering.example import Example, Held
@@ -33,6 +33,7 @@ from moe_compiler.lowering.paths import Origin, Path, resolve
 Observer = Callable[[Path, tuple[Any, ...], dict[str, Any]], None]
 
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
+MAX_FAILED_CHECKS = 8  # in one trace
 
 _analysing = ContextVar("analysing", default=False)
 one_at_a_time = threading.RLock()
@@ -46,18 +47,21 @@ def capture(
     spies: Mapping[Any, Spy] | None = None,
     idle: IdleCalls | None = None,
     names_writes: bool = False,
+    inverted: Collection[Place] = (),
 ) -> Trace:
     """Run a module's example call on fake tensors, changing no real object, and return its trace as an FX graph.
 
     `overrides` overwrite given nodes' values, as to force the expert ids. `observer` sees each module call's arguments.
     `spies` run in place of the functions that are their keys. `idle` says which calls of experts without tokens may be
     skipped; without it that is guessed, and the trace is fit only for finding candidate loops. With `names_writes`, a
-    tensor gets a new node after each item assignment. Raises `CannotRun` if the module's code raises an error.
+    tensor gets a new node after each item assignment. The tests of values at the places `inverted` get the opposite
+    outcome. Raises `CannotRun` if the module's code raises an error.
     """
     with isolated(example), ExitStack() as undo:
         recorder = Recorder(example, overrides or {}, spies or {})
         recorder.observer, recorder.stacks.outermost = observer, sys._getframe()
         recorder.idle, recorder.names_writes = idle or GuessedIdleCalls(module), names_writes
+        recorder.inverted = inverted
         call = prepare_call(module, example, recorder.sandbox, recorder.add_input)
         inputs = [node for node in recorder.graph.nodes if node.op == "placeholder"]
         undo.callback(attribute_watcher.reset, attribute_watcher.set(recorder.python_attribute))
@@ -80,10 +84,41 @@ def capture(
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
             if error is recorder.refusal and recorder.refused == "embedding":  # which takes ids of any shape
                 failure.is_about_dtypes = all(user.target is module_call for node in inputs for user in node.users)
+            failure.failed_check = _failed_check(error, recorder)
             raise failure from error
         finally:
             recorder.stacks.outermost = None
     return Trace(recorder.graph, recorder.call, recorder.calls, inputs, recorder.sandbox.finish(), recorder.creators)
+
+
+def capture_past_checks(module: nn.Module, example: Example, **options: Any) -> Trace:
+    """Trace a module as `capture` does, but let its checks of tensors' values pass, since those values are made up.
+
+    Such a trace shows where the experts run, and how they are called. No plan may be made from it.
+    """
+    failures: list[CannotRun] = []
+    while True:
+        checks = [each.failed_check for each in failures]
+        try:
+            return capture(module, example, inverted=checks, **options)
+        except CannotRun as failure:
+            if failure.failed_check is None:
+                raise
+            if failure.failed_check in checks or len(checks) == MAX_FAILED_CHECKS:
+                raise failures[0] from failures[0].__cause__
+            failures.append(failure)
+
+
+def _failed_check(error: BaseException, recorder: Recorder) -> Place | None:
+    """Return the last test of a tensor's values, if a function on its stack then raised the error on purpose."""
+    test, frames = recorder.last_test, [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_on_purpose = _is_at_raise(frames[-1]) and not isinstance(error, NotImplementedError)
+    raiser = next((id(frame.f_code) for frame in reversed(frames) if is_sandboxed(frame)), None)
+    return test if test and is_on_purpose and any(frame.code == raiser for frame in test.site) else None
+
+
+def _is_at_raise(frame: types.FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
 
 
 def prepare_call(
@@ -180,8 +215,7 @@ def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:
         return True
     if error is recorder.refusal:
         return False
-    code = frames[-1].f_code
-    is_raised = is_user_file(code.co_filename) and dis.opname[code.co_code[frames[-1].f_lasti]] == "RAISE_VARARGS"
+    is_raised = is_user_file(frames[-1].f_code.co_filename) and _is_at_raise(frames[-1])
     # A call that was skipped may have been on the way to a `raise`, as one that formats the message is.
     return is_raised or recorder.sandbox.seen.has_skipped
 

@@ -305,7 +305,9 @@ class FakeMode(TorchDispatchMode):
         if not call.written and not call.is_value_shaped and _may_be_large(call):
             with suppress(RuntimeError):  # its size depends on values, so it is no larger than an operand
                 self._spend(self._infer(call))
-        result = _run(call, lambda each: self._invent(each.tensor) if each.version is None else each.tensor, "cpu")
+        # An operand that is given twice gets the same values, so that `x == x` finds no NaN.
+        invented = {key: self._invent(tensor) for key, tensor in {id(each): each for each in unknown}.items()}
+        result = _run(call, lambda each: invented.get(id(each.tensor), each.tensor), "cpu")
         for operand in call.written:  # below autograd, nothing counts versions
             torch.autograd.graph.increment_version(operand.tensor)
         if (

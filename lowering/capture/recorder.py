@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy
@@ -59,6 +59,8 @@ class Recorder(TorchFunctionMode, Listener):
         self.observer: Callable[[Path, Any, Any], None] | None = None
         self.idle = IdleCalls()
         self.names_writes = False
+        self.inverted: Collection[Place] = ()  # the tests of tensors' values that get the opposite outcome
+        self.last_test: Place | None = None  # the latest such test, inverted or not
         self.refusal: Exception | None = None  # the last error that a torch call raised
         self.refused = ""  # the name of that call
         self._errors: list[Effect] = []  # errors of torch calls; if the trace completes, the code caught them
@@ -225,8 +227,14 @@ class Recorder(TorchFunctionMode, Listener):
         The node is marked as seen by Python, since the code may branch on it.
         """
         outcome = self.compute(function, left, right)
-        facts(next(iter(reversed(self.graph.nodes)))).escapes = True
-        return bool(outcome)
+        facts(node := next(iter(reversed(self.graph.nodes)))).escapes = True
+        return self._tested(node) if facts(node).from_values else bool(outcome)
+
+    def _tested(self, node: Node) -> bool:
+        """Note that a node tests a tensor's values, and return the outcome that the traced code is to see."""
+        about = facts(node)
+        self.last_test, about.value = about.place, bool(about.value) != (about.place in self.inverted)
+        return about.value
 
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any:
         """Return the plain value of a traced number, such as a size, and note in the graph that Python used it.
@@ -293,6 +301,8 @@ class Recorder(TorchFunctionMode, Listener):
                 return self._bind(node, result)
             facts(node).escapes = True
             facts(node).value = result if isinstance(result, bool) else values.max().item() if values.numel() else 0
+            if isinstance(result, bool):
+                return self._tested(node)
             is_counts = name == "numpy" and values.dim() == 1 and result.dtype.kind == "i"
             return CountArray.of(result, node, self) if is_counts else result
 
@@ -356,7 +366,7 @@ class Recorder(TorchFunctionMode, Listener):
                 result,
                 result is not None or is_read,
             )  # as by `torch.equal`, or `torch._assert`
-            return result
+            return self._tested(node) if isinstance(result, bool) else result
         reshaped_in_place = name.endswith("_") and not ops
         if isinstance(result, Fake) and id(result) in self._nodes and not reshaped_in_place:
             result = Fake(result.backing, result.device)  # the argument keeps its own node

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 CACHED = type(functools.lru_cache(len))
 _ANNOTATIONS = {"torch.autograd.profiler.record_function", "torch.cuda.nvtx.range"}
 _MARKERS = {"torch.cuda.nvtx.range_push", "torch.cuda.nvtx.range_pop", "torch.cuda.nvtx.mark"}
+_HIDING_FROM_DYNAMO = {"torch.compiler.disable", "torch._dynamo.decorators.disable"}
 _EINOPS = {f"einops.einops.{name}" for name in ("rearrange", "repeat", "reduce")}
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
 _OWN_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")
@@ -52,12 +53,17 @@ def full_name(value: Any) -> str:
 def is_known(value: Any) -> bool:
     """Tell whether a value is one of the few library functions that tracing handles without following their code.
 
-    They are `record_function`, NVTX ranges and marks, `torch.utils.checkpoint.checkpoint`, and einops' `rearrange`,
-    `repeat`, `reduce` and `einsum`.
+    They are `record_function`, NVTX ranges and marks, `torch.utils.checkpoint.checkpoint`, `torch.compiler.disable`,
+    and einops' `rearrange`, `repeat`, `reduce` and `einsum`.
     """
     name = full_name(value)
-    names = (*_ANNOTATIONS, *_MARKERS, *_EINOPS, "einops.einops.einsum", "torch.utils.checkpoint.checkpoint")
-    return name in names and home_of(value).partition(".")[0] in ("torch", "einops", "contextlib")
+    names = {"einops.einops.einsum", "torch.utils.checkpoint.checkpoint"}
+    names |= _ANNOTATIONS | _MARKERS | _HIDING_FROM_DYNAMO | _EINOPS
+    return name in names and home_of(value).partition(".")[0] in (
+        "torch",
+        "einops",
+        "contextlib",
+    )
 
 
 def for_library(value: Any, sandbox: Sandbox) -> Any:
@@ -65,8 +71,10 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
 
     Profiler annotations do nothing, einops' reshapes become single torch calls, and checkpoint and `torch.compile`
     wrappers are bypassed. ZeRO-3's `F.linear` becomes torch's. A `torch.nn.functional` function whose torch op has been
-    patched is not run.
+    patched is not run. A TorchScript function runs as the Python that it was made from.
     """
+    if isinstance(value, torch._C.ScriptFunction) and (source := getattr(value, "_torchdynamo_inline", None)):
+        return functools.partial(_as_python, sandbox, source)
     if not isinstance(value, (types.FunctionType, type)):
         return None
     if zero3.is_linear(value):
@@ -75,6 +83,8 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
         name = full_name(value)
         if name in _ANNOTATIONS or name in _MARKERS:
             return lambda *args, **kwargs: contextlib.nullcontext()
+        if name in _HIDING_FROM_DYNAMO:
+            return _unchanged
         if name in _EINOPS:  # as one torch call, it gets plain sizes, which its caches may keep
             return functools.partial(_as_one_call, value)
         return functools.partial(_without_checkpoint, sandbox) if name.endswith("checkpoint") else value
@@ -92,6 +102,17 @@ def for_library(value: Any, sandbox: Sandbox) -> Any:
 def compiled_from(function: Any) -> Any:
     """Return the callable behind a wrapper from `torch.compile` or `torch.compiler.disable`, or else a false value."""
     return home_of(function) == "torch._dynamo.eval_frame" and vars(function).get("_torchdynamo_orig_callable")
+
+
+def _unchanged(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Act as a decorator that does nothing, with or without arguments."""
+    return _unchanged if fn is None else fn
+
+
+def _as_python(sandbox: Sandbox, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the Python source of a TorchScript function. The two may differ, so the calling code is never replaced."""
+    sandbox.note_effect("it calls TorchScript")
+    return sandbox.function(function)(*args, **kwargs)
 
 
 def _as_one_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

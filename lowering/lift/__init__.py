@@ -11,7 +11,7 @@ import torch
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture.fake import Argument, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import span
@@ -81,7 +81,9 @@ def lift(region: Region, reading: Reading) -> Lifted:
             for op in about.ops:
                 interpreter.run(op)
         except Decline as decline:
-            raise type(decline)(decline.reason, about.source) from None
+            # A test of values may be a check that a shorter span of statements leaves out.
+            kind = Impure if about.escapes and type(decline) is Decline else type(decline)
+            raise kind(decline.reason, about.source) from None
 
     try:
         reader = ExpertReader(terms, tokens, region.layout.weights == "token")

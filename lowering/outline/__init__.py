@@ -9,14 +9,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from moe_compiler.lowering import budget
-from moe_compiler.lowering.capture import capture, isolated
+from moe_compiler.lowering.capture import capture_past_checks, isolated
 from moe_compiler.lowering.capture.forwards import traced_forward
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import (
@@ -69,6 +69,7 @@ def locate(
     with budget.one_block(), isolated(example), torch.no_grad():
         with declining(Unexamined):
             sample, trace, failure = _sampled(module, example)
+        example = replace(example, has_lists_by_sequence=sample.has_lists_by_sequence)
         reads = {read.path for read in trace.seen.reads}
         depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or any(_asks_for_mode(module, path) for path in reads)
         try:
@@ -123,7 +124,7 @@ def _with_own_tokens(
     for call in dict.fromkeys([sample, example]):
         with suppress(NoExperts):
             proposals = propose_capacity_buffers(
-                module, trace if call is sample else capture(module, call), is_replaced=False
+                module, trace if call is sample else capture_past_checks(module, call), is_replaced=False
             )
             yield from ((call, each) for each in proposals.candidates)
 
@@ -169,7 +170,7 @@ def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent)
         with suppress(NoExperts):
             if (proposals := propose(module, trace, sample.counts, extent, is_replaced=False)).candidates:
                 return proposals
-        trace = capture(module, sample, names_writes=True)
+        trace = capture_past_checks(module, sample, names_writes=True)
     return propose(module, trace, sample.counts, extent, is_replaced=False)
 
 
@@ -186,14 +187,19 @@ def _guesses(proposals: Proposals) -> Iterator[Candidate]:
 def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decline | None]:
     """Trace a module at a token count that no other size is likely to equal, and return (resized call, trace, None).
 
-    If the module fails only at that size, return the original call, its trace and the `Decline` that says why.
+    If that fails, lists with an item for each sequence are resized too. If the module still fails only at that size,
+    return the original call, its trace and the `Decline` that says why.
     """
     sample = distinctive(module, example)
     try:
-        return sample, capture(module, sample), None
+        return sample, capture_past_checks(module, sample), None
     except CannotRun as decline:
         failure = NoExperts(f"at another number of tokens, {decline.reason}", decline.source)
-    return example, capture(module, example), failure
+    if any(map(example.is_as_long_as_the_batch, example.values)):
+        with suppress(CannotRun):
+            sample = distinctive(module, replace(example, has_lists_by_sequence=True))
+            return sample, capture_past_checks(module, sample), None
+    return example, capture_past_checks(module, example), failure
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:
@@ -202,7 +208,7 @@ def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[
     Return False if the call cannot be traced.
     """
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
-        trace = capture(module, example)
+        trace = capture_past_checks(module, example)
         nodes = expert_projections(module, Dataflow(trace))
         return any(not any(holds(site, frame) for site in sites for frame in facts(n).place.site) for n in nodes)
     return False

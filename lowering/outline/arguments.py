@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.fx import Node, map_arg
 
-from moe_compiler.lowering.capture import capture
+from moe_compiler.lowering.capture import capture_past_checks
 from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.library import is_routine_or_class, is_value
 from moe_compiler.lowering.capture.sandbox import Sandbox, is_sandboxed_function
@@ -86,7 +86,7 @@ class Arguments:
         if not rows:
             raise NoExperts("its loop is given no tokens")
         example = replace(self._examples[0], values=values, keywords=keywords, growth=growth, main_index=-max(rows)[-1])
-        return replace(example, function=function)
+        return replace(example, function=function, has_lists_by_sequence=False)
 
     def _growth(self, key: Key) -> Growth | None:
         """Return, for each size of the variable `key`, the token axes (such as batch and length) that it scales with.
@@ -182,7 +182,7 @@ def _values_at(
         return watch(stand_in, report)
 
     try:
-        capture(module, example, spies={function: spy})
+        capture_past_checks(module, example, spies={function: spy})
     except _Reached:
         return found, sources
     except CannotRun as decline:

@@ -67,6 +67,15 @@ def holds(site: Site, frame: Frame) -> bool:
     return site.statements.first[0] <= frame.line <= end_of(body[part][-1])[0]
 
 
+def encloses(outer: Site, inner: Site) -> bool:
+    """Tell whether `inner` is a shorter run of the statements of `outer`, so that running those leads to it."""
+    source = source_of(outer.function) if outer.function is inner.function and outer.code is inner.code else None
+    if source is None or source.code != outer.code or not outer.statements or not inner.statements:
+        return False
+    (body, whole), (other, part) = outer.statements.find(source.tree), inner.statements.find(source.tree)
+    return body is other and whole != part and whole.start <= part.start and part.stop <= whole.stop
+
+
 def whole_forward(module: nn.Module, example: Example) -> Site:
     """Return a `Site`, a span of code that fusion may replace, that covers the whole of a module's forward."""
     cls = type(module)

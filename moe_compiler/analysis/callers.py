@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..lowering import budget
-from ..lowering.capture import capture
+from ..lowering.capture import capture_past_checks
 from ..lowering.capture.trace import Place, facts
 from ..lowering.decline import Decline, SourceLine, Unexamined, declining
 from ..lowering.example import Example
@@ -68,7 +68,7 @@ class Callers:
         """Trace a module, and return its reads of stored tensors, but for LoRA's. There are none if tracing fails."""
         subject, reads = as_before(caller), []
         with suppress(Decline), budget.one_block(), declining(Unexamined):
-            trace = capture(subject, self._examples.get(id(caller)) or invent(subject, None))
+            trace = capture_past_checks(subject, self._examples.get(id(caller)) or invent(subject, None))
             for node in (node for node in trace.graph.nodes if facts(node).path):
                 for about in map(facts, node.users):
                     paths = [call.path for call in about.call.chain if is_in_block(call.path)]

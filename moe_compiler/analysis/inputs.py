@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from ..lowering.capture import capture, collecting_rarely
+from ..lowering.capture import capture_past_checks, collecting_rarely
 from ..lowering.capture.fake import Fake, leaves
 from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
@@ -52,7 +52,7 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
                 )
 
     try:
-        capture(module, example, observer=observer)
+        capture_past_checks(module, example, observer=observer)
     except Decline as decline:
         return seen, decline
     return seen, None
@@ -117,7 +117,7 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
         if (dtypes := [getattr(value, "dtype", None) for value in guess.values]) in refused_dtypes:
             continue
         try:
-            capture(module, guess)
+            capture_past_checks(module, guess)
         except CannotRun as error:
             if error.is_about_dtypes:
                 refused_dtypes.append(dtypes)
@@ -170,7 +170,7 @@ def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Te
     for sibling in parent.children() if parent else ():
         with suppress(Decline):
             if sibling is not module and any(parameter.dim() == 2 for parameter in sibling.parameters()):
-                output = list(capture(sibling, example_for(module, (x,), {})).graph.nodes)[-1]
+                output = list(capture_past_checks(sibling, example_for(module, (x,), {})).graph.nodes)[-1]
                 results = [tensor for tensor in map(tensor_of, leaves(output.args, Node)) if tensor is not None]
                 for ids, weights in itertools.permutations(results, 2):
                     if not ids.is_floating_point() and weights.is_floating_point() and ids.shape == weights.shape:

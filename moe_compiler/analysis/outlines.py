@@ -12,6 +12,7 @@ from typing import Any
 from ..lowering.decline import Decline
 from ..lowering.example import parameter_names
 from ..lowering.outline import Site
+from ..lowering.outline.sites import encloses
 from ..lowering.outline.source import source_of
 from ..lowering.outline.splice import Switch, patch_function
 from ..lowering.outline.statements import Position
@@ -26,6 +27,7 @@ class LoopSite:
     number: int
     forms: list[Site] = field(default_factory=list)  # the site with each form of inputs seen, the latest first
     plans: tuple[Plan, ...] = ()  # in the order in which a call tries them: those that fuse most come first
+    holds_another: bool = False  # some of its statements are a loop site too, which serves the calls that it cannot
 
     @property
     def plain_plans(self) -> list[Plan]:
@@ -87,6 +89,9 @@ class Outline:
             loop.forms[:] = [site, *(each for each in loop.forms if each.example.growth != site.example.growth)]
         loop.add(plan)
         self.patched_functions.update(patched_functions)
+        plain = [each for each in self.loops.values() if each.forms]
+        for outer in plain:
+            outer.holds_another = any(encloses(outer.site, inner.site) for inner in plain)
 
     def loop(self, number: int) -> LoopSite:
         """Return the record of the expert loop with this number: its statements, and their fused replacements."""

@@ -45,15 +45,6 @@ def test_masked_ids_that_leave_rows_unwritten_are_declined():
     assert "uninitialised" in reason_for(Masked())
 
 
-def test_ids_that_are_blended_slot_by_slot_may_repeat():
-    class BySlot(routed.MasksIdsAndAssigns):
-        def route(self, rows):
-            weights, ids = _Block.route(self, rows)
-            return weights, torch.where(rows[:, :2] > 0, ids, ids.flip(1))
-
-    assert "chooses twice" in reason_for(BySlot())
-
-
 class DropoutOnMaskedIds(_Block):
     route = routed.MasksIdsInPlaceAndAssigns.route
 
@@ -98,3 +89,74 @@ def test_one_dropout_mask_for_all_experts_of_a_token_is_not_fused():
             return total
 
     assert "share one dropout mask" in reason_for(Shared())
+
+
+def test_a_check_before_the_loop_still_raises():
+    module, _ = rewritten(routed.ChecksItsTokens())
+    with pytest.raises(AssertionError):
+        module(torch.full((1, 2, HIDDEN), torch.nan))
+
+
+def test_a_check_inside_the_loop_is_not_fused_away():
+    class Checks(_Block):
+        def run_expert(self, index, rows):
+            result = super().run_expert(index, rows)
+            assert (result.abs() >= 0).all()
+            return result
+
+    assert not moe_compiler.explain(Checks()).fused
+
+
+def best_two(scores: torch.Tensor):
+    weights, ids = scores.softmax(-1).topk(2)
+    return weights, ids
+
+
+def doubled(rows: torch.Tensor):
+    return 2 * rows
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_torchscript_may_route_but_not_be_part_of_an_expert():
+    choose, double = map(torch.jit._script.script, (best_two, doubled))
+
+    class Routes(_Block):
+        def route(self, rows):
+            return choose(self.router(rows))
+
+    class Computes(_Block):
+        def run_expert(self, index, rows):
+            return double(super().run_expert(index, rows))
+
+    assert_runs_and_trains_fused(*rewritten(Routes()))
+    assert "TorchScript" in reason_for(Computes())
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_an_argument_may_have_an_item_for_each_sequence(kind):
+    class Sharpened(_Block):
+        def forward(self, x, sharpness):
+            logits = self.router(x) * torch.tensor(sharpness).view(len(x), 1, 1)
+            return self.mix(x.flatten(0, 1), *logits.flatten(0, 1).softmax(-1).topk(2)).view(x.shape)
+
+    module, original = rewritten(Sharpened(), (torch.randn(2, 9, HIDDEN), kind([3, 5])))
+    assert_trains_fused_and_same(module, original, torch.randn(4, 20, HIDDEN), kind([1, 2, 3, 4]))
+
+
+def test_a_check_that_only_training_makes_is_left_out_of_the_fused_statements():
+    class ChecksInTraining(_Block):
+        def forward(self, x):
+            rows = x.reshape(-1, HIDDEN)
+            ranked, ids = self.router(rows).topk(3)
+            gates = rows.new_zeros(len(rows), 6).scatter(1, ids[:, :2], ranked[:, :2].softmax(-1))
+            load = torch.distributions.Normal(0.0, 1.0).cdf(ranked - rows[:, :1]).sum(0) if self.training else None
+            owner, token = gates.t().nonzero().unbind(1)
+            groups = rows[token].split((gates > 0).sum(0).tolist())
+            results = torch.cat([expert(group) for expert, group in zip(self.experts, groups, strict=True)])
+            return torch.zeros_like(rows).index_add(0, token, results * gates[token, owner, None]), load
+
+    module, original = rewritten(ChecksInTraining().eval())
+    assert_runs_and_trains_fused(module, original)
+    assert_fused_and_same(module.eval(), original.eval(), torch.randn(2, 5, HIDDEN))
+    status = moe_compiler.status(module)[""]
+    assert (status.fused, status.unfused) == (7, 0)

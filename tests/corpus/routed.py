@@ -110,6 +110,32 @@ class TakesFloatingFlags(_Block):
         return total
 
 
+class ChecksForNan(_Block):
+    """`Normal` checks its scale and its argument, both of which the analysis makes up."""
+
+    def route(self, rows):
+        weights, ids = super().route(rows)
+        spread = rows.abs().mean(-1, keepdim=True) + 0.1
+        return weights * torch.distributions.Normal(0.0, spread).cdf(rows[:, :1]), ids
+
+
+class ChecksItsTokens(_Block):
+    def route(self, rows):
+        assert torch.isfinite(rows).all()
+        if rows.abs().min().item() < 0 or not torch.equal(rows.abs() >= 0, rows.square() >= 0):
+            raise ValueError(f"bad tokens: {rows.shape}")
+        return super().route(rows)
+
+
+class HidesAHelperFromDynamo(_Block):
+    def run_expert(self, index, rows):
+        @torch.compiler.disable(recursive=False)
+        def run(rows):
+            return self.experts[index](rows)
+
+        return torch._dynamo.disable(run)(rows)
+
+
 BLOCKS = [
     BlendsByWhere,
     BlendsInPlace,
@@ -117,4 +143,7 @@ BLOCKS = [
     MasksIdsInPlaceAndAssigns,
     SkipsZeroWeightsAndUnsorts,
     TakesFloatingFlags,
+    ChecksForNan,
+    ChecksItsTokens,
+    HidesAHelperFromDynamo,
 ]

@@ -92,7 +92,13 @@ def home_of(value: Any) -> str:
         return value.__globals__.get("__name__") or ""
     if isinstance(value, types.BuiltinFunctionType):
         return value.__module__ or getattr(value.__self__, "__module__", "")
-    return (value if isinstance(value, type) else type(value)).__module__ or ""
+    cls = value if isinstance(value, type) else type(value)
+    return "" if cls.__module__ == "builtins" and _has_python_code(cls) else cls.__module__ or ""
+
+
+def _has_python_code(cls: type) -> bool:
+    """Tell whether a class has a method in Python. If `exec` made it, it may still say that it is a builtin."""
+    return any(isinstance(member, types.FunctionType) for base in cls.__mro__ for member in vars(base).values())
 
 
 def treatment_of(value: Any) -> Treatment:

@@ -144,6 +144,15 @@ def is_choice(node: Node) -> bool:
     return any(op.inputs[0].tensor.is_floating_point() for op in _choosers(facts(node).ops))
 
 
+def finds_a_flag(flow: Dataflow, node: Node) -> bool:
+    """Tell whether a node takes the argmax of floating values that were made from integers, such as cast flags.
+
+    That finds a position, as an argmax of the integers would, and chooses nothing.
+    """
+    ranks = any(op.target.overloadpacket in (aten.topk, aten.sort) for op in _choosers(facts(node).ops))
+    return not ranks and not flow.from_floats.intersection(facts(node).reads)
+
+
 def chooses_for_each_token(node: Node, tokens: int) -> bool:
     """Tell whether a node ranks each token's own scores, as a router does.
 

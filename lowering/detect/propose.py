@@ -267,6 +267,8 @@ class _Cuts:
         It may still rank tokens by their routing weights, as a capacity limit does.
         """
         for node in filter(is_choice, reversed(region.nodes)):
+            if choices.finds_a_flag(self.flow, node):
+                continue
             if choices.chooses_for_each_token(node, self.tokens):
                 raise Decline("after choosing experts, it ranks each token's scores again", facts(node).source)
             if not region.weights or not self.flow.feeds(region.weights, node):

@@ -16,6 +16,7 @@ from torch import Tensor
 from moe_compiler.lowering.privates import is_observed
 
 Scope = Literal["batch", "sequence", "slot"]
+Repeat = Literal["first", "last"]  # which slot counts, of those in which a token has the same id
 Ranges = tuple[tuple[int, int], ...]
 
 
@@ -121,9 +122,10 @@ def at_ids(table: Tensor, ids: Tensor, in_range: bool) -> Tensor:
     return table.gather(1, ids.long() if in_range else ids.long().clamp(0, table.shape[1] - 1))
 
 
-def without_repeats(ids: Tensor, no_expert: int) -> Tensor:
-    """Replace an id by `no_expert` wherever the same token has that id again in a later slot."""
-    return ids.masked_fill((ids[:, :, None] == ids[:, None, :]).triu(1).any(-1), no_expert)
+def without_repeats(ids: Tensor, no_expert: int, kept: Repeat) -> Tensor:
+    """Replace each id that a token has in several slots by `no_expert`, in all but the first or the last of them."""
+    are_equal = ids[:, :, None] == ids[:, None, :]
+    return ids.masked_fill((are_equal.triu(1) if kept == "last" else are_equal.tril(-1)).any(-1), no_expert)
 
 
 def running_count(values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:

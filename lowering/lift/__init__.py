@@ -162,6 +162,8 @@ def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> Table:
     field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):
         raise Decline("the features of its result are not on the last axis")
+    if not field.is_long(result.dim() - 1):
+        raise Decline("it treats single features separately")
     codes = numpy.broadcast_to(field.table, (*result.shape[:-1], 1)).flatten()
     owner = (codes >> COLUMN_BITS) % (1 << TOKEN_BITS)
     if ((owner != 0) & (owner != 1 + numpy.arange(len(codes)))).any():

@@ -103,13 +103,16 @@ class Interpreter:
             if source and op.args[0].tensor.is_floating_point():
                 self._fills.define(results[0], Field.affine((), source.content.table.item()))
         operands = op.args[: 1 if name == "sum" else 2]
-        if name in ("mul", "add", "sum") and not op.written and all(map(self._is_zeros, operands)):
+        if name in ("mul", "add", "sum") and not op.written and all(map(self._is_filled_with_zeros, operands)):
             self._fills.define(results[0], self.terms.constant(0))
 
-    def _is_zeros(self, operand: Any) -> bool:
+    def _is_filled_with_zeros(self, operand: Any) -> bool:
         is_floating = isinstance(operand, Argument) and operand.tensor.is_floating_point()
         fill = self._fills.get(storage_of(operand.tensor)) if is_floating else None
-        return fill is not None and bool((fill.content.table == self.terms.code(sympy.S.Zero)).all())
+        return fill is not None and self._is_zero(fill.content)
+
+    def _is_zero(self, field: Field) -> bool:
+        return bool((field.table == self.terms.code(sympy.S.Zero)).all())
 
     def _indices(self, operand: Argument) -> torch.Tensor:
         if self._is_symbolic(operand):
@@ -227,7 +230,11 @@ class Interpreter:
         if accumulate and destination.dtype in self.rounded:
             raise Decline(f"it adds up results in {dtype_name(destination.dtype)}, and so rounds each partial sum")
         values = self.terms.map(lambda row: row, [values], positions.shape)
+        if self._is_zero(values) and (accumulate or self._is_zero(buffer.content)):
+            return  # nothing changes, and zeros alone would not show which axis has the features
         axis = feature_axis(values, buffer.load(positions))
+        if axis is not None and values.table.shape[axis] > 1:
+            raise Decline("it treats single features separately")
         table, index = buffer.open_rows(positions, axis)
         index, new = index.flatten(), numpy.broadcast_to(values.table, index.shape).flatten()
         steps = (0, int(axis is not None))

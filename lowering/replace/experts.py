@@ -171,8 +171,8 @@ class ExpertNodes:
         passes = drops.weight_test and self._call(selection.passes, weights, *drops.weight_test.arguments)
         if passes and not drops.is_late:
             ids = keeping(passes)
-        if fusion.drops_repeats:
-            ids = self._call(selection.without_repeats, ids, fusion.choices)
+        if fusion.kept_repeat:
+            ids = self._call(selection.without_repeats, ids, fusion.choices, fusion.kept_repeat)
         if drops.limit:
             ids = keeping(self._fitting(drops.limit, ids, weights))
         return keeping(passes) if passes and drops.is_late else ids

@@ -11,7 +11,7 @@ import torch
 from moe_compiler.lowering.capture.trace import Place
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
-from moe_compiler.lowering.ir.selection import Comparison, Queue, Ranges
+from moe_compiler.lowering.ir.selection import Comparison, Queue, Ranges, Repeat
 from moe_compiler.lowering.paths import Path
 from moe_compiler.lowering.replace.strides import Strides
 
@@ -96,7 +96,7 @@ class Fusion:
     adds_base: bool
     drops: Drops = field(default_factory=Drops)
     ids_wrap: bool = False  # negative ids count from the end
-    drops_repeats: bool = False  # an expert that a token chooses twice counts once, in its last slot
+    kept_repeat: Repeat | None = None  # if set, an expert that a token chooses twice counts only in that slot
     strides: Strides = field(default_factory=Strides)  # of the result
     sequences_from: str = ""  # the edge whose first axis counts sequences, if one does
     skipping: Skipping | None = None

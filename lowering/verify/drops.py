@@ -99,7 +99,7 @@ class ProbeRun:
         if drops.weight_test and self.weights(fusion) is None:
             return None
         ids = ids if drops.is_late else self.passing(ids, fusion)
-        return selection.without_repeats(ids, fusion.choices) if fusion.drops_repeats else ids
+        return selection.without_repeats(ids, fusion.choices, fusion.kept_repeat) if fusion.kept_repeat else ids
 
     def passing(self, ids: torch.Tensor, fusion: Fusion) -> torch.Tensor:
         """Return the expert ids, with "no expert" (`fusion.choices`) where the routing weight fails its threshold."""
@@ -113,7 +113,7 @@ class ProbeRun:
 
         The pairs that `favoured` marks win ties of weight.
         """
-        key = (queue, replace(fusion.drops, limit=None), fusion.ids_wrap, fusion.drops_repeats, favoured is None)
+        key = (queue, replace(fusion.drops, limit=None), fusion.ids_wrap, fusion.kept_repeat, favoured is None)
         if key not in self._places:
             ids, weights = self.tested(fusion), self.weights(fusion)
             if ids is None or (queue.by_weight and weights is None):
@@ -280,7 +280,7 @@ class DropFinder:
         if run.trusts_zeros and (weights := run.weights(fusion)) is not None:
             shows &= weights != 0
         is_told_apart = run.region.weights and not run.region.dense  # else a repeated id looks present in both slots
-        is_first = is_told_apart or selection.without_repeats(ids.flip(1), -1).flip(1) >= 0
+        is_first = is_told_apart or selection.without_repeats(ids, -1, "first") >= 0
         is_kept, is_dropped = shows & present & is_first, shows & ~present
         for queue in queues:
             places = run.places(fusion, queue, present if queue.by_weight and self._forgives_ties else None)

@@ -461,7 +461,9 @@ class _Verifier:
         for probe in repeats:
             if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
-                self._adjust(drops_repeats=True)
+                self._adjust(kept_repeat="last")
+                if not self._passes(probe, CannotRun, Undefined):  # an argmax of flags finds the first
+                    self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
             with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
                 self._probe(probe, explains=False)

@@ -160,3 +160,38 @@ def test_a_check_that_only_training_makes_is_left_out_of_the_fused_statements():
     assert_fused_and_same(module.eval(), original.eval(), torch.randn(2, 5, HIDDEN))
     status = moe_compiler.status(module)[""]
     assert (status.fused, status.unfused) == (7, 0)
+
+
+def test_an_argmax_finds_the_first_slot_of_a_repeated_id():
+    module, original = rewritten(routed.SlotByArgmax())
+    module.route = original.route = lambda rows: (rows[:, :2].sigmoid(), (rows[:, 2:4] > 0).long())
+    assert_fused_and_same(module, original, torch.randn(2, 20, HIDDEN))
+
+
+MADE_BY_EXEC = """
+class Expert(nn.Sequential):
+    pass
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.scale = nn.Linear(32, 4), 1.0
+        self.experts = nn.ModuleList(Expert(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 32)) for _ in range(4))
+
+    def forward(self, x):
+        weights, ids = self.router(x).softmax(-1).topk(2)
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            batch, token, slot = torch.where(ids == index)
+            total[batch, token] += self.scale * expert(x[batch, token]) * weights[batch, token, slot, None]
+        return total
+"""
+
+
+@pytest.mark.parametrize("names", [{}, {"__name__": "made"}])
+def test_a_class_may_be_made_by_exec(names):
+    exec(MADE_BY_EXEC, scope := {"torch": torch, "nn": nn, **names})
+    module, original = rewritten(scope["Block"]())
+    assert_runs_and_trains_fused(module, original)
+    module.scale = original.scale = 2.0
+    assert_fused_and_same(module, original, torch.randn(2, 5, HIDDEN))

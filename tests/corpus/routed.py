@@ -136,6 +136,47 @@ class HidesAHelperFromDynamo(_Block):
         return torch._dynamo.disable(run)(rows)
 
 
+class SlotByArgmax(_Block):
+    def mix(self, rows, weights, ids):
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            hits = ids == index
+            if (taken := hits.any(-1)).any():
+                slot = hits[taken].float().argmax(-1, keepdim=True)
+                total[taken] += expert(rows[taken]) * weights[taken].gather(-1, slot)
+        return total
+
+
+class SlotByMax(_Block):
+    def mix(self, rows, weights, ids):
+        total, flags = torch.zeros_like(rows), nn.functional.one_hot(ids, EXPERTS).float()
+        for index, expert in enumerate(self.experts):
+            is_hit, slot = flags[..., index].max(1)
+            token = is_hit.nonzero()[:, 0]
+            total.index_add_(0, token, expert(rows[token]) * weights[token, slot[token], None])
+        return total
+
+
+class ScalesAZeroExpertInPlace(_Block):
+    zero = EXPERTS - 1
+
+    def make_expert(self, index):
+        return nn.Identity() if index == self.zero else super().make_expert(index)
+
+    def mix(self, rows, weights, ids):
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            result = torch.zeros_like(rows[token]) if index == self.zero else expert(rows[token])
+            result *= weights[token, slot, None]
+            total.index_add_(0, token, result)
+        return total
+
+
+class ScalesAFirstZeroExpertInPlace(ScalesAZeroExpertInPlace):
+    zero = 0
+
+
 BLOCKS = [
     BlendsByWhere,
     BlendsInPlace,
@@ -146,4 +187,8 @@ BLOCKS = [
     ChecksForNan,
     ChecksItsTokens,
     HidesAHelperFromDynamo,
+    SlotByArgmax,
+    SlotByMax,
+    ScalesAZeroExpertInPlace,
+    ScalesAFirstZeroExpertInPlace,
 ]

@@ -110,7 +110,13 @@ class Example:
     has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
 
     @staticmethod
-    def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
+    def of(
+        values: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        device: torch.device,
+        grad: bool = False,
+        is_graph: bool = False,
+    ) -> Example:
         """Return a record of one call of a forward, for tracing it again at any number of tokens.
 
         It holds the arguments, without floating-point values, and torch's current modes. The tokens are taken to be the
@@ -121,10 +127,11 @@ class Example:
         )
         main = next(floats, None)
         counts = () if main is None else tuple(values[main].shape[:-1])
+        if len(counts) == 1 and not is_graph:
+            counts = _axes_of_a_mask(values, counts[0]) or counts
         growth = tuple(guess_growth(value, counts) for value in values)
-        return (
-            Example(values, keywords, device, counts, growth, main).map_tensors(without_activations).now(device, grad)
-        )
+        example = Example(values, keywords, device, counts, growth, main, is_graph=is_graph)
+        return example.map_tensors(without_activations).now(device, grad)
 
     def now(self, device: torch.device, grad: bool) -> Example:
         """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.
@@ -265,6 +272,12 @@ class Example:
 
 def _product(counts: Sequence[int], axes: Axes) -> int:
     return math.prod(counts[axis] for axis in axes)
+
+
+def _axes_of_a_mask(values: Sequence[Any], tokens: int) -> tuple[int, ...]:
+    """Return the shape of any `[batch, length]` flags or integers that come with flattened tokens, or else `()`."""
+    shapes = (value.shape for value in values if isinstance(value, torch.Tensor) and not value.is_floating_point())
+    return next((tuple(shape) for shape in shapes if len(shape) == 2 and shape[0] < shape.numel() == tokens), ())
 
 
 def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:

@@ -58,7 +58,14 @@ class Findings:
                 summary = Summary.of(self.spec_of(finding))
                 report.fused.append(FusedBlock(path, eval_only=finding.eval_only, **summary._asdict()))
             else:
-                hint = "; its inputs were made up, so pass example_inputs" if finding.needs_inputs else ""
                 source = outcome.source and str(outcome.source)
-                report.declined.append(DeclinedBlock(path, outcome.reason + hint, source))
+                report.declined.append(DeclinedBlock(path, _reason(finding, outcome), source))
         return report
+
+
+def _reason(finding: Finding, decline: Decline) -> str:
+    """Return why a block is declined. An error on made-up inputs is not presented as the block's own."""
+    if not finding.needs_inputs:
+        return decline.reason
+    later = ", or `rewrite` leaves it to be analysed at its first call" if finding.awaits_a_call else ""
+    return f"its inputs could not be made up, so pass example_inputs{later} (on a guess, {decline.reason})"

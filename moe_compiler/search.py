@@ -15,7 +15,7 @@ from .analysis.inputs import could_hold_experts, has_forward, invent
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, real
 from .calls.keys import STATE
-from .install import check_installable
+from .install import check_installable, replaced_on_instance
 from .lowering import budget
 from .lowering.decline import CannotRun, Decline, NoExperts, OverBudget, Unexamined, declining
 from .lowering.example import Example, parameter_names
@@ -56,6 +56,12 @@ class Finding:
     @property
     def takes_capacity_buffers(self) -> bool:
         return self.located is not None and self.located.site.takes_capacity_buffers
+
+    @property
+    def awaits_a_call(self) -> bool:
+        """This is true if the module may be given tokens, and only a real call can show what else it takes."""
+        takes_tokens = isinstance(self.outcome, CannotRun) and not self.outcome.is_about_dtypes
+        return self.needs_inputs and takes_tokens and not replaced_on_instance(self.module)
 
     @property
     def is_final(self) -> bool:

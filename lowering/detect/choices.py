@@ -87,7 +87,7 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
         if width and 2 * width > max(counts) and width in counts and value.dim() > 1:
             provenance, is_gates = Provenance(width, distinct=True), node in flow.from_floats
             yield Choice((node,), Form.GATES if is_gates else Form.TABLE, width, provenance)
-            if is_gates and node.op == "placeholder" and _is_only_tested_for_zero(flow, node):
+            if is_gates and holds_floating_flags(node):
                 yield Choice((node,), Form.TABLE, width, provenance)
             if not is_gates:
                 yield Choice((node,), Form.LAST, 1, provenance)
@@ -100,15 +100,17 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
                 yield Choice((node,), Form.LISTS, width, Provenance(width, distinct=True), axes)
 
 
-def _is_only_tested_for_zero(flow: Dataflow, table: Node) -> bool:
-    """Tell whether the code asks nothing of a floating tensor but which values are zero, so that it holds flags."""
+def holds_floating_flags(table: Node) -> bool:
+    """Tell whether a floating tensor is an argument of which the code asks nothing but which values are zero."""
+    if table.op != "placeholder":
+        return False
 
     def is_test(op: Op) -> bool:
         packet = getattr(op.target, "overloadpacket", None)
         is_cast = packet is aten._to_copy and op.result.tensor.dtype == torch.bool
         return is_cast or packet is aten.nonzero or (packet in (aten.ne, aten.eq) and op.args[1] == 0)
 
-    storage, ops = storage_of(tensor(table)), (op for node in flow.nodes for op in facts(node).ops)
+    storage, ops = storage_of(tensor(table)), (op for node in table.graph.nodes for op in facts(node).ops)
     return all(is_test(op) for op in ops if any(storage_of(each.tensor) == storage for each in op.inputs))
 
 

@@ -249,10 +249,11 @@ class _Cuts:
     def _masks(self, out: Node) -> list[Node]:
         """Return the nodes that may be masks, with a flag for each token, slot or expert, the latest first.
 
-        An integer tensor counts only if it is not computed from the ids.
+        A tensor that is not boolean counts only if it is not computed from the ids.
         """
         flow, widths = self.flow, (1, self.choice.width, self.count)
-        options = [node for node in choices.made_once(flow) if not is_float(node) and not is_alias(node, self.ids)]
+        options = [node for node in choices.made_once(flow) if not is_alias(node, self.ids)]
+        options = [node for node in options if not is_float(node) or choices.holds_floating_flags(node)]
         options = [node for node in options if columns(node, self.tokens) in widths and flow.feeds(node, out)]
         options = [node for node in options if tensor(node).dtype == torch.bool or not flow.feeds(self.ids, node)]
         options = [

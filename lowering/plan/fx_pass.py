@@ -61,7 +61,7 @@ def lower_graph(
     values = [_concrete(value) for value in inputs if not isinstance(value, nn.Parameter)]
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     device = max(tensors, key=torch.Tensor.dim).device if tensors else torch.device("cpu")
-    example = replace(Example.of(tuple(values), (), device), is_graph=True).map_tensors(torch.Tensor.contiguous)
+    example = Example.of(tuple(values), (), device, is_graph=True).map_tensors(torch.Tensor.contiguous)
 
     outcome, module = Outcome(original, [], []), _prepared(original, lifted)
     while verified := _next_block(module, example, op, outcome.declined):

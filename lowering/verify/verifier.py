@@ -34,6 +34,7 @@ from moe_compiler.lowering.decline import (
     SourceLine,
     Undefined,
 )
+from moe_compiler.lowering.detect.choices import holds_floating_flags
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
@@ -595,6 +596,9 @@ class _Verifier:
                 raise Decline(f"it rounds values to {dtype_name(lossy.pop())}")
             if tensor(region.result).dtype != spec.out_dtype:
                 raise Decline("it takes another path")
+            is_given = (flags := region.flags) and flags.op == "placeholder"
+            if flags and is_given and tensor(flags).is_floating_point() and not holds_floating_flags(flags):
+                raise Decline("it computes with its flags")
             has_own_strides = min(tensor(region.result).shape) > 1 and run.has_usual_ids and any(run.lifted.mixtures)
             if has_own_strides and strides_of_result(region) != self.fusion.strides:
                 raise Decline("the strides of its result depend on sizes or routing")

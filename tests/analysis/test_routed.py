@@ -1,5 +1,7 @@
 """Top-k blocks that differ from a plain one in a detail of their ids, their router, their loop or their arguments."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -195,3 +197,65 @@ def test_a_class_may_be_made_by_exec(names):
     assert_runs_and_trains_fused(module, original)
     module.scale = original.scale = 2.0
     assert_fused_and_same(module, original, torch.randn(2, 5, HIDDEN))
+
+
+class MaskedExperts(nn.ModuleList):
+    def forward(self, rows, ids, weights, mask=None):
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self):
+            token, slot = torch.where(ids == index if mask is None else (ids == index) & mask.view(-1, 1).bool())
+            total.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+        return total
+
+
+class HandsItsMaskOn(_Block):
+    def __init__(self):
+        super().__init__()
+        self.experts = MaskedExperts(self.experts)
+
+    def forward(self, x, mask=None):
+        weights, ids = self.route(rows := x.reshape(-1, HIDDEN))
+        return self.experts(rows, ids, weights, mask).view(x.shape)
+
+
+class UsesItsMask(_Block):
+    def forward(self, x, mask=None):
+        weights, ids = self.route(rows := x.reshape(-1, HIDDEN))
+        return MaskedExperts.forward(self.experts, rows, ids, weights, mask).view(x.shape)
+
+
+@pytest.mark.parametrize(("block", "dtype"), [(HandsItsMaskOn, torch.long), (UsesItsMask, torch.float32)])
+def test_a_call_may_bring_a_mask_that_the_analysis_did_not_see(block, dtype):
+    module, original = rewritten(block())
+    for shape in ((2, 9), (1, 1), (3, 40)):
+        x, mask = torch.randn(*shape, HIDDEN), torch.randint(-1, 3, shape).to(dtype)
+        assert_fused_and_same(module, original, x, mask=mask)
+    assert_trains_fused_and_same(module, original, x, mask=mask)
+    assert_fused_and_same(module, original, x)
+
+
+class LabelForEachSequence(_Block):
+    def example(self, batch, length):
+        return torch.randn(batch, length, HIDDEN), torch.arange(batch) % 2
+
+    def forward(self, x, labels):
+        logits = self.router(x) * (1.0 + labels).view(len(x), 1, 1)
+        return self.mix(x.flatten(0, 1), *logits.flatten(0, 1).softmax(-1).topk(2)).view(x.shape)
+
+
+class RouterHasItsOwnInput(_Block):
+    def example(self, batch, length):
+        return tuple(torch.randn(batch, length, HIDDEN) for _ in range(3))
+
+    def forward(self, x, base, context):
+        return base + self.mix(x.flatten(0, 1), *self.route(context.flatten(0, 1))).view(x.shape)
+
+
+@pytest.mark.parametrize("block", [LabelForEachSequence, RouterHasItsOwnInput])
+def test_a_block_whose_inputs_cannot_be_made_up_fuses_at_its_first_call(block):
+    original = copy.deepcopy(module := block())
+    assert "first call" in moe_compiler.rewrite(module).declined[0].reason
+    assert_fused_and_same(module, original, *module.example(2, 9))
+    assert_trains_fused_and_same(module, original, *module.example(5, 30))
+    moe_compiler.restore(module)
+    assert type(module) is block

@@ -20,7 +20,7 @@ from .analysis.replicas import as_before, real
 from .checkpoints import loaded
 from .checkpoints.saving import make_plain
 from .findings import Findings
-from .install import States, install_on_adapters, install_plan, install_router_fusion, uninstall
+from .install import States, install, install_on_adapters, install_plan, install_router_fusion, uninstall
 from .lowering import budget
 from .lowering.capture import selftest
 from .lowering.capture.fake import leaves
@@ -51,8 +51,8 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
 
     Args:
         model: any module, on any device.
-        example_inputs: a tuple of arguments or a dict of keyword arguments for `model`. Needed only if the
-            report asks for them.
+        example_inputs: a tuple of arguments or a dict of keyword arguments for `model`. Without them, a block whose
+            inputs cannot be made up is reported as declined, and is analysed at its first call.
         strict: raise `NotFusedError`, and change nothing, if a block is declined or none is found.
     """
     findings = find_blocks(model, example_inputs)
@@ -60,7 +60,11 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
     if strict and (report.declined or not report.fused):
         causes = (finding.outcome for finding in findings if isinstance(finding.outcome, Decline))
         raise NotFusedError(report) from next(causes, None)
-    install_blocks(model, findings, {})
+    states: States = {}
+    install_blocks(model, findings, states)
+    for finding in findings:
+        if finding.awaits_a_call:
+            install(finding.module, states)
     loads = [(each, findings.loaded[each.path]) for each in findings if each.path in findings.loaded]
     if loads:
         move_into_stores(model, [Move(each.path, each.module, packed.replacement) for each, packed in loads])

@@ -122,7 +122,8 @@ class Search:
             return [own]
         if below:
             return [replace(finding, climbed=finding.climbed + 1) for finding in below]
-        return [own] if _looks_like_experts(module) else []
+        has_experts = isinstance(own.outcome, Unexamined) and own.outcome.has_experts
+        return [own] if has_experts or _looks_like_experts(module) else []
 
     def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
         """Analyse one module as an MoE block, and return its fused code or why it was declined, as a `Finding`.

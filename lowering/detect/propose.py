@@ -78,7 +78,10 @@ def propose(
         proposals = Proposals(proposals.rarer(), failures)
     if not proposals.candidates and not failures:
         first = next(iter(proposer.projections))
-        raise NoExperts("no choice of experts for each token was found", facts(first).source)
+        raise NoExperts(
+            "no choice of experts was found for each token, or for each sequence along its first axis",
+            facts(first).source,
+        )
     return proposals
 
 
@@ -92,7 +95,7 @@ class _Proposer:
         self.flow, self.batch, self.tokens = Dataflow(trace), counts[0], torch.Size(counts).numel()
         self.projections = expert_projections(module, self.flow)
         if not self.projections:
-            raise NoExperts("it does not run a set of experts")
+            raise NoExperts("it does not run a set of experts whose matrices are equal in shape")
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
         """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""

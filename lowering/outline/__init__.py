@@ -32,7 +32,7 @@ from moe_compiler.lowering.decline import (
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.choices import columns, routed_counts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.families import expert_projections
+from moe_compiler.lowering.detect.families import expert_projections, matrix_shape
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.marks import original_forward
@@ -194,12 +194,33 @@ def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decli
     try:
         return sample, capture_past_checks(module, sample), None
     except CannotRun as decline:
-        failure = NoExperts(f"at another number of tokens, {decline.reason}", decline.source)
+        failure = decline
     if any(map(example.is_as_long_as_the_batch, example.values)):
         with suppress(CannotRun):
             sample = distinctive(module, replace(example, has_lists_by_sequence=True))
             return sample, capture_past_checks(module, sample), None
-    return example, capture_past_checks(module, example), failure
+    trace = capture_past_checks(module, example)
+    return example, trace, _why_not_resized(module, example, trace, failure)
+
+
+def _why_not_resized(module: nn.Module, example: Example, trace: Trace, failure: CannotRun) -> NoExperts:
+    """Return the `Decline` for a module that runs on an example call, but not once that is resized.
+
+    The error is blamed on the module only if the resizing may have made a call that it is meant to take.
+    """
+    projections = expert_projections(module, Dataflow(trace))
+    lengths = {len(each) for each in example.tensors if each.dim() == 1 and not each.is_floating_point()}
+    for node, experts in projections.items():
+        if facts(node).ragged and experts in lengths - {example.tokens}:
+            reason = "it is given rows that are already grouped by expert, and their counts, with no expert ids"
+            decline = NoExperts(reason, facts(node).source)
+            decline.has_experts = True
+            return decline
+    width = example.values[example.main].shape[-1]
+    if projections and not any(width in matrix_shape(each) for each in module.parameters() if each.dim() > 1):
+        reason = f"the last axis of its input, of size {width}, does not hold the features that its matmuls take"
+        return NoExperts(reason, facts(next(iter(projections))).source)
+    return NoExperts(f"at another number of tokens, {failure.reason}", failure.source)
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:

@@ -101,8 +101,10 @@ def _asks_for_mode(module: nn.Module, path: Path) -> bool:
     """
     if path[-1] != "training" or not is_in_block(path):
         return False
-    owner = resolve(module, path[:-1])
-    return not (type(owner) is nn.Dropout and owner.p == 0)
+    with suppress(AttributeError, LookupError):  # the trace may have made the owner
+        owner = resolve(module, path[:-1])
+        return not (type(owner) is nn.Dropout and owner.p == 0)
+    return True
 
 
 def _with_own_tokens(
@@ -155,6 +157,8 @@ def _first_with_plan(
                 if isinstance(decline, Refuted):
                     break
     failures += other_failures
+    # A check that fails on made-up values says nothing about the block.
+    failures = [each for each in failures if not (isinstance(each, CannotRun) and each.failed_check)] or failures
     refuted: list[Decline] = [each for each in failures if isinstance(each, Refuted)]
     raise [*refuted, *(each for each in failures if not isinstance(each, Unexamined)), failures[-1]][0]
 

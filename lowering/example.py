@@ -107,9 +107,16 @@ class Example:
     inference: bool = False
     function: Callable[..., Any] | None = None  # the function to call, if not the module's forward
     is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
+    has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
 
     @staticmethod
-    def of(values: tuple[Any, ...], keywords: tuple[str, ...], device: torch.device, grad: bool = False) -> Example:
+    def of(
+        values: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        device: torch.device,
+        grad: bool = False,
+        is_graph: bool = False,
+    ) -> Example:
         """Return a record of one call of a forward, for tracing it again at any number of tokens.
 
         It holds the arguments, without floating-point values, and torch's current modes. The tokens are taken to be the
@@ -120,10 +127,11 @@ class Example:
         )
         main = next(floats, None)
         counts = () if main is None else tuple(values[main].shape[:-1])
+        if len(counts) == 1 and not is_graph:
+            counts = _axes_of_a_mask(values, counts[0]) or counts
         growth = tuple(guess_growth(value, counts) for value in values)
-        return (
-            Example(values, keywords, device, counts, growth, main).map_tensors(without_activations).now(device, grad)
-        )
+        example = Example(values, keywords, device, counts, growth, main, is_graph=is_graph)
+        return example.map_tensors(without_activations).now(device, grad)
 
     def now(self, device: torch.device, grad: bool) -> Example:
         """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.
@@ -171,6 +179,9 @@ class Example:
         is_number = bool(self.growth[index]) or (self.is_graph and type(value) in (int, float))
         return isinstance(value, torch.Tensor) or is_number
 
+    def is_as_long_as_the_batch(self, value: Any) -> bool:
+        return type(value) in (list, tuple) and (len(value),) == self.counts[:1]
+
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the `(args, kwargs)` with which to make this recorded call."""
         split = len(self.values) - len(self.keywords)
@@ -214,6 +225,8 @@ class Example:
 
         def make(index: int, value: Any) -> Any:
             sizes = [factor * _product(counts, axes) for factor, axes in factors[index]]
+            if self.has_lists_by_sequence and self.is_as_long_as_the_batch(value):
+                return type(value)(value[n % len(value)] for n in range(counts[0]))
             if not self.growth[index] or not isinstance(value, torch.Tensor):
                 return value if not self.growth[index] else sizes[0] if type(value) is int else type(value)(sizes)
             if not value.is_floating_point():
@@ -259,6 +272,12 @@ class Example:
 
 def _product(counts: Sequence[int], axes: Axes) -> int:
     return math.prod(counts[axis] for axis in axes)
+
+
+def _axes_of_a_mask(values: Sequence[Any], tokens: int) -> tuple[int, ...]:
+    """Return the shape of any `[batch, length]` flags or integers that come with flattened tokens, or else `()`."""
+    shapes = (value.shape for value in values if isinstance(value, torch.Tensor) and not value.is_floating_point())
+    return next((tuple(shape) for shape in shapes if len(shape) == 2 and shape[0] < shape.numel() == tokens), ())
 
 
 def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:

@@ -87,6 +87,8 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
         if width and 2 * width > max(counts) and width in counts and value.dim() > 1:
             provenance, is_gates = Provenance(width, distinct=True), node in flow.from_floats
             yield Choice((node,), Form.GATES if is_gates else Form.TABLE, width, provenance)
+            if is_gates and holds_floating_flags(node):
+                yield Choice((node,), Form.TABLE, width, provenance)
             if not is_gates:
                 yield Choice((node,), Form.LAST, 1, provenance)
         if not _is_integer(node):
@@ -96,6 +98,20 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
         for axes in _axes_of_lists(trace, node, tokens):
             if (width := value.shape[axes[1]]) in counts:
                 yield Choice((node,), Form.LISTS, width, Provenance(width, distinct=True), axes)
+
+
+def holds_floating_flags(table: Node) -> bool:
+    """Tell whether a floating tensor is an argument of which the code asks nothing but which values are zero."""
+    if table.op != "placeholder":
+        return False
+
+    def is_test(op: Op) -> bool:
+        packet = getattr(op.target, "overloadpacket", None)
+        is_cast = packet is aten._to_copy and op.result.tensor.dtype == torch.bool
+        return is_cast or packet is aten.nonzero or (packet in (aten.ne, aten.eq) and op.args[1] == 0)
+
+    storage, ops = storage_of(tensor(table)), (op for node in table.graph.nodes for op in facts(node).ops)
+    return all(is_test(op) for op in ops if any(storage_of(each.tensor) == storage for each in op.inputs))
 
 
 def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int, int]]:
@@ -128,6 +144,15 @@ def made_once(flow: Dataflow) -> list[Node]:
 def is_choice(node: Node) -> bool:
     """Tell whether a node takes a top-k, a sort or an argmax of floating values."""
     return any(op.inputs[0].tensor.is_floating_point() for op in _choosers(facts(node).ops))
+
+
+def finds_a_flag(flow: Dataflow, node: Node) -> bool:
+    """Tell whether a node takes the argmax of floating values that were made from integers, such as cast flags.
+
+    That finds a position, as an argmax of the integers would, and chooses nothing.
+    """
+    ranks = any(op.target.overloadpacket in (aten.topk, aten.sort) for op in _choosers(facts(node).ops))
+    return not ranks and not flow.from_floats.intersection(facts(node).reads)
 
 
 def chooses_for_each_token(node: Node, tokens: int) -> bool:
@@ -192,6 +217,11 @@ def _provenance(trace: Trace, ids: Node) -> Provenance:
         return Provenance(is_masked=any(storage_of(tensor(ids)) in facts(node).writes for node in trace.graph.nodes))
     if getattr(op.target, "overloadpacket", None) in (aten.where, aten.masked_fill, aten.index_put):
         return Provenance(is_masked=True)
+    return made_by(op)
+
+
+def made_by(op: Op) -> Provenance:
+    """Return what an op guarantees about the ids that it makes: nothing, unless it ranks or takes a remainder."""
     if getattr(op.target, "overloadpacket", None) is aten.remainder and isinstance(op.args[1], int) and op.args[1] > 0:
         return Provenance(op.args[1])
     source = op.inputs[0].tensor

@@ -78,7 +78,10 @@ def propose(
         proposals = Proposals(proposals.rarer(), failures)
     if not proposals.candidates and not failures:
         first = next(iter(proposer.projections))
-        raise NoExperts("no choice of experts for each token was found", facts(first).source)
+        raise NoExperts(
+            "no choice of experts was found for each token, or for each sequence along its first axis",
+            facts(first).source,
+        )
     return proposals
 
 
@@ -92,7 +95,7 @@ class _Proposer:
         self.flow, self.batch, self.tokens = Dataflow(trace), counts[0], torch.Size(counts).numel()
         self.projections = expert_projections(module, self.flow)
         if not self.projections:
-            raise NoExperts("it does not run a set of experts")
+            raise NoExperts("it does not run a set of experts whose matrices are equal in shape")
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
         """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""
@@ -249,10 +252,11 @@ class _Cuts:
     def _masks(self, out: Node) -> list[Node]:
         """Return the nodes that may be masks, with a flag for each token, slot or expert, the latest first.
 
-        An integer tensor counts only if it is not computed from the ids.
+        A tensor that is not boolean counts only if it is not computed from the ids.
         """
         flow, widths = self.flow, (1, self.choice.width, self.count)
-        options = [node for node in choices.made_once(flow) if not is_float(node) and not is_alias(node, self.ids)]
+        options = [node for node in choices.made_once(flow) if not is_alias(node, self.ids)]
+        options = [node for node in options if not is_float(node) or choices.holds_floating_flags(node)]
         options = [node for node in options if columns(node, self.tokens) in widths and flow.feeds(node, out)]
         options = [node for node in options if tensor(node).dtype == torch.bool or not flow.feeds(self.ids, node)]
         options = [
@@ -267,6 +271,8 @@ class _Cuts:
         It may still rank tokens by their routing weights, as a capacity limit does.
         """
         for node in filter(is_choice, reversed(region.nodes)):
+            if choices.finds_a_flag(self.flow, node):
+                continue
             if choices.chooses_for_each_token(node, self.tokens):
                 raise Decline("after choosing experts, it ranks each token's scores again", facts(node).source)
             if not region.weights or not self.flow.feeds(region.weights, node):

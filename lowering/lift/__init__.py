@@ -11,7 +11,7 @@ import torch
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture.fake import Argument, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import span
@@ -81,7 +81,9 @@ def lift(region: Region, reading: Reading) -> Lifted:
             for op in about.ops:
                 interpreter.run(op)
         except Decline as decline:
-            raise type(decline)(decline.reason, about.source) from None
+            # A test of values may be a check that a shorter span of statements leaves out.
+            kind = Impure if about.escapes and type(decline) is Decline else type(decline)
+            raise kind(decline.reason, about.source) from None
 
     try:
         reader = ExpertReader(terms, tokens, region.layout.weights == "token")
@@ -160,6 +162,8 @@ def _result_terms(interpreter: Interpreter, result: torch.Tensor) -> Table:
     field = terms.map(lambda row: row, [interpreter.load(Argument(result, None))], result.shape)
     if field.moving_axes not in ([], [result.dim() - 1]):
         raise Decline("the features of its result are not on the last axis")
+    if not field.is_long(result.dim() - 1):
+        raise Decline("it treats single features separately")
     codes = numpy.broadcast_to(field.table, (*result.shape[:-1], 1)).flatten()
     owner = (codes >> COLUMN_BITS) % (1 << TOKEN_BITS)
     if ((owner != 0) & (owner != 1 + numpy.arange(len(codes)))).any():

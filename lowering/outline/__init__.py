@@ -9,14 +9,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from moe_compiler.lowering import budget
-from moe_compiler.lowering.capture import capture, isolated
+from moe_compiler.lowering.capture import capture_past_checks, isolated
 from moe_compiler.lowering.capture.forwards import traced_forward
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import (
@@ -32,13 +32,13 @@ from moe_compiler.lowering.decline import (
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.choices import columns, routed_counts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.families import expert_projections
+from moe_compiler.lowering.detect.families import expert_projections, matrix_shape
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
-from moe_compiler.lowering.paths import Item
+from moe_compiler.lowering.paths import Item, Path, is_in_block, resolve
 from moe_compiler.lowering.plan.block import Plan, distinctive
 
 MAX_GUESSES = 2  # how many of the likeliest regions in the whole forward's trace are tried
@@ -50,7 +50,7 @@ class Located:
 
     site: Site
     plan: Plan
-    depends_on_modes: bool  # the forward asks whether it is training, or whether gradients are on
+    depends_on_modes: bool  # the block asks whether it is training, or whether gradients are on
 
 
 def locate(
@@ -69,8 +69,9 @@ def locate(
     with budget.one_block(), isolated(example), torch.no_grad():
         with declining(Unexamined):
             sample, trace, failure = _sampled(module, example)
+        example = replace(example, has_lists_by_sequence=sample.has_lists_by_sequence)
         reads = {read.path for read in trace.seen.reads}
-        depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or ("training",) in reads
+        depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or any(_asks_for_mode(module, path) for path in reads)
         try:
             if failure:
                 raise failure
@@ -93,6 +94,19 @@ def locate(
     raise failure
 
 
+def _asks_for_mode(module: nn.Module, path: Path) -> bool:
+    """Tell whether a read asks if the block or a part of it is training, other than for a dropout that drops nothing.
+
+    Training may then need other statements than eval mode does, such as some that include the router's top-k.
+    """
+    if path[-1] != "training" or not is_in_block(path):
+        return False
+    with suppress(AttributeError, LookupError):  # the trace may have made the owner
+        owner = resolve(module, path[:-1])
+        return not (type(owner) is nn.Dropout and owner.p == 0)
+    return True
+
+
 def _with_own_tokens(
     module: nn.Module, example: Example, sample: Example, trace: Trace
 ) -> Iterator[tuple[Example, Candidate]]:
@@ -112,7 +126,7 @@ def _with_own_tokens(
     for call in dict.fromkeys([sample, example]):
         with suppress(NoExperts):
             proposals = propose_capacity_buffers(
-                module, trace if call is sample else capture(module, call), is_replaced=False
+                module, trace if call is sample else capture_past_checks(module, call), is_replaced=False
             )
             yield from ((call, each) for each in proposals.candidates)
 
@@ -143,6 +157,8 @@ def _first_with_plan(
                 if isinstance(decline, Refuted):
                     break
     failures += other_failures
+    # A check that fails on made-up values says nothing about the block.
+    failures = [each for each in failures if not (isinstance(each, CannotRun) and each.failed_check)] or failures
     refuted: list[Decline] = [each for each in failures if isinstance(each, Refuted)]
     raise [*refuted, *(each for each in failures if not isinstance(each, Unexamined)), failures[-1]][0]
 
@@ -158,7 +174,7 @@ def _proposals(module: nn.Module, sample: Example, trace: Trace, extent: Extent)
         with suppress(NoExperts):
             if (proposals := propose(module, trace, sample.counts, extent, is_replaced=False)).candidates:
                 return proposals
-        trace = capture(module, sample, names_writes=True)
+        trace = capture_past_checks(module, sample, names_writes=True)
     return propose(module, trace, sample.counts, extent, is_replaced=False)
 
 
@@ -175,14 +191,40 @@ def _guesses(proposals: Proposals) -> Iterator[Candidate]:
 def _sampled(module: nn.Module, example: Example) -> tuple[Example, Trace, Decline | None]:
     """Trace a module at a token count that no other size is likely to equal, and return (resized call, trace, None).
 
-    If the module fails only at that size, return the original call, its trace and the `Decline` that says why.
+    If that fails, lists with an item for each sequence are resized too. If the module still fails only at that size,
+    return the original call, its trace and the `Decline` that says why.
     """
     sample = distinctive(module, example)
     try:
-        return sample, capture(module, sample), None
+        return sample, capture_past_checks(module, sample), None
     except CannotRun as decline:
-        failure = NoExperts(f"at another number of tokens, {decline.reason}", decline.source)
-    return example, capture(module, example), failure
+        failure = decline
+    if any(map(example.is_as_long_as_the_batch, example.values)):
+        with suppress(CannotRun):
+            sample = distinctive(module, replace(example, has_lists_by_sequence=True))
+            return sample, capture_past_checks(module, sample), None
+    trace = capture_past_checks(module, example)
+    return example, trace, _why_not_resized(module, example, trace, failure)
+
+
+def _why_not_resized(module: nn.Module, example: Example, trace: Trace, failure: CannotRun) -> NoExperts:
+    """Return the `Decline` for a module that runs on an example call, but not once that is resized.
+
+    The error is blamed on the module only if the resizing may have made a call that it is meant to take.
+    """
+    projections = expert_projections(module, Dataflow(trace))
+    lengths = {len(each) for each in example.tensors if each.dim() == 1 and not each.is_floating_point()}
+    for node, experts in projections.items():
+        if facts(node).ragged and experts in lengths - {example.tokens}:
+            reason = "it is given rows that are already grouped by expert, and their counts, with no expert ids"
+            decline = NoExperts(reason, facts(node).source)
+            decline.has_experts = True
+            return decline
+    width = example.values[example.main].shape[-1]
+    if projections and not any(width in matrix_shape(each) for each in module.parameters() if each.dim() > 1):
+        reason = f"the last axis of its input, of size {width}, does not hold the features that its matmuls take"
+        return NoExperts(reason, facts(next(iter(projections))).source)
+    return NoExperts(f"at another number of tokens, {failure.reason}", failure.source)
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:
@@ -191,7 +233,7 @@ def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[
     Return False if the call cannot be traced.
     """
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
-        trace = capture(module, example)
+        trace = capture_past_checks(module, example)
         nodes = expert_projections(module, Dataflow(trace))
         return any(not any(holds(site, frame) for site in sites for frame in facts(n).place.site) for n in nodes)
     return False

@@ -34,6 +34,7 @@ from moe_compiler.lowering.decline import (
     SourceLine,
     Undefined,
 )
+from moe_compiler.lowering.detect.choices import holds_floating_flags
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
@@ -461,12 +462,14 @@ class _Verifier:
         for probe in repeats:
             if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
-                self._adjust(drops_repeats=True)
+                self._adjust(kept_repeat="last")
+                if not self._passes(probe, CannotRun, Undefined):  # an argmax of flags finds the first
+                    self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
             with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
                 self._probe(probe, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
-        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices == self.count else [CannotRun]
+        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices else [CannotRun]
         for value in strays:
             excused = [] if 0 <= value < choices else if_out_of_range
             try:
@@ -593,6 +596,9 @@ class _Verifier:
                 raise Decline(f"it rounds values to {dtype_name(lossy.pop())}")
             if tensor(region.result).dtype != spec.out_dtype:
                 raise Decline("it takes another path")
+            is_given = (flags := region.flags) and flags.op == "placeholder"
+            if flags and is_given and tensor(flags).is_floating_point() and not holds_floating_flags(flags):
+                raise Decline("it computes with its flags")
             has_own_strides = min(tensor(region.result).shape) > 1 and run.has_usual_ids and any(run.lifted.mixtures)
             if has_own_strides and strides_of_result(region) != self.fusion.strides:
                 raise Decline("the strides of its result depend on sizes or routing")

@@ -219,8 +219,8 @@ def qlora() -> None:
 
 
 def write_checkpoint(folder: Path) -> None:
-    """Save six layers with a quarter of Qwen3-30B's experts each, in bf16."""
-    random_model(QWEN, "stock", num_hidden_layers=6, num_experts=32, vocab_size=64).save_pretrained(folder)
+    """Save four layers of Qwen3-30B in bf16."""
+    random_model(QWEN, "stock", num_hidden_layers=4, vocab_size=64).save_pretrained(folder)
 
 
 def loading(folder: Path, format: str | None) -> None:
@@ -232,8 +232,7 @@ def loading(folder: Path, format: str | None) -> None:
     before, models = peak_host_bytes(), []
     on_gpu = peak_gigabytes(lambda: models.append(load(folder)))
     sizes = [each.mlp.experts.fused_weights.layout.size for each in models[0].model.layers]
-    layer = 32 * 3 * 2048 * 768 * 2  # as the checkpoint has it
-    name, limit = f"loading {sum(sizes) / 1e9:.2f} GB of {format or 'bf16'} experts", 1.1 * sum(sizes) + layer
+    name, limit = f"loading {sum(sizes) / 1e9:.2f} GB of {format or 'bf16'} experts", 1.1 * sum(sizes) + max(sizes)
     show(f"{name}, host's peak", (peak_host_bytes() - before) / 1e9, "GB", f"at most {limit / 1e9:.2f}")
     show("the GPU's peak, with the cache and the buffers", on_gpu, "GB")
 

@@ -172,6 +172,19 @@ def test_a_call_between_the_steps_of_another_evicts_none_of_its_experts(monkeypa
         assert_same_bits(model, other, *token(model, 0, 1))
 
 
+def test_eager_calls_leave_room_for_a_captured_graph(model, monkeypatch):
+    """Or a replay would wait on the device for a call that the host has launched only in part."""
+    other = offloaded(model, 2 * TOP_K, BF16)
+    with monkeypatch.context() as patch:
+        patch.setattr("moe_compiler.runtime.offload.pool.is_capturing", lambda _: True)
+        assert_same_bits(model, other, *token(model, 0, 1))
+    assert_same_bits(model, other, *token(model, 0, 1))
+    assert sum(counts(other)) == 2 * 3 * TOP_K
+    monkeypatch.setattr(SlotPool, "_claiming", None)
+    for tokens in (2, PROMPT):
+        assert_same_bits(model, other, *call(model, tokens, BF16))
+
+
 def test_ctrl_c_leaves_no_slot_half_filled(model, monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt

@@ -70,7 +70,7 @@ def test_few_tokens_wait_for_nothing_and_any_call_replays_in_a_graph(model, toke
 
 @pytest.mark.parametrize("slots", [TOP_K, 2 * EXPERTS])
 def test_graphs_replay_on_two_streams_beside_eager_calls(model, slots):
-    """With the smallest cache, each call must wait on the device for the others."""
+    """With the smallest cache, each replay must wait on the device for the other, and eager calls go around it."""
     other, wrong = offloaded(model, slots, BF16), []
     calls = [token(model, 0, 1), token(model, 1, 2), call(model, PROMPT, BF16)]
     with torch.no_grad():

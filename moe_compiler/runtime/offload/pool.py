@@ -54,6 +54,7 @@ class SlotPool:
         self._constants = layout.experts, power_of_two(max(layout.experts, 2)), self._dependent_launch
         self.tensors = self.memory, self._in_slots, self._in_layers, *self._state  # all that `copy_layer` uses
         self._unit, self._kernels, self._in_turn = layout.unit, dict[Any, Any](), InTurn(device)
+        self._most_for_a_graph = 0  # the slots that a call in a captured graph may claim
         self.clear()
 
     def clear(self) -> None:
@@ -66,7 +67,15 @@ class SlotPool:
     def serves(self, pairs: int) -> bool:
         """Tell whether a call with this many (token, expert) pairs runs from the cache, and not from a whole layer."""
         experts = self.layout.experts
-        return 0 < pairs <= MAX_PAIRS_FOR_EACH_EXPERT * experts and min(pairs, experts) <= self.slots
+        return 0 < pairs <= MAX_PAIRS_FOR_EACH_EXPERT * experts and self._has_room(min(pairs, experts))
+
+    def _has_room(self, reserved: int) -> bool:
+        """Tell whether the present call may claim this many slots.
+
+        An eager call must leave room for any captured graph. Otherwise a replay might wait on the device for that
+        call's release, which the host has yet to launch, and may not be able to launch behind the waiting kernel.
+        """
+        return reserved + (0 if is_capturing(self.memory) else self._most_for_a_graph) <= self.slots
 
     @contextmanager
     def holding(self, layer: HostLayer, ids: Tensor) -> Iterator[Tensor]:
@@ -85,7 +94,10 @@ class SlotPool:
         Outside a capture, the host waits for the current stream, and then gives those copies to the copy engine. That
         is quicker than a kernel, and leaves all multiprocessors to the model, which runs on another stream.
         """
-        with self._claiming(layer, reserved=min(self.layout.experts, self.slots), lists=3) as scratch:
+        if not self._has_room(reserved := min(self.layout.experts, self.slots)):
+            buffer[: self.layout.size].copy_(layer.memory.bytes, non_blocking=True)
+            return
+        with self._claiming(layer, reserved, lists=3) as scratch:
             call = layer.index, scratch, *self._state, self.layers, self.slots
             self._launch("claim_layer", (1,), 4, *call, *self._constants)
             self._copy(self.memory, buffer, scratch, 0, _PROGRAMS_ON_THE_DEVICE)
@@ -107,6 +119,8 @@ class SlotPool:
         After any exception, Ctrl-C included, it is unknown which kernels were launched, so the pool is emptied.
         """
         scratch = self._gate.new_empty((_FIRST_LIST + lists) * (self.layout.experts + 1))
+        if is_capturing(scratch):
+            self._most_for_a_graph = max(self._most_for_a_graph, reserved)
         try:
             with self._in_turn():  # or a claim might wait on the device for a release that is yet to be launched
                 yield scratch

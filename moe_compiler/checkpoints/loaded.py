@@ -17,6 +17,7 @@ from ..analysis.replicas import replica
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.formats import Format
 from ..quantization import convert
+from ..quantization.rollback import see_through
 from ..stores import STORE, Replacement, detach, owner_of, store_of
 from . import returning
 from .experts import PackedExperts, rows_of_block
@@ -208,11 +209,7 @@ def give_back(block: nn.Module) -> bool:
         for owner in linears:
             _make_4_bit(owner)
 
-    try:
-        finish()
-    except BaseException:  # Ctrl-C must not leave the block with neither its container nor its weights
-        finish()
-        raise
+    see_through(finish)  # Ctrl-C must not leave the block with neither its container nor its weights
     return True
 
 

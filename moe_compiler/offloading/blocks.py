@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ..lowering.ir.block import BlockSpec
 from ..quantization import convert
 from ..quantization.dequantized import expose_weights
+from ..quantization.rollback import see_through
 from ..runtime.offload.cache import ExpertCache
-from ..stores import PlainWeights, Replacement, Store, attach, detach, owner_of, slot_of, store_of
+from ..stores import PlainWeights, Replacement, Store, attach, detach, owner_of, registry_of, store_of
 from .store import OffloadedWeights
 
 
@@ -55,14 +56,10 @@ def bring_back(block: nn.Module, store: OffloadedWeights) -> None:
             for name, tensor in zip(store.names, tensors.values(), strict=True):
                 owner, key = owner_of(block, name)
                 tensor = tensor.to(store.dtype) if tensor.dtype == holder.dtype else tensor
-                slot_of(block, name)[0][key] = nn.Parameter(tensor, trains) if key in owner._parameters else tensor
+                registry_of(owner, key)[key] = nn.Parameter(tensor, trains) if key in owner._parameters else tensor
         store.leave_cache()
 
-    try:
-        finish()
-    except BaseException:
-        finish()
-        raise
+    see_through(finish)
 
 
 def _by_key(block: nn.Module, prefix: str) -> dict[str, Tensor]:

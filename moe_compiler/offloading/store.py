@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..lowering.ir.block import BlockSpec, HostMemoryKind
 from ..lowering.ir.formats import Format
+from ..lowering.schedule.cpu import rounds_on_cpu
 from ..ops.experts import Weights, run_experts
 from ..quantization.adapters import watch_for_tuners
 from ..runtime import reducer_state, scale_range
@@ -220,6 +221,6 @@ def _cached_spec(spec: str, held: str, memory: HostMemoryKind) -> tuple[str, int
     block, own = BlockSpec.parse(spec), BlockSpec.parse(held)
     if own.format:
         block = replace(block, gate=own.gate, up=own.up, down=own.down, format=own.format)
-        block = replace(block, rounds_on_cpu=own.rounds_on_cpu and block.dtype.itemsize == 2)
+        block = replace(block, rounds_on_cpu=own.rounds_on_cpu and rounds_on_cpu(block.dtype, own.format))
     operands = *own.operands, *block.operands[len(block.routed_operands) :]
     return replace(block, operands=operands, offloaded=memory).text, own.tensor_count

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..stores import detach, registry_of, store_of, unsharded_store_of
 from .dequantized import exposed_weights
 from .originals import is_partitioned
+from .rollback import see_through
 
 
 def why_unrestorable(model: nn.Module, block: nn.Module) -> str:
@@ -52,8 +53,4 @@ def dequantize_block(block: nn.Module, requires_grad: bool) -> None:
             vars(module).pop(key, None)
         detach(block)
 
-    try:
-        finish()
-    except BaseException:
-        finish()
-        raise
+    see_through(finish)

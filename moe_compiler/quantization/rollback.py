@@ -1,10 +1,10 @@
-"""Provides `all_or_nothing`, which puts a model back as it was if a change to it fails halfway."""
+"""Keeps a change to a model from stopping halfway: `all_or_nothing` undoes it, and `see_through` finishes it."""
 
 from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -30,6 +30,15 @@ def all_or_nothing(model: nn.Module, written: Iterable[Tensor]) -> Iterator[None
             with suppress(KeyboardInterrupt):  # a second Ctrl-C must not leave half a model
                 snapshot.restore()
                 is_restored = True
+        raise
+
+
+def see_through(finish: Callable[[], None]) -> None:
+    """Call a function that is safe to repeat. If it is interrupted, as by Ctrl-C, call it again before raising."""
+    try:
+        finish()
+    except BaseException:
+        finish()
         raise
 
 

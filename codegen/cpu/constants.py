@@ -34,7 +34,7 @@ def literal(value: float) -> str:
     if math.isnan(value):
         return '__builtin_nanf("")'
     if abs(value) >= _FLOAT_OVERFLOW:
-        return f"{'-' * (value < 0)}__builtin_inff()"
+        return "-__builtin_inff()" if value < 0 else "__builtin_inff()"
     rounded = struct.pack("f", value)
     (nearest,) = struct.unpack("f", rounded)
     shortest = (float(f"{nearest:.{digits}g}") for digits in range(1, 10))
@@ -107,7 +107,7 @@ def _integer_codes(storage: WeightFormat, schedule: CpuSchedule) -> list[str]:
     planes = [[str(each >> 8 * byte & 255) for each in integers] for byte in range(1 if in_bytes else 2)]
     return [
         "// A code's value is (integer - BIAS) * UNIT. CODE_BYTES has each byte of the integers, the lowest first.",
-        f"constexpr int BIAS = {bias + 8 * storage.has_zeros};",
+        f"constexpr int BIAS = {bias + 8 if storage.has_zeros else bias};",
         f"constexpr float UNIT = {literal(1 / factor)};",
         f"constexpr bool IS_LINEAR = {str(integers == list(range(16))).lower()};  // each integer is its code",
         "constexpr uint8_t CODE_BYTES[][16] = {",

@@ -77,7 +77,9 @@ def _file(
         '#define EXPORT extern "C" __attribute__((visibility("default")))\n'
     )
     basics = ["common/vectors", f"instructions/{schedule.instructions.family}", "common/numbers"]
-    basics += ["common/codes"] * bool(spec.format) + ["common/threads", "common/prefetch"]
+    if spec.format:
+        basics.append("common/codes")
+    basics += ["common/threads", "common/prefetch"]
     products = [*_arithmetic(schedule), "readers/squares", _reader(spec, schedule), *readers, "kernels/strips"]
     parts = [head, sizes, constants.tiles(schedule), *map(_part, basics), constants.types(spec, schedule)]
     return "\n".join(filter(None, [*parts, *map(_part, products), *own]))

@@ -21,7 +21,7 @@ def print_layers(spec: BlockSpec) -> str:
     """Return the functions `multiply_first_layer`, `activated` and `weighted`, which `run_experts` calls."""
     names = [symbol.name for symbol in spec.branches]
     activation = print_expression(spec.activation, _SPELLINGS, "math::", {}, literal)
-    before, inside, after = (" * weight" * (spec.weight_at == place) for place in ("input", "inner", "output"))
+    before, inside, after = (" * weight" if spec.weight_at == place else "" for place in ("input", "inner", "output"))
     products = [
         f"    multiply_strip({name}_of(tensors, expert), up_of(tensors, expert), strip, rows, count, sums[{index}]);"
         for index, name in enumerate(names)

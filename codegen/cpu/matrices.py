@@ -15,8 +15,8 @@ _WIDEST_VECTOR = 16
 def pointer(spec: BlockSpec, view: View, kind: str) -> str:
     """Return the expression for the address of `expert`'s part of a view, whose elements have the C++ type `kind`."""
     first = spec.group(range(spec.tensor_count))[view.operand][0]
-    index = _sum(f"{first:d}" * bool(first), "expert") if spec.operands[view.operand].per_expert else f"{first:d}"
-    offset = f"{view.offset:d}" * bool(view.offset)
+    index = _sum(f"{first:d}" if first else "", "expert") if spec.operands[view.operand].per_expert else f"{first:d}"
+    offset = f"{view.offset:d}" if view.offset else ""
     return _sum(f"(const {kind}*)tensors[{index}]", times("expert", view.expert_stride), offset)
 
 

@@ -40,6 +40,8 @@ _ANNOTATIONS = {"torch.autograd.profiler.record_function", "torch.cuda.nvtx.rang
 _MARKERS = {"torch.cuda.nvtx.range_push", "torch.cuda.nvtx.range_pop", "torch.cuda.nvtx.mark"}
 _HIDING_FROM_DYNAMO = {"torch.compiler.disable", "torch._dynamo.decorators.disable"}
 _EINOPS = {f"einops.einops.{name}" for name in ("rearrange", "repeat", "reduce")}
+_KNOWN = {"einops.einops.einsum", "torch.utils.checkpoint.checkpoint"}
+_KNOWN |= _ANNOTATIONS | _MARKERS | _HIDING_FROM_DYNAMO | _EINOPS
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
 _OWN_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop")
 
@@ -56,14 +58,7 @@ def is_known(value: Any) -> bool:
     They are `record_function`, NVTX ranges and marks, `torch.utils.checkpoint.checkpoint`, `torch.compiler.disable`,
     and einops' `rearrange`, `repeat`, `reduce` and `einsum`.
     """
-    name = full_name(value)
-    names = {"einops.einops.einsum", "torch.utils.checkpoint.checkpoint"}
-    names |= _ANNOTATIONS | _MARKERS | _HIDING_FROM_DYNAMO | _EINOPS
-    return name in names and home_of(value).partition(".")[0] in (
-        "torch",
-        "einops",
-        "contextlib",
-    )
+    return full_name(value) in _KNOWN and home_of(value).partition(".")[0] in ("torch", "einops", "contextlib")
 
 
 def for_library(value: Any, sandbox: Sandbox) -> Any:

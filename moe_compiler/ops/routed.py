@@ -16,6 +16,7 @@ from ..lowering.guards.layouts import KnownLayouts
 from ..lowering.privates import is_observed
 from ..runtime.compiled import compiled_experts
 from ..runtime.launch import Launcher
+from ..runtime.loader import interpreting
 from ..runtime.runner import Run
 from ..runtime.torch_state import current_gpu, is_watched
 from .chunks import fits_one_sort
@@ -25,10 +26,12 @@ from .training import TrainingCall
 
 
 class _Launches(NamedTuple):
-    """The generated functions of a router and of its experts, with the index of their GPU, or -1 for a CPU."""
+    """A function that runs a router and its experts, with the index of their GPU, or -1 for a CPU.
 
-    route: Run
-    experts: Run
+    It takes the tokens, the router's inputs and the experts' tensors, and returns None if it cannot serve them.
+    """
+
+    run: Run
     gpu: int
 
 
@@ -54,12 +57,10 @@ def run_routed(
         routed = run_router(inputs, program, private)
         return [*routed, tensors.run(x, routed[ids_at], routed[weights_at], spec)]
     is_inference = not torch.is_grad_enabled() and not is_observed()
-    for fits, (route, experts, gpu) in _recent.entries.get((program, spec), ()) if is_inference else ():
+    for fits, (run, gpu) in _recent.entries.get((program, spec), ()) if is_inference else ():
         # The plan's guard has tested the layouts of `tensors`.
-        is_here = fits(x, *inputs) and (gpu < 0 or gpu == current_gpu())
-        if is_here and not math.gcd(*map(Tensor.data_ptr, (x, *inputs, *tensors))) % 16:
-            routed = route(*inputs)
-            return [*routed, experts(x, routed[ids_at], routed[weights_at], *tensors)]
+        if fits(x, *inputs) and (gpu < 0 or gpu == current_gpu()) and (results := run(x, *inputs, *tensors)):
+            return results
     if torch.is_grad_enabled() and not is_watched(x):
         router, compiled = compiled_router(program, inputs[0].device), compiled_experts(spec, x.device)
         if router.trains(inputs) and fits_one_sort(len(x) * compiled.spec.top_k):
@@ -73,16 +74,42 @@ def run_routed(
     routed = run_router(inputs, program, private)
     total = run_experts(x, routed[ids_at], routed[weights_at], tensors, spec)
     if is_inference and not is_watched(x) and not _recent.get((x, *inputs), (program, spec)):
-        _remember(inputs, program, x, routed[ids_at], routed[weights_at], tensors, spec)
+        _remember(inputs, program, routed, (ids_at, weights_at), x, tensors, spec)
     return [*routed, total]
 
 
 def _remember(
-    inputs: list[Tensor], program: str, x: Tensor, ids: Tensor, weights: Tensor, tensors: list[Tensor], spec: str
+    inputs: list[Tensor],
+    program: str,
+    routed: list[Tensor],
+    places: tuple[int, int],
+    x: Tensor,
+    tensors: list[Tensor],
+    spec: str,
 ) -> None:
-    """Keep the generated functions that an inference call has just run, if a like call can run them directly."""
-    runner = compiled_experts(spec, x.device).runner
-    if isinstance(runner, Launcher) and x.numel() and all(map(Tensor.is_contiguous, (x, *inputs, ids, weights))):
-        route = compiled_router(program, inputs[0].device).compiled(inputs)
-        if route and (experts := runner.compiled(x, ids, weights, tensors)):
-            _recent.add((x, *inputs), (program, spec), _Launches(route, experts, x.get_device()))
+    """Keep the generated functions that an inference call has just run, if a like call can run them directly.
+
+    `places` has the indices of the expert ids and of the routing weights in `routed`, the router's outputs.
+    """
+    runner, count = compiled_experts(spec, x.device).runner, len(inputs)
+    ids, weights = (routed[place] for place in places)
+    if not (isinstance(runner, Launcher) and x.numel() and all(map(Tensor.is_contiguous, (x, *inputs, ids, weights)))):
+        return
+    route = compiled_router(program, inputs[0].device).compiled(inputs)
+    if not (route and (experts := runner.compiled(x, ids, weights, tensors))):
+        return
+
+    def both(route: Run, experts: Run, x: Tensor, *others: Tensor) -> list[Tensor]:
+        routed = route(*others[:count])
+        return [*routed, experts(x, routed[places[0]], routed[places[1]], *others[count:])]
+
+    def if_aligned(*arguments: Tensor) -> list[Tensor] | None:
+        return None if math.gcd(*map(Tensor.data_ptr, arguments)) % 16 else both(route, experts, *arguments)
+
+    replay = None
+    if x.is_cuda and runner.kernels.target.is_nvidia and not interpreting():
+        from ..runtime.replay import replay_of
+
+        with torch.cuda.device(x.device):
+            replay = replay_of(both, (route, experts), (x, *inputs, *tensors))
+    _recent.add((x, *inputs), (program, spec), _Launches(replay or if_aligned, x.get_device()))

@@ -61,13 +61,13 @@ class QuickLaunch(dict[Grid, Run]):
     def __init__(self, kernel: Any, current_stream: Callable[[], int]) -> None:
         self._kernel, self._current_stream = kernel, current_stream
         self._compiled: Any = None
-        self._direct: _DirectLaunch | None = None
+        self.direct: _DirectLaunch | None = None
 
     def __missing__(self, grid: Grid) -> Run:
         if self._compiled is None:
             return functools.partial(self._compile, grid)
         x, y, z = (*grid, 1, 1)[:3]
-        compiled, direct, stream = self._compiled, self._direct, self._current_stream
+        compiled, direct, stream = self._compiled, self.direct, self._current_stream
 
         def launch_through_triton(*arguments: Any, **options: Any) -> None:
             compiled[x, y, z](*_with_descriptors(arguments), stream=stream())
@@ -82,7 +82,7 @@ class QuickLaunch(dict[Grid, Run]):
         compiled = self._kernel[grid](*_with_descriptors(arguments), **options)
         places = [place for place, each in enumerate(arguments) if type(each) is Description]
         if compiled and _DirectLaunch.serves(compiled, places):
-            self._direct = _DirectLaunch(compiled, places, all(isinstance(each, Tensor) for each in arguments))
+            self.direct = _DirectLaunch(compiled, places, all(isinstance(each, Tensor) for each in arguments))
         self._compiled = compiled
 
 

@@ -21,6 +21,8 @@ _guards: Any = torch._C._dynamo.guards
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # Returns the index of the current CUDA device, without checking that CUDA has started: hold a CUDA tensor first.
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# Allocates on the current GPU, from a shape, strides and a dtype. Use it only if `has_quick_allocator()`.
+quick_allocator: Any = getattr(_guards, "_empty_strided_cuda", None)
 
 
 def is_watched(tensor: torch.Tensor) -> bool:
@@ -42,7 +44,7 @@ def empty_on_current_gpu(like: torch.Tensor, shape: Sizes, strides: Sizes, dtype
 
     Like Inductor's code, this bypasses the dispatcher, and so takes a third of the time.
     """
-    return _guards._empty_strided_cuda(shape, strides, dtype)
+    return quick_allocator(shape, strides, dtype)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 from triton.tools.ragged_tma import create_ragged_descriptor
 
-from moe_compiler.runtime import quick_launch, torch_state
+from moe_compiler.runtime import quick_launch, replay, torch_state
 from moe_compiler.runtime.quick_launch import QuickLaunch
 
 STREAM = 77
@@ -142,3 +142,40 @@ def test_the_quick_allocator_is_used_only_if_it_works(monkeypatch):
     assert not works()
     monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
     assert not works()
+
+
+RUN = """
+def run(x, weights):
+    out = empty(x, (x.shape[0], 8), (8, 1), x.dtype)
+    kernel[(x.shape[0], 2)](x, {second}, out, 5 * x.shape[0], num_warps=4)
+    return out
+"""
+
+
+def replay_for(monkeypatch, x, second="weights"):
+    """Return the replay of a generated function with one kernel, and that kernel."""
+    monkeypatch.setattr(replay, "has_quick_allocator", lambda: True)
+    monkeypatch.setattr(replay, "quick_allocator", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
+    monkeypatch.setattr(replay, "stream_of", lambda _: lambda: STREAM)
+    compiled = Recorded(monkeypatch, ["*fp32"] * 3 + ["i32"])
+    exec(RUN.format(second=second), scope := {"kernel": warmed(compiled, x, x, x, 5)})
+    return replay.replay_of(lambda run, *tensors: [run(*tensors)], [scope["run"]], [x, x]), compiled
+
+
+def test_a_replay_gives_the_driver_the_addresses_of_its_own_tensors(monkeypatch, no_hooks):
+    run, compiled = replay_for(monkeypatch, torch.empty(3, 4))
+    (out,) = run(x := torch.empty(3, 4), weights := torch.empty(3, 4))
+    compiled[3, 2, 1](x.data_ptr(), weights.data_ptr(), out.data_ptr(), 15, stream=STREAM)
+    assert out.shape == (3, 8) and compiled.launches[0] == compiled.launches[1]
+
+
+def test_a_replay_leaves_unaligned_tensors_and_profiled_calls_alone(monkeypatch):
+    run, compiled = replay_for(monkeypatch, x := torch.empty(3, 4))
+    assert run(x, torch.empty(13)[1:].view(3, 4)) is None
+    monkeypatch.setattr(triton.knobs.runtime.launch_exit_hook, "calls", [print])
+    assert run(x, x) is None and not compiled.launches
+
+
+def test_a_large_call_or_one_that_passes_a_view_has_no_replay(monkeypatch):
+    assert replay_for(monkeypatch, torch.empty(2**18, 4))[0] is None
+    assert replay_for(monkeypatch, torch.empty(3, 4), "weights[1:]")[0] is None

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..codegen.cpu import generate_experts, generate_matmuls
@@ -22,10 +23,11 @@ from ..lowering.schedule.cpu import CpuSchedule, choose_for_cpu, rows_for_torch
 from ..strict import refuse_if_strict
 from . import cpu_libraries
 from .matrices import GroupSizes, Matrices
-from .portable import Portable
+from .portable import Portable, sort_pairs, without_autocast
 from .runner import Tensors
 
 MAX_PAIRS = 2**15  # in one call of the kernels, which keep the activations of all its (token, expert) pairs
+MAX_RESULT_BYTES = 2**30  # of all pairs' results together, if torch's matmul computes them
 
 _TEAM = (c_void_p, c_int)  # every entry's last arguments: `GOMP_parallel`, and the number of threads
 _EXPERTS = (c_char_p, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, *_TEAM)
@@ -99,6 +101,9 @@ class CpuRunner(Portable):
         addresses = list(map(Tensor.data_ptr, tensors))
         suits_kernels = library and 0 < tokens * self._rows_per_token < library.rows_for_torch
         # A tensor whose memory has been freed has no address. Torch's ops raise for it, where kernels would crash.
+        if library and tokens and not suits_kernels and self._can_sum_in_one_pass(ids, weights):
+            total = self._infer_with_torch(x, ids, weights, tensors)
+            return total if out is None else out.copy_(total)
         if not (library and suits_kernels and all(addresses) and library.can_run()):
             return super().infer(x, ids, weights, tensors, out)
         out = x.new_empty((tokens, spec.out_features), dtype=spec.out_dtype) if out is None else out
@@ -108,6 +113,40 @@ class CpuRunner(Portable):
         else:
             self._run(library, addresses, x, ids, weights, out)
         return out
+
+    def _can_sum_in_one_pass(self, ids: Tensor, weights: Tensor) -> bool:
+        """Tell whether `_infer_with_torch` suits a call. It has one dtype for results and routing weights."""
+        spec = self.spec
+        holds_weights = weights.dtype == spec.dtype or spec.dtype != torch.float16
+        is_small = ids.numel() * spec.out_features * spec.dtype.itemsize <= MAX_RESULT_BYTES
+        return spec.out_dtype == spec.dtype and holds_weights and is_small and not spec.shared
+
+    @without_autocast
+    def _infer_with_torch(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Tensor:
+        """Run inference on torch's matmul, keep each pair's result, and sum each token's results in one pass.
+
+        `Portable` widens, weights and adds each result in three passes, which is slower than a loop beside AMX.
+        """
+        spec, matrices, (segment,) = self.spec, self._matrices(tensors), self._down.panels
+        order, counts = sort_pairs(ids, spec.experts)
+        results = x.new_empty((len(order) + 1, spec.out_features))
+        results[-1] = 0  # for the pairs that have no expert
+        tokens, row_weights = order // spec.top_k, self._row_weights(weights, order)
+        for rows, sizes in self._batches(counts):
+            _, h = self._first_layer(matrices, x.index_select(0, tokens[rows]), row_weights[rows], sizes)
+            counts_here = list(sizes.values())
+            for expert, part, result in zip(sizes, h.split(counts_here), results[rows].split(counts_here), strict=True):
+                torch.mm(part, matrices.dense(self._down, segment, expert).T, out=result)
+                if spec.down.bias:
+                    result += matrices.read(spec.down.bias, expert, spec.out_features)
+        position = order.new_full((ids.numel(),), len(order)).index_copy_(
+            0, order, torch.arange(len(order), device=x.device)
+        )
+        factors = x.new_zeros(ids.numel())
+        factors[order] = (spec.scale * row_weights[:, 0]).to(x.dtype) if spec.weight_at == "output" else spec.scale
+        return F.embedding_bag(
+            position.view(ids.shape), results, per_sample_weights=factors.view(ids.shape), mode="sum"
+        )
 
     def _run(
         self, library: Library, addresses: list[int], x: Tensor, ids: Tensor, weights: Tensor, out: Tensor

@@ -105,6 +105,23 @@ def test_torchs_matmul_takes_many_rows_beside_amx(kernel_calls, monkeypatch):
     assert kernel_calls == ["run_experts"]
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(dtype=torch.bfloat16, bias=True, scale=2.5),
+        Case("modules", dtype=torch.float32, weight_at="input", bias=True, scale=0.5),
+        Case("interleaved_transposed", weight_at="inner"),
+    ],
+    ids=str,
+)
+def test_torchs_matmul_is_followed_by_one_sum_that_skips_dropped_pairs(case, monkeypatch):
+    monkeypatch.setattr(cpu_runner, "rows_for_torch", lambda *_: 1)
+    monkeypatch.setattr(cpu_runner.Portable, "infer", None)
+    x, ids, weights = (layer := Layer(case)).inputs(40)
+    ids[0], ids[1, 0], weights[0] = -1, case.experts, torch.nan
+    layer.check(x, ids, weights.to(case.dtype))
+
+
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'"])
 def test_without_a_compiler_torchs_ops_run_with_one_warning(compiler, kernel_calls, monkeypatch):
     monkeypatch.setenv("CXX", compiler)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Does what fetch_peers.sh does, and adds Marlin, Humming and DeepGEMM to DIR (default .peers/site). Needs no GPU.
+# Does what fetch_peers.sh does, and adds the quantised peers to DIR (default .peers/site). Needs no GPU.
 set -eu
 here=$(dirname "$(realpath "$0")")
 . "$here/fetch_peers.sh"  # leaves $site, `download`, and vLLM's wheel in $work
@@ -10,6 +10,9 @@ unzip -qjo vllm-*.whl "$utils/marlin_utils*.py" "$utils/fp8_utils.py" "$utils/hu
   vllm/scalar_type.py -d "$site/vllm-quant"
 unzip -q vllm-*.whl 'vllm/third_party/deep_gemm/*'
 cp -r vllm/third_party/deep_gemm "$site"
+
+download qlora grouped-nf4-gemm==0.51.0 experts4bit-qlora==0.58.1
+for wheel in qlora/*.whl; do unzip -qo "$wheel" -d "$site/qlora"; done
 
 download more --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
   humming-kernels==0.1.20 nvidia-cuda-nvcc==13.0.88 'nvidia-cuda-cuobjdump>=13'

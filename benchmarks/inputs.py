@@ -18,6 +18,7 @@ RANKS = 8
 ALL_SHAPES = SHAPES | {
     "dsv3-ep8": (7168, 2048, 256 // RANKS, 8),  # one rank's share: ids go up to 256
     "qwen3-next": (2048, 512, 512, 10),
+    "glm-4.5-air": (4096, 1408, 128, 8),
 }
 
 Inputs = tuple[Tensor, Tensor, Tensor]

@@ -21,7 +21,7 @@ import torch
 import triton
 
 from benchmarks import table
-from benchmarks.inputs import SHAPES, Inputs, error, make_calls, make_weights, reference
+from benchmarks.inputs import ALL_SHAPES, Inputs, error, make_calls, make_weights, reference
 from benchmarks.peers import VLLM_DTYPES, Layer, Peer, ours, site
 from benchmarks.quantized.deepgemm import deepgemm_fp8, mega
 from benchmarks.quantized.humming import humming
@@ -29,6 +29,7 @@ from benchmarks.quantized.marlin import marlin
 from benchmarks.quantized.ogs import ogs_mxfp4
 from benchmarks.quantized.weights import round_in_place
 from benchmarks.timing import environment, graph_us, wall_us
+from tests.support.cards import run_as
 
 CHECKED_TOKENS = 256
 # The largest relative errors on rounded weights: with bf16 activations, with fp8 activations, and for our 4-bit
@@ -98,6 +99,8 @@ def compile_and_check(name: str, shape: str, counts: Sequence[int]) -> Iterator[
 @torch.no_grad()
 def run_peer(name: str, args: argparse.Namespace, ready: Any, go: Any, turn: Any, results: Any) -> None:
     """In a process of its own, compile a peer, wait for the others, and then time it alone."""
+    if args.card and name.startswith("ours"):
+        run_as(args.card)
     cases: list[Case] = []
     for shape in args.shapes:
         try:
@@ -157,10 +160,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--peers", nargs="+", choices=PEERS, metavar="PEER", help=f"a suite of {', '.join(PEERS)}")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-30b", "gpt-oss-20b", "dsv3-tp8"])
+    parser.add_argument("--shapes", nargs="+", choices=ALL_SHAPES, default=["qwen3-30b", "gpt-oss-20b", "dsv3-tp8"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
     parser.add_argument("--timeout", type=float, default=200, help="seconds in which a suite's peers must compile")
     parser.add_argument("--our-triton", type=Path, help="a folder with another release of Triton, for ours alone")
+    parser.add_argument("--card", help="an older GPU, such as sm_89, whose kernels ours are to be")
     parser.add_argument("--csv", type=Path, default=Path("quantized_layers.csv"))
     args = parser.parse_args()
     if unknown := set(args.suites) - SUITES.keys():

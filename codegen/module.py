@@ -22,11 +22,12 @@ from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.schedule import steps
-from moe_compiler.lowering.schedule.program import Allocate, Free, KernelStep, Let, Program, Step
+from moe_compiler.lowering.schedule.program import Allocate, ForExperts, Free, KernelStep, Let, Program, Step
 
 PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.Sort: sort.SortPrinter,
     steps.ListTiles: sort.ListTilesPrinter,
+    steps.SelectTiles: sort.SelectTilesPrinter,
     steps.UpMatvec: matvec.UpMatvecPrinter,
     steps.DownMatvec: matvec.DownMatvecPrinter,
     steps.PairMatvec: matvec.PairMatvecPrinter,
@@ -58,13 +59,20 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
     on that many random tokens.
     """
     source, spec = Source(), program.spec
-    printers = [PRINTERS[type(step)](step, program.settings) for step in program.steps if isinstance(step, KernelStep)]
+    printers = [PRINTERS[type(step)](step, program.settings) for step in program.kernels]
     for printer in printers:
         printer.emit(source)
     source.define_empty()
     with source.function("run", program.parameters, program.doc):
         for step in program.steps:
-            printers.pop(0).launch(source) if isinstance(step, KernelStep) else _emit_host_step(source, step)
+            if isinstance(step, KernelStep):
+                printers.pop(0).launch(source)
+            elif isinstance(step, ForExperts):
+                with source.block(f"for first_expert in range(0, {step.experts}, {step.at_once}):"):
+                    for _ in step.kernels:
+                        printers.pop(0).launch(source)
+            else:
+                _emit_host_step(source, step)
         if program.result:
             source.add(f"return {program.result}")
     ending = generate_selfcheck(spec, check_tokens) if spec and check_tokens else ""

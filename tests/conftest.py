@@ -15,6 +15,14 @@ gc.set_threshold(50_000)  # imports and compilers make many objects that stay al
 
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="K/N runs every Nth test, from the Kth on")
+    parser.addoption("--card", help="run another NVIDIA card's kernels, such as sm_86's, on this newer GPU")
+
+
+def pytest_configure(config):
+    if card := config.getoption("--card"):
+        from tests.support.cards import run_as
+
+        run_as(card)
 
 
 @pytest.hookimpl(trylast=True)

@@ -47,7 +47,7 @@ class E2M1Reader(NibbleReader):
             return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0).to({triton_type(dtype)})
         """)
 
-    def pair_code(self, dtype: torch.dtype) -> PairCode:
+    def plain_pair_code(self, dtype: torch.dtype) -> PairCode:
         return PairCode(_PLACES[dtype], factor=1 / torch.finfo(dtype).smallest_normal)
 
     def emit_unpack_to_fp8(self, source: Source, inline_ptx: bool) -> None:

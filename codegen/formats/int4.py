@@ -19,7 +19,7 @@ class Int4Reader(NibbleReader):
             return (bits.to(tl.float32, bitcast=True) - {2.0**23 + 8}).to({triton_type(dtype)})
         """)
 
-    def pair_code(self, dtype: torch.dtype) -> PairCode:
+    def plain_pair_code(self, dtype: torch.dtype) -> PairCode:
         # Conversion instructions cannot keep up with memory. A code in the mantissa of `base` makes `base + code`.
         base = 1 / torch.finfo(dtype).eps
         line = f"shr.b32 a, words, shift; lop3.b32 values, a, 0x000F000F, {twice(base, dtype)}, 0xEA;"

@@ -27,7 +27,7 @@ class Int8Reader(FormatReader):
                 return tl.inline_asm_elementwise(CODE, "=r,=r,r", [block], {dtype}, True, 4)
             """)
 
-    def pair_code(self, dtype: torch.dtype) -> PairCode:
+    def pair_code(self, dtype: torch.dtype, native_fp8: bool) -> PairCode:
         """Return PTX that converts two int8 weights to 16-bit floats with no conversion instruction.
 
         In the mantissa of `base`, the low seven bits give `base + low`, and the sign bit gives `base` or `base + 128`.
@@ -39,11 +39,12 @@ class Int8Reader(FormatReader):
             [
                 "# In one mantissa go the low seven bits, and in another the sign bit. Their difference is the value.",
                 low,
-                f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; sub.{PAIR_TYPES[dtype]} values, a, b;",
+                f"lop3.b32 b, c, 0x00800080, {base}, 0xEA; mov.b32 c, {twice(-1, dtype)};",
+                f"fma.rn.{PAIR_TYPES[dtype]} values, b, c, a;",
             ]
         )
 
-    def emit_round(self, source: Source) -> None:
+    def emit_round(self, source: Source, by_ptx: bool) -> None:
         source.add("""
             scale += tl.sum(scaled * 0.0, 1)  # an integer cannot carry a NaN on
             return tl.floor(scaled + 0.5).to(tl.int8), scale

@@ -27,11 +27,18 @@ class NibbleReader(FormatReader):
     def emit_portable(self, source: Source, dtype: torch.dtype) -> None:
         """Print the statements that return the value of the low four bits of `code`, without inline PTX."""
 
+    @abstractmethod
+    def plain_pair_code(self, dtype: torch.dtype) -> PairCode:
+        """Return the PTX of `dequantize`, whose `factor` must be a power of two. By default, matmuls use it too."""
+
+    def pair_code(self, dtype: torch.dtype, native_fp8: bool) -> PairCode:
+        return self.plain_pair_code(dtype)
+
     def left_out(self, to: Dequantization) -> float:
         return pair.factor if to.in_matvec and (pair := self._pair(to)) else 1
 
     def _pair(self, to: Dequantization) -> PairCode | None:
-        return self.pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
+        return self.plain_pair_code(to.dtype) if to.dtype in PAIR_TYPES and to.inline_ptx else None
 
     def emit_dequantize(self, source: Source, to: Dequantization) -> None:
         with source.kernel(

@@ -37,6 +37,7 @@ class PairCode(NamedTuple):
     lines: list[str]  # with comments, as `emit_ptx` takes them
     offset: float = 0
     factor: float = 1
+    takes_byte: bool = False  # the PTX also reads `byte`, which is `shift // 8`
 
 
 class FormatReader(ABC):
@@ -69,11 +70,8 @@ class FormatReader(ABC):
         """
         return 1
 
-    def pair_code(self, dtype: torch.dtype) -> PairCode | None:
-        """Return PTX that decodes two weights at a time, faster than `dequantize`, or None if the format has none.
-
-        The PTX of an 8-bit format runs only on Hopper.
-        """
+    def pair_code(self, dtype: torch.dtype, native_fp8: bool) -> PairCode | None:
+        """Return PTX with which a matmul decodes two weights at a time, or None if the format has none."""
         return None
 
     def dequantized(self, block: str, run: int | str) -> str:
@@ -108,10 +106,10 @@ class FormatReader(ABC):
         """
         raise ValueError(f"{self.storage.name} cannot be converted to e4m3")
 
-    def emit_round(self, source: Source) -> None:
+    def emit_round(self, source: Source, by_ptx: bool) -> None:
         """Print the end of the Triton function that quantises tokens: it returns `scaled` in this format, and `scale`.
 
-        Only a format that tokens are quantised to needs this method.
+        Only a format that tokens are quantised to needs this method. `by_ptx` is `Settings.rounds_fp8_by_ptx`.
         """
         raise ValueError(f"tokens cannot be rounded to {self.storage.name}")
 

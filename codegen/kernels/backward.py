@@ -34,6 +34,7 @@ class InnerGradientPrinter(MatmulPrinter[steps.InnerGradient]):
         self._passed = [*by_name(*(rows.pointer for rows in self.others), *self.tensors[1:]), "first_column", "first"]
 
     def finish(self, source: Source) -> None:
+        self.emit_low_rank(source)
         weight = "1.0" if self.step.spec.weight_at == "input" else routing_weight(self.step.spec)
         source.add("# The product waits in L2, so that the rest can be a loop whose loads run ahead.")
         self.d_h.store(source, "first_column", f"back.to({triton_type(self.step.spec.dtype)})")
@@ -91,4 +92,5 @@ class TokenGradientPrinter(MatmulPrinter[steps.TokenGradient]):
         self.others = [self.result_rows("y")]
 
     def finish(self, source: Source) -> None:
+        self.emit_low_rank(source)
         self.others[0].store(source, "first_column", f"tokens.to({triton_type(self.step.spec.dtype)})")

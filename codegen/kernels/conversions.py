@@ -36,17 +36,25 @@ class DequantizePrinter(Printer[steps.Dequantize]):
     def _copies(self) -> list[View]:
         return [projection.weight for _, projection in self.step.dense.projections]
 
+    @property
+    def _takes_turns(self) -> bool:
+        return self.step.at_once < self.step.spec.experts
+
     def arguments(self) -> dict[str, str]:
         read = [view for _, each in self.step.stored.projections for view in (each.weight, *each.scaling)]
-        return by_name(*weight_parameters(self.step.spec, read), *weight_parameters(self.step.dense_spec, self._copies))
+        copies = weight_parameters(self.step.dense_spec, self._copies)
+        return by_name(*weight_parameters(self.step.spec, read), *copies, self._takes_turns and "first_expert")
 
     def emit(self, source: Source) -> None:
         spec, matmul, tile = self.step.spec, self.step.stored, with_constants(self.step.tile)
         blocks = Constant(ceil_div(matmul.size_k, tile.block_k), "K_TILES")
         emit_dequantize(source, spec, self.settings)
+        expert = plus("first_expert" if self._takes_turns else "", "tl.program_id(1)")
+        if overhangs(spec.experts, self.step.at_once):  # the spare programs repeat the last expert's work
+            expert = f"tl.minimum({expert}, {spec.experts} - 1)"
         with self.kernel(source, "Convert one block of each matrix of one expert."):
             source.add(f"""
-                expert, start = tl.program_id(1), {block_start("tl.program_id(0)", blocks, tile.block_k) or 0}
+                expert, start = {expert}, {block_start("tl.program_id(0)", blocks, tile.block_k) or 0}
                 first_column = {over("tl.program_id(0)", blocks)} * {tile.block_n}
                 column = first_column + tl.arange(0, {tile.block_n})[None, :]
             """)
@@ -109,7 +117,7 @@ class QuantizeTokensPrinter(Printer[steps.QuantizeTokens]):
         spec, count, size = self.step.spec, Constant(self.step.groups, "BLOCK_M"), Constant(BLOCK, "GROUP_SIZE")
         groups = Constant(ceil_div(spec.hidden, BLOCK), "K_GROUPS")
         assert spec.format
-        emit_quantize(source, spec.format)
+        emit_quantize(source, spec.format, self.settings)
         is_int64 = needs_int64((self.settings.max_tokens + count) * groups * BLOCK)
         in_width = overhangs(spec.hidden, BLOCK) and before_padding("column", spec.hidden, "pairs")
         with self.kernel(source, f"Quantise {count} groups of {BLOCK} features."):
@@ -135,7 +143,7 @@ class QuantizeRowsPrinter(Printer[steps.QuantizeRows]):
     def emit(self, source: Source) -> None:
         step, spec, stored = self.step, self.step.spec, in_whole_groups(self.step.matmul.size_k)
         assert spec.format
-        emit_quantize(source, spec.format)
+        emit_quantize(source, spec.format, self.settings)
         is_int64 = needs_int64((self.settings.max_tokens * spec.slots + step.rows) * step.columns)
         in_width = overhangs(step.matmul.size_k, step.columns) and before_padding("column", step.matmul.size_k, "pairs")
         rows = load(

@@ -25,13 +25,12 @@ class _Forward(MatmulPrinter[MatmulStep]):
     def emit_biases(self, source: Source, weight_at: str = "output") -> None:
         """Print the start of the epilogue, which applies per-output scales, a routing weight on the input, and biases.
 
-        For quantised weights, LoRA's product is added here too, after the scales.
+        Unless the main loop has added LoRA's product, that is added here too, after the scales.
         """
         spec, matmul, aligned = self.spec, self.matmul, self.settings.aligned
         for name, projection in matmul.projections if spec.format and not spec.format.group else ():
             source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.subtile_n, '')}")
-        if self.low_rank and spec.format:  # added after the weights' scales, which must not apply to LoRA
-            self.low_rank.emit(source, self.subtile_n)
+        self.emit_low_rank(source)
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")
         column = f"(first_column + tl.arange(0, {self.subtile_n}))"

@@ -19,7 +19,7 @@ from moe_compiler.codegen.parts.low_rank import LowRankTerm
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_dot_helpers
 from moe_compiler.codegen.parts.rows import RowBlock
-from moe_compiler.codegen.parts.source import Source
+from moe_compiler.codegen.parts.source import Source, over, times
 from moe_compiler.codegen.parts.weights import weight_parameters
 from moe_compiler.lowering.ir.formats import in_whole_groups
 from moe_compiler.lowering.ir.sizes import Size
@@ -70,6 +70,11 @@ class MatmulPrinter(Printer[MatmulStep]):
         The kernel holds the fp32 results under the names in `matmul.results`.
         """
 
+    def emit_low_rank(self, source: Source) -> None:
+        """Print the part of the epilogue that adds LoRA's product, if there is one that the main loop has not added."""
+        if self.low_rank and not self._loop.adds_low_rank:
+            self.low_rank.emit(source, self.subtile_n)
+
     def sorted_rows(self, name: str, tensor: str = "", part_of: tuple[int, int] | None = None) -> RowBlock:
         """Return the printer of tile loads from a matmul input whose rows are already sorted by expert."""
         return RowBlock(name, self._row_width, self.tile.block_k, self.max_rows, self.tile.tma_rows, tensor, part_of)
@@ -115,7 +120,8 @@ class MatmulPrinter(Printer[MatmulStep]):
 
         with self.kernel(source, str(type(self).__doc__)):
             across, programs = Constant(self.step.column_tiles, "N_TILES"), Constant(tile.programs, "NUM_PROGRAMS")
-            count = f"tl.load(tiles) * {across}"
+            parts = Constant(self.step.parts, "PARTS")
+            count = times(f"tl.load(tiles) * {across}", parts)
             if tile.programs:
                 flatten = "" if tile.tail_rows else ", flatten=True"
                 header = f"for tile in tl.range(tl.program_id(0), {count}, {programs}{flatten}):"
@@ -124,19 +130,23 @@ class MatmulPrinter(Printer[MatmulStep]):
                 header = f"if tile < {count}:"
             with source.block(header):
                 span = tile.block_n if tile.span == tile.block_n else Constant(tile.span, "SWEEP_N")
-                sizes = f"{tile.block_m}, {span}, {across}, {Constant(tile.group, 'GROUP_M')}"
-                source.add(f"expert, first, end, first_column = locate_tile(tiles, tile, {sizes})")
+                height, group = multiple(self.step.parts, tile.block_m), Constant(tile.group, "GROUP_M")
+                sizes = f"{height}, {span}, {across}, {group}"
+                source.add(f"expert, first, end, first_column = locate_tile(tiles, {over('tile', parts)}, {sizes})")
+                if parts > 1:
+                    source.add(f"first += tile % {parts} * {tile.block_m}\nif first >= end:\n    return")
                 self.emit_tile(source)
 
     def _emit_helpers(self, source: Source) -> None:
-        emit_dot_helpers(source, self.settings, awaits=self._loop.awaits)
+        awaits = self._loop.awaits or (self.tile.swap_ab and self._loop.adds_low_rank)
+        emit_dot_helpers(source, self.settings, awaits)
         if self.low_rank:
             self.low_rank.emit_helpers(source)
         self._loop.emit_helpers(source)
         emit_locate_tile(source)
 
     def arguments(self) -> dict[str, str]:
-        return self._arguments(self._heights) | by_name("tiles")
+        return self._arguments(self._heights) | {"tiles": self.step.tiles}
 
     def _arguments(self, heights: dict[str, int]) -> dict[str, str]:
         """Map each parameter of the Triton function that computes one output tile to the expression passed for it.

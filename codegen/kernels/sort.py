@@ -72,6 +72,33 @@ class ListTilesPrinter(_ListsTiles[steps.ListTiles]):
             """)
 
 
+class SelectTilesPrinter(Printer[steps.SelectTiles]):
+    """Prints the kernel that lists the matmul tiles of a range of experts, given the list for all experts."""
+
+    def arguments(self) -> dict[str, str]:
+        return by_name("tiles", "some_tiles", "first_expert") | {"end_expert": f"first_expert + {self.step.at_once}"}
+
+    def emit(self, source: Source) -> None:
+        block, name = Constant(self.step.block, "BLOCK_TILES"), self.step.launch.kernel
+        if source.defines(name):
+            return
+        with self.kernel(source, "Copy the entries of some experts' tiles, and number those tiles from 0."):
+            source.add(f"""
+                count, skipped, end = tl.load(tiles), 0, 0
+                for start in range(0, count, {block}):
+                    tile = start + tl.arange(0, {block})
+                    expert = tl.load(tiles + 4 + 4 * tile, mask=tile < count, other=end_expert)
+                    skipped += tl.sum((expert < first_expert).to(tl.int32))
+                    end += tl.sum((expert < end_expert).to(tl.int32))
+                for start in range(4 * skipped, 4 * end, 4 * {block}):
+                    place = start + tl.arange(0, 4 * {block})
+                    values = tl.load(tiles + 4 + place, mask=place < 4 * end)
+                    values = tl.where(place % 4 == 3, values - skipped, values)
+                    tl.store(some_tiles + 4 + place - 4 * skipped, values, mask=place < 4 * end)
+                tl.store(some_tiles, end - skipped)
+            """)
+
+
 class SortPrinter(_ListsTiles[steps.Sort]):
     """Prints the kernels that sort the (token, expert) pairs by expert, and list the grouped matmuls' tiles."""
 

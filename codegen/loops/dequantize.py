@@ -8,9 +8,6 @@ from __future__ import annotations
 
 import math
 
-import torch
-
-from moe_compiler.codegen.formats import reader_of
 from moe_compiler.codegen.loops.loop import MainLoop, Surroundings, SweepLoop
 from moe_compiler.codegen.loops.unpack import Unpack
 from moe_compiler.codegen.loops.weight_blocks import WeightBlocks
@@ -18,6 +15,7 @@ from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.products import emit_dequantize, emit_scale_of
 from moe_compiler.codegen.parts.source import Source, over
 from moe_compiler.codegen.parts.weights import as_scale
+from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.schedule.loops.dequantize import SwapAbTile
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.steps import GroupedMatmul
@@ -49,6 +47,13 @@ def emit_load_directly(source: Source) -> None:
             )
 
 
+def emit_times(source: Source, factor: float) -> None:
+    """Print the line that multiplies the accumulator `total` by a constant, unless that is 1."""
+    if factor != 1:
+        exponent = math.log2(factor)
+        source.add(f"total *= 2.0**{exponent:.0f}" if exponent.is_integer() else f"total *= {factor!r}")
+
+
 class SwapAbLoop(MainLoop):
     """The base of the printers whose loop dequantises the weights in registers."""
 
@@ -58,9 +63,14 @@ class SwapAbLoop(MainLoop):
         self.form = form = step.spec.format
         loads = step.tile.weight_loads(step.spec, step.matmul, settings)
         words, self._prefetches_scales = loads.words_at_once, loads.prefetches_scales
+        self._scales_in_block = loads.scales_in_block or form.storage.per_word
         self._blocks = WeightBlocks(step, form.storage, settings.aligned, words)
-        dtype = torch.float16 if form.scales_in_fp32 else step.spec.dtype
-        self._unpack = Unpack(form, step.spec.dtype, reader_of(form).pair_code(dtype) if words == 2 else None)
+        self._unpack = Unpack.of(form, step.spec.dtype, loads, settings)
+
+    @property
+    def adds_low_rank(self) -> bool:
+        """Whether the accumulator starts from LoRA's product. It cannot if the result is scaled by output feature."""
+        return self.around.low_rank is not None and self.spec.dtype.itemsize == 2 and not self.form.scales_outputs
 
     def arguments(self) -> dict[str, str]:
         return self._blocks.arguments()
@@ -80,8 +90,12 @@ class SwapAbLoop(MainLoop):
         storage = self.form.storage
         self._blocks.emit_addresses(source)
         if storage.is_packed and self.form.group:
-            source.add(f"run = tl.arange(0, {storage.per_word})[None, :] * {storage.words}  # its first feature")
+            spans = self._scales_in_block
+            source.add(f"run = tl.arange(0, {spans})[None, :] * {BLOCK // spans}  # its first feature")
         source.add(f"total = tl.zeros(({self._blocks.outputs}, ROWS), tl.float32)")
+        if self.around.low_rank and self.adds_low_rank:
+            self.around.low_rank.emit_swapped(source, "output")
+            emit_times(source, 1 / self._unpack.shortfall)
 
     def _emit_loads(self, source: Source, scales_ahead: bool = False) -> None:
         blocks, form = self._blocks, self.form
@@ -108,16 +122,20 @@ class SwapAbLoop(MainLoop):
         assert view
         if self._prefetches_scales:
             return f"load_directly({self._blocks.address_for_outputs(view, group)})[:, :, None]"
-        return f"{as_scale(self.form, self._blocks.for_outputs(view, group))}[:, :, None]"
+        scales = f"{as_scale(self.form, self._blocks.for_outputs(view, group))}[:, :, None]"
+        outputs, spans, runs = self._blocks.outputs, self._scales_in_block, self.form.storage.per_word
+        if spans < runs:
+            scales = (
+                f"{scales}.broadcast_to({outputs}, {spans}, {runs // spans}).reshape({outputs}, {runs})[:, :, None]"
+            )
+        return scales
 
     def _emit_product(self, source: Source, rows: str) -> None:
-        values = f"{self._unpack.name}({', '.join(self._unpack.parameters)})"
-        source.add(f"values = {self._rounded(values)}")
+        source.add(f"values = {self._rounded(self._unpack.call)}")
         source.add(f"total = tl.dot(values, {rows}.T, total{tf32.precision(self.spec.dtype, self.settings)})")
 
-    def _emit_results(self, source: Source, power_of_two: float) -> None:
-        if power_of_two != 1:
-            source.add(f"total *= 2.0**{math.log2(power_of_two):.0f}")
+    def _emit_results(self, source: Source, factor: float) -> None:
+        emit_times(source, factor)
         if view := self._blocks.first.global_scales:
             source.add(f"total *= {self._blocks.for_outputs(view)}")
         self._blocks.emit_results(source, "total")

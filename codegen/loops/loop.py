@@ -38,6 +38,11 @@ class MainLoop(ABC):
         self.step, self.settings, self.around = step, settings, around
         self.spec, self.matmul, self.tile, self.rows = step.spec, step.matmul, step.tile, around.inputs[0]
 
+    @property
+    def adds_low_rank(self) -> bool:
+        """Whether the loop adds LoRA's product to its results. If not, the epilogue does."""
+        return False
+
     @abstractmethod
     def arguments(self) -> dict[str, str]:
         """Return the kernel's parameters for the weights, each with the expression that `run` passes for it."""

@@ -22,6 +22,10 @@ class PanelLoop(MainLoop):
         spec, matmul = self.spec, self.matmul
         return [PanelReader(spec, matmul, panel, self.tile, self.settings.aligned) for panel in matmul.panels]
 
+    @property
+    def adds_low_rank(self) -> bool:
+        return self.around.low_rank is not None and not self.spec.format  # the weights' scales must not apply to it
+
     def arguments(self) -> dict[str, str]:
         return {name: value for reader in self.readers for name, value in reader.arguments().items()}
 
@@ -37,7 +41,7 @@ class PanelLoop(MainLoop):
             reader.emit_addresses(source)
         for total, columns in {total: reader.columns for reader, total in totals.items()}.items():
             source.add(f"{total} = tl.zeros((ROWS, {columns}), tl.float32)")
-        if self.around.low_rank and not self.spec.format:  # after the loop, LoRA would slow the first matmul by a fifth
+        if self.around.low_rank and self.adds_low_rank:  # after the loop, LoRA would slow the first matmul by a fifth
             self.around.low_rank.emit(source, tile.block_n)
         # Two matmuls into one accumulator would wait for each other in one loop.
         loops = [{reader: total} for reader, total in totals.items()] if matmul.summed else [totals]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_compiler.codegen.parts.constants import Constant, multiple
-from moe_compiler.codegen.parts.source import Source, as_int64, load, over, plus, times, triton_type
+from moe_compiler.codegen.parts.source import Source, as_int64, load, over, plus, pointing_to, times, triton_type
 from moe_compiler.codegen.parts.weights import (
     expert_start,
     k_offset,
@@ -81,7 +81,7 @@ class WeightBlocks:
         if self.step.tile.tma_weights:
             return
         start, is_int64 = self._start(self.first.weight), spans_int32(view, matmul, matmul.width * view.out_stride)
-        start = _pointing_to(self._dtype, start) if self.words_at_once > 1 else start
+        start = pointing_to(self._dtype, start) if self.words_at_once > 1 else start
         across = "k" if self.storage.is_packed else times(as_int64("k", is_int64), view.in_stride)
         source.add(f"k = tl.arange(0, {self.across})[None, :]")
         source.add(f"block_at = {plus(start, times(as_int64('output', is_int64), view.out_stride), across)}")
@@ -110,7 +110,7 @@ class WeightBlocks:
         is_too_short = self.outputs * self.storage.per_word < 4 * 32 * self.step.tile.warps
         in_fours = self._are_multiples(4, view.expert_stride, view.in_stride, self.step.matmul.width)
         if group and dtype.itemsize == 1 and is_too_short and in_fours and view.out_stride == 1:
-            start = _pointing_to(torch.int32, scale_address(self._start(view), view, group=group))
+            start = pointing_to(torch.int32, scale_address(self._start(view), view, group=group))
             return f"(tl.load({start} + (output >> 2)) >> place % 4 * 8).to({triton_type(dtype)})"
         return load(self.address_for_outputs(view, group))
 
@@ -161,7 +161,3 @@ class WeightBlocks:
         shape, strides, block = map(list, zip((spec.experts, view.expert_stride, 1), *axes, strict=True))
         base = spec.names[view.operand] + (f".view({self._dtype})" if self.words_at_once > 1 else "")
         return f"TensorDescriptor({base}, {shape}, {strides}, {block})"
-
-
-def _pointing_to(dtype: torch.dtype, pointer: str) -> str:
-    return f"({pointer}).to(tl.pointer_type({triton_type(dtype)}))"

@@ -6,7 +6,7 @@ change places.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_compiler.codegen.parts import tf32
 from moe_compiler.codegen.parts.constants import Constant, multiple
@@ -14,7 +14,7 @@ from moe_compiler.codegen.parts.dropout import emit_dropout, masked_terms, seed_
 from moe_compiler.codegen.parts.rows import RowBlock
 from moe_compiler.codegen.parts.source import Source, as_int64, plus, times
 from moe_compiler.lowering.ir.block import Experts
-from moe_compiler.lowering.ir.low_rank import LowRank
+from moe_compiler.lowering.ir.low_rank import RANK_STEP, LowRank
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel, columns_of
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 from moe_compiler.lowering.schedule.loops.tile import Tile
@@ -56,15 +56,40 @@ class LowRankTerm:
         with source.block(f"for rank in range(0, {self.factors.rank}, {block}):"):
             self._emit_block(source, columns, "rank")
 
+    def emit_swapped(self, source: Source, outputs: str, is_reordered: bool = False) -> None:
+        """Print the code that adds LoRA's product to `total`, an accumulator with the axes (output feature, row).
+
+        `outputs` is the expression for a column of output features. With `is_reordered`, the accumulator has them
+        in the order that the file's function `reordered` gives.
+        """
+        view, rows = self.factors.lora_b, self.rows
+        # Unless the product is in a loop, Triton keeps its factors in shared memory beside the main loop's buffers.
+        if self.factors.rank == rows.columns:
+            rows = replace(rows, columns=Constant(RANK_STEP, "BLOCK_RANK"))
+        with source.loop("rank", self.factors.rank, rows.columns) as start:
+            rank = times(f"({plus(start, f'tl.arange(0, {rows.columns})')})[None, :]", view.in_stride)
+            factor = f"tl.load({plus(self._factor_start, times(outputs, view.out_stride), rank)})"
+            source.add(f"low_rank_rows = {rows.load(source, start)}")
+            source.add(f"low_rank_factor = {factor}")
+            if is_reordered:
+                source.add(f"low_rank_factor = reordered(low_rank_factor, {rows.columns})")
+            source.add("total = tl.dot(low_rank_factor, low_rank_rows.T, total)")
+            source.add("total = awaited(total)  # or the next block would overwrite its left factor")
+
+    @property
+    def _factor_start(self) -> str:
+        """The expression for a pointer to `expert`'s second factor."""
+        stride = self.factors.lora_b.expert_stride
+        return plus(self.parameters[1], times(as_int64("expert", needs_int64(self.spec.experts * stride)), stride))
+
     def _emit_block(self, source: Source, columns: int, start: str) -> None:
         view, rows, dtype = self.factors.lora_b, self.rows, self.spec.dtype
-        expert = times(as_int64("expert", needs_int64(self.spec.experts * view.expert_stride)), view.expert_stride)
         rank = f"({plus(start, f'tl.arange(0, {rows.columns})')})[:, None]"
         source.add(f"low_rank_rows = {tf32.rounded(rows.load(source, start), dtype, self.settings)}")
         totals = {self.matmul.name: None} if self.matmul.summed else {each.name: each for each in self.matmul.panels}
         for total, panel in totals.items():
             outputs = times(f"({self._outputs(panel, columns)})[None, :]", view.out_stride)
-            factor = f"tl.load({plus(self.parameters[1], expert, times(rank, view.in_stride), outputs)})"
+            factor = f"tl.load({plus(self._factor_start, times(rank, view.in_stride), outputs)})"
             source.add(f"low_rank_factor = {tf32.rounded(factor, dtype, self.settings)}")
             precision = tf32.precision(dtype, self.settings)
             if self.factors.masks_outputs:

@@ -9,10 +9,18 @@ from dataclasses import dataclass, replace
 
 from moe_compiler.codegen.parts.constants import multiple
 from moe_compiler.codegen.parts.source import Source, as_int64, load, plus, times
-from moe_compiler.codegen.parts.weights import expert_start, k_offset, matrix_offsets, spans_int32, weight_parameters
+from moe_compiler.codegen.parts.weights import (
+    expert_start,
+    k_offset,
+    matrix_offsets,
+    spans_int32,
+    stack_index,
+    weight_parameters,
+)
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import BLOCK
 from moe_compiler.lowering.ir.matmuls import Matmul, Panel
+from moe_compiler.lowering.ir.operands import InTurns
 from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule.loops.tile import Tile
 from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT
@@ -89,7 +97,8 @@ class PanelReader:
         if not self.tile.tma_weights:
             k_mask = overhangs(self.matmul.size_k, block_k) and f"(start + k < {self.matmul.size_k})[:, None]"
             return load(plus(f"{name}_at", k_offset(panel.view, self.matmul)), k_mask)
-        expert = f"{name}_high, {name}_low" if self.spec.operands[panel.view.operand].per_expert else "expert"
+        is_listed = self.spec.operands[panel.view.operand].per_expert
+        expert = f"{name}_high, {name}_low" if is_listed else stack_index(self.spec, panel.view)
         column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
         if not panel.k_is_contiguous:
             return f"{name}_blocks.load([{expert}, start, {column}]).reshape({block_k}, {self.columns})"
@@ -126,7 +135,8 @@ class PanelReader:
             axes.insert(0, (2, panel.gap, 2))
         unit = TMA_ALIGNMENT // operand.dtype.itemsize
         parts = [(2**_LOW_BITS, unit << _LOW_BITS, 1), (2**_LOW_BITS, unit, 1)]
-        experts = parts if operand.per_expert else [(self.spec.experts, view.expert_stride, 1)]
+        count = operand.shape[0] if isinstance(operand, InTurns) else self.spec.experts
+        experts = parts if operand.per_expert else [(count, view.expert_stride, 1)]
         shape, strides, block = map(list, zip(*experts, *axes, strict=True))
         base = self.spec.names[view.operand]
         if view.offset:

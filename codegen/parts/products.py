@@ -129,7 +129,7 @@ def emit_scale_of(source: Source, form: Format, converts_fp8: bool = False) -> N
         reader_of(form).emit_scale_of(source, converts_fp8)
 
 
-def emit_quantize(source: Source, form: Format) -> None:
+def emit_quantize(source: Source, form: Format, settings: Settings) -> None:
     """Define `quantize(values)`, which rounds each row of a block to 8 bits and also returns the rows' scales."""
     if source.defines("quantize"):
         return
@@ -141,7 +141,7 @@ def emit_quantize(source: Source, form: Format) -> None:
                 "scale = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(tl.float32, bitcast=True)"
             )
         source.add("scaled = values * (1.0 / scale)[:, None]")
-        READERS[tokens](tokens).emit_round(source)
+        READERS[tokens](tokens).emit_round(source, settings.rounds_fp8_by_ptx)
 
 
 def before_padding(column: str, width: int, count: str) -> str:

@@ -98,8 +98,9 @@ class Source:
     @contextmanager
     def kernel(self, name: str, parameters: Sequence[str], doc: str) -> Iterator[None]:
         """Define a `@triton.jit` function, whose body is the lines that are added inside the `with`."""
-        # Triton would otherwise compile the kernel again when `pairs` is 1, and when it is a multiple of 16.
-        decorator = '@triton.jit(do_not_specialize=["pairs"])' if "pairs" in parameters else "@triton.jit"
+        # Triton would otherwise compile the kernel again when an integer is 1, and when it is a multiple of 16.
+        integers = ", ".join(f'"{each}"' for each in ("pairs", "first_expert", "end_expert") if each in parameters)
+        decorator = f"@triton.jit(do_not_specialize=[{integers}])" if integers else "@triton.jit"
         with self.function(name, parameters, doc, decorator):
             self._in_kernel = True
             yield
@@ -227,3 +228,8 @@ def load(address: str, *conditions: str | bool) -> str:
 
 def triton_type(dtype: torch.dtype) -> str:
     return f"tl.{dtype_name(dtype)}"
+
+
+def pointing_to(dtype: torch.dtype, pointer: str) -> str:
+    """Return the expression for a pointer, cast so that it points to elements of another dtype."""
+    return f"({pointer}).to(tl.pointer_type({triton_type(dtype)}))"

@@ -11,7 +11,7 @@ from moe_compiler.codegen.parts.source import as_int64, grouped, over, plus, tim
 from moe_compiler.lowering.ir.block import Experts
 from moe_compiler.lowering.ir.formats import Format, WeightFormat
 from moe_compiler.lowering.ir.matmuls import Matmul
-from moe_compiler.lowering.ir.operands import Projection, View
+from moe_compiler.lowering.ir.operands import InTurns, Projection, View
 from moe_compiler.lowering.ir.sizes import needs_int64, overhangs
 
 
@@ -23,6 +23,12 @@ def weight_parameters(spec: Experts, views: Iterable[View]) -> list[str]:
     return spec.parameters([each.operand for view in views for each in (view, spec.shared_expert_view(view)) if each])
 
 
+def stack_index(spec: Experts, view: View) -> str:
+    """Return the Triton expression for `expert`'s index in the stacked tensor that holds `view`."""
+    operand = spec.operands[view.operand]
+    return f"expert % {int(operand.shape[0])}" if isinstance(operand, InTurns) else "expert"
+
+
 def expert_start(spec: Experts, view: View, aligned: bool) -> str:
     """Return the Triton expression for a pointer to `expert`'s part of the weights, biases or scales in `view`."""
     name, shared_view = spec.names[view.operand], spec.shared_expert_view(view)
@@ -31,7 +37,7 @@ def expert_start(spec: Experts, view: View, aligned: bool) -> str:
         index = f"expert % {spec.experts}" if shared_view else "expert"
         step = times(f"tl.load({name}_offsets + {index})", spec.operands[view.operand].offset_unit(aligned))
     else:
-        step = times("expert.to(tl.int64)", view.expert_stride)
+        step = times(f"{grouped(stack_index(spec, view))}.to(tl.int64)", view.expert_stride)
     start = plus(name, step, view.offset)
     return (
         f"tl.where(expert < {spec.experts}, {start}, {plus(spec.names[shared_view.operand], shared_view.offset)})"

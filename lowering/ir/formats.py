@@ -147,6 +147,11 @@ class Format:
         return self.group > 0 and not self.storage.is_packed
 
     @property
+    def scales_outputs(self) -> bool:
+        """Whether a forward matmul's result is scaled by output feature, after its loop."""
+        return not self.group or self.storage.has_global_scales
+
+    @property
     def label(self) -> str:
         return f"{self.name}, groups of {self.group}" if self.storage.group_step and self.group else self.name
 

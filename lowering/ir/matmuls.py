@@ -9,8 +9,10 @@ from typing import Literal
 
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.low_rank import LowRank, flipped
-from moe_compiler.lowering.ir.operands import Operand, Projection, View
-from moe_compiler.lowering.ir.sizes import Size, is_dense
+from moe_compiler.lowering.ir.operands import InTurns, Operand, Projection, View
+from moe_compiler.lowering.ir.sizes import Size, ceil_div, is_dense
+
+MAX_COPY_BYTES = 2**29  # of a temporary copy of a matmul's weights, unless one expert's take more
 
 Named = tuple[tuple[str, Projection], ...]
 
@@ -166,11 +168,24 @@ def columns_of(matmul: Matmul) -> dict[str, slice]:
 
 def transposed(matmul: Matmul, name: str) -> Matmul:
     """Return the backward of a matmul: the matmul that maps the gradient of its results to that of its input."""
-    projections = tuple((segment.name, Projection(flipped(segment.view))) for segment in segments(matmul))
+    projections = tuple((segment.name, _transposed_segment(matmul, segment)) for segment in segments(matmul))
     copies = len(matmul.projections) // len(projections)
     size_k = matmul.width if copies == 1 else Size(copies * matmul.width, "pre_width")
     low_rank = matmul.low_rank and matmul.low_rank.transposed
     return Matmul(name, size_k, matmul.size_k, projections, single_panels(projections), True, low_rank=low_rank)
+
+
+def _transposed_segment(matmul: Matmul, segment: Panel) -> Projection:
+    """Return the transpose of one matrix of a matmul, with that of any scales and zero points, and without a bias."""
+    first = dict(matmul.projections)[segment.names[0]]
+    scales, zeros, factors = (view and flipped(view) for view in (first.scales, first.zeros, first.global_scales))
+    return Projection(flipped(segment.view), scales=scales, zeros=zeros, global_scales=factors)
+
+
+def experts_in_a_copy(spec: BlockSpec, matmul: Matmul) -> int:
+    """Return how many experts' weights of a matmul are converted at a time: even shares within `MAX_COPY_BYTES`."""
+    most = max(MAX_COPY_BYTES // (matmul.outputs * matmul.size_k * spec.dtype.itemsize), 1)
+    return ceil_div(spec.experts, ceil_div(spec.experts, most))
 
 
 def with_dequantized_weights(spec: BlockSpec) -> BlockSpec:
@@ -180,13 +195,15 @@ def with_dequantized_weights(spec: BlockSpec) -> BlockSpec:
     """
     operands, copies = list(spec.operands), {}
     for matmul in (up_matmul(spec), down_matmul(spec)):
+        experts = experts_in_a_copy(spec, matmul)
+        layout = Operand if experts == spec.experts else InTurns
         for segment in segments(matmul):
             rows, size_k = len(segment.names) * matmul.width, matmul.size_k
             for index, name in enumerate(segment.names):
                 offset, step = (index, 2) if segment.pairing == "interleaved" else (index * matmul.width, 1)
                 view = View(len(operands), offset * size_k, rows * size_k, step * size_k, 1)
                 copies[name] = Projection(view, dict(matmul.projections)[name].bias)
-            operands.append(Operand((spec.experts, rows, size_k), (rows * size_k, size_k, 1), spec.dtype))
+            operands.append(layout((experts, rows, size_k), (rows * size_k, size_k, 1), spec.dtype))
     return replace(spec, operands=tuple(operands), format=None, **copies)  # type: ignore[arg-type]
 
 

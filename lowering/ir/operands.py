@@ -46,6 +46,11 @@ class InSlots(Operand):
 
 
 @dataclass(frozen=True)
+class InTurns(Operand):
+    """The layout of a temporary copy that holds a few experts at a time. Expert `e` lies at index `e % shape[0]`."""
+
+
+@dataclass(frozen=True)
 class View:
     """Locates a matrix or a bias in an operand, by an offset and strides in elements.
 

@@ -17,6 +17,7 @@ from moe_compiler.lowering.ir.matmuls import (
     Matmul,
     columns_of,
     down_matmul,
+    experts_in_a_copy,
     segments,
     single_panels,
     through_copies,
@@ -31,7 +32,7 @@ from moe_compiler.lowering.schedule import steps as kernel
 from moe_compiler.lowering.schedule.choose import Decode, Grouped, Schedule, Training
 from moe_compiler.lowering.schedule.loops.eight_bit import In8Bits
 from moe_compiler.lowering.schedule.low_rank_steps import LowRankSteps
-from moe_compiler.lowering.schedule.program import Allocate, Free, Let, Needs, Program, Settings, Step
+from moe_compiler.lowering.schedule.program import Allocate, ForExperts, Free, Let, Needs, Program, Settings, Step
 from moe_compiler.lowering.schedule.steps import Factor
 
 Layer = Callable[[BlockSpec], Matmul]  # `up_matmul` or `down_matmul`
@@ -250,6 +251,7 @@ def _reading_weights(
     """Return the steps that run one expert layer: those that prepare its weights, then the matmul's from `multiply`.
 
     If the schedule asks for it, the weights are dequantised or cast into a temporary copy, which is freed afterwards.
+    A large layer is copied and multiplied a few experts at a time.
     """
     steps = _as_bytes(spec, schedule, layer(spec))
     if not schedule.dequantizes_once:
@@ -258,8 +260,17 @@ def _reading_weights(
     copies = {dense.names[each.weight.operand]: each.weight.operand for _, each in layer(dense).projections}
     for name, index in sorted(copies.items(), key=lambda copy: copy[1]):
         steps.append(Allocate(name, "tiles", dense.operands[index].shape, spec.dtype))
-    copy = kernel.Dequantize(spec, layer(spec), dense, layer(dense))
-    return [*steps, copy, *multiply(dense), Free(tuple(dense.parameters(copies.values())))]
+    at_once = experts_in_a_copy(spec, layer(spec))
+    copy = kernel.Dequantize(spec, layer(spec), dense, layer(dense), at_once)
+    for step in multiply(dense):
+        if not isinstance(step, kernel.GroupedMatmul):
+            steps.append(step)
+        elif at_once == spec.experts:
+            steps += [copy, step]
+        else:
+            kernels = copy, kernel.SelectTiles(at_once), replace(step, tiles="some_tiles")
+            steps += [Allocate("some_tiles", "tiles", ("tiles.numel()",)), ForExperts(spec.experts, at_once, kernels)]
+    return [*steps, Free(tuple(dense.parameters(copies.values())))]
 
 
 def _as_bytes(spec: BlockSpec, schedule: Schedule, *matmuls: Matmul) -> list[Step]:

@@ -73,6 +73,8 @@ class Grouped:
     in_8_bits: bool = False  # the tokens and the activations are quantised too
     native_fp8: bool = False
     inline_ptx: bool = False
+    rounds_fp8_by_ptx: bool = False
+    checked_scales: bool = False
 
     def matmuls_dequantized_to_fp8(self) -> list[str]:
         """Return the names of the matmuls, of "up" and "down", whose loop converts 4-bit weights to e4m3."""
@@ -163,15 +165,23 @@ def choose_training(
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), spec.rows_per_expert(max_tokens)
     read = as_read(spec, forward.dequantizes_once, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
-    up = replace(forward.up, tma_rows=False)
+    up, down = replace(forward.up, tma_rows=False), forward.down
     if up.programs:  # a persistent program has no room to store the pre-activations too
         up = replace(up, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
-    down, back = forward.down, tiles.fitted(read, outer, tiles.forward_tile(outer, target, rows), target, aligned)
+    if read.format:  # the weights stay packed
+        back = tiles.transposed_tile(target, up.block_m)
+        through_activation = tiles.with_activation_subtiles(back)
+        up = tiles.fitted(read, up_matmul(read), replace(up, tma_store=back.tma_store), target, aligned)
+        down = tiles.fitted(read, down_matmul(read), replace(down, tma_store=back.tma_store), target, aligned)
+    else:
+        back = tiles.forward_tile(outer, target, rows)
+        through_activation = tiles.inner_gradient_tile(inner, target, rows)
+    back = tiles.fitted(read, outer, back, target, aligned)
     if rows <= HOST_BOUND_ROWS:
         up, down, back = (replace(each, tma_rows=False, tma_store=False) for each in (up, down, back))
     return Training(
         replace(forward, up=up, down=down),
-        tiles.fitted(read, inner, tiles.inner_gradient_tile(inner, target, rows), target, aligned),
+        tiles.fitted(read, inner, through_activation, target, aligned),
         back,
         tiles.weight_gradient_tile(spec, target, rows),
     )
@@ -195,7 +205,7 @@ def grouped(
     in_8_bits = _8_bits_pay(spec, target, rows, aligned) and not (trains or any(spec.terms))
     converts = any(spec.operands[each.weight.operand].dtype != spec.dtype for each in through_copies(spec).projections)
     repays_a_copy = bool(trains and form) or rows > _most_rows_without_a_copy(spec, target)
-    dequantizes_once = converts and not in_8_bits and not spec.shared and repays_a_copy
+    dequantizes_once = converts and not (in_8_bits or spec.shared or _stays_packed(spec)) and repays_a_copy
     read, chosen = as_read(spec, dequantizes_once, in_8_bits), []
     for matmul in (up_matmul(read), down_matmul(read)):
         if read.format:
@@ -210,8 +220,15 @@ def grouped(
         combine_columns=min(COMBINE_COLUMNS, power_of_two(spec.out_features)),
         dequantizes_once=dequantizes_once,
         in_8_bits=in_8_bits,
-        **settings(spec, target, max_tokens, aligned, tf32)._asdict(),
+        **settings(spec, target, max_tokens, aligned, tf32)
+        ._replace(checked_scales=not (trains or any(spec.terms)))
+        ._asdict(),
     )
+
+
+def _stays_packed(spec: BlockSpec) -> bool:
+    """Tell whether the matmuls read packed weights as they are, forward and backward, for any number of tokens."""
+    return bool(spec.format and spec.format.storage.is_packed) and spec.dtype.itemsize == 2
 
 
 def _most_rows_without_a_copy(spec: BlockSpec, target: Target) -> float:
@@ -243,7 +260,7 @@ def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32
     """
     overlaps = target.dependent_launch and spec.rows_per_expert(max_tokens) <= COPY_ROWS
     tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
-    return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia)
+    return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia, target.name == "sm_89")
 
 
 def sort_chunk(routing: Routing, max_tokens: int) -> int:

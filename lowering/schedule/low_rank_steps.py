@@ -76,5 +76,5 @@ class LowRankSteps:
             tile = replace(tile, stages=1)  # for AMD's GPUs, Triton 3.6 cannot prefetch what two matmuls read
         return [
             Allocate("lora_rows", rows.name, ("pairs", matmul.width)),
-            LoraMatmul(spec, matmul, tile, rows, factors),
+            LoraMatmul(spec, matmul, tile, rows, factors, parts=self.schedule.up.block_m // tile.block_m),
         ]

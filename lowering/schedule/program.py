@@ -20,6 +20,8 @@ class Settings(NamedTuple):
     tf32: bool = False
     native_fp8: bool = False
     inline_ptx: bool = False
+    rounds_fp8_by_ptx: bool = False  # for sm_89, where Triton 3.6 would first cut the values down to fp16
+    checked_scales: bool = False  # the caller has found the weights' scales in range: see `runtime/scale_range.py`
 
 
 class Count(NamedTuple):
@@ -102,6 +104,15 @@ class Free(Step):
 
 
 @dataclass(frozen=True)
+class ForExperts(Step):
+    """A step that launches its kernels for each range of `at_once` experts in turn, which starts at `first_expert`."""
+
+    experts: int
+    at_once: int
+    kernels: tuple[KernelStep, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     """Describes one generated file: the parameters, steps and result of its `run` function."""
 
@@ -113,8 +124,14 @@ class Program:
     spec: BlockSpec | None = None  # the block that the file runs, or runs a part of
 
     @property
+    def kernels(self) -> list[KernelStep]:
+        """The steps that launch kernels, in order. Those in a loop are listed once."""
+        groups = (step.kernels if isinstance(step, ForExperts) else (step,) for step in self.steps)
+        return [step for group in groups for step in group if isinstance(step, KernelStep)]
+
+    @property
     def launches(self) -> list[Launch]:
-        return [launch for step in self.steps if isinstance(step, KernelStep) for launch in step.launches]
+        return [launch for step in self.kernels for launch in step.launches]
 
 
 class Needs(NamedTuple):

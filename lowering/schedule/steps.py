@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 import torch
@@ -85,6 +85,18 @@ class Sort(ListTiles):
 
 
 @dataclass(frozen=True)
+class SelectTiles(KernelStep):
+    """Copies the entries of `tiles` for `at_once` experts, from `first_expert` on, into the list `some_tiles`."""
+
+    at_once: int
+    block: int = 256  # entries that the kernel takes at a time
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("select_tiles", (1,))
+
+
+@dataclass(frozen=True)
 class Matvec(KernelStep):
     """Computes a matrix-vector product for each (token, expert) pair, which reads its expert's weights by itself."""
 
@@ -136,6 +148,8 @@ class GroupedMatmul(KernelStep):
     spec: Experts
     matmul: Matmul
     tile: Tile
+    tiles: str = field(default="tiles", kw_only=True)  # the name of the list of row tiles to compute
+    parts: int = field(default=1, kw_only=True)  # each listed tile is as high as this many of `tile`
 
     @property
     def column_tiles(self) -> int:
@@ -143,7 +157,8 @@ class GroupedMatmul(KernelStep):
 
     @property
     def launch(self) -> Launch:
-        tile, most = self.tile, RowTiles(self.tile.block_m, self.spec.all_experts, self.column_tiles)
+        tile = self.tile
+        most = RowTiles(tile.block_m * self.parts, self.spec.all_experts, self.column_tiles * self.parts)
         return Launch(f"{self.matmul.name}_matmul", (tile.programs or most,), tile.warps, tile.stages)
 
 
@@ -197,18 +212,22 @@ class TokenGradient(GroupedMatmul):
 
 @dataclass(frozen=True)
 class Dequantize(KernelStep):
-    """Dequantises or casts the weights of the matmul `stored` to the tokens' dtype, into the operands of `dense`."""
+    """Dequantises or casts the weights of the matmul `stored` to the tokens' dtype, into the operands of `dense`.
+
+    If `at_once` is not all experts, it converts that many, from `first_expert` on.
+    """
 
     spec: BlockSpec
     stored: Matmul
     dense_spec: BlockSpec
     dense: Matmul
+    at_once: int
     tile: ClassVar[Tile] = PlainTile(block_m=0, block_n=64, block_k=BLOCK, warps=4, stages=1)
 
     @property
     def launch(self) -> Launch:
         blocks = ceil_div(self.stored.size_k, self.tile.block_k) * ceil_div(self.stored.width, self.tile.block_n)
-        return Launch(f"{self.stored.name}_dequantize", (blocks, self.spec.experts), self.tile.warps)
+        return Launch(f"{self.stored.name}_dequantize", (blocks, self.at_once), self.tile.warps)
 
 
 @dataclass(frozen=True)

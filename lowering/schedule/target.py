@@ -47,6 +47,11 @@ class Target:
     def is_nvidia(self) -> bool:
         return self.name.startswith("sm_")
 
+    @property
+    def dequantizes_8_bits(self) -> bool:
+        """Whether a matmul can dequantise 8-bit weights in registers, which takes PTX and a left operand there."""
+        return self.tensor_cores == "wgmma" or (self.is_nvidia and self.tensor_cores == "mma")
+
 
 def target_for(name: str, shared_memory: int, multiprocessors: int, peaks: Peaks | None = None) -> Target:
     """Build a `Target` with the features of the named architecture, such as NVIDIA's `sm_90` or AMD's `gfx942`."""

@@ -8,6 +8,7 @@ import torch
 
 from moe_compiler.lowering.ir.block import BlockSpec, Experts
 from moe_compiler.lowering.ir.formats import BLOCK, Format
+from moe_compiler.lowering.ir.low_rank import has_dropout
 from moe_compiler.lowering.ir.matmuls import Matmul, down_matmul
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.schedule.loops.dequantize import (
@@ -15,6 +16,8 @@ from moe_compiler.lowering.schedule.loops.dequantize import (
     DequantizeSweepTile,
     DequantizeTile,
     DequantizeToFp8Tile,
+    DequantizeTransposedAheadTile,
+    DequantizeTransposedTile,
 )
 from moe_compiler.lowering.schedule.loops.eight_bit import EightBitHalvesTile, EightBitSweepTile, EightBitTile
 from moe_compiler.lowering.schedule.loops.plain import PlainTile
@@ -137,13 +140,15 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     assert spec.format
     branches, is_down = len(matmul.results), not matmul.is_first
     is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
-    if spec.format.storage.is_packed or (is_hopper and rows_per_expert > 24 and not in_8_bits):
+    if spec.format.storage.is_packed or (target.dequantizes_8_bits and rows_per_expert > 24 and not in_8_bits):
         return _dequantizing_tile(spec, matmul, target, rows_per_expert, in_8_bits)
     if in_8_bits:
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
+        group = 1 if _stays_in_l2(matmul) else 8 if is_down and is_hopper else 16
+        if target.tensor_cores == "mma":  # the operands take registers too, so a thread's share must be smaller
+            return EightBitTile(64, BLOCK, BLOCK, 8, 4, group=group)
         if rows_per_expert <= 48:
             return EightBitTile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
-        group = 1 if _stays_in_l2(matmul) else 8 if is_down and is_hopper else 16
         tile = EightBitTile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
         if not (is_down and is_hopper):
             return tile if is_down else replace(tile, tail_rows=64)
@@ -156,11 +161,13 @@ def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_exp
     any_block_k = not spec.format.storage.needs_whole_blocks
     if rows_per_expert <= 8 and any_block_k and matmul.size_k % 256 == 0:  # memory delivers long spans of bytes best
         return PlainTile(16, 64 // branches, 256, warps=4, stages=3)
+    if rows_per_expert <= 8 and not any_block_k and is_hopper and _is_short(matmul):
+        return DequantizeSweepTile(16, 64, BLOCK, warps=4, stages=3, tma_weights=True)
     # A narrower tile would read too few bytes, since K is short.
     if rows_per_expert <= 8 and not any_block_k and is_down and matmul.size_k <= 6 * BLOCK:
         return PlainTile(16, 128, BLOCK, warps=4, stages=3)
     if rows_per_expert <= 8 and not any_block_k and matmul.size_k > 512:  # more bytes in flight
-        return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=5)
+        return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=4 if is_hopper else 5, tma_weights=is_hopper)
     return PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
 
 
@@ -176,6 +183,14 @@ def _dequantizing_tile(
     block_k = BLOCK if spec.format.storage.is_packed else 64
     loop = DequantizeToFp8Tile if in_8_bits else DequantizeTile
     tile: Tile = loop(min(rows, 64), 128 // branches, block_k, warps=4, stages=3)
+    if target.is_nvidia and target.tensor_cores == "mma":
+        height = min(rows, 32) if rows < 128 else 64  # more programs fit, which outweighs unpacking some weights twice
+        tile = replace(tile, block_m=height, stages=4 if rows == 16 else 3, tail_rows=height // 2)
+        if rows > 16:
+            return tile
+        if _is_short(matmul):
+            return tile.with_loop(DequantizeSweepTile, stages=3)
+        return replace(tile, block_n=64 // branches, warps=2)  # so that several programs fit in a small shared memory
     if target.tensor_cores != "wgmma":
         return tile
     has_byte_scales = spec.format.storage.scale_code or spec.format.storage.has_zeros  # which narrow tiles read slowly
@@ -200,7 +215,9 @@ def _dequantizing_tile(
     tile = replace(tile, block_m=128, tail_rows=64, tma_rows=tma_rows)
     if in_8_bits:  # two such programs fit on a multiprocessor, and each hides the other's start and store
         return tile
-    if rows_per_expert > MANY_ROWS and not (any(spec.terms) or _is_short(down_matmul(spec))):
+    # LoRA's product needs registers of its own if it comes after the loop.
+    adds_lora_late = any(spec.terms) and (spec.format.scales_outputs or any(map(has_dropout, spec.terms)))
+    if rows_per_expert > MANY_ROWS and not (adds_lora_late or _is_short(down_matmul(spec))):
         return replace(tile, block_m=256, warps=8, stages=6)
     return replace(tile, block_n=256 // branches, warps=8, stages=4)
 
@@ -230,12 +247,24 @@ def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) 
     tile = forward_tile(matmul, target, rows_per_expert)
     if tile.block_m == 128 and target.tensor_cores != "mma":
         tile = replace(tile, block_n=256, stages=4, tail_rows=64, programs=0, group=16)
-    return replace(
-        tile,
-        tma_rows=False,
-        tma_store=False,
-        epilogue_subtiles=max(tile.block_m * tile.block_n // (512 * tile.warps), 1),
-    )
+    return with_activation_subtiles(tile)
+
+
+def with_activation_subtiles(tile: Tile) -> Tile:
+    """Return a tile adapted to the kernel that backpropagates through the activation, which gathers its rows."""
+    subtiles = max(tile.block_m * tile.block_n // (512 * tile.warps), 1)
+    return replace(tile, tma_rows=False, tma_store=False, epilogue_subtiles=subtiles)
+
+
+def transposed_tile(target: Target, rows: int) -> Tile:
+    """Choose the preferred tile, `rows` high, for a backward matmul on packed weights."""
+    tile: Tile = DequantizeTransposedTile(rows, BLOCK, 64, warps=4, stages=4)
+    if target.is_nvidia and rows > 16:
+        tile = replace(tile, tail_rows=min(rows // 2, 64))
+    if target.tensor_cores != "wgmma":
+        return tile
+    tile = tile.with_loop(DequantizeTransposedAheadTile, tma_weights=True, tma_rows=rows > 64, tma_store=rows > 64)
+    return tile if rows <= 128 else replace(tile, block_k=BLOCK, warps=8, stages=3)
 
 
 def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) -> Tile:
@@ -257,8 +286,10 @@ def rank_block(rank: int) -> int:
 def lora_tile(spec: Experts, rows: int, matmul: Matmul) -> Tile:
     """Choose the tile for the product with lora_A.
 
-    That kernel only streams its rows, so several programs should fit on a multiprocessor.
+    That kernel only streams its rows, so several programs should fit on a multiprocessor. The tile is `rows` high,
+    or half of that for the tallest.
     """
+    rows = min(rows, 128)
     block_k = min((128 if rows == 128 else 256) // spec.dtype.itemsize, max(16, power_of_two(matmul.size_k)))
     return PlainTile(
         rows, min(64, power_of_two(matmul.width)), block_k, warps=4, stages=3 + (matmul.width <= 32), group=1
@@ -303,13 +334,14 @@ def _shrunk(tile: Tile, form: Format | None) -> Tile:
     """Return a matmul tile shrunk by one step to save shared memory, or raise `ValueError` if it cannot shrink.
 
     Pipeline stages go first, down to 3 (2 if quantised); then K is halved, then N, and then the remaining stages go.
-    Quantised weights fix the size along K, and quantised activations the size along N too.
+    Quantised weights fix the size along K, or in the backward along N. Quantised activations fix both.
     """
     if tile.stages > (2 if form else 3):
         return replace(tile, stages=tile.stages - 1)
-    if tile.block_k > 32 and not form:
+    is_transposed = isinstance(tile, DequantizeTransposedTile)
+    if tile.block_k > 32 and (is_transposed or not form):
         return replace(tile, block_k=tile.block_k // 2)
-    if tile.block_n > 16 and not (form and form.quantizes_tokens):
+    if tile.block_n > 16 and not (is_transposed or (form and form.quantizes_tokens)):
         return replace(tile, block_n=tile.block_n // 2)
     if tile.stages > 1:
         return replace(tile, stages=tile.stages - 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import importlib.util
 import re
 import warnings
@@ -157,6 +158,7 @@ def _load_by_blocks(
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
     findings = replaceable(blank, find_blocks(blank, None, owns_weights=True))
     plans = {finding.path: plan for finding, plan in findings.planned()}
+    gc.collect()  # the analysis leaves hundreds of megabytes in cycles, which would stay beside the experts
     contents = Contents(entries, Names(blank, options.get("key_mapping")), scheme)
     blocks = {path: BlockLoader(contents, path, plan, wanted) for path, plan in plans.items()}
     layers = _linear_layers(blank, list(plans))

@@ -44,8 +44,8 @@ class Launcher:
         self._has_lists = any(operand.per_expert for operand in spec.operands)
         self._bindings: dict[Hashable, Binding] = {}
         self._typed = TypedByAddress(spec, device) if spec.format else None
-        # Only the quantised grouped matmuls limit the scales' range. Without LoRA, the first bucket has none.
-        self._checks_scales_from = len(self._buckets) if not spec.format else 0 if any(spec.terms) else 1
+        # Only the quantised grouped matmuls without LoRA limit the scales' range. The first bucket has none.
+        self._checks_scales_from = 1 if spec.format and not any(spec.terms) else len(self._buckets)
         self._scale_check, self._in_fp8 = ScaleCheck(spec, device), dict[int, list[str]]()
 
     def infer(

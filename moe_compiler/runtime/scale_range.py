@@ -2,7 +2,7 @@
 
 The grouped matmuls convert each scale to the tokens' 16-bit dtype, and scale two weights in one instruction. That is
 wrong for a scale that does not survive the conversion. Such blocks get the kernels for unaligned weights, which scale
-each weight in fp32. The matrix-vector kernels and the training kernels always scale in fp32.
+each weight in fp32. The kernels for decoding, for training and for LoRA are right for any scale.
 """
 
 from __future__ import annotations

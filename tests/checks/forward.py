@@ -55,7 +55,7 @@ def test_fp32_weights_are_converted_once_for_many_tokens(device, monkeypatch):
         layer = Layer(Case(layout, experts=3, hidden=136, inner=72, stored=torch.float32, bias=True), device)
         for tokens, conversions in [(2, 0), (30, 2)]:  # one for each matmul
             program = forward_program(layer.spec, choose_forward(layer.spec, TARGETS["sm_90"], tokens))
-            assert sum(isinstance(step, Dequantize) for step in program.steps) == conversions
+            assert sum(isinstance(step, Dequantize) for step in program.kernels) == conversions
         layer.check(*layer.inputs(30))
         layer.check_gradients(*layer.inputs(30))
 

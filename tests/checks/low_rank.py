@@ -13,6 +13,7 @@ from moe_compiler.runtime.portable import Portable
 from moe_compiler.runtime.rounding import make_format
 from tests.checks.router_fusion import Ops
 from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close, assert_slices_close, terms_of
+from tests.support.quantized import dequantized, dequantized_as
 
 _SMALL = {"experts": 3, "hidden": 40, "inner": 24}
 LOW_RANK_CASES = [
@@ -105,3 +106,33 @@ def test_loras_dropout_on_quantised_weights_in_training(device):
         by_autograd = torch.autograd.grad(out, leaves, want, create_graph=True)
     for ours, theirs in zip(got, by_autograd, strict=True):
         assert_slices_close(ours, theirs, 2 * TOLERANCE[spec.dtype])
+
+
+def check_lora_on_packed_weights(case, format, tokens, device):
+    """Compare the result and all gradients with fp64's on the dequantised weights."""
+    layer, form = Layer(case, device), make_format(format, None, None, False)
+    plain, (matrices, factors) = layer.spec.with_terms(((), ())), (layer.tensors[:2], layer.tensors[2:])
+    spec, packed = quantized_spec(plain, form).with_terms(layer.terms), list(quantized(plain, matrices, form).values())
+    for matrix, values, scales in zip(matrices, packed[::2], packed[1::2], strict=True):
+        depth, is_int4 = matrix.shape[2], format == "int4"
+        matrix.copy_(
+            dequantized(values, scales, depth) if is_int4 else dequantized_as(format, depth, None, values, scales)
+        )
+    x, ids, weights = layer.inputs(tokens)
+    exact = layer.gradients(x, ids, weights, d_out := torch.randn_like(x), [0, 1, 4, 5, 6, 7])[1]
+    leaves = [each.requires_grad_() for each in (x, weights, *factors)]
+    out = torch.ops.moe_compiler.experts(x, ids, weights, [*packed, *factors, *layer.seeds], spec.text)
+    for got, want in zip([out.detach(), *torch.autograd.grad(out, leaves, d_out)], exact, strict=True):
+        assert_slices_close(got, want, 2 * TOLERANCE[case.dtype])
+
+
+WITH_DROPOUT = (((16, 0.5, 0.25),), ((8, 2.0, 0.5), (8, 1.0)))
+
+
+@pytest.mark.parametrize(
+    ("format", "ranks", "tokens"),
+    [("nf4", (16, 64), 20), ("mxfp4", WITH_DROPOUT, 20), ("int4", (16, 16), 200)],
+    ids=str,
+)
+def test_loras_gradients_on_packed_weights(format, ranks, tokens, device):
+    check_lora_on_packed_weights(Case(experts=2, hidden=144, inner=40, ranks=ranks), format, tokens, device)

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moe_compiler.lowering.ir import matmuls
 from moe_compiler.lowering.schedule import block_programs, choose, tiles
 from moe_compiler.runtime import loader
-from tests.support.cases import TOLERANCE, assert_rows_close, assert_slices_close
+from tests.support.cases import TOLERANCE, assert_rows_close
 from tests.support.quantized import Quantized, QuantizedLayer
 
 _ODD = {"hidden": 208, "inner": 144}
@@ -171,21 +172,34 @@ def test_fp8_rows_that_are_shorter_than_a_group(hidden, inner, device):
 def test_short_8_bit_rows_are_kept_for_many_columns(case, device, monkeypatch):
     monkeypatch.setattr(tiles, "_repays_a_sweep", lambda *_: True)
     place = torch.empty(0, device=device).device
-    if not (loader.has_kernels(case.dtype, place) and loader.target_of(place).tma):
-        pytest.skip("only kernels with TMA keep their rows")
+    if not (loader.has_kernels(case.dtype, place) and loader.target_of(place).tensor_cores == "wgmma"):
+        pytest.skip("only Hopper's kernels keep their rows")
     loops, real = [], block_programs.kernel.Down
     monkeypatch.setattr(block_programs.kernel, "Down", lambda *given: loops.append(given[2].loop) or real(*given))
     check_8_bits(case, device, (140,))
     assert loops[-1] == "8_bit_sweep"
 
 
-@pytest.mark.parametrize("case", [IN_8_BITS[0], WEIGHTS_ALONE[3], WEIGHTS_ALONE[5], *AS_RELEASED[:4]], ids=str)
+@pytest.mark.parametrize("case", [IN_8_BITS[0], WEIGHTS_ALONE[3], *WEIGHTS_ALONE[5:8], *AS_RELEASED[:5]], ids=str)
 def test_gradients_pass_through_quantised_weights(case, device):
     layer = QuantizedLayer(replace(case, experts=2), device)
-    x, ids, weights = layer.inputs(9)
-    leaves, d_out = [x.requires_grad_(), weights.requires_grad_()], torch.randn_like(x)
-    ours = torch.autograd.grad(layer(x, ids, weights), leaves, d_out)
-    for got, want in zip(
-        ours, torch.autograd.grad(layer.reference(x, ids, weights), leaves, d_out.double()), strict=True
-    ):
-        assert_slices_close(got, want, 2 * TOLERANCE[case.dtype])
+    layer.check_gradients(*layer.inputs(9))
+
+
+@pytest.mark.parametrize("counts", [(33, 2, 30), (135, 0, 60), (321, 130, 64)])
+def test_each_height_of_a_backward_tile_on_packed_weights(counts, device):
+    layer = QuantizedLayer(Quantized("int4", hidden=272, inner=40), device)
+    x, _, weights = layer.inputs(sum(counts))
+    layer.check_gradients(x, routed_so(counts, device), weights)
+
+
+@pytest.mark.parametrize(
+    "case", [Quantized("int8", hidden=72), Quantized("nf4", dtype=torch.float32, hidden=72)], ids=str
+)
+def test_a_large_layer_is_dequantised_a_few_experts_at_a_time(case, device, monkeypatch):
+    """The first matmul takes its five experts in twos, and the second in threes."""
+    monkeypatch.setattr(matmuls, "MAX_COPY_BYTES", 4 * 72 * 40 * case.dtype.itemsize)
+    layer = QuantizedLayer(replace(case, experts=5, inner=40), device)
+    for counts in [(3, 0, 0, 0, 9), (70, 1, 2, 66, 20)]:
+        x, _, weights = layer.inputs(sum(counts))
+        layer.check_gradients(x, routed_so(counts, device), weights)

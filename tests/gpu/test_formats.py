@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import moe_compiler
-from tests.support.cases import TOLERANCE, assert_rows_close, assert_slices_close
+from tests.checks.low_rank import WITH_DROPOUT, check_lora_on_packed_weights
+from tests.support.cards import this_card
+from tests.support.cases import TOLERANCE, Case, assert_rows_close
 from tests.support.helpers import never_waiting
-from tests.support.quantized import EXTREME_SCALES, FOUR_BITS, Quantized, QuantizedLayer, make_scales_extreme
+from tests.support.quantized import EXTREME_SCALES, FOUR_BITS, NF4, Quantized, QuantizedLayer, make_scales_extreme
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -54,7 +56,7 @@ def test_fp8_blocks_with_float_activations_and_many_rows(inner, dtype):
 def test_long_loops_over_mxfp4_repeat_exactly(activations):
     """They would not, if a matmul still read the registers that the next block is dequantised into."""
     case = Quantized("mxfp4", activations=activations, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16)
-    layer, is_hopper = QuantizedLayer(case, "cuda"), torch.cuda.get_device_capability()[0] == 9
+    layer, is_hopper = QuantizedLayer(case, "cuda"), this_card().tensor_cores == "wgmma"
     for tokens in (16, 190, 2000):
         inputs = layer.inputs(tokens)
         got, exact = layer(*inputs), layer.reference(*inputs)
@@ -92,15 +94,59 @@ def test_extreme_mxfp4_scales_with_fp8_activations_and_in_training(dtype, change
     ours, theirs = ((each - exact).norm() for each in (layer(x, ids, weights), layer.reference(x, ids, weights, True)))
     assert ours < 1.1 * theirs
     assert_rows_close(layer(x, ids, weights.requires_grad_()), exact, 2 * TOLERANCE[dtype])
+    layer.check_gradients(x, ids, weights)
 
 
 def test_gradients_at_the_sizes_of_gpt_oss():
     layer = QuantizedLayer(Quantized("mxfp4", experts=4, hidden=2880, inner=2880, dtype=torch.bfloat16), "cuda")
-    x, ids, weights = layer.inputs(600)
-    leaves, d_out = [x.requires_grad_(), weights.requires_grad_()], torch.randn_like(x)
-    want = torch.autograd.grad(layer.reference(x, ids, weights), leaves, d_out.double())
-    for ours, theirs in zip(torch.autograd.grad(layer(x, ids, weights), leaves, d_out), want, strict=True):
-        assert_slices_close(ours, theirs, 2 * TOLERANCE[torch.bfloat16])
+    layer.check_gradients(*layer.inputs(600))
+
+
+@pytest.mark.parametrize("tokens", [16, 150, 600, 2000])  # tiles of 16, 64, 128 and 256 rows
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [*((name, torch.bfloat16) for name in (*FOUR_BITS, "int4")), ("nf4", torch.float16)],
+    ids=str,
+)
+def test_gradients_on_packed_weights_are_right_and_repeat_exactly(format, dtype, tokens):
+    layer = QuantizedLayer(Quantized(format, experts=8, hidden=1160, inner=328, dtype=dtype), "cuda")
+    layer.check_gradients(*(inputs := layer.inputs(tokens)))
+    first, *others = (torch.autograd.grad(layer(*inputs), inputs[0], inputs[0])[0] for _ in range(20))
+    assert all(torch.equal(each, first) for each in others)
+
+
+@pytest.mark.parametrize(
+    ("format", "ranks", "tokens"),
+    [("nf4", (16, 16), 150), ("nf4", (16, 16), 2000), ("mxfp4", (64, 32), 600), ("int4", WITH_DROPOUT, 2000)],
+    ids=str,
+)
+def test_lora_on_packed_weights_at_real_sizes(format, ranks, tokens):
+    case = Case(experts=8, hidden=2048, inner=768, dtype=torch.bfloat16, ranks=ranks)
+    check_lora_on_packed_weights(case, format, tokens, "cuda")
+
+
+@pytest.mark.parametrize(("format", "most"), [("nf4", 2**26), ("int8", 2**29 + 2**26)])
+def test_a_training_step_holds_no_whole_copy_of_the_weights(format, most):
+    """The first matmul's weights would take 768 MiB in bf16."""
+    layer = QuantizedLayer(Quantized(format, experts=128, hidden=2048, inner=768, dtype=torch.bfloat16), "cuda")
+    x, ids, weights = layer.inputs(256)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    layer(x.requires_grad_(), ids, weights).backward(x)
+    assert torch.cuda.max_memory_allocated() - before <= most
+
+
+def test_each_nf4_code_is_decoded_to_its_value():
+    """Every code stands in every place of a word. With one token for each input, the result is the matrix itself."""
+    values = torch.tensor(NF4, device="cuda")[torch.randint(16, (1, 128, 128), device="cuda")]
+    values[..., ::64] = 1  # so that each scale is 1
+    w2, w2_scale = moe_compiler.quantize(values, "nf4")
+    w13, w13_scale = moe_compiler.quantize(torch.eye(128, device="cuda").repeat(1, 2, 1), "nf4")
+    x, ids = 64 * torch.eye(128, device="cuda", dtype=torch.bfloat16), torch.zeros(128, 1, dtype=int, device="cuda")
+    scales = {"w13_scale": w13_scale, "w2_scale": w2_scale}
+    for trains in (False, True):
+        out = moe_compiler.fused_experts(x.requires_grad_(trains), ids, ids + 1.0, w13, w2, **scales, format="nf4")
+        torch.testing.assert_close(out.float() / 64**2, values[0].T, rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize(("layout", "family"), [("gpt_oss", "gpt_oss"), ("awq", "qwen3_moe"), ("fp8", "qwen3_moe")])

@@ -9,6 +9,7 @@ from moe_compiler import grouped_gemm, permute, unpermute
 from tests.checks import *  # noqa: F403
 from tests.checks.repeats import *  # noqa: F403
 from tests.checks.router_fusion import *  # noqa: F403
+from tests.support.cards import this_card
 from tests.support.cases import CASES, Case, Layer, assert_rows_close, assert_slices_close
 from tests.support.helpers import never_waiting
 from tests.support.quantized import Quantized, QuantizedLayer
@@ -261,7 +262,7 @@ def test_gradients_with_row_offsets_past_int32():
 def test_quantised_real_sizes_in_bf16(case):
     layer = QuantizedLayer(replace(case, experts=8, hidden=2880, inner=1408, dtype=torch.bfloat16), "cuda")
     for tokens in (1, 3, 90, 190, 700, 2000):
-        inputs, in_8_bits = layer.inputs(tokens), case.format == "fp8_block" and tokens > 32
+        inputs, in_8_bits = layer.inputs(tokens), case.format == "fp8_block" and tokens > 32 and this_card().fp8
         assert_rows_close(got := layer(*inputs), layer.reference(*inputs, in_8_bits), 3e-2 if in_8_bits else 1.5e-2)
         assert all(torch.equal(layer(*inputs), got) for _ in range(40))
 

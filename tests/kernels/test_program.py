@@ -1,6 +1,7 @@
 """A program holds every decision, and its file is what the program says, printed for a reader."""
 
 import ast
+import math
 import re
 from dataclasses import replace
 
@@ -9,7 +10,12 @@ import pytest
 from moe_compiler.codegen import generate
 from moe_compiler.codegen.parts import source
 from moe_compiler.lowering.ir.names import with_names
-from moe_compiler.lowering.schedule.block_programs import down_backward_program, forward_program
+from moe_compiler.lowering.schedule.block_programs import (
+    down_backward_program,
+    forward_program,
+    training_program,
+    up_backward_program,
+)
 from moe_compiler.lowering.schedule.choose import choose_forward, choose_training, token_buckets
 from moe_compiler.lowering.schedule.program import Allocate, Free, KernelStep, Needs
 from moe_compiler.lowering.schedule.steps import Down, Sort
@@ -123,3 +129,18 @@ def assert_has_nothing_needless(tree):
             if isinstance(node, ast.For) and (bounds := getattr(node.iter, "args", None)):
                 is_literal = all(isinstance(each, ast.Constant) for each in bounds)
                 assert not is_literal or len(range(*(each.value for each in bounds))) > 1, ast.unparse(node.iter)
+
+
+@pytest.mark.parametrize("card", TARGETS)
+@pytest.mark.parametrize(("name", "most"), [("nf4", 0), ("mxfp4", 0), ("int8", 2**29)])
+def test_no_program_copies_packed_weights_or_over_512_mib_of_others(name, most, card):
+    sizes = replace(QWEN, hidden=2880, inner=2880)  # GPT-OSS-120B's
+    spec, target = quantized_spec(Layer(sizes, "meta").spec, make_format(name, None, None, False)), TARGETS[card]
+    for tokens in token_buckets(spec):
+        training = choose_training(spec, target, tokens)
+        programs = [forward_program(spec, choose_forward(spec, target, tokens)), training_program(spec, training)]
+        for backward in (up_backward_program, down_backward_program):
+            programs.append(backward(spec, training, Needs(True, False, ())))
+        buffers = [step for each in programs for step in each.steps if isinstance(step, Allocate)]
+        copies = [step for step in buffers if "dense" in step.name]
+        assert bool(copies) == bool(most) and all(2 * math.prod(step.shape) <= most for step in copies)

@@ -15,7 +15,7 @@ from moe_compiler.quantization.convert import quantized_spec
 from moe_compiler.runtime import launch
 from moe_compiler.runtime.rounding import make_format
 from moe_compiler.runtime.scale_range import ScaleCheck
-from tests.support.cases import Case, Layer
+from tests.support.cases import Case, Layer, terms_of
 from tests.support.offline import compile_kernels, compile_training, spilled_bytes
 
 QWEN = Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16)
@@ -42,6 +42,8 @@ def assert_no_running_matmul_loses_its_registers(ptx):
     if set(re.findall(r"wgmma\.wait_group\S* (\d+)", ptx)) <= {"0"}:
         return
     for matmul in LEFT_FACTOR_IN_REGISTERS.finditer(ptx):
+        if "wgmma.wait_group.sync.aligned 0;" in ptx[matmul.end() :].split("$L__BB", 1)[0]:
+            continue  # it is awaited before any branch
         before, after = ptx[: matmul.start()].rsplit("wgmma.wait_group.sync.aligned 0;", 1)
         assert not re.search(r"^\$L__BB", after, re.MULTILINE), "the wait is not in the same iteration"
         for register in re.findall(r"%\w+", matmul[1]):
@@ -174,6 +176,15 @@ def test_weights_are_dequantized_in_registers_and_their_scales_fetched_ahead(nam
         assert not any(re.search(r"st\.shared|stmatrix|ld\.global", loop) for loop in loops)
 
 
+@pytest.mark.parametrize(("name", "rank"), [("nf4", 16), ("mxfp4", 32)])
+def test_training_dequantizes_packed_weights_in_registers_and_fetches_their_scales_ahead(name, rank):
+    kernels = compile_and_check(qwen_in(name).with_terms(terms_of((rank, rank))), "sm_90", 8192, compile_training)
+    for matmul in ("up", "down", "back", "tokens"):
+        loops = INNER_LOOP.findall(kernels[f"{matmul}_matmul"].asm["ptx"])
+        loops = [body for _, body in loops if LEFT_FACTOR_IN_REGISTERS.search(body) and "cp.async.bulk" in body]
+        assert loops and not any(re.search(r"st\.shared|stmatrix|ld\.global", loop) for loop in loops), matmul
+
+
 @pytest.mark.parametrize("inner", [256, 768])
 def test_fp8s_few_scales_go_straight_to_registers(inner):
     """Through shared memory, Triton 3.6 copies each of them 16 times in every iteration."""
@@ -190,11 +201,14 @@ def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():
     assert 2 * compile_and_check(spec, "sm_90", 16384)["down_matmul"].metadata.shared < TARGETS["sm_90"].shared_memory
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "int8", "int4"])
-def test_quantised_kernels_fit_the_smallest_card(name):
-    spec = qwen_in(name)
+@pytest.mark.parametrize(
+    ("name", "target"), [("fp8_block", "sm_86"), ("int8", "sm_86"), ("int4", "sm_86"), ("fp8_block", "sm_89")]
+)
+def test_quantised_kernels_fit_the_smallest_cards_and_spill_nothing(name, target):
     for tokens in (1, 1024):
-        compile_and_check(spec, "sm_86", tokens)
+        kernels = compile_and_check(qwen_in(name), target, tokens).values()
+        assert not any(map(spilled_bytes, kernels))
+        assert not any("cvt.rz.f16.f32" in kernel.asm["ptx"] for kernel in kernels)  # on the way to e4m3
 
 
 def test_int4_in_fp32_compiles_soundly():

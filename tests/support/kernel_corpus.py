@@ -77,6 +77,8 @@ def _specs():
     yield "qwen3_sparse", replace(models["qwen3"], sparsity=8), ["sm_90"]
     yield "qwen3_lora", models["qwen3"].with_terms(terms_of((32, 16))), ["sm_80", "sm_90"]
     yield "qwen3_dropout", models["qwen3"].with_terms(terms_of([[(16, 2, 0.05)] * 2, [(16, 2, 0.05)]])), ["sm_90"]
+    packed = quantized_spec(models["qwen3"], make_format(*_FORMATS["nf4"]))
+    yield "qwen3_qlora", packed.with_terms(terms_of((32, 16))), ["sm_86", "sm_90"]
     yield "all_functions", replace(models["odd_fp16"], activation=_all_functions()), ["sm_90"]
     for case in CASES:
         yield str(case), Layer(case, "meta").spec, ["sm_90"]

@@ -18,6 +18,13 @@ from moe_compiler.runtime import loader
 from moe_compiler.runtime.launch import Launcher
 
 
+def forget_lines(scope):
+    """Triton's cache goes by a function's line too, so it would compile one kernel anew for each file that has it."""
+    for function in scope.values():
+        if isinstance(function, triton.JITFunction) and function.fn.__globals__ is scope:
+            function.starting_line_number = 1
+
+
 @contextmanager
 def compiling_for(name):
     """Turn every launch into a compilation, and collect the results."""
@@ -28,10 +35,7 @@ def compiling_for(name):
     compiled = {}
 
     def launcher(kernel, grid):
-        # Triton's cache goes by a function's line too, so it would compile one kernel anew for each file that has it.
-        for function in kernel.fn.__globals__.values():
-            if isinstance(function, triton.JITFunction) and function.fn.__globals__ is kernel.fn.__globals__:
-                function.starting_line_number = 1
+        forget_lines(kernel.fn.__globals__)
         return lambda *args, **options: compiled.update({kernel.__name__: kernel.warmup(*args, grid=grid, **options)})
 
     with (

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from moe_compiler import fused_experts
+from tests.support.cases import TOLERANCE, assert_slices_close
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,16 @@ class QuantizedLayer:
             gate, up = project("13", expert, x[token].double()).chunk(2, 1)
             out = out.index_add(0, token, project("2", expert, F.silu(gate) * up) * weights[token, slot, None])
         return out
+
+    def check_gradients(self, x, ids, weights):
+        """Compare the result, and the gradients of the tokens and the routing weights."""
+        leaves, d_out = [x.requires_grad_(), weights.requires_grad_()], torch.randn_like(x)
+        ours, exact = (
+            [out := run(x, ids, weights), *torch.autograd.grad(out, leaves, d_out.to(out.dtype))]
+            for run in (self, self.reference)
+        )
+        for got, want in zip(ours, exact, strict=True):
+            assert_slices_close(got.detach(), want.detach(), 2 * TOLERANCE[self.case.dtype])
 
     def _rounded(self, rows):
         size = rows.shape[1] if self.case.format == "mxfp4" else 128

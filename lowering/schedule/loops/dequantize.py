@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,12 +15,20 @@ from moe_compiler.lowering.schedule.loops.tile import SCALE_BYTES, SweepTile, Ti
 from moe_compiler.lowering.schedule.program import Settings
 from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT, Target
 
+# How the PTX that decodes two weights at a time scales them:
+# - "16_bit": in the tokens' dtype.
+# - "split": likewise, but a format's large constant factor goes half into the scale and half into the result.
+# - "fp32": in fp32, for scales that 16 bits may not hold.
+Scaling = Literal["16_bit", "split", "fp32"]
+
 
 class WeightLoads(NamedTuple):
-    """Says how a dequantising loop loads its weights and their scales."""
+    """Says how a dequantising loop loads its weights and their scales, and applies those."""
 
     words_at_once: int = 1  # stored words in one element of a block. With two, PTX decodes them together
     prefetches_scales: bool = False  # with inline PTX, and not through Triton's pipeline
+    scaling: Scaling = "16_bit"
+    scales_in_block: int = 0  # if set, an output has only this many scales in `BLOCK` features, and each is loaded once
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,9 @@ class SwapAbTile(Tile):
             return False
         if form.storage.is_packed:
             has_loop = self.block_k == BLOCK
-        else:  # only Hopper has the PTX for 8-bit formats
+        else:
             is_in_one_group = self.block_k <= (form.group or self.block_k)
-            has_loop = target.tensor_cores == "wgmma" and is_in_one_group and not form.quantizes_tokens
+            has_loop = target.dequantizes_8_bits and is_in_one_group and not form.quantizes_tokens
         # A sweep is bound by its stores, so its activations stay in 16 bits even if the other matmul's do not.
         suits_activations = self.reads_8_bits == form.quantizes_tokens or isinstance(self, SweepTile)
         return has_loop and suits_activations and super().is_legal(spec, matmul, target)
@@ -65,7 +73,37 @@ class SwapAbTile(Tile):
         # If a block has fewer scales than the program has threads, Triton 3.6 fetches each scale 16 times over.
         are_few = len(matmul.projections) * self.block_n < 32 * self.warps
         are_fp32 = first.scales is not None and spec.operands[first.scales.operand].dtype == torch.float32
-        return WeightLoads(2, spec.format.scales_in_fp32 and are_fp32 and are_few)
+        prefetches = spec.format.scales_in_fp32 and are_fp32 and are_few
+        shared = self._scales_in_block(spec, matmul, len(matmul.projections) * self.block_n)
+        return WeightLoads(2, prefetches, self._scaling(spec, matmul, settings), shared)
+
+    def _scales_in_block(self, spec: Experts, matmul: Matmul, spans: int) -> int:
+        """Return the number of scales in `BLOCK` packed features, if there are fewer than runs, and otherwise 0.
+
+        A block of weights has `spans` such spans. Triton prefetches only a load of at least four bytes for each thread.
+        """
+        form, first = spec.format, matmul.projections[0][1]
+        assert form and first.scales
+        if not (form.storage.is_packed and form.group) or first.zeros:
+            return 0
+        count = BLOCK // math.gcd(form.group, BLOCK)
+        fills_threads = spans * count * spec.operands[first.scales.operand].dtype.itemsize >= 4 * 32 * self.warps
+        return count if count < form.storage.per_word and fills_threads else 0
+
+    def _scaling(self, spec: Experts, matmul: Matmul, settings: Settings) -> Scaling:
+        """Choose how PTX scales the weights: in the quickest way that is right for the scales that it may be given."""
+        form, first = spec.format, matmul.projections[0][1]
+        assert form and first.scales
+        if not (form.group or matmul.summed):  # the epilogue applies the scales
+            return "16_bit"
+        if form.scales_in_fp32:
+            return "fp32"
+        if spec.dtype == torch.bfloat16:  # which has fp32's range
+            return "split" if settings.checked_scales else "16_bit"
+        is_exact = spec.operands[first.scales.operand].dtype == torch.float16 or form.storage.scale_code == "e4m3"
+        if first.global_scales and matmul.summed:
+            return "fp32"
+        return "16_bit" if is_exact or settings.checked_scales else "fp32"
 
     def _conversion_bytes(self, spec: Experts, matmul: Matmul) -> int:
         # Unless its words come in pairs, a dequantised block passes through shared memory. That matters only for the
@@ -108,3 +146,31 @@ class DequantizeToFp8Tile(SwapAbTile):
 
     def weight_loads(self, spec: Experts, matmul: Matmul, settings: Settings) -> WeightLoads:
         return WeightLoads(words_at_once=4)
+
+
+@dataclass(frozen=True)
+class DequantizeTransposedTile(SwapAbTile):
+    """A tile of a backward matmul on packed weights, whose loop dequantises a block's transpose, multiplies and waits.
+
+    Its columns are the features that the words pack, so `block_n` is a multiple of `BLOCK`, and `block_k` is free.
+    """
+
+    loop: str = field(default="dequantize_transposed", init=False)
+
+    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
+        is_packed = spec.format is not None and spec.format.storage.is_packed
+        return is_packed and matmul.summed and self.block_n % BLOCK == 0 and Tile.is_legal(self, spec, matmul, target)
+
+    def weight_loads(self, spec: Experts, matmul: Matmul, settings: Settings) -> WeightLoads:
+        assert spec.format
+        if not (spec.format.storage.decodes_pairs and settings.inline_ptx):
+            return WeightLoads()
+        shared = self._scales_in_block(spec, matmul, self.block_n // BLOCK * self.block_k)
+        return WeightLoads(2, False, self._scaling(spec, matmul, settings), shared)
+
+
+@dataclass(frozen=True)
+class DequantizeTransposedAheadTile(DequantizeTransposedTile):
+    """A tile of a backward matmul whose loop issues the next loads while the last matmul still runs, on Hopper."""
+
+    loop: str = field(default="dequantize_transposed_ahead", init=False)

@@ -90,8 +90,8 @@ class SwapAbLoop(MainLoop):
         storage = self.form.storage
         self._blocks.emit_addresses(source)
         if storage.is_packed and self.form.group:
-            spans = self._scales_in_block
-            source.add(f"run = tl.arange(0, {spans})[None, :] * {BLOCK // spans}  # its first feature")
+            count = self._scales_in_block
+            source.add(f"run = tl.arange(0, {count})[None, :] * {BLOCK // count}  # its first feature")
         source.add(f"total = tl.zeros(({self._blocks.outputs}, ROWS), tl.float32)")
         if self.around.low_rank and self.adds_low_rank:
             self.around.low_rank.emit_swapped(source, "output")
@@ -123,12 +123,9 @@ class SwapAbLoop(MainLoop):
         if self._prefetches_scales:
             return f"load_directly({self._blocks.address_for_outputs(view, group)})[:, :, None]"
         scales = f"{as_scale(self.form, self._blocks.for_outputs(view, group))}[:, :, None]"
-        outputs, spans, runs = self._blocks.outputs, self._scales_in_block, self.form.storage.per_word
-        if spans < runs:
-            scales = (
-                f"{scales}.broadcast_to({outputs}, {spans}, {runs // spans}).reshape({outputs}, {runs})[:, :, None]"
-            )
-        return scales
+        outputs, count, runs = self._blocks.outputs, self._scales_in_block, self.form.storage.per_word
+        repeated = f"{scales}.broadcast_to({outputs}, {count}, {runs // count}).reshape({outputs}, {runs})[:, :, None]"
+        return repeated if count < runs else scales
 
     def _emit_product(self, source: Source, rows: str) -> None:
         source.add(f"values = {self._rounded(self._unpack.call)}")

@@ -99,40 +99,47 @@ class Unpack:
         It also subtracts their zero points and scales them. If any of that arithmetic stood outside the PTX, Triton
         would pair the values up differently.
         """
-        in_fp32, kind, is_packed = self.scaling == "fp32", triton_type(self.dtype), self.form.storage.is_packed
-        dtype = torch.float16 if in_fp32 else self.dtype  # of the decoded values
-        operands = [half + name for name in self.parameters[1:] for half in self.halves]
+        is_packed, kind = self.form.storage.is_packed, triton_type(self.dtype)
+        inputs = {"words": "r" if is_packed else "h", "shift": "r"}  # the PTX's arguments, with their constraints
+        for name in self.parameters[1:]:
+            inputs |= {half + name: "r" if (name, self.scaling) == ("scales", "fp32") else "h" for half in self.halves}
         lines = [f"{'mov.b32' if is_packed else 'cvt.u32.u16'} words, $2; mov.b32 shift, $3;"]
-        lines += [f".reg .b32 byte; mov.b32 byte, ${4 + len(operands)};"] if pair.takes_byte else []
-        lines += pair.lines
-
-        def registers(name: str) -> tuple[str, str]:
-            even, odd = (f"${4 + operands.index(half + name)}" for half in (self.halves[0], self.halves[-1]))
-            return even, odd
-
-        if "zeros" in self.parameters:
-            self._emit_operand(source, "zeros", f"({-pair.offset} - zeros).to({triton_type(dtype)})")
-            lines += plus_ptx("{{{}, {}}}".format(*registers("zeros")), dtype, "`zeros`")
-        elif pair.offset:
-            lines += plus_ptx(twice(-pair.offset, dtype), dtype, f"{-pair.offset:g}")
-        power, is_split = f"{math.log2(self._power_of_two):.0f}", self.scaling == "split"
-        if self._power_of_two != 1 and not is_split:
-            lines += times_ptx(twice(self._power_of_two, dtype), dtype, f"2^{power}")
-        if "scales" in self.parameters:
-            scales = f"(scales * 2.0**{power})" if self._power_of_two != 1 and is_split else "scales"
-            self._emit_operand(source, "scales", scales if in_fp32 else f"{scales}.to({kind})")
-            even, odd = registers("scales")
-            lines += self._times_in_fp32(even, odd) if in_fp32 else times_ptx(f"{{{even}, {odd}}}", dtype, "the scale")
-        emit_ptx(source, [*lines, "mov.b32 {$0, $1}, values;"])
-        inputs = ["r" if in_fp32 and name.endswith("scales") else "h" for name in operands]
-        constraints = ",".join(
-            ["=h", "=h", "r" if is_packed else "h", "r", *inputs, *(["r"] if pair.takes_byte else [])]
-        )
-        arguments = ", ".join(["words", "shift", *operands, *(["shift >> 3"] if pair.takes_byte else [])])
+        if pair.takes_byte:
+            lines.append(f".reg .b32 byte; mov.b32 byte, ${2 + len(inputs)};")
+            inputs["shift >> 3"] = "r"
+        arithmetic = self._emit_arithmetic(source, pair, {name: f"${at}" for at, name in enumerate(inputs, start=2)})
+        emit_ptx(source, [*lines, *pair.lines, *arithmetic, "mov.b32 {$0, $1}, values;"])
+        constraints, arguments = ",".join(["=h", "=h", *inputs.values()]), ", ".join(inputs)
         source.add(f"""
             even, odd = tl.inline_asm_elementwise(CODE, "{constraints}", [{arguments}], ({kind}, {kind}), True, 1)
             values = tl.join(even, odd)
         """)
+
+    def _emit_arithmetic(self, source: Source, pair: PairCode, registers: dict[str, str]) -> list[str]:
+        """Print the conversions of the zero points and scales, and return the PTX that applies them to `values`.
+
+        `registers` has the PTX's name for each of its arguments.
+        """
+        dtype, lines = torch.float16 if self.scaling == "fp32" else self.dtype, list[str]()
+        first, last, power = self.halves[0], self.halves[-1], f"{math.log2(self._power_of_two):.0f}"
+        if "zeros" in self.parameters:
+            self._emit_operand(source, "zeros", f"({-pair.offset} - zeros).to({triton_type(dtype)})")
+            lines += plus_ptx(f"{{{registers[f'{first}zeros']}, {registers[f'{last}zeros']}}}", dtype, "`zeros`")
+        elif pair.offset:
+            lines += plus_ptx(twice(-pair.offset, dtype), dtype, f"{-pair.offset:g}")
+        scales = "scales"
+        if self._power_of_two != 1 and self.scaling == "split":
+            scales = f"(scales * 2.0**{power})"
+        elif self._power_of_two != 1:
+            lines += times_ptx(twice(self._power_of_two, dtype), dtype, f"2^{power}")
+        if "scales" not in self.parameters:
+            return lines
+        even, odd = registers[f"{first}scales"], registers[f"{last}scales"]
+        if self.scaling == "fp32":
+            self._emit_operand(source, "scales", scales)
+            return lines + self._times_in_fp32(even, odd)
+        self._emit_operand(source, "scales", f"{scales}.to({triton_type(dtype)})")
+        return lines + times_ptx(f"{{{even}, {odd}}}", dtype, "the scale")
 
     def _emit_operand(self, source: Source, name: str, value: str) -> None:
         """Print the lines that define the PTX's operands for the scales or the zero points, from their `value`."""

@@ -213,6 +213,7 @@ def grouped(
         else:
             tile = tiles.forward_tile(matmul, target, rows)
         chosen.append(tiles.fitted(read, matmul, tile, target, aligned))
+    options = settings(spec, target, max_tokens, aligned, tf32)._replace(checked_scales=not (trains or any(spec.terms)))
     return Grouped(
         sort_chunk=sort_chunk(spec, max_tokens),
         up=chosen[0],
@@ -220,9 +221,7 @@ def grouped(
         combine_columns=min(COMBINE_COLUMNS, power_of_two(spec.out_features)),
         dequantizes_once=dequantizes_once,
         in_8_bits=in_8_bits,
-        **settings(spec, target, max_tokens, aligned, tf32)
-        ._replace(checked_scales=not (trains or any(spec.terms)))
-        ._asdict(),
+        **options._asdict(),
     )
 
 
@@ -260,7 +259,8 @@ def settings(spec: Experts, target: Target, max_tokens: int, aligned: bool, tf32
     """
     overlaps = target.dependent_launch and spec.rows_per_expert(max_tokens) <= COPY_ROWS
     tf32 = tf32 and target.tf32 and spec.dtype == torch.float32
-    return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia, target.name == "sm_89")
+    is_ada = target.name == "sm_89"
+    return Settings(max_tokens, overlaps, aligned, tf32, target.fp8, target.is_nvidia, rounds_fp8_by_ptx=is_ada)
 
 
 def sort_chunk(routing: Routing, max_tokens: int) -> int:

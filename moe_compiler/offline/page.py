@@ -23,6 +23,7 @@ _KERNELS = {
     "quantize_h": "rounds the activations to 8 bits",
     **dict.fromkeys(("up_scale_ranges", "down_scale_ranges"), "finds each output's largest scale"),
     "spread": "copies the tokens into that order",
+    "select_tiles": "lists the tiles of the few experts whose weights are converted at a time",
     "up_dequantize": "converts the first weights",
     "up_matmul": "multiplies each expert's tokens, and applies {activation}",
     "down_dequantize": "converts the second weights",

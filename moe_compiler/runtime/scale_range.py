@@ -21,8 +21,8 @@ from . import rounding
 from .matrices import Matrices
 from .torch_state import version_of
 
-# In bf16, the kernels multiply an MXFP4 scale by 2^63. With fp8 activations, they sum relative to a row's largest scale
-# in fp32. Both are exact for scales from 1 / _SCALE_LIMIT to _SCALE_LIMIT.
+# In bf16, the kernels multiply an MXFP4 or NF4 scale by up to 2^63. With fp8 activations, they sum relative to a row's
+# largest scale in fp32. Both are exact for scales from 1 / _SCALE_LIMIT to _SCALE_LIMIT.
 _SCALE_LIMIT = 2.0**48
 _FP16_PRECISION, _FP16_LEAST_ERROR = 2.0**-11, 2.0**-25  # what rounding a weight to fp16 may cost in any case
 
@@ -84,7 +84,7 @@ def _may_not_fit(spec: BlockSpec, stored: torch.dtype) -> bool:
         return False
     if form.storage.scale_code:
         return form.storage.scale_code == "e8m0"
-    return spec.dtype == torch.float16 and stored != torch.float16
+    return bool(form.storage.table) if spec.dtype == torch.bfloat16 else stored != torch.float16
 
 
 @torch.no_grad()

@@ -41,9 +41,13 @@ def test_a_format_is_one_record_and_one_reader(device, monkeypatch):
         tensors[name], tensors[f"{name}_scale"] = moe_compiler.quantize(original, E2M1.name)
         matrices.append(_e2m1_values(tensors[name], tensors[f"{name}_scale"], shape[1]))
         assert (matrices[-1] - original).norm() < 0.13 * original.norm()
-    for tokens in (1, 9, 80, 150):  # matrix-vector kernels, and tiles of three heights
+    for tokens in (1, 9, 12, 80, 150):  # matrix-vector kernels, tiles of three heights, and at 12 a training step
         x = torch.randn(tokens, hidden, dtype=torch.float16, device=device)
         weights, ids = torch.rand(tokens, experts, device=device).topk(2)
+        x.requires_grad_(tokens == 12)
         gate, up = torch.einsum("th,tkoh->tko", x.double(), matrices[0][ids]).chunk(2, 2)
         want = torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, matrices[1][ids], weights.double())
-        assert_rows_close(moe_compiler.fused_experts(x, ids, weights, **tensors), want, TOLERANCE[torch.float16])
+        assert_rows_close(got := moe_compiler.fused_experts(x, ids, weights, **tensors), want, TOLERANCE[torch.float16])
+        if x.requires_grad:
+            gradients = (torch.autograd.grad(each.square().sum(), x)[0] for each in (got, want))
+            assert_rows_close(*gradients, 2 * TOLERANCE[torch.float16])

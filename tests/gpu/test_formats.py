@@ -97,6 +97,15 @@ def test_extreme_mxfp4_scales_with_fp8_activations_and_in_training(dtype, change
     layer.check_gradients(x, ids, weights)
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype", "change"), [case[:3] for case in EXTREME_SCALES if case[0] != "mxfp4"], ids=str
+)
+def test_extreme_int4_and_nf4_scales_in_training(format, dtype, change):
+    layer = QuantizedLayer(Quantized(format, experts=8, hidden=576, inner=320, dtype=dtype), "cuda")
+    factor, (x, ids, weights) = make_scales_extreme(layer, *change), layer.inputs(150)
+    layer.check_gradients(x * factor, ids, weights)
+
+
 def test_gradients_at_the_sizes_of_gpt_oss():
     layer = QuantizedLayer(Quantized("mxfp4", experts=4, hidden=2880, inner=2880, dtype=torch.bfloat16), "cuda")
     layer.check_gradients(*layer.inputs(600))

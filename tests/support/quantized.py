@@ -164,6 +164,10 @@ EXTREME_SCALES = [
     ("mxfp4", torch.float16, ("zeros", 16), False),
     ("int4", torch.float16, ("times", -10), False),
     ("int4", torch.float16, ("zeros", 20), False),
+    ("nf4", torch.bfloat16, ("times", -40), True),
+    ("nf4", torch.bfloat16, ("times", -90), False),
+    ("nf4", torch.bfloat16, ("times", 90), False),
+    ("nf4", torch.bfloat16, ("zeros", -100), True),
     ("nf4", torch.float16, ("zeros", -100), True),
     ("nf4", torch.float16, ("zeros", 20), False),
 ]

@@ -77,17 +77,17 @@ class SwapAbTile(Tile):
         shared = self._scales_in_block(spec, matmul, len(matmul.projections) * self.block_n)
         return WeightLoads(2, prefetches, self._scaling(spec, matmul, settings), shared)
 
-    def _scales_in_block(self, spec: Experts, matmul: Matmul, spans: int) -> int:
+    def _scales_in_block(self, spec: Experts, matmul: Matmul, entries: int) -> int:
         """Return the number of scales in `BLOCK` packed features, if there are fewer than runs, and otherwise 0.
 
-        A block of weights has `spans` such spans. Triton prefetches only a load of at least four bytes for each thread.
+        A block of weights has `entries` of them. Triton prefetches only a load of at least four bytes for each thread.
         """
         form, first = spec.format, matmul.projections[0][1]
         assert form and first.scales
         if not (form.storage.is_packed and form.group) or first.zeros:
             return 0
         count = BLOCK // math.gcd(form.group, BLOCK)
-        fills_threads = spans * count * spec.operands[first.scales.operand].dtype.itemsize >= 4 * 32 * self.warps
+        fills_threads = entries * count * spec.operands[first.scales.operand].dtype.itemsize >= 4 * 32 * self.warps
         return count if count < form.storage.per_word and fills_threads else 0
 
     def _scaling(self, spec: Experts, matmul: Matmul, settings: Settings) -> Scaling:
@@ -100,9 +100,9 @@ class SwapAbTile(Tile):
             return "fp32"
         if spec.dtype == torch.bfloat16:  # which has fp32's range
             return "split" if settings.checked_scales else "16_bit"
-        is_exact = spec.operands[first.scales.operand].dtype == torch.float16 or form.storage.scale_code == "e4m3"
-        if first.global_scales and matmul.summed:
+        if first.global_scales and matmul.summed:  # the backward multiplies them into the scales
             return "fp32"
+        is_exact = spec.operands[first.scales.operand].dtype == torch.float16 or form.storage.scale_code == "e4m3"
         return "16_bit" if is_exact or settings.checked_scales else "fp32"
 
     def _conversion_bytes(self, spec: Experts, matmul: Matmul) -> int:
@@ -153,13 +153,10 @@ class DequantizeTransposedTile(SwapAbTile):
     """A tile of a backward matmul on packed weights, whose loop dequantises a block's transpose, multiplies and waits.
 
     Its columns are the features that the words pack, so `block_n` is a multiple of `BLOCK`, and `block_k` is free.
+    The tuner does not try it, since training is not tuned.
     """
 
     loop: str = field(default="dequantize_transposed", init=False)
-
-    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
-        is_packed = spec.format is not None and spec.format.storage.is_packed
-        return is_packed and matmul.summed and self.block_n % BLOCK == 0 and Tile.is_legal(self, spec, matmul, target)
 
     def weight_loads(self, spec: Experts, matmul: Matmul, settings: Settings) -> WeightLoads:
         assert spec.format

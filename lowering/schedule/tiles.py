@@ -186,6 +186,8 @@ def _dequantizing_tile(
     if target.is_nvidia and target.tensor_cores == "mma":
         height = min(rows, 32) if rows < 128 else 64  # more programs fit, which outweighs unpacking some weights twice
         tile = replace(tile, block_m=height, stages=4 if rows == 16 else 3, tail_rows=height // 2)
+        if height == 64 and spec.format.storage.table and not spec.format.storage.scale_code:
+            return replace(tile, warps=8)  # looking codes up takes registers too
         if rows > 16:
             return tile
         if _is_short(matmul):

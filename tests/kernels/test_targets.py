@@ -202,7 +202,7 @@ def test_two_programs_that_keep_their_rows_fit_on_a_multiprocessor():
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("fp8_block", "sm_86"), ("int8", "sm_86"), ("int4", "sm_86"), ("fp8_block", "sm_89")]
+    ("name", "target"), [("fp8_block", "sm_86"), ("int8", "sm_86"), ("nf4", "sm_86"), ("fp8_block", "sm_89")]
 )
 def test_quantised_kernels_fit_the_smallest_cards_and_spill_nothing(name, target):
     for tokens in (1, 1024):

@@ -24,7 +24,7 @@ from moe_compiler.lowering.capture import mirror, substitutes
 from moe_compiler.lowering.capture.forwards import STANDS_FOR, traced_forward
 from moe_compiler.lowering.capture.library import Treatment, is_routine_or_class, is_user_file, is_value, treatment_of
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror
-from moe_compiler.lowering.capture.skipped import Skipped
+from moe_compiler.lowering.capture.skipped import Skipped, SkippedGroup, is_process_group
 from moe_compiler.lowering.capture.trace import Call, Effect, Observations, Read
 from moe_compiler.lowering.decline import SourceLine
 from moe_compiler.lowering.paths import ABSENT, Item, Origin, Path, dotted
@@ -270,6 +270,8 @@ class Sandbox:
             return self._remember(value, stand_in, path)
         if (generator := substitutes.private_generator(value)) is not None:
             return self._remember(value, generator, path)
+        if is_process_group(value):
+            return self._remember(value, SkippedGroup(value, self.note_effect), path)
         treatment = treatment_of(value)
         if treatment is Treatment.FOLLOW and isinstance(value, types.FunctionType):
             return self._function(value, path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -66,6 +66,32 @@ class Skipped(float):
         return self
 
     def __exit__(self, *error: object) -> None: ...
+
+
+class SkippedGroup(Skipped):
+    """A stand-in for a process group, which answers only for its size and this process's rank.
+
+    Those never change, so a guard need only test the group's identity. Any other use is noted as a side effect.
+    """
+
+    def __new__(cls, group: Any, note_effect: Callable[[str], None]) -> SkippedGroup:
+        skipped = float.__new__(cls, 1)
+        vars(skipped).update(original=group, note_effect=note_effect)
+        return skipped
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("size", "rank"):
+            answer = getattr(vars(self)["original"], name)()
+            return lambda: answer
+        if not name.startswith("__"):
+            vars(self)["note_effect"](f"it uses a process group's `{name}`")
+        return super().__getattr__(name)
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+def is_process_group(value: object) -> bool:
+    return torch.distributed.is_available() and type(value) is torch.distributed.ProcessGroup
 
 
 def original_of(value: Any) -> Any:

@@ -27,7 +27,7 @@ from moe_compiler.lowering.capture.library import (
     treatment_of,
 )
 from moe_compiler.lowering.capture.scalars import Scalar
-from moe_compiler.lowering.capture.skipped import Skipped, original_of
+from moe_compiler.lowering.capture.skipped import Skipped, SkippedGroup, original_of
 from moe_compiler.lowering.capture.trace import Question, facts
 from moe_compiler.lowering.paths import Origin
 from moe_compiler.lowering.privates import outside
@@ -140,10 +140,12 @@ def asking(function: Callable[..., Any], sandbox: Sandbox) -> Callable[..., Any]
     """
 
     def ask(*args: Any, **kwargs: Any) -> Any:
-        if not all(is_value(value) and not isinstance(value, Skipped) for value in (*args, *kwargs.values())):
+        given = [value for value in (*args, *kwargs.values()) if not isinstance(value, SkippedGroup)]
+        if not all(is_value(value) and not isinstance(value, Skipped) for value in given):
             sandbox.note_effect(f"it asks `{function.__name__}` about an object")
+        args, kwargs = tuple(map(original_of, args)), {name: original_of(each) for name, each in kwargs.items()}
         with outside():
-            answer = function(*map(original_of, args), **{name: original_of(each) for name, each in kwargs.items()})
+            answer = function(*args, **kwargs)
         if function is torch.is_inference_mode_enabled:  # the analysis itself runs outside that mode
             answer = answer or sandbox.inference
         if not is_value(answer):

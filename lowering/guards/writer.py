@@ -19,6 +19,7 @@ from moe_compiler.lowering.capture.forwards import unfused
 from moe_compiler.lowering.capture.library import Treatment, is_tracers_wrapper, is_user_file, is_value, treatment_of
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror, member_of
 from moe_compiler.lowering.capture.sandbox import MAX_ITEMS
+from moe_compiler.lowering.capture.skipped import is_process_group
 from moe_compiler.lowering.decline import Impure, SourceLine
 from moe_compiler.lowering.guards.settings import SETTING_TYPES
 from moe_compiler.lowering.marks import FUSED_MARK
@@ -243,7 +244,7 @@ def _is_constant(value: Any) -> bool:
 
     What was read from a class or a Python module is tested separately.
     """
-    if isinstance(value, type) and can_mirror(value):
+    if (isinstance(value, type) and can_mirror(value)) or is_process_group(value):
         return True
     return is_value(value) or isinstance(value, types.ModuleType) or substitutes.is_known(value)
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture import capture
+from moe_compiler.lowering.capture.library import home_of
 from moe_compiler.lowering.capture.trace import Call, Trace, facts, query, tensor_of
 from moe_compiler.lowering.decline import Decline, declining
 from moe_compiler.lowering.detect.region import Region, tensor
@@ -59,6 +60,8 @@ class _Context:
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: Any) -> None: ...
 
 
 def _both_ways(function: Any, gradient: torch.Tensor, *args: Any) -> tuple[Any, ...]:
@@ -139,7 +142,8 @@ def _add_to_guard(module: nn.Module, example: Example, region: Region, call: Cal
     """
     seen, nodes = trace.seen, trace.graph.nodes
     asks = any(node.target is query and node.args[1] not in ("dtype", "device") for node in nodes)
-    if seen.effects or seen.changes or seen.questions or trace.calls or asks or any(facts(n).escapes for n in nodes):
+    asks_for_mode = any(not home_of(each.function).startswith("torch.distributed") for each in seen.questions)
+    if seen.effects or seen.changes or asks_for_mode or trace.calls or asks or any(facts(n).escapes for n in nodes):
         raise Decline("its backward does more than compute")
     before = region.trace.seen.reads
     own = {
@@ -153,3 +157,4 @@ def _add_to_guard(module: nn.Module, example: Example, region: Region, call: Cal
     except Decline:
         region.trace.seen.reads = before
         raise
+    region.trace.seen.questions += [each._replace(by=call) for each in seen.questions]

@@ -52,19 +52,15 @@ def rewrite(model: nn.Module, example_inputs: ExampleInputs = None, *, strict: b
     Args:
         model: any module, on any device.
         example_inputs: a tuple of arguments or a dict of keyword arguments for `model`. Without them, a block whose
-            inputs cannot be made up is reported as declined, and is analysed at its first call.
-        strict: raise `NotFusedError`, and change nothing, if a block is declined or none is found.
+            inputs cannot be made up is reported as waiting, and is analysed at its first call.
+        strict: raise `NotFusedError`, and change nothing, if a block is declined or waiting, or none is found.
     """
     findings = find_blocks(model, example_inputs)
     report = findings.report()
-    if strict and (report.declined or not report.fused):
-        causes = (finding.outcome for finding in findings if isinstance(finding.outcome, Decline))
+    if strict and (report.declined or report.waiting or not report.fused):
+        causes = (each.outcome for each in findings if isinstance(each.outcome, Decline) and not each.needs_inputs)
         raise NotFusedError(report) from next(causes, None)
-    states: States = {}
-    install_blocks(model, findings, states)
-    for finding in findings:
-        if finding.awaits_a_call:
-            install(finding.module, states)
+    install_blocks(model, findings, {})
     loads = [(each, findings.loaded[each.path]) for each in findings if each.path in findings.loaded]
     if loads:
         move_into_stores(model, [Move(each.path, each.module, packed.replacement) for each, packed in loads])
@@ -134,7 +130,7 @@ def lower_blocks(
 
 
 def install_blocks(model: nn.Module, findings: Findings, states: States) -> None:
-    """Make each MoE block that the analysis could fuse run its fused code, in place.
+    """Make each MoE block that the analysis could fuse run its fused code, in place; and each waiting block make some.
 
     PEFT's wrappers around those blocks are rewritten too, and fusion of their routers is enabled.
     """
@@ -143,6 +139,8 @@ def install_blocks(model: nn.Module, findings: Findings, states: States) -> None
         if finding.located and finding.example:
             install_plan(finding.module, finding.located, finding.example, finding.eval_only, states)
             blocks.append((finding.module, finding.example))
+        elif finding.is_waiting:
+            install(finding.module, states)
     install_on_adapters(model, states)
     install_router_fusion(model, blocks, states)
 
@@ -232,7 +230,8 @@ def find_blocks(model: nn.Module, example_inputs: ExampleInputs, owns_weights: b
         if of_experts and _weights_of(Findings([finding])).intersection(of_experts):
             findings.blocks[index] = finding = _with_loaded_experts(model, finding, findings)
         if isinstance(finding.outcome, Decline) and (method := loaded.quantisation_of(finding.module, model)):
-            reason = f"it is quantised with {method} (try `moe_compiler.from_pretrained`): {finding.outcome.reason}"
+            reason = f"it is quantised with {method} (try `moe_compiler.from_pretrained`)"
+            reason += "" if finding.needs_inputs else f": {finding.outcome.reason}"
             findings.blocks[index] = Finding(finding.path, finding.module, Decline(reason, finding.outcome.source))
         elif (store := store_of(finding.module)) is not None and store.form:
             findings.formats[finding.path] = store.form

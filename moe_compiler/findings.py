@@ -14,7 +14,7 @@ from .lowering.ir.formats import Format
 from .lowering.ir.summary import Summary
 from .lowering.plan.block import Lowered, Plan
 from .quantization.convert import quantized_spec
-from .report import DeclinedBlock, FusedBlock, Report
+from .report import DeclinedBlock, FusedBlock, Report, WaitingBlock
 from .search import Finding
 
 
@@ -48,7 +48,7 @@ class Findings:
         return quantized_spec(finding.outcome.block_spec, form) if form else finding.outcome.spec
 
     def report(self) -> Report:
-        """Return each fused block's sizes and format, and each declined block's reason."""
+        """Return each fused block's sizes and format, each declined block's reason, and the blocks that wait."""
         report = Report([], [])
         if self.lacked_inputs and not self.blocks:
             vars(report)["lacked_inputs"] = True
@@ -57,15 +57,12 @@ class Findings:
             if isinstance(outcome, Lowered):
                 summary = Summary.of(self.spec_of(finding))
                 report.fused.append(FusedBlock(path, eval_only=finding.eval_only, **summary._asdict()))
+            elif finding.is_waiting:
+                report.waiting.append(WaitingBlock(path))
+            elif finding.needs_inputs:  # an error on made-up inputs is not the block's own
+                report.declined.append(
+                    DeclinedBlock(path, "its inputs could not be made up, so pass example_inputs", None)
+                )
             else:
-                source = outcome.source and str(outcome.source)
-                report.declined.append(DeclinedBlock(path, _reason(finding, outcome), source))
+                report.declined.append(DeclinedBlock(path, outcome.reason, outcome.source and str(outcome.source)))
         return report
-
-
-def _reason(finding: Finding, decline: Decline) -> str:
-    """Return why a block is declined. An error on made-up inputs is not presented as the block's own."""
-    if not finding.needs_inputs:
-        return decline.reason
-    later = ", or `rewrite` leaves it to be analysed at its first call" if finding.awaits_a_call else ""
-    return f"its inputs could not be made up, so pass example_inputs{later} (on a guess, {decline.reason})"

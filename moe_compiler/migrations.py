@@ -154,3 +154,8 @@ def with_format_parameter(state: Fields) -> Fields:
 def with_format_and_bytes(state: Fields) -> Fields:
     """Return a pickled `FusedBlock`'s attributes with the two that release 0.1 lacked. Reports have no version."""
     return {"format": None, "bytes": 0} | state
+
+
+def with_waiting_blocks(state: Fields) -> Fields:
+    """Return a pickled `Report`'s attributes with the list of waiting blocks, which earlier releases lacked."""
+    return {"waiting": []} | state

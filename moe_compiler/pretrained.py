@@ -59,8 +59,10 @@ def from_pretrained(
     adapter = find_adapter(source, kwargs.pop("adapter_name", "default"), kwargs.pop("adapter_kwargs", None))
     model, info = loading.load(adapter.base if adapter else source, wanted, auto_class, adapter, offloading, kwargs)
     report = rewrite(model)
-    loading.check_loaded(info, [block.path for block in report.fused] + [block.path for block in report.declined])
-    if report.declined or not report.fused:
+    loading.check_loaded(
+        info, [block.path for blocks in (report.fused, report.declined, report.waiting) for block in blocks]
+    )
+    if report.declined or not (report.fused or report.waiting):
         warnings.warn(f"moe-compiler: {report}", stacklevel=2)
     if adapter:
         adapter.load_into(model)

@@ -38,27 +38,41 @@ class DeclinedBlock:
     source: str | None  # "file:line: code"
 
 
-Block = TypeVar("Block", FusedBlock, DeclinedBlock)
+@dataclass(frozen=True)
+class WaitingBlock:
+    """A report's entry for an MoE block whose inputs could not be made up, and which is analysed at its first call."""
+
+    path: str
+
+
+Block = TypeVar("Block", FusedBlock, DeclinedBlock, WaitingBlock)
+WAITS = "waits for its first call, since its inputs could not be made up; pass example_inputs to analyse it now"
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The MoE blocks of a model that fuse, and those that are declined. It prints as a table."""
+    """The MoE blocks of a model that fuse, are declined, or wait for their first call. It prints as a table."""
 
     fused: list[FusedBlock]
     declined: list[DeclinedBlock]
+    waiting: list[WaitingBlock] = field(default_factory=list)
     lacked_inputs = False  # some module could not be run on made-up inputs
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.with_waiting_blocks(state))
 
     def __repr__(self) -> str:
         return self.table(with_sizes=any(block.format for block in self.fused))
 
     def table(self, with_sizes: bool) -> str:
         """Format the report as text. `with_sizes` adds each block's weight format and bytes, and the total bytes."""
-        total = len(self.fused) + len(self.declined)
+        total = len(self.fused) + len(self.declined) + len(self.waiting)
         if not total:
             hint = " If the model has one, pass example_inputs." if self.lacked_inputs else ""
             return "No MoE block found." + hint
         lines = [f"{len(self.fused)} of {total} MoE block{'s' if total > 1 else ''} fused"]
+        if self.waiting:
+            lines[0] += f", {len(self.waiting)} waiting"
         rows = [
             (
                 paths,
@@ -79,6 +93,7 @@ class Report:
             lines.append(f"{paths} declined: {block.reason}")
             if block.source:
                 lines.append(f"    {block.source}")
+        lines += [f"{paths} {WAITS}" for paths, _ in folded(self.waiting)]
         return "\n".join(lines)
 
 

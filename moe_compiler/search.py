@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
-from .analysis.inputs import could_hold_experts, has_forward, invent
+from .analysis.inputs import could_hold_experts, has_forward, invent, invent_conditioned, omits_tensors
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, real
+from .analysis.structure import holds_only_experts, looks_like_experts
 from .calls.keys import STATE
 from .install import check_installable, replaced_on_instance
 from .lowering import budget
@@ -21,13 +20,11 @@ from .lowering.decline import CannotRun, Decline, NoExperts, OverBudget, Unexami
 from .lowering.example import Example, parameter_names
 from .lowering.marks import original_forward
 from .lowering.outline import Located
-from .lowering.paths import listed_modules
 from .lowering.peft import is_adapter
 from .lowering.plan.block import Lowered, Plan
 from .stores import store_of
 
 MAX_CLIMB = 2  # for a module that cannot be fused alone, try at most this many of its ancestors as the block
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,8 @@ class Finding:
     example: Example | None = None  # a call of the module
     eval_only: bool = False
     climbed: int = 0  # how many of its ancestors have been tried as the block, without a better outcome
-    needs_inputs: bool = False  # the module did not run on made-up inputs, but might on the user's
+    needs_inputs: bool = False  # made-up inputs did not show its experts at work, but the user's might
+    is_waiting: bool = False  # it needs inputs, and is left to be analysed at its first call
 
     @property
     def is_understood(self) -> bool:
@@ -58,10 +56,9 @@ class Finding:
         return self.located is not None and self.located.site.takes_capacity_buffers
 
     @property
-    def awaits_a_call(self) -> bool:
-        """This is true if the module may be given tokens, and only a real call can show what else it takes."""
-        takes_tokens = isinstance(self.outcome, CannotRun) and not self.outcome.is_about_dtypes
-        return self.needs_inputs and takes_tokens and not replaced_on_instance(self.module)
+    def needs_its_caller(self) -> bool:
+        """This is true if no loop was found in the module, and it holds no router, so its caller may be the block."""
+        return not self.is_understood and not self.climbed and holds_only_experts(self.module)
 
     @property
     def is_final(self) -> bool:
@@ -97,9 +94,9 @@ class Search:
         if id(module) in self._visited or isinstance(module, torch.jit.ScriptModule):
             return []
         self._visited.add(id(module))
-        is_candidate = could_hold_experts(module) or (
-            has_forward(module) and not is_adapter(type(module)) and _looks_like_experts(module)
-        )
+        is_layer = has_forward(module) and type(module) is not nn.Linear and not is_adapter(type(module))
+        has_experts = is_layer and looks_like_experts(module, path.rpartition(".")[2], parent)
+        is_candidate = has_experts or could_hold_experts(module)
         below = [
             finding
             for name, child in module.named_children()
@@ -111,8 +108,11 @@ class Search:
             below = [f for f in below if not (isinstance(f.outcome, NoExperts) and f.module in children)]
         if not is_candidate or any(finding.is_final for finding in below):
             return below
-        own = self._examine(module, path, parent)
-        self.lacked_inputs |= own.needs_inputs
+        calls_experts = bool(below) and all(finding.needs_its_caller for finding in below)
+        own = self._examine(module, path, parent, is_likely=calls_experts or (has_experts and not below))
+        self.lacked_inputs |= own.needs_inputs and not self._has_examples
+        if calls_experts and own.is_waiting:
+            return [own]
         # If the children could not run without their routing, their caller's decline is the more informative.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):
@@ -122,22 +122,28 @@ class Search:
             return [own]
         if below:
             return [replace(finding, climbed=finding.climbed + 1) for finding in below]
-        has_experts = isinstance(own.outcome, Unexamined) and own.outcome.has_experts
-        return [own] if has_experts or _looks_like_experts(module) else []
+        return [own] if has_experts or (isinstance(own.outcome, Unexamined) and own.outcome.has_experts) else []
 
-    def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
+    def _examine(self, module: nn.Module, path: str, parent: nn.Module | None, is_likely: bool) -> Finding:
         """Analyse one module as an MoE block, and return its fused code or why it was declined, as a `Finding`.
 
-        If only training mode may be in the way, retry in eval mode.
+        If only training mode may be in the way, retry in eval mode. If the module's structure `is_likely` a block's,
+        more inputs are tried on it.
         """
         kind = (self._fingerprints.of(module), id(module) in self._given)
         try:
             with budget.one_block():
                 return self._finding(module, path, parent, kind, eval_only=False)
         except Decline as decline:
-            was_invented = self._has_examples or kind in self._invented
-            needs_inputs = isinstance(decline, CannotRun) and decline.may_be_inputs and not was_invented
-            finding = Finding(path, real(module), decline, needs_inputs=needs_inputs)
+            needs_inputs = id(module) not in self._given and _needs_inputs(module, decline, self._invented.get(kind))
+            takes_tokens = not (isinstance(decline, CannotRun) and decline.is_about_dtypes)
+            can_wait = takes_tokens and not self._owns_weights and not replaced_on_instance(real(module))
+            is_waiting = needs_inputs and can_wait
+            finding = Finding(path, real(module), decline, needs_inputs=needs_inputs, is_waiting=is_waiting)
+        if finding.needs_inputs and is_likely:
+            # These guesses are wild, so they count only if the block fuses. Its guard still checks each real call.
+            with suppress(Decline), budget.one_block():
+                return self._finding(module, path, parent, (kind, "conditioned"), False, invent_conditioned)
         is_worth_it = finding.is_understood and getattr(finding.outcome, "may_pass_in_eval", False)
         if is_worth_it and any(child.training for child in module.modules()):
             with suppress(Decline), budget.one_block():
@@ -145,7 +151,13 @@ class Search:
         return finding
 
     def _finding(
-        self, module: nn.Module, path: str, parent: nn.Module | None, kind: Hashable, eval_only: bool
+        self,
+        module: nn.Module,
+        path: str,
+        parent: nn.Module | None,
+        kind: Hashable,
+        eval_only: bool,
+        make_up: Callable[[nn.Module, nn.Module | None], Example] = invent,
     ) -> Finding:
         """Return a `Finding` with the fused code for a module's expert loop, or raise `Decline`.
 
@@ -159,7 +171,7 @@ class Search:
             with declining(Unexamined):
                 subject = in_eval_mode(module) if eval_only else module
                 if id(module) not in self._given and kind not in self._invented:
-                    self._invented[kind] = invent(subject, parent)
+                    self._invented[kind] = make_up(subject, parent)
                 example = self._given.get(id(module)) or self._invented[kind]
                 fits = known and fitting_plan([known.plan], subject, known.site)
             if not known or not fits:
@@ -173,38 +185,8 @@ class Search:
         return Finding(path, real(module), known.plan, known, example, eval_only)
 
 
-def _looks_like_experts(module: nn.Module) -> bool:
-    """Tell whether a module's structure suggests experts, so that it is reported even if no loop is found in it.
-
-    Packed weights, for example, hide the loop.
-    """
-    # A vision tower's table of position embeddings has three axes too.
-    own = [p for name, p in module._parameters.items() if p is not None and not is_lazy(p) and "embed" not in name]
-    if any(p.dim() == 3 and min(p.shape) > 1 for p in own) and not isinstance(module, nn.modules.conv._ConvNd):
-        return True
-    held = Counter(name for name, *_ in listed_modules(module))
-    held.update({name: len(child) for name, child in module.named_children() if isinstance(child, _CONTAINERS)})
-    if any(count > 1 and "expert" in name.lower() and "shared" not in name.lower() for name, count in held.items()):
-        return True
-    for child in module._modules.values():
-        if (
-            isinstance(child, (nn.ModuleList, nn.ModuleDict))
-            and len(child) > 1
-            and len(set(map(type, child.children()))) == 1
-        ):
-            others = [layer for other in module.children() if other is not child for layer in other.modules()]
-            widths = {getattr(layer, "out_features", None) for layer in others}
-            widths |= {
-                size
-                for layer in [module, *others]
-                for p in layer.parameters(recurse=False)
-                if not is_lazy(p) and p.dim() == 2
-                for size in p.shape
-            }
-            is_small = (
-                sum(parameter.dim() >= 2 for parameter in next(child.children()).parameters() if not is_lazy(parameter))
-                <= 3
-            )
-            if is_small and (len(child) in widths or "expert" in type(module).__name__.lower()):
-                return True
-    return False
+def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) -> bool:
+    """Tell whether a module was declined only for want of real inputs. `made_up` is the call that ran, if one did."""
+    if made_up is None:
+        return isinstance(decline, CannotRun) and not isinstance(decline.__cause__, NotImplementedError)
+    return isinstance(decline, NoExperts) and not decline.has_experts and omits_tensors(module, made_up)

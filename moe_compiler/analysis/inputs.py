@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -109,11 +110,45 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
         parent = None
     if parent and len(parameter_names(original_forward(type(module)))) > 1:
         for guess in _guesses(parent, None):  # only its caller knows how many experts a token gets
-            if example := observe(parent, guess)[0].get(id(module)):
-                return example
+            seen, failure = observe(parent, guess)
+            if id(module) in seen:
+                with suppress(CannotRun):  # the parent may have passed on a guess that the module then refused
+                    return _first_that_runs(module, [seen[id(module)]]) if failure else seen[id(module)]
+    return _first_that_runs(module, _guesses(module, parent))
+
+
+@collecting_rarely()
+def invent_conditioned(module: nn.Module, parent: nn.Module | None) -> Example:
+    """Make up a call whose tokens come with one or two more floating tensors, as a diffusion model's blocks take.
+
+    Each has a row for each token, or for each sequence. Raises `CannotRun` if no such call works.
+    """
+    dtype, widths = largest_weight(module).dtype, _widths(module)
+    count = len(parameter_names(original_forward(type(module))))
+
+    def guesses() -> Iterator[Example]:
+        for others, width in itertools.product(range(1, min(count, 3)), widths[:2]):
+            tokens = (BATCH, LENGTH, width)
+            for shapes in itertools.product([tokens, *((BATCH, each) for each in widths)], repeat=others):
+                values = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in (tokens, *shapes))
+                if _accepts(module, len(values)):
+                    yield example_for(module, values, {})
+
+    return _first_that_runs(module, guesses())
+
+
+def omits_tensors(module: nn.Module, example: Example) -> bool:
+    """Tell whether a call leaves any of the forward's arguments as None, where a real call may pass a tensor."""
+    args, kwargs = example.call_arguments()
+    bound = inspect.signature(original_forward(type(module))).bind(module, *args, **kwargs)
+    bound.apply_defaults()
+    return any(value is None for value in bound.arguments.values())
+
+
+def _first_that_runs(module: nn.Module, guesses: Iterable[Example]) -> Example:
     failure = CannotRun("no call could be made up for its arguments")
     refused_dtypes = []  # a model that takes token ids refuses each guess at its embedding
-    for guess in _guesses(module, parent):
+    for guess in guesses:
         if (dtypes := [getattr(value, "dtype", None) for value in guess.values]) in refused_dtypes:
             continue
         try:
@@ -129,17 +164,7 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
 
 def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
     """Yield plausible calls of the module: tokens alone, with ids and routing weights, or with a mask or the like."""
-    signature = inspect.signature(original_forward(type(module)))
-    dtype = largest_weight(module).dtype
-    sizes = Counter(size for matrix in _matrices(module) for size in matrix.shape[-2:])
-    widths = [width for width, _ in sizes.most_common(MAX_WIDTHS)]
-
-    def accepts(count: int) -> bool:
-        try:
-            signature.bind(module, *[None] * count)
-        except TypeError:
-            return False
-        return True
+    dtype, widths, accepts = largest_weight(module).dtype, _widths(module), functools.partial(_accepts, module)
 
     def guess(*values: Any) -> Example:
         return example_for(module, values, {})
@@ -163,6 +188,20 @@ def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
         for kind in [torch.bool, torch.long] if "mask" in second else [torch.long]:
             yield guess(x, torch.full(shape, fill, dtype=kind, device="cpu"))
         yield guess(x, None)
+
+
+def _widths(module: nn.Module) -> list[int]:
+    """Return the sizes that the module's tokens are likeliest to have."""
+    sizes = Counter(size for matrix in _matrices(module) for size in matrix.shape[-2:])
+    return [width for width, _ in sizes.most_common(MAX_WIDTHS)]
+
+
+def _accepts(module: nn.Module, count: int) -> bool:
+    try:
+        inspect.signature(original_forward(type(module))).bind(module, *[None] * count)
+    except TypeError:
+        return False
+    return True
 
 
 def _routing_of_sibling(module: nn.Module, parent: nn.Module | None, x: torch.Tensor) -> tuple[int, torch.dtype] | None:

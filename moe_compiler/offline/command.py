@@ -30,7 +30,7 @@ from .tune import Tuner
 
 OK, NOT_ALL_FUSED, BAD_INPUT = 0, 1, 2
 
-_EXIT_CODES = "exit status: 0 if all blocks fuse; 1 if one is declined or wrong, or there is none; 2 for bad input"
+_EXIT_CODES = "exit status: 0 if all blocks fuse; 1 if one does not, or is wrong, or there is none; 2 for bad input"
 _MODEL = (
     "a Hugging Face id, a folder or a config.json (no weights are read); file.py:factory or module:factory, which "
     "returns a module or (module, example_inputs); or a .pt2 from torch.export.save"
@@ -83,7 +83,7 @@ def _run(options: argparse.Namespace) -> tuple[dict[str, Any], str, bool]:
     report, data = findings.report(), report_data(name, findings)
     text, is_good = (
         report.table(with_sizes=True) if findings.blocks else f"No MoE block found in {name}.",
-        bool(report.fused and not report.declined),
+        bool(report.fused and not report.declined and not report.waiting),
     )
 
     if options.command == "explain" and not loaded.is_graph and (needs := needs_of(loaded.model, findings)):

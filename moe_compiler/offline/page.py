@@ -11,7 +11,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CppLexer, PythonLexer
 
 from ..lowering.schedule.target import TARGETS
-from ..report import DeclinedBlock, FusedBlock, folded
+from ..report import WAITS, DeclinedBlock, FusedBlock, WaitingBlock, folded
 
 _MAX_ROWS = 24  # in one box
 
@@ -43,7 +43,7 @@ def render(data: dict[str, Any], files: dict[str, str], loops: list[list[tuple[s
     """
     style = resources.files(__package__).joinpath("page.css").read_text() + HtmlFormatter().get_style_defs(".highlight")
     fused, name = {block["path"]: FusedBlock(**block) for block in data["fused"]}, escape(data["model"])
-    total = len(fused) + len(data["declined"])
+    total = len(fused) + len(data["declined"]) + len(data["waiting"])
     parts = [
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name} - moe-compiler</title>',
         f'<meta name="viewport" content="width=device-width"><style>\n{style}</style>\n<h1>{name}</h1>',
@@ -54,6 +54,8 @@ def render(data: dict[str, Any], files: dict[str, str], loops: list[list[tuple[s
             f"<b>{escape(paths)}</b> is declined: {escape(block.reason)}<br><code>{escape(block.source or '')}</code>"
         )
         parts.append(f'<p class="box declined">{text}</p>')
+    for paths, _ in folded([WaitingBlock(**block) for block in data["waiting"]]):
+        parts.append(f'<p class="box declined"><b>{escape(paths)}</b> {WAITS}</p>')
     for block, loop in zip(data["blocks"], loops, strict=True):
         members = [fused[path] for path in block["paths"]]
         parts.append(f"<h2>{escape(', '.join(paths for paths, _ in folded(members)))}</h2>")

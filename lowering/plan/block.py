@@ -25,7 +25,7 @@ from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.lift.router import why_router_untrainable
-from moe_compiler.lowering.paths import Path, dotted, resolve
+from moe_compiler.lowering.paths import Path, dotted, is_in_block, resolve
 from moe_compiler.lowering.peft import Adapters, is_adapter, match
 from moe_compiler.lowering.plan.listing import Listing, listing
 from moe_compiler.lowering.replace.fusion import Ops as Ops
@@ -78,6 +78,7 @@ class Plan(Lowered):
     guard: Guard
     # (module, the weights that the guard returned, the values of the loop's inputs) -> the loop's result
     forward: Callable[[nn.Module, Any, tuple[Any, ...]], Any]
+    layers: tuple[Path, ...]  # the block's modules that the user's loop calls, in that order
 
 
 def lower_block(
@@ -190,6 +191,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
     source, names, settings = guard_source(
         module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters, shared
     )
+    called = dict.fromkeys(call.path for region in verified.regions for call in region.trace.calls)
     return Plan(
         fusion.spec,
         graph,
@@ -208,6 +210,7 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
         settings,
         _define("guard", source, names),
         _forward_of(graph, example),
+        tuple(path for path in called if path and is_in_block(path)),
     )
 
 

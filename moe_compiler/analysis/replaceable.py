@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..lowering import zero3
+from ..lowering import diffusers, zero3
 from ..lowering.outline import Located
 from ..lowering.paths import dotted
 from ..lowering.peft import name_past_adapters
@@ -39,6 +39,8 @@ def why_irreplaceable(model: nn.Module, block: nn.Module, located: Located) -> s
         return "code outside its experts uses their weights too"
     if any(_offloads(module) for module in [*block.modules(), *_around(model, block)]):
         return "its experts are offloaded"
+    if any(map(diffusers.moves_weights, block.modules())):
+        return "diffusers' hooks offload or cast its weights"
     slots = {(id(registry), key): name for name in names for registry, key in [slot_of(block, name)]}
     owners = {
         _identity(tensor): name

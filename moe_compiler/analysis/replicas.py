@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..lowering import zero3
+from ..lowering import diffusers, zero3
 from ..lowering.capture.forwards import STANDS_FOR
 from ..lowering.paths import REGISTRIES
 from ..stores import STORE, owner_of, registry_of, store_of
@@ -62,11 +62,16 @@ def as_before(model: nn.Module) -> nn.Module:
 
     That is the model itself if it has no container. Otherwise it is a shallow copy with no containers, and with meta
     tensors in place of the original weights. That copy also lacks ZeRO-3's changes, and FSDP's class at its root.
+    A model with no container is copied too if diffusers' hooks offload or cast its weights, and loses those hooks.
     """
     is_partitioned = zero3.has_changed(model)
-    if not (is_partitioned or is_fsdp(type(model))) and all(store_of(module) is None for module in model.modules()):
+    has_stores = any(store_of(module) is not None for module in model.modules())
+    is_hooked = not has_stores and any(map(diffusers.moves_weights, model.modules()))
+    if not (is_partitioned or is_fsdp(type(model)) or has_stores or is_hooked):
         return model
     model = replica(model)
+    for layer in filter(diffusers.moves_weights, model.modules() if is_hooked else ()):
+        diffusers.undo_on_replica(layer)
     drop_fsdp_class(model)
     for module in model.modules() if is_partitioned else ():
         zero3.undo_on_replica(module)

@@ -43,12 +43,16 @@ def _leads_to(wrapper: Any, link: Any) -> bool:
     return any(cell.cell_contents is link for cell in function.__closure__ or ())
 
 
+def is_wrapped(layer: nn.Module) -> bool:
+    return REGISTRY in vars(layer) and "forward" in vars(layer)
+
+
 def moves_weights(layer: nn.Module) -> bool:
     """Tell whether diffusers has wrapped a layer's own forward, with no hooks but those that offload or cast weights.
 
     That includes a layer whose hooks have been removed, on which diffusers leaves the bound method.
     """
-    if REGISTRY not in vars(layer) or "forward" not in vars(layer):
+    if not is_wrapped(layer):
         return False
     holder = forward_holder(layer)
     inner = getattr(*holder) if holder else vars(layer)["forward"]
@@ -63,11 +67,12 @@ def _hooks(layer: nn.Module) -> list[Any]:
 
 
 def undo_on_replica(layer: nn.Module) -> None:
-    """Make a shallow copy of a layer for which `moves_weights` holds look as it does during a call, with no wrapper.
+    """Make a shallow copy of a wrapped layer look as it does during a call. It loses its wrapper if that moves weights.
 
     Weights that a hook would cast become meta tensors of the dtype that the layer computes in.
     """
-    del vars(layer)["forward"]
+    if moves_weights(layer):
+        del vars(layer)["forward"]
     for hook in (hook for hook in _hooks(layer)[::-1] if type(hook).__name__ == _CASTING):
         for owner in layer.modules():
             registries: list[dict[str, Any]] = [owner._parameters, owner._buffers]

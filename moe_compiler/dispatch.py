@@ -18,9 +18,10 @@ from torch.compiler import is_dynamo_compiling
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .calls import checkpointing, compiling
 from .calls.keys import STATE, Keywords, Values, key_of, sketch, why_not_now
-from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router
+from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router, hooked_layers
 from .calls.state import State, Tally
 from .lowering.capture.forwards import original_class, unfused
+from .lowering.diffusers import weights_ready
 from .lowering.example import bind, parameter_names
 from .lowering.marks import is_ours, mark_as_ours, original_forward
 from .lowering.plan.block import Plan
@@ -33,6 +34,7 @@ from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profilin
 from .stores import store_of, unsharded_store_of
 
 _ONNX = "ONNX has no fused ops"
+_HOOKED = "its weights are ready only once diffusers' hooks have run"  # `enter` runs them, so this is no fallback
 _UNCOUNTED = Tally()  # takes the counts of modules that have no tally, such as DataParallel's replicas
 
 
@@ -148,6 +150,9 @@ def enter(
         return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
     plan, weights = choice or plan_for(module, state, loop, values, keywords)
     if plan is None:
+        if weights == _HOOKED:  # the hooks cannot be compiled, so they break the graph, as they do in the loop
+            run = torch.compiler.disable(_enter_with_hooks) if is_compiling else _enter_with_hooks
+            return run(module, loop, values, keywords)
         _leave_to_the_loop(module, state, loop, reason=weights)
         return None
     block: Any = module._modules[plan.holder] if plan.holder else module
@@ -161,6 +166,12 @@ def enter(
         with torch.profiler.record_function(f"moe_compiler::{type(module).__name__}"):
             return (plan.forward(module, weights, values),)
     return (plan.forward(module, weights, values),)
+
+
+def _enter_with_hooks(module: nn.Module, loop: LoopSite, values: Values, keywords: Keywords) -> tuple[Any] | None:
+    """Do as `enter` does, between the hooks with which diffusers offloads or casts the weights of the loop's layers."""
+    with weights_ready(hooked_layers(module, loop)):
+        return enter(module, loop, values, keywords)
 
 
 def _enter_in_checkpoint(
@@ -202,6 +213,8 @@ def plan_for(module: nn.Module, state: State, loop: LoopSite, values: Values, ke
                 return _unless_untrainable(module, values, plan, weights) if plan.untrainable else (plan, weights)
     if plans[-1].fuses_router:
         return None, ""  # the statements lead on to the experts' own loop site
+    if compiling.has_hooked_layers(state.key, loop.number) if is_compiling else hooked_layers(module, loop):
+        return None, _HOOKED
     if is_compiling:
         name, reason = compiling.replan(state.key, loop.number)
         plans = getattr(state.shelf, name)

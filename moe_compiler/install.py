@@ -20,7 +20,7 @@ from .calls.keys import STATE
 from .calls.plans import ROUTER_FUSION
 from .calls.state import State
 from .dispatch import fused_forward, new_state
-from .lowering import zero3
+from .lowering import diffusers, zero3
 from .lowering.capture.forwards import ORIGINAL_CLASS, is_expert_parallel, unfused
 from .lowering.decline import Decline
 from .lowering.example import Example
@@ -132,6 +132,8 @@ def replaced_on_instance(module: nn.Module) -> Any:
     """Return the `forward` that was set on the instance, or a false value if calls still reach the class's."""
     if is_expert_parallel(module):
         return None
+    if holder := diffusers.forward_holder(module):
+        return not _is_own_forward(module, method := getattr(*holder)) and method
     methods = [vars(module)[name] for name in _WRAPPED_FORWARDS if name in vars(module)]
     is_wrapped = len(methods) > 1 and isinstance(methods[0], functools.partial)
     return methods and not _is_own_forward(module, method := methods[is_wrapped]) and method
@@ -153,10 +155,12 @@ def _is_own_forward(module: nn.Module, method: Any) -> bool:
 
 
 def _swap_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Change the module's class, and rebind any copies of its bound `forward` that the instance holds."""
-    names = [name for name in _WRAPPED_FORWARDS if _is_own_forward(module, vars(module).get(name))]
+    """Change the module's class, and rebind any copies of its bound `forward` that it or diffusers' hooks hold."""
+    places = [*((module, name) for name in _WRAPPED_FORWARDS), *filter(None, [diffusers.forward_holder(module)])]
+    places = [(owner, name) for owner, name in places if _is_own_forward(module, vars(owner).get(name))]
     module.__class__ = cls
-    vars(module).update({name: types.MethodType(cls.forward, module) for name in names})
+    for owner, name in places:
+        vars(owner)[name] = types.MethodType(cls.forward, module)
 
 
 class _Unregistered:

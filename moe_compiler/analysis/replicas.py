@@ -66,11 +66,11 @@ def as_before(model: nn.Module) -> nn.Module:
     """
     is_partitioned = zero3.has_changed(model)
     has_stores = any(store_of(module) is not None for module in model.modules())
-    is_hooked = not has_stores and any(map(diffusers.moves_weights, model.modules()))
+    is_hooked = not has_stores and any(map(diffusers.is_wrapped, model.modules()))
     if not (is_partitioned or is_fsdp(type(model)) or has_stores or is_hooked):
         return model
     model = replica(model)
-    for layer in filter(diffusers.moves_weights, model.modules() if is_hooked else ()):
+    for layer in filter(diffusers.is_wrapped, model.modules() if is_hooked else ()):
         diffusers.undo_on_replica(layer)
     drop_fsdp_class(model)
     for module in model.modules() if is_partitioned else ():

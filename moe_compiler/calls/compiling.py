@@ -12,6 +12,7 @@ from ..lowering.decline import Unexamined
 from ..lowering.marks import is_ours
 from ..runtime.torch_state import constant_when_compiling
 from .keys import Keywords, Sketch, example_of, key_of, one_token, why_not_now
+from .plans import hooked_layers
 from .state import states
 
 
@@ -50,6 +51,13 @@ def shelve_patched(key: str, function: types.FunctionType) -> str:
 def shelve_plans(key: str, number: int) -> str:
     """Store the numbered expert loop's fused replacements in an attribute for Dynamo to read, and return its name."""
     return states[key].shelve(states[key].plans.outline.loop(number).plans)
+
+
+@constant_when_compiling
+def has_hooked_layers(key: str, number: int) -> bool:
+    """Tell whether diffusers' hooks offload or cast the weights in the numbered expert loop of any of the blocks."""
+    loop = states[key].plans.outline.loop(number)
+    return any(hooked_layers(member, loop) for member in states[key].members.values())
 
 
 @constant_when_compiling

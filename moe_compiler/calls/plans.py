@@ -18,7 +18,7 @@ from ..analysis.inputs import invent, largest_weight
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
-from ..lowering import zero3
+from ..lowering import diffusers, zero3
 from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -26,7 +26,7 @@ from ..lowering.example import CONSTANTS, Example
 from ..lowering.guards import STORE
 from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
-from ..lowering.paths import Item
+from ..lowering.paths import Item, resolve
 from ..lowering.peft import why_unfusable
 from ..lowering.plan.block import Plan
 from ..lowering.privates import is_transformed
@@ -34,7 +34,19 @@ from ..lowering.thread_state import interruptible
 from ..quantization.arithmetic import note_adapters
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_exporting, is_exporting_to_onnx
-from .keys import STATE, CallKey, Keywords, Values, example_of, key_of, kind_of, one_token, sketch, why_not_now
+from .keys import (
+    STATE,
+    CallKey,
+    Keywords,
+    Values,
+    example_of,
+    key_of,
+    kind_of,
+    one_token,
+    readings_of,
+    sketch,
+    why_not_now,
+)
 from .pacing import Pace
 
 # Set on a module that may have router-fused plans: the name of the child with the experts, or "" for the module itself.
@@ -118,13 +130,18 @@ class PlanCache:
         """
         note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
-            try:
-                self.add(module, located := discover(module, example, self.outline))
-            except Decline as decline:
-                self.remember(module, example, None, decline.described)
-                return type(decline)(decline.reason, decline.source)  # without its traceback
-            self.remember(module, example, located)
-            return None
+            for reading in readings_of(example):
+                try:
+                    self.add(module, located := discover(module, reading, self.outline))
+                except Decline as decline:
+                    failure = type(decline)(decline.reason, decline.source)  # without its traceback
+                    if not isinstance(decline, Unexamined):
+                        break
+                else:
+                    self.remember(module, reading, located)
+                    return None
+            self.remember(module, example, None, failure.described)
+            return failure
 
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
         """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.
@@ -292,6 +309,15 @@ def _drop(loop: LoopSite, made: list[Plan], keep: int) -> None:
     stale = slice(1, max(len(made) - keep, 1))
     loop.drop(made[stale])
     del made[stale]
+
+
+def hooked_layers(module: nn.Module, loop: LoopSite) -> list[nn.Module]:
+    """Return the layers that a block's expert loop calls, and whose weights diffusers' hooks offload or cast."""
+    layers = []
+    for path in () if STORE in module._modules else loop.plain_plans[-1].layers:
+        with suppress(AttributeError, LookupError):  # the block may have changed since that plan was made
+            layers.append(resolve(module, path))
+    return [layer for layer in dict.fromkeys(layers) if isinstance(layer, nn.Module) and diffusers.moves_weights(layer)]
 
 
 def can_fuse_router(x: torch.Tensor) -> bool:

@@ -32,8 +32,8 @@ OK, NOT_ALL_FUSED, BAD_INPUT = 0, 1, 2
 
 _EXIT_CODES = "exit status: 0 if all blocks fuse; 1 if one does not, or is wrong, or there is none; 2 for bad input"
 _MODEL = (
-    "a Hugging Face id, a folder or a config.json (no weights are read); file.py:factory or module:factory, which "
-    "returns a module or (module, example_inputs); or a .pt2 from torch.export.save"
+    "a Hugging Face id, or a folder or config.json of transformers or diffusers (no weights are read); file.py:factory "
+    "or module:factory, which returns a module or (module, example_inputs); or a .pt2 from torch.export.save"
 )
 
 

@@ -20,6 +20,8 @@ from ..checkpoints.schemes import Scheme
 from ..checkpoints.source import Checkpoint, read_json
 from ..lowering.capture.fake import map_leaves
 
+PIPELINE_INDEX = "model_index.json"  # lists the parts of a diffusers pipeline
+
 
 class BadModel(Exception):
     """An error in the command's input. The command prints only its message, with no traceback."""
@@ -36,7 +38,7 @@ class Loaded:
 
 
 def load(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:
-    """Load the model that the command's MODEL argument names: a factory, an exported program or a transformers config.
+    """Load the model that the command's MODEL argument names: a factory, an exported program or a library's config.
 
     Any failure is raised as `BadModel`.
     """
@@ -49,7 +51,9 @@ def load(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loade
         is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and path.suffix not in (".json", ".pt2")
         if not path.exists() and (not is_hub_id or (len(path.parts) > 1 and path.parent.is_dir())):
             raise BadModel(f"{name}: no such file or folder")
-        return _from_export(path, dtype) if path.suffix == ".pt2" else _from_config(name, dtype, trust_remote_code)
+        if path.suffix == ".pt2":
+            return _from_export(path, dtype)
+        return _from_diffusers(path, dtype) or _from_config(name, dtype, trust_remote_code)
     except BadModel:
         raise
     except Exception as error:  # the user's code or a library's: either way the cause is the model
@@ -84,6 +88,56 @@ def _from_export(path: Path, dtype: torch.dtype | None) -> Loaded:
         raise BadModel(f"{path} was saved without example inputs")
     args, kwargs = program.example_inputs
     return Loaded(program.module(), (*args, *kwargs.values()), is_graph=True)
+
+
+def _from_diffusers(path: Path, dtype: torch.dtype | None) -> Loaded | None:
+    """Build a diffusers model, or all the models of a pipeline, on the meta device. Return None for any other path."""
+    index = path / PIPELINE_INDEX if path.is_dir() else path
+    if index.name == PIPELINE_INDEX and index.is_file():
+        return Loaded(_pipeline(index, dtype))
+    settings = _read_config(path) if path.exists() else {}
+    if "_class_name" not in settings or "_diffusers_version" not in settings:
+        return None
+    if "quantization_config" in settings:
+        raise BadModel(f"{path}: diffusers' quantised checkpoints are not read; name the 16-bit model")
+    cls = getattr(_diffusers(), str(settings["_class_name"]), None)
+    if not (isinstance(cls, type) and issubclass(cls, _diffusers().ModelMixin)):
+        version = _diffusers().__version__
+        raise BadModel(f"{path}: diffusers {version} has no model named {settings['_class_name']!r}")
+    with torch.device("meta"):
+        model = cls.from_config(settings)  # type: ignore[attr-defined]
+    return Loaded(nn.Module.to(model, dtype or torch.bfloat16).eval())  # diffusers' own `to` warns of any cast
+
+
+def _pipeline(index: Path, dtype: torch.dtype | None) -> nn.Module:
+    """Return a module whose children are those of a diffusers pipeline's models that have a folder with a config.
+
+    It is named as the pipeline is. No code from the folder runs.
+    """
+    settings = _read_config(index)
+    model = type(str(settings.get("_class_name", "Pipeline")), (nn.Module,), {})()
+    folders = {folder.name: folder for folder in index.parent.iterdir() if (folder / "config.json").is_file()}
+    for name, entry in settings.items():
+        if name in folders and isinstance(entry, list) and entry and entry[0] is not None:
+            loaded = _from_diffusers(folders[name], dtype)
+            if not loaded and entry[0] == "transformers":
+                loaded = _from_config(str(folders[name]), dtype, trust_remote_code=False)
+            if loaded:
+                model.add_module(name, loaded.model)
+    if not list(model.children()):
+        raise BadModel(
+            f"{index.parent}: none of the models that {PIPELINE_INDEX} lists has a folder with a config.json"
+        )
+    return model
+
+
+def _diffusers() -> Any:
+    try:
+        diffusers = importlib.import_module("diffusers")
+    except ImportError:
+        raise BadModel("this is a diffusers model, which needs diffusers: install it") from None
+    diffusers.logging.set_verbosity_error()
+    return diffusers
 
 
 def _from_config(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Loaded:

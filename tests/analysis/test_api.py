@@ -54,7 +54,7 @@ class NeedsExample(WhereIndexAdd):
 
 
 def test_report_asks_for_example_inputs_where_it_needs_them():
-    assert "pass example_inputs" in moe_compiler.explain(NeedsExample()).declined[0].reason
+    assert "pass example_inputs" in str(moe_compiler.explain(NeedsExample()))
     module, original = rewritten(NeedsExample(), {"x": torch.randn(1, 1, 32), "temperature": 2.0})
     for temperature in (2.0, 0.5):
         assert_fused_and_same(module, original, torch.randn(2, 5, 32), temperature=temperature)

@@ -252,9 +252,9 @@ class RouterHasItsOwnInput(_Block):
 
 
 @pytest.mark.parametrize("block", [LabelForEachSequence, RouterHasItsOwnInput])
-def test_a_block_whose_inputs_cannot_be_made_up_fuses_at_its_first_call(block):
+def test_a_block_with_further_inputs_fuses_without_an_example(block):
     original = copy.deepcopy(module := block())
-    assert "first call" in moe_compiler.rewrite(module).declined[0].reason
+    assert not moe_compiler.rewrite(module).declined
     assert_fused_and_same(module, original, *module.example(2, 9))
     assert_trains_fused_and_same(module, original, *module.example(5, 30))
     moe_compiler.restore(module)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LOWERING = (
-    "decline paths budget privates thread_state ir schedule size_expressions example marks peft zero3 diffusers capture "
-    "detect lift replace guards verify plan outline"
+    "decline paths budget privates thread_state ir schedule size_expressions example marks peft zero3 diffusers "
+    "capture detect lift replace guards verify plan outline"
 )
 ABOVE = (
     "codegen report strict arguments registration runtime ops stores analysis quantization.coded "

@@ -19,6 +19,7 @@ REGISTRY = "_diffusers_hook"  # the attribute that holds a module's hooks
 _CASTING = "LayerwiseCastingHook"
 _FOR_WEIGHTS = {
     ("diffusers.hooks.layerwise_casting", _CASTING),
+    ("diffusers.hooks.layerwise_casting", "PeftInputAutocastDisableHook"),  # it matters only while weights are cast
     ("diffusers.hooks.group_offloading", "GroupOffloadingHook"),
     ("diffusers.hooks.group_offloading", "LayerExecutionTrackerHook"),  # it notes the order in which to prefetch
 }

@@ -229,7 +229,9 @@ def find_blocks(model: nn.Module, example_inputs: ExampleInputs, owns_weights: b
     for index, finding in enumerate(findings):
         if of_experts and _weights_of(Findings([finding])).intersection(of_experts):
             findings.blocks[index] = finding = _with_loaded_experts(model, finding, findings)
-        if isinstance(finding.outcome, Decline) and (method := loaded.quantisation_of(finding.module, model)):
+        if isinstance(finding.outcome, Decline) and (
+            method := loaded.quantisation_of(as_before(finding.module), model)
+        ):
             reason = f"it is quantised with {method} (try `moe_compiler.from_pretrained`)"
             reason += "" if finding.needs_inputs else f": {finding.outcome.reason}"
             findings.blocks[index] = Finding(finding.path, finding.module, Decline(reason, finding.outcome.source))

@@ -114,6 +114,7 @@ def invent(module: nn.Module, parent: nn.Module | None) -> Example:
             if id(module) in seen:
                 with suppress(CannotRun):  # the parent may have passed on a guess that the module then refused
                     return _first_that_runs(module, [seen[id(module)]]) if failure else seen[id(module)]
+                break
     return _first_that_runs(module, _guesses(module, parent))
 
 

@@ -27,7 +27,7 @@ from ..lowering.guards import STORE
 from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.paths import Item, resolve
-from ..lowering.peft import why_unfusable
+from ..lowering.peft import is_adapter, why_unfusable
 from ..lowering.plan.block import Plan
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
@@ -198,11 +198,14 @@ class PlanCache:
     def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
         """Return why a block's call that reached no known expert loop ran its experts unfused.
 
-        Return "" if it ran none, as in LayerDrop, or cannot be analysed. A loop that is newly found here is fused for
-        later calls.
+        Return "" if it ran none, as in LayerDrop, or if it cannot be analysed and a loop is known. A loop that is newly
+        found here is fused for later calls.
         """
-        if why_not_now(values) or (example := example_of(values, keywords)) is None:
-            return ""
+        if (problem := why_not_now(values)) or (example := example_of(values, keywords)) is None:
+            is_empty = any(isinstance(value, torch.Tensor) and 0 in value.shape for value in values)
+            if self.outline.loops or is_empty or is_exporting_to_onnx():
+                return ""
+            return problem or "none of its arguments is a floating-point tensor of shape [..., tokens, hidden]"
         settings = tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
         key = key_of("miss", module, values, keywords, (settings, example.tokens.bit_length()))
         with one_at_a_time:
@@ -313,11 +316,12 @@ def _drop(loop: LoopSite, made: list[Plan], keep: int) -> None:
 
 def hooked_layers(module: nn.Module, loop: LoopSite) -> list[nn.Module]:
     """Return the layers that a block's expert loop calls, and whose weights diffusers' hooks offload or cast."""
-    layers = []
+    layers: list[nn.Module] = []
     for path in () if STORE in module._modules else loop.plain_plans[-1].layers:
         with suppress(AttributeError, LookupError):  # the block may have changed since that plan was made
-            layers.append(resolve(module, path))
-    return [layer for layer in dict.fromkeys(layers) if isinstance(layer, nn.Module) and diffusers.moves_weights(layer)]
+            layer = resolve(module, path)
+            layers += layer.modules() if is_adapter(type(layer)) else [layer]  # a trace leaves out LoRA's factors
+    return list(filter(diffusers.moves_weights, dict.fromkeys(layers)))
 
 
 def can_fuse_router(x: torch.Tensor) -> bool:

@@ -95,7 +95,7 @@ def _from_diffusers(path: Path, dtype: torch.dtype | None) -> Loaded | None:
     index = path / PIPELINE_INDEX if path.is_dir() else path
     if index.name == PIPELINE_INDEX and index.is_file():
         return Loaded(_pipeline(index, dtype))
-    settings = _read_config(path) if path.exists() else {}
+    settings = _read_config(path) if path.is_file() or (path / "config.json").is_file() else {}
     if "_class_name" not in settings or "_diffusers_version" not in settings:
         return None
     if "quantization_config" in settings:

@@ -113,7 +113,7 @@ def test_example_inputs_are_asked_for_only_where_they_would_help():
             return super().forward(x) * masks["keep"]
 
     linecache.clearcache()  # as in a new process, where no source has been read yet
-    assert "pass example_inputs" in reason_for(Masked())
+    assert "pass example_inputs" in repr(moe_compiler.explain(Masked()))
     assert moe_compiler.explain(Masked(), (torch.randn(2, 5, 32), {"keep": 1.0})).fused
     assert "no kernel for this" in (reason := reason_for(Unfinished())) and "example_inputs" not in reason
     assert "example_inputs" not in repr(moe_compiler.explain(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))))

@@ -141,6 +141,17 @@ def test_a_waiting_block_that_cannot_fuse_says_why_at_its_first_call():
         assert_same(module, original, *module.example(2, 9))
 
 
+def test_a_waiting_block_whose_tokens_come_in_a_dict_says_so():
+    class TakesADict(Block):
+        def forward(self, batch):
+            return self.mix(batch["x"], self.router(batch["x"]))
+
+    original = copy.deepcopy(module := TakesADict())
+    assert moe_compiler.rewrite(module).waiting
+    with pytest.warns(UserWarning, match="can make one only from plain tensors"):
+        assert_same(module, original, {"x": torch.randn(2, 9, HIDDEN)})
+
+
 def test_a_condition_for_each_sequence_is_made_up():
     class Conditioned(Block):
         def forward(self, x, condition):

@@ -1,6 +1,5 @@
 """diffusers' MoE models: under the hooks that offload or cast their weights, and as folders for the command."""
 
-import copy
 import json
 import weakref
 
@@ -139,12 +138,25 @@ def test_a_hook_of_another_kind_is_not_bypassed(tmp_path):
         assert_same(module, original, torch.randn(2, 40, HIDDEN))
 
 
-def test_a_deep_copy_computes_with_the_weights_that_its_hooks_lead_to(tmp_path):
-    module, original = map(copy.deepcopy, both(block, by_leaf, tmp_path))
-    for each in (module, original):
-        each.experts[0].w2.weight.data.zero_()
-    with pytest.warns(UserWarning, match="runs the original"):
+def test_a_wrapper_around_the_hooks_is_not_bypassed(tmp_path):
+    module, original = both(block, by_leaf, tmp_path)
+    for layer in (module.experts[1].w2, original.experts[1].w2):
+        layer.forward = lambda rows, inner=layer.forward: 2 * inner(rows)
+    with pytest.warns(UserWarning, match="the call of `experts.1.w2` is wrapped"):
         assert_same(module, original, torch.randn(2, 40, HIDDEN))
+
+
+def test_lora_trains_fused_on_cast_experts(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def build():
+        config = peft.LoraConfig(target_modules=["w1", "w2"], init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, block()).train()
+
+    def cast_all_but_lora(model, folder):
+        hooks.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32, skip_modules_pattern=("lora",))
+
+    assert_trains_fused_and_same(*both(build, cast_all_but_lora, tmp_path), torch.randn(2, 40, HIDDEN))
 
 
 def test_experts_whose_hooks_were_removed_stay_fused(tmp_path):

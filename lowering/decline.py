@@ -49,9 +49,9 @@ class Refuted(Decline):
 
 
 class NotTwoLayers(Decline):
-    """The experts are not two-layer MLPs, so they could only run as a generic expert graph (a chain).
+    """The experts are not two-layer MLPs that are alike, so they could only run in groups or as a generic expert graph.
 
-    A generic expert graph is tried last, and is not available for every purpose, such as quantisation or sharding.
+    Those are tried last, and are not available for every purpose, such as quantisation or sharding.
     """
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.ir.grouping import Grouping, evenly, groupings_of
 from moe_compiler.lowering.paths import Path
 from moe_compiler.lowering.size_expressions import Axes, Expression, TokenCount, apply
 
@@ -107,6 +108,7 @@ class Example:
     inference: bool = False
     function: Callable[..., Any] | None = None  # the function to call, if not the module's forward
     is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
+    logs: frozenset[int] = frozenset()  # the ids of the lists that the code is taken only to append to
     has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
 
     @staticmethod
@@ -132,6 +134,24 @@ class Example:
         growth = tuple(guess_growth(value, counts) for value in values)
         example = Example(values, keywords, device, counts, growth, main, is_graph=is_graph)
         return example.map_tensors(without_activations).now(device, grad)
+
+    def with_token_axes(self, axes: Axes) -> Example:
+        """Return a copy of the example in which the tokens' argument has these token axes, that of sequences first.
+
+        Its other axes keep their sizes. That suits images with channels first, or series of a fixed length.
+        """
+        shape = self.values[self.main].shape
+        counts = tuple(shape[axis] for axis in axes)
+
+        def growth_of(value: Any) -> Growth:
+            sizes = sizes_of(value) if isinstance(value, torch.Tensor) else ()
+            for places in (axes, [sorted(axes).index(axis) for axis in axes]):  # with the features' axis, or without
+                is_alike = len(sizes) == len(shape) if places is axes else len(sizes) == len(axes)
+                if is_alike and tuple(sizes[place] for place in places) == counts:
+                    return tuple((places.index(axis),) if axis in places else () for axis in range(len(sizes)))
+            return guess_growth(value, counts)
+
+        return replace(self, counts=counts, growth=tuple(map(growth_of, self.values)))
 
     def now(self, device: torch.device, grad: bool) -> Example:
         """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.
@@ -182,6 +202,11 @@ class Example:
     def is_as_long_as_the_batch(self, value: Any) -> bool:
         return type(value) in (list, tuple) and (len(value),) == self.counts[:1]
 
+    def groupings(self, index: int) -> list[Grouping]:
+        """List the ways in which the argument at `index` may divide flattened tokens among experts, as counts do."""
+        is_possible = len(self.counts) == 1 and not self.growth[index] and not self.is_graph
+        return groupings_of(self.values[index], self.tokens) if is_possible else []
+
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the `(args, kwargs)` with which to make this recorded call."""
         split = len(self.values) - len(self.keywords)
@@ -218,8 +243,8 @@ class Example:
     def _filled(self, factors: list[list[tuple[int, Axes]]], counts: tuple[int, ...]) -> Example:
         """Return a copy of the example in which each argument that scales with the tokens is rebuilt for `counts`.
 
-        Integer tensors repeat their given values. Small floating-point tensors, which may be routing weights, get
-        random values, and the others become meta tensors.
+        Integer tensors repeat their given values, and counts of each expert's rows add up again. Small floating-point
+        tensors, which may be routing weights, get random values, and the others become meta tensors.
         """
         generator = torch.Generator().manual_seed(0)
 
@@ -227,6 +252,8 @@ class Example:
             sizes = [factor * _product(counts, axes) for factor, axes in factors[index]]
             if self.has_lists_by_sequence and self.is_as_long_as_the_batch(value):
                 return type(value)(value[n % len(value)] for n in range(counts[0]))
+            if grouping := self.groupings(index):
+                return evenly(value, grouping[0], counts[0])
             if not self.growth[index] or not isinstance(value, torch.Tensor):
                 return value if not self.growth[index] else sizes[0] if type(value) is int else type(value)(sizes)
             if not value.is_floating_point():
@@ -266,6 +293,9 @@ class Example:
                 counts[unknown[-1]] *= max(products[axes] // _product(counts, axes), 1)
         if len(products) == 1:
             counts[-1] = max(math.prod(sizes_of(values[self.main])[:-1]), 1)
+        for index, value in enumerate(values):  # the call's own counts may leave rows out, or fit several groupings
+            if self.groupings(index) and sizes_of(value) == sizes_of(own := self.values[index]):
+                values = (*values[:index], own.to(getattr(value, "dtype", own.dtype)), *values[index + 1 :])
         example = replace(self, values=values).map_tensors(without_activations)
         return example._filled(list(map(factors, range(len(values)))), tuple(counts))
 

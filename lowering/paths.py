@@ -48,6 +48,11 @@ def is_in_block(path: Path) -> bool:
     return not path or not isinstance(path[0], Origin)
 
 
+def is_in_argument(path: Path) -> bool:
+    """Tell whether a chain of lookups starts at an argument of the call."""
+    return bool(path) and isinstance(origin := path[0], Origin) and origin.argument is not None
+
+
 def resolve(root: object, path: Path) -> Any:
     """Apply the attribute and item lookups in `path` to `root`, and return the value at the end.
 

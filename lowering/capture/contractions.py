@@ -27,6 +27,11 @@ class Contraction:
 def run(fakes: FakeMode, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a torch function and return its result. If it is a matmul, log it as one einsum in place of its ATen ops."""
     parse = _PARSERS.get(name)
+    if parse and isinstance(out := kwargs.get("out"), Fake):
+        result = run(fakes, name, function, args, {key: value for key, value in kwargs.items() if key != "out"})
+        if (result.shape, result.dtype) == (out.shape, out.dtype):  # or else torch resizes `out`, or raises
+            return out.copy_(result)
+        fakes.log = []
     try:
         parsed = parse(*args, **kwargs) if parse else None
     except TypeError:  # a form that we do not model: its ATen calls are logged, and declined if they matter
@@ -89,8 +94,11 @@ def _convolution(
     return contraction, (input, weight.flatten(1)), {"bias": column}
 
 
-def _grouped(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -> Parsed | None:
-    is_modelled = (rows.dim(), matrices.dim()) == (2, 3)
+def _grouped(
+    rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor | None, bias: Any = None, out_dtype: Any = None
+) -> Parsed | None:
+    is_plain = offs is not None and bias is None and out_dtype in (None, rows.dtype)
+    is_modelled = is_plain and (rows.dim(), matrices.dim()) == (2, 3)
     return (Contraction(("mk", "mkn"), "mn"), (rows, matrices), {"ends": offs}) if is_modelled else None
 
 

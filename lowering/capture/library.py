@@ -121,6 +121,8 @@ def treatment_of(value: Any) -> Treatment:
             return Treatment.TRUST
         if _QUESTION.fullmatch(name) and (_SKIPPED.match(home) or home in ("torch", "torch._C", "torch._jit_internal")):
             return Treatment.ASK
+    if home.endswith("amp.autocast_mode") and _wraps_users_code(value):
+        return Treatment.FOLLOW  # a decorator such as `custom_fwd`, whose function must run in the sandbox too
     if _TRUSTED.match(home) and not (package == "numpy" and _SKIPPED.match(home)):
         is_stateful = not name and package not in (
             "typing",
@@ -136,6 +138,11 @@ def treatment_of(value: Any) -> Treatment:
     if _SKIPPED.match(home) or package in sys.stdlib_module_names - {"argparse", "test", "code"}:
         return Treatment.SKIP
     return Treatment.SKIP if isinstance(value, types.BuiltinFunctionType) else Treatment.FOLLOW
+
+
+def _wraps_users_code(value: Any) -> bool:
+    inner = vars(value).get("__wrapped__") if isinstance(value, types.FunctionType) else None
+    return isinstance(inner, types.FunctionType) and is_user_file(inner.__code__.co_filename)
 
 
 def is_routine_or_class(value: object) -> bool:

@@ -19,9 +19,10 @@ from moe_compiler.lowering.capture import contractions, trace
 from moe_compiler.lowering.capture.containers import Containers
 from moe_compiler.lowering.capture.fake import Argument, Fake, FakeMode, Op, aten, leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.idle import IdleCalls
+from moe_compiler.lowering.capture.logs import END
 from moe_compiler.lowering.capture.mirror import real_class
 from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, current_line, is_sandboxed
-from moe_compiler.lowering.capture.scalars import CountArray, Integer, Real, Scalar
+from moe_compiler.lowering.capture.scalars import CountArray, IndexList, Integer, Real, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.stacks import Stacks
 from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Opaque, Place, facts, tensor_of
@@ -52,7 +53,7 @@ class Recorder(TorchFunctionMode, Listener):
         Listener.__init__(self)
         self.graph, self.device, self.overrides = Graph(), example.device, overrides
         self.fakes = FakeMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
-        self.sandbox = Sandbox(self, example.inference, spies)
+        self.sandbox = Sandbox(self, example.inference, spies, example.logs)
         self.calls: list[Call] = []
         self.creators: dict[int, Node] = {}
         self.stacks = Stacks()
@@ -89,7 +90,7 @@ class Recorder(TorchFunctionMode, Listener):
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.fakes.log, self.fakes.views = [], []
-        plain_args, plain_kwargs = map_leaves(args, Scalar, _value), map_leaves(kwargs, Scalar, _value)
+        plain_args, plain_kwargs = map_leaves(args, _TRACKED, _value), map_leaves(kwargs, _TRACKED, _value)
         try:
             if name == "one_hot" and args:
                 self._check_classes(*plain_args, *plain_kwargs.values())
@@ -145,7 +146,10 @@ class Recorder(TorchFunctionMode, Listener):
     def assign(self, path: Path, value: Any) -> None:
         """Add a node to the traced graph which says that the code assigned `value` to the attribute at `path`."""
         with outside():
-            facts(self._add("call_function", trace.assignment, value)).path = path
+            about = facts(self._add("call_function", trace.assignment, value))
+            about.path = path
+            if path[-1] == END and about.place.visit:  # a list that a loop fills is no log
+                self.sandbox.note_change(path[:-1])
             reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
             self._containers.watch(value, Effect(self.call, reason, current_line()))
 
@@ -296,7 +300,11 @@ class Recorder(TorchFunctionMode, Listener):
                 else self._add("call_function", trace.escape, tensor)
             )
             facts(node).ops = [Op(aten._local_scalar_dense.default, (operand,), {}, None)]
+            is_index = name == "tolist" and facts(node).ragged and values.dim() == 1 and not values.is_floating_point()
             facts(node).ragged = facts(node).from_values = True
+            if is_tracked and is_index:
+                facts(node).length = len(result)
+                return IndexList(result, node, functools.partial(self._track_items, node))
             if is_tracked:
                 return self._bind(node, result)
             facts(node).escapes = True
@@ -305,6 +313,10 @@ class Recorder(TorchFunctionMode, Listener):
                 return self._tested(node)
             is_counts = name == "numpy" and values.dim() == 1 and result.dtype.kind == "i"
             return CountArray.of(result, node, self) if is_counts else result
+
+    def _track_items(self, node: Node, values: list[int]) -> list[Any]:
+        with outside():
+            return self._bind(node, values)
 
     def array_item(self, array: Node, value: int) -> Any:
         """Add a graph node for reading one integer from a NumPy array made from a tensor, and return the integer.
@@ -435,7 +447,7 @@ class Recorder(TorchFunctionMode, Listener):
         if cls in (tuple, list) and any(real_class(type(item)) is not type(item) for item in value):
             return cls(map(self._as_arguments, value))
         if cls in (tuple, list, dict, slice) or cls is type(value):
-            return map_leaves(value, (torch.Tensor, Scalar, numpy.generic), self._as_argument)
+            return map_leaves(value, (torch.Tensor, *_TRACKED, numpy.generic), self._as_argument)
         return Opaque(cls.__name__)
 
     def _as_argument(self, leaf: Any) -> Any:
@@ -444,6 +456,8 @@ class Recorder(TorchFunctionMode, Listener):
             return known[1]
         if isinstance(leaf, Scalar):
             return leaf.origin
+        if isinstance(leaf, IndexList):
+            return leaf.origin if leaf.is_untouched else self._as_arguments(list(leaf))
         if isinstance(leaf, numpy.generic):
             return leaf.item()
         path = self._stored.get(id(leaf))
@@ -454,6 +468,7 @@ class Recorder(TorchFunctionMode, Listener):
         return node
 
 
+_TRACKED = (Scalar, IndexList)
 _value = operator.attrgetter("value")
 
 

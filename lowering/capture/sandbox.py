@@ -12,7 +12,7 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy
@@ -23,11 +23,12 @@ from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture import mirror, substitutes
 from moe_compiler.lowering.capture.forwards import STANDS_FOR, traced_forward
 from moe_compiler.lowering.capture.library import Treatment, is_routine_or_class, is_user_file, is_value, treatment_of
+from moe_compiler.lowering.capture.logs import Log
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import Call, Effect, Observations, Read
 from moe_compiler.lowering.decline import SourceLine
-from moe_compiler.lowering.paths import ABSENT, Item, Origin, Path, dotted
+from moe_compiler.lowering.paths import ABSENT, Item, Origin, Path, dotted, is_in_argument
 from moe_compiler.lowering.privates import outside
 
 MAX_ITEMS = 20_000  # a larger container is a log or a vocabulary, and is skipped
@@ -124,7 +125,10 @@ def _own(module: types.ModuleType) -> dict[str, Any]:
 class Sandbox:
     """Makes the stand-ins that a block's code runs on, and collects in `seen` what the code reads and changes."""
 
-    def __init__(self, listener: Listener, inference: bool, spies: Mapping[Any, Spy] | None = None) -> None:
+    def __init__(
+        self, listener: Listener, inference: bool, spies: Mapping[Any, Spy] | None = None, logs: Collection[int] = ()
+    ) -> None:
+        self._logs = logs  # the ids of the lists that the code may only append to
         self.listener, self.inference, self._spies = listener, inference, spies or {}
         self.seen = Observations()
         self._made: dict[int, tuple[Any, Any, Path]] = {}  # by the real value's id: it, its stand-in and its path
@@ -183,6 +187,12 @@ class Sandbox:
         self.seen.changes = changed + [
             path for each in self._instances for path in mirror.written_behind_our_back(each)
         ]
+        lists = ((each, before, path) for each, before, path in self._snapshots if type(each) is list)
+        self.seen.grown = frozenset(
+            id(self._origins[id(each)][0])
+            for each, before, path in lists
+            if len(each) > len(before) and _is_same(each[: len(before)], before) and not is_in_argument(path)
+        )
         return self.seen
 
     def of(self, value: Any, path: Path = ()) -> Any:
@@ -196,6 +206,8 @@ class Sandbox:
             if first != path and not isinstance(value, (type, types.ModuleType)):
                 self.seen.aliases[path] = first
             return stand_in
+        if id(value) in self._logs and type(value) is list:
+            return self._remember(value, Log(path, self.listener.assign), path)
         if type(value) in CONTAINERS:
             return self._object(value, path)
         if is_value(value):

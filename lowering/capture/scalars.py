@@ -97,6 +97,52 @@ class CountArray(numpy.ndarray):
         return list(self) if self.ndim == 1 else super().tolist()
 
 
+class IndexList(list[Any]):
+    """A list from `tolist`, whose items become tracked numbers only once Python code looks at it.
+
+    Such a list of an expert's tokens is mostly just an index, and a node for each token would make traces slow.
+    """
+
+    def __init__(self, values: list[int], origin: torch.fx.Node, track: Callable[[list[int]], list[Any]]) -> None:
+        super().__init__(values)
+        self.origin, self._track = origin, track
+        self.is_untouched = True
+
+    @property
+    def value(self) -> list[Any]:
+        """A plain list of the items, with plain numbers for tracked ones."""
+        items = list.copy(self)
+        return items if self.is_untouched else [each.value if isinstance(each, Scalar) else each for each in items]
+
+    def touch(self) -> None:
+        if self.is_untouched:
+            self.is_untouched = False
+            list.__setitem__(self, slice(None), self._track(list.copy(self)))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Leave the call to the recorder. Finding this method keeps torch from looking for one in each item."""
+        return NotImplemented
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + self.copy()
+
+
+def _touching(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for each in args:
+            if isinstance(each, IndexList):
+                each.touch()
+        return method(*args, **kwargs)
+
+    return call
+
+
+for _name, _method in vars(list).items():
+    if callable(_method) and _name not in ("__new__", "__init__", "__getattribute__", "__class_getitem__", "__len__"):
+        setattr(IndexList, _name, _touching(_method))
+
+
 def _binary(function: Callable[..., Any], reflected: bool = False, compares: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, other: Any) -> Any:
         if isinstance(other, torch.Tensor) or not (isinstance(other, Scalar) or hasattr(other, "__float__")):

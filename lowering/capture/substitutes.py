@@ -26,7 +26,7 @@ from moe_compiler.lowering.capture.library import (
     is_value,
     treatment_of,
 )
-from moe_compiler.lowering.capture.scalars import Scalar
+from moe_compiler.lowering.capture.scalars import IndexList, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped, original_of
 from moe_compiler.lowering.capture.trace import Question, facts
 from moe_compiler.lowering.paths import Origin
@@ -242,7 +242,7 @@ def _type_of(sandbox: Sandbox, value: Any) -> type:
     if isinstance(value, Scalar):
         return type(value.value)
     if not isinstance(value, (Fake, Skipped)):
-        return type(value)
+        return list if type(value) is IndexList else type(value)
     if origin := sandbox.origin_of(value):
         sandbox.note_read((*origin[1], "__class__"))
         return type(origin[0])

@@ -16,6 +16,7 @@ from moe_compiler.lowering.paths import Path
 
 Autocast = torch.dtype | None
 GRADIENT_QUERIES = {"requires_grad", "grad_fn", "is_leaf", "grad"}  # what code may ask of a tensor's history
+TYPE_MEMBERS = {"dtype", "device", "new_zeros", "new_empty", "new_ones", "new_full"}  # these ignore its shape
 
 
 @dataclass(eq=False)
@@ -76,6 +77,7 @@ class Facts:
     escapes: bool = False  # Python saw its value
     ragged: bool = False  # its shape may depend on values
     from_values: bool = False  # a number that came out of a tensor, and not from a size
+    length: int = 0  # of the list that it returned, if the items need not have nodes
     repeats: Call | None = None  # the call in an earlier trace that it stands for, as an idle expert's empty result
 
 
@@ -131,6 +133,7 @@ class Observations:
     effects: list[Effect] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     changes: list[Path] = field(default_factory=list)  # containers and objects that it changed in place
+    grown: frozenset[int] = frozenset()  # the ids of the real lists among those, if they only got more items
     aliases: dict[Path, Path] = field(default_factory=dict)  # from a later path to an object, to its first path
     functions: dict[int, FunctionType] = field(default_factory=dict)  # those that it reached, by their code's id
     checkpoints: list[Call] = field(default_factory=list)  # the calls that use activation checkpointing
@@ -151,6 +154,7 @@ class Trace:
     inputs: list[Node]
     seen: Observations
     creators: dict[int, Node]  # the node that first held each storage
+    unfoldable: set[Call] | None = None  # the calls that no plan can keep as calls, once they have been worked out
 
 
 # Targets of nodes that stand for no computation.

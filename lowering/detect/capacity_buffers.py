@@ -19,7 +19,7 @@ from moe_compiler.lowering.decline import Decline, NoExperts
 from moe_compiler.lowering.detect.choices import Provenance
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.families import expert_projections
-from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals
+from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose_grouped_rows
 from moe_compiler.lowering.detect.region import Edges, Layout, close, holder, is_alias, tensor
 from moe_compiler.lowering.ir.selection import Form
 
@@ -27,12 +27,13 @@ from moe_compiler.lowering.ir.selection import Form
 def propose_capacity_buffers(module: nn.Module, trace: Trace, is_replaced: bool = True) -> Proposals:
     """Return guesses at the traced nodes that form a loop which runs each expert on an equal part of one tensor.
 
+    Loops over rows that are sorted by expert follow, since they too leave the dispatch to the block's own code.
     With `is_replaced`, the nodes that steer Python control flow count as part of the loop. Raises `NoExperts` if the
     trace has no such loop.
     """
-    if candidates := list(_candidates(module, trace, is_replaced)):
+    if candidates := [*_candidates(module, trace, is_replaced), *propose_grouped_rows(module, trace, is_replaced)]:
         return Proposals(candidates, [])
-    raise NoExperts("its experts are not given equal parts of one tensor")
+    raise NoExperts("its experts are not given equal parts of one tensor, or rows that are sorted by expert")
 
 
 def _candidates(module: nn.Module, trace: Trace, is_replaced: bool) -> Iterator[Candidate]:

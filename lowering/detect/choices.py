@@ -11,8 +11,10 @@ from torch.fx import Node
 
 from moe_compiler.lowering.capture.fake import Argument, Op, aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
-from moe_compiler.lowering.detect.dataflow import Dataflow
-from moe_compiler.lowering.detect.region import origin_of, tensor
+from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
+from moe_compiler.lowering.detect.region import like_tokens, origin_of, tensor
+from moe_compiler.lowering.ir.arrangement import Arrangement
+from moe_compiler.lowering.ir.grouping import groupings_of
 from moe_compiler.lowering.ir.selection import Form
 
 # The ops that rank values, each with the position of its `dim` argument.
@@ -39,17 +41,50 @@ class Choice:
     form: Form
     width: int  # the number of slots for each token
     provenance: Provenance = field(default_factory=Provenance)
-    axes: tuple[int, int] = (0, 0)  # for `Form.LISTS`: the axis along which tokens are listed, and the experts' axis
+    axes: tuple[int, int] = (0, 0)  # as in `Layout`
 
 
-def ids_for_tokens(trace: Trace, flow: Dataflow, tokens: int) -> Iterator[Choice]:
-    """Yield each integer tensor that could be `[tokens, top_k]` expert ids.
+def ids_for_tokens(trace: Trace, flow: Dataflow, tokens: int, way: Arrangement) -> Iterator[Choice]:
+    """Yield each integer tensor that could be `[tokens, top_k]` expert ids, for tokens in the arrangement `way`.
 
     Such a tensor has a fixed shape with a row for each token, and depends on the inputs or on random numbers.
     """
     for node in flow.nodes:
-        if (width := columns(node, tokens)) and _is_integer(node) and _follows_inputs(flow, node):
-            yield Choice((node,), Form.SLOTS, width, _provenance(trace, node))
+        if (width := columns(node, tokens, way)) and _is_integer(node) and _follows_inputs(flow, node):
+            own = like_tokens(way, tensor(node))
+            provenance = _provenance_along(trace, node, own.order[-1]) if own else _provenance(trace, node)
+            yield Choice((node,), Form.SLOTS, width, provenance)
+
+
+def shared_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, experts: int) -> Iterator[Choice]:
+    """Yield the tensors that may hold ids for each sequence or for the whole batch, the latest first.
+
+    No family has more than `experts` matrices.
+    """
+    for node in filter(_is_integer, reversed(made_once(flow, least_rank=0))):
+        value = tensor(node)
+        is_by_sequence = 1 < batch < tokens and value.shape[:1] == (batch,) and not columns(node, tokens)
+        if is_by_sequence and (width := columns(node, batch)):
+            yield Choice((node,), Form.SEQUENCES, width, _provenance(trace, node))
+        if 0 < value.numel() == max(value.shape, default=1) < experts:
+            op, provenance = _maker(trace, node), _provenance_along(trace, node, -1)
+            if node.op == "placeholder" or (op and op.inputs[0].tensor.numel() == provenance.choices):
+                yield Choice((node,), Form.BATCH, value.numel(), provenance)
+
+
+def groupings(flow: Dataflow, experts: set[int]) -> Iterator[tuple[Choice, int]]:
+    """Yield each vector that may divide sorted rows among experts, with the number of those rows, the earliest first.
+
+    `experts` are the possible numbers of experts.
+    """
+    sizes = {len(value) for node in flow.nodes if is_float(node) and (value := tensor(node)).dim() == 2}
+    vectors = [node for node in made_once(flow) if _is_integer(node) and tensor(node).dim() == 1]
+    for node in (node for node in vectors if {len(tensor(node)), len(tensor(node)) - 1} & experts):
+        value = tensor(node)
+        for rows in dict.fromkeys([] if value.is_meta else [int(value.sum()), int(value[-1])]):
+            for grouping in groupings_of(value, rows) if rows and rows in sizes else ():
+                if (count := grouping.experts(value)) in experts:
+                    yield Choice((node,), Form.GROUPED, 1, Provenance(count, True), (grouping, count)), rows
 
 
 def routed_counts(trace: Trace, experts: set[int]) -> list[int]:
@@ -76,10 +111,10 @@ def repeated_choices(usual: list[Choice]) -> Iterator[Choice]:
             yield Choice(tuple(nodes), Form.SLOTS, len(nodes), Provenance(provenance.choices))
 
 
-def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts: set[int]) -> Iterator[Choice]:
+def other_choices(trace: Trace, flow: Dataflow, tokens: int, counts: set[int]) -> Iterator[Choice]:
     """Yield the tensors that may choose experts in another form than `[tokens, top_k]` ids, the latest first.
 
-    The forms are tables of flags or gates, ids for whole sequences, and lists of tokens for each expert. `counts` are
+    The forms are tables of flags or gates, and lists of tokens for each expert. `counts` are
     the possible numbers of experts: the sizes of the families of alike weight matrices.
     """
     for node in reversed(made_once(flow)):
@@ -93,8 +128,6 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, counts:
                 yield Choice((node,), Form.LAST, 1, provenance)
         if not _is_integer(node):
             continue
-        if 1 < batch < tokens and not width and value.shape[0] == batch and (width := columns(node, batch)):
-            yield Choice((node,), Form.SEQUENCES, width, _provenance(trace, node))
         for axes in _axes_of_lists(trace, node, tokens):
             if (width := value.shape[axes[1]]) in counts:
                 yield Choice((node,), Form.LISTS, width, Provenance(width, distinct=True), axes)
@@ -131,12 +164,12 @@ def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int,
             yield from ((axis, other) for other in others if source.numel() == source.shape[other] * tokens)
 
 
-def made_once(flow: Dataflow) -> list[Node]:
+def made_once(flow: Dataflow, least_rank: int = 1) -> list[Node]:
     """Return the tensor nodes that depend on the inputs, have a fixed shape, and are made outside of any loop."""
     visits = Counter(
         facts(node).place.site for node in flow.nodes if not facts(node).is_item and node.op != "placeholder"
     )
-    nodes = [node for node in flow.nodes if (value := tensor_of(node)) is not None and value.dim()]
+    nodes = [node for node in flow.nodes if (value := tensor_of(node)) is not None and value.dim() >= least_rank]
     nodes = [node for node in nodes if visits[facts(node).place.site] <= 1 or node.op == "placeholder"]
     return [node for node in nodes if _follows_inputs(flow, node)]
 
@@ -164,15 +197,17 @@ def chooses_for_each_token(node: Node, tokens: int) -> bool:
     return any(each.shape[:-1].numel() == tokens and axis == each.dim() - 1 for each, axis in sources)
 
 
-def columns(node: Node, tokens: int) -> int | None:
+def columns(node: Node, tokens: int, way: Arrangement | None = None) -> int | None:
     """Return how many values a node's tensor has for each token, or None if it has no row for each token.
 
     That is `n` for `[tokens, n]` or `[*token axes, n]`, and 1 for `[*token axes]`. An argument of the traced function
-    may also be flattened, as `[tokens * n]` or `[tokens * n, 1]`.
+    may also be flattened, as `[tokens * n]` or `[tokens * n, 1]`. If the tokens come in the arrangement `way`, a
+    tensor of their rank has its axes in their order.
     """
     value = tensor_of(node)
     if value is None or not value.dim():
         return None
+    value = like_tokens(way, value).of(value) if way else value
     if node.op == "placeholder" and value.numel() == value.shape[0] and not value.numel() % tokens:
         return value.numel() // tokens
     return 1 if value.numel() == tokens else value.shape[-1] if value.shape[:-1].numel() == tokens else None
@@ -218,6 +253,21 @@ def _provenance(trace: Trace, ids: Node) -> Provenance:
     if getattr(op.target, "overloadpacket", None) in (aten.where, aten.masked_fill, aten.index_put):
         return Provenance(is_masked=True)
     return made_by(op)
+
+
+def _provenance_along(trace: Trace, ids: Node, axis: int) -> Provenance:
+    """Return what is guaranteed about ids whose slots lie along `axis`, if a top-k or an argmax made them."""
+    op, value = _maker(trace, ids), tensor(ids)
+    if op is None or not _choosers([op]) or (chosen := _chosen_axis(op)) is None:
+        return Provenance()
+    source, indices = op.inputs[0].tensor, leaves(op.result, Argument)[-1].tensor
+    if not source.is_floating_point() or (not indices.dim() and source.numel() > source.shape[chosen]):
+        return Provenance()
+    if not value.dim() or value.shape[axis] == 1:
+        return Provenance(source.shape[chosen], distinct=True)
+    is_view = storage_of(value) == storage_of(indices) and indices.dim() == source.dim()
+    is_along = is_view and value.stride(axis) == indices.stride(chosen) and value.shape[axis] <= indices.shape[chosen]
+    return Provenance(source.shape[chosen], distinct=is_along and not value.storage_offset())
 
 
 def made_by(op: Op) -> Provenance:

@@ -1,6 +1,6 @@
 """This module tells the routed experts' matmuls from a router's or a shared expert's.
 
-The routed experts' matrices come in families: slices of one tensor, or tensors of one shape with similar names.
+The routed experts' matrices come in families: slices of one tensor, or tensors of like shapes with similar names.
 """
 
 from __future__ import annotations
@@ -13,20 +13,25 @@ from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
+from moe_compiler.lowering.capture.fake import storage_of
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
 from moe_compiler.lowering.peft import is_adapter
 
+_LAYER = "<layer>"  # stands for the number of a layer in an `nn.Sequential`
+
 
 def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
     """Map each traced matmul whose weight looks like one expert's to the number of matrices that are like it.
 
-    Alike matrices are slices of one tensor, or have one shape and names that differ only in a number or a key.
+    Alike matrices are slices of one tensor, or have like shapes and names that differ only in a number or a key.
     """
     alike = _count_alike(module)
     sources: dict[Node, set[Node]] = {}  # for each node computed from weights alone, the stored tensors behind it
+    given = {storage_of(tensor(node)) for node in flow.nodes if node.op == "placeholder" and is_float(node)}
+    used = flow.ancestors([flow.nodes[-1], *(node for node in flow.nodes if given.intersection(facts(node).writes))])
     projections = {}
     for node in flow.nodes:
         about = facts(node)
@@ -37,11 +42,25 @@ def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
         elif stored and any(isinstance(op.target, Contraction) for op in about.ops):
             matrix = min(matrix_shape(tensor(read))[-2:].numel() for read in weights if tensor_of(read) is not None)
             counts = [_count(tensor(source), matrix, alike.get(facts(source).path or (), 1)) for source in stored]
-            if max(counts) > 1 and flow.feeds(node, flow.nodes[-1]):
+            if max(counts) > 1 and used >> about.index & 1:
                 projections[node] = max(counts)
         elif stored and not any(is_float(read) and read not in sources and tensor(read).dim() for read in about.reads):
             sources[node] = stored
     return projections
+
+
+def in_first_call(matmuls: list[Node]) -> list[Node]:
+    """Return the experts' matmuls in the first call of a function that runs a loop, if later calls run the others.
+
+    Otherwise return an empty list.
+    """
+    first = facts(matmuls[0])
+    for depth in reversed(range(1, len(first.invocations))):
+        own = [node for node in matmuls if facts(node).invocations[depth : depth + 1] == (first.invocations[depth],)]
+        if len({facts(node).place.site for node in own}) < len(own) < len(matmuls):
+            codes = {frame.code for node in matmuls for frame in facts(node).place.site[depth : depth + 1]}
+            return own if len(codes) == 1 else []
+    return []
 
 
 def matrix_shape(weight: torch.Tensor) -> torch.Size:
@@ -60,7 +79,8 @@ def _count(stored: torch.Tensor, matrix: int, alike: int) -> int:
 def _count_alike(module: nn.Module) -> dict[Path, int]:
     """Return, for the path of each matrix in a module, how many matrices are in its family.
 
-    A family's matrices have one shape, and names that differ only in a number or in a key of a dict.
+    A family's matrices have names that differ only in a number or in a key of a dict. They have one shape or, unless
+    they are layers of an `nn.Sequential`, one size on the same axis, as experts of unequal inner size do.
     """
     families: dict[object, list[Path]] = defaultdict(list)
 
@@ -71,14 +91,15 @@ def _count_alike(module: nn.Module) -> dict[Path, int]:
                 blank = "#" if is_key else re.sub(r"\d+", "#", key)
                 grown = [(*pattern, key) for pattern in patterns]
                 if blank != key:
-                    grown.append((*name, blank))
+                    grown.append((*name, _LAYER if isinstance(owner, nn.Sequential) else blank))
                 if key == "base_layer" and is_adapter(type(owner)):  # a wrapped layer counts under its old name
                     visit(value, (*path, registry, Item(key)), patterns, name)
                 elif isinstance(value, nn.Module):
                     visit(value, (*path, registry, Item(key)), grown, (*name, key))
                 elif value is not None and len(matrix_shape(value)) == 2:
                     for pattern in grown:
-                        families[pattern, value.shape].append((*path, registry, Item(key)))
+                        for size in [value.shape] if _LAYER in pattern else enumerate(value.shape[:2]):
+                            families[pattern, size].append((*path, registry, Item(key)))
         for attribute, key, value in listed_modules(owner):
             if id(value) not in registered:
                 registered.add(id(value))

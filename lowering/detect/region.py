@@ -6,8 +6,9 @@ experts' combined result.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from moe_compiler.lowering.capture.fake import aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Call, Place, Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.example import CONSTANTS
+from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.paths import dotted, is_in_block
 
@@ -33,7 +35,16 @@ class Layout:
     # What each routing weight belongs to. With `Form.LISTS`, a slot is a position in an expert's list of tokens.
     weights: Literal["slot", "expert", "token"] = "slot"
     # For lists, the axes that `selection.tabulated` takes. For capacity buffers, their axis and their number.
+    # For grouped rows, their `Grouping` and the number of experts.
     axes: tuple[int, int] = (0, 0)
+    tokens: Arrangement = field(default_factory=Arrangement)
+    result: Arrangement = field(default_factory=Arrangement)
+    has_own_weights: bool = False  # tokens that share a choice of experts do not share their routing weights
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the routing weights have a row for each sequence or for the batch, and not for each token."""
+        return self.form.is_shared and not self.has_own_weights
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,15 @@ class Edges(Generic[Edge]):
     weights: tuple[Edge, ...]
     base: Edge | None  # what the sum starts from, if not zeros; or a second per-token input of the experts
     mask: Edge | None  # flags that keep some tokens or pairs from the experts
+    others: tuple[Edge, ...] = ()  # further per-token inputs of the experts
 
     def __iter__(self) -> Iterator[Edge]:
-        return filter(None, (self.x, *self.ids, *self.weights, self.base, self.mask))
+        return filter(None, (self.x, *self.ids, *self.weights, self.base, self.mask, *self.others))
 
     def map(self, function: Callable[[Edge], Other]) -> Edges[Other]:
-        ids, weights = (tuple(map(function, each)) for each in (self.ids, self.weights))
+        ids, weights, others = (tuple(map(function, each)) for each in (self.ids, self.weights, self.others))
         base, mask = (function(each) if each else None for each in (self.base, self.mask))
-        return Edges(function(self.x), ids, weights, base, mask)
+        return Edges(function(self.x), ids, weights, base, mask, others)
 
 
 @dataclass(frozen=True)
@@ -98,12 +110,60 @@ class Region:
 
     @property
     def tokens(self) -> int:
-        return tensor(self.x).shape[:-1].numel()
+        return self.values(self.x).shape[:-1].numel()
+
+    @property
+    def hidden(self) -> int:
+        return self.values(self.x).shape[-1]
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Tell whether the tokens or the result have another shape than `[..., features]`."""
+        return bool(self.layout.tokens or self.layout.result)
+
+    @property
+    def choice_count(self) -> int:
+        """The number of rows of ids: one for each token, one for each sequence, or one for the batch."""
+        form = self.layout.form
+        return 1 if form is Form.BATCH else len(tensor(self.ids)) if form is Form.SEQUENCES else self.tokens
+
+    def arrangement_of(self, edge: Node) -> Arrangement:
+        """Return how one of the region's inputs holds its values for each token."""
+        layout, edges = self.layout, self.edges
+        if edge is edges.x or edge in self.extra_inputs:
+            return layout.result if edge is edges.base is not edges.x else layout.tokens
+        is_shared = layout.shares_weights if edge in edges.weights else edge in edges.ids and layout.form.is_shared
+        return Arrangement() if is_shared else like_tokens(layout.tokens, tensor(edge))
+
+    def values(self, edge: Node) -> torch.Tensor:
+        """Return the tensor of one of the region's inputs, viewed with each token's values along the last axis."""
+        return _arranged(self.arrangement_of(edge), tensor(edge))
+
+    @property
+    def result_rows(self) -> torch.Tensor:
+        """This is the tensor of the experts' sum, viewed as `[..., features]`."""
+        return _arranged(self.layout.result, tensor(self.result))
 
     @property
     def result(self) -> Node:
         """This is the node whose tensor holds the whole sum. It differs from `out` if that writes in place."""
         return holder(self.trace, self.out)
+
+    @property
+    def has_tokens_as_base(self) -> bool:
+        """Tell whether the base is the tokens themselves, perhaps in another view."""
+        return self.edges.base is not None and storage_of(tensor(self.edges.base)) == storage_of(tensor(self.x))
+
+    @property
+    def no_grad(self) -> bool:
+        """Tell whether the code has switched gradients off for the sum, other than inside an autograd function."""
+        markers = [call.marker for call in facts(self.out).call.chain if call.function and call.marker]
+        return facts(markers[-1] if markers else self.out).no_grad
+
+    @property
+    def extra_inputs(self) -> list[Node]:
+        """List the nodes, besides the tokens, that have a row for each token which the experts may read."""
+        return [*filter(None, [self.edges.base]), *self.edges.others]
 
     @property
     def input_storages(self) -> list[int]:
@@ -130,6 +190,17 @@ class Region:
         return Boundary(places, site, self.layout, self.with_router, None if start is self.out else facts(start).place)
 
 
+def like_tokens(tokens: Arrangement, routing: torch.Tensor) -> Arrangement:
+    """Return the arrangement of ids or weights for each token, whose slots lie where the tokens have their features."""
+    return Arrangement(tokens.order if routing.dim() == len(tokens.order) else ())
+
+
+def _arranged(arrangement: Arrangement, value: torch.Tensor) -> torch.Tensor:
+    if arrangement and not arrangement.fits(value):
+        raise Decline("its tokens or its result have another layout at other sizes")
+    return arrangement.of(value)
+
+
 def tensor(node: Node) -> torch.Tensor:
     """Return the recorded tensor of a node that is known to have one."""
     value = tensor_of(node)
@@ -140,6 +211,11 @@ def tensor(node: Node) -> torch.Tensor:
 def holder(trace: Trace, node: Node) -> Node:
     """Return the node that created the storage which `node` writes in place, or `node` itself if it writes none."""
     return trace.creators[facts(node).writes[-1]] if facts(node).writes else node
+
+
+def alias_key(node: Node) -> tuple[int, int] | None:
+    """Return a key that is equal for two nodes' tensors if `is_alias` holds for them, or None for any other node."""
+    return None if (value := tensor_of(node)) is None else (storage_of(value), value.numel())
 
 
 def is_alias(node: Node, other: Node) -> bool:
@@ -181,7 +257,7 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
         is_use = any(storage_of(each.tensor) == total for op in about.ops for each in op.inputs)
         if is_use or about.place.site in later or node.op == "output":
             break
-        if about.escapes or about.ragged:
+        if (about.escapes or about.ragged) and not node.users:  # the fused node takes its place, and not its value
             last_test = node
     if last_test is None or facts(last_test).writes:
         return []
@@ -303,13 +379,22 @@ def _is_edge(node: Node, edge: Node) -> bool:
 
 def _unfoldable(trace: Trace, edges: Iterable[Node]) -> set[Call]:
     """Return the traced calls that the fused forward must inline, since more leaves them than returned tensors."""
-    returned = {call: set(leaves(call.result, Node)) for call in trace.calls}
-    uses = [(source, facts(node).call) for node in trace.graph.nodes for source in node.all_input_nodes]
-    unfoldable = set()
-    for source, user in [*uses, *((edge, trace.root) for edge in edges)]:
-        if facts(source).call is not user and source.target not in (targets.stored_tensor, targets.outside_tensor):
-            left = set(facts(source).call.chain) - set(user.chain)
-            unfoldable |= {call for call in left if source not in returned[call]}
+    if trace.unfoldable is None:
+        trace.unfoldable = _unfoldable_for_any_edges(trace)
+    return trace.unfoldable.union(*(_left_unreturned(edge, trace.root) for edge in edges))
+
+
+def _left_unreturned(source: Node, user: Call) -> set[Call]:
+    """Return the calls that a node's value leaves on its way to the call `user`, other than as their result."""
+    if facts(source).call is user or source.target in (targets.stored_tensor, targets.outside_tensor):
+        return set()
+    left = set(facts(source).call.chain) - set(user.chain)
+    return {call for call in left if source not in leaves(call.result, Node)}
+
+
+def _unfoldable_for_any_edges(trace: Trace) -> set[Call]:
+    uses = ((source, facts(node).call) for node in trace.graph.nodes for source in node.all_input_nodes)
+    unfoldable = set[Call]().union(*itertools.starmap(_left_unreturned, uses))
     unfoldable |= {call for call in trace.calls if call.result is not None and not _is_traceable(call.result)}
     unfoldable |= {call for call in trace.calls if call.function and not _is_replayable(call)}
     for read in trace.seen.reads:

@@ -14,9 +14,11 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Node
 
 from moe_compiler.lowering import peft
 from moe_compiler.lowering.capture import trace as targets
+from moe_compiler.lowering.capture.fake import leaves
 from moe_compiler.lowering.capture.forwards import (
     TRANSFORMERS_IMPLEMENTATIONS,
     only_moves_inputs,
@@ -24,7 +26,7 @@ from moe_compiler.lowering.capture.forwards import (
     unfused,
 )
 from moe_compiler.lowering.capture.library import is_patched
-from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, Call, facts
+from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, TYPE_MEMBERS, Call, facts
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.kept_calls import relied_on
 from moe_compiler.lowering.detect.region import Region
@@ -33,7 +35,9 @@ from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
 from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.guards.writer import GuardWriter
-from moe_compiler.lowering.paths import Item, Origin, Path, dotted, is_in_block, resolve
+from moe_compiler.lowering.ir.grouping import covers
+from moe_compiler.lowering.ir.selection import Form
+from moe_compiler.lowering.paths import Item, Path, dotted, is_in_argument, is_in_block, resolve
 from moe_compiler.lowering.peft import is_adapter, name_past_adapters
 from moe_compiler.lowering.privates import is_autocasting
 from moe_compiler.lowering.size_expressions import Axes, Expression, to_source
@@ -62,16 +66,21 @@ def guard_source(
     store_at: Path | None,
     adapters: peft.Adapters,
     shared: int = 0,
+    checks_counts: bool = False,
 ) -> tuple[str, dict[str, Any], Settings]:
     """Return the source and globals of the guard: the function that checks, on each call, that fusion is still valid.
 
     The third result lists the numbers and strings that it tests. Raises `Decline` if the module is in a state that
     cannot be fused. If the weights have been quantised or sharded, `store_at` is the path of the module that has a
     weight container (the child named `STORE`) in their place. `adapters` are the LoRA layers on the weights.
-    The last `shared` of `weights` are those of a shared expert, which stay in their modules.
+    The last `shared` of `weights` are those of a shared expert, which stay in their modules. With `checks_counts`, the
+    counts of grouped rows are read even if they are on a GPU.
     """
     writer = _GuardWriter(module, example, set(weights))
-    writer.arguments(size_tests)
+    writer.shapeless = _shapeless_arguments(example, regions)
+    writer.arguments(size_tests, counts := _argument_with_counts(example, regions[0]))
+    if counts is not None:
+        writer.counts(counts, regions[0].layout.axes[0], checks_counts)
     for region in regions:
         writer.region(region)
     writer.tensor_methods()
@@ -94,6 +103,28 @@ def guard_source(
     return source, writer.namespace, Settings(writer.settings)
 
 
+def _argument_with_counts(example: Example, region: Region) -> int | None:
+    """Return the index of the argument that divides grouped rows among the experts, or None if there is none."""
+    if region.layout.form is not Form.GROUPED or region.ids.op != "placeholder":
+        return None
+    return list(filter(example.is_traced, range(len(example.values))))[region.trace.inputs.index(region.ids)]
+
+
+def _shapeless_arguments(example: Example, regions: Sequence[Region]) -> set[int]:
+    """Return the indices of the tensors of fixed shape that no trace uses other than for their dtypes and devices."""
+
+    def lends_type(node: Node) -> bool:
+        names = (user.args[1] if user.target is targets.query else user.target for user in node.users)
+        is_owner = all(node not in leaves((user.args[1:], user.kwargs), Node) for user in node.users)
+        return is_owner and all(name in TYPE_MEMBERS for name in names)
+
+    traced = list(filter(example.is_traced, range(len(example.values))))
+    fixed = (
+        (place, index) for place, index in enumerate(traced) if not example.growth[index] and index != example.main
+    )
+    return {index for place, index in fixed if all(lends_type(each.trace.inputs[place]) for each in regions)}
+
+
 def check_guardable(module: nn.Module, example: Example, region: Region) -> None:
     """Raise `Decline` if a traced expert loop has side effects, or relies on state that no run-time guard can check."""
     _GuardWriter(module, example, set()).region(region)
@@ -104,16 +135,18 @@ class _GuardWriter(GuardWriter):
 
     def __init__(self, module: nn.Module, example: Example, weights: set[Path]) -> None:
         super().__init__(module, weights)
-        self.example = example
+        self.example, self.logs = example, example.logs
         self.namespace |= {"PLAIN_TENSORS": PLAIN_TENSORS, "hooks": nn.modules.module, "Tensor": torch.Tensor}
         self._inputs = [f"a{n}" for n, value in enumerate(example.values) if isinstance(value, torch.Tensor)]
+        self.shapeless: set[int] = set()  # the arguments that lend only their dtypes and devices
         self._called: set[Path] = set()
         self._methods: set[str] = set()
 
-    def arguments(self, size_tests: Sequence[Expression]) -> None:
+    def arguments(self, size_tests: Sequence[Expression], counts: int | None) -> None:
         """Add run-time guard lines that check autocast, the default dtype, and arguments' dtypes, devices and shapes.
 
-        Also add a line for each condition on the token counts in `size_tests`.
+        Also add a line for each condition on the token counts in `size_tests`. The argument at `counts` may be on the
+        CPU, wherever the tokens are.
         """
         example = self.example
         self.lines[f"{', '.join(f'a{index}' for index in range(len(example.values)))}, = values"] = None
@@ -139,9 +172,10 @@ class _GuardWriter(GuardWriter):
             elif isinstance(value, torch.Tensor):
                 self.require(f"type({name}) in PLAIN_TENSORS and {name}.dtype == {value.dtype}")
                 if name != main:
-                    self.require(f"{name}.device == device")
-                self.lines[f"shape{index} = {name}.shape"] = None
-                self._sizes(f"shape{index}", example.factors(index), products)
+                    self.require(f"{name}.device == device" + (f" or {name}.is_cpu" if index == counts else ""))
+                if index not in self.shapeless:
+                    self.lines[f"shape{index} = {name}.shape"] = None
+                    self._sizes(f"shape{index}", example.factors(index), products)
             elif example.growth[index]:
                 self._sizes(f"({name},)" if type(value) is int else name, example.factors(index), products)
         for axes, product in products.items():
@@ -149,6 +183,19 @@ class _GuardWriter(GuardWriter):
                 self.require(f"{product} == {' * '.join(products[axis,] for axis in axes)}")
         for test in size_tests:
             self.require(to_source(test, functools.partial(_product_name, products), self.constant))
+
+    def counts(self, index: int, grouping: int, is_needed: bool) -> None:
+        """Add a run-time guard line that checks that the argument at `index` gives each row to exactly one expert.
+
+        Unless that `is_needed`, it is checked only where reading the counts waits for no device.
+        """
+        name = f"a{index}"
+        covers_rows = f"{self.constant(covers)}({name}, {int(grouping)}, shape{self.example.main}[0])"
+        is_real = f"not torch.compiler.is_compiling() and type({name}) is Tensor"
+        if is_needed:
+            self.require(f"{is_real} and ({name}.is_meta or {covers_rows})")
+        else:
+            self.forbid(f"{is_real} and {name}.is_cpu and not {covers_rows}")
 
     def _sizes(self, sizes: str, factors: list[tuple[int, Axes]], products: dict[Axes, str]) -> None:
         """Add run-time guard lines that check one argument's rank, and that each size is fixed or follows the tokens.
@@ -407,7 +454,7 @@ def check_plain(module: nn.Module, path: Path) -> None:
 
     A tensor subclass may be packed or sharded, so that its bytes are not the matrix that it stands for.
     """
-    if isinstance(origin := path[0], Origin) and origin.argument is not None:
+    if is_in_argument(path):
         raise Decline("its experts' weights are in an argument, and not in the module")
     if (kind := type(resolve(module, path))) not in PLAIN_TENSORS:
         raise Decline(f"`{dotted(path)}` is a {kind.__name__}, and not a plain tensor")

@@ -38,6 +38,7 @@ class GuardWriter:
         self.namespace: dict[str, Any] = {"torch": torch, "is_traced": is_tracers_wrapper}
         self.aliases: dict[Path, Path] = {}
         self.variables: dict[Path, str] = {(): "module"}
+        self.logs: frozenset[int] = frozenset()  # the ids of lists whose items the code never sees
         self.settings: list[Path] = []  # the numbers and strings that are tested
         self._values: dict[Path, Any] = {(): module}
         self._constants: dict[int, str] = {}
@@ -190,7 +191,7 @@ class GuardWriter:
 
     def _test_items(self, path: Path, value: Any) -> None:
         name = self.variable(path)
-        if not isinstance(value, CONTAINERS):
+        if not isinstance(value, CONTAINERS) or id(value) in self.logs:
             return
         if len(value) > MAX_ITEMS:
             raise Impure(f"it uses `{dotted(path)}`, which has more than {MAX_ITEMS:,} items")

@@ -16,7 +16,7 @@ from moe_compiler.lowering.ir.operands import Operand
 MAX_STEPS = 64
 
 InputKind = Literal["tokens", "other", "weight"]
-RowKind = Literal["softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice"]
+RowKind = Literal["softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice", "feature"]
 Kind = InputKind | RowKind | Literal["vector", "linear"]  # the last two read parts of the stored tensors
 
 
@@ -86,6 +86,6 @@ class Chain:
         words: list[str] = []
         for source, kind in [*((step.source, step.kind) for step in self.steps), (self.result, "")]:
             words += sorted({call.func.__name__ for call in source.atoms(sympy.Function)}) if source else []
-            if kind not in ("tokens", "other", "weight", "vector", "slice", ""):
+            if kind not in ("tokens", "other", "weight", "vector", "slice", "feature", ""):
                 words.append(kind)
         return sympy.Symbol(" > ".join(words))

@@ -25,16 +25,28 @@ class Form(enum.Enum):
 
     SLOTS = enum.auto()  # [tokens, top_k] ids
     SEQUENCES = enum.auto()  # [batch, top_k] ids, for all tokens of a sequence
+    BATCH = enum.auto()  # [top_k] ids, for all tokens
     TABLE = enum.auto()  # [tokens, experts] flags
     LAST = enum.auto()  # such flags, of which only a token's last counts, since results overwrite one another
     GATES = enum.auto()  # [tokens, experts] weights, which a test or a limit thins out
     LISTS = enum.auto()  # [experts, n] token indices, for the whole batch or for each sequence
     # The tokens themselves, along one axis, in a capacity buffer of equal size for each expert.
     CAPACITY_BUFFERS = enum.auto()
+    GROUPED = enum.auto()  # [experts] counts or offsets, for tokens that are sorted by expert
 
     @property
     def has_ids(self) -> bool:
-        return self in (Form.SLOTS, Form.SEQUENCES)
+        return self in (Form.SLOTS, Form.SEQUENCES, Form.BATCH)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether one choice serves many tokens."""
+        return self in (Form.SEQUENCES, Form.BATCH)
+
+    @property
+    def is_dispatched(self) -> bool:
+        """Whether the block's own code has already brought each expert's tokens together."""
+        return self in (Form.CAPACITY_BUFFERS, Form.GROUPED)
 
     @property
     def has_slot_for_each_expert(self) -> bool:
@@ -91,8 +103,8 @@ def last_flagged(table: Tensor) -> Tensor:
 
 
 def for_each_token(values: Tensor, x: Tensor) -> Tensor:
-    """Expand values with a row for each sequence to a row for each token of `x`."""
-    return values[:, None].expand(-1, x.flatten(1, -2).shape[1], -1).flatten(0, 1)
+    """Expand values with a row for each sequence, or one for the batch, to a row for each token of `x`."""
+    return values[:, None].expand(-1, x.shape[0] // values.shape[0], -1).flatten(0, 1)
 
 
 def tabulated(lists: Tensor, values: Tensor | None, x: Tensor, axes: tuple[int, int]) -> Tensor:
@@ -154,6 +166,17 @@ def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:
         result = torch.where((ids >= start) & (ids < stop), ids.int() + (count - start), result)
         count += stop - start
     return result
+
+
+def never_all_idle(ids: Tensor, experts: int, fallback: tuple[int, ...]) -> Tensor:
+    """Return the flattened ids, followed by the ids in `fallback` if none of them names one of `experts` experts."""
+    is_any_busy = ((ids >= 0) & (ids.long() < experts)).any()
+    return torch.cat([ids.flatten().long(), *(torch.where(is_any_busy, -1, each)[None] for each in fallback)])
+
+
+def added_up(results: list[Tensor]) -> Tensor:
+    """Return the sum of the results of several groups of experts."""
+    return sum(results[1:], results[0])
 
 
 def passed_through(total: Tensor, x: Tensor, weights: Tensor, is_passed: Tensor) -> Tensor:

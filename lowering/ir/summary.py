@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec
-from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import AnySpec, members_of
 from moe_compiler.lowering.ir.operands import dtype_name
 
 
@@ -24,8 +24,8 @@ class Summary(NamedTuple):
     bytes: int  # of all the experts' weights, with their scales and biases
 
     @staticmethod
-    def of(spec: BlockSpec | Chain) -> Summary:
-        operands = (each.stacked(spec.experts) for each in spec.operands)
+    def of(spec: AnySpec) -> Summary:
+        operands = (each.stacked(member.experts) for member in members_of(spec) for each in member.operands)
         return Summary(
             experts=spec.experts,
             top_k=spec.top_k,

@@ -22,6 +22,7 @@ from moe_compiler.lowering.lift.interpreter import Interpreter
 from moe_compiler.lowering.lift.terms import (
     COLUMN_BITS,
     MAX_FEATURES,
+    MAX_TOKENS,
     TERM_SHIFT,
     TOKEN_BITS,
     Input,
@@ -53,21 +54,27 @@ class Lifted:
     weight_tests: list[Comparison]  # comparisons of routing weights with constants
     rankings: set[bool]  # for each sort or top-k of routing weights, whether it is stable
     summed: set[Path]  # the stored tensors that were added up, as in `0 * weight.sum()`
+    undefined: set[int]  # the indices in `mixtures` of results that PyTorch leaves undefined, if those are excused
     table_size: int  # the elements of the largest `Field.table` in the replay's memory
 
 
-def lift(region: Region, reading: Reading) -> Lifted:
+def lift(region: Region, reading: Reading, excuses_undefined: bool = False) -> Lifted:
     """Replay a traced expert loop (region) symbolically, and return which experts make up each token's result.
 
-    Raises `Decline`, with the user's line, if the region does something that a fused block cannot express.
+    Raises `Decline`, with the user's line, if the region does something that a fused block cannot express. Unless
+    `excuses_undefined`, that includes leaving a token's result undefined.
     """
-    interpreter = Interpreter(reading.rounded)
+    regroups = any(each.width or each.features for each in (region.layout.tokens, region.layout.result))
+    interpreter = Interpreter(reading.rounded, region.result_rows.shape[-1], regroups)
     terms, ids = interpreter.terms, pairs.ids_of(region)
-    tokens = _define_rows(interpreter, tensor(region.x), "x")
-    base = sympy.S.Zero
-    if region.edges.base:
-        is_x = storage_of(tensor(region.edges.base)) == storage_of(tensor(region.x))
-        base = tokens if is_x else _define_rows(interpreter, tensor(region.edges.base), "base")
+    tokens = _define_rows(interpreter, region.values(region.x), "x")
+    inputs = [
+        tokens
+        if edge is region.edges.base and region.has_tokens_as_base
+        else _define_rows(interpreter, region.values(edge), str(number))
+        for number, edge in enumerate(region.extra_inputs)
+    ]
+    base = inputs[0] if region.edges.base else sympy.S.Zero
     if region.weights:
         _define_weights(interpreter, region, ids, reading.trusts_zeros)
 
@@ -86,17 +93,21 @@ def lift(region: Region, reading: Reading) -> Lifted:
             raise kind(decline.reason, about.source) from None
 
     try:
+        if region.result_rows.shape[:-1].numel() != region.tokens:
+            raise Decline("its result does not have a row for each token")
         reader = ExpertReader(terms, tokens, region.layout.weights == "token")
-        keys, mixture_of = distinct_rows([_result_terms(interpreter, tensor(region.result))])
+        keys, mixture_of = distinct_rows([_result_terms(interpreter, region.result_rows)])
         rows = [terms.expressions[key] for (key,) in keys]
+        undefined = {n for n, row in enumerate(rows) if excuses_undefined and terms.why_undefined(row)}
         adds_base = base != 0 and all(base in sympy.Add.make_args(row) for row in rows)
         adds_base = adds_base if reading.adds_base is None else reading.adds_base
-        mixtures = [list(reader.summands(row - base if adds_base else row)) for row in rows]
+        rows = [sympy.S.Zero if n in undefined else row - base if adds_base else row for n, row in enumerate(rows)]
+        mixtures = [list(reader.summands(row)) for row in rows]
     except Decline as decline:
         raise type(decline)(decline.reason, facts(region.out).source) from None
     largest = max(buffer.content.table.size for buffer in interpreter.memory.values())
     seen = (interpreter.casts, list(interpreter.weight_tests), interpreter.rankings, interpreter.summed)
-    return Lifted(ids, mixtures, torch.from_numpy(mixture_of), adds_base, *seen, largest)
+    return Lifted(ids, mixtures, torch.from_numpy(mixture_of), adds_base, *seen, undefined, largest)
 
 
 def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]:
@@ -125,6 +136,10 @@ def _define_rows(interpreter: Interpreter, rows: torch.Tensor, name: str) -> sym
     """Define an input tensor in the interpreter's memory as one symbolic row for each token. Return its symbol."""
     if rows.shape[-1] >= MAX_FEATURES:
         raise Decline(f"its tokens have {MAX_FEATURES:,} features or more")
+    if rows.shape[:-1].numel() > MAX_TOKENS:
+        raise Decline(f"a probe of it has more than {MAX_TOKENS:,} tokens")
+    if storage_of(rows) in interpreter.memory:
+        raise Decline("two of the experts' inputs are parts of one tensor")
     symbol = interpreter.terms.symbol(Input(name, rows.shape[-1], rows.shape[-1]))
     table = for_tokens(interpreter.terms.code(symbol), rows.shape[:-1])
     interpreter.memory.define(rows, Field(tuple(rows.shape), table, (*[0] * (rows.dim() - 1), 1)))
@@ -138,7 +153,7 @@ def _define_weights(interpreter: Interpreter, region: Region, ids: torch.Tensor,
     """
     terms = interpreter.terms
     for edge, columns in zip(region.edges.weights, pairs.columns_of(region), strict=True):
-        weights, zero = tensor(edge), terms.code(sympy.S.Zero)
+        weights, zero = region.values(edge), terms.code(sympy.S.Zero)
         count = int(columns.max()) + 1 if columns.numel() else 1
         codes = torch.tensor([terms.code(terms.symbol(RoutingWeight(column))) for column in range(count)])
         table = codes[columns] + (pairs.owners_of(region, weights) << COLUMN_BITS)

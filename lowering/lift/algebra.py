@@ -128,7 +128,10 @@ def contracted(terms: Terms, contraction: Contraction, factors: Sequence[Field],
     for done, factor in enumerate(rest, start=2):
         needed = contraction.output + "".join(contraction.inputs[done:])
         finished = [axis for axis, letter in enumerate(letters) if letter not in needed]
-        if is_stored(result) or is_stored(factor):
+        is_reduced = any(min(result.shape[axis], factor.shape[axis]) > 1 for axis in finished)
+        if is_stored(result) != is_stored(factor) and not is_reduced:  # it scales by a stored vector
+            result = terms.map(operator.mul, [result, factor], numpy.broadcast_shapes(result.shape, factor.shape))
+        elif is_stored(result) or is_stored(factor):
             rows, matrices = (factor, result) if is_stored(result) else (result, factor)
             result = _projected(terms, rows, matrices, finished, dtype)
         else:

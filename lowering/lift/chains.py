@@ -85,7 +85,7 @@ class _Reader:
             whole = self._value(replace(atom, start=0, step=1, size=atom.whole))
             return Link("slice", whole, (atom.start, atom.start + (atom.size - 1) * atom.step + 1, atom.step))
         if isinstance(atom, Input):
-            return Link("tokens" if atom.name == "x" else "other")
+            return Link("tokens") if atom.name == "x" else Link("other", options=(int(atom.name),))
         if isinstance(atom, RoutingWeight):
             return Link("weight")
         if isinstance(atom, Stored):

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import sympy
 import torch
 
-from moe_compiler.lowering.decline import Decline, Refuted, Undefined
+from moe_compiler.lowering.decline import Decline, Undefined
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec, WeightAt
 from moe_compiler.lowering.ir.operands import Operand, Projection, View
 from moe_compiler.lowering.lift.chains import ChainExpert, read_chain
 from moe_compiler.lowering.lift.operands import Operands
-from moe_compiler.lowering.lift.terms import Applied, Projected, RoutingWeight, Stored, Terms, Unset, symbols_in
+from moe_compiler.lowering.lift.terms import Applied, Projected, RoutingWeight, Stored, Terms, symbols_in
 from moe_compiler.lowering.paths import Path, dotted
 
 _NOT_TWO_LAYERS = "an expert is not two matmuls with a pointwise activation between them"
@@ -94,8 +94,8 @@ class ExpertReader:
         Returns (expert, index of its routing weight) pairs: several if an unweighted expert is added more than once.
         """
         expression = sympy.Add(*(coefficient * sympy.Mul(*factors) for coefficient, factors in group))
-        if reasons := [atom.reason for atom in self.terms.atoms_in(expression) if isinstance(atom, Unset)]:
-            raise Undefined(min(reasons))
+        if reason := self.terms.why_undefined(expression):
+            raise Undefined(reason)
         columns = self.terms.columns_in(expression)
         if len(columns) > 1:
             raise Decline("an expert's result depends on several routing weights")
@@ -203,7 +203,7 @@ def assemble(
     for index, expert in enumerate(experts):
         if expert.activation != first.activation:
             ours, theirs = pointwise.describe(expert.activation), pointwise.describe(first.activation)
-            raise Refuted(f"expert {index} computes {ours}, and expert 0 {theirs}")
+            raise Decline(f"expert {index} computes {ours}, and expert 0 {theirs}")
         if replace(expert, layers=first.layers) != first:
             raise Decline(f"expert {index} is weighted or scaled differently from expert 0")
     operands = Operands(tensor_at)

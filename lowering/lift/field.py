@@ -17,6 +17,7 @@ import torch
 
 from moe_compiler.lowering.capture.fake import storage_of
 from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.ir.arrangement import is_dense
 
 MAX_TABLE = 2**24
 _MAX_KEPT_GATHERS, _MAX_KEPT_ENTRIES = 2048, 512
@@ -137,6 +138,23 @@ class Buffer:
         """The axes along which the storage position changes, the outermost first."""
         axes = [axis for axis, size in enumerate(self._shape) if size > 1 and self._strides[axis]]
         return sorted(axes, key=self._strides.__getitem__, reverse=True)
+
+    @property
+    def features(self) -> tuple[int, int] | None:
+        """The size and the stride of the one axis along which the contents are a row of features, if there is one."""
+        axes = self.content.moving_axes
+        return (self._shape[axes[0]], self._strides[axes[0]]) if len(axes) == 1 else None
+
+    def regroup(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        """Give the last axes the sizes `new`, if they have the sizes `old` and the contents are constant along them."""
+        start, content = len(self._shape) - len(old), self.content
+        if start < 0 or self._shape[start:] != old or not is_dense(old, self._strides[start:]):
+            return
+        if not any(content.steps[start:]) and math.prod(content.table.shape[start:]) == 1:
+            strides = (self._strides[-1] * math.prod(new[axis + 1 :]) for axis in range(len(new)))
+            self._shape, self._strides = torch.Size((*self._shape[:start], *new)), (*self._strides[:start], *strides)
+            table = content.table.reshape(*content.table.shape[:start], *[1] * len(new))
+            self.content = Field(tuple(self._shape), table, (*content.steps[:start], *[0] * len(new)))
 
     def load(self, positions: Field) -> Field:
         """Return the symbolic tensor of the elements at the given positions in the storage."""

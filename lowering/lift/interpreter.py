@@ -23,6 +23,7 @@ from moe_compiler.lowering.ir.selection import Comparison
 from moe_compiler.lowering.lift import algebra, indexing
 from moe_compiler.lowering.lift.field import Buffer, Field, Memory
 from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
+from moe_compiler.lowering.lift.regrouping import regrouped
 from moe_compiler.lowering.lift.terms import TERM_SHIFT, RoutingWeight, Terms, Total, Unset, feature_axis, is_stored
 from moe_compiler.lowering.paths import Path
 
@@ -33,9 +34,14 @@ _KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "
 class Interpreter:
     """An interpreter runs recorded ATen ops on symbolic tensors, and keeps the contents of each storage."""
 
-    def __init__(self, rounded: frozenset[torch.dtype] = frozenset()) -> None:
-        """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`."""
-        self.terms, self.memory, self.rounded = Terms(), Memory(), rounded
+    def __init__(self, rounded: frozenset[torch.dtype] = frozenset(), width: int = 0, regroups: bool = False) -> None:
+        """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`.
+
+        `width` is the number of features of the result, if that is known. With `regroups`, an op may treat several
+        tokens as one row, or one token's features as several axes.
+        """
+        self.terms, self.memory, self.rounded = Terms(width), Memory(), rounded
+        self._regroups = regroups
         self.casts: set[torch.dtype] = set()
         self.weight_tests: dict[Comparison, None] = {}  # each in the sense that picks the pairs to keep
         self.rankings: set[bool] = set()  # for each sort of routing weights, whether it is stable
@@ -60,7 +66,9 @@ class Interpreter:
         if self._changes_nothing(name, op):
             return None
         if not self._tests_weights(name, op, results) and not self._ranks_weights(name, op, results):
-            self._compute(name.removesuffix("_"), op, results[0] if results else None)
+            name = name.removesuffix("_")
+            op = regrouped(op, name, self.memory, self._fills) if self._regroups else op
+            self._compute(name, op, next((each.tensor for each in leaves(op.result, Argument)), None))
 
     def load(self, operand: Argument, positions: Field | None = None) -> Field:
         """Return an op's argument as a symbolic tensor, or the elements at the given `positions` of its storage."""

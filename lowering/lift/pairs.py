@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from moe_compiler.lowering.detect.region import Region, tensor
-from moe_compiler.lowering.ir import selection
+from moe_compiler.lowering.ir import grouping, selection
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.lift.field import along
 
@@ -17,9 +17,11 @@ def ids_of(region: Region) -> torch.Tensor:
     """
     values, form = tensor(region.ids), region.layout.form
     if form.has_ids:
-        return _by_token(region, [tensor(each).long() for each in region.edges.ids])
+        return _by_token(region, [region.values(each).long() for each in region.edges.ids], form.is_shared)
     if form is Form.CAPACITY_BUFFERS:
         return selection.capacity_buffer_ids(torch.empty(*values.shape[:-1], 0), *region.layout.axes).long()
+    if form is Form.GROUPED:
+        return grouping.ids_of_rows(values, region.layout.axes[0], torch.empty(region.tokens, 0))
     if form is Form.LISTS:
         return selection.tabulated(values, None, torch.empty(region.tokens), region.layout.axes).long()
     table = values.reshape(region.tokens, -1)
@@ -31,7 +33,8 @@ def ids_of(region: Region) -> torch.Tensor:
 
 def for_slots(region: Region, values: list[torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
     """Rearrange values that have the shapes of the region's routing weights as `[tokens, slots]`, to match `ids`."""
-    return in_slots(_by_token(region, values), ids, region.dense and not region.layout.form.has_slot_for_each_expert)
+    table = _by_token(region, values, region.layout.shares_weights)
+    return in_slots(table, ids, region.dense and not region.layout.form.has_slot_for_each_expert)
 
 
 def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
@@ -39,10 +42,10 @@ def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
     return for_slots(region, columns_of(region), ids) if region.weights else torch.full_like(ids, -1)
 
 
-def _by_token(region: Region, parts: list[torch.Tensor]) -> torch.Tensor:
+def _by_token(region: Region, parts: list[torch.Tensor], is_shared: bool) -> torch.Tensor:
     layout, values = region.layout, parts[0]
-    if layout.form is Form.SEQUENCES:
-        return selection.for_each_token(values.reshape(len(values), -1), tensor(region.x))
+    if is_shared:
+        return selection.for_each_token(values.reshape(region.choice_count, -1), torch.empty(region.tokens, 0))
     if layout.form is Form.LISTS and layout.weights == "slot":
         return selection.tabulated(tensor(region.ids), values, torch.empty(region.tokens), layout.axes)
     return torch.cat([part.reshape(region.tokens, -1) for part in parts], 1)
@@ -62,18 +65,18 @@ def columns_of(region: Region) -> list[torch.Tensor]:
     There is one result for each of the expert loop's tensors of routing weights, with that tensor's shape.
     """
     weights, layout = tensor(region.edges.weights[0]), region.layout
-    if layout.form is Form.SEQUENCES:
+    if layout.shares_weights:
         return [torch.arange(weights.numel()).view(weights.shape)]
     if layout.form is Form.LISTS and layout.weights == "slot":
         return [torch.from_numpy(along(layout.axes[1], weights.shape)).expand(weights.shape)]
     columns = torch.arange(weights.numel() // region.tokens).repeat(region.tokens)
-    return [slot + columns.view(tensor(each).shape) for slot, each in enumerate(region.edges.weights)]
+    return [slot + columns.view(region.values(each).shape) for slot, each in enumerate(region.edges.weights)]
 
 
 def owners_of(region: Region, weights: torch.Tensor) -> torch.Tensor:
     """Return the token of each routing weight, counted from one. Zero marks a weight that several tokens share."""
     layout = region.layout
-    if layout.form is Form.SEQUENCES:
+    if layout.shares_weights:
         return torch.zeros(weights.shape, dtype=torch.long)
     if layout.form is Form.LISTS and layout.weights == "slot":
         lists = tensor(region.ids).movedim(layout.axes, (-2, -1))

@@ -27,12 +27,13 @@ COLUMN_BITS, TOKEN_BITS = 20, 21  # token 0 is "any token", for constants
 TERM_SHIFT = COLUMN_BITS + TOKEN_BITS
 STORED = 1 << 62
 TOKEN_MASK = ((1 << TOKEN_BITS) - 1) << COLUMN_BITS
+MAX_SINGLE_FEATURES = 4  # the features of a row up to this long may be used one by one
 MAX_FEATURES, MAX_TOKENS = 1 << COLUMN_BITS, (1 << TOKEN_BITS) - 2
 
 
 @dataclass(frozen=True)
 class Input:
-    """This atom stands for `size` of the `whole` features of an input: the tokens, or what the sum starts from."""
+    """This atom stands for `size` of the `whole` features of an input: the tokens (`x`), or another, by its number."""
 
     name: str
     whole: int
@@ -113,7 +114,9 @@ Atom = Input | RoutingWeight | Stored | Projected | Applied | Total | Unset
 class Terms:
     """This class numbers the atoms and terms (sympy expressions) of one symbolic replay, and builds new terms."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 0) -> None:
+        """Start with no terms. A stored vector of `width` elements, times a number for each token, is a row."""
+        self._width = width
         self.atoms: dict[sympy.Symbol, Atom] = {}
         self.expressions: list[sympy.Expr] = []
         self._symbols: dict[Atom, sympy.Symbol] = {}
@@ -172,13 +175,22 @@ class Terms:
         if isinstance(atom, (RoutingWeight, Total, Unset)) or _is_one_number(atom):
             return atom
         if not step:
-            raise Decline("it treats single features separately")
+            return self._feature(atom, start)
         if (start, step, size) == (0, 1, (atom.matrix if isinstance(atom, Projected) else atom).size):
             return atom
         if isinstance(atom, Projected):
             matrix, bias = (part and self._slice(part, start, step, size) for part in (atom.matrix, atom.bias))
             return replace(atom, matrix=matrix, bias=bias)  # type: ignore[arg-type]
         return replace(atom, size=size, start=atom.start + start * atom.step, step=step * atom.step)
+
+    def _feature(self, atom: Input | Stored | Projected | Applied, index: int) -> Atom:
+        """Return the atom for one feature of a short row, such as one of two shares. Decline for a longer row."""
+        size = (atom.matrix if isinstance(atom, Projected) else atom).size
+        if size > MAX_SINGLE_FEATURES:
+            raise Decline("it treats single features separately")
+        if isinstance(atom, Stored):
+            return replace(atom, size=1, start=atom.start + index * atom.step, step=0)
+        return Applied("feature", self.symbol(atom), (index,), size, 0, 0)
 
     def atoms_in(self, expression: sympy.Expr) -> frozenset[Atom]:
         """Return what each symbol in an expression stands for, such as an input or a matmul, including nested ones."""
@@ -188,6 +200,10 @@ class Terms:
             deeper = self.atoms_in(atom.input) if isinstance(atom, (Projected, Applied)) else frozenset()
             self._below[symbol] = deeper | {atom}
         return frozenset().union(*(self._below[symbol] for symbol in symbols))
+
+    def why_undefined(self, expression: sympy.Expr) -> str:
+        """Return why PyTorch leaves the value of an expression undefined, or an empty string if it does not."""
+        return min((atom.reason for atom in self.atoms_in(expression) if isinstance(atom, Unset)), default="")
 
     def columns_in(self, expression: sympy.Expr) -> set[int]:
         """Return the indices, among a token's routing weights, of those that a sympy expression depends on."""
@@ -261,6 +277,8 @@ class Terms:
         """
         fields = [field.broadcast(shape) for field in fields]
         axis = feature_axis(*fields)
+        if axis is None and self._is_outer_product(fields):
+            axis = len(shape) - 1
         for field in filter(is_stored, fields):
             if math.prod(field.shape[other] for other in field.moving_axes if other != axis) > MAX_EXPERTS:
                 path, _ = self.stored_at(field.first)
@@ -275,6 +293,12 @@ class Terms:
 
         table = self.combine([field.table for field in fields], build)
         return Field(tuple(shape), table, tuple(int(other == axis) for other in range(len(shape))))
+
+    def _is_outer_product(self, fields: Sequence[Field]) -> bool:
+        """Tell whether the last axis of broadcast tensors is as wide as a result, and only vectors vary along it."""
+        shape = fields[0].shape
+        is_row = len(shape) > 1 and shape[-1] == self._width and all(each.is_long(-1) for each in fields)
+        return is_row and any(each.steps[-1] for each in fields)
 
 
 @functools.cache

@@ -30,16 +30,18 @@ from moe_compiler.lowering.decline import (
     declining,
 )
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
-from moe_compiler.lowering.detect.choices import columns, routed_counts
+from moe_compiler.lowering.detect.choices import columns, is_choice, routed_counts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.families import expert_projections, matrix_shape
-from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose
+from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose, propose_first_loop
 from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.marks import original_forward
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
 from moe_compiler.lowering.paths import Item, Path, is_in_block, resolve
 from moe_compiler.lowering.plan.block import Plan, distinctive
+from moe_compiler.lowering.size_expressions import Axes
 
 MAX_GUESSES = 2  # how many of the likeliest regions in the whole forward's trace are tried
 
@@ -73,25 +75,109 @@ def locate(
         reads = {read.path for read in trace.seen.reads}
         depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or any(_asks_for_mode(module, path) for path in reads)
         try:
-            if failure:
-                raise failure
-            with declining(Unexamined):
-                proposals = _proposals(module, sample, trace, extent)
-            searches = (SiteSearch(module, example, candidate, owns_weights) for candidate in _guesses(proposals))
-            found = _first_with_plan(searches, [whole] if proposals.candidates else [], plan_for, proposals.failures)
-            return Located(*found, depends_on_modes)
+            found = _Locator(module, plan_for, extent, owns_weights).find(example, sample, trace, failure, whole)
         except OverBudget:
             raise
         except Decline as decline:
+            decline.may_pass_in_eval = any(path[-1] in ("training", Item("base_layer")) for path in reads)
+            raise
+    return Located(*found, depends_on_modes)
+
+
+@dataclass(frozen=True)
+class _Locator:
+    """Tries each guess at which rows a block's loop routes, the most common first. The fields are as for `locate`."""
+
+    module: nn.Module
+    plan_for: Callable[[Site], Plan]
+    extent: Extent
+    owns_weights: bool
+
+    def find(
+        self, example: Example, sample: Example, trace: Trace, failure: Decline | None, whole: Site
+    ) -> tuple[Site, Plan]:
+        """Return a loop site and its plan. `trace` is of the call `sample`, and `failure` says why none was resized."""
+        try:
+            if failure:
+                raise failure
+            return self._among_tokens(example, sample, trace, whole)
+        except Decline as decline:
+            if isinstance(decline, OverBudget) or self.extent is not Extent.EXPERTS:
+                raise
             failure = decline
         with suppress(Decline), declining(Unexamined):
-            others = _with_own_tokens(module, example, sample, trace) if extent is Extent.EXPERTS else ()
-            for call, candidate in others:
-                with suppress(Decline):
-                    search = SiteSearch(module, call, candidate, owns_weights, has_own_tokens=True)
-                    return Located(*_first_with_plan([search], [], plan_for, [failure]), depends_on_modes)
-    failure.may_pass_in_eval = any(path[-1] in ("training", Item("base_layer")) for path in reads)
-    raise failure
+            if not self.owns_weights:  # the later calls' weights would be left behind
+                first = propose_first_loop(self.module, trace, sample.counts)[:1]
+                return self._first([SiteSearch(self.module, example, each, False) for each in first], [], [failure])
+        failures = [failure]  # the last is the one to report
+        rearranged: list[tuple[Example, Candidate]] = []
+        with suppress(Decline), declining(Unexamined):
+            for call, candidate in _with_own_tokens(self.module, example, sample, trace):
+                if candidate.region.is_rearranged:
+                    rearranged.append((call, candidate))
+                elif found := self._among_own_tokens(call, candidate, failures):
+                    return found
+        for call in _with_other_token_axes(self.module, example, trace) if isinstance(failure, Unexamined) else ():
+            try:
+                with declining(Unexamined):
+                    other = capture_past_checks(self.module, resized := distinctive(self.module, call))
+                return self._among_tokens(call, resized, other, whole_forward(self.module, call))
+            except OverBudget:
+                raise
+            except Decline as decline:
+                if not isinstance(decline, Unexamined):
+                    failures.append(decline)
+                    break
+        for call, candidate in rearranged:
+            if found := self._among_own_tokens(call, candidate, failures):
+                return found
+        raise failures[-1]
+
+    def _among_tokens(self, call: Example, sample: Example, trace: Trace, whole: Site) -> tuple[Site, Plan]:
+        """Return the site and the plan of a loop that routes the tokens of `call`. `trace` is of its resized copy."""
+        with declining(Unexamined):
+            proposals = _proposals(self.module, sample, trace, self.extent)
+        searches = (SiteSearch(self.module, call, candidate, self.owns_weights) for candidate in _guesses(proposals))
+        return self._first(searches, [whole] if proposals.candidates else [], proposals.failures)
+
+    def _among_own_tokens(
+        self, call: Example, candidate: Candidate, failures: list[Decline]
+    ) -> tuple[Site, Plan] | None:
+        """Return the site and the plan of a loop that routes other rows than the block's tokens, or None.
+
+        If no loop has been understood so far, the reason for a None joins `failures`. That for capacity buffers does
+        not, since any loop over the parts of a tensor looks like one over those.
+        """
+        try:
+            with declining(Decline):
+                search = SiteSearch(self.module, call, candidate, self.owns_weights, has_own_tokens=True)
+            return self._first([search], [], failures[-1:])
+        except Decline as decline:
+            is_news = isinstance(failures[-1], Unexamined) and not isinstance(decline, Unexamined)
+            if is_news and candidate.region.layout.form is not Form.CAPACITY_BUFFERS:
+                failures.append(decline)
+        return None
+
+    def _first(self, searches: Iterable[SiteSearch], last: list[Site], failures: list[Decline]) -> tuple[Site, Plan]:
+        return _first_with_plan(searches, last, self.plan_for, failures)
+
+
+def _with_other_token_axes(module: nn.Module, example: Example, trace: Trace) -> Iterator[Example]:
+    """Yield the example call with other axes of its tokens' argument as the token axes than all but the last.
+
+    The features may be on another axis, sequences may lie along the second, and their length may be fixed.
+    """
+    flow, shape = Dataflow(trace), example.values[example.main].shape
+    has_ids = any(map(is_choice, flow.nodes)) or any(not each.is_floating_point() for each in example.tensors)
+    if len(shape) < 3 or not has_ids or not expert_projections(module, flow):
+        return
+    sizes = {size for each in module.parameters() if each.dim() > 1 for size in matrix_shape(each)[-2:]}
+    rank, options = len(shape), list[Axes]()
+    if rank == 3 and shape[2] in sizes:
+        options.append((1, 0))
+    if shape[1] in sizes:  # a block may take only one image at a time
+        options += [(0, *range(2, rank)), *([tuple(range(2, rank))] if shape[0] == 1 else [])]
+    yield from map(example.with_token_axes, [*options, (0,), *([(1,)] if rank == 3 else [])])
 
 
 def _asks_for_mode(module: nn.Module, path: Path) -> bool:
@@ -112,7 +198,8 @@ def _with_own_tokens(
 ) -> Iterator[tuple[Example, Candidate]]:
     """Yield (example call, candidate subgraph) for an expert loop whose input is not one row for each block token.
 
-    Its input may be a masked subset of the tokens, more rows than tokens, or per-expert capacity buffers.
+    Its input may be a masked subset of the tokens, more rows than tokens, per-expert capacity buffers, or
+    rows that are sorted by expert.
     """
     if not (families := set(expert_projections(module, Dataflow(trace)).values())):
         return
@@ -184,7 +271,9 @@ def _guesses(proposals: Proposals) -> Iterator[Candidate]:
     firsts: dict[Any, Candidate] = {}
     for candidate in [*proposals.candidates, *proposals.rarer()]:
         edges = candidate.region.edges
-        firsts.setdefault((candidate.region.layout.form, bool(edges.mask), len(edges.ids)), candidate)
+        firsts.setdefault(
+            (candidate.region.layout.form, bool(edges.mask), len(edges.ids), bool(edges.others)), candidate
+        )
     yield from list(firsts.values())[1:]
 
 
@@ -213,13 +302,6 @@ def _why_not_resized(module: nn.Module, example: Example, trace: Trace, failure:
     The error is blamed on the module only if the resizing may have made a call that it is meant to take.
     """
     projections = expert_projections(module, Dataflow(trace))
-    lengths = {len(each) for each in example.tensors if each.dim() == 1 and not each.is_floating_point()}
-    for node, experts in projections.items():
-        if facts(node).ragged and experts in lengths - {example.tokens}:
-            reason = "it is given rows that are already grouped by expert, and their counts, with no expert ids"
-            decline = NoExperts(reason, facts(node).source)
-            decline.has_experts = True
-            return decline
     width = example.values[example.main].shape[-1]
     if projections and not any(width in matrix_shape(each) for each in module.parameters() if each.dim() > 1):
         reason = f"the last axis of its input, of size {width}, does not hold the features that its matmuls take"

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from moe_compiler.lowering.decline import CannotRun, NoExperts
 from moe_compiler.lowering.detect.dataflow import arithmetic_behind
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example, Growth, Held, guess_growth, sizes_of, without_activations
+from moe_compiler.lowering.ir.grouping import groupings_of
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.paths import is_in_block
 from moe_compiler.lowering.privates import outside
@@ -48,6 +49,8 @@ class Arguments:
     Comparing the two shows how each value scales with the token axes.
     """
 
+    shapeless: Collection[Key] = ()  # the tensors whose shapes the statements never use
+
     def __init__(self, module: nn.Module, example: Example, function: types.FunctionType, watch: Watch) -> None:
         rank = len(example.counts)
         if 2 * rank > len(_PRIMES):
@@ -68,7 +71,10 @@ class Arguments:
 
         These are objects that the code has made, and values that depend on the routing.
         """
-        return [key for key in keys if self._growth(key) is None]
+        return [key for key in keys if self._growth(key) is None and not self._is_shapeless(key)]
+
+    def _is_shapeless(self, key: Key) -> bool:
+        return key in self.shapeless and isinstance(self._values[0][key], torch.Tensor)
 
     def example(self, keys: list[Key], keywords: tuple[str, ...], function: Callable[..., Any], hidden: int) -> Example:
         """Return a resizable example call of `function`, whose arguments are the traced values of the variables `keys`.
@@ -79,7 +85,7 @@ class Arguments:
         values = tuple(self._values[0][key] for key in keys)
         growth = tuple(self._growth(key) or () for key in keys)
         rows = [
-            (value.shape[-1] == hidden, value.dim(), value.shape[-1], -index)
+            (_likeness(value, hidden), value.dim(), value.shape[-1], -index)
             for index, value in enumerate(values)
             if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() > 1 and growth[index]
         ]
@@ -131,12 +137,18 @@ class OwnTokenArguments(Arguments):
         self._counts = dict(enumerate(self._shape[:-1]))  # by the axis of the rows
         if region.layout.form is Form.CAPACITY_BUFFERS:
             self._counts = _counts_of_capacity_buffers(self._counts, *region.layout.axes)
+        elif region.is_rearranged:  # only the sequences can be told apart, so all else is taken to be fixed
+            axis = next(iter(region.layout.tokens.order), 0)
+            self._counts = {axis: self._shape[axis]}
+        self._is_grouped = region.layout.form is Form.GROUPED
         self._examples = [replace(example, counts=tuple(self._counts.values()))]
 
     def _growth(self, key: Key) -> Growth | None:
         value, counts = self._values[0][key], self._examples[0].counts
         if sizes_of(value) == self._shape:
             return tuple(([*self._counts].index(n),) if n in self._counts else () for n in range(len(self._shape)))
+        if self._is_grouped and groupings_of(value, self._shape[0]):
+            return ()
         tokens = {count: (axis,) for axis, count in enumerate(counts)} | {math.prod(counts): tuple(range(len(counts)))}
         by_size = tuple(tokens.get(size, ()) for size in sizes_of(value))
         if isinstance(value, torch.Tensor):
@@ -145,6 +157,11 @@ class OwnTokenArguments(Arguments):
             return None if value is _UNFIT else ()
         is_fixed = value in (size for axis, size in enumerate(self._shape) if axis not in self._counts)
         return () if is_fixed else by_size if any(by_size) else None
+
+
+def _likeness(value: torch.Tensor, hidden: int) -> int:
+    """Rate how likely a tensor is to hold tokens of `hidden` features, along any of its axes but the first."""
+    return 2 if value.shape[-1] == hidden else int(not value.shape[1:].numel() % hidden)
 
 
 def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,7 @@ from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.fake import FACTORIES, aten, storage_of
 from moe_compiler.lowering.capture.forwards import original_class, traced_forward
 from moe_compiler.lowering.capture.mirror import member_of
-from moe_compiler.lowering.capture.trace import Frame, facts, tensor_of
+from moe_compiler.lowering.capture.trace import TYPE_MEMBERS, Frame, facts, tensor_of
 from moe_compiler.lowering.decline import (
     NoExperts,
 )
@@ -49,7 +49,7 @@ class Site:
     calls: tuple[tuple[types.FunctionType, Position], ...] = ()  # each further call: its caller, and where it ends
     usual: Provenance = field(default_factory=Provenance)  # what the code before it was seen to do to the ids
     leaves_weights_in_use: bool = False  # other code of the block touches the experts' weights
-    takes_capacity_buffers: bool = False  # the code before it has put each expert's tokens into a capacity buffer
+    takes_capacity_buffers: bool = False  # the code before it has put the tokens into capacity buffers, or sorted them
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -103,7 +103,7 @@ class SiteSearch:
     ) -> None:
         self.module, self.example, self.candidate, self.has_own_tokens = module, example, candidate, has_own_tokens
         region = self.region = candidate.region
-        self.trace, self.takes_capacity_buffers = region.trace, region.layout.form is Form.CAPACITY_BUFFERS
+        self.trace, self.takes_capacity_buffers = region.trace, region.layout.form.is_dispatched
         matmuls = [node for node in region.nodes if candidate.projections >> facts(node).index & 1]
         self.weight_users = _weight_users(region)
         self.work = _work(region)
@@ -222,9 +222,11 @@ class SiteSearch:
             reads, outputs = run.variables(source)
             order = list(dict.fromkeys(source.code.co_varnames + source.code.co_cellvars))
             inputs: list[Any] = [name for name in order if name in reads and name in arguments.keys]
+            body, part = run.find(source.tree)
+            arguments.shapeless = {name for name in inputs if _lends_only_its_type(name, body[part])}
             if not (unfit := set(arguments.unfit(inputs))):
                 core = as_function(function, source, run, inputs, outputs)
-                example = arguments.example(inputs, (), core, tensor(self.region.x).shape[-1])
+                example = arguments.example(inputs, (), core, self.region.hidden)
                 return Site(function, function.__code__, run, tuple(inputs), tuple(outputs), example)
             tree: Any = source.tree
             makers = [
@@ -270,12 +272,19 @@ class SiteSearch:
             None,
             (),
             (),
-            arguments.example(keys, keywords, function, tensor(self.region.x).shape[-1]),
+            arguments.example(keys, keywords, function, self.region.hidden),
         )
 
 
 def _stopping(source: Syntax, run: Statements) -> Callable[..., Any]:
     return lambda stand_in, report: stopping_at(stand_in, source, run, report)
+
+
+def _lends_only_its_type(name: str, statements: Sequence[ast.stmt]) -> bool:
+    """Tell whether statements use a variable only as in `x.dtype`, `x.device` or `x.new_zeros(...)`."""
+    nodes = [node for each in statements for node in ast.walk(each)]
+    owners = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in TYPE_MEMBERS]
+    return all(node in owners for node in nodes if isinstance(node, ast.Name) and node.id == name)
 
 
 def _is_method(module: nn.Module, step: Any) -> bool:

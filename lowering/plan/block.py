@@ -7,6 +7,7 @@ import hashlib
 import linecache
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import nn
 from torch.fx import Graph
 
 from moe_compiler.lowering.capture import capture, isolated
-from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import Decline, Impure, NotTwoLayers, OverBudget, Refuted, Unexamined, declining
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.propose import Extent, Proposals, Provenance, propose
@@ -23,7 +24,7 @@ from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import Guard, guard_source
 from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.ir.block import BlockSpec
-from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import AnySpec
 from moe_compiler.lowering.lift.router import why_router_untrainable
 from moe_compiler.lowering.paths import Path, dotted, resolve
 from moe_compiler.lowering.peft import Adapters, is_adapter, match
@@ -41,7 +42,7 @@ MAX_CANDIDATES = 8
 class Lowered:
     """This class holds a fused block: its spec, its fused FX graph, and a listing of the original code."""
 
-    spec: BlockSpec | Chain
+    spec: AnySpec
     graph: Graph  # of `forward(module, tensors, *tensor arguments)`
     original: Listing
     routing_dtypes: tuple[torch.dtype, torch.dtype]  # of the ids and the weights
@@ -103,6 +104,9 @@ def lower_block(
                 dataclasses.replace(example, grad=True),
             )
             trace = capture(module, sample)
+            if logs := _logs(module, sample, trace):
+                example, sample, on = (dataclasses.replace(each, logs=logs) for each in (example, sample, on))
+                trace = capture(module, sample)
             if trace.seen.asks(torch.is_grad_enabled):
                 trace, on = capture(module, dataclasses.replace(sample, grad=example.grad)), example
             proposals = (
@@ -126,11 +130,20 @@ def lower_block(
             return dataclasses.replace(plan, untrainable=reason)
 
 
+def _logs(module: nn.Module, example: Example, trace: Trace) -> frozenset[int]:
+    """Return the ids of the lists that have grown in a trace, if its code does nothing else with them, or else none."""
+    if trace.seen.grown:
+        with suppress(Decline):
+            capture(module, dataclasses.replace(example, logs=trace.seen.grown))
+            return trace.seen.grown
+    return frozenset()
+
+
 def first_verified(module: nn.Module, example: Example, proposals: Proposals, ops: Ops, usual: Provenance) -> Verified:
     """Return the first candidate subgraph that is verified to be an expert loop, or raise the most useful `Decline`.
 
-    A generic expert graph (chain) is the slowest way to run experts. So within the usual candidates, and then within
-    the rarer ones, all are tried as two-layer MLPs before any is tried as a chain.
+    A generic expert graph (chain) and groups of unlike experts are the slowest ways to run experts. So within the usual
+    candidates, and then within the rarer ones, all are first tried as two-layer MLPs that are alike.
     """
     failures: list[Decline] = []
     for batch in (lambda: proposals.candidates[:MAX_CANDIDATES], proposals.rarer):
@@ -178,17 +191,27 @@ def _finish(module: nn.Module, example: Example, verified: Verified, graph: Grap
     """
     fusion = verified.fusion
     calls = {call.path for region in verified.regions for call in region.inlined if not call.function}
-    store_at = None if isinstance(fusion.spec, Chain) else block
+    store_at = block if isinstance(fusion.spec, BlockSpec) else None
     layers = [path for path in calls if is_adapter(type(resolve(module, path)))]
-    if layers and isinstance(fusion.spec, Chain):
-        raise Decline("its experts have adapters, and are more than two matmuls with an activation between them")
+    if layers and not isinstance(fusion.spec, BlockSpec):
+        raise Decline(
+            "its experts have adapters, and are not all alike, as two matmuls with an activation between them"
+        )
     if verified.untrainable and any(op.is_random for node in verified.regions[0].nodes for op in facts(node).ops):
         # A reentrant checkpoint would draw our masks in its forward, and the loop's own when it recomputes.
         raise Decline(f"it applies dropout, and {verified.untrainable}")
-    adapters = () if isinstance(fusion.spec, Chain) else match(module, layers, fusion.spec, fusion.tensors)
+    adapters = match(module, layers, fusion.spec, fusion.tensors) if isinstance(fusion.spec, BlockSpec) else ()
     shared = len({view.operand for view in fusion.spec.shared})
     source, names, settings = guard_source(
-        module, example, verified.regions, fusion.tensors, verified.size_tests, store_at, adapters, shared
+        module,
+        example,
+        verified.regions,
+        fusion.tensors,
+        verified.size_tests,
+        store_at,
+        adapters,
+        shared,
+        verified.checks_counts,
     )
     return Plan(
         fusion.spec,

@@ -24,18 +24,18 @@ from moe_compiler.lowering.replace.fusion import RowOps
 
 @functools.cache
 def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
-    """Return a function of `(x, ids, weights, other, tensors)` that runs and sums experts given as a list of steps.
+    """Return a function of `(x, ids, weights, others, tensors)` that runs and sums experts given as a list of steps.
 
-    `other` is the experts' second per-token input, or None. Equal steps get the same function. They are in a function
+    `others` are the experts' further per-token inputs. Equal steps get the same function. They are in a function
     of their own, and not in the block's FX graph, so that a backward can recompute them.
     """
     graph = Graph()
-    x, ids, weights, other, tensors = map(graph.placeholder, ("x", "ids", "weights", "other", "tensors"))
-    graph.output(_ChainNodes(graph, chain, ops, tensors).build(x, ids, weights, other))
+    x, ids, weights, others, tensors = map(graph.placeholder, ("x", "ids", "weights", "others", "tensors"))
+    graph.output(_ChainNodes(graph, chain, ops, tensors).build(x, ids, weights, others))
     steps, is_random = type(GraphModule({}, graph)).forward, any(step.kind == "dropout" for step in chain.steps)
 
-    def run_chain(x: Tensor, ids: Tensor, weights: Tensor, other: Tensor | None, tensors: list[Tensor]) -> Tensor:
-        return ops.run(functools.partial(steps, None), x, ids, weights, other, tensors, is_random)
+    def run_chain(x: Tensor, ids: Tensor, weights: Tensor, others: list[Tensor], tensors: list[Tensor]) -> Tensor:
+        return ops.run(functools.partial(steps, None), x, ids, weights, others, tensors, is_random)
 
     return run_chain
 
@@ -50,7 +50,7 @@ class _ChainNodes:
     def call(self, function: Callable[..., Any], *args: Any) -> Node:
         return self.graph.call_function(function, args)
 
-    def build(self, x: Node, ids: Node, weights: Node, other: Node) -> Node:
+    def build(self, x: Node, ids: Node, weights: Node, others: Node) -> Node:
         chain, call, start = self.chain, self.call, 0
         operands = []
         for operand in chain.operands:
@@ -59,7 +59,7 @@ class _ChainNodes:
             start = stop
         self.parts = [call(cut, operands[p.operand], p.shape, p.slices, p.order, p.sizes) for p in chain.parts]
         self.pairs = call(self.ops.sort, ids, chain.experts)
-        self.inputs = {"tokens": x, "other": other, "weight": weights}
+        self.inputs = {"tokens": x, "other": others, "weight": weights}
         for index, step in enumerate(chain.steps):
             self.values[value(index)] = self._step(step)
         rows = self._pointwise(chain.result)
@@ -68,7 +68,9 @@ class _ChainNodes:
     def _step(self, step: Link) -> Node:
         call, ops, parts = self.call, self.ops, [self.parts[index] for index in step.parts]
         if step.kind in self.inputs:
-            return call(ops.weight if step.kind == "weight" else ops.spread, self.inputs[step.kind], self.pairs)
+            given = self.inputs[step.kind]
+            given = call(operator.getitem, given, *step.options) if step.kind == "other" else given
+            return call(ops.weight if step.kind == "weight" else ops.spread, given, self.pairs)
         if step.kind == "vector":
             return call(ops.vector, parts[0], self.pairs)
         rows = self._pointwise(step.source)
@@ -123,6 +125,8 @@ def on_rows(kind: str, rows: Tensor, *options: Any) -> Tensor:
         return rows[:, slice(*options)]
     depth, *rest = options
     rows = rows.expand(-1, max(depth, 1))
+    if kind == "feature":
+        return rows.narrow(1, rest[0], 1)
     if kind == "dropout":
         return F.dropout(rows, *rest)
     if kind == "round":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from moe_compiler.lowering.capture.trace import Autocast
+from moe_compiler.lowering.paths import Path, resolve
 
 
 def _within(context: Callable[[], Any], target: Any, suffix: str) -> Callable[..., Any]:
@@ -43,6 +44,20 @@ def applying(function: Any) -> Callable[..., Any]:
         return function.apply(*args, **kwargs)
 
     return apply
+
+
+@functools.cache
+def looking_up(path: Path) -> Callable[[], Any]:
+    """Return a function that gives the present value at a path which starts outside the block, as at a global."""
+
+    def look_up() -> Any:
+        return resolve(None, path)
+
+    return look_up
+
+
+def append(log: list[Any], value: Any) -> None:
+    log.append(value)
 
 
 def expect(result: Any, dtype: torch.dtype | None, rank: int, name: str) -> None:

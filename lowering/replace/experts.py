@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +13,12 @@ from torch.fx import Graph, Node
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.region import Region, tensor
-from moe_compiler.lowering.ir import selection
+from moe_compiler.lowering.ir import arrangement, grouping, selection
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.replace.chains import chain_function
 from moe_compiler.lowering.replace.contexts import without_gradients
-from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit, Skipping
+from moe_compiler.lowering.replace.fusion import Drops, Fusion, Group, Limit, Skipping
 
 
 def capacity_node(region: Region, fusion: Fusion) -> Node | None:
@@ -52,26 +53,12 @@ class ExpertNodes:
         rows = self._rows(region.x, spec.hidden)
         chosen, weights = self._pairs(rows)
         ids = self._after_drops(chosen, weights, fusion.drops)
-        own, x, other = self._renumbered(ids), rows, None
-        if isinstance(spec, Chain):
-            assert fusion.ops.rows
-            other = self._rows(region.edges.base, tensor(region.edges.base).shape[-1]) if region.edges.base else None
-            steps = chain_function(spec, fusion.ops.rows)
-            total = self._in_mode(steps, x, own, weights, other, tensors)
-        else:
-            x = rows if tensor(region.x).dtype == spec.dtype else self._method("to", rows, spec.dtype)
-            text: Node | str = spec.text
-            if fusion.recomputes and fusion.ops.recomputing_spec:
-                text = self._in_mode(fusion.ops.recomputing_spec, text)
-            elif fusion.counts_ids and fusion.ops.recomputing_if_sparse:
-                module = next(iter(self.graph.nodes))
-                text = self._in_mode(fusion.ops.recomputing_if_sparse, module, own, spec.experts, text)
-            total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, text)
-        if rule := fusion.skipping:
-            busy = (
-                own if rule.drops == fusion.drops else self._renumbered(self._after_drops(chosen, weights, rule.drops))
-            )
-            total = self._skipping_idle(rule, total, busy, tensors, (x, weights, other))
+        groups = fusion.groups
+        results = [
+            self._run(group, rule, rows, (chosen, ids), weights, self._part(tensors, group, len(groups)))
+            for group, rule in itertools.zip_longest(groups, fusion.skipping)
+        ]
+        total = results[0] if len(results) == 1 else self._in_mode(selection.added_up, results)
         passed = []
         if fusion.identities:
             passed.append(self._method("ge", self._call(selection.renumbered, ids, fusion.identities), 0))
@@ -82,26 +69,72 @@ class ExpertNodes:
             total = self._in_mode(selection.passed_through, total, rows, weights, is_passed)
         return total
 
-    def _renumbered(self, ids: Node) -> Node:
-        """Return an FX node for the ids, renumbered to count only experts with weights, not identity or empty ones."""
-        computing = self.fusion.computing
-        return (
-            ids if computing == ((0, self.fusion.spec.experts),) else self._call(selection.renumbered, ids, computing)
-        )
+    def _part(self, tensors: Node, group: Group, groups: int) -> Node:
+        return tensors if groups == 1 else self._call(operator.getitem, tensors, group.part)
+
+    def _run(
+        self, group: Group, rule: Skipping | None, rows: Node, ids: tuple[Node, Node], weights: Node, tensors: Node
+    ) -> Node:
+        """Add the nodes that run one group of experts, and return the one with each token's sum over that group.
+
+        `ids` are those from before and after pairs were dropped.
+        """
+        region, fusion, spec, (chosen, kept) = self.region, self.fusion, group.spec, ids
+        own, x, others = self._renumbered(kept, group), rows, []
+        if isinstance(spec, Chain):
+            assert fusion.ops.rows
+            others = self._other_rows(rows)
+            steps = chain_function(spec, fusion.ops.rows)
+            total = self._in_mode(steps, x, own, weights, others, tensors)
+        else:
+            x = rows if tensor(region.x).dtype == spec.dtype else self._method("to", rows, spec.dtype)
+            text: Node | str = spec.text
+            if fusion.recomputes and fusion.ops.recomputing_spec:
+                text = self._in_mode(fusion.ops.recomputing_spec, text)
+            elif fusion.counts_ids and fusion.ops.recomputing_if_sparse:
+                module = next(iter(self.graph.nodes))
+                text = self._in_mode(fusion.ops.recomputing_if_sparse, module, own, spec.experts, text)
+            total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, text)
+        if rule is None:
+            return total
+        if rule.drops != fusion.drops:
+            own = self._renumbered(self._after_drops(chosen, weights, rule.drops), group)
+        return self._skipping_idle(rule, spec.experts, total, own, tensors, [x, weights, *others])
+
+    def _other_rows(self, rows: Node) -> list[Node]:
+        """Return the nodes of the experts' further inputs for each token. `rows` are the tokens."""
+        region = self.region
+        same = region.edges.base if region.has_tokens_as_base else None
+        return [
+            rows if each is same else self._rows(each, region.values(each).shape[-1]) for each in region.extra_inputs
+        ]
+
+    def _renumbered(self, ids: Node, group: Group) -> Node:
+        """Return an FX node for the ids, renumbered to count only a group's experts, and no identity or empty ones."""
+        return ids if group.ids == ((0, group.spec.experts),) else self._call(selection.renumbered, ids, group.ids)
 
     def _skipping_idle(
-        self, rule: Skipping, total: Node, ids: Node, tensors: Node, inputs: tuple[Node, Node, Node | None]
+        self,
+        rule: Skipping,
+        experts: int,
+        total: Node,
+        ids: Node,
+        tensors: Node,
+        inputs: list[Node],
     ) -> Node:
-        """Add the node that leaves idle experts without gradients.
+        """Add the nodes that leave idle experts without gradients.
 
-        `inputs` are the tokens, the routing weights, and any second input of a generic expert graph.
+        `inputs` are the tokens, the routing weights, and any further inputs of a generic expert graph.
         """
-        assert self.fusion.ops.skip_idle
-        module = next(iter(self.graph.nodes))
-        flags = (rule.tokens, rule.weights, rule.other)
-        unused = [node for node, is_unused in zip(inputs, flags, strict=True) if node and is_unused]
-        selected = (self.fusion.spec.experts, tensors, rule.starts, rule.adapted, rule.shared)
-        return self._call(self.fusion.ops.skip_idle, module, total, ids, *selected, [*filter(None, inputs)], unused)
+        skip_idle, module = self.fusion.ops.skip_idle, next(iter(self.graph.nodes))
+        assert skip_idle
+        flags = (rule.tokens, rule.weights, *rule.others)
+        unused = [node for node, is_unused in zip(inputs, flags, strict=False) if is_unused]
+        own = (rule.starts, rule.adapted)
+        if rule.kept_busy:  # the experts' own tensors then follow other ids than all the rest
+            busy = self._call(selection.never_all_idle, ids, experts, rule.kept_busy)
+            total, own = self._call(skip_idle, module, total, busy, experts, tensors, *own, (), inputs, []), ((), ())
+        return self._call(skip_idle, module, total, ids, experts, tensors, *own, rule.shared, inputs, unused)
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         return self.graph.call_function(function, args, kwargs)
@@ -111,18 +144,24 @@ class ExpertNodes:
 
     def _in_mode(self, function: Callable[..., Any], *args: Any) -> Node:
         """Add a call of `function`, with gradients off if the user's loop had switched them off."""
-        return self._call(without_gradients(function) if facts(self.region.out).no_grad else function, *args)
+        return self._call(without_gradients(function) if self.region.no_grad else function, *args)
+
+    def arranged(self, edge: Node) -> Node:
+        """Return the node of one of the region's inputs, with each token's values along the last axis."""
+        way = self.region.arrangement_of(edge)
+        return self._call(arrangement.as_tokens, self.copies[edge], *way.arguments) if way else self.copies[edge]
 
     def _rows(self, source: Node, width: int) -> Node:
-        is_flat = tensor(source).dim() == tensor(self.region.x).dim() == 2 and tensor(source).shape[-1] == width > 1
-        return self.copies[source] if is_flat else self._method("reshape", self.copies[source], -1, width)
+        shape, given = self.region.values(source).shape, self.arranged(source)
+        is_flat = len(shape) == self.region.values(self.region.x).dim() == 2 and shape[-1] == width > 1
+        return given if is_flat else self._method("reshape", given, -1, width)
 
-    def _by_token(self, sources: tuple[Node, ...], width: int) -> Node:
+    def _by_token(self, sources: tuple[Node, ...], width: int, shared_by: Node | None) -> Node:
+        """Return a node for ids or weights as `[tokens, width]`. If their rows serve many tokens, those are given."""
         if len(sources) > 1:
             return self._call(torch.cat, [self._rows(source, 1) for source in sources], 1)
-        if self.region.layout.form is Form.SEQUENCES:
-            return self._call(selection.for_each_token, self._rows(sources[0], width), self.copies[self.region.x])
-        return self._rows(sources[0], width)
+        table = self._rows(sources[0], width)
+        return self._call(selection.for_each_token, table, shared_by) if shared_by else table
 
     def _pairs(self, rows: Node) -> tuple[Node, Node]:
         """Return the nodes of the expert ids and the routing weights, both converted to `[tokens, slots]`."""
@@ -131,10 +170,12 @@ class ExpertNodes:
             ids = self._call(selection.tabulated, self.copies[region.ids], None, rows, layout.axes)
         elif layout.form is Form.CAPACITY_BUFFERS:
             ids = self._call(selection.capacity_buffer_ids, self.copies[region.x], *layout.axes)
+        elif layout.form is Form.GROUPED:
+            ids = self._call(grouping.ids_of_rows, self.copies[region.ids], int(layout.axes[0]), rows)
         elif layout.form is Form.LAST:
             ids = self._call(selection.last_flagged, self._rows(region.ids, tensor(region.ids).shape[-1]))
         else:
-            ids = table = self._by_token(region.edges.ids, slots)
+            ids = table = self._by_token(region.edges.ids, slots, rows if layout.form.is_shared else None)
             if not layout.form.has_ids:
                 ids = self._call(selection.every_expert, table)
             if layout.form is Form.TABLE:
@@ -146,8 +187,9 @@ class ExpertNodes:
         if layout.form is Form.LISTS and not region.dense:
             lists = self.copies[region.ids]
             return ids, self._call(selection.tabulated, lists, self.copies[region.weights], rows, layout.axes)
-        width = {"slot": slots, "expert": tensor(region.weights).shape[-1], "token": 1}[layout.weights]
-        return ids, self._in_slots(self._by_token(region.edges.weights, width), width, ids, region.dense)
+        width = region.values(region.weights).shape[-1] if region.dense else slots if layout.weights == "slot" else 1
+        table = self._by_token(region.edges.weights, width, rows if layout.shares_weights else None)
+        return ids, self._in_slots(table, width, ids, region.dense)
 
     def _in_slots(self, table: Node, width: int, ids: Node, is_by_expert: bool) -> Node:
         if is_by_expert and not self.region.layout.form.has_slot_for_each_expert:

@@ -11,6 +11,7 @@ import torch
 from moe_compiler.lowering.capture.trace import Place
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import AnySpec, Groups, members_of, tensor_slices
 from moe_compiler.lowering.ir.selection import Comparison, Queue, Ranges, Repeat
 from moe_compiler.lowering.paths import Path
 from moe_compiler.lowering.replace.strides import Strides
@@ -37,7 +38,7 @@ class Ops:
     experts: TensorFunction  # (x, ids, weights, tensors, spec text)
     route: Callable[..., list[torch.Tensor]] | None = None
     within_capacity: TensorFunction | None = None
-    rows: RowOps | None = None  # without them, experts must be two-layer MLPs
+    rows: RowOps | None = None  # without them, experts must be two-layer MLPs that are alike
     routed: Callable[..., list[torch.Tensor]] | None = None  # `route` and then `experts`, in one call
     recomputing_spec: Callable[[str], str] | None = None  # without it, pre-activations are always kept
     skip_idle: TensorFunction | None = None
@@ -73,13 +74,23 @@ class Skipping:
     """This class says which tensors get no gradient, as opposed to zeros, while experts are idle."""
 
     drops: Drops  # an expert is idle if these rules leave it no pair. The loop may drop more after its test
-    starts: tuple[int, ...]  # for each skipped per-expert operand, the index of its first tensor in `Fusion.tensors`
+    starts: tuple[int, ...]  # for each skipped per-expert operand, the index of its first tensor in `Group.tensors`
     adapted: tuple[int, ...]  # the operands whose LoRA factors are skipped
     # What else is skipped if all experts are idle:
     shared: tuple[int, ...] = ()  # the indices of tensors that serve all experts
     tokens: bool = False
     weights: bool = False
-    other: bool = False  # the second per-token input that a chain reads
+    others: tuple[bool, ...] = ()  # for each further per-token input that a chain reads
+    kept_busy: tuple[int, ...] = ()  # the experts that then run all the same, to no effect, and so get zeros
+
+
+class Group(NamedTuple):
+    """A group holds experts that are alike, and that one fused op runs. Most blocks have only one."""
+
+    spec: BlockSpec | Chain
+    ids: Ranges
+    tensors: tuple[Path, ...]
+    part: slice  # of `Fusion.tensors`
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,7 @@ class Fusion:
     """A fusion holds what verification found out about an expert loop, from which its fused graph is built."""
 
     ops: Ops
-    spec: BlockSpec | Chain
+    spec: AnySpec
     tensors: tuple[Path, ...]
     choices: int  # how many ids there are
     computing: Ranges  # the ids of the spec's experts
@@ -99,8 +110,14 @@ class Fusion:
     kept_repeat: Repeat | None = None  # if set, an expert that a token chooses twice counts only in that slot
     strides: Strides = field(default_factory=Strides)  # of the result
     sequences_from: str = ""  # the edge whose first axis counts sequences, if one does
-    skipping: Skipping | None = None
+    skipping: tuple[Skipping | None, ...] = ()  # for each group, or empty if none skips anything
     recomputes: bool = False  # the backward computes the pre-activations again
     counts_ids: bool = False  # it does so only if a call's ids leave many slots without an expert
     # For each view of the result, which tensor's token axes it has. The first probe decides: at one token, all fit.
     token_axes: dict[Hashable, int | None] = field(default_factory=dict)
+
+    @property
+    def groups(self) -> list[Group]:
+        ids = self.spec.ids if isinstance(self.spec, Groups) else (self.computing,)
+        parts = zip(members_of(self.spec), ids, tensor_slices(self.spec), strict=True)
+        return [Group(spec, ranges, self.tensors[part], part) for spec, ranges, part in parts]

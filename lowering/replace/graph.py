@@ -15,17 +15,26 @@ from torch.fx import Graph, Node
 
 from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.fake import leaves, map_leaves, storage_of
+from moe_compiler.lowering.capture.logs import END
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import Call, Facts, Opaque, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.kept_calls import relied_on
 from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.ir.arrangement import from_tokens
 from moe_compiler.lowering.ir.selection import running_count
 from moe_compiler.lowering.lift.router import Router, find_router
 from moe_compiler.lowering.paths import Item, Path, dotted, is_in_block
 from moe_compiler.lowering.replace import effects, strides
-from moe_compiler.lowering.replace.contexts import applying, expect, under_autocast, without_gradients
+from moe_compiler.lowering.replace.contexts import (
+    append,
+    applying,
+    expect,
+    looking_up,
+    under_autocast,
+    without_gradients,
+)
 from moe_compiler.lowering.replace.experts import ExpertNodes, capacity_node
 from moe_compiler.lowering.replace.fusion import Fusion
 
@@ -65,7 +74,7 @@ class _Builder:
         live = self._live()
         for node in live:  # up front, in case the forward assigns to one of them
             path = call.path if (call := self._folded(node)) else facts(node).path
-            if path and not is_in_block(path):
+            if path and not is_in_block(path) and path[-1] != END:
                 raise Impure(
                     f"it uses `{dotted(path)}`, which is neither an argument nor kept in the module", facts(node).source
                 )
@@ -108,6 +117,7 @@ class _Builder:
         if node.op == "call_method" and node.target == "size" and (source := node.all_input_nodes[0]) in self.inside:
             spec, value = self.fusion.spec, facts(node).value
             is_last = node.args[1] in (-1, tensor(source).dim() - 1)
+            is_last &= not self.region.is_rearranged
             return value if is_last and value in (spec.hidden, spec.out_features) else None
         return None
 
@@ -217,7 +227,11 @@ class _Builder:
             self.copies[node] = count  # type: ignore[assignment]
             return
         args, kwargs = self._arguments(node)
-        if node.target is targets.assignment:
+        if about.path and about.path[-1] == END:
+            path = about.path[:-1]
+            log = self._attribute(path) if is_in_block(path) else self.graph.call_function(looking_up(path))
+            self.graph.call_function(append, (log, *args))
+        elif node.target is targets.assignment:
             assert about.path
             self.graph.call_function(setattr, (self._attribute(about.path[:-1]), about.path[-1], *args))  # type: ignore[arg-type]
         elif node.op == "output":
@@ -271,11 +285,13 @@ class _Builder:
 
     def _fuse(self) -> None:
         region, graph, spec = self.region, self.graph, self.fusion.spec
-        self.fused = ExpertNodes(graph, region, self.fusion, self.copies).build(self.tensors)
+        self.experts = ExpertNodes(graph, region, self.fusion, self.copies)
+        self.fused = self.experts.build(self.tensors)
         if region.edges.base and self.fusion.adds_base:
-            base = self.copies[region.edges.base]
+            is_arranged_x = region.has_tokens_as_base and region.is_rearranged
+            base = self.experts.arranged(region.x if is_arranged_x else region.edges.base)
             terms = (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1]
-            about = dataclasses.replace(facts(region.out), autocast=self.example.autocast)
+            about = dataclasses.replace(facts(region.out), autocast=self.example.autocast, no_grad=region.no_grad)
             total = self._add("call_method", "add_" if self.in_place else "add", terms, {}, about)
             if self.in_place:
                 self.copies[region.out] = total
@@ -287,12 +303,16 @@ class _Builder:
     def _result_like(self, alias: Node) -> Node:
         """Return an FX node for the fused sum, with the shape and strides of `alias`, a view of the loop's result."""
         order, result = self.fusion.strides.order, tensor(self.region.result)
+        if self.region.layout.result:
+            order = order or tuple(range(result.dim()))
+            if (tensor(alias).shape, tensor(alias).stride()) != (result.shape, result.stride()):
+                raise Decline("it keeps another view of its result", facts(alias).source)
         if not (self.strides_source or order) or tensor(alias).shape != result.shape:
             return self._viewed_like(alias)
         if tensor(alias).stride() != result.stride() and not result.is_contiguous():
             raise Decline("it keeps a view of a part of its result", facts(alias).source)
         if self.restrided is None:
-            view = self._viewed_like(self.region.result)
+            view = self._arranged() if self.region.layout.result else self._viewed_like(self.region.result)
             if self.strides_source:
                 self.restrided = self.graph.call_function(
                     strides.with_strides_like, (view, self.copies[self.strides_source])
@@ -300,6 +320,16 @@ class _Builder:
             else:
                 self.restrided = self.graph.call_function(strides.with_axis_order, (view, order))
         return self.restrided
+
+    def _arranged(self) -> Node:
+        """Return an FX node for the fused sum in the shape of the loop's result, where a tensor is rearranged."""
+        region, graph = self.region, self.graph
+        if (shape := region.result_rows.shape[:-1]) != region.values(region.x).shape[:-1]:
+            raise Decline("the shape of its result does not follow its input's", facts(region.out).source)
+        tokens = self.experts.arranged(region.x)
+        sizes = [graph.call_method("size", (tokens, axis)) for axis in range(len(shape))]
+        rows = graph.call_method("view", (self.fused, *sizes, self.fusion.spec.out_features))
+        return graph.call_function(from_tokens, (rows, *region.layout.result.arguments))
 
     def _viewed_like(self, alias: Node) -> Node:
         value, result, width = tensor(alias), tensor(self.region.result), self.fusion.spec.out_features
@@ -310,6 +340,13 @@ class _Builder:
             raise Decline("it keeps a view of a part of its result", facts(alias).source)
         if value.dim() == 2 and value.shape[-1] == width:
             return self.fused
+        if self.region.layout.tokens and value.dim() == 3 and value.shape[-1] == width:  # [sequences, tokens, features]
+            if len(value) != len(self.region.values(self.region.x)):
+                raise Decline("the shape of its result does not follow its input's", facts(alias).source)
+            sequences = self.graph.call_method("size", (self.experts.arranged(self.region.x), 0))
+            return self.graph.call_method("view", (self.fused, sequences, -1, width))
+        if self.region.layout.tokens and value.shape[:-1] == self.region.values(self.region.x).shape[:-1]:
+            return self._arranged()
         models = [self.region.x, *self.inputs]
         matches = (index for index, model in enumerate(models) if tensor(model).shape[:-1] == value.shape[:-1])
         match = self.fusion.token_axes.setdefault(facts(alias).place.site, next(matches, None))

@@ -78,12 +78,14 @@ def _axis_order(value: Tensor) -> tuple[int, ...]:
 
 
 def with_strides_like(result: Tensor, source: Tensor) -> Tensor:
-    """Return `result` with the memory layout of `source`, copying it unless `source` is contiguous."""
+    """Return `result` with the memory layout of `source`, copying it unless both are contiguous."""
     if source.is_contiguous():
-        return result
+        return result.contiguous()
     return torch.empty_like(source, dtype=result.dtype).copy_(result)
 
 
 def with_axis_order(result: Tensor, order: tuple[int, ...]) -> Tensor:
-    """Return a copy of `result` whose axes lie in memory in the given order, the outermost first."""
+    """Return `result` or a copy, with its axes in memory in the given order, the outermost first."""
+    if order == tuple(range(len(order))):
+        return result.contiguous()
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

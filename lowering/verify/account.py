@@ -86,6 +86,7 @@ class Account:
         """Collect the constants that ids, or other integers of a fixed range, are compared or combined with."""
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_axis and not bound.is_routed)
         bounds = (bound for bound in bounds if bound.largest <= self._routings.experts and math.isfinite(bound.value))
+        bounds = (bound for bound in bounds if not (bound.number and facts(bound.number).from_values))  # another count
         return {int(each) for bound in bounds if bound.kind is not Kind.SLICE for each in (bound.value, *bound.table)}
 
     def has_bounds(self, runs: Sequence[ProbeRun]) -> bool:

@@ -1,4 +1,4 @@
-"""Checks whether the custom backward of an activation is the derivative of its forward.
+"""Checks whether the custom backward of an activation, or of a grouped linear layer, is the derivative of its forward.
 
 If it is, the fused block can use its own derivative instead.
 """
@@ -18,12 +18,14 @@ from torch.fx import Node
 from moe_compiler.lowering.capture import capture
 from moe_compiler.lowering.capture.trace import Call, Trace, facts, query, tensor_of
 from moe_compiler.lowering.decline import Decline, declining
+from moe_compiler.lowering.detect.dataflow import is_float
 from moe_compiler.lowering.detect.region import Region, tensor
-from moe_compiler.lowering.example import CONSTANTS, Example
+from moe_compiler.lowering.example import CONSTANTS, Example, without_activations
 from moe_compiler.lowering.guards import check_guardable
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.lift import pointwise_terms
 from moe_compiler.lowering.paths import Origin
+from moe_compiler.lowering.verify import linear_backwards
 
 TOLERANCE = 1e-6  # such code often has constants of seven or eight digits
 _POINTS = 4096
@@ -38,17 +40,33 @@ def true_derivatives(module: nn.Module, example: Example, region: Region) -> set
     for call in (each for each in region.inlined if each.function and each.marker):
         assert call.marker
         given = [*call.marker.args, call.result]
-        is_alike = (
-            len({value.shape if (value := tensor_of(n)) is not None else None for n in given if isinstance(n, Node)})
-            == 1
-        )
-        is_plain = is_alike and not call.marker.kwargs and all(isinstance(each, (Node, *CONSTANTS)) for each in given)
-        kind = [getattr(tensor_of(each), "dtype", None) if isinstance(each, Node) else each for each in given]
-        calls.setdefault(
-            (call.function, *kind) if is_plain and isinstance(call.result, Node) else (call.function,), call
-        )
+        is_plain = not call.marker.kwargs and all(isinstance(each, (Node, *CONSTANTS)) for each in given)
+        kind = [_kind_of(each) for each in given]
+        is_checkable = is_plain and isinstance(call.result, Node) and _is_inside(call, region)
+        calls.setdefault((call.function, _is_pointwise(call), *kind) if is_checkable else (call.function,), call)
     failed = {key[0] for key, call in calls.items() if len(key) == 1 or not _is_true(module, example, region, call)}
     return {key[0] for key in calls} - failed
+
+
+def _kind_of(argument: Any) -> Any:
+    value = tensor_of(argument) if isinstance(argument, Node) else None
+    return argument if value is None else (value.dtype, value.dim())
+
+
+def _is_pointwise(call: Call) -> bool:
+    """Tell whether the arguments and the result of a traced call of an autograd function all have one shape."""
+    assert call.marker
+    nodes = [each for each in (*call.marker.args, call.result) if isinstance(each, Node)]
+    return len({getattr(tensor_of(node), "shape", None) for node in nodes}) == 1
+
+
+def _is_inside(call: Call, region: Region) -> bool:
+    """Tell whether a call makes none of the fused op's inputs, and does nothing with its result.
+
+    The plan would keep such nodes, which were recorded without gradients.
+    """
+    later = (node for node in region.trace.graph.nodes if facts(node).index > facts(region.out).index)
+    return not any(is_float(node) and call in facts(node).call.chain for node in (*region.edges, *later))
 
 
 class _Context:
@@ -75,9 +93,12 @@ def _both_ways(function: Any, gradient: torch.Tensor, *args: Any) -> tuple[Any, 
         return result
 
     plain = forward(_Context([False] * len(args))).clone()
-    result = forward(context := _Context([torch.is_tensor(each) for each in args])).clone()
+    result = forward(
+        context := _Context([torch.is_tensor(each) and each.dtype.is_floating_point for each in args])
+    ).clone()
     gradients = function.backward(context, gradient.clone())
     gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+    gradients = gradients[: len(args)]  # those of optional arguments may follow
     return plain, result, *(each for each, needs in zip(gradients, context.needs_input_grad, strict=True) if needs)
 
 
@@ -92,14 +113,38 @@ def _is_true(module: nn.Module, example: Example, region: Region, call: Call) ->
         return torch.empty(2, 3, dtype=tensor(each).dtype, device="meta") if isinstance(each, Node) else each
 
     with suppress(Decline), declining(Decline):
-        values = (call.function, *map(blank, (call.result, *call.marker.args)))
-        given = Example(values, (), example.device, (2,), ((),) * len(values), 1, False, example.autocast)
-        trace = capture(module, dataclasses.replace(given, function=_both_ways))
+        if not _is_pointwise(call):
+            return _is_true_of_groups(module, example, region, call)
+        trace = capture(module, _call_of(call, example, [blank(each) for each in (call.result, *call.marker.args)]))
+        if any(facts(node).escapes for node in trace.graph.nodes):
+            return False
         (gradient, *inputs), (plain, result, *gradients) = pointwise_terms(trace)
         if plain == result and _agree(result, inputs, gradient, gradients):
             _add_to_guard(module, example, region, call, trace)
             return True
     return False
+
+
+def _call_of(call: Call, example: Example, values: Sequence[Any]) -> Example:
+    """Return a call of `_both_ways` for an autograd function, with the result's gradient and the arguments."""
+    growth = ((),) * (1 + len(values))
+    given = Example((call.function, *values), (), example.device, (2,), growth, 1, False, example.autocast)
+    return dataclasses.replace(given, function=_both_ways)
+
+
+def _is_true_of_groups(module: nn.Module, example: Example, region: Region, call: Call) -> bool:
+    """Do what `_is_true` does for a function that takes rows that are grouped by expert, and their counts."""
+    assert call.marker
+    given = [tensor(each) if isinstance(each, Node) else each for each in (call.result, *call.marker.args)]
+    calls = [_call_of(call, example, values) for values in linear_backwards.small_calls(given)]
+    traces = [capture(module, each.map_tensors(without_activations)) for each in calls]
+    for trace in traces:
+        linear_backwards.check_multilinear(trace)
+    if not calls or not all(linear_backwards.agrees(module, each) for each in calls):
+        return False
+    for trace in traces:
+        _add_to_guard(module, example, region, call, trace)
+    return True
 
 
 def _agree(result: sympy.Expr, inputs: list[sympy.Symbol], gradient: sympy.Symbol, gradients: list[sympy.Expr]) -> bool:
@@ -139,7 +184,7 @@ def _add_to_guard(module: nn.Module, example: Example, region: Region, call: Cal
     """
     seen, nodes = trace.seen, trace.graph.nodes
     asks = any(node.target is query and node.args[1] not in ("dtype", "device") for node in nodes)
-    if seen.effects or seen.changes or seen.questions or trace.calls or asks or any(facts(n).escapes for n in nodes):
+    if seen.effects or seen.changes or seen.questions or trace.calls or asks:
         raise Decline("its backward does more than compute")
     before = region.trace.seen.reads
     own = {

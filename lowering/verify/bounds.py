@@ -146,7 +146,7 @@ class _Finder:
         about = facts(node)
         if about.path and about.value is not None:
             self._activations.add(storage_of(about.value))
-        if items := sum(facts(user).is_item for user in node.users):
+        if items := about.length or sum(facts(user).is_item for user in node.users):
             yield Bound(node, "items", Kind.LEAK, items)
         if node.target is targets.escape:
             if not isinstance(about.value, bool):

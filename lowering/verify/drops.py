@@ -77,7 +77,7 @@ class ProbeRun:
 
     def weights(self, fusion: Fusion) -> torch.Tensor | None:
         """Return each slot's routing weight, or None if the block has none or their values are not known."""
-        values = [tensor(edge) for edge in self.region.edges.weights]
+        values = [self.region.values(edge) for edge in self.region.edges.weights]
         is_known = values and not any(each.is_meta for each in values)
         return pairs.for_slots(self.region, values, self.chosen(fusion)) if is_known else None
 
@@ -166,7 +166,7 @@ class DropFinder:
                 (experts[e], None if column < 0 else column) for e, column in zip(row[:slots], row[slots:], strict=True)
             )
             wanted = Counter((e, column) for e, column in [*given, *((e, None) for e in self.shared)] if e)
-            if (found := Counter(run.lifted.mixtures[mixture])) != wanted:
+            if mixture not in run.lifted.undefined and (found := Counter(run.lifted.mixtures[mixture])) != wanted:
                 return (
                     "a token gets more than its experts' results"
                     if found - wanted

@@ -34,7 +34,7 @@ def why_untrainable(
     for node in flow.nodes:
         if node.target is query and node.args[1] in GRADIENT_QUERIES and facts(node).call in region.inlined:
             return Decline("it asks whether a tensor has a gradient", facts(node).source)
-    if facts(region.out).no_grad:  # the fused op then runs without gradients too
+    if region.no_grad:  # the fused op then runs without gradients too
         return None
     for node in region.nodes:
         if node in flow.from_floats and (option := next(filter(None, map(_gradient_option, facts(node).ops)), "")):
@@ -51,7 +51,7 @@ def why_untrainable(
     def is_cut_off(view: Node) -> bool:
         return stops(view) or any(is_cut_off(read) for read in view.all_input_nodes[:1] if is_alias(read, view))
 
-    edges = [edge for edge in (region.x, *region.edges.weights, region.edges.base) if edge]
+    edges = [region.x, *region.edges.weights, *region.extra_inputs]
     inside, fused = set(region.nodes), set(tensors)
     for node in _floating_sources(region.out, inside):
         if node in inside and (path := facts(node).path) and "_parameters" in path and path not in fused:

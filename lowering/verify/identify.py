@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
-from moe_compiler.lowering.decline import Decline
-from moe_compiler.lowering.detect.region import Region, tensor
+from moe_compiler.lowering.decline import Decline, NotTwoLayers, Refuted
+from moe_compiler.lowering.detect.region import Region
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import MAX_GROUPS, AnySpec, Groups
 from moe_compiler.lowering.ir.selection import Ranges
 from moe_compiler.lowering.lift import Lifted, pairs
 from moe_compiler.lowering.lift.chains import ChainExpert, assemble_chain
 from moe_compiler.lowering.lift.experts import AnyExpert, Expert, Identity, assemble
-from moe_compiler.lowering.lift.terms import distinct_rows
+from moe_compiler.lowering.lift.terms import Stored, distinct_rows
 from moe_compiler.lowering.paths import Path
 
 
@@ -32,7 +34,7 @@ def identify(runs: Sequence[tuple[Region, Lifted]], count: int) -> list[AnyExper
         for mixture, chosen, own in distinct_rows([lifted.mixture_of.numpy()[:, None], ids.numpy(), columns.numpy()])[
             0
         ]:
-            if chosen < count:
+            if 0 <= chosen < count:
                 votes[chosen].update(
                     {e: 1 for e, column in lifted.mixtures[mixture] if column == (None if own < 0 else own)}
                 )
@@ -46,22 +48,97 @@ def ranges_of(flags: Sequence[bool]) -> Ranges:
 
 
 def spec_of(
-    experts: Sequence[AnyExpert | None], region: Region, lifted: Lifted, tensor_at: Callable[[Path], torch.Tensor]
-) -> tuple[BlockSpec | Chain, tuple[Path, ...]]:
+    experts: Sequence[AnyExpert | None],
+    region: Region,
+    lifted: Lifted,
+    tensor_at: Callable[[Path], torch.Tensor],
+    must_be_plain: bool,
+) -> tuple[AnySpec, tuple[Path, ...]]:
     """Return the block's spec (its sizes, weight layout and activation), and the paths of its weights in the module.
 
     Identity experts and ids that add nothing are skipped. If the experts are not two-layer MLPs, a generic graph of
-    their steps takes the spec's place. Raises `Decline` if the experts are not alike.
+    their steps takes the spec's place, and if they are not alike, groups of those that are. With `must_be_plain`, both
+    raise `NotTwoLayers`.
     """
-    plain, chains = [e for e in experts if isinstance(e, Expert)], [e for e in experts if isinstance(e, ChainExpert)]
-    slots, result = lifted.ids.shape[1], tensor(region.result)
-    if plain and chains:
-        raise Decline(f"expert {experts.index(chains[0])} takes other steps than expert {experts.index(plain[0])}")
-    if len(plain) + len(chains) < min(2, len(experts)):
-        odd = next(n for n, e in enumerate(experts) if not isinstance(e, Expert if plain else ChainExpert))
+    computing = {index: each for index, each in enumerate(experts) if isinstance(each, (Expert, ChainExpert))}
+    if len(computing) < min(2, len(experts)):
+        odd = next(index for index in range(len(experts)) if index not in computing)
         raise Decline(f"the tokens that choose expert {odd} do not all get its result, times their own weight")
-    if plain:
-        return assemble(plain, slots, result.dtype, tensor_at)
-    widest = max([*lifted.casts, *chains[0].dtypes], key=lambda dtype: (dtype.itemsize, dtype in chains[0].dtypes))
-    sizes = {"top_k": slots, "hidden": tensor(region.x).shape[-1], "out_features": result.shape[-1]}
-    return assemble_chain(chains, tensor_at, out_dtype=result.dtype, pointwise_dtype=widest, **sizes)
+    assembler = _Assembler(computing, region, lifted, tensor_at)
+    try:
+        spec, paths = assembler.alike(list(computing))
+    except Decline as decline:
+        if must_be_plain:
+            raise NotTwoLayers(decline.reason) from None
+        return assembler.in_groups(len(experts))
+    if must_be_plain and isinstance(spec, Chain):
+        raise NotTwoLayers(f"an expert is not two matmuls with an activation between them, but {spec.activation}")
+    return spec, paths
+
+
+class _Assembler:
+    """Builds specs from a block's experts, which it holds by their ids."""
+
+    def __init__(
+        self,
+        experts: dict[int, Expert | ChainExpert],
+        region: Region,
+        lifted: Lifted,
+        tensor_at: Callable[[Path], torch.Tensor],
+    ) -> None:
+        self.experts, self.region, self.lifted, self.tensor_at = experts, region, lifted, tensor_at
+
+    def alike(self, ids: list[int]) -> tuple[BlockSpec | Chain, tuple[Path, ...]]:
+        """Return one spec for the experts with these ids, and their weights' paths. Decline unless they are alike."""
+        plain = {index: each for index in ids if isinstance(each := self.experts[index], Expert)}
+        chains = {index: each for index in ids if isinstance(each := self.experts[index], ChainExpert)}
+        slots, result = self.lifted.ids.shape[1], self.region.result_rows
+        if plain and chains:
+            raise Decline(f"expert {min(chains)} takes other steps than expert {min(plain)}")
+        if plain:
+            return assemble(list(plain.values()), slots, result.dtype, self.tensor_at)
+        dtypes = chains[ids[0]].dtypes
+        widest = max([*self.lifted.casts, *dtypes], key=lambda dtype: (dtype.itemsize, dtype in dtypes))
+        sizes = {"top_k": slots, "hidden": self.region.hidden, "out_features": result.shape[-1]}
+        steps = list(chains.values())
+        return assemble_chain(steps, self.tensor_at, out_dtype=result.dtype, pointwise_dtype=widest, **sizes)
+
+    def in_groups(self, count: int) -> tuple[Groups, tuple[Path, ...]]:
+        """Return groups of alike experts, and the paths of all their weights. The block has `count` ids."""
+        groups = sorted(self._split(list(self.experts), [self._form, self._paths, lambda index: index]))
+        if len(groups) > MAX_GROUPS:
+            raise Refuted(f"its experts are of {len(groups)} kinds; at most {MAX_GROUPS} are supported")
+        specs, paths = zip(*map(self.alike, groups), strict=True)
+        if len({(each.hidden, each.out_features, each.dtype) for each in specs}) > 1:
+            raise Decline("its experts differ in their dtypes, or in the features that they take or give")
+        members = (replace(each, sparsity=count // each.experts) if type(each) is BlockSpec else each for each in specs)
+        ids = tuple(ranges_of([index in group for index in range(count)]) for group in groups)
+        return Groups(tuple(members), ids), tuple(itertools.chain(*paths))
+
+    def _split(self, ids: list[int], keys: list[Callable[[int], Hashable]]) -> Iterator[list[int]]:
+        """Divide experts by the first of `keys`, and by the next ones any part whose experts are still not alike."""
+        parts: dict[Hashable, list[int]] = defaultdict(list)
+        for index in ids:
+            parts[keys[0](index)].append(index)
+        for part in parts.values():
+            try:
+                self.alike(part)
+            except Decline:
+                if len(part) == 1:
+                    raise
+                yield from self._split(part, keys[1:])
+            else:
+                yield part
+
+    def _stored(self, index: int) -> list[Stored | None]:
+        expert = self.experts[index]
+        return list(itertools.chain(*expert.layers) if isinstance(expert, Expert) else expert.stored)
+
+    def _form(self, index: int) -> Hashable:
+        """Return all that describes an expert, except where its weights lie."""
+        expert = self.experts[index]
+        arithmetic = replace(expert, layers=()) if isinstance(expert, Expert) else replace(expert, stored=())
+        return arithmetic, *(part and replace(part, path=(), start=0) for part in self._stored(index))
+
+    def _paths(self, index: int) -> Hashable:
+        return tuple(part.path for part in self._stored(index) if part)

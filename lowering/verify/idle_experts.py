@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -20,9 +20,10 @@ from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.dataflow import is_float
 from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.ir import selection
-from moe_compiler.lowering.ir.selection import Comparison, Form
+from moe_compiler.lowering.ir.operands import Operand
+from moe_compiler.lowering.ir.selection import Comparison, Form, Ranges
 from moe_compiler.lowering.paths import Item, Path, dotted
-from moe_compiler.lowering.replace.fusion import Drops, Fusion, Skipping
+from moe_compiler.lowering.replace.fusion import Drops, Fusion, Group, Skipping
 from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
 from moe_compiler.lowering.verify.probes import Probe
 
@@ -35,6 +36,18 @@ class _History(NamedTuple):
     storages: set[int]  # of all floating values
 
 
+class _Seen(NamedTuple):
+    """Holds one probe run, what its result depends on, and its ids after some pairs have been dropped."""
+
+    run: ProbeRun
+    history: _History
+    ids: Any
+
+    def busy(self, ranges: Ranges) -> set[int]:
+        """Return those of the experts in `ranges` that have a token, numbered from zero."""
+        return set(selection.renumbered(self.ids, ranges).unique().tolist()) - {-1}
+
+
 def probes_with_idle_experts(
     finder: DropFinder, fusion: Fusion, top_k: int, are_distinct: bool
 ) -> Iterator[tuple[Probe, bool]]:
@@ -43,7 +56,7 @@ def probes_with_idle_experts(
     `are_distinct` says that a token never chooses an expert twice.
     """
     form = finder.runs[0].region.layout.form
-    if form in (Form.LISTS, Form.CAPACITY_BUFFERS) or not any(operand.per_expert for operand in fusion.spec.operands):
+    if form in (Form.LISTS, Form.CAPACITY_BUFFERS) or not _has_separate_tensors(fusion):
         return
     everyone = [expert for start, stop in fusion.computing for expert in range(start, stop)]
     unseen = set(everyone).intersection(*(run.chosen(fusion).unique().tolist() for run in finder.runs))
@@ -54,31 +67,43 @@ def probes_with_idle_experts(
     if unseen and not are_distinct:  # there are as many slots as experts, so only repeats leave one idle
         for expert in everyone[:2]:
             yield Probe("one expert in every slot", 2, torch.full((6, top_k), expert)), False
+    for group in fusion.groups if len(fusion.groups) > 1 else ():
+        others = sorted(set(range(fusion.choices)) - {expert for each in group.ids for expert in range(*each)})
+        if len(others) >= top_k or not are_distinct:
+            yield Probe("a group of experts idle", 2, torch.tensor([(others * top_k)[:top_k]] * 6)), False
     if len(spare := sorted(set(range(fusion.choices)) - set(everyone))) >= top_k:
         yield Probe("only ids that compute nothing", 2, torch.tensor([spare[:top_k]] * 6)), False
     elif not (form.has_ids and fusion.ids_in_range):
         yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
 
 
-def find_skipping(finder: DropFinder, fusion: Fusion) -> Skipping | None:
-    """Return which tensors the loop leaves without a gradient (None, not zeros) when experts get no tokens.
+def _is_separate(operand: Operand, group: Group) -> bool:
+    """Tell whether each expert of a group has a tensor of its own for an operand."""
+    return operand.per_expert or group.spec.experts == 1
 
-    The result is None if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
+
+def _has_separate_tensors(fusion: Fusion) -> bool:
+    """Tell whether some of a block's weights serve only some of its experts."""
+    first, *others = fusion.groups
+    return bool(others) or any(operand.per_expert for operand in first.spec.operands)
+
+
+def find_skipping(finder: DropFinder, fusion: Fusion) -> tuple[Skipping | None, ...]:
+    """Return, for each group, which tensors the loop leaves without a gradient (None, not zeros) for idle experts.
+
+    The result is empty if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
     then not train fused.
     """
-    if not any(operand.per_expert for operand in fusion.spec.operands):
-        return None
+    if not _has_separate_tensors(fusion):
+        return ()
     histories = [_history_of(run) for run in finder.runs]
     failures = []
     for drops in _stages(fusion.drops, finder.runs[0].trusts_zeros):
         kept = [finder.kept(run, replace(fusion, drops=drops)) for run in finder.runs]
-        seen = [
-            (history, set(selection.renumbered(ids, fusion.computing).unique().tolist()) - {-1})
-            for history, ids in zip(histories, kept, strict=True)
-            if ids is not None
-        ]
+        seen = [_Seen(*each) for each in zip(finder.runs, histories, kept, strict=True) if each[2] is not None]
         try:
-            return _skipping(finder.runs, histories, seen, fusion, drops) if seen else None
+            rules = tuple(_skipping(seen, fusion, group, drops) for group in fusion.groups) if seen else ()
+            return rules if any(rules) else ()
         except Decline as decline:
             failures.append(decline)
     raise failures[0]
@@ -95,46 +120,58 @@ def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
     return list(dict.fromkeys(stages))
 
 
-def _skipping(
-    runs: Sequence[ProbeRun],
-    histories: Sequence[_History],
-    seen: Sequence[tuple[_History, set[int]]],
-    fusion: Fusion,
-    drops: Drops,
-) -> Skipping | None:
-    """Return which weights and inputs get no gradient when experts have no tokens, or None if all get one.
-
-    `seen` pairs what each trace's result depends on with the experts that still have a token after `drops`.
-    """
-    starts, adapted, shared, start = [], [], [], 0
-    for index, operand in enumerate(fusion.spec.operands):
-        paths = fusion.tensors[start : start + (fusion.spec.experts if operand.per_expert else 1)]
-        if not operand.per_expert:
+def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops) -> Skipping | None:
+    """Return which weights and inputs get no gradient when a group's experts have no tokens, or None if all get one."""
+    histories, busy = [each.history for each in seen], [each.busy(group.ids) for each in seen]
+    idle = [history for history, experts in zip(histories, busy, strict=True) if not experts]
+    per_expert, shared, start = {}, [], 0
+    for index, operand in enumerate(group.spec.operands):
+        if _is_separate(operand, group):
+            per_expert[index, start] = group.tensors[start : start + group.spec.experts]
+        else:
             shared.append(start)
-        elif _is_skipped(paths, [(history.tensors, busy) for history, busy in seen]):
+        start += group.spec.experts if operand.per_expert else 1
+    kept_busy = _kept_busy(list(per_expert.values()), idle) if len(fusion.groups) == 1 else ()
+    busy = [experts or set(kept_busy) for experts in busy]
+
+    starts, adapted = [], []
+    for (index, start), paths in per_expert.items():
+        if _is_skipped(paths, [(each.tensors, experts) for each, experts in zip(histories, busy, strict=True)]):
             starts.append(start)
-        if operand.per_expert and all(Item("base_layer") in path for path in paths):  # LoRA runs if its layer does
+        if all(Item("base_layer") in path for path in paths):  # LoRA runs if its layer does
             layers = [path[:-2] for path in paths]
-            if _is_skipped(layers, [(history.layers, busy) for history, busy in seen]):
+            if _is_skipped(layers, [(each.layers, experts) for each, experts in zip(histories, busy, strict=True)]):
                 adapted.append(index)
-        start += len(paths)
-    if not (empty := [history for history, busy in seen if not busy]):
-        return Skipping(drops, tuple(starts), tuple(adapted)) if starts or adapted else None
-    edges = [run.region.edges for run, history in zip(runs, histories, strict=True) if any(history is e for e in empty)]
+    unreached = [place for place in shared if idle and not any(group.tensors[place] in each.tensors for each in idle)]
+    empty = [each for each in seen if not each.busy(fusion.computing)]
+    edges = [each.run.region.edges for each in empty]
 
     def is_unused(nodes: Iterable[Node | None]) -> bool:
-        return not any(storage_of(tensor(node)) in each.storages for node in nodes if node for each in empty)
+        storages = (storage_of(tensor(node)) for node in nodes if node)
+        return bool(empty) and not any(storage in each.history.storages for storage in storages for each in empty)
 
     rule = Skipping(
         drops,
         tuple(starts),
         tuple(adapted),
-        shared=tuple(place for place in shared if not any(fusion.tensors[place] in each.tensors for each in empty)),
+        shared=tuple(unreached),
         tokens=is_unused(each.x for each in edges),
         weights=is_unused(node for each in edges for node in each.weights),
-        other=is_unused(each.base for each in edges),
+        others=tuple(map(is_unused, zip(*(each.run.region.extra_inputs for each in empty), strict=True))),
+        kept_busy=kept_busy,
     )
     return rule if starts or adapted or rule.shared or rule.tokens or rule.weights else None
+
+
+def _kept_busy(operands: Sequence[Sequence[Path]], idle: Sequence[_History]) -> tuple[int, ...]:
+    """Return the experts that the loop runs to no effect when all are idle, so that its result has a history.
+
+    `operands` has each expert's path for each operand, and `idle` the traces with no busy expert. The result is empty
+    if the loop then runs all experts.
+    """
+    experts = list(zip(*operands, strict=True)) if idle else []
+    running = [n for n, paths in enumerate(experts) if all(path in each.tensors for path in paths for each in idle)]
+    return tuple(running) if len(running) < len(experts) else ()
 
 
 def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], set[int]]]) -> bool:

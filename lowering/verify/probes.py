@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +16,15 @@ from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.recorder import Override
 from moe_compiler.lowering.capture.trace import Place
 from moe_compiler.lowering.decline import Decline
-from moe_compiler.lowering.detect.region import Boundary, Layout, Region, locate
+from moe_compiler.lowering.detect.region import Boundary, Layout, Region, like_tokens, locate
 from moe_compiler.lowering.example import Example
+from moe_compiler.lowering.ir.grouping import Grouping
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.ir.sizes import ceil_div
 from moe_compiler.lowering.size_expressions import Counts
 
 MAX_SEQUENCES = 64
+MAX_SPLITS = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Probe:
     flags: Override | None = None  # for a mask
     counts: Counts | None = None  # the sizes of the token axes, if `batch` and the ids do not say enough
     is_usual: bool = True  # no id is out of range, and no flag is other than 0 or 1
+    excuses_undefined: bool = False  # tokens whose results PyTorch leaves undefined are not compared
 
     def fitted(self, tokens: int) -> list[Probe]:
         """Split this test routing into routings of exactly `tokens` tokens each, repeating ids to fill the last.
@@ -43,6 +47,13 @@ class Probe:
         """
         rows = torch.arange(-(-len(self.ids) // tokens) * tokens) % len(self.ids)
         return [replace(self, ids=ids) for ids in self.ids[rows].split(tokens)]
+
+    def one_by_one(self) -> list[Probe]:
+        """Split this test routing into one for each distinct row of ids, for a block whose tokens all choose alike."""
+        rows = dict.fromkeys(map(tuple, self.ids.tolist()))
+        if len(rows) > MAX_SPLITS:
+            raise Decline(f"it makes one choice for the batch, and would need more than {MAX_SPLITS} probes")
+        return [replace(self, ids=torch.tensor(row).expand(self.ids.shape)) for row in rows]
 
 
 class Routings:
@@ -109,7 +120,9 @@ class Routings:
         has_batch = sees_sequences or self._form is Form.SEQUENCES
         larger = (*(2 * count if has_batch else count for count in counts[:-1]), 2 * counts[-1] + 1)
         if self._form is Form.SEQUENCES:
-            ids = ids.repeat(2, 1)
+            ids = ids[torch.arange(larger[0]) % len(ids)]
+        elif self._form is Form.BATCH:
+            ids = ids[:1]
         elif self._form is not Form.CAPACITY_BUFFERS:
             places = torch.meshgrid(*(torch.arange(n) % m for n, m in zip(larger, counts, strict=True)), indexing="ij")
             ids = ids.view(*counts, -1)[places].flatten(0, -2)
@@ -184,6 +197,12 @@ class Routings:
         ids[1, 0], ids[4] = value, value
         return Probe(f"the id {value}", 2, ids, is_usual=False)
 
+    def miscounted(self) -> list[Probe]:
+        """Return test routings for grouped rows whose counts or offsets do not give each row to exactly one expert."""
+        probe = replace(self.every_expert(), description="counts that do not add up to its rows", is_usual=False)
+        changes = itertools.product((0, 1, -1), (1, -1, -len(probe.ids)))
+        return [replace(probe, flags=functools.partial(_shift, place, step)) for place, step in changes]
+
     def shared(self, description: str) -> Probe:
         """Return a test routing of two tokens that choose the same experts in another order, or differ if `top_k` is 1.
 
@@ -202,6 +221,10 @@ class Routings:
             tensor.copy_(torch.tensor(values, dtype=torch.float64)[drawn])
 
         return force
+
+
+def _shift(place: int, step: int, vector: torch.Tensor) -> None:
+    vector[place] += step
 
 
 def in_turn(values: Sequence[float]) -> Override:
@@ -232,6 +255,9 @@ def run(
         is_alike = bool((probe.ids == probe.ids[0]).all())
         batch = min(len(probe.ids), MAX_SEQUENCES) if is_alike else len(probe.ids)
         probe, length = replace(probe, ids=probe.ids[:batch]), len(probe.ids) // batch if is_alike else 3
+        length = length if len(example.counts) > 1 else 1  # the sequences have a fixed length
+    elif layout.form is Form.BATCH:
+        probe = replace(probe, ids=probe.ids[:1])
     edges, overrides = boundary.edges, dict[Place, Override]()
     if layout.form is Form.CAPACITY_BUFFERS:  # there is nothing to choose, so only the number of rows counts
         length = ceil_div(length, layout.axes[1])
@@ -260,7 +286,13 @@ def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Te
             else "its number of experts for each token varies"
         )
     if layout.form.has_ids:
+        choice = choice if layout.form.is_shared else like_tokens(layout.tokens, choice).of(choice)
         choice.copy_(probe.ids.reshape(choice.shape))
+    elif layout.form is Form.GROUPED:
+        grouping, experts = Grouping(layout.axes[0]), layout.axes[1]
+        choice.copy_(grouping.of_counts(probe.ids.flatten().bincount(minlength=experts)[:experts]))
+        if probe.flags:
+            probe.flags(choice)
     elif layout.form is Form.LISTS:
         _force_lists(choice.movedim(layout.axes, (-2, -1)), probe)
     else:

@@ -28,7 +28,7 @@ def must_recompute(module: nn.Module, runs: Sequence[ProbeRun], fusion: Fusion, 
         or fusion.drops != Drops()
         or is_expert_parallel(module)  # most slots are for other ranks' experts
         or runs[0].trusts_zeros
-        or fusion.computing != ((0, fusion.choices),)
+        or fusion.groups[0].ids != ((0, fusion.choices),)
         or any(source.is_masked or (source.choices or 0) > fusion.choices for source in sources)
     )
 

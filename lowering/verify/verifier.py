@@ -32,7 +32,6 @@ from moe_compiler.lowering.decline import (
     Raises,
     Refuted,
     SourceLine,
-    Undefined,
 )
 from moe_compiler.lowering.detect.choices import holds_floating_flags
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
@@ -40,7 +39,7 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_guardable
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, BlockSpec
-from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import members_of
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, dtype_name
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.ir.sizes import power_of_two
@@ -79,6 +78,7 @@ class Verified:
     regions: list[Region]
     size_tests: list[Expression]  # what must be true of a call's sizes
     untrainable: str  # why a call that needs gradients cannot run fused, if so
+    checks_counts: bool = False  # the loop gives a result of its own for counts that do not add up to its rows
 
     @property
     def shares_weights(self) -> bool:
@@ -110,7 +110,8 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
     After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
     experts, that there are more ids, or that a routing weight of zero marks a dropped (token, expert) pair.
 
-    `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it.
+    `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it, so it only
+    excuses the tokens whose results PyTorch leaves undefined. Their probes' other tokens and nodes must still match.
     """
     check_guardable(module, dataclasses.replace(example, grad=False), candidate.region)
     check_grad_mode(candidate.region)
@@ -177,7 +178,7 @@ class _Verifier:
         self.module, self.example, self.candidate, self.reading, self.count = module, example, candidate, reading, count
         region = candidate.region
         self.boundary, self.form = region.boundary, region.layout.form
-        rows = len(tensor(region.ids)) if self.form is Form.SEQUENCES else region.tokens
+        rows = region.choice_count
         self.top_k = len(region.edges.ids) * tensor(region.ids).numel() // rows if self.form.has_ids else 1
         self.routings = Routings(count, self.top_k, self.form)
         self.idle = IdleCalls()
@@ -206,11 +207,12 @@ class _Verifier:
             self._probe_large(first)
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
+        checks_counts = self.form is Form.GROUPED and self._needs_exact_counts()
         constants = self.account.ids_in_code(self.finder.runs)
         for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
             with nullcontext() if is_needed else suppress(CannotRun):
                 self._probe(probe)
-        self._probe_idle_experts(usual)
+        self._probe_idle_experts()
         with _conclusively(), self._blaming(first.region):
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
@@ -223,7 +225,19 @@ class _Verifier:
         if self.form.has_slot_for_each_expert:
             self._note_sparsity()
         untrainable = self._prepare_training(usual)
-        return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
+        untrainable = self._why_untrainable() or untrainable
+        return Verified(self.fusion, self.graph, self.regions, size_tests, untrainable, checks_counts)
+
+    def _needs_exact_counts(self) -> bool:
+        """Tell whether a loop over grouped rows differs from the fused block if its counts do not add up to the rows.
+
+        The guard must then read the counts. Raises `Decline` if it cannot, because the loop's statements compute them.
+        """
+        if all(self._passes(probe, CannotRun) for probe in self.routings.miscounted()):
+            return False
+        if self.candidate.region.ids.op != "placeholder":
+            raise Decline("it has a result of its own for counts that do not add up to its rows")
+        return True
 
     def _open_account(self, first: ProbeRun) -> None:
         """Set `self.account`, which checks that the loop's limits on counts and positions are safe at untraced sizes.
@@ -237,7 +251,8 @@ class _Verifier:
             self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
             doubled = self.finder.runs[-1]
         fixed = {size for path in self.fusion.tensors for size in self._stored(path).shape}
-        fixed |= {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features, self.count, self.top_k}
+        fixed |= {factor * member.inner for member in members_of(spec) for factor in (1, 2)}
+        fixed |= {spec.hidden, spec.out_features, self.count, self.top_k}
         self.account = Account(example, self.routings, first, doubled, fixed)
 
     def _probe_small(self, first: ProbeRun) -> bool:
@@ -286,13 +301,14 @@ class _Verifier:
         This covers an example call that is larger than all tests so far. Raises `Decline` if it is too large to trace.
         """
         tokens = math.prod(counts)
-        if tokens > MAX_TOKENS or tokens * self.nodes_per_token > MAX_NODES:
+        choices = counts[0] if self.form is Form.SEQUENCES else tokens
+        if tokens > MAX_TOKENS or choices * self.nodes_per_token > MAX_NODES:
             raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
         self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
         self.account.largest = counts
 
-    def _probe_idle_experts(self, usual: Provenance) -> None:
-        are_distinct = usual.distinct or self.candidate.ids.distinct
+    def _probe_idle_experts(self) -> None:
+        are_distinct = self.candidate.ids.distinct
         for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
             if is_needed:
                 self._probe(probe, explains=False)
@@ -340,11 +356,7 @@ class _Verifier:
             if self.form is Form.GATES and not (lifted.weight_tests or lifted.rankings):
                 raise Decline("every expert runs on every token")
             experts = identify([(run.region, run.lifted) for run in runs], self.count)
-            spec, paths = spec_of(experts, region, lifted, self._stored)
-            if isinstance(spec, Chain) and not ops.rows:
-                raise NotTwoLayers(
-                    f"an expert is not two matmuls with an activation between them, but {spec.activation}"
-                )
+            spec, paths = spec_of(experts, region, lifted, self._stored, must_be_plain=not ops.rows)
             shared = self._shared_expert(first) if Extent.SHARED_EXPERT in self.candidate.extent else []
             for each in shared:
                 if not isinstance(spec, BlockSpec) or not isinstance(experts[0], Expert):
@@ -354,6 +366,7 @@ class _Verifier:
         edges = [
             name for name in ("ids", "x") if first.sequences > 1 and tensor(getattr(region, name)).shape[:2] == axes
         ]
+        edges = [] if region.layout.tokens else edges
         self.finder = DropFinder(experts, shared)
         self.fusion = Fusion(
             ops,
@@ -437,8 +450,8 @@ class _Verifier:
         if repeats:
             self.account.most_repeats = self.top_k
         if repeats and self.account.has_bounds(self.finder.runs):  # repeats give an expert more pairs than tokens
-            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
-                self._probe(self.routings.one_expert(6))
+            with suppress(CannotRun):
+                self._probe(dataclasses.replace(self.routings.one_expert(6), excuses_undefined=usual.distinct))
 
     def _stray_ids(self, usual: Provenance) -> list[int]:
         """List the ids outside the experts' range that may occur, or that the code or the module's names mention."""
@@ -459,22 +472,26 @@ class _Verifier:
         """
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
-        for probe in repeats:
-            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
+        for probe in (dataclasses.replace(each, excuses_undefined=usual.distinct) for each in repeats):
+            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(
+                dataclasses.replace(probe, excuses_undefined=False), CannotRun
+            ):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
                 self._adjust(kept_repeat="last")
-                if not self._passes(probe, CannotRun, Undefined):  # an argmax of flags finds the first
+                if not self._passes(probe, CannotRun):  # an argmax of flags finds the first
                     self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
-            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
+            with suppress(CannotRun):
                 self._probe(probe, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
-        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices else [CannotRun]
         for value in strays:
-            excused = [] if 0 <= value < choices else if_out_of_range
+            is_offered = 0 <= value < choices
+            probe = dataclasses.replace(
+                self.routings.stray(value), excuses_undefined=bool(usual.choices) and not is_offered
+            )
             try:
-                with suppress(*excused):
-                    self._probe(self.routings.stray(value), explains=False)
+                with nullcontext() if is_offered else suppress(CannotRun):
+                    self._probe(probe, explains=False)
             except Decline as decline:
                 if type(decline) is Decline and self.count <= value:  # more ids may name experts without matrices
                     self.offered = choices or self._first_unused_id()
@@ -528,7 +545,7 @@ class _Verifier:
             result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
         ]
         integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
-        width = tensor(region.x).shape[-1]
+        width = region.hidden
         tables = [each for each in made if each.dim() > 2 and not each.is_meta and each.shape[-1] != width]
         has_places = any(each.numel() > region.tokens * self.count * self.top_k for each in tables)
         most = [
@@ -539,6 +556,8 @@ class _Verifier:
         ]
         self.nodes_per_token = self._nodes_per_token()
         tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (self.nodes_per_token or 1e-3))), 16))
+        if self.form is Form.SEQUENCES and len(first.counts) == 1:  # each row of ids stands for a fixed length
+            tokens = power_of_two(max(tokens * region.choice_count // region.tokens, 8))
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
 
@@ -560,9 +579,10 @@ class _Verifier:
     def _lift(self, probe: Probe) -> list[ProbeRun]:
         """Return traces of the block under a forced routing, with the experts that each token's result sums."""
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
+        parts = probe.one_by_one() if self.form is Form.BATCH else parts
         regions, reading = [self._run(part) for part in parts], self.reading
         return [
-            ProbeRun(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual)
+            ProbeRun(each, lift(each, reading, probe.excuses_undefined), counts, reading.trusts_zeros, probe.is_usual)
             for each, counts in regions
         ]
 

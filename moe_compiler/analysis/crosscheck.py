@@ -9,7 +9,7 @@ import math
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,11 +23,12 @@ from ..lowering.capture.sandbox import Listener, Sandbox
 from ..lowering.decline import Decline
 from ..lowering.example import Example
 from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.groups import AnySpec, Groups, members_of, tensor_slices
 from ..lowering.ir.router import ROUTERS
 from ..lowering.marks import original_forward
 from ..lowering.paths import Path, resolve
 from ..lowering.plan.block import Plan
-from ..lowering.replace.contexts import expect
+from ..lowering.replace.contexts import append, expect
 from ..lowering.size_expressions import evaluate
 from ..ops.routed import run_routed
 from ..ops.router import run_router
@@ -64,7 +65,7 @@ def _affordable_call(module: nn.Module, example: Example, plan: Plan) -> Example
 
     Return None if even those would take too much memory, or if the fused code does not accept those sizes.
     """
-    layouts = random_weights.layouts_of(random_weights.overlapping(plan.spec))
+    layouts = random_weights.overlapping_layouts(plan.spec)
     weights = {id(resolve(module, path)) for path in plan.tensors}
     others = sum(each.numel() for each in [*module.parameters(), *module.buffers()] if id(each) not in weights)
     stacked = 0 if isinstance(plan.spec, BlockSpec) else plan.spec.experts * _expert_size(plan)
@@ -103,8 +104,8 @@ class _Execution(Listener):
     def __init__(self, module: nn.Module, call: Example, plan: Plan) -> None:
         super().__init__()
         self._module, self._plan, self._mode = module, plan, InFloat32(call.device)
-        self._spec, self._sandbox = random_weights.overlapping(plan.spec), Sandbox(self, call.inference)
-        weights = random_weights.expert_weights(random_weights.layouts_of(self._spec), self._spec.hidden**-0.5)
+        self._sandbox = Sandbox(self, call.inference)
+        weights = random_weights.expert_weights(random_weights.overlapping_layouts(plan.spec), plan.spec.hidden**-0.5)
         keys = [id(resolve(module, path)) for path in plan.tensors]
         self._made = dict(zip(keys, weights, strict=True))
         self._weights = [self._made[key] for key in keys]  # tied weights stay tied
@@ -141,21 +142,36 @@ class _Execution(Listener):
 
     def of_plan(self) -> list[Tensor]:
         """Run the block's fused graph on random weights, with torch's ops in place of kernels; return the results."""
-        swaps: dict[int, Any] = {id(run_router): _route, id(run_routed): _route_and_run, id(expect): lambda *_: None}
+        swaps: dict[int, Any] = {id(run_router): _route, id(run_routed): _route_and_run}
+        swaps |= dict.fromkeys([id(expect), id(append)], lambda *_: None)
         names = {name: swaps.get(id(value), value) for name, value in self._plan.forward.__globals__.items()}
         plan = replace(self._plan, forward=types.FunctionType(self._plan.forward.__code__, names))
-        root, weights = self._sandbox.of(self._module), self if isinstance(self._spec, BlockSpec) else self._weights
-        return self._results(lambda: plan.forward(root, weights, self._call.values))
-
-    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
-        """Compute the experts with torch's own ops. The plan calls this object as if it were a weight container."""
-        assert isinstance(self._spec, BlockSpec)
-        return Portable(self._spec).infer(x, ids, weights, self._weights)
+        root, weights = self._sandbox.of(self._module), _RandomWeights(plan.spec, self._weights)
+        given = weights if isinstance(plan.spec, Groups) else weights[tensor_slices(plan.spec)[0]]
+        return self._results(lambda: plan.forward(root, given, self._call.values))
 
     def _results(self, run: Callable[[], Any]) -> list[Tensor]:
         """Call `run`, and return the tensors in its result followed by the arguments, which it may have written to."""
         with self._mode:
             return [*leaves(run(), Tensor), *self._call.tensors]
+
+
+@dataclass
+class _RandomWeights:
+    """Holds random weights for a block's experts. The plan uses this object as if it were a weight container."""
+
+    spec: AnySpec
+    tensors: list[Tensor]
+
+    def __getitem__(self, part: slice) -> _RandomWeights | list[Tensor]:
+        """Return the weights of the group of experts whose tensors lie at `part`."""
+        member = random_weights.overlapping(members_of(self.spec)[tensor_slices(self.spec).index(part)])
+        return _RandomWeights(member, self.tensors[part]) if isinstance(member, BlockSpec) else self.tensors[part]
+
+    def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
+        """Compute the experts with torch's own ops."""
+        assert isinstance(self.spec, BlockSpec)
+        return Portable(self.spec).infer(x, ids, weights, self.tensors)
 
 
 def _route(inputs: list[Tensor], key: str, *_: Any) -> list[Tensor]:

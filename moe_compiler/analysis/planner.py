@@ -16,8 +16,7 @@ from ..lowering.capture.forwards import picks_implementation
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example, Held
-from ..lowering.ir.block import MAX_EXPERTS
-from ..lowering.ir.chain import Chain
+from ..lowering.ir.block import MAX_EXPERTS, BlockSpec
 from ..lowering.outline import Located, Site, locate
 from ..lowering.paths import Path, resolve
 from ..lowering.peft import is_adapter, state_of
@@ -50,7 +49,7 @@ def discover(
 
     Raises `Decline` if there is none. A plan that `outline` already has is reused if it fits. `extent` says which parts
     to fuse, and `block` is the path to the child with the experts, if any. Set `owns_weights` if the experts' weights
-    are to be quantised or sharded, which rules out experts that run op by op (`Chain`).
+    are to be quantised or sharded, which rules out a generic expert graph, and experts that are not all alike.
     """
     with declining(Unexamined):
         owns_weights |= store_of(resolve(module, block)) is not None
@@ -60,7 +59,7 @@ def discover(
     def plan_for(site: Site) -> Plan:
         loop = outline and outline.loops.get(site.key)
         known = loop and extent is Extent.EXPERTS and fitting_plan(loop.plain_plans, subject, site)
-        known = None if known and owns_weights and isinstance(known.spec, Chain) else known
+        known = None if known and owns_weights and not isinstance(known.spec, BlockSpec) else known
         return known or new_plan(subject, site, site.example, extent, block, owns_weights)
 
     return locate(subject, with_local_ids(module, example), plan_for, extent, owns_weights)
@@ -99,7 +98,9 @@ def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan |
     """
     with isolated(site.example):
         device = largest_weight(module).device
-        blank = site.example.resized(1, 1).map_tensors(lambda tensor: torch.zeros_like(tensor, device=device))
+        blank = site.example.resized(1, 1).map_tensors(
+            lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        )
         try:
             values = tuple(resolve(module, each.path) if isinstance(each, Held) else each for each in blank.values)
         except (AttributeError, LookupError):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.chain import Chain
+from ..lowering.ir.groups import AnySpec, members_of
 from ..lowering.ir.operands import Operand, Projection, View
 from ..lowering.ir.sizes import ceil_div, span
 from .float32 import widened
@@ -56,9 +57,15 @@ def overlapping(spec: BlockSpec | Chain) -> BlockSpec | Chain:
     )
 
 
-def layouts_of(spec: BlockSpec | Chain) -> list[Operand]:
+def layouts_of(spec: AnySpec) -> list[Operand]:
     """Return the shape, strides and dtype of each weight tensor of a block, repeated where each expert has its own."""
-    return [operand for operand in spec.operands for _ in range(spec.experts if operand.per_expert else 1)]
+    operands = ((each, member.experts) for member in members_of(spec) for each in member.operands)
+    return [operand for operand, experts in operands for _ in range(experts if operand.per_expert else 1)]
+
+
+def overlapping_layouts(spec: AnySpec) -> list[Operand]:
+    """Return the layout of the random fp32 tensor that stands for each weight tensor of a block."""
+    return [layout for member in members_of(spec) for layout in layouts_of(overlapping(member))]
 
 
 def pool_size(layouts: Sequence[Operand]) -> int:

@@ -36,14 +36,18 @@ def real(module: nn.Module) -> nn.Module:
 
 
 def in_eval_mode(module: nn.Module) -> nn.Module:
-    """Return a replica of the module with `training` set to False throughout.
+    return in_mode(module, training=False)
+
+
+def in_mode(module: nn.Module, training: bool) -> nn.Module:
+    """Return a replica of the module with `training` set throughout.
 
     Only the flag is set, since a model's own `train()` may do more, such as merging adapters.
     """
     made: dict[int, nn.Module] = {}
     copy = replica(module, made)
     for each in made.values():
-        each.training = False
+        each.training = training
     return copy
 
 

@@ -77,19 +77,18 @@ def run_steps(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    other: Tensor | None,
+    others: list[Tensor],
     tensors: list[Tensor],
     is_random: bool,
 ) -> Tensor:
     """Run the steps of a generic expert graph, in chunks of tokens if need be, and return each token's result.
 
-    `other` is a second per-token input, if the graph reads one. Training saves only the inputs and recomputes the rest,
-    since the steps stack the weights and have a row for every top-k slot.
+    `others` are any further per-token inputs that the graph reads. Training saves only the inputs and recomputes the
+    rest, since the steps stack the weights and have a row for every top-k slot.
     """
-    others = [] if other is None else [other]
 
     def take_steps(x: Tensor, ids: Tensor, weights: Tensor, *rest: Tensor) -> Tensor:
-        return steps(x, ids, weights, rest[0] if others else None, list(rest[len(others) :]))
+        return steps(x, ids, weights, list(rest[: len(others)]), list(rest[len(others) :]))
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, *rows: Tensor) -> Tensor:
         if not need_gradients(x, weights, [*rows, *tensors]):

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from .checkpoints.loaded import LoadedExperts
 from .lowering.decline import Decline
 from .lowering.example import Example
-from .lowering.ir.block import BlockSpec
-from .lowering.ir.chain import Chain
 from .lowering.ir.formats import Format
+from .lowering.ir.groups import AnySpec
 from .lowering.ir.summary import Summary
 from .lowering.plan.block import Lowered, Plan
 from .quantization.convert import quantized_spec
@@ -41,7 +40,7 @@ class Findings:
             replace(each, outcome=Decline(reasons[each.path])) if each.path in reasons else each for each in self.blocks
         ]
 
-    def spec_of(self, finding: Finding) -> BlockSpec | Chain:
+    def spec_of(self, finding: Finding) -> AnySpec:
         """Return the spec from which a fused block's kernels are generated, with its weight format if it has one."""
         assert isinstance(finding.outcome, Lowered)
         form = self.formats.get(finding.path)

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from .analysis.inputs import could_hold_experts, has_forward, invent
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
-from .analysis.replicas import in_eval_mode, real
+from .analysis.replicas import in_eval_mode, in_mode, real
 from .calls.keys import STATE
 from .install import check_installable, replaced_on_instance
 from .lowering import budget
@@ -21,7 +21,7 @@ from .lowering.decline import CannotRun, Decline, NoExperts, OverBudget, Unexami
 from .lowering.example import Example, parameter_names
 from .lowering.marks import original_forward
 from .lowering.outline import Located
-from .lowering.paths import listed_modules
+from .lowering.paths import listed_modules, resolve
 from .lowering.peft import is_adapter
 from .lowering.plan.block import Lowered, Plan
 from .stores import store_of
@@ -57,6 +57,15 @@ class Finding:
     def takes_capacity_buffers(self) -> bool:
         return self.located is not None and self.located.site.takes_capacity_buffers
 
+    def holds(self, others: list[Finding]) -> bool:
+        """Tell whether this module has a plan that runs all the weights of the other findings' plans."""
+
+        def weights(finding: Finding) -> set[int]:
+            paths = finding.outcome.tensors if isinstance(finding.outcome, Plan) else ()
+            return {id(resolve(finding.module, path)) for path in paths}
+
+        return isinstance(self.outcome, Plan) and all(weights(each) <= weights(self) for each in others)
+
     @property
     def awaits_a_call(self) -> bool:
         """This is true if the module may be given tokens, and only a real call can show what else it takes."""
@@ -70,7 +79,7 @@ class Finding:
         A module that is passed its routing, or capacity buffers, may yet fuse together with the caller that makes them.
         """
         if self.takes_capacity_buffers:
-            return self.climbed > 0
+            return self.climbed >= MAX_CLIMB
         if isinstance(self.outcome, (Plan, OverBudget)) or self.climbed >= MAX_CLIMB:
             return True
         return self.is_understood and not self.takes_routing
@@ -116,7 +125,8 @@ class Search:
         # If the children could not run without their routing, their caller's decline is the more informative.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):
-            is_better = isinstance(own.outcome, Plan) and not own.takes_capacity_buffers and len(below) == 1
+            is_better = own.holds(below) and (not own.takes_capacity_buffers or len(below) > 1)
+            is_better = is_better and not own.eval_only and self._fuses_in_training(own)
             return [own] if is_better else [replace(finding, climbed=finding.climbed + 1) for finding in below]
         if own.is_understood or (is_mute and not own.takes_routing and own.outcome.source):  # type: ignore[union-attr]
             return [own]
@@ -124,6 +134,19 @@ class Search:
             return [replace(finding, climbed=finding.climbed + 1) for finding in below]
         has_experts = isinstance(own.outcome, Unexamined) and own.outcome.has_experts
         return [own] if has_experts or _looks_like_experts(module) else []
+
+    def _fuses_in_training(self, finding: Finding) -> bool:
+        """Tell whether a module that has a plan gets one in training mode too, in which its code may do more."""
+        assert finding.located and finding.example
+        if finding.module.training or not finding.located.depends_on_modes or self._owns_weights:
+            return True
+        key = (self._fingerprints.of(finding.module), "training")
+        if key not in self._outcomes:
+            try:
+                self._outcomes[key] = discover(in_mode(finding.module, training=True), finding.example, None)
+            except Decline as decline:
+                self._outcomes[key] = decline
+        return isinstance(self._outcomes[key], Located)
 
     def _examine(self, module: nn.Module, path: str, parent: nn.Module | None) -> Finding:
         """Analyse one module as an MoE block, and return its fused code or why it was declined, as a `Finding`.

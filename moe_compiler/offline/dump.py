@@ -20,7 +20,7 @@ from ..codegen import generate
 from ..codegen.cpu import generate_experts, generate_matmuls
 from ..findings import Findings
 from ..lowering.ir.block import BlockSpec
-from ..lowering.ir.chain import Chain
+from ..lowering.ir.groups import AnySpec
 from ..lowering.ir.summary import Summary
 from ..lowering.plan.block import Lowered, Plan
 from ..lowering.schedule.block_programs import forward_program
@@ -110,7 +110,7 @@ def _lowered(group: list[Finding]) -> Lowered:
 
 
 def _block(
-    index: int, group: list[Finding], spec: BlockSpec | Chain, target: str, counts: list[int], files: dict[str, str]
+    index: int, group: list[Finding], spec: AnySpec, target: str, counts: list[int], files: dict[str, str]
 ) -> dict[str, Any]:
     """Add the files for one group of like blocks to `files`, and return the group's entry in `report.json`."""
     lowered = _lowered(group)

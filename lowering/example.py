@@ -108,7 +108,7 @@ class Example:
     inference: bool = False
     function: Callable[..., Any] | None = None  # the function to call, if not the module's forward
     is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
-    logs: frozenset[int] = frozenset()  # the ids of the lists that the code is taken only to append to
+    logs: frozenset[int] = frozenset()  # the ids of the lists and dicts that the code is taken only to write to
     has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
 
     @staticmethod
@@ -197,7 +197,7 @@ class Example:
         """Tell whether the argument at `index` becomes an input of the traced graph, rather than a constant."""
         value = self.values[index]
         is_number = bool(self.growth[index]) or (self.is_graph and type(value) in (int, float))
-        return isinstance(value, torch.Tensor) or is_number
+        return isinstance(value, torch.Tensor) or is_number or bool(self.groupings(index))
 
     def is_as_long_as_the_batch(self, value: Any) -> bool:
         return type(value) in (list, tuple) and (len(value),) == self.counts[:1]
@@ -294,8 +294,10 @@ class Example:
         if len(products) == 1:
             counts[-1] = max(math.prod(sizes_of(values[self.main])[:-1]), 1)
         for index, value in enumerate(values):  # the call's own counts may leave rows out, or fit several groupings
-            if self.groupings(index) and sizes_of(value) == sizes_of(own := self.values[index]):
-                values = (*values[:index], own.to(getattr(value, "dtype", own.dtype)), *values[index + 1 :])
+            own = self.values[index]
+            if self.groupings(index) and type(value) is type(own) and sizes_of(value) == sizes_of(own):
+                own = own.to(value.dtype) if isinstance(own, torch.Tensor) else own
+                values = (*values[:index], own, *values[index + 1 :])
         example = replace(self, values=values).map_tensors(without_activations)
         return example._filled(list(map(factors, range(len(values)))), tuple(counts))
 

@@ -19,7 +19,6 @@ from moe_compiler.lowering.capture import contractions, trace
 from moe_compiler.lowering.capture.containers import Containers
 from moe_compiler.lowering.capture.fake import Argument, Fake, FakeMode, Op, aten, leaves, map_leaves, storage_of
 from moe_compiler.lowering.capture.idle import IdleCalls
-from moe_compiler.lowering.capture.logs import END
 from moe_compiler.lowering.capture.mirror import real_class
 from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, current_line, is_sandboxed
 from moe_compiler.lowering.capture.scalars import CountArray, IndexList, Integer, Real, Scalar
@@ -28,7 +27,7 @@ from moe_compiler.lowering.capture.stacks import Stacks
 from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Opaque, Place, facts, tensor_of
 from moe_compiler.lowering.decline import OverBudget
 from moe_compiler.lowering.example import Example, autocast_of
-from moe_compiler.lowering.paths import ABSENT, Path, dotted
+from moe_compiler.lowering.paths import ABSENT, Item, Path, dotted
 from moe_compiler.lowering.privates import outside
 
 MAX_NODES = 100_000
@@ -68,6 +67,7 @@ class Recorder(TorchFunctionMode, Listener):
         self._containers = Containers(self.sandbox.origin_of)
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
+        self._given_lists: list[tuple[list[Any], list[Any]]] = []  # each with its first items
         self._writers: dict[int, Node] = {}
         self._grad_enabled, self._count = example.grad, 0
 
@@ -113,7 +113,7 @@ class Recorder(TorchFunctionMode, Listener):
             return result
 
     def add_input(self, value: Any) -> Any:
-        """Add an FX placeholder for a tensor, a size or a tuple of sizes, and return the value to pass to traced code.
+        """Add an FX placeholder for a tensor, a size, or several sizes or counts. Return the value for traced code.
 
         That is a fake tensor, or numbers whose arithmetic is recorded in the graph.
         """
@@ -121,6 +121,10 @@ class Recorder(TorchFunctionMode, Listener):
             node = self._add("placeholder", f"input{len(self.graph.nodes)}")
             if isinstance(value, torch.Tensor):
                 return self._bind(node, Fake(self.fakes.stand_in(value, keep_values=True), self.device))
+            if isinstance(value, list):  # the counts of grouped rows, which a plan gets as a tensor
+                counts = self._convert("tolist", self._bind(node, Fake(torch.tensor(value, device="cpu"), self.device)))
+                self._given_lists.append((counts, counts.copy()))
+                return counts
             facts(node).value = value
             return self._bind(node, value)
 
@@ -133,6 +137,8 @@ class Recorder(TorchFunctionMode, Listener):
             self._add("output", "output", self._as_arguments(result))
             reason = "it hands on a list or dict that has other uses too, or is of a class of its own"
             self._containers.watch(result, Effect(self.call, reason, None))
+            if any(list(map(id, now)) != list(map(id, before)) for now, before in self._given_lists):
+                self.sandbox.note_effect("it changes the list of counts that it is given")
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
@@ -148,9 +154,10 @@ class Recorder(TorchFunctionMode, Listener):
         with outside():
             about = facts(self._add("call_function", trace.assignment, value))
             about.path = path
-            if path[-1] == END and about.place.visit:  # a list that a loop fills is no log
+            if isinstance(path[-1], Item) and about.place.visit:  # a container that a loop fills is no log
                 self.sandbox.note_change(path[:-1])
-            reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
+            owner = dotted(path[:-1] if isinstance(path[-1], Item) else path)
+            reason = f"it stores a list or dict in `{owner}` that it goes on to fill, or that has other uses"
             self._containers.watch(value, Effect(self.call, reason, current_line()))
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -23,8 +23,9 @@ from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture import mirror, substitutes
 from moe_compiler.lowering.capture.forwards import STANDS_FOR, traced_forward
 from moe_compiler.lowering.capture.library import Treatment, is_routine_or_class, is_user_file, is_value, treatment_of
-from moe_compiler.lowering.capture.logs import Log
+from moe_compiler.lowering.capture.logs import LOGS
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror
+from moe_compiler.lowering.capture.scripted import Scripted
 from moe_compiler.lowering.capture.skipped import Skipped, SkippedGroup, is_process_group
 from moe_compiler.lowering.capture.trace import Call, Effect, Observations, Read
 from moe_compiler.lowering.decline import SourceLine
@@ -128,7 +129,7 @@ class Sandbox:
     def __init__(
         self, listener: Listener, inference: bool, spies: Mapping[Any, Spy] | None = None, logs: Collection[int] = ()
     ) -> None:
-        self._logs = logs  # the ids of the lists that the code may only append to
+        self._logs = logs  # the ids of the lists and dicts that the code may only write to
         self.listener, self.inference, self._spies = listener, inference, spies or {}
         self.seen = Observations()
         self._made: dict[int, tuple[Any, Any, Path]] = {}  # by the real value's id: it, its stand-in and its path
@@ -183,16 +184,11 @@ class Sandbox:
 
     def finish(self) -> Observations:
         """Return the log of what the traced code read and did, after adding the objects that it changed in place."""
-        changed = [path for stand_in, before, path in self._snapshots if not _is_same(_contents(stand_in), before)]
-        self.seen.changes = changed + [
-            path for each in self._instances for path in mirror.written_behind_our_back(each)
-        ]
-        lists = ((each, before, path) for each, before, path in self._snapshots if type(each) is list)
-        self.seen.grown = frozenset(
-            id(self._origins[id(each)][0])
-            for each, before, path in lists
-            if len(each) > len(before) and _is_same(each[: len(before)], before) and not is_in_argument(path)
-        )
+        changed = [(each, path) for each, before, path in self._snapshots if not _is_same(_contents(each), before)]
+        self.seen.changes = [path for _, path in changed]
+        self.seen.changes += [path for each in self._instances for path in mirror.written_behind_our_back(each)]
+        origins = (self.origin_of(each) for each, path in changed if type(each) in LOGS and not is_in_argument(path))
+        self.seen.written = frozenset(id(origin[0]) for origin in origins if origin)
         return self.seen
 
     def of(self, value: Any, path: Path = ()) -> Any:
@@ -206,8 +202,8 @@ class Sandbox:
             if first != path and not isinstance(value, (type, types.ModuleType)):
                 self.seen.aliases[path] = first
             return stand_in
-        if id(value) in self._logs and type(value) is list:
-            return self._remember(value, Log(path, self.listener.assign), path)
+        if id(value) in self._logs and type(value) in LOGS:
+            return self._remember(value, LOGS[type(value)](path, self.listener.assign), path)
         if type(value) in CONTAINERS:
             return self._object(value, path)
         if is_value(value):
@@ -294,7 +290,8 @@ class Sandbox:
                 return self._trusted.setdefault(id(value), value)
             return copy.copy(value) if hasattr(value, "__enter__") else value
         self.seen.has_skipped = True
-        return self._remember(value, Skipped(value), path)
+        kind = Scripted if isinstance(value, torch.jit.ScriptModule) else Skipped
+        return self._remember(value, kind(value), path)
 
     def _function(self, function: types.FunctionType, path: Path) -> Any:
         """Return a copy of a function for tracing, with proxies for its globals, closure, defaults and attributes.

@@ -133,7 +133,7 @@ class Observations:
     effects: list[Effect] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     changes: list[Path] = field(default_factory=list)  # containers and objects that it changed in place
-    grown: frozenset[int] = frozenset()  # the ids of the real lists among those, if they only got more items
+    written: frozenset[int] = frozenset()  # the ids of the real lists and dicts among those
     aliases: dict[Path, Path] = field(default_factory=dict)  # from a later path to an object, to its first path
     functions: dict[int, FunctionType] = field(default_factory=dict)  # those that it reached, by their code's id
     checkpoints: list[Call] = field(default_factory=list)  # the calls that use activation checkpointing

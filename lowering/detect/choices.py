@@ -19,6 +19,7 @@ from moe_compiler.lowering.ir.selection import Form
 
 # The ops that rank values, each with the position of its `dim` argument.
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}
+_MOVES = (aten.index, aten.index_select, aten.gather, aten.clone, aten._to_copy, aten.repeat, aten.cat, aten.stack)
 
 
 @dataclass(frozen=True)
@@ -134,17 +135,33 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, counts: set[int]) -
 
 
 def holds_floating_flags(table: Node) -> bool:
-    """Tell whether a floating tensor is an argument of which the code asks nothing but which values are zero."""
+    """Tell whether a floating tensor is an argument whose values the code only moves, and compares with zero or one."""
     if table.op != "placeholder":
         return False
-
-    def is_test(op: Op) -> bool:
+    copies, is_scaled = {storage_of(tensor(table))}, False
+    for op in (op for node in table.graph.nodes for op in facts(node).ops):
+        given = [each for each in op.inputs if storage_of(each.tensor) in copies]
+        if not given or _tests_flags(op, is_scaled):
+            continue
+        others = (each.tensor for each in op.inputs if each not in given)
         packet = getattr(op.target, "overloadpacket", None)
-        is_cast = packet is aten._to_copy and op.result.tensor.dtype == torch.bool
-        return is_cast or packet is aten.nonzero or (packet in (aten.ne, aten.eq) and op.args[1] == 0)
+        is_masking = packet is aten.mul and len(op.inputs) == 2 and len(given) == 1
+        if not (packet in _MOVES or is_masking) or any(each.is_floating_point() for each in others):
+            return False
+        if torch.promote_types(given[0].tensor.dtype, op.result.tensor.dtype) != op.result.tensor.dtype:
+            return False  # a cast that rounds may make zeros
+        copies.add(storage_of(op.result.tensor))
+        is_scaled |= is_masking
+    return True
 
-    storage, ops = storage_of(tensor(table)), (op for node in table.graph.nodes for op in facts(node).ops)
-    return all(is_test(op) for op in ops if any(storage_of(each.tensor) == storage for each in op.inputs))
+
+def _tests_flags(op: Op, is_scaled: bool) -> bool:
+    """Tell whether an op only compares values with zero, or with one unless they may have been scaled by integers."""
+    packet = getattr(op.target, "overloadpacket", None)
+    if packet in (aten._to_copy, aten.any, aten.all, aten.logical_and, aten.logical_not):
+        return op.result.tensor.dtype == torch.bool
+    constants = (0, 1) if packet is aten.eq and not is_scaled else (0,) if packet in (aten.eq, aten.ne, aten.gt) else ()
+    return packet is aten.nonzero or (bool(constants) and op.args[1] in constants)
 
 
 def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int, int]]:

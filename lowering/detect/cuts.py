@@ -39,6 +39,7 @@ class Tokens(NamedTuple):
 
     count: int
     way: Arrangement | None = None  # None if the input and the result are both taken to be `[..., features]`
+    routing: Arrangement | None = None  # as in `Layout`
 
 
 class Cuts:
@@ -59,14 +60,14 @@ class Cuts:
         count: int,
         around_moves: bool,
     ) -> None:
-        self.trace, self.flow, (self.tokens, self.way) = trace, flow, tokens
+        self.trace, self.flow, (self.tokens, self.way, self.routing) = trace, flow, tokens
         self.choice, self.ids, self.experts, self.count = choice, choice.nodes[0], experts, count
         self.expert_bits, self.around_moves = flow.bits(experts), around_moves
         dispatch = [node for node in flow.nodes if around_moves and (_sorts_integers(node) or facts(node).ragged)]
         inside = self.expert_bits | (flow.bits(dispatch) & ~flow.ancestors([self.ids]))
         floats = [node for node in reversed(flow.nodes) if is_float(node) and not facts(node).ragged]
         floats = [node for node in floats if flow.any_of(node, flow.dynamic) and not flow.any_of(node, inside)]
-        self.before = [node for node in floats if columns(node, self.tokens, self.way)]
+        self.before = [node for node in floats if columns(node, self.tokens, self.routing)]
         unrouted = self.before if self.way is None else floats
         self.unrouted = [node for node in unrouted if not flow.feeds(self.ids, node) and tensor(node).dim() > 1]
 
@@ -94,7 +95,9 @@ class Cuts:
                         edges = replace(edges, others=self._others(edges, out))
                     cut = layout or Layout(self.choice.form, "slot", self.choice.axes)
                     result = self._way_of(holder(self.trace, out), x) or Arrangement()
-                    cut = replace(cut, tokens=self.way or Arrangement(), result=result)
+                    cut = replace(
+                        cut, tokens=self.way or Arrangement(), result=result, routing=self.routing or Arrangement()
+                    )
                     region = close(self.trace, edges, cut, out, Extent.ROUTER in extent, is_replaced)
                     yield self._without_router(region)
                 except Decline as decline:
@@ -182,6 +185,7 @@ class Cuts:
     def _results(self, x: Node) -> list[Node]:
         """Return the nodes that depend on all experts' matmuls and have a row for each token, the earliest first."""
         complete = [node for node in self.flow.nodes if facts(node).ops and self.flow.all_of(node, self.expert_bits)]
+        complete = [node for node in complete if any(op.inputs for op in facts(node).ops)]  # zeros may take their shape
         if self.around_moves:
             complete = list(itertools.dropwhile(lambda node: not _moves_rows(node), complete))
         complete = list(dict.fromkeys(map(self._last_of_parts, complete)))
@@ -242,7 +246,7 @@ class Cuts:
                 rows = 1 if layout.form is Form.BATCH else len(ids)
                 options = [node for node in options if _has_rows(tensor(node), rows, width, dense)]
         else:
-            options = [node for node in self.before if columns(node, self.tokens, self.way) == width]
+            options = [node for node in self.before if columns(node, self.tokens, self.routing) == width]
         options = [node for node in options if self.flow.feeds(node, out)]
         options = [node for node in options if node in self.flow.from_floats and not is_alias(node, x)]
         if dense and not layout.shares_weights:
@@ -281,7 +285,11 @@ class Cuts:
 
         Raises `Decline` if there are none.
         """
-        options = {node for node in self.unrouted if self._width(node) and node in self.flow.from_floats}
+        options = {node for node in self.unrouted if self._width(node)}
+        options |= {
+            node for node in self.before if tensor(node).numel() == self.tokens and not self.flow.feeds(self.ids, node)
+        }
+        options &= self.flow.from_floats
         ends = set(map(alias_key, edges))
         found, pending, seen = dict[int, Node](), [out], set[Node]()
         while pending:

@@ -6,15 +6,16 @@ The routed experts' matrices come in families: slices of one tensor, or tensors 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
-from moe_compiler.lowering.capture.fake import storage_of
+from moe_compiler.lowering.capture.fake import aten, storage_of
 from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.decline import NoExperts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.paths import REGISTRIES, Item, Path, listed_modules
@@ -47,6 +48,16 @@ def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
         elif stored and not any(is_float(read) and read not in sources and tensor(read).dim() for read in about.reads):
             sources[node] = stored
     return projections
+
+
+def why_no_projections(flow: Dataflow) -> NoExperts:
+    """Return the reason for a trace in which no matmul looks like an expert's."""
+    nodes = [node for node in flow.nodes if any(op.traits.packet is aten.convolution for op in facts(node).ops)]
+    visits = Counter(facts(node).place.site for node in nodes)
+    if looped := [node for node in nodes if visits[facts(node).place.site] > 1]:
+        reason = "it loops over convolutions with a kernel of several elements, a stride or groups, which mix tokens"
+        return NoExperts(reason, facts(looped[0]).source)
+    return NoExperts("it does not run a set of experts whose matrices are alike in name and shape")
 
 
 def in_first_call(matmuls: list[Node]) -> list[Node]:

@@ -21,7 +21,7 @@ from moe_compiler.lowering.detect.choices import Provenance as Provenance
 from moe_compiler.lowering.detect.cuts import Cuts, Tokens
 from moe_compiler.lowering.detect.cuts import Extent as Extent
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.families import expert_projections, in_first_call
+from moe_compiler.lowering.detect.families import expert_projections, in_first_call, why_no_projections
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, MAX_TOP_K
@@ -109,7 +109,7 @@ class _Proposer:
         self.flow, self.batch, self.tokens = Dataflow(trace), counts[0], torch.Size(counts).numel()
         self.projections = expert_projections(module, self.flow)
         if not self.projections:
-            raise NoExperts("it does not run a set of experts whose matrices are alike in name and shape")
+            raise why_no_projections(self.flow)
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
         """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""
@@ -151,11 +151,10 @@ class _Proposer:
         """Return guesses at an expert loop whose input or result is not `[*token axes, features]`, such as images."""
         found: list[Candidate] = []
         for way, count in arrangements.of_inputs(self.flow, list(self.projections), self.batch):
-            tokens = Tokens(count, way)
-            ids = choices.ids_for_tokens(self.trace, self.flow, count, way) if count == self.tokens else ()
-            ids = _one_view_of_each(reversed(list(ids)))
-            found += self.candidates(ids, tokens=tokens)[0][:MAX_OF_A_FORM]
-            found += self._shared(tokens, Form.SEQUENCES) + self._shared(tokens, Form.BATCH)
+            for routing in dict.fromkeys([Arrangement(way.order), Arrangement()] if count == self.tokens else ()):
+                ids = reversed(list(choices.ids_for_tokens(self.trace, self.flow, count, routing)))
+                found += self.candidates(_one_view_of_each(ids), tokens=Tokens(count, way, routing))[0][:2]
+            found += self._shared(Tokens(count, way), Form.SEQUENCES) + self._shared(Tokens(count, way), Form.BATCH)
         return [each for each in found if each.region.is_rearranged or each.region.tokens != self.tokens]
 
     def _is_tested(self, gates: Node) -> bool:

@@ -39,6 +39,7 @@ class Layout:
     axes: tuple[int, int] = (0, 0)
     tokens: Arrangement = field(default_factory=Arrangement)
     result: Arrangement = field(default_factory=Arrangement)
+    routing: Arrangement = field(default_factory=Arrangement)  # of ids and weights that have the tokens' rank
     has_own_weights: bool = False  # tokens that share a choice of experts do not share their routing weights
 
     @property
@@ -130,10 +131,12 @@ class Region:
     def arrangement_of(self, edge: Node) -> Arrangement:
         """Return how one of the region's inputs holds its values for each token."""
         layout, edges = self.layout, self.edges
+        if edge in edges.others and tensor(edge).numel() == self.tokens:  # one number for each token
+            return Arrangement(width=1)
         if edge is edges.x or edge in self.extra_inputs:
             return layout.result if edge is edges.base is not edges.x else layout.tokens
         is_shared = layout.shares_weights if edge in edges.weights else edge in edges.ids and layout.form.is_shared
-        return Arrangement() if is_shared else like_tokens(layout.tokens, tensor(edge))
+        return Arrangement() if is_shared else like_tokens(layout.routing, tensor(edge))
 
     def values(self, edge: Node) -> torch.Tensor:
         """Return the tensor of one of the region's inputs, viewed with each token's values along the last axis."""

@@ -35,7 +35,7 @@ from moe_compiler.lowering.guards.layouts import KnownLayouts
 from moe_compiler.lowering.guards.rolling import roll
 from moe_compiler.lowering.guards.settings import Settings
 from moe_compiler.lowering.guards.writer import GuardWriter
-from moe_compiler.lowering.ir.grouping import covers
+from moe_compiler.lowering.ir.grouping import covers, is_list_of_integers
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.paths import Item, Path, dotted, is_in_argument, is_in_block, resolve
 from moe_compiler.lowering.peft import is_adapter, name_past_adapters
@@ -176,6 +176,8 @@ class _GuardWriter(GuardWriter):
                 if index not in self.shapeless:
                     self.lines[f"shape{index} = {name}.shape"] = None
                     self._sizes(f"shape{index}", example.factors(index), products)
+            elif example.groupings(index):
+                self.require(f"{self.constant(is_list_of_integers)}({name}) and len({name}) == {len(value)}")
             elif example.growth[index]:
                 self._sizes(f"({name},)" if type(value) is int else name, example.factors(index), products)
         for axes, product in products.items():
@@ -192,7 +194,9 @@ class _GuardWriter(GuardWriter):
         name = f"a{index}"
         covers_rows = f"{self.constant(covers)}({name}, {int(grouping)}, shape{self.example.main}[0])"
         is_real = f"not torch.compiler.is_compiling() and type({name}) is Tensor"
-        if is_needed:
+        if isinstance(self.example.values[index], list):
+            self.require(covers_rows)
+        elif is_needed:
             self.require(f"{is_real} and ({name}.is_meta or {covers_rows})")
         else:
             self.forbid(f"{is_real} and {name}.is_cpu and not {covers_rows}")
@@ -344,7 +348,12 @@ class _GuardWriter(GuardWriter):
         Also check the tensor properties that the replaced code asked for, such as `is_contiguous`, and collect the
         names of the tensor methods that it called, for `tensor_methods`.
         """
-        inputs = {storage: name for name, storage in zip(self._inputs, region.input_storages, strict=False)}
+        given = [
+            f"a{n}"
+            for n, value in enumerate(self.example.values)
+            if isinstance(value, torch.Tensor) or self.example.groupings(n)
+        ]
+        inputs = {storage: name for name, storage in zip(given, region.input_storages, strict=False)}
         for node in region.trace.graph.nodes:
             about = facts(node)
             for written in {inputs[storage] for storage in about.writes if storage in inputs}:

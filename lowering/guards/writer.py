@@ -39,7 +39,7 @@ class GuardWriter:
         self.namespace: dict[str, Any] = {"torch": torch, "is_traced": is_tracers_wrapper}
         self.aliases: dict[Path, Path] = {}
         self.variables: dict[Path, str] = {(): "module"}
-        self.logs: frozenset[int] = frozenset()  # the ids of lists whose items the code never sees
+        self.logs: frozenset[int] = frozenset()  # the ids of lists and dicts whose items the code never sees
         self.settings: list[Path] = []  # the numbers and strings that are tested
         self._values: dict[Path, Any] = {(): module}
         self._constants: dict[int, str] = {}

@@ -34,7 +34,7 @@ class Arrangement:
             is_shaped = tensor.dim() > count and tensor.shape[-count:] == self.features
             return is_shaped and is_dense(tensor.shape[-count:], tensor.stride()[-count:])
         if self.width:
-            return tensor.dim() > 1 and tensor.shape[-1] % self.width == 0 < tensor.shape[-1]
+            return tensor.dim() > 0 and tensor.shape[-1] % self.width == 0 < tensor.shape[-1]
         return tensor.dim() == len(self.order) if self.order else tensor.dim() > 0
 
     def of(self, tensor: Tensor) -> Tensor:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Vector = Tensor | list[int]
 
 
 class Grouping(enum.IntEnum):
@@ -15,7 +18,7 @@ class Grouping(enum.IntEnum):
     ENDS = 1  # where each expert's rows end
     OFFSETS = 2  # where the first expert's rows start, and then the ends
 
-    def experts(self, vector: Tensor) -> int:
+    def experts(self, vector: Vector) -> int:
         return len(vector) - (self is Grouping.OFFSETS)
 
     def of_counts(self, counts: Tensor) -> Tensor:
@@ -24,28 +27,38 @@ class Grouping(enum.IntEnum):
         return (counts, ends, torch.cat([ends.new_zeros(1), ends]))[self]
 
 
-def groupings_of(value: object, rows: int) -> list[Grouping]:
+def groupings_of(value: Any, rows: int) -> list[Grouping]:
     """List the ways in which a value may divide exactly `rows` rows among two or more experts."""
-    is_vector = isinstance(value, Tensor) and value.dim() == 1 and value.dtype in (torch.int32, torch.int64)
-    if not isinstance(value, Tensor) or not is_vector or value.is_meta or len(value) < 2:
+    if not _is_vector(value) or len(value) < 2:
         return []
     ways = (Grouping.COUNTS, Grouping.OFFSETS, Grouping.ENDS)
     return [each for each in ways if each.experts(value) > 1 and covers(value, each, rows)]
 
 
-def evenly(like: Tensor, grouping: Grouping, rows: int) -> Tensor:
+def _is_vector(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() == 1 and value.dtype in (torch.int32, torch.int64) and not value.is_meta
+    return is_list_of_integers(value)
+
+
+def evenly(like: Vector, grouping: Grouping, rows: int) -> Vector:
     """Return a vector of the kind and dtype of `like` that divides `rows` rows about evenly among the experts."""
     experts = grouping.experts(like)
     counts = (torch.arange(rows, device="cpu") % experts).bincount(minlength=experts)
-    return grouping.of_counts(counts).to(like.dtype)
+    vector = grouping.of_counts(counts)
+    return vector.tolist() if isinstance(like, list) else vector.to(like.dtype)
 
 
 # These are called by a plan's guard and graph, which hold a grouping as a plain integer.
 
 
-def covers(vector: Tensor, grouping: int, rows: int) -> bool:
+def is_list_of_integers(value: Any) -> bool:
+    return type(value) is list and all(type(each) is int for each in value)
+
+
+def covers(vector: Vector, grouping: int, rows: int) -> bool:
     """Tell whether a vector gives each of `rows` rows to exactly one expert. This waits for the vector's device."""
-    values = vector.tolist()
+    values = vector if isinstance(vector, list) else vector.tolist()
     if grouping == Grouping.COUNTS:
         return min(values) >= 0 and sum(values) == rows
     is_started = values[0] == 0 if grouping == Grouping.OFFSETS else values[0] >= 0

@@ -29,6 +29,10 @@ from moe_compiler.lowering.paths import Path
 
 # For each comparison of a routing weight with a constant, whether it must be negated to keep the heavier weights.
 _KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "eq": True}
+_MIXING = {
+    "native_group_norm": "a group norm",
+    "convolution": "a convolution with a kernel of several elements, a stride or groups",
+}
 
 
 class Interpreter:
@@ -182,6 +186,10 @@ class Interpreter:
         handler = getattr(self, f"_aten_{name.lstrip('_')}", None)
         if result is None or not (result.is_floating_point() or result.dtype == torch.bool):
             raise Decline("it routes or branches on values other than the experts' ids")
+        if name in _MIXING:
+            raise Decline(f"an expert mixes the values of different tokens, by {_MIXING[name]}")
+        if name in ("topk", "sort"):
+            raise Decline("inside its loop it ranks tokens, other than by their routing weights for a fixed capacity")
         if (handler is None and name not in FORMULAS) or "out" in op.kwargs:
             raise Decline(f"it applies `{name.lstrip('_')}`, which a fused block cannot express")
         field = handler(op, *op.args, **op.kwargs) if handler else self._pointwise(name, op, result.shape)
@@ -434,6 +442,23 @@ class Interpreter:
             lambda row, total: row / pointwise.call("sqrt", total * share + least), [rows, squares], rows.shape
         )
         return self._affine(field, weight, None)
+
+    def _aten_native_batch_norm(self, op: Op, source: Argument, *args: Any) -> Field:
+        *vectors, is_training, _, eps = args
+        if is_training or vectors[2] is None:
+            raise Decline("an expert mixes the values of different tokens, by a batch norm that takes their statistics")
+        rows, ones = self.load(source), [1] * (source.tensor.dim() - 2)
+        weight, bias, mean, variance = (
+            each and Argument(each.tensor.view(-1, *ones), each.version) for each in vectors
+        )
+
+        def normalised(row: sympy.Expr, mean: sympy.Expr, variance: sympy.Expr) -> sympy.Expr:
+            return (row - mean) / pointwise.call("sqrt", variance + pointwise.number(eps))
+
+        field = self.terms.map(normalised, [rows, self.load(mean), self.load(variance)], rows.shape)
+        return self._affine(field, weight, bias)
+
+    _aten_cudnn_batch_norm = _aten_miopen_batch_norm = _aten_native_batch_norm
 
     def _affine(self, field: Field, weight: Argument | None, bias: Argument | None) -> Field:
         for function, vector in ((operator.mul, weight), (operator.add, bias)):

@@ -32,7 +32,7 @@ from moe_compiler.lowering.decline import (
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.choices import columns, is_choice, routed_counts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.families import expert_projections, matrix_shape
+from moe_compiler.lowering.detect.families import expert_projections, matrix_shape, why_no_projections
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose, propose_first_loop
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.selection import Form
@@ -301,12 +301,15 @@ def _why_not_resized(module: nn.Module, example: Example, trace: Trace, failure:
 
     The error is blamed on the module only if the resizing may have made a call that it is meant to take.
     """
-    projections = expert_projections(module, Dataflow(trace))
+    if not (projections := expert_projections(module, flow := Dataflow(trace))):
+        return why_no_projections(flow)
     width = example.values[example.main].shape[-1]
-    if projections and not any(width in matrix_shape(each) for each in module.parameters() if each.dim() > 1):
+    if not any(width in matrix_shape(each) for each in module.parameters() if each.dim() > 1):
         reason = f"the last axis of its input, of size {width}, does not hold the features that its matmuls take"
         return NoExperts(reason, facts(next(iter(projections))).source)
-    return NoExperts(f"at another number of tokens, {failure.reason}", failure.source)
+    return NoExperts(
+        f"the analysis cannot resize its inputs (at another number of tokens, {failure.reason})", failure.source
+    )
 
 
 def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:

@@ -18,7 +18,7 @@ from moe_compiler.lowering.capture import capture_past_checks
 from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.library import is_routine_or_class, is_value
 from moe_compiler.lowering.capture.sandbox import Sandbox, is_sandboxed_function
-from moe_compiler.lowering.capture.scalars import Scalar
+from moe_compiler.lowering.capture.scalars import Integer, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import CannotRun, NoExperts
@@ -132,7 +132,8 @@ class OwnTokenArguments(Arguments):
     def __init__(
         self, module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, region: Region
     ) -> None:
-        values, sizes = _values_at(module, example, function, watch, follows_values=True)
+        self._is_grouped = region.layout.form is Form.GROUPED
+        values, sizes = _values_at(module, example, function, watch, True, region.tokens * self._is_grouped)
         self._values, self._sources, self._shape = (values, values), (sizes, sizes), tensor(region.x).shape
         self._counts = dict(enumerate(self._shape[:-1]))  # by the axis of the rows
         if region.layout.form is Form.CAPACITY_BUFFERS:
@@ -140,7 +141,6 @@ class OwnTokenArguments(Arguments):
         elif region.is_rearranged:  # only the sequences can be told apart, so all else is taken to be fixed
             axis = next(iter(region.layout.tokens.order), 0)
             self._counts = {axis: self._shape[axis]}
-        self._is_grouped = region.layout.form is Form.GROUPED
         self._examples = [replace(example, counts=tuple(self._counts.values()))]
 
     def _growth(self, key: Key) -> Growth | None:
@@ -177,12 +177,17 @@ def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) 
 
 
 def _values_at(
-    module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, follows_values: bool = False
+    module: nn.Module,
+    example: Example,
+    function: types.FunctionType,
+    watch: Watch,
+    follows_values: bool = False,
+    grouped_rows: int = 0,
 ) -> tuple[dict[Key, Any], dict[Key, list[Any]]]:
     """Trace a block until it reaches the point in `function` that `watch` marks, and return the variables there.
 
     Also return, for each number, the sizes that it was computed from. With `follows_values`, numbers that depend on
-    tensors' values are accepted too.
+    tensors' values are accepted too. So is a list that divides `grouped_rows` rows among the experts.
     """
     found: dict[Key, Any] = {}
     sources: dict[Key, list[Any]] = {}
@@ -193,6 +198,10 @@ def _values_at(
                 found.update({key: _unwrapped(value, sandbox, example.device) for key, value in values.items()})
                 numbers = {key: value for key, value in values.items() if isinstance(value, Scalar)}
                 found.update({key: number.value for key, number in numbers.items() if follows_values})
+                for key, value in values.items():
+                    if type(value) is list and all(isinstance(each, Integer) for each in value) and grouped_rows:
+                        counts = [each.value for each in value]
+                        found[key] = counts if groupings_of(counts, grouped_rows) else found[key]
                 sources.update({key: _sizes_behind(number.origin) for key, number in numbers.items()})
             raise _Reached
 

@@ -169,8 +169,8 @@ class SiteSearch:
     ) -> Iterator[Site]:
         """Yield spans of statements, in the function at `level` of a stack, that made the `essential` traced nodes.
 
-        The first also covers the statements that prepare the expert loop's inputs. Spans that start later follow only
-        if it was refused for side effects or uncheckable state.
+        The first also covers the statements that prepare the expert loop's inputs. One that ends later, and those that
+        start later, follow only if it was refused for side effects or uncheckable state.
         """
         function, invocation = self.trace.seen.functions[stack[level][0].code], stack[level][1]
         source = source_of(function)
@@ -204,6 +204,10 @@ class SiteSearch:
         latest = covering(source.tree, min(needed), max(needed))
         starts = [start_of(each) for each in body[part] if start_of(each) <= latest.first]
         runs = [Statements(start, run.last) for start in starts]
+        # A test after the loop may ask whether any expert has run, which no plan could tell it.
+        runs[1:1] = [
+            covering(source.tree, run.first, start_of(each)) for each in body[part.stop :][:1] if type(each) is ast.If
+        ]
         for index, each in enumerate(dict.fromkeys([*runs, latest])):
             if index == 1 and not last_was_impure():
                 return

@@ -132,11 +132,11 @@ def lower_block(
 
 
 def _logs(module: nn.Module, example: Example, trace: Trace) -> frozenset[int]:
-    """Return the ids of the lists that have grown in a trace, if its code does nothing else with them, or else none."""
-    if trace.seen.grown:
+    """Return the ids of the lists and dicts that a trace has changed, if its code only writes to them, or else none."""
+    if trace.seen.written:
         with suppress(Decline):
-            capture(module, dataclasses.replace(example, logs=trace.seen.grown))
-            return trace.seen.grown
+            capture(module, dataclasses.replace(example, logs=trace.seen.written))
+            return trace.seen.written
     return frozenset()
 
 
@@ -242,7 +242,11 @@ def _forward_of(graph: Graph, example: Example) -> Callable[..., Any]:
     code = graph.python_code("module")
     header = re.search(r"^def forward\(self, module, tensors, (.*)\):$", code.src, re.MULTILINE)
     assert header
-    picked = ", ".join(f"values[{index}]" for index in range(len(example.values)) if example.is_traced(index))
+    picked = ", ".join(
+        f"torch.tensor(values[{index}], device='cpu')" if isinstance(value, list) else f"values[{index}]"
+        for index, value in enumerate(example.values)
+        if example.is_traced(index)
+    )
     source = code.src.replace(header[0], f"def forward(module, tensors, values):\n    {header[1]} = {picked}", 1)
     return _define("forward", source, code.globals)
 

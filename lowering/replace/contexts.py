@@ -56,8 +56,14 @@ def looking_up(path: Path) -> Callable[[], Any]:
     return look_up
 
 
-def append(log: list[Any], value: Any) -> None:
-    log.append(value)
+def report(owner: Any, kind: str, key: Any, value: Any) -> None:
+    """Repeat a write to a list, a dict, or an object outside the block. `kind` is `append`, `item` or `attribute`."""
+    if kind == "append":
+        owner.append(value)
+    elif kind == "item":
+        owner[key] = value
+    else:
+        setattr(owner, key, value)
 
 
 def expect(result: Any, dtype: torch.dtype | None, rank: int, name: str) -> None:

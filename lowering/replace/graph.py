@@ -25,13 +25,13 @@ from moe_compiler.lowering.example import CONSTANTS, Example
 from moe_compiler.lowering.ir.arrangement import from_tokens
 from moe_compiler.lowering.ir.selection import running_count
 from moe_compiler.lowering.lift.router import Router, find_router
-from moe_compiler.lowering.paths import Item, Path, dotted, is_in_block
+from moe_compiler.lowering.paths import Item, Path, dotted, is_in_argument, is_in_block
 from moe_compiler.lowering.replace import effects, strides
 from moe_compiler.lowering.replace.contexts import (
-    append,
     applying,
     expect,
     looking_up,
+    report,
     under_autocast,
     without_gradients,
 )
@@ -74,7 +74,7 @@ class _Builder:
         live = self._live()
         for node in live:  # up front, in case the forward assigns to one of them
             path = call.path if (call := self._folded(node)) else facts(node).path
-            if path and not is_in_block(path) and path[-1] != END:
+            if path and not is_in_block(path) and (node.target is not targets.assignment or is_in_argument(path)):
                 raise Impure(
                     f"it uses `{dotted(path)}`, which is neither an argument nor kept in the module", facts(node).source
                 )
@@ -209,13 +209,14 @@ class _Builder:
         return map_leaves(arguments, torch.device, self._device)
 
     def _device(self, device: torch.device) -> Any:
-        """Return an FX node that reads the first input's device in place of the traced one, so a graph serves any GPU.
+        """Return an FX node that reads an input's device in place of the traced one, so that a graph serves any GPU.
 
         Any other device, or one in another tracer's graph, is returned unchanged.
         """
         if device != self.example.device or self.example.is_graph:
             return device
-        return self.graph.call_function(getattr, (self.copies[self.inputs[0]], "device"))
+        first = next((each for each in self.inputs if tensor(each).is_floating_point()), self.inputs[0])
+        return self.graph.call_function(getattr, (self.copies[first], "device"))
 
     def _copy(self, node: Node) -> None:
         about = facts(node)
@@ -227,19 +228,25 @@ class _Builder:
             self.copies[node] = count  # type: ignore[assignment]
             return
         args, kwargs = self._arguments(node)
-        if about.path and about.path[-1] == END:
-            path = about.path[:-1]
-            log = self._attribute(path) if is_in_block(path) else self.graph.call_function(looking_up(path))
-            self.graph.call_function(append, (log, *args))
-        elif node.target is targets.assignment:
+        if node.target is targets.assignment:
             assert about.path
-            self.graph.call_function(setattr, (self._attribute(about.path[:-1]), about.path[-1], *args))  # type: ignore[arg-type]
+            self._assign(about.path, *args)
         elif node.op == "output":
             self.graph.output(*args)
         elif (axis := _outer_axis_of_count(node)) is not None:
             self.copies[node] = self.graph.call_function(running_count, (args[0], axis, tensor(node).dtype))
         else:
             self.copies[node] = self._add(node.op, node.target, args, kwargs, about)
+
+    def _assign(self, path: Path, value: Any) -> None:
+        holder, step = path[:-1], path[-1]
+        owner = self._attribute(holder) if is_in_block(holder) else self.graph.call_function(looking_up(holder))
+        if isinstance(step, Item):
+            self.graph.call_function(report, (owner, *(("append", None) if step == END else ("item", step.key)), value))  # type: ignore[arg-type]
+        elif is_in_block(holder):
+            self.graph.call_function(setattr, (owner, step, value))  # type: ignore[arg-type]
+        else:
+            self.graph.call_function(report, (owner, "attribute", step, value))  # type: ignore[arg-type]
 
     def _add(self, kind: str, target: Any, args: Any, kwargs: Any, about: Facts) -> Node:
         if about.autocast != self.example.autocast:

@@ -51,14 +51,20 @@ class _Seen(NamedTuple):
 def probes_with_idle_experts(
     finder: DropFinder, fusion: Fusion, top_k: int, are_distinct: bool
 ) -> Iterator[tuple[Probe, bool]]:
-    """Yield test routings that leave each expert without tokens at least once, each with whether it must pass.
+    """Yield test routings that leave each expert without tokens at least once, each with whether the loop must run it.
 
     `are_distinct` says that a token never chooses an expert twice.
     """
     form = finder.runs[0].region.layout.form
-    if form in (Form.LISTS, Form.CAPACITY_BUFFERS) or not _has_separate_tensors(fusion):
+    if form in (Form.LISTS, Form.CAPACITY_BUFFERS):
         return
     everyone = [expert for start, stop in fusion.computing for expert in range(start, stop)]
+    if len(spare := sorted(set(range(fusion.choices)) - set(everyone))) >= top_k:
+        yield Probe("only ids that compute nothing", 2, torch.tensor([spare[:top_k]] * 6)), False
+    elif not (form.has_ids and fusion.ids_in_range):
+        yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
+    if not _has_separate_tensors(fusion):
+        return
     unseen = set(everyone).intersection(*(run.chosen(fusion).unique().tolist() for run in finder.runs))
     while unseen and fusion.choices > top_k:
         chosen = sorted(range(fusion.choices), key=unseen.__contains__)[:top_k]
@@ -71,10 +77,6 @@ def probes_with_idle_experts(
         others = sorted(set(range(fusion.choices)) - {expert for each in group.ids for expert in range(*each)})
         if len(others) >= top_k or not are_distinct:
             yield Probe("a group of experts idle", 2, torch.tensor([(others * top_k)[:top_k]] * 6)), False
-    if len(spare := sorted(set(range(fusion.choices)) - set(everyone))) >= top_k:
-        yield Probe("only ids that compute nothing", 2, torch.tensor([spare[:top_k]] * 6)), False
-    elif not (form.has_ids and fusion.ids_in_range):
-        yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
 
 
 def _is_separate(operand: Operand, group: Group) -> bool:

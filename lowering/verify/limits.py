@@ -68,7 +68,8 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
         if not is_boolean:
             near = {constant + step for constant in (0, 2, *constants) for step in (-1, 0, 1)}
             limits = torch.iinfo(dtype) if not (dtype := tensor(flags).dtype).is_floating_point else torch.finfo(dtype)
-            labels = [1, 2] if is_table else sorted(each for each in near if limits.min <= each <= limits.max)
+            labels = sorted(each for each in near if limits.min <= each <= limits.max)
+            labels = [1, 2, *([-1] if dtype.is_floating_point else [])] if is_table else labels
             probe = routings.varied("other flags than 0 and 1", 2 * max(8, 3 * len(labels)))
             yield replace(probe, flags=routings.drawing(labels), is_usual=False), False
             if not is_table and len(labels) * routings.experts <= MAX_CROWD_TOKENS:

@@ -286,7 +286,7 @@ def _force_choice(layout: Layout, has_mask: bool, probe: Probe, choice: torch.Te
             else "its number of experts for each token varies"
         )
     if layout.form.has_ids:
-        choice = choice if layout.form.is_shared else like_tokens(layout.tokens, choice).of(choice)
+        choice = choice if layout.form.is_shared else like_tokens(layout.routing, choice).of(choice)
         choice.copy_(probe.ids.reshape(choice.shape))
     elif layout.form is Form.GROUPED:
         grouping, experts = Grouping(layout.axes[0]), layout.axes[1]

@@ -212,7 +212,7 @@ class _Verifier:
         for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
             with nullcontext() if is_needed else suppress(CannotRun):
                 self._probe(probe)
-        self._probe_idle_experts()
+        self._probe_idle_experts(usual)
         with _conclusively(), self._blaming(first.region):
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
@@ -307,13 +307,12 @@ class _Verifier:
         self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
         self.account.largest = counts
 
-    def _probe_idle_experts(self) -> None:
+    def _probe_idle_experts(self, usual: Provenance) -> None:
         are_distinct = self.candidate.ids.distinct
         for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
-            if is_needed:
-                self._probe(probe, explains=False)
-            else:
-                self._passes(probe)
+            is_excused = not is_needed and bool(usual.distinct if probe.is_usual else usual.choices)
+            with nullcontext() if is_needed else suppress(CannotRun):
+                self._probe(dataclasses.replace(probe, excuses_undefined=is_excused), explains=False)
 
     def _prepare_training(self, usual: Provenance) -> str:
         """Record whether the fused backward recomputes pre-activations, and which gradients idle experts leave as None.
@@ -457,7 +456,9 @@ class _Verifier:
         """List the ids outside the experts' range that may occur, or that the code or the module's names mention."""
         count, choices = self.count, self.candidate.ids.choices
         strays = set(range(count, min(choices or usual.choices or 0, 2 * MAX_EXPERTS)))
-        names = {name for module in self.module.modules() for name in [*module._modules, *module._parameters]}
+        names = {
+            name for module in self.module.modules() for name in [*module._modules.keys(), *module._parameters.keys()]
+        }
         mentioned = self.account.ids_in_code(self.finder.runs) | {count}
         mentioned |= {int(digits) for name in names for digits in re.findall("[0-9]{1,9}", name)}
         strays |= {-2, -1, *(each + step for each in mentioned for step in (-1, 0, 1))}

@@ -28,7 +28,7 @@ from ..lowering.ir.router import ROUTERS
 from ..lowering.marks import original_forward
 from ..lowering.paths import Path, resolve
 from ..lowering.plan.block import Plan
-from ..lowering.replace.contexts import append, expect
+from ..lowering.replace.contexts import expect, report
 from ..lowering.size_expressions import evaluate
 from ..ops.routed import run_routed
 from ..ops.router import run_router
@@ -143,7 +143,7 @@ class _Execution(Listener):
     def of_plan(self) -> list[Tensor]:
         """Run the block's fused graph on random weights, with torch's ops in place of kernels; return the results."""
         swaps: dict[int, Any] = {id(run_router): _route, id(run_routed): _route_and_run}
-        swaps |= dict.fromkeys([id(expect), id(append)], lambda *_: None)
+        swaps |= dict.fromkeys([id(expect), id(report)], lambda *_: None)
         names = {name: swaps.get(id(value), value) for name, value in self._plan.forward.__globals__.items()}
         plan = replace(self._plan, forward=types.FunctionType(self._plan.forward.__code__, names))
         root, weights = self._sandbox.of(self._module), _RandomWeights(plan.spec, self._weights)

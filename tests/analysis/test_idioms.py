@@ -38,8 +38,12 @@ def test_an_example_may_send_every_token_to_one_expert(block):
 REASONS = {
     idioms.Overwrites: ("a token loses an expert's result", "out[token] = "),
     idioms.MixesTokens: ("mixes values of different tokens", "rows.mean(0)"),
-    idioms.OneOddExpert: ("expert 5 computes gelu_tanh(up)", "out.index_add_"),
 }
+
+
+def test_an_odd_expert_keeps_its_own_activation():
+    module, original = rewritten(idioms.OneOddExpert().eval())
+    assert_fused_and_same(module, original, 3 * torch.randn(2, 50, 32))
 
 
 @pytest.mark.parametrize("block", idioms.LOOK_ALIKES)

@@ -213,7 +213,7 @@ def test_a_look_alike_is_reported():
             return sum(expert(x) for expert in self.experts)
 
     (declined,) = moe_compiler.explain(Mixture()).declined
-    assert "no choice of experts" in declined.reason and "sum(expert(x)" in declined.source
+    assert "how it chooses among its experts" in declined.reason and "sum(expert(x)" in declined.source
 
 
 def test_a_failed_crosscheck_is_the_reason_given(monkeypatch):

@@ -39,7 +39,7 @@ def test_a_long_list_of_experts_fuses_and_one_odd_expert_is_found():
     module, original = rewritten(WhereIndexAdd(8, 8, 40))
     assert_fused_and_same(module, original, torch.randn(2, 50, 8))
     original.experts[37] = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
-    assert reason_for(original) == "expert 37 computes tanh(up), and expert 0 up*silu(gate)"
+    assert [each.activation for each in moe_compiler.explain(original).fused] == ["up*silu(gate) | tanh(up)"]
 
 
 class OneHotPlaces(Block):
@@ -120,7 +120,7 @@ def test_example_inputs_are_asked_for_only_where_they_would_help():
 
 
 def test_a_block_that_takes_one_length_only():
-    assert reason_for(NeedsItsLength(), (torch.randn(2, 5, 32),)).startswith("at another number of tokens, it raised")
+    assert reason_for(NeedsItsLength(), (torch.randn(2, 5, 32),)).startswith("the analysis cannot resize its")
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

@@ -259,39 +259,3 @@ def test_a_block_with_further_inputs_fuses_without_an_example(block):
     assert_trains_fused_and_same(module, original, *module.example(5, 30))
     moe_compiler.restore(module)
     assert type(module) is block
-
-
-class TrailingAxisOfOne(_Block):
-    def run_expert(self, index, rows):
-        return super().run_expert(index, rows.mT).mT
-
-    def forward(self, series):
-        weights, ids = self.route(series.mean(-1))
-        return self.mix(series, weights[..., None], ids)
-
-
-class TakesSortedRows(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = (nn.Parameter(torch.randn(4 * 8, HIDDEN)) for _ in range(2))
-
-    def forward(self, rows, counts):
-        layers = zip(rows.split(counts.tolist()), self.up.chunk(4), self.down.chunk(4), strict=True)
-        return torch.cat([(part @ up.t()).relu() @ down for part, up, down in layers])
-
-
-class UnequalInnerSizes(_Block):
-    def make_expert(self, index):
-        return nn.Sequential(nn.Linear(HIDDEN, 8 + index), nn.ReLU(), nn.Linear(8 + index, HIDDEN))
-
-
-@pytest.mark.parametrize(
-    ("block", "inputs", "reason"),
-    [
-        (TrailingAxisOfOne, (torch.ones(18, HIDDEN, 1),), "the last axis of its input, of size 1,"),
-        (TakesSortedRows, (torch.ones(9, HIDDEN), torch.tensor([4, 0, 3, 2])), "already grouped by expert"),
-        (UnequalInnerSizes, None, "equal in shape"),
-    ],
-)
-def test_a_reason_names_no_error_that_the_block_never_raises(block, inputs, reason):
-    assert reason in (given := reason_for(block(), inputs)) and "raised" not in given

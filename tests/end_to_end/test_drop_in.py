@@ -210,7 +210,6 @@ def patch_forward(module):
 CHANGES = {
     "has hooks": lambda module: module.experts[3].a.register_forward_hook(lambda _, args, out: out + 1),
     "is wrapped": patch_forward,
-    "takes other steps than expert 0": swap_class,
     "computed on each call": lambda module: parametrize.register_parametrization(
         module.experts[3].b, "weight", Doubled()
     ),
@@ -224,6 +223,13 @@ def test_an_expert_that_is_changed_is_never_fused_wrongly(reason):
         CHANGES[reason](block)
     assert_falls_back_with_one_warning(module, original, reason)
     assert reason in moe_compiler.explain(original).declined[0].reason
+
+
+def test_an_expert_whose_class_is_swapped_is_fused_with_its_new_steps():
+    module, original = pair()
+    for block in (module, original):
+        swap_class(block)
+    assert_fused_and_same(module, original, torch.randn(2, 9, 32))
 
 
 class Int8Linear(nn.Module):

@@ -130,7 +130,7 @@ def _runs(source, seed, folder, axes):
 def make_mutant(seed, folder):
     """Make the seed's mutant. Mutations are drawn again until the block runs on its example."""
     rng = random.Random(seed)
-    base = choose_base(rng)
+    base = choose_base(rng, seed)
     lines = _lines_that_run(base, seed, folder)
     table = mutations.PLAIN if rng.random() < PLAIN_SHARE else mutations.ANY
     weights = rng.choices(["real", "meta", "zero"], [45, 45, 10])[0]

@@ -1,12 +1,18 @@
-"""Dropped pairs, other ways to choose, and chains of steps, on a real card."""
+"""Dropped pairs, other ways to choose, other layouts, and chains of steps, on a real card."""
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.checks import kinds as checks
-from tests.corpus import kinds
-from tests.support.helpers import assert_fused_and_same, never_waiting, no_fallback, rewritten
+from tests.corpus import kinds, sized_forms
+from tests.support.helpers import (
+    assert_fused_and_same,
+    assert_trains_fused_and_same,
+    never_waiting,
+    no_fallback,
+    rewritten,
+)
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -22,6 +28,24 @@ def test_block_is_right_and_never_waits(name):
         module(x.clone().requires_grad_()).sum().backward()
         with torch.no_grad():
             module(x)
+
+
+@pytest.mark.parametrize("kind", sized_forms.KINDS)
+def test_other_form_is_right_and_never_waits(kind):
+    module = kind(256, 512, 8, 2).cuda()
+    module, original = rewritten(module, module.example(400))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for tokens in (1, 3000):
+            assert_fused_and_same(module, original, *(inputs := module.example(tokens)), tolerance=1e-4)
+        assert_trains_fused_and_same(module, original, *inputs, tolerance=1e-3)
+    with no_fallback(), never_waiting(), torch.no_grad():
+        module(*inputs)
+
+
+def test_counts_of_sorted_rows_may_stay_on_the_cpu():
+    module = sized_forms.SortedRows(256, 512, 8, 2).cuda()
+    rows, counts = module.example(400)
+    assert_fused_and_same(*rewritten(module, (rows, counts.cpu())), rows, counts.cpu(), tolerance=1e-4)
 
 
 def test_convolutions_fuse_although_cudnn_rounds_to_tf32():

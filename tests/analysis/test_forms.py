@@ -1,0 +1,231 @@
+"""Images, series and sorted rows, experts that differ, further inputs, and what must still be declined among those."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import moe_compiler
+from tests.corpus import forms
+from tests.corpus.kinds import BALANCE_TERMS, EXPERTS, HIDDEN, INNER, _Block
+from tests.support.helpers import (
+    assert_close_gradients,
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    fused_calls,
+    gradients,
+    no_fallback,
+    rewritten,
+)
+
+
+def reason_for(module, *inputs):
+    (declined,) = moe_compiler.explain(module, inputs or None).declined
+    return declined.reason
+
+
+def taking_its_layout(block):
+    return type(block.__name__, (block,), {"forward": block.run})()
+
+
+def arguments_for(module, *shape):
+    given = module.arranged(torch.randn(*shape, HIDDEN))
+    return given if isinstance(given, tuple) else (given,)
+
+
+def without_gradient(module, x):
+    module.zero_grad()
+    with no_fallback():
+        module(x := x.clone().requires_grad_()).sum().backward()
+    return [name for name, each in [("x", x), *module.named_parameters()] if each.grad is None]
+
+
+@pytest.mark.parametrize("block", forms.ARRANGED)
+def test_block_may_be_given_its_tokens_in_another_layout(block):
+    module = taking_its_layout(block)
+    module, original = rewritten(module, arguments_for(module, 2, 9))
+    for shape in ((1, 1), (7, 12)):
+        assert_fused_and_same(module, original, *(given := arguments_for(module, *shape)))
+    assert module(*given).is_contiguous()
+    assert_trains_fused_and_same(module, original, *given)
+
+
+@pytest.mark.parametrize("block", forms.OTHERS)
+def test_block_runs_and_trains_fused_and_skips_the_same_gradients(block):
+    module, original = rewritten(block())
+    for shape in ((1, 1), (7, 12)):
+        assert_fused_and_same(module, original, x := torch.randn(*shape, HIDDEN))
+    assert_trains_fused_and_same(module, original, x)
+    for x in (torch.randn(1, 1, HIDDEN).clamp(max=1), torch.full((2, 3, HIDDEN), 2.0)):  # the second may be all padding
+        assert without_gradient(module, x) == without_gradient(original, x)
+
+
+def test_images_keep_their_memory_format():
+    x = torch.randn(3, HIDDEN, 5, 4)
+    module, original = rewritten(taking_its_layout(forms.ChannelsFirst), (x,))
+    x = torch.randn(4, HIDDEN, 2, 7).contiguous(memory_format=torch.channels_last)
+    assert_fused_and_same(module, original, x)
+    assert module(x).stride() == original(x).stride()
+
+
+def test_a_batch_norm_fuses_in_eval_mode_alone():
+    class Normalises(forms.ChannelsFirst):
+        def make_expert(self, index):
+            norm = nn.BatchNorm2d(INNER)
+            norm.running_mean.normal_(), norm.running_var.uniform_(1, 2)
+            return nn.Sequential(nn.Conv2d(HIDDEN, INNER, 1), norm, nn.ReLU(), nn.Conv2d(INNER, HIDDEN, 1))
+
+    module, original = rewritten(Normalises().eval())
+    assert_fused_and_same(module, original, x := torch.randn(5, 6, HIDDEN))
+    with pytest.warns(UserWarning, match="a batch norm that takes their statistics"):
+        assert_same(module.train(), original.train(), x)
+
+
+def test_experts_that_mix_pixels_are_declined_for_that():
+    class Blurs(forms.ChannelsFirst):
+        def make_expert(self, index):
+            return nn.Conv2d(HIDDEN, HIDDEN, 3, padding=1)
+
+    assert "which mix tokens" in reason_for(taking_its_layout(Blurs), torch.randn(3, HIDDEN, 5, 4))
+
+
+def test_each_loop_of_a_block_is_fused():
+    module, _ = rewritten(forms.OneLoopForEachLayer())
+    assert fused_calls(module, torch.randn(2, 5, HIDDEN)) == 2
+
+
+def test_experts_that_differ_are_not_quantised():
+    with pytest.raises(ValueError, match="differ in size"):
+        moe_compiler.quantize(forms.UnequalInnerSizes(), "int8")
+
+
+def test_counts_that_do_not_add_up_reach_the_original():
+    rows, counts = torch.randn(9, HIDDEN), [1] * EXPERTS
+    module = taking_its_layout(forms.SlicedByAList)
+    module, original = rewritten(module, arguments_for(module, 2, 9))
+    with pytest.warns(UserWarning, match="do not add up"):
+        assert_same(module, original, rows, counts)
+    module = taking_its_layout(forms.SplitByCounts)
+    module, _ = rewritten(module, arguments_for(module, 2, 9))
+    with pytest.warns(UserWarning, match="do not add up"), pytest.raises(RuntimeError, match="sum exactly to 9"):
+        module(rows, torch.tensor(counts))
+
+
+def test_a_reported_loss_is_reported_once_for_each_call():
+    BALANCE_TERMS.clear()
+    module, original = rewritten(forms.OneHotRouterReportsLoss())
+    assert not BALANCE_TERMS and not module.notes
+    with no_fallback():
+        module(x := torch.randn(2, 9, HIDDEN)), original(x)
+    torch.testing.assert_close((BALANCE_TERMS[0], module.notes), (BALANCE_TERMS[1], original.notes))
+    assert len(BALANCE_TERMS) == 2 and BALANCE_TERMS[0].requires_grad
+    BALANCE_TERMS.clear()
+
+
+def test_a_list_that_is_also_read_is_no_log():
+    class Reads(forms.OneHotRouterReportsLoss):
+        def route(self, rows):
+            mask, gates = super().route(rows)
+            return mask, gates * len(BALANCE_TERMS)
+
+    assert "each call changes" in reason_for(Reads())
+
+
+def grouped_linear(spoil):
+    class Grouped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, rows, counts, weight):
+            ctx.save_for_backward(rows, counts, weight)
+            out = rows.new_empty(len(rows), weight.shape[2])
+            for index, part in enumerate(out.split(sizes := counts.tolist())):
+                torch.mm(rows.split(sizes)[index], weight[index], out=part)
+            return out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            rows, counts, weight = ctx.saved_tensors
+            parts = list(zip(rows.split(counts.tolist()), gradient.split(counts.tolist()), strict=True))
+            of_rows = torch.cat([each @ weight[index].T for index, (_, each) in enumerate(parts)])
+            return of_rows, None, torch.stack([spoil(part).T @ spoil(each) for part, each in parts])
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, HIDDEN, INNER))
+
+        def forward(self, rows, counts):
+            return Grouped.apply(rows, counts, self.weight)
+
+    return rewritten(Layer(), (torch.randn(9, HIDDEN), torch.tensor([4, 0, 3, 2])))
+
+
+def test_a_grouped_linear_layer_with_its_own_backward_trains_fused():
+    assert_trains_fused_and_same(*grouped_linear(lambda x: x), torch.randn(20, HIDDEN), torch.tensor([0, 15, 1, 4]))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x + x, lambda x: x[:500], lambda x: x.clamp(-50, 50), lambda x: x + x if len(x) > 500 else x],
+    ids=["doubled", "cut off", "clipped", "by size"],
+)
+def test_a_backward_that_is_no_derivative_is_kept(spoil):
+    inputs = 30 * torch.randn(600, HIDDEN), torch.tensor([0, 590, 6, 4])
+    module, original = grouped_linear(spoil)
+    with pytest.warns(UserWarning, match="backward of its own"):
+        assert_close_gradients(gradients(module, *inputs), gradients(original, *inputs))
+
+
+class Router(nn.Linear):
+    def forward(self, rows):
+        return torch.nn.functional.linear(rows, self.weight).softmax(-1).topk(2)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_the_router_may_be_a_scripted_module():
+    class Scripted(_Block):
+        def route(self, rows):
+            return self.router(rows)
+
+    (block := Scripted()).router = torch.jit._script.script(Router(HIDDEN, EXPERTS, bias=False))
+    assert_trains_fused_and_same(*rewritten(block), torch.randn(3, 9, HIDDEN))
+
+
+def test_an_undefined_row_does_not_excuse_the_other_tokens():
+    """The router's ids are always in range, but nothing guards that, and an id of -1 changes every token's result."""
+
+    class Doubles(_Block):
+        def mix(self, rows, weights, ids):
+            copies = rows.repeat_interleave(2, 0) * (1 + (ids < 0).any())
+            results = torch.empty_like(copies)
+            for index, expert in enumerate(self.experts):
+                results[ids.view(-1) == index] = expert(copies[ids.view(-1) == index])
+            return (results.view(-1, 2, HIDDEN) * weights[..., None]).sum(1)
+
+    def route(rows):
+        ids = torch.tensor([[0, 1]] * (len(rows) - 1) + [[-1, 2]])
+        return rows[:, :2].sigmoid(), ids
+
+    original, x = copy.deepcopy(module := Doubles()), torch.randn(1, 5, HIDDEN)
+    moe_compiler.rewrite(module)
+    module.route = original.route = route
+    with torch.no_grad(), pytest.warns(UserWarning, match="runs the original"):
+        torch.testing.assert_close(module(x)[0, :-1], original(x)[0, :-1])
+
+
+def test_a_count_that_outlives_an_idle_loop_is_no_error_of_the_analysis():
+    class Counts(forms.UnequalInnerSizes):
+        make_expert = _Block.make_expert
+
+        def mix(self, rows, weights, ids):
+            total = torch.zeros_like(rows)
+            for index, expert in enumerate(self.experts):
+                token, slot = torch.where(ids == index)
+                if len(token):
+                    total.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+                count = (ids == index).sum().item()
+            print(count, end="\r")
+            return total
+
+    assert_fused_and_same(*rewritten(Counts()), torch.randn(2, 5, HIDDEN))

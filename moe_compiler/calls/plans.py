@@ -24,6 +24,7 @@ from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example
 from ..lowering.guards import STORE
+from ..lowering.ir.grouping import groupings_of
 from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
 from ..lowering.paths import Item, resolve
@@ -185,7 +186,7 @@ class PlanCache:
                 try:
                     plan = interruptible(new_plan)(module, site, example)
                     if plan.guard(module, values, keywords) is None:
-                        raise Decline(_why_unfit(module, values))
+                        raise Decline(_why_unfit(module, values, example))
                 except Decline as decline:
                     pace.charge(block, settings, is_declined=True)
                     return self.refusals.setdefault(key, decline.described)
@@ -339,13 +340,15 @@ def _interpreting() -> bool:
     return interpreting()
 
 
-def _why_unfit(module: nn.Module, values: Values) -> str:
+def _why_unfit(module: nn.Module, values: Values, example: Example) -> str:
     """Return the likely reason why a new plan's guard rejects the very call that the plan was made for."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if any(map(zero3.is_released, module.parameters())):
         return zero3.PARTITIONED
     if STORE in module._modules:
         return "its experts are no longer those whose weights were stored"
+    if any(example.groupings(n) and not groupings_of(each, example.tokens) for n, each in enumerate(values)):
+        return "its counts of each expert's rows do not add up to the rows that it is given"
     if len({tensor.device for tensor in (*tensors, *module.parameters())}) > 1:
         return "its loop's inputs and its experts' weights are not on one device"
     return "its loop's inputs are not plain tensors, or share memory, or have a layout that it asks about"

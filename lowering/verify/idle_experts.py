@@ -61,7 +61,7 @@ def probes_with_idle_experts(
     everyone = [expert for start, stop in fusion.computing for expert in range(start, stop)]
     if len(spare := sorted(set(range(fusion.choices)) - set(everyone))) >= top_k:
         yield Probe("only ids that compute nothing", 2, torch.tensor([spare[:top_k]] * 6)), False
-    elif not (form.has_ids and fusion.ids_in_range):
+    elif not (form.has_ids and fusion.ids_in_range) and form is not Form.GROUPED:  # its counts are probed apart
         yield Probe("no expert in use", 2, torch.full((6, top_k), fusion.choices), is_usual=False), False
     if not _has_separate_tensors(fusion):
         return

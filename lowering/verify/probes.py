@@ -201,7 +201,8 @@ class Routings:
         """Return test routings for grouped rows whose counts or offsets do not give each row to exactly one expert."""
         probe = replace(self.every_expert(), description="counts that do not add up to its rows", is_usual=False)
         changes = itertools.product((0, 1, -1), (1, -1, -len(probe.ids)))
-        return [replace(probe, flags=functools.partial(_shift, place, step)) for place, step in changes]
+        fills = [torch.Tensor.zero_, *(functools.partial(_shift, place, step) for place, step in changes)]
+        return [replace(probe, flags=fill) for fill in fills]
 
     def shared(self, description: str) -> Probe:
         """Return a test routing of two tokens that choose the same experts in another order, or differ if `top_k` is 1.

@@ -16,7 +16,9 @@ from moe_compiler.lowering.ir.operands import Operand
 MAX_STEPS = 64
 
 InputKind = Literal["tokens", "other", "weight"]
-RowKind = Literal["softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice", "feature"]
+RowKind = Literal[
+    "softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice", "feature", "group_norm"
+]
 Kind = InputKind | RowKind | Literal["vector", "linear"]  # the last two read parts of the stored tensors
 
 
@@ -74,6 +76,11 @@ class Chain:
         It is never stored, since an exported FX graph holds the steps as nodes of their own.
         """
         return repr(self)
+
+    @property
+    def mixes_sequences(self) -> bool:
+        """Whether a step takes all tokens of a sequence together, as a group norm takes an image's pixels."""
+        return any(step.kind == "group_norm" for step in self.steps)
 
     @property
     def inner(self) -> int:

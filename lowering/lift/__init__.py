@@ -65,7 +65,8 @@ def lift(region: Region, reading: Reading, excuses_undefined: bool = False) -> L
     `excuses_undefined`, that includes leaving a token's result undefined.
     """
     regroups = any(each.width or each.features for each in (region.layout.tokens, region.layout.result))
-    interpreter = Interpreter(reading.rounded, region.result_rows.shape[-1], regroups)
+    length = region.tokens // region.choice_count if region.layout.form is Form.SEQUENCES else 1
+    interpreter = Interpreter(reading.rounded, region.result_rows.shape[-1], regroups, length)
     terms, ids = interpreter.terms, pairs.ids_of(region)
     tokens = _define_rows(interpreter, region.values(region.x), "x")
     inputs = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.ir.chain import RowKind
 from moe_compiler.lowering.lift.field import Field, Table
 from moe_compiler.lowering.lift.terms import (
+    COLUMN_BITS,
     STORED,
     TOKEN_MASK,
     Applied,
@@ -66,6 +68,21 @@ def applied(terms: Terms, kind: RowKind, field: Field, axis: int | None, *option
     result = terms.map(function, [field], field.shape)
     shape = [1 if other == axis and not size else count for other, count in enumerate(field.shape)]
     return Field(tuple(shape), result.table, tuple(int(other == axis and size > 0) for other in range(len(shape))))
+
+
+def holds_whole_sequences(field: Field, length: int) -> bool:
+    """Tell whether each item of a symbolic `[n, features, ...]` tensor is one term of all tokens of one sequence.
+
+    Each `length` consecutive tokens are a sequence.
+    """
+    if feature_axis(field) != 1 or math.prod(field.shape[2:]) != length:
+        return False
+    codes = numpy.broadcast_to(field.table, (field.shape[0], 1, *field.shape[2:])).reshape(-1, length)
+    codes = numpy.sort(codes, axis=1) >> COLUMN_BITS
+    firsts = (codes[:, 0] & TOKEN_MASK >> COLUMN_BITS) - 1
+    return bool(
+        (codes == codes[:, :1] + numpy.arange(length)).all() and (firsts >= 0).all() and not (firsts % length).any()
+    )
 
 
 def copy_numbers(field: Field, axis: int) -> Table:

@@ -29,23 +29,21 @@ from moe_compiler.lowering.paths import Path
 
 # For each comparison of a routing weight with a constant, whether it must be negated to keep the heavier weights.
 _KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "eq": True}
-_MIXING = {
-    "native_group_norm": "a group norm",
-    "convolution": "a convolution with a kernel of several elements, a stride or groups",
-}
 
 
 class Interpreter:
     """An interpreter runs recorded ATen ops on symbolic tensors, and keeps the contents of each storage."""
 
-    def __init__(self, rounded: frozenset[torch.dtype] = frozenset(), width: int = 0, regroups: bool = False) -> None:
+    def __init__(
+        self, rounded: frozenset[torch.dtype] = frozenset(), width: int = 0, regroups: bool = False, length: int = 1
+    ) -> None:
         """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`.
 
         `width` is the number of features of the result, if that is known. With `regroups`, an op may treat several
-        tokens as one row, or one token's features as several axes.
+        tokens as one row, or one token's features as several axes. Each `length` tokens share their experts.
         """
         self.terms, self.memory, self.rounded = Terms(width), Memory(), rounded
-        self._regroups = regroups
+        self._regroups, self._length = regroups, length
         self.casts: set[torch.dtype] = set()
         self.weight_tests: dict[Comparison, None] = {}  # each in the sense that picks the pairs to keep
         self.rankings: set[bool] = set()  # for each sort of routing weights, whether it is stable
@@ -186,8 +184,8 @@ class Interpreter:
         handler = getattr(self, f"_aten_{name.lstrip('_')}", None)
         if result is None or not (result.is_floating_point() or result.dtype == torch.bool):
             raise Decline("it routes or branches on values other than the experts' ids")
-        if name in _MIXING:
-            raise Decline(f"an expert mixes the values of different tokens, by {_MIXING[name]}")
+        if name == "convolution":
+            raise Decline("an expert mixes tokens, by a convolution with several elements, a stride or groups")
         if name in ("topk", "sort"):
             raise Decline("inside its loop it ranks tokens, other than by their routing weights for a fixed capacity")
         if (handler is None and name not in FORMULAS) or "out" in op.kwargs:
@@ -443,14 +441,20 @@ class Interpreter:
         )
         return self._affine(field, weight, None)
 
+    def _aten_native_group_norm(self, op: Op, source: Argument, *args: Any) -> Field:
+        *vectors, _, _, _, groups, eps = args
+        rows = self.terms.map(lambda row: row, [self.load(source)], source.tensor.shape)
+        if not algebra.holds_whole_sequences(rows, self._length):
+            raise Decline("an expert takes a group norm over other tokens than those that share their experts")
+        field = algebra.applied(self.terms, "group_norm", rows, 1, groups, eps)
+        return self._affine(field, *(_along_channels(each, source) for each in vectors))
+
     def _aten_native_batch_norm(self, op: Op, source: Argument, *args: Any) -> Field:
         *vectors, is_training, _, eps = args
         if is_training or vectors[2] is None:
             raise Decline("an expert mixes the values of different tokens, by a batch norm that takes their statistics")
-        rows, ones = self.load(source), [1] * (source.tensor.dim() - 2)
-        weight, bias, mean, variance = (
-            each and Argument(each.tensor.view(-1, *ones), each.version) for each in vectors
-        )
+        rows = self.load(source)
+        weight, bias, mean, variance = (_along_channels(each, source) for each in vectors)
 
         def normalised(row: sympy.Expr, mean: sympy.Expr, variance: sympy.Expr) -> sympy.Expr:
             return (row - mean) / pointwise.call("sqrt", variance + pointwise.number(eps))
@@ -482,3 +486,8 @@ class Interpreter:
     def _aten_glu(self, op: Op, source: Argument, dim: int = -1) -> Field:
         halves = [self.load(Argument(half, source.version)) for half in source.tensor.chunk(2, dim)]
         return self.terms.map(lambda value, gate: value * pointwise.call("sigmoid", gate), halves, halves[0].shape)
+
+
+def _along_channels(vector: Argument | None, rows: Argument) -> Any:
+    """Return a vector as a view that broadcasts along the second axis of `rows`."""
+    return vector and Argument(vector.tensor.view(-1, *[1] * (rows.tensor.dim() - 2)), vector.version)

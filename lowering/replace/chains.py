@@ -24,18 +24,21 @@ from moe_compiler.lowering.replace.fusion import RowOps
 
 @functools.cache
 def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
-    """Return a function of `(x, ids, weights, others, tensors)` that runs and sums experts given as a list of steps.
+    """Return a function of `(x, ids, weights, others, tensors, length)` that runs and sums experts with these steps.
 
-    `others` are the experts' further per-token inputs. Equal steps get the same function. They are in a function
-    of their own, and not in the block's FX graph, so that a backward can recompute them.
+    `others` are the experts' further per-token inputs, and a group norm takes `length` tokens together. Equal steps get
+    the same function. They are in a function of their own, and not in the block's FX graph, so that a backward can
+    recompute them.
     """
     graph = Graph()
     x, ids, weights, others, tensors = map(graph.placeholder, ("x", "ids", "weights", "others", "tensors"))
-    graph.output(_ChainNodes(graph, chain, ops, tensors).build(x, ids, weights, others))
+    graph.output(_ChainNodes(graph, chain, ops, tensors, graph.placeholder("length")).build(x, ids, weights, others))
     steps, is_random = type(GraphModule({}, graph)).forward, any(step.kind == "dropout" for step in chain.steps)
 
-    def run_chain(x: Tensor, ids: Tensor, weights: Tensor, others: list[Tensor], tensors: list[Tensor]) -> Tensor:
-        return ops.run(functools.partial(steps, None), x, ids, weights, others, tensors, is_random)
+    def run_chain(
+        x: Tensor, ids: Tensor, weights: Tensor, others: list[Tensor], tensors: list[Tensor], length: int = 1
+    ) -> Tensor:
+        return ops.run(functools.partial(steps, None), x, ids, weights, others, tensors, is_random, length)
 
     return run_chain
 
@@ -43,8 +46,8 @@ def chain_function(chain: Chain, ops: RowOps) -> Callable[..., Tensor]:
 class _ChainNodes:
     """This class adds the steps of a generic expert graph (chain) to an FX graph."""
 
-    def __init__(self, graph: Graph, chain: Chain, ops: RowOps, tensors: Node) -> None:
-        self.graph, self.chain, self.ops, self.tensors = graph, chain, ops, tensors
+    def __init__(self, graph: Graph, chain: Chain, ops: RowOps, tensors: Node, length: Node) -> None:
+        self.graph, self.chain, self.ops, self.tensors, self.length = graph, chain, ops, tensors, length
         self.values: dict[sympy.Expr, Node] = {}
 
     def call(self, function: Callable[..., Any], *args: Any) -> Node:
@@ -76,6 +79,8 @@ class _ChainNodes:
         rows = self._pointwise(step.source)
         if step.kind == "linear":
             return call(ops.linear, rows, self.pairs, self.chain.dtype, *parts)
+        if step.kind == "group_norm":
+            return call(group_norm, rows, self.length, *step.options)
         return call(on_rows, step.kind, rows, *step.options)
 
     def _pointwise(self, expression: sympy.Expr) -> Any:
@@ -117,6 +122,12 @@ def cut(
 def at_least(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Upcast a tensor to the promotion of its own dtype and `dtype`."""
     return rows.to(torch.promote_types(rows.dtype, dtype))
+
+
+def group_norm(rows: Tensor, length: int, depth: int, groups: int, eps: float) -> Tensor:
+    """Normalise groups of features over each `length` rows, which the stable sort has left one sequence's tokens."""
+    sequences = rows.expand(-1, depth).unflatten(0, (-1, length))
+    return F.group_norm(sequences.mT, groups, eps=eps).mT.reshape(-1, depth)
 
 
 def on_rows(kind: str, rows: Tensor, *options: Any) -> Tensor:

@@ -85,7 +85,7 @@ class ExpertNodes:
             assert fusion.ops.rows
             others = self._other_rows(rows)
             steps = chain_function(spec, fusion.ops.rows)
-            total = self._in_mode(steps, x, own, weights, others, tensors)
+            total = self._in_mode(steps, x, own, weights, others, tensors, *self._length(spec, rows))
         else:
             x = rows if tensor(region.x).dtype == spec.dtype else self._method("to", rows, spec.dtype)
             text: Node | str = spec.text
@@ -100,6 +100,19 @@ class ExpertNodes:
         if rule.drops != fusion.drops:
             own = self._renumbered(self._after_drops(chosen, weights, rule.drops), group)
         return self._skipping_idle(rule, spec.experts, total, own, tensors, [x, weights, *others])
+
+    def _length(self, chain: Chain, rows: Node) -> list[Node]:
+        """Return a list with the node of the tokens in a sequence, if a step takes those together, or else none.
+
+        Raises `Decline` if some of a sequence's pairs may be dropped.
+        """
+        region, drops = self.region, self.fusion.drops
+        if not chain.mixes_sequences or region.layout.form is not Form.SEQUENCES:
+            return []
+        if drops.mask_test or drops.limit or (drops.weight_test and region.layout.has_own_weights):
+            raise Decline("it drops some of the tokens that a group norm takes together")
+        sizes = (self._method("size", each, 0) for each in (rows, self.copies[region.ids]))
+        return [self._call(operator.floordiv, *sizes)]
 
     def _other_rows(self, rows: Node) -> list[Node]:
         """Return the nodes of the experts' further inputs for each token. `rows` are the tokens."""

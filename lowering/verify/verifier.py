@@ -39,6 +39,7 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_guardable
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, BlockSpec
+from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.groups import members_of
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, dtype_name
 from moe_compiler.lowering.ir.selection import Form
@@ -356,6 +357,9 @@ class _Verifier:
                 raise Decline("every expert runs on every token")
             experts = identify([(run.region, run.lifted) for run in runs], self.count)
             spec, paths = spec_of(experts, region, lifted, self._stored, must_be_plain=not ops.rows)
+            is_mixing = any(isinstance(each, Chain) and each.mixes_sequences for each in members_of(spec))
+            if is_mixing and self.form is Form.SEQUENCES and self.top_k > 1 and not self.candidate.ids.distinct:
+                raise Decline("its experts take a group norm, and a sequence may choose one of them twice")
             shared = self._shared_expert(first) if Extent.SHARED_EXPERT in self.candidate.extent else []
             for each in shared:
                 if not isinstance(spec, BlockSpec) or not isinstance(experts[0], Expert):

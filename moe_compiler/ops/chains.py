@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..lowering.replace.fusion import RowOps
 from . import rows as row_ops
-from .chunks import in_chunks
+from .chunks import fits_one_sort, in_chunks
 from .experts import need_gradients
 from .recompute import checkpointed
 from .snapshots import snapshot
@@ -80,22 +80,31 @@ def run_steps(
     others: list[Tensor],
     tensors: list[Tensor],
     is_random: bool,
+    length: int,
 ) -> Tensor:
     """Run the steps of a generic expert graph, in chunks of tokens if need be, and return each token's result.
 
     `others` are any further per-token inputs that the graph reads. Training saves only the inputs and recomputes the
-    rest, since the steps stack the weights and have a row for every top-k slot.
+    rest, since the steps stack the weights and have a row for every top-k slot. No chunk cuts a sequence of
+    `length` tokens.
     """
 
     def take_steps(x: Tensor, ids: Tensor, weights: Tensor, *rest: Tensor) -> Tensor:
-        return steps(x, ids, weights, list(rest[: len(others)]), list(rest[len(others) :]))
+        return steps(x, ids, weights, list(rest[: len(others)]), list(rest[len(others) :]), length)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor, *rows: Tensor) -> Tensor:
         if not need_gradients(x, weights, [*rows, *tensors]):
             return take_steps(x, ids, weights, *rows, *tensors)
         return checkpointed(take_steps, x, ids, weights, [*map(snapshot, rows), *tensors], is_random)
 
-    return in_chunks(run, x, ids, weights, *others)
+    def run_sequences(*tables: Tensor) -> Tensor:
+        return run(*(each.unflatten(1, (length, -1)).flatten(0, 1) for each in tables))
+
+    if length == 1 or fits_one_sort(ids.numel()):
+        return in_chunks(run, x, ids, weights, *others)
+    return in_chunks(
+        run_sequences, *(each.unflatten(0, (-1, length)).flatten(1) for each in (x, ids, weights, *others))
+    )
 
 
 ROW_OPS = RowOps(sort_pairs, rows_of_tokens, rows_of_weights, rows_of_vectors, linear, sum_rows, run_steps)

@@ -83,6 +83,22 @@ def test_a_batch_norm_fuses_in_eval_mode_alone():
         assert_same(module.train(), original.train(), x)
 
 
+def test_a_group_norm_over_part_of_an_image_is_declined():
+    class ByLines(forms.ChannelsFirst):
+        def make_expert(self, index):
+            return nn.Conv2d(HIDDEN, HIDDEN, 1)
+
+        def mix(self, x, weights, ids):
+            total = torch.zeros_like(x)
+            for index, expert in enumerate(self.experts):
+                image, slot = torch.where(ids == index)
+                lines = [nn.functional.group_norm(line, 2) for line in expert(x[image]).split(1, 2)]
+                total.index_add_(0, image, torch.cat(lines, 2) * weights[image, slot, None, None, None])
+            return total
+
+    assert "group norm over other tokens" in reason_for(taking_its_layout(ByLines), torch.randn(3, HIDDEN, 5, 4))
+
+
 def test_experts_that_mix_pixels_are_declined_for_that():
     class Blurs(forms.ChannelsFirst):
         def make_expert(self, index):

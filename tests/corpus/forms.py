@@ -42,6 +42,13 @@ class ChannelsFirst(_Block):
         return total
 
 
+class GroupNormOverEachImage(ChannelsFirst):
+    def make_expert(self, index):
+        norm = nn.GroupNorm(2, INNER)
+        nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+        return nn.Sequential(nn.Conv2d(HIDDEN, INNER, 1), norm, nn.SiLU(), nn.Conv2d(INNER, HIDDEN, 1))
+
+
 class ChoiceForEachPixel(ChannelsFirst):
     def run(self, x):
         weights, ids = self.router(x.movedim(1, -1)).movedim(-1, 1).softmax(1).topk(TOP_K, dim=1)
@@ -301,6 +308,7 @@ class OneHotRouterReportsLoss(_Block):
 
 ARRANGED = [
     ChannelsFirst,
+    GroupNormOverEachImage,
     ChoiceForEachPixel,
     LengthFirst,
     FeaturesOnTwoAxes,

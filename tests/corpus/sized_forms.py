@@ -61,6 +61,12 @@ class Images(_Sized):
         return total
 
 
+class ImagesWithGroupNorm(Images):
+    def make_expert(self, index: int) -> nn.Module:
+        up, activation, down = super().make_expert(index).children()
+        return nn.Sequential(up, nn.GroupNorm(4, self.inner), activation, down)
+
+
 class Series(_Sized):
     """Each series of `hidden` steps and 7 channels goes to linear forecasts."""
 
@@ -133,4 +139,4 @@ class Conditioned(_Sized):
         return total
 
 
-KINDS = _Sized.__subclasses__()
+KINDS = [*_Sized.__subclasses__(), ImagesWithGroupNorm]

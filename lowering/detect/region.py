@@ -238,8 +238,12 @@ def locate(trace: Trace, boundary: Boundary) -> Region:
     """
     nodes = {facts(node).place: node for node in trace.graph.nodes if tensor_of(node) is not None}
     outs = [node for node in trace.graph.nodes if facts(node).place.site == boundary.out and facts(node).ops]
-    if not outs and boundary.after is not None and boundary.accumulator in nodes:
-        outs = _end_of_idle_loop(trace, nodes[boundary.accumulator], boundary.after)
+    if not outs and boundary.after is not None:
+        start = nodes.get(boundary.accumulator) if boundary.accumulator else None
+        if start and (start.users or start.op == "placeholder"):
+            outs = _end_of_idle_loop(trace, start, boundary.after)
+        elif x := nodes.get(boundary.edges.x):
+            outs = _zeros_for_an_idle_loop(trace, _arranged(boundary.layout.tokens, tensor(x)), boundary.layout.result)
     if not outs or any(place not in nodes for place in boundary.edges):
         branches = [facts(node).source for node in trace.graph.nodes if facts(node).escapes]
         raise Decline("it takes another path at other sizes or routings", branches[0] if branches else None)
@@ -267,6 +271,17 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
     facts(last_test).writes = [total]
     facts(last_test).reads.append(accumulator)
     return [last_test]
+
+
+def _zeros_for_an_idle_loop(trace: Trace, tokens: torch.Tensor, way: Arrangement) -> list[Node]:
+    """List the tensors of zeros with a row for each token, of which the last may stand for the sum if no expert ran.
+
+    Code that joins its experts' results needs that special case, as in `if not results: return zeros_like(x)`.
+    """
+    made = ((node, op) for node in trace.graph.nodes for op in facts(node).ops if op.traits.is_factory)
+    zeros = [node for node, op in made if "zeros" in op.target.__name__ and tensor_of(node) is not None]
+    fitting = (node for node in zeros if tensor(node).is_floating_point() and way.fits(tensor(node)))
+    return [node for node in fitting if way.of(tensor(node)).shape[:-1].numel() == tokens.shape[:-1].numel()]
 
 
 def _past_idle_experts(trace: Trace, out: Node, usual: frozenset[Hashable]) -> Node:

@@ -29,7 +29,8 @@ def capacity_node(region: Region, fusion: Fusion) -> Node | None:
     limit = fusion.drops.limit
     if limit is None or isinstance(limit.source, int):
         return None
-    if node := next((node for node in region.nodes if facts(node).place == limit.source), None):
+    earlier = (node for node in region.nodes if facts(node).index < facts(region.out).index)
+    if node := next((node for node in earlier if facts(node).place == limit.source), None):
         return node
     raise Decline("it does not always compute its capacity in the same way")
 

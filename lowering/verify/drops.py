@@ -47,11 +47,12 @@ class ProbeRun:
     def sizes(self) -> dict[Place, int]:
         """The integers that the traced loop computes from sizes, keyed by their places in the code.
 
-        The results of arithmetic come first, and the latest of those first.
+        The results of arithmetic come first: a loop's first visit before the others, and else the latest first.
         """
         nodes = [n for n in self.region.nodes if type(facts(n).value) is int and not facts(n).from_values]
         computed = [node for node in nodes if node.op == "call_function" and not facts(node).escapes]
-        return {facts(node).place: facts(node).value for node in [*computed[::-1], *nodes]}
+        latest = sorted(computed[::-1], key=lambda node: facts(node).place.visit)
+        return {facts(node).place: facts(node).value for node in [*latest, *nodes]}
 
     @property
     def has_zeros(self) -> bool:
@@ -180,7 +181,7 @@ class DropFinder:
         Dropped ids become `fusion.choices`. The result is None if the values that decide it are not known.
         """
         ids, limit = run.tested(fusion), fusion.drops.limit
-        if ids is None or limit is None:
+        if ids is None or limit is None or bool((ids == fusion.choices).all()):
             return ids
         favoured = self._present(run, fusion) if limit.queue.by_weight and self._forgives_ties else None
         places, capacity = run.places(fusion, limit.queue, favoured), run.capacity(limit)

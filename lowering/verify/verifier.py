@@ -645,7 +645,12 @@ class _Verifier:
 
     def _check_graph(self, region: Region) -> None:
         """Raise `Impure` unless fusing this trace of the loop gives the same FX graph as fusing the first trace did."""
-        for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
+        fusion, graph, limit = self.fusion, self.graph, self.fusion.drops.limit
+        if limit and not isinstance(limit.source, int) and all(facts(n).place != limit.source for n in region.nodes):
+            # No expert has run, or else the pairs would not have matched. So no capacity was computed.
+            fusion = dataclasses.replace(fusion, drops=dataclasses.replace(fusion.drops, limit=None))
+            graph = replace(self.regions[0], fusion, self.example)
+        for first, other in zip(graph.nodes, replace(region, fusion, self.example).nodes, strict=False):
             if first.format_node() != other.format_node() or first.target != other.target:
                 source = (
                     _first_other_branch(self.regions[:1], region)

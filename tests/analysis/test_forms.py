@@ -230,6 +230,34 @@ def test_an_undefined_row_does_not_excuse_the_other_tokens():
         torch.testing.assert_close(module(x)[0, :-1], original(x)[0, :-1])
 
 
+def test_a_loop_may_return_zeros_early_if_all_experts_are_idle():
+    class ReturnsEarly(forms.RunsAnExpertIfAllAreIdle):
+        def mix(self, rows, weights, ids):
+            shares = [(weights * (ids == index)).sum(1, keepdim=True) for index in range(EXPERTS)]
+            results = [expert(rows) * shares[index] for index, expert in enumerate(self.experts) if index in ids]
+            if not results:
+                return torch.zeros_like(rows)
+            return torch.stack(results).sum(0)
+
+    module, original = rewritten(ReturnsEarly())
+    assert_fused_and_same(module, original, torch.randn(2, 5, HIDDEN))
+    assert_fused_and_same(module, original, torch.full((2, 3, HIDDEN), 2.0))
+
+
+def test_a_loop_that_adds_something_if_all_experts_are_idle_is_declined():
+    class AddsAnExpert(forms.RunsAnExpertIfAllAreIdle):
+        def mix(self, rows, weights, ids):
+            total, is_idle = torch.zeros_like(rows), True
+            for index, expert in enumerate(self.experts):
+                token, slot = torch.where(ids == index)
+                if len(token):
+                    total.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+                    is_idle = False
+            return total + self.experts[0](rows) if is_idle else total
+
+    assert "with no expert in use" in reason_for(AddsAnExpert())
+
+
 def test_a_count_that_outlives_an_idle_loop_is_no_error_of_the_analysis():
     class Counts(forms.UnequalInnerSizes):
         make_expert = _Block.make_expert

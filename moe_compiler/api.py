@@ -140,7 +140,8 @@ def install_blocks(model: nn.Module, findings: Findings, states: States) -> None
             install_plan(finding.module, finding.located, finding.example, finding.eval_only, states)
             blocks.append((finding.module, finding.example))
         elif finding.is_waiting:
-            install(finding.module, states)
+            for module in (finding.module, *finding.parts):
+                install(module, states)
     install_on_adapters(model, states)
     install_router_fusion(model, blocks, states)
 

@@ -246,7 +246,7 @@ def _why_no_plan_can_run() -> str:
 
 def _leave_to_the_loop(module: nn.Module, state: State, loop: LoopSite, reason: str) -> None:
     """Count a call that runs the user's own statements, and report it as a fallback if there is a reason."""
-    if loop.holds_another:  # the call is counted and reported there
+    if loop.holds_another or state.plans.calls_a_block:  # the call is counted and reported there
         return
     if not is_dynamo_compiling() and not loop.plans[-1].fuses_router:
         state.tallies.get(id(module), _UNCOUNTED).calls += 1

@@ -41,6 +41,7 @@ class Finding:
     climbed: int = 0  # how many of its ancestors have been tried as the block, without a better outcome
     needs_inputs: bool = False  # made-up inputs did not show its experts at work, but the user's might
     is_waiting: bool = False  # it needs inputs, and is left to be analysed at its first call
+    parts: tuple[nn.Module, ...] = ()  # the modules with a waiting block's experts, which may fuse alone if it does not
 
     @property
     def is_understood(self) -> bool:
@@ -119,10 +120,11 @@ class Search:
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         calls_experts = bool(below) and all(finding.needs_its_caller for finding in below)
-        own = self._examine(module, path, parent, is_likely=calls_experts or (has_experts and not below))
+        is_likely = calls_experts or all(finding.takes_capacity_buffers for finding in below) if below else has_experts
+        own = self._examine(module, path, parent, is_likely)
         self.lacked_inputs |= own.needs_inputs and not self._has_examples
         if calls_experts and own.is_waiting:
-            return [own]
+            return [replace(own, parts=tuple(each.module for each in below if not replaced_on_instance(each.module)))]
         # If the children could not run without their routing, their caller's decline is the more informative.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):

@@ -59,12 +59,12 @@ def status(model: nn.Module) -> Status:
         if vars(each).get(ROUTER_FUSION)
     }
     wrapped = {id(wrapped_layer(each)) for each in modules.values()}
-    result = Status()
+    result, silent = Status(), _not_in_charge(list(modules.values()))
     for path, module in modules.items():
         state = vars(module)[STATE]
         tally = state.tallies.get(id(module), Tally())
-        if vars(module).get(ROUTER_FUSION) or (id(module) in wrapped and not tally.calls):
-            continue  # its calls are counted for its child, or for its adapter
+        if vars(module).get(ROUTER_FUSION) or (id(module) in wrapped | silent and not tally.calls):
+            continue  # its calls are counted for its child, its parent or its adapter
         unfused = sum(tally.fallbacks.values())
         compiled = tuple(sorted(reason or "fused" for reason in state.compiled))
         replaced = replaced_forward(module) or replaced_forward(parents.get(id(module), module))
@@ -72,3 +72,18 @@ def status(model: nn.Module) -> Status:
         counts = store.counts() if isinstance(store, OffloadedWeights) else ()
         result[path] = BlockStatus(tally.calls - unfused, unfused, dict(tally.fallbacks), compiled, replaced, *counts)
     return result
+
+
+def _not_in_charge(modules: list[nn.Module]) -> set[int]:
+    """Return the `id` of one of each rewritten block and the rewritten module with its experts, as a waiting block has.
+
+    That is the block if the inner module has been analysed, which happens only if the block cannot fuse.
+    """
+    silent = set()
+    for block in (each for each in modules if not vars(each).get(ROUTER_FUSION) and wrapped_layer(each) is None):
+        parts = [each for each in block.modules() if each is not block and STATE in vars(each)]
+        if any(vars(part)[STATE].plans.refusals for part in parts):
+            silent.add(id(block))
+        else:
+            silent.update(map(id, parts))
+    return silent

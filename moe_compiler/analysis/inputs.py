@@ -25,6 +25,7 @@ from ..lowering.example import CONSTANTS, Example, bind, parameter_names
 from ..lowering.marks import original_forward
 from ..lowering.paths import Path, listed_modules, resolve
 from ..lowering.peft import is_adapter
+from .structure import numbers_of_experts, takes_counts
 
 BATCH, LENGTH = 3, 7
 MAX_WIDTHS = 4
@@ -164,12 +165,17 @@ def _first_that_runs(module: nn.Module, guesses: Iterable[Example]) -> Example:
 
 
 def _guesses(module: nn.Module, parent: nn.Module | None) -> Iterator[Example]:
-    """Yield plausible calls of the module: tokens alone, with ids and routing weights, or with a mask or the like."""
+    """Yield plausible calls of the module: tokens alone, or with ids and routing weights, counts, or a mask."""
     dtype, widths, accepts = largest_weight(module).dtype, _widths(module), functools.partial(_accepts, module)
 
     def guess(*values: Any) -> Example:
         return example_for(module, values, {})
 
+    if takes_counts(module) and accepts(2):
+        for experts, width in itertools.product(sorted(numbers_of_experts(module)), widths):
+            counts = torch.arange(BATCH * LENGTH, device="cpu").remainder(experts).bincount(minlength=experts)
+            yield guess(torch.empty(BATCH * LENGTH, width, dtype=dtype, device="meta"), counts)
+        return
     shapes = [(BATCH, LENGTH), (BATCH * LENGTH,)]
     second = "".join(parameter_names(original_forward(type(module)))[1:2])  # this parameter's name orders the guesses
     for shape, width in itertools.product(shapes, widths if accepts(1) else ()):

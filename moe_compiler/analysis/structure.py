@@ -14,11 +14,14 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..lowering.example import parameter_names
+from ..lowering.marks import original_forward
 from ..lowering.paths import listed_modules
 
 MAX_MATRICES = 3  # in an expert that no name marks as one
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MOE = re.compile("[Ee]xpert|MoE|Moe|MOE|(?<![a-z])moe")
+_COUNTS = re.compile("per_expert|expert_(size|count|freq)|^counts$|group_sizes")
 _ROUTER = re.compile("rout|switch|select|^wg$|gat(e|ing)(?!_(up|proj|bias))", re.IGNORECASE)
 
 
@@ -30,6 +33,8 @@ def looks_like_experts(module: nn.Module, name: str = "", parent: nn.Module | No
     class_name = type(module).__name__
     is_named = _names_experts(class_name) or _names_experts(name)
     if class_name.endswith("Experts") and _names_experts(class_name):
+        return True
+    if takes_counts(module) and holds_only_experts(module) and _matrices(module):
         return True
     for attribute, stack in _stacks(module):
         has_router = len(stack) < max(stack.shape) and len(stack) in _router_widths(module) | _router_widths(parent)
@@ -46,6 +51,16 @@ def looks_like_experts(module: nn.Module, name: str = "", parent: nn.Module | No
         if (has_router and (is_small or _names_experts(class_name))) or (is_small and "expert" in class_name.lower()):
             return True
     return False
+
+
+def takes_counts(module: nn.Module) -> bool:
+    """Tell whether the second argument of a module's forward is named as the counts of rows sorted by expert are."""
+    return any(map(_COUNTS.search, parameter_names(original_forward(type(module)))[1:2]))
+
+
+def numbers_of_experts(module: nn.Module) -> set[int]:
+    """Return the lengths of a module's stacks of matrices, and of its lists of like layers."""
+    return {len(stack) for _, stack in _stacks(module)} | set(map(len, _lists_of_like_layers(module)))
 
 
 def holds_only_experts(module: nn.Module) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.inputs import invent, largest_weight
+from ..analysis.inputs import invent, largest_weight, observe
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
-from ..lowering import diffusers, zero3
+from ..lowering import budget, diffusers, zero3
 from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -72,6 +72,7 @@ class PlanCache:
         self.outline, self._override = outline, override
         self.refusals: dict[CallKey, str] = {}
         self.last_example: Example | None = None
+        self.calls_a_block = False  # the loop calls another rewritten block, which counts and reports unfused calls
         self._paces: dict[Hashable, Pace] = defaultdict(Pace)  # by kind of call
         self._made: dict[Hashable, list[Plan]] = defaultdict(list)  # by kind of call and block, the oldest first
 
@@ -130,6 +131,7 @@ class PlanCache:
         """
         note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
+            self.calls_a_block = self.calls_a_block or _calls_a_block(module, example)
             for reading in readings_of(example):
                 try:
                     self.add(module, located := discover(module, reading, self.outline))
@@ -201,6 +203,8 @@ class PlanCache:
         Return "" if it ran none, as in LayerDrop, or if it cannot be analysed and a loop is known. A loop that is newly
         found here is fused for later calls.
         """
+        if self.calls_a_block:
+            return ""
         if (problem := why_not_now(values)) or (example := example_of(values, keywords)) is None:
             is_empty = any(isinstance(value, torch.Tensor) and 0 in value.shape for value in values)
             if self.outline.loops or is_empty or is_exporting_to_onnx():
@@ -295,6 +299,17 @@ class PlanCache:
         if is_admitted := pace.admits(block, call, {}):
             pace.charge(block, {})
         return is_admitted
+
+
+def _calls_a_block(module: nn.Module, example: Example) -> bool:
+    """Tell whether a call of a rewritten block reaches another within it, as a waiting block's experts may be."""
+    inner = [name for name, each in module.named_modules() if name and STATE in vars(each)]
+    if not inner or is_adapter(type(module)):
+        return False
+    with suppress(Decline), budget.one_block(), declining(Unexamined):
+        seen, _ = observe(subject := as_before(module), example)
+        return any(id(subject.get_submodule(name)) in seen for name in inner)
+    return False
 
 
 def _block_and_call(module: nn.Module) -> tuple[int, int]:

@@ -87,6 +87,40 @@ def test_a_block_whose_inputs_cannot_be_made_up_waits_and_fuses_at_its_first_cal
     assert type(module) is block
 
 
+class GroupedByAnyName(Stacks):
+    def forward(self, rows, lengths):
+        return super().forward(rows, lengths.tolist())
+
+
+class LogsAmongItsExperts(SortsForItsChild):
+    """In training, the statements that call its experts also change a list, so only the child can be replaced."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts, self.norms = GroupedByAnyName(), []
+
+    def mix(self, x, logits):
+        rows, (weights, ids) = x.flatten(0, 1), logits.flatten(0, 1).softmax(-1).topk(2)
+        order = ids.flatten().argsort()
+        results = self.experts(rows[order // 2], ids.flatten().bincount(minlength=EXPERTS))
+        if self.training:
+            self.norms.append(results.detach().norm())
+        return torch.zeros_like(rows).index_add(0, order // 2, results * weights.flatten()[order, None]).view_as(x)
+
+
+def test_the_experts_of_a_waiting_block_fuse_alone_where_the_block_cannot():
+    original = copy.deepcopy(module := LogsAmongItsExperts().eval())
+    assert [each.path for each in moe_compiler.rewrite(module).waiting] == [""]
+    assert_fused_and_same(module, original, *module.example(2, 9))
+    assert list(moe_compiler.status(module)) == [""]
+    assert_trains_fused_and_same(module.train(), original.train(), *module.example(5, 30))
+    torch.testing.assert_close(module.norms, original.norms)
+    assert {path: (each.fused, each.unfused) for path, each in moe_compiler.status(module).items()} == {
+        "": (2, 0),
+        "experts": (1, 0),
+    }
+
+
 def test_waiting_blocks_in_reports_and_dumps(tmp_path):
     model = nn.ModuleList([TakesLabels(), TakesLabels()])
     with pytest.raises(

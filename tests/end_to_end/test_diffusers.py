@@ -10,7 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
 from moe_compiler.offline import command
-from tests.support.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, no_fallback
+from tests.support.helpers import (
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    no_fallback,
+    rewritten,
+)
 
 diffusers = pytest.importorskip("diffusers", reason="these tests need diffusers")
 hooks = pytest.importorskip("diffusers.hooks")
@@ -176,6 +182,20 @@ def test_hooked_experts_are_not_quantised(tmp_path):
     cast(module := block(), tmp_path)
     with pytest.warns(UserWarning, match="diffusers' hooks offload or cast its weights"):
         assert not moe_compiler.quantize(module, "int8").fused
+
+
+@pytest.mark.parametrize("use_grouped_mm", [False, True])
+def test_nucleus_fuses_with_no_example(use_grouped_mm):
+    nucleus = pytest.importorskip("diffusers.models.transformers.transformer_nucleusmoe_image")
+    if use_grouped_mm and not hasattr(nn.functional, "grouped_mm"):
+        pytest.skip("this torch has no grouped_mm")
+    layer = nucleus.NucleusMoELayer(HIDDEN, 48, 4, 2.0, False, 2.5, use_grouped_mm).eval()
+    for stack in layer.experts.parameters():
+        nn.init.normal_(stack, std=0.2)
+    module, original = rewritten(layer)
+    inputs = torch.randn(3, 40, HIDDEN), torch.randn(3, 40, HIDDEN), torch.randn(3, HIDDEN)
+    assert_fused_and_same(module, original, *inputs)
+    assert_trains_fused_and_same(module.train(), original.train(), *inputs)
 
 
 @pytest.fixture

@@ -9,7 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from .analysis.inputs import could_hold_experts, has_forward, invent, invent_conditioned, omits_tensors
+from .analysis.inputs import (
+    could_hold_experts,
+    has_forward,
+    invent,
+    invent_conditioned,
+    omits_tensors,
+    with_likelier_growth,
+)
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, in_mode, real
 from .analysis.structure import holds_only_experts, looks_like_experts
@@ -198,7 +205,8 @@ class Search:
                 subject = in_eval_mode(module) if eval_only else module
                 if id(module) not in self._given and kind not in self._invented:
                     self._invented[kind] = make_up(subject, parent)
-                example = self._given.get(id(module)) or self._invented[kind]
+                given = self._given.get(id(module))
+                example = with_likelier_growth(subject, given) if given else self._invented[kind]
                 fits = known and fitting_plan([known.plan], subject, known.site)
             if not known or not fits:
                 outline = vars(module)[STATE].plans.outline if STATE in vars(module) else None

@@ -9,22 +9,25 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Node
 
+from ..lowering import budget
 from ..lowering.capture import capture_past_checks, collecting_rarely
 from ..lowering.capture.fake import Fake, leaves
 from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
 from ..lowering.capture.trace import tensor_of
-from ..lowering.decline import CannotRun, Decline
+from ..lowering.decline import CannotRun, Decline, Unexamined, declining
 from ..lowering.example import CONSTANTS, Example, bind, parameter_names
 from ..lowering.marks import original_forward
 from ..lowering.paths import Path, listed_modules, resolve
 from ..lowering.peft import is_adapter
+from .replicas import as_before
 from .structure import numbers_of_experts, takes_counts
 
 BATCH, LENGTH = 3, 7
@@ -58,6 +61,22 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
     except Decline as decline:
         return seen, decline
     return seen, None
+
+
+def with_likelier_growth(module: nn.Module, example: Example) -> Example:
+    """Return a real call's example, corrected if its arguments have a row for each sequence, and not for each token.
+
+    The two look alike where each sequence is one token long, so both are tried at another size.
+    """
+    all_axes = tuple(range(len(example.counts)))
+    growth = tuple(((0,), *each[1:]) if each[:1] == (all_axes,) else each for each in example.growth)
+    if growth == example.growth or example.tokens != example.counts[0]:
+        return example
+    other = replace(example, growth=growth)
+    with suppress(Decline), budget.one_block(), declining(Unexamined):
+        runs = [observe(as_before(module), each.resized(BATCH, LENGTH))[1] is None for each in (example, other)]
+        return other if runs == [False, True] and growth[example.main] == example.growth[example.main] else example
+    return example
 
 
 def _outside_the_run(value: Any) -> Any:

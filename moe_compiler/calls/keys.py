@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -71,18 +70,6 @@ def example_of(values: Values, keywords: Keywords) -> Example | None:
     tensors = [value for value in values if isinstance(value, Tensor)]
     example = Example.of(values, keywords, tensors[0].device, torch.is_grad_enabled())
     return example if example.main_index is not None and example.tokens else None
-
-
-def readings_of(example: Example) -> list[Example]:
-    """Return the example, and its other reading if its sequences are one token long.
-
-    An argument with a row for each token may then just as well have a row for each sequence.
-    """
-    all_axes = tuple(range(len(example.counts)))
-    growth = tuple(((0,), *each[1:]) if each[:1] == (all_axes,) else each for each in example.growth)
-    is_ambiguous = growth != example.growth and example.tokens == example.counts[0]
-    is_ambiguous = is_ambiguous and growth[example.main] == example.growth[example.main]
-    return [example, replace(example, growth=growth)] if is_ambiguous else [example]
 
 
 def why_not_now(values: Values) -> str:

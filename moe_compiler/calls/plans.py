@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.inputs import invent, largest_weight, observe
+from ..analysis.inputs import invent, largest_weight, observe, with_likelier_growth
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
@@ -43,7 +43,6 @@ from .keys import (
     key_of,
     kind_of,
     one_token,
-    readings_of,
     sketch,
     why_not_now,
 )
@@ -131,19 +130,15 @@ class PlanCache:
         """
         note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
+            example = with_likelier_growth(module, example)
             self.calls_a_block = self.calls_a_block or _calls_a_block(module, example)
-            for reading in readings_of(example):
-                try:
-                    self.add(module, located := discover(module, reading, self.outline))
-                except Decline as decline:
-                    failure = type(decline)(decline.reason, decline.source)  # without its traceback
-                    if not isinstance(decline, Unexamined):
-                        break
-                else:
-                    self.remember(module, reading, located)
-                    return None
-            self.remember(module, example, None, failure.described)
-            return failure
+            try:
+                self.add(module, located := discover(module, example, self.outline))
+            except Decline as decline:
+                self.remember(module, example, None, decline.described)
+                return type(decline)(decline.reason, decline.source)  # without its traceback
+            self.remember(module, example, located)
+            return None
 
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
         """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.

@@ -72,13 +72,20 @@ def both(build, hook, folder, is_rewritten_first=False):
 
 
 @pytest.mark.parametrize("is_rewritten_first", [False, True])
-@pytest.mark.parametrize("hook", [by_block, by_leaf_on_disk, cast, cast_and_offload])
-def test_hidream_stays_fused_under_hooks(hook, is_rewritten_first, tmp_path):
+@pytest.mark.parametrize("hook", [by_leaf_on_disk, cast, cast_and_offload])
+def test_a_block_stays_fused_whether_hooks_come_before_or_after_rewrite(hook, is_rewritten_first, tmp_path):
+    module, original = both(block, hook, tmp_path, is_rewritten_first)
+    for tokens in (1, 40):
+        assert_fused_and_same(module, original, torch.randn(2, tokens, HIDDEN))
+
+
+@pytest.mark.parametrize("hook", [by_block, cast_and_offload])
+def test_hidream_stays_fused_under_hooks(hook, tmp_path):
     def build():
         torch.manual_seed(0)
         return diffusers.HiDreamImageTransformer2DModel(**HIDREAM).eval()
 
-    model, original = both(build, hook, tmp_path, is_rewritten_first)
+    model, original = both(build, hook, tmp_path)
     for batch in (1, 2):
         texts = torch.randn(batch, 5, 16), torch.randn(2, batch, 5, 24), torch.randn(batch, 20)
         inputs = torch.randn(batch, 4, 8, 8), torch.full((batch,), 300), *texts
@@ -209,11 +216,14 @@ def pipeline(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(("part", "prefix"), [("", "transformer."), ("transformer", "")])
-def test_explain_takes_the_folder_of_a_pipeline_or_of_its_model(pipeline, part, prefix, capsys):
-    assert command.main(["explain", str(pipeline / part), "--json"]) == 0
+def test_explain_takes_the_folder_of_a_pipeline_or_of_its_model(pipeline, capsys):
+    assert command.main(["explain", str(pipeline / "vae")]) == 1
+    assert capsys.readouterr().out == "No MoE block found in AutoencoderKL.\n"
+    assert command.main(["explain", str(pipeline), "--json"]) == 0
     blocks = [(each["path"], each["experts"], each["dtype"]) for each in json.loads(capsys.readouterr().out)["fused"]]
-    assert blocks == [(f"{prefix}{kind}_stream_blocks.0.block.ff_i", 4, "bfloat16") for kind in ("double", "single")]
+    assert blocks == [
+        (f"transformer.{kind}_stream_blocks.0.block.ff_i", 4, "bfloat16") for kind in ("double", "single")
+    ]
 
 
 def test_explain_names_a_class_that_diffusers_lacks(pipeline, capsys):

@@ -223,4 +223,7 @@ def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) 
     """Tell whether a module was declined only for want of real inputs. `made_up` is the call that ran, if one did."""
     if made_up is None:
         return isinstance(decline, CannotRun) and not isinstance(decline.__cause__, NotImplementedError)
-    return isinstance(decline, NoExperts) and not decline.has_experts and omits_tensors(module, made_up)
+    if not isinstance(decline, NoExperts):
+        return False
+    has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding
+    return has_made_up_flags or (not decline.has_experts and omits_tensors(module, made_up))

@@ -52,6 +52,16 @@ class RoutesOnlyWithLabels(TakesLabels):
         return self.experts[0](x) if labels is None else super().forward(x, labels)
 
 
+class SkipsPadding(Block):
+    """No name tells whether its flags mark the tokens or the padding."""
+
+    def example(self, batch, length):
+        return torch.randn(batch, length, HIDDEN), torch.arange(length).expand(batch, -1) % 4 != 3
+
+    def forward(self, x, flags):
+        return self.mix(x, self.router(x), flags.bool().contiguous()) if flags.any() else x
+
+
 class Stacks(nn.Module):
     def __init__(self):
         super().__init__()
@@ -76,7 +86,9 @@ class SortsForItsChild(TakesLabels):
         return torch.zeros_like(rows).index_add(0, order // 2, results * weights.flatten()[order, None]).view_as(x)
 
 
-@pytest.mark.parametrize("block", [TakesLabels, LogsAndTakesLabels, RoutesOnlyWithLabels, SortsForItsChild])
+@pytest.mark.parametrize(
+    "block", [TakesLabels, LogsAndTakesLabels, RoutesOnlyWithLabels, SkipsPadding, SortsForItsChild]
+)
 def test_a_block_whose_inputs_cannot_be_made_up_waits_and_fuses_at_its_first_call(block):
     original = copy.deepcopy(module := block())
     report = moe_compiler.rewrite(module)

@@ -9,7 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from .analysis.inputs import could_hold_experts, has_forward, invent, invent_conditioned, omits_tensors
+from .analysis.inputs import (
+    could_hold_experts,
+    has_forward,
+    invent,
+    invent_conditioned,
+    omits_tensors,
+    with_likelier_growth,
+)
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_eval_mode, in_mode, real
 from .analysis.structure import holds_only_experts, looks_like_experts
@@ -41,6 +48,7 @@ class Finding:
     climbed: int = 0  # how many of its ancestors have been tried as the block, without a better outcome
     needs_inputs: bool = False  # made-up inputs did not show its experts at work, but the user's might
     is_waiting: bool = False  # it needs inputs, and is left to be analysed at its first call
+    parts: tuple[nn.Module, ...] = ()  # the modules with a waiting block's experts, which may fuse alone if it does not
 
     @property
     def is_understood(self) -> bool:
@@ -119,10 +127,11 @@ class Search:
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         calls_experts = bool(below) and all(finding.needs_its_caller for finding in below)
-        own = self._examine(module, path, parent, is_likely=calls_experts or (has_experts and not below))
+        is_likely = calls_experts or all(finding.takes_capacity_buffers for finding in below) if below else has_experts
+        own = self._examine(module, path, parent, is_likely)
         self.lacked_inputs |= own.needs_inputs and not self._has_examples
         if calls_experts and own.is_waiting:
-            return [own]
+            return [replace(own, parts=tuple(each.module for each in below if not replaced_on_instance(each.module)))]
         # If the children could not run without their routing, their caller's decline is the more informative.
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):
@@ -196,7 +205,8 @@ class Search:
                 subject = in_eval_mode(module) if eval_only else module
                 if id(module) not in self._given and kind not in self._invented:
                     self._invented[kind] = make_up(subject, parent)
-                example = self._given.get(id(module)) or self._invented[kind]
+                given = self._given.get(id(module))
+                example = with_likelier_growth(subject, given) if given else self._invented[kind]
                 fits = known and fitting_plan([known.plan], subject, known.site)
             if not known or not fits:
                 outline = vars(module)[STATE].plans.outline if STATE in vars(module) else None
@@ -213,4 +223,7 @@ def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) 
     """Tell whether a module was declined only for want of real inputs. `made_up` is the call that ran, if one did."""
     if made_up is None:
         return isinstance(decline, CannotRun) and not isinstance(decline.__cause__, NotImplementedError)
-    return isinstance(decline, NoExperts) and not decline.has_experts and omits_tensors(module, made_up)
+    if not isinstance(decline, NoExperts):
+        return False
+    has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding
+    return has_made_up_flags or (not decline.has_experts and omits_tensors(module, made_up))

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.inputs import invent, largest_weight
+from ..analysis.inputs import invent, largest_weight, observe, with_likelier_growth
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
-from ..lowering import diffusers, zero3
+from ..lowering import budget, diffusers, zero3
 from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
@@ -44,7 +44,6 @@ from .keys import (
     key_of,
     kind_of,
     one_token,
-    readings_of,
     sketch,
     why_not_now,
 )
@@ -73,6 +72,7 @@ class PlanCache:
         self.outline, self._override = outline, override
         self.refusals: dict[CallKey, str] = {}
         self.last_example: Example | None = None
+        self.calls_a_block = False  # the loop calls another rewritten block, which counts and reports unfused calls
         self._paces: dict[Hashable, Pace] = defaultdict(Pace)  # by kind of call
         self._made: dict[Hashable, list[Plan]] = defaultdict(list)  # by kind of call and block, the oldest first
 
@@ -131,18 +131,15 @@ class PlanCache:
         """
         note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
-            for reading in readings_of(example):
-                try:
-                    self.add(module, located := discover(module, reading, self.outline))
-                except Decline as decline:
-                    failure = type(decline)(decline.reason, decline.source)  # without its traceback
-                    if not isinstance(decline, Unexamined):
-                        break
-                else:
-                    self.remember(module, reading, located)
-                    return None
-            self.remember(module, example, None, failure.described)
-            return failure
+            example = with_likelier_growth(module, example)
+            self.calls_a_block = self.calls_a_block or _calls_a_block(module, example)
+            try:
+                self.add(module, located := discover(module, example, self.outline))
+            except Decline as decline:
+                self.remember(module, example, None, decline.described)
+                return type(decline)(decline.reason, decline.source)  # without its traceback
+            self.remember(module, example, located)
+            return None
 
     def learn_function(self, module: nn.Module, function: types.FunctionType) -> None:
         """Mark a new or changed function that a block calls as examined, after searching the block for its loop again.
@@ -202,6 +199,8 @@ class PlanCache:
         Return "" if it ran none, as in LayerDrop, or if it cannot be analysed and a loop is known. A loop that is newly
         found here is fused for later calls.
         """
+        if self.calls_a_block:
+            return ""
         if (problem := why_not_now(values)) or (example := example_of(values, keywords)) is None:
             is_empty = any(isinstance(value, torch.Tensor) and 0 in value.shape for value in values)
             if self.outline.loops or is_empty or is_exporting_to_onnx():
@@ -296,6 +295,17 @@ class PlanCache:
         if is_admitted := pace.admits(block, call, {}):
             pace.charge(block, {})
         return is_admitted
+
+
+def _calls_a_block(module: nn.Module, example: Example) -> bool:
+    """Tell whether a call of a rewritten block reaches another within it, as a waiting block's experts may be."""
+    inner = [name for name, each in module.named_modules() if name and STATE in vars(each)]
+    if not inner or is_adapter(type(module)):
+        return False
+    with suppress(Decline), budget.one_block(), declining(Unexamined):
+        seen, _ = observe(subject := as_before(module), example)
+        return any(id(subject.get_submodule(name)) in seen for name in inner)
+    return False
 
 
 def _block_and_call(module: nn.Module) -> tuple[int, int]:

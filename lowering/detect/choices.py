@@ -134,6 +134,23 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, counts: set[int]) -
                 yield Choice((node,), Form.LISTS, width, Provenance(width, distinct=True), axes)
 
 
+def sparse_softmax_behind(trace: Trace, gates: Node) -> list[Node]:
+    """Return the softmax that made a table of gates and the node of its logits, if some gates came out as zero.
+
+    Otherwise return an empty list. A softmax passes no gradient through such a gate, so its expert can be left out.
+    """
+    maker, written = gates, {storage for node in trace.graph.nodes for storage in facts(node).writes}
+    if tensor(gates).is_meta or not (tensor(gates) == 0).any():
+        return []
+    while (storage := storage_of(tensor(maker))) not in written:
+        about = facts(maker := trace.creators[storage])
+        packet = about.ops[-1].traits.packet if about.ops else None
+        if packet is not aten._to_copy or len(about.ops) > 1:
+            return [maker, *about.reads] if packet is aten._softmax else []
+        maker = maker.all_input_nodes[0]
+    return []
+
+
 def holds_floating_flags(table: Node) -> bool:
     """Tell whether a floating tensor is an argument whose values the code only moves, and compares with zero or one."""
     if table.op != "placeholder":

@@ -115,7 +115,7 @@ class _Proposer:
         """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""
         counts = set(self.projections.values())
         others = list(choices.other_choices(self.trace, self.flow, self.tokens, counts))
-        # Gates that no test or limit reads are a soft mixture, in which every expert runs anyway.
+        # Gates that no test or limit reads, and that no mask makes zero, are a soft mixture: every expert runs anyway.
         others = [each for each in others if each.form is not Form.GATES or self._is_tested(each.nodes[0])]
         found = self.candidates(choices.repeated_choices(usual))[0][:MAX_OF_A_FORM]
         found += self.candidates(usual, with_masks=True)[0][:MAX_OF_A_FORM]
@@ -160,7 +160,7 @@ class _Proposer:
     def _is_tested(self, gates: Node) -> bool:
         flow = self.flow
         flags = (node for node in flow.nodes if tensor_of(node) is not None and not is_float(node))
-        return any(flow.feeds(gates, node) for node in flags)
+        return any(flow.feeds(gates, node) for node in flags) or bool(choices.sparse_softmax_behind(self.trace, gates))
 
     def candidates(
         self,

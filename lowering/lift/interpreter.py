@@ -393,7 +393,12 @@ class Interpreter:
         if is_stored(field):
             self.summed.add(path := self.terms.stored_at(field.first)[0])
             return Field.affine(op.result.tensor.shape, self.terms.code(self.terms.symbol(Total(path))))
-        total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
+        try:
+            total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
+        except Decline:
+            if self._holds_weights(source):
+                raise Decline("inside its loop it adds up the routing weights of different tokens") from None
+            raise
         return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])
 
     def _aten_mean(self, op: Op, source: Argument, *args: Any, **kwargs: Any) -> Field:

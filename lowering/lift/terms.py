@@ -298,7 +298,7 @@ class Terms:
         """Tell whether the last axis of broadcast tensors is as wide as a result, and only vectors vary along it."""
         shape = fields[0].shape
         is_row = len(shape) > 1 and shape[-1] == self._width and all(each.is_long(-1) for each in fields)
-        return is_row and any(each.steps[-1] for each in fields)
+        return is_row and any(each.steps[-1] for each in fields) and not any(any(each.steps[:-1]) for each in fields)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from moe_compiler.lowering.decline import (
     NoExperts,
     OverBudget,
     Refuted,
+    Undefined,
     Unexamined,
     declining,
 )
@@ -247,6 +248,7 @@ def _first_with_plan(
     # A check that fails on made-up values says nothing about the block.
     failures = [each for each in failures if not (isinstance(each, CannotRun) and each.failed_check)] or failures
     refuted: list[Decline] = [each for each in failures if isinstance(each, Refuted)]
+    refuted += [each for each in failures if isinstance(each, Undefined)]
     raise [*refuted, *(each for each in failures if not isinstance(each, Unexamined)), failures[-1]][0]
 
 

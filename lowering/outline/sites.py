@@ -20,6 +20,7 @@ from moe_compiler.lowering.capture.trace import TYPE_MEMBERS, Frame, facts, tens
 from moe_compiler.lowering.decline import (
     NoExperts,
 )
+from moe_compiler.lowering.detect.choices import sparse_softmax_behind
 from moe_compiler.lowering.detect.dataflow import Dataflow
 from moe_compiler.lowering.detect.id_history import history_of
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
@@ -113,6 +114,8 @@ class SiteSearch:
         self.essential = [*matmuls, region.out, *(self.weight_users if owns_weights else ())]
         if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only their makers show them to be ids
             self.essential += region.edges.ids
+        if region.layout.form is Form.GATES:
+            self.essential += sparse_softmax_behind(self.trace, region.ids)
         if Extent.ROUTER in candidate.extent:
             self.essential += find_router(region).nodes
         if Extent.SHARED_EXPERT in candidate.extent:

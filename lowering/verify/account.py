@@ -371,7 +371,9 @@ class Account:
         use, bound = limit.first, limit.bound
         assert bound is not None
         has_offset = any(abs(each) > 2 for each in _offsets(bound, self._known))
-        if use.kind in (Kind.ARITHMETIC, Kind.DIVISION) and not has_offset and not use.is_difference:
+        # A row's place in its group, as in `arange(n) - starts[ids]`, is no distance from a limit.
+        is_distance = use.is_difference and not all(each.is_positions for _, each in limit.uses)
+        if use.kind in (Kind.ARITHMETIC, Kind.DIVISION) and not has_offset and not is_distance:
             return  # the operation only turns one numbering of the (token, expert) pairs into another
         if not limit.is_reached:
             if has_offset or not self._is_tight(limit):

@@ -59,6 +59,7 @@ class Bound:
     is_axis: bool = False  # the quantity is the size of an axis that is sliced
     of_activations: bool = False  # that axis may be one of features
     is_outside: bool = False  # the operation comes before the region, and the plan keeps it
+    is_positions: bool = False  # the bound is each element's own position in the quantity, as from `arange`
     name: str = ""  # of the operation
     table: tuple[float, ...] = ()  # the values of a bound that is a small constant tensor
 
@@ -140,6 +141,7 @@ class _Finder:
         # The storages of tensors that depend on the routing, that are activations or weights, and that are remainders:
         self._routed = {storage_of(tensor(edge)) for edge in region.edges}
         self._activations = {storage_of(tensor(edge)) for edge in region.edges if tensor(edge).is_floating_point()}
+        self._ids = {storage_of(tensor(edge)) for edge in region.edges.ids if region.layout.form.has_ids}
         self._remainders: set[int] = set()
 
     def visit(self, node: Node) -> Iterator[Bound]:
@@ -263,6 +265,7 @@ class _Finder:
                     _largest(quantity.tensor),
                     is_inclusive=_is_inclusive(name, place) or _is_table(other),
                     elements=quantity.tensor.numel(),
+                    is_positions=_is_positions(other, quantity.tensor),
                     is_count=storage_of(quantity.tensor) in self._remainders,
                     name=name,
                     **self._operand(other.tensor if isinstance(other, Argument) else _argument_with(node, other)),
@@ -299,6 +302,7 @@ class _Finder:
         sources = {storage_of(each.tensor) for each in op.inputs}
         takes_counts = facts(node).ragged or any(facts(each).from_values for each in node.all_input_nodes)
         is_remainder = _name(op) in ("remainder", "fmod") and op.args[1] != self._top_k
+        is_remainder &= not sources & self._ids  # that of an id is another id
         for result in (each.tensor for each in [*leaves(op.result, Argument), *op.written]):
             if takes_counts or sources & self._routed:
                 self._routed.add(storage_of(result))
@@ -322,6 +326,11 @@ def _is_inclusive(name: str, place: int) -> bool:
 def _is_table(operand: Any) -> bool:
     """Tell whether the operand has several values, as the `arange` of a one-hot comparison does."""
     return isinstance(operand, Argument) and operand.tensor.numel() > 1
+
+
+def _is_positions(operand: Any, like: torch.Tensor) -> bool:
+    is_alike = isinstance(operand, Argument) and like.dim() == 1 and operand.tensor.shape == like.shape
+    return is_alike and bool((operand.tensor == torch.arange(len(like))).all())
 
 
 def _largest(values: torch.Tensor) -> float:

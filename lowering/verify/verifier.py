@@ -33,7 +33,7 @@ from moe_compiler.lowering.decline import (
     Refuted,
     SourceLine,
 )
-from moe_compiler.lowering.detect.choices import holds_floating_flags
+from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
@@ -42,7 +42,7 @@ from moe_compiler.lowering.ir.block import MAX_EXPERTS, BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.groups import members_of
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, dtype_name
-from moe_compiler.lowering.ir.selection import Form
+from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.lift import Reading, lift
 from moe_compiler.lowering.lift.experts import Expert, Identity, with_shared_expert
@@ -353,8 +353,13 @@ class _Verifier:
         after = frozenset(facts(node).place.site for node in later) - earlier
         self.boundary = dataclasses.replace(self.boundary, after=after)
         with self._blaming(region):
-            if self.form is Form.GATES and not (lifted.weight_tests or lifted.rankings):
-                raise Decline("every expert runs on every token")
+            tests = lifted.weight_tests
+            if self.form is Form.GATES and not (tests or lifted.rankings):
+                given = self.candidate.region
+                self.saw_zero_weights = bool(sparse_softmax_behind(given.trace, given.ids))
+                if not (self.saw_zero_weights and self.reading.trusts_zeros):
+                    raise Decline("every expert runs on every token")
+                tests = [Comparison("ne", 0)]
             experts = identify([(run.region, run.lifted) for run in runs], self.count)
             spec, paths = spec_of(experts, region, lifted, self._stored, must_be_plain=not ops.rows)
             is_mixing = any(isinstance(each, Chain) and each.mixes_sequences for each in members_of(spec))
@@ -380,7 +385,7 @@ class _Verifier:
             ranges_of([isinstance(expert, Identity) for expert in experts]),
             self.candidate.ids.choices == self.count,
             lifted.adds_base,
-            Drops(next(iter(lifted.weight_tests), None), limits.usual_mask_test(region, self.usual_probe)),
+            Drops(next(iter(tests), None), limits.usual_mask_test(region, self.usual_probe)),
             strides=strides_of_result(region),
             sequences_from=next(iter(edges), ""),
         )

@@ -62,6 +62,11 @@ def test_block_runs_and_trains_fused_and_skips_the_same_gradients(block):
         assert without_gradient(module, x) == without_gradient(original, x)
 
 
+def test_logits_that_tie_keep_all_their_experts():
+    module, original = rewritten(forms.SoftmaxOfMaskedLogits())
+    assert_fused_and_same(module, original, torch.zeros(1, 3, HIDDEN))
+
+
 def test_images_keep_their_memory_format():
     x = torch.randn(3, HIDDEN, 5, 4)
     module, original = rewritten(taking_its_layout(forms.ChannelsFirst), (x,))

@@ -125,6 +125,7 @@ MUTATIONS = [
     "branch_on_values", "extra_op", "rounding", "odd_expert", "odd_scale", "divides_by_load",
 ]  # fmt: skip
 UNDERSTOOD = {"capacity", "distant_capacity", "relative_capacity", "weight_threshold", "extra_op", "rounding"}
+UNDERSTOOD |= {"odd_expert", "odd_scale"}  # the odd expert is a group of its own
 
 
 class Composed(nn.Module):

@@ -284,6 +284,30 @@ class RunsAnExpertIfAllAreIdle(_Block):
         return total
 
 
+class SoftmaxOfMaskedLogits(_Block):
+    """Every expert runs on every token, and ties at the least logit that is kept give a token more experts."""
+
+    def forward(self, x):
+        logits = self.router(rows := x.reshape(-1, HIDDEN))
+        least = logits.topk(TOP_K).values[:, -1:]
+        gates = logits.masked_fill(logits < least, -torch.inf).softmax(-1)
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            total = total + expert(rows) * gates[:, index, None]
+        return total.view(x.shape)
+
+
+class PaddedToTheFullestExpert(TwoStacks):
+    def mix(self, rows, weights, ids):
+        owners, order = ids.flatten().sort(stable=True)
+        counts = owners.bincount(minlength=EXPERTS)
+        places = torch.arange(len(owners), device=rows.device) - (counts.cumsum(0) - counts)[owners]
+        padded = rows.new_zeros(EXPERTS, int(counts.max()), HIDDEN)
+        padded[owners, places] = rows[order // TOP_K]
+        results = torch.stack([self.run_expert(index, part) for index, part in enumerate(padded)])[owners, places]
+        return torch.zeros_like(rows).index_add(0, order // TOP_K, results * weights.flatten()[order, None])
+
+
 class OneHotRouterReportsLoss(_Block):
     def __init__(self):
         super().__init__()
@@ -326,5 +350,7 @@ OTHERS = [
     MovesAFloatingMask,
     OneLoopForEachLayer,
     RunsAnExpertIfAllAreIdle,
+    SoftmaxOfMaskedLogits,
+    PaddedToTheFullestExpert,
     OneHotRouterReportsLoss,
 ]

@@ -37,7 +37,7 @@ class Extent(enum.Flag):
 class Tokens(NamedTuple):
     """Holds a guess at how many tokens an expert loop routes, and at how its input holds them."""
 
-    count: int
+    number: int
     way: Arrangement | None = None  # None if the input and the result are both taken to be `[..., features]`
     routing: Arrangement | None = None  # as in `Layout`
 

@@ -132,7 +132,7 @@ class _Proposer:
     def _shared(self, tokens: Tokens, form: Form) -> list[Candidate]:
         """Return guesses at an expert loop in which a sequence's tokens, or all tokens, share their experts."""
         options = choices.shared_choices(
-            self.trace, self.flow, tokens.count, self.batch, max(self.projections.values())
+            self.trace, self.flow, tokens.number, self.batch, max(self.projections.values())
         )
         distinct = _one_view_of_each(each for each in options if each.form is form)
         likeliest = sorted(distinct, key=lambda each: not each.provenance.distinct)

@@ -201,7 +201,10 @@ class Routings:
         """Return test routings for grouped rows whose counts or offsets do not give each row to exactly one expert."""
         probe = replace(self.every_expert(), description="counts that do not add up to its rows", is_usual=False)
         changes = itertools.product((0, 1, -1), (1, -1, -len(probe.ids)))
-        fills = [torch.Tensor.zero_, *(functools.partial(_shift, place, step) for place, step in changes)]
+        fills: list[Override] = [
+            torch.Tensor.zero_,
+            *(functools.partial(_shift, place, step) for place, step in changes),
+        ]
         return [replace(probe, flags=fill) for fill in fills]
 
     def shared(self, description: str) -> Probe:

@@ -75,9 +75,8 @@ def capture(
         except Decline as decline:
             raise type(decline)(decline.reason, decline.source or _last_user_line(decline)) from None
         except (Exception, SystemExit) as error:
-            summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
             kind = Raises if _is_deliberate(error, recorder) else CannotRun
-            failure = kind(f"it raised {summary}", _last_user_line(error))
+            failure = kind(_describe(error, recorder), _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
             traced = [facts(node) for node in recorder.graph.nodes]
             is_guessing = any(each.from_values or any(op.is_value_shaped for op in each.ops) for each in traced)
@@ -201,6 +200,15 @@ def _promotions() -> int:
 def is_analysing() -> bool:
     """Tell whether the calling code is running inside an analysis, that is, within `isolated`."""
     return _analysing.get()
+
+
+def _describe(error: BaseException, recorder: Recorder) -> str:
+    """Return the reason for an error in a trace. One that may come from a skipped call's result is not the block's."""
+    last_frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    is_its_own = is_user_file(last_frame.f_code.co_filename) and _is_at_raise(last_frame)
+    if recorder.sandbox.seen.has_skipped and not is_its_own:
+        return "it cannot be followed past code that the analysis does not run, such as a C extension or a collective"
+    return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
 
 
 def _is_deliberate(error: BaseException, recorder: Recorder) -> bool:

@@ -222,7 +222,10 @@ class Search:
 def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) -> bool:
     """Tell whether a module was declined only for want of real inputs. `made_up` is the call that ran, if one did."""
     if made_up is None:
-        return isinstance(decline, CannotRun) and not isinstance(decline.__cause__, NotImplementedError)
+        if not isinstance(decline, CannotRun) or isinstance(decline.__cause__, NotImplementedError):
+            return False
+        # Tokens alone are easy to make up, so a call that was skipped, as of a C extension, is then the likelier cause.
+        return decline.may_be_inputs or len(parameter_names(original_forward(type(module)))) != 1
     if not isinstance(decline, NoExperts):
         return False
     has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding

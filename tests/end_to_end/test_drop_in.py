@@ -276,7 +276,7 @@ def test_another_librarys_quantisation_is_kept_and_reported(kind):
 def test_experts_with_no_visible_weights_are_reported():
     module = torch.ao.quantization.quantize_dynamic(LoopOverHit().eval(), {"experts"})
     report = moe_compiler.rewrite(module)
-    assert not report.fused and len(report.declined) == 1
+    assert not report.fused and len(report.declined) == 1 and "raised" not in report.declined[0].reason
 
 
 @pytest.mark.filterwarnings("ignore:moe-compiler runs the original")

@@ -177,7 +177,8 @@ def _first_that_runs(module: nn.Module, guesses: Iterable[Example]) -> Example:
         except CannotRun as error:
             if error.is_about_dtypes:
                 refused_dtypes.append(dtypes)
-            failure = error if failure.source is None else failure
+            if failure.source is None or (failure.may_be_inputs and not error.may_be_inputs):  # that one got further
+                failure = error
             continue
         return guess
     raise failure

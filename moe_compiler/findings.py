@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, replace
 from .checkpoints.loaded import LoadedExperts
 from .lowering.decline import Decline
 from .lowering.example import Example
-from .lowering.ir.block import BlockSpec
-from .lowering.ir.chain import Chain
 from .lowering.ir.formats import Format
+from .lowering.ir.groups import AnySpec
 from .lowering.ir.summary import Summary
 from .lowering.plan.block import Lowered, Plan
 from .quantization.convert import quantized_spec
-from .report import DeclinedBlock, FusedBlock, Report
+from .report import DeclinedBlock, FusedBlock, Report, WaitingBlock
 from .search import Finding
 
 
@@ -41,14 +40,14 @@ class Findings:
             replace(each, outcome=Decline(reasons[each.path])) if each.path in reasons else each for each in self.blocks
         ]
 
-    def spec_of(self, finding: Finding) -> BlockSpec | Chain:
+    def spec_of(self, finding: Finding) -> AnySpec:
         """Return the spec from which a fused block's kernels are generated, with its weight format if it has one."""
         assert isinstance(finding.outcome, Lowered)
         form = self.formats.get(finding.path)
         return quantized_spec(finding.outcome.block_spec, form) if form else finding.outcome.spec
 
     def report(self) -> Report:
-        """Return each fused block's sizes and format, and each declined block's reason."""
+        """Return each fused block's sizes and format, each declined block's reason, and the blocks that wait."""
         report = Report([], [])
         if self.lacked_inputs and not self.blocks:
             vars(report)["lacked_inputs"] = True
@@ -57,15 +56,12 @@ class Findings:
             if isinstance(outcome, Lowered):
                 summary = Summary.of(self.spec_of(finding))
                 report.fused.append(FusedBlock(path, eval_only=finding.eval_only, **summary._asdict()))
+            elif finding.is_waiting:
+                report.waiting.append(WaitingBlock(path))
+            elif finding.needs_inputs:  # an error on made-up inputs is not the block's own
+                report.declined.append(
+                    DeclinedBlock(path, "its inputs could not be made up, so pass example_inputs", None)
+                )
             else:
-                source = outcome.source and str(outcome.source)
-                report.declined.append(DeclinedBlock(path, _reason(finding, outcome), source))
+                report.declined.append(DeclinedBlock(path, outcome.reason, outcome.source and str(outcome.source)))
         return report
-
-
-def _reason(finding: Finding, decline: Decline) -> str:
-    """Return why a block is declined. An error on made-up inputs is not presented as the block's own."""
-    if not finding.needs_inputs:
-        return decline.reason
-    later = ", or `rewrite` leaves it to be analysed at its first call" if finding.awaits_a_call else ""
-    return f"its inputs could not be made up, so pass example_inputs{later} (on a guess, {decline.reason})"

@@ -21,13 +21,13 @@ from moe_compiler.lowering.capture.fake import Argument, Fake, FakeMode, Op, ate
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.mirror import real_class
 from moe_compiler.lowering.capture.sandbox import Listener, Sandbox, Spy, current_line, is_sandboxed
-from moe_compiler.lowering.capture.scalars import CountArray, Integer, Real, Scalar
+from moe_compiler.lowering.capture.scalars import CountArray, IndexList, Integer, Real, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.stacks import Stacks
 from moe_compiler.lowering.capture.trace import Call, Effect, Facts, Opaque, Place, facts, tensor_of
 from moe_compiler.lowering.decline import OverBudget
 from moe_compiler.lowering.example import Example, autocast_of
-from moe_compiler.lowering.paths import ABSENT, Path, dotted
+from moe_compiler.lowering.paths import ABSENT, Item, Path, dotted
 from moe_compiler.lowering.privates import outside
 
 MAX_NODES = 100_000
@@ -52,7 +52,7 @@ class Recorder(TorchFunctionMode, Listener):
         Listener.__init__(self)
         self.graph, self.device, self.overrides = Graph(), example.device, overrides
         self.fakes = FakeMode(expects_router=all(tensor.is_floating_point() for tensor in example.tensors))
-        self.sandbox = Sandbox(self, example.inference, spies)
+        self.sandbox = Sandbox(self, example.inference, spies, example.logs)
         self.calls: list[Call] = []
         self.creators: dict[int, Node] = {}
         self.stacks = Stacks()
@@ -67,6 +67,7 @@ class Recorder(TorchFunctionMode, Listener):
         self._containers = Containers(self.sandbox.origin_of)
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}  # holds each tensor, so that its id stays its own
         self._stored: dict[int, Path] = {}
+        self._given_lists: list[tuple[list[Any], list[Any]]] = []  # each with its first items
         self._writers: dict[int, Node] = {}
         self._grad_enabled, self._count = example.grad, 0
 
@@ -89,7 +90,7 @@ class Recorder(TorchFunctionMode, Listener):
         if name in _CONVERSIONS:
             return self._convert(name, *args, **kwargs)
         self.fakes.log, self.fakes.views = [], []
-        plain_args, plain_kwargs = map_leaves(args, Scalar, _value), map_leaves(kwargs, Scalar, _value)
+        plain_args, plain_kwargs = map_leaves(args, _TRACKED, _value), map_leaves(kwargs, _TRACKED, _value)
         try:
             if name == "one_hot" and args:
                 self._check_classes(*plain_args, *plain_kwargs.values())
@@ -112,7 +113,7 @@ class Recorder(TorchFunctionMode, Listener):
             return result
 
     def add_input(self, value: Any) -> Any:
-        """Add an FX placeholder for a tensor, a size or a tuple of sizes, and return the value to pass to traced code.
+        """Add an FX placeholder for a tensor, a size, or several sizes or counts. Return the value for traced code.
 
         That is a fake tensor, or numbers whose arithmetic is recorded in the graph.
         """
@@ -120,6 +121,10 @@ class Recorder(TorchFunctionMode, Listener):
             node = self._add("placeholder", f"input{len(self.graph.nodes)}")
             if isinstance(value, torch.Tensor):
                 return self._bind(node, Fake(self.fakes.stand_in(value, keep_values=True), self.device))
+            if isinstance(value, list):  # the counts of grouped rows, which a plan gets as a tensor
+                counts = self._convert("tolist", self._bind(node, Fake(torch.tensor(value, device="cpu"), self.device)))
+                self._given_lists.append((counts, counts.copy()))
+                return counts
             facts(node).value = value
             return self._bind(node, value)
 
@@ -132,6 +137,8 @@ class Recorder(TorchFunctionMode, Listener):
             self._add("output", "output", self._as_arguments(result))
             reason = "it hands on a list or dict that has other uses too, or is of a class of its own"
             self._containers.watch(result, Effect(self.call, reason, None))
+            if any(list(map(id, now)) != list(map(id, before)) for now, before in self._given_lists):
+                self.sandbox.note_effect("it changes the list of counts that it is given")
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
@@ -145,8 +152,12 @@ class Recorder(TorchFunctionMode, Listener):
     def assign(self, path: Path, value: Any) -> None:
         """Add a node to the traced graph which says that the code assigned `value` to the attribute at `path`."""
         with outside():
-            facts(self._add("call_function", trace.assignment, value)).path = path
-            reason = f"it stores a list or dict in `{dotted(path)}` that it goes on to fill, or that has other uses"
+            about = facts(self._add("call_function", trace.assignment, value))
+            about.path = path
+            if isinstance(path[-1], Item) and about.place.visit:  # a container that a loop fills is no log
+                self.sandbox.note_change(path[:-1])
+            owner = dotted(path[:-1] if isinstance(path[-1], Item) else path)
+            reason = f"it stores a list or dict in `{owner}` that it goes on to fill, or that has other uses"
             self._containers.watch(value, Effect(self.call, reason, current_line()))
 
     def call_module(self, path: Path, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -296,7 +307,11 @@ class Recorder(TorchFunctionMode, Listener):
                 else self._add("call_function", trace.escape, tensor)
             )
             facts(node).ops = [Op(aten._local_scalar_dense.default, (operand,), {}, None)]
+            is_index = name == "tolist" and facts(node).ragged and values.dim() == 1 and not values.is_floating_point()
             facts(node).ragged = facts(node).from_values = True
+            if is_tracked and is_index:
+                facts(node).length = len(result)
+                return IndexList(result, node, functools.partial(self._track_items, node))
             if is_tracked:
                 return self._bind(node, result)
             facts(node).escapes = True
@@ -305,6 +320,10 @@ class Recorder(TorchFunctionMode, Listener):
                 return self._tested(node)
             is_counts = name == "numpy" and values.dim() == 1 and result.dtype.kind == "i"
             return CountArray.of(result, node, self) if is_counts else result
+
+    def _track_items(self, node: Node, values: list[int]) -> list[Any]:
+        with outside():
+            return self._bind(node, values)
 
     def array_item(self, array: Node, value: int) -> Any:
         """Add a graph node for reading one integer from a NumPy array made from a tensor, and return the integer.
@@ -435,7 +454,7 @@ class Recorder(TorchFunctionMode, Listener):
         if cls in (tuple, list) and any(real_class(type(item)) is not type(item) for item in value):
             return cls(map(self._as_arguments, value))
         if cls in (tuple, list, dict, slice) or cls is type(value):
-            return map_leaves(value, (torch.Tensor, Scalar, numpy.generic), self._as_argument)
+            return map_leaves(value, (torch.Tensor, *_TRACKED, numpy.generic), self._as_argument)
         return Opaque(cls.__name__)
 
     def _as_argument(self, leaf: Any) -> Any:
@@ -444,6 +463,8 @@ class Recorder(TorchFunctionMode, Listener):
             return known[1]
         if isinstance(leaf, Scalar):
             return leaf.origin
+        if isinstance(leaf, IndexList):
+            return leaf.origin if leaf.is_untouched else self._as_arguments(list(leaf))
         if isinstance(leaf, numpy.generic):
             return leaf.item()
         path = self._stored.get(id(leaf))
@@ -454,6 +475,7 @@ class Recorder(TorchFunctionMode, Listener):
         return node
 
 
+_TRACKED = (Scalar, IndexList)
 _value = operator.attrgetter("value")
 
 

@@ -19,6 +19,7 @@ from moe_compiler.lowering.capture.forwards import unfused
 from moe_compiler.lowering.capture.library import Treatment, is_tracers_wrapper, is_user_file, is_value, treatment_of
 from moe_compiler.lowering.capture.mirror import CONTAINERS, can_mirror, member_of
 from moe_compiler.lowering.capture.sandbox import MAX_ITEMS
+from moe_compiler.lowering.capture.skipped import is_process_group
 from moe_compiler.lowering.decline import Impure, SourceLine
 from moe_compiler.lowering.guards.settings import SETTING_TYPES
 from moe_compiler.lowering.marks import FUSED_MARK
@@ -38,6 +39,7 @@ class GuardWriter:
         self.namespace: dict[str, Any] = {"torch": torch, "is_traced": is_tracers_wrapper}
         self.aliases: dict[Path, Path] = {}
         self.variables: dict[Path, str] = {(): "module"}
+        self.logs: frozenset[int] = frozenset()  # the ids of lists and dicts whose items the code never sees
         self.settings: list[Path] = []  # the numbers and strings that are tested
         self._values: dict[Path, Any] = {(): module}
         self._constants: dict[int, str] = {}
@@ -190,7 +192,7 @@ class GuardWriter:
 
     def _test_items(self, path: Path, value: Any) -> None:
         name = self.variable(path)
-        if not isinstance(value, CONTAINERS):
+        if not isinstance(value, CONTAINERS) or id(value) in self.logs:
             return
         if len(value) > MAX_ITEMS:
             raise Impure(f"it uses `{dotted(path)}`, which has more than {MAX_ITEMS:,} items")
@@ -243,7 +245,7 @@ def _is_constant(value: Any) -> bool:
 
     What was read from a class or a Python module is tested separately.
     """
-    if isinstance(value, type) and can_mirror(value):
+    if (isinstance(value, type) and can_mirror(value)) or is_process_group(value):
         return True
     return is_value(value) or isinstance(value, types.ModuleType) or substitutes.is_known(value)
 

@@ -16,7 +16,9 @@ from moe_compiler.lowering.ir.operands import Operand
 MAX_STEPS = 64
 
 InputKind = Literal["tokens", "other", "weight"]
-RowKind = Literal["softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice"]
+RowKind = Literal[
+    "softmax", "log_softmax", "normalize", "sum", "norm", "dropout", "round", "slice", "feature", "group_norm"
+]
 Kind = InputKind | RowKind | Literal["vector", "linear"]  # the last two read parts of the stored tensors
 
 
@@ -76,6 +78,11 @@ class Chain:
         return repr(self)
 
     @property
+    def mixes_sequences(self) -> bool:
+        """Whether a step takes all tokens of a sequence together, as a group norm takes an image's pixels."""
+        return any(step.kind == "group_norm" for step in self.steps)
+
+    @property
     def inner(self) -> int:
         """The largest number of output features of any linear step."""
         return max(self.parts[step.parts[0]].sizes[1] for step in self.steps if step.kind == "linear")
@@ -86,6 +93,6 @@ class Chain:
         words: list[str] = []
         for source, kind in [*((step.source, step.kind) for step in self.steps), (self.result, "")]:
             words += sorted({call.func.__name__ for call in source.atoms(sympy.Function)}) if source else []
-            if kind not in ("tokens", "other", "weight", "vector", "slice", ""):
+            if kind not in ("tokens", "other", "weight", "vector", "slice", "feature", ""):
                 words.append(kind)
         return sympy.Symbol(" > ".join(words))

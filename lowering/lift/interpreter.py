@@ -23,6 +23,7 @@ from moe_compiler.lowering.ir.selection import Comparison
 from moe_compiler.lowering.lift import algebra, indexing
 from moe_compiler.lowering.lift.field import Buffer, Field, Memory
 from moe_compiler.lowering.lift.formulas import FORMULAS, formula_of
+from moe_compiler.lowering.lift.regrouping import regrouped
 from moe_compiler.lowering.lift.terms import TERM_SHIFT, RoutingWeight, Terms, Total, Unset, feature_axis, is_stored
 from moe_compiler.lowering.paths import Path
 
@@ -33,9 +34,16 @@ _KEEPS_HEAVY = {"gt": False, "ge": False, "ne": False, "lt": True, "le": True, "
 class Interpreter:
     """An interpreter runs recorded ATen ops on symbolic tensors, and keeps the contents of each storage."""
 
-    def __init__(self, rounded: frozenset[torch.dtype] = frozenset()) -> None:
-        """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`."""
-        self.terms, self.memory, self.rounded = Terms(), Memory(), rounded
+    def __init__(
+        self, rounded: frozenset[torch.dtype] = frozenset(), width: int = 0, regroups: bool = False, length: int = 1
+    ) -> None:
+        """Start an empty symbolic replay of ATen ops. Casts count as exact, except to dtypes in `rounded`.
+
+        `width` is the number of features of the result, if that is known. With `regroups`, an op may treat several
+        tokens as one row, or one token's features as several axes. Each `length` tokens share their experts.
+        """
+        self.terms, self.memory, self.rounded = Terms(width), Memory(), rounded
+        self._regroups, self._length = regroups, length
         self.casts: set[torch.dtype] = set()
         self.weight_tests: dict[Comparison, None] = {}  # each in the sense that picks the pairs to keep
         self.rankings: set[bool] = set()  # for each sort of routing weights, whether it is stable
@@ -60,7 +68,9 @@ class Interpreter:
         if self._changes_nothing(name, op):
             return None
         if not self._tests_weights(name, op, results) and not self._ranks_weights(name, op, results):
-            self._compute(name.removesuffix("_"), op, results[0] if results else None)
+            name = name.removesuffix("_")
+            op = regrouped(op, name, self.memory, self._fills) if self._regroups else op
+            self._compute(name, op, next((each.tensor for each in leaves(op.result, Argument)), None))
 
     def load(self, operand: Argument, positions: Field | None = None) -> Field:
         """Return an op's argument as a symbolic tensor, or the elements at the given `positions` of its storage."""
@@ -174,6 +184,10 @@ class Interpreter:
         handler = getattr(self, f"_aten_{name.lstrip('_')}", None)
         if result is None or not (result.is_floating_point() or result.dtype == torch.bool):
             raise Decline("it routes or branches on values other than the experts' ids")
+        if name == "convolution":
+            raise Decline("an expert mixes tokens, by a convolution with several elements, a stride or groups")
+        if name in ("topk", "sort"):
+            raise Decline("inside its loop it ranks tokens, other than by their routing weights for a fixed capacity")
         if (handler is None and name not in FORMULAS) or "out" in op.kwargs:
             raise Decline(f"it applies `{name.lstrip('_')}`, which a fused block cannot express")
         field = handler(op, *op.args, **op.kwargs) if handler else self._pointwise(name, op, result.shape)
@@ -379,7 +393,12 @@ class Interpreter:
         if is_stored(field):
             self.summed.add(path := self.terms.stored_at(field.first)[0])
             return Field.affine(op.result.tensor.shape, self.terms.code(self.terms.symbol(Total(path))))
-        total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
+        try:
+            total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
+        except Decline:
+            if self._holds_weights(source):
+                raise Decline("inside its loop it adds up the routing weights of different tokens") from None
+            raise
         return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])
 
     def _aten_mean(self, op: Op, source: Argument, *args: Any, **kwargs: Any) -> Field:
@@ -427,6 +446,29 @@ class Interpreter:
         )
         return self._affine(field, weight, None)
 
+    def _aten_native_group_norm(self, op: Op, source: Argument, *args: Any) -> Field:
+        *vectors, _, _, _, groups, eps = args
+        rows = self.terms.map(lambda row: row, [self.load(source)], source.tensor.shape)
+        if not algebra.holds_whole_sequences(rows, self._length):
+            raise Decline("an expert takes a group norm over other tokens than those that share their experts")
+        field = algebra.applied(self.terms, "group_norm", rows, 1, groups, eps)
+        return self._affine(field, *(_along_channels(each, source) for each in vectors))
+
+    def _aten_native_batch_norm(self, op: Op, source: Argument, *args: Any) -> Field:
+        *vectors, is_training, _, eps = args
+        if is_training or vectors[2] is None:
+            raise Decline("an expert mixes the values of different tokens, by a batch norm that takes their statistics")
+        rows = self.load(source)
+        weight, bias, mean, variance = (_along_channels(each, source) for each in vectors)
+
+        def normalised(row: sympy.Expr, mean: sympy.Expr, variance: sympy.Expr) -> sympy.Expr:
+            return (row - mean) / pointwise.call("sqrt", variance + pointwise.number(eps))
+
+        field = self.terms.map(normalised, [rows, self.load(mean), self.load(variance)], rows.shape)
+        return self._affine(field, weight, bias)
+
+    _aten_cudnn_batch_norm = _aten_miopen_batch_norm = _aten_native_batch_norm
+
     def _affine(self, field: Field, weight: Argument | None, bias: Argument | None) -> Field:
         for function, vector in ((operator.mul, weight), (operator.add, bias)):
             field = self.terms.map(function, [field, self.load(vector)], field.shape) if vector else field
@@ -449,3 +491,8 @@ class Interpreter:
     def _aten_glu(self, op: Op, source: Argument, dim: int = -1) -> Field:
         halves = [self.load(Argument(half, source.version)) for half in source.tensor.chunk(2, dim)]
         return self.terms.map(lambda value, gate: value * pointwise.call("sigmoid", gate), halves, halves[0].shape)
+
+
+def _along_channels(vector: Argument | None, rows: Argument) -> Any:
+    """Return a vector as a view that broadcasts along the second axis of `rows`."""
+    return vector and Argument(vector.tensor.view(-1, *[1] * (rows.tensor.dim() - 2)), vector.version)

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +18,14 @@ from moe_compiler.lowering.capture import capture_past_checks
 from moe_compiler.lowering.capture.fake import Fake
 from moe_compiler.lowering.capture.library import is_routine_or_class, is_value
 from moe_compiler.lowering.capture.sandbox import Sandbox, is_sandboxed_function
-from moe_compiler.lowering.capture.scalars import Scalar
+from moe_compiler.lowering.capture.scalars import Integer, Scalar
 from moe_compiler.lowering.capture.skipped import Skipped
 from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import CannotRun, NoExperts
 from moe_compiler.lowering.detect.dataflow import arithmetic_behind
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example, Growth, Held, guess_growth, sizes_of, without_activations
+from moe_compiler.lowering.ir.grouping import groupings_of
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.paths import is_in_block
 from moe_compiler.lowering.privates import outside
@@ -48,6 +49,8 @@ class Arguments:
     Comparing the two shows how each value scales with the token axes.
     """
 
+    shapeless: Collection[Key] = ()  # the tensors whose shapes the statements never use
+
     def __init__(self, module: nn.Module, example: Example, function: types.FunctionType, watch: Watch) -> None:
         rank = len(example.counts)
         if 2 * rank > len(_PRIMES):
@@ -68,7 +71,10 @@ class Arguments:
 
         These are objects that the code has made, and values that depend on the routing.
         """
-        return [key for key in keys if self._growth(key) is None]
+        return [key for key in keys if self._growth(key) is None and not self._is_shapeless(key)]
+
+    def _is_shapeless(self, key: Key) -> bool:
+        return key in self.shapeless and isinstance(self._values[0][key], torch.Tensor)
 
     def example(self, keys: list[Key], keywords: tuple[str, ...], function: Callable[..., Any], hidden: int) -> Example:
         """Return a resizable example call of `function`, whose arguments are the traced values of the variables `keys`.
@@ -79,7 +85,7 @@ class Arguments:
         values = tuple(self._values[0][key] for key in keys)
         growth = tuple(self._growth(key) or () for key in keys)
         rows = [
-            (value.shape[-1] == hidden, value.dim(), value.shape[-1], -index)
+            (_likeness(value, hidden), value.dim(), value.shape[-1], -index)
             for index, value in enumerate(values)
             if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() > 1 and growth[index]
         ]
@@ -126,17 +132,23 @@ class OwnTokenArguments(Arguments):
     def __init__(
         self, module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, region: Region
     ) -> None:
-        values, sizes = _values_at(module, example, function, watch, follows_values=True)
+        self._is_grouped = region.layout.form is Form.GROUPED
+        values, sizes = _values_at(module, example, function, watch, True, region.tokens * self._is_grouped)
         self._values, self._sources, self._shape = (values, values), (sizes, sizes), tensor(region.x).shape
         self._counts = dict(enumerate(self._shape[:-1]))  # by the axis of the rows
         if region.layout.form is Form.CAPACITY_BUFFERS:
             self._counts = _counts_of_capacity_buffers(self._counts, *region.layout.axes)
+        elif region.is_rearranged:  # only the sequences can be told apart, so all else is taken to be fixed
+            axis = next(iter(region.layout.tokens.order), 0)
+            self._counts = {axis: self._shape[axis]}
         self._examples = [replace(example, counts=tuple(self._counts.values()))]
 
     def _growth(self, key: Key) -> Growth | None:
         value, counts = self._values[0][key], self._examples[0].counts
         if sizes_of(value) == self._shape:
             return tuple(([*self._counts].index(n),) if n in self._counts else () for n in range(len(self._shape)))
+        if self._is_grouped and groupings_of(value, self._shape[0]):
+            return ()
         tokens = {count: (axis,) for axis, count in enumerate(counts)} | {math.prod(counts): tuple(range(len(counts)))}
         by_size = tuple(tokens.get(size, ()) for size in sizes_of(value))
         if isinstance(value, torch.Tensor):
@@ -145,6 +157,11 @@ class OwnTokenArguments(Arguments):
             return None if value is _UNFIT else ()
         is_fixed = value in (size for axis, size in enumerate(self._shape) if axis not in self._counts)
         return () if is_fixed else by_size if any(by_size) else None
+
+
+def _likeness(value: torch.Tensor, hidden: int) -> int:
+    """Rate how likely a tensor is to hold tokens of `hidden` features, along any of its axes but the first."""
+    return 2 if value.shape[-1] == hidden else int(not value.shape[1:].numel() % hidden)
 
 
 def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) -> dict[int, int]:
@@ -160,12 +177,17 @@ def _counts_of_capacity_buffers(sizes: dict[int, int], axis: int, experts: int) 
 
 
 def _values_at(
-    module: nn.Module, example: Example, function: types.FunctionType, watch: Watch, follows_values: bool = False
+    module: nn.Module,
+    example: Example,
+    function: types.FunctionType,
+    watch: Watch,
+    follows_values: bool = False,
+    grouped_rows: int = 0,
 ) -> tuple[dict[Key, Any], dict[Key, list[Any]]]:
     """Trace a block until it reaches the point in `function` that `watch` marks, and return the variables there.
 
     Also return, for each number, the sizes that it was computed from. With `follows_values`, numbers that depend on
-    tensors' values are accepted too.
+    tensors' values are accepted too. So is a list that divides `grouped_rows` rows among the experts.
     """
     found: dict[Key, Any] = {}
     sources: dict[Key, list[Any]] = {}
@@ -176,6 +198,10 @@ def _values_at(
                 found.update({key: _unwrapped(value, sandbox, example.device) for key, value in values.items()})
                 numbers = {key: value for key, value in values.items() if isinstance(value, Scalar)}
                 found.update({key: number.value for key, number in numbers.items() if follows_values})
+                for key, value in values.items():
+                    if type(value) is list and all(isinstance(each, Integer) for each in value) and grouped_rows:
+                        counts = [each.value for each in value]
+                        found[key] = counts if groupings_of(counts, grouped_rows) else found[key]
                 sources.update({key: _sizes_behind(number.origin) for key, number in numbers.items()})
             raise _Reached
 

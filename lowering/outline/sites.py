@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,10 +16,11 @@ from moe_compiler.lowering.capture import trace as targets
 from moe_compiler.lowering.capture.fake import FACTORIES, aten, storage_of
 from moe_compiler.lowering.capture.forwards import original_class, traced_forward
 from moe_compiler.lowering.capture.mirror import member_of
-from moe_compiler.lowering.capture.trace import Frame, facts, tensor_of
+from moe_compiler.lowering.capture.trace import TYPE_MEMBERS, Frame, facts, tensor_of
 from moe_compiler.lowering.decline import (
     NoExperts,
 )
+from moe_compiler.lowering.detect.choices import sparse_softmax_behind
 from moe_compiler.lowering.detect.dataflow import Dataflow
 from moe_compiler.lowering.detect.id_history import history_of
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
@@ -49,7 +50,7 @@ class Site:
     calls: tuple[tuple[types.FunctionType, Position], ...] = ()  # each further call: its caller, and where it ends
     usual: Provenance = field(default_factory=Provenance)  # what the code before it was seen to do to the ids
     leaves_weights_in_use: bool = False  # other code of the block touches the experts' weights
-    takes_capacity_buffers: bool = False  # the code before it has put each expert's tokens into a capacity buffer
+    takes_capacity_buffers: bool = False  # the code before it has put the tokens into capacity buffers, or sorted them
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -103,7 +104,7 @@ class SiteSearch:
     ) -> None:
         self.module, self.example, self.candidate, self.has_own_tokens = module, example, candidate, has_own_tokens
         region = self.region = candidate.region
-        self.trace, self.takes_capacity_buffers = region.trace, region.layout.form is Form.CAPACITY_BUFFERS
+        self.trace, self.takes_capacity_buffers = region.trace, region.layout.form.is_dispatched
         matmuls = [node for node in region.nodes if candidate.projections >> facts(node).index & 1]
         self.weight_users = _weight_users(region)
         self.work = _work(region)
@@ -113,6 +114,8 @@ class SiteSearch:
         self.essential = [*matmuls, region.out, *(self.weight_users if owns_weights else ())]
         if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only their makers show them to be ids
             self.essential += region.edges.ids
+        if region.layout.form is Form.GATES:
+            self.essential += sparse_softmax_behind(self.trace, region.ids)
         if Extent.ROUTER in candidate.extent:
             self.essential += find_router(region).nodes
         if Extent.SHARED_EXPERT in candidate.extent:
@@ -169,8 +172,8 @@ class SiteSearch:
     ) -> Iterator[Site]:
         """Yield spans of statements, in the function at `level` of a stack, that made the `essential` traced nodes.
 
-        The first also covers the statements that prepare the expert loop's inputs. Spans that start later follow only
-        if it was refused for side effects or uncheckable state.
+        The first also covers the statements that prepare the expert loop's inputs. One that ends later, and those that
+        start later, follow only if it was refused for side effects or uncheckable state.
         """
         function, invocation = self.trace.seen.functions[stack[level][0].code], stack[level][1]
         source = source_of(function)
@@ -204,6 +207,10 @@ class SiteSearch:
         latest = covering(source.tree, min(needed), max(needed))
         starts = [start_of(each) for each in body[part] if start_of(each) <= latest.first]
         runs = [Statements(start, run.last) for start in starts]
+        # A test after the loop may ask whether any expert has run, which no plan could tell it.
+        runs[1:1] = [
+            covering(source.tree, run.first, start_of(each)) for each in body[part.stop :][:1] if type(each) is ast.If
+        ]
         for index, each in enumerate(dict.fromkeys([*runs, latest])):
             if index == 1 and not last_was_impure():
                 return
@@ -222,9 +229,11 @@ class SiteSearch:
             reads, outputs = run.variables(source)
             order = list(dict.fromkeys(source.code.co_varnames + source.code.co_cellvars))
             inputs: list[Any] = [name for name in order if name in reads and name in arguments.keys]
+            body, part = run.find(source.tree)
+            arguments.shapeless = {name for name in inputs if _lends_only_its_type(name, body[part])}
             if not (unfit := set(arguments.unfit(inputs))):
                 core = as_function(function, source, run, inputs, outputs)
-                example = arguments.example(inputs, (), core, tensor(self.region.x).shape[-1])
+                example = arguments.example(inputs, (), core, self.region.hidden)
                 return Site(function, function.__code__, run, tuple(inputs), tuple(outputs), example)
             tree: Any = source.tree
             makers = [
@@ -270,12 +279,19 @@ class SiteSearch:
             None,
             (),
             (),
-            arguments.example(keys, keywords, function, tensor(self.region.x).shape[-1]),
+            arguments.example(keys, keywords, function, self.region.hidden),
         )
 
 
 def _stopping(source: Syntax, run: Statements) -> Callable[..., Any]:
     return lambda stand_in, report: stopping_at(stand_in, source, run, report)
+
+
+def _lends_only_its_type(name: str, statements: Sequence[ast.stmt]) -> bool:
+    """Tell whether statements use a variable only as in `x.dtype`, `x.device` or `x.new_zeros(...)`."""
+    nodes = [node for each in statements for node in ast.walk(each)]
+    owners = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in TYPE_MEMBERS]
+    return all(node in owners for node in nodes if isinstance(node, ast.Name) and node.id == name)
 
 
 def _is_method(module: nn.Module, step: Any) -> bool:

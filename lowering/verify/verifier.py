@@ -32,17 +32,17 @@ from moe_compiler.lowering.decline import (
     Raises,
     Refuted,
     SourceLine,
-    Undefined,
 )
-from moe_compiler.lowering.detect.choices import holds_floating_flags
+from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_guardable
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
+from moe_compiler.lowering.ir.groups import members_of
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, dtype_name
-from moe_compiler.lowering.ir.selection import Form
+from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import power_of_two
 from moe_compiler.lowering.lift import Reading, lift
 from moe_compiler.lowering.lift.experts import Expert, Identity, with_shared_expert
@@ -79,6 +79,7 @@ class Verified:
     regions: list[Region]
     size_tests: list[Expression]  # what must be true of a call's sizes
     untrainable: str  # why a call that needs gradients cannot run fused, if so
+    checks_counts: bool = False  # the loop gives a result of its own for counts that do not add up to its rows
 
     @property
     def shares_weights(self) -> bool:
@@ -110,7 +111,8 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
     After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
     experts, that there are more ids, or that a routing weight of zero marks a dropped (token, expert) pair.
 
-    `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it.
+    `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it, so it only
+    excuses the tokens whose results PyTorch leaves undefined. Their probes' other tokens and nodes must still match.
     """
     check_guardable(module, dataclasses.replace(example, grad=False), candidate.region)
     check_grad_mode(candidate.region)
@@ -177,7 +179,7 @@ class _Verifier:
         self.module, self.example, self.candidate, self.reading, self.count = module, example, candidate, reading, count
         region = candidate.region
         self.boundary, self.form = region.boundary, region.layout.form
-        rows = len(tensor(region.ids)) if self.form is Form.SEQUENCES else region.tokens
+        rows = region.choice_count
         self.top_k = len(region.edges.ids) * tensor(region.ids).numel() // rows if self.form.has_ids else 1
         self.routings = Routings(count, self.top_k, self.form)
         self.idle = IdleCalls()
@@ -206,6 +208,7 @@ class _Verifier:
             self._probe_large(first)
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
+        checks_counts = self.form is Form.GROUPED and self._needs_exact_counts()
         constants = self.account.ids_in_code(self.finder.runs)
         for probe, is_needed in limits.around_tests(self.routings, self.finder, constants):
             with nullcontext() if is_needed else suppress(CannotRun):
@@ -223,7 +226,19 @@ class _Verifier:
         if self.form.has_slot_for_each_expert:
             self._note_sparsity()
         untrainable = self._prepare_training(usual)
-        return Verified(self.fusion, self.graph, self.regions, size_tests, self._why_untrainable() or untrainable)
+        untrainable = self._why_untrainable() or untrainable
+        return Verified(self.fusion, self.graph, self.regions, size_tests, untrainable, checks_counts)
+
+    def _needs_exact_counts(self) -> bool:
+        """Tell whether a loop over grouped rows differs from the fused block if its counts do not add up to the rows.
+
+        The guard must then read the counts. Raises `Decline` if it cannot, because the loop's statements compute them.
+        """
+        if all(self._passes(probe, CannotRun) for probe in self.routings.miscounted()):
+            return False
+        if self.candidate.region.ids.op != "placeholder":
+            raise Decline("it has a result of its own for counts that do not add up to its rows")
+        return True
 
     def _open_account(self, first: ProbeRun) -> None:
         """Set `self.account`, which checks that the loop's limits on counts and positions are safe at untraced sizes.
@@ -237,7 +252,8 @@ class _Verifier:
             self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
             doubled = self.finder.runs[-1]
         fixed = {size for path in self.fusion.tensors for size in self._stored(path).shape}
-        fixed |= {spec.hidden, spec.inner, 2 * spec.inner, spec.out_features, self.count, self.top_k}
+        fixed |= {factor * member.inner for member in members_of(spec) for factor in (1, 2)}
+        fixed |= {spec.hidden, spec.out_features, self.count, self.top_k}
         self.account = Account(example, self.routings, first, doubled, fixed)
 
     def _probe_small(self, first: ProbeRun) -> bool:
@@ -286,18 +302,18 @@ class _Verifier:
         This covers an example call that is larger than all tests so far. Raises `Decline` if it is too large to trace.
         """
         tokens = math.prod(counts)
-        if tokens > MAX_TOKENS or tokens * self.nodes_per_token > MAX_NODES:
+        choices = counts[0] if self.form is Form.SEQUENCES else tokens
+        if tokens > MAX_TOKENS or choices * self.nodes_per_token > MAX_NODES:
             raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
         self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
         self.account.largest = counts
 
     def _probe_idle_experts(self, usual: Provenance) -> None:
-        are_distinct = usual.distinct or self.candidate.ids.distinct
+        are_distinct = self.candidate.ids.distinct
         for probe, is_needed in probes_with_idle_experts(self.finder, self.fusion, self.top_k, are_distinct):
-            if is_needed:
-                self._probe(probe, explains=False)
-            else:
-                self._passes(probe)
+            is_excused = not is_needed and bool(usual.distinct if probe.is_usual else usual.choices)
+            with nullcontext() if is_needed else suppress(CannotRun):
+                self._probe(dataclasses.replace(probe, excuses_undefined=is_excused), explains=False)
 
     def _prepare_training(self, usual: Provenance) -> str:
         """Record whether the fused backward recomputes pre-activations, and which gradients idle experts leave as None.
@@ -337,14 +353,18 @@ class _Verifier:
         after = frozenset(facts(node).place.site for node in later) - earlier
         self.boundary = dataclasses.replace(self.boundary, after=after)
         with self._blaming(region):
-            if self.form is Form.GATES and not (lifted.weight_tests or lifted.rankings):
-                raise Decline("every expert runs on every token")
+            tests = lifted.weight_tests
+            if self.form is Form.GATES and not (tests or lifted.rankings):
+                given = self.candidate.region
+                self.saw_zero_weights = bool(sparse_softmax_behind(given.trace, given.ids))
+                if not (self.saw_zero_weights and self.reading.trusts_zeros):
+                    raise Decline("every expert runs on every token")
+                tests = [Comparison("ne", 0)]
             experts = identify([(run.region, run.lifted) for run in runs], self.count)
-            spec, paths = spec_of(experts, region, lifted, self._stored)
-            if isinstance(spec, Chain) and not ops.rows:
-                raise NotTwoLayers(
-                    f"an expert is not two matmuls with an activation between them, but {spec.activation}"
-                )
+            spec, paths = spec_of(experts, region, lifted, self._stored, must_be_plain=not ops.rows)
+            is_mixing = any(isinstance(each, Chain) and each.mixes_sequences for each in members_of(spec))
+            if is_mixing and self.form is Form.SEQUENCES and self.top_k > 1 and not self.candidate.ids.distinct:
+                raise Decline("its experts take a group norm, and a sequence may choose one of them twice")
             shared = self._shared_expert(first) if Extent.SHARED_EXPERT in self.candidate.extent else []
             for each in shared:
                 if not isinstance(spec, BlockSpec) or not isinstance(experts[0], Expert):
@@ -354,6 +374,7 @@ class _Verifier:
         edges = [
             name for name in ("ids", "x") if first.sequences > 1 and tensor(getattr(region, name)).shape[:2] == axes
         ]
+        edges = [] if region.layout.tokens else edges
         self.finder = DropFinder(experts, shared)
         self.fusion = Fusion(
             ops,
@@ -364,7 +385,7 @@ class _Verifier:
             ranges_of([isinstance(expert, Identity) for expert in experts]),
             self.candidate.ids.choices == self.count,
             lifted.adds_base,
-            Drops(next(iter(lifted.weight_tests), None), limits.usual_mask_test(region, self.usual_probe)),
+            Drops(next(iter(tests), None), limits.usual_mask_test(region, self.usual_probe)),
             strides=strides_of_result(region),
             sequences_from=next(iter(edges), ""),
         )
@@ -437,14 +458,16 @@ class _Verifier:
         if repeats:
             self.account.most_repeats = self.top_k
         if repeats and self.account.has_bounds(self.finder.runs):  # repeats give an expert more pairs than tokens
-            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
-                self._probe(self.routings.one_expert(6))
+            with suppress(CannotRun):
+                self._probe(dataclasses.replace(self.routings.one_expert(6), excuses_undefined=usual.distinct))
 
     def _stray_ids(self, usual: Provenance) -> list[int]:
         """List the ids outside the experts' range that may occur, or that the code or the module's names mention."""
         count, choices = self.count, self.candidate.ids.choices
         strays = set(range(count, min(choices or usual.choices or 0, 2 * MAX_EXPERTS)))
-        names = {name for module in self.module.modules() for name in [*module._modules, *module._parameters]}
+        names = {
+            name for module in self.module.modules() for name in [*module._modules.keys(), *module._parameters.keys()]
+        }
         mentioned = self.account.ids_in_code(self.finder.runs) | {count}
         mentioned |= {int(digits) for name in names for digits in re.findall("[0-9]{1,9}", name)}
         strays |= {-2, -1, *(each + step for each in mentioned for step in (-1, 0, 1))}
@@ -459,22 +482,26 @@ class _Verifier:
         """
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
-        for probe in repeats:
-            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
+        for probe in (dataclasses.replace(each, excuses_undefined=usual.distinct) for each in repeats):
+            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(
+                dataclasses.replace(probe, excuses_undefined=False), CannotRun
+            ):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
                 self._adjust(kept_repeat="last")
-                if not self._passes(probe, CannotRun, Undefined):  # an argmax of flags finds the first
+                if not self._passes(probe, CannotRun):  # an argmax of flags finds the first
                     self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
-            with suppress(CannotRun, Undefined) if usual.distinct else suppress(CannotRun):
+            with suppress(CannotRun):
                 self._probe(probe, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
-        if_out_of_range: list[type[Decline]] = [CannotRun, Undefined] if usual.choices else [CannotRun]
         for value in strays:
-            excused = [] if 0 <= value < choices else if_out_of_range
+            is_offered = 0 <= value < choices
+            probe = dataclasses.replace(
+                self.routings.stray(value), excuses_undefined=bool(usual.choices) and not is_offered
+            )
             try:
-                with suppress(*excused):
-                    self._probe(self.routings.stray(value), explains=False)
+                with nullcontext() if is_offered else suppress(CannotRun):
+                    self._probe(probe, explains=False)
             except Decline as decline:
                 if type(decline) is Decline and self.count <= value:  # more ids may name experts without matrices
                     self.offered = choices or self._first_unused_id()
@@ -528,7 +555,7 @@ class _Verifier:
             result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
         ]
         integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
-        width = tensor(region.x).shape[-1]
+        width = region.hidden
         tables = [each for each in made if each.dim() > 2 and not each.is_meta and each.shape[-1] != width]
         has_places = any(each.numel() > region.tokens * self.count * self.top_k for each in tables)
         most = [
@@ -539,6 +566,8 @@ class _Verifier:
         ]
         self.nodes_per_token = self._nodes_per_token()
         tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (self.nodes_per_token or 1e-3))), 16))
+        if self.form is Form.SEQUENCES and len(first.counts) == 1:  # each row of ids stands for a fixed length
+            tokens = power_of_two(max(tokens * region.choice_count // region.tokens, 8))
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
 
@@ -560,9 +589,10 @@ class _Verifier:
     def _lift(self, probe: Probe) -> list[ProbeRun]:
         """Return traces of the block under a forced routing, with the experts that each token's result sums."""
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
+        parts = probe.one_by_one() if self.form is Form.BATCH else parts
         regions, reading = [self._run(part) for part in parts], self.reading
         return [
-            ProbeRun(each, lift(each, reading), counts, reading.trusts_zeros, probe.is_usual)
+            ProbeRun(each, lift(each, reading, probe.excuses_undefined), counts, reading.trusts_zeros, probe.is_usual)
             for each, counts in regions
         ]
 
@@ -620,7 +650,12 @@ class _Verifier:
 
     def _check_graph(self, region: Region) -> None:
         """Raise `Impure` unless fusing this trace of the loop gives the same FX graph as fusing the first trace did."""
-        for first, other in zip(self.graph.nodes, replace(region, self.fusion, self.example).nodes, strict=False):
+        fusion, graph, limit = self.fusion, self.graph, self.fusion.drops.limit
+        if limit and not isinstance(limit.source, int) and all(facts(n).place != limit.source for n in region.nodes):
+            # No expert has run, or else the pairs would not have matched. So no capacity was computed.
+            fusion = dataclasses.replace(fusion, drops=dataclasses.replace(fusion.drops, limit=None))
+            graph = replace(self.regions[0], fusion, self.example)
+        for first, other in zip(graph.nodes, replace(region, fusion, self.example).nodes, strict=False):
             if first.format_node() != other.format_node() or first.target != other.target:
                 source = (
                     _first_other_branch(self.regions[:1], region)

@@ -14,27 +14,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..analysis.inputs import invent, largest_weight
+from ..analysis.inputs import invent, largest_weight, observe, with_likelier_growth
 from ..analysis.outlines import LoopSite, Outline
 from ..analysis.planner import call_fingerprint, discover, new_plan
 from ..analysis.replicas import as_before
-from ..lowering import zero3
+from ..lowering import budget, diffusers, zero3
 from ..lowering.capture import collecting_afterwards, one_at_a_time
 from ..lowering.decline import Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example
 from ..lowering.guards import STORE
+from ..lowering.ir.grouping import groupings_of
 from ..lowering.marks import original_forward
 from ..lowering.outline import Located, runs_experts_elsewhere
-from ..lowering.paths import Item
-from ..lowering.peft import why_unfusable
+from ..lowering.paths import Item, resolve
+from ..lowering.peft import is_adapter, why_unfusable
 from ..lowering.plan.block import Plan
 from ..lowering.privates import is_transformed
 from ..lowering.thread_state import interruptible
 from ..quantization.arithmetic import note_adapters
 from ..runtime.loader import interpreting, why_no_kernels
 from ..runtime.torch_state import constant_when_compiling, is_exporting, is_exporting_to_onnx
-from .keys import STATE, CallKey, Keywords, Values, example_of, key_of, kind_of, one_token, sketch, why_not_now
+from .keys import (
+    STATE,
+    CallKey,
+    Keywords,
+    Values,
+    example_of,
+    key_of,
+    kind_of,
+    one_token,
+    sketch,
+    why_not_now,
+)
 from .pacing import Pace
 
 # Set on a module that may have router-fused plans: the name of the child with the experts, or "" for the module itself.
@@ -60,6 +72,7 @@ class PlanCache:
         self.outline, self._override = outline, override
         self.refusals: dict[CallKey, str] = {}
         self.last_example: Example | None = None
+        self.calls_a_block = False  # the loop calls another rewritten block, which counts and reports unfused calls
         self._paces: dict[Hashable, Pace] = defaultdict(Pace)  # by kind of call
         self._made: dict[Hashable, list[Plan]] = defaultdict(list)  # by kind of call and block, the oldest first
 
@@ -118,6 +131,8 @@ class PlanCache:
         """
         note_adapters(module)  # an unpickled block comes here first, and its pickle may not say if there are any
         with one_at_a_time, collecting_afterwards():
+            example = with_likelier_growth(module, example)
+            self.calls_a_block = self.calls_a_block or _calls_a_block(module, example)
             try:
                 self.add(module, located := discover(module, example, self.outline))
             except Decline as decline:
@@ -168,7 +183,7 @@ class PlanCache:
                 try:
                     plan = interruptible(new_plan)(module, site, example)
                     if plan.guard(module, values, keywords) is None:
-                        raise Decline(_why_unfit(module, values))
+                        raise Decline(_why_unfit(module, values, example))
                 except Decline as decline:
                     pace.charge(block, settings, is_declined=True)
                     return self.refusals.setdefault(key, decline.described)
@@ -181,11 +196,16 @@ class PlanCache:
     def why_missed(self, module: nn.Module, values: Values, keywords: Keywords) -> str:
         """Return why a block's call that reached no known expert loop ran its experts unfused.
 
-        Return "" if it ran none, as in LayerDrop, or cannot be analysed. A loop that is newly found here is fused for
-        later calls.
+        Return "" if it ran none, as in LayerDrop, or if it cannot be analysed and a loop is known. A loop that is newly
+        found here is fused for later calls.
         """
-        if why_not_now(values) or (example := example_of(values, keywords)) is None:
+        if self.calls_a_block:
             return ""
+        if (problem := why_not_now(values)) or (example := example_of(values, keywords)) is None:
+            is_empty = any(isinstance(value, torch.Tensor) and 0 in value.shape for value in values)
+            if self.outline.loops or is_empty or is_exporting_to_onnx():
+                return ""
+            return problem or "none of its arguments is a floating-point tensor of shape [..., tokens, hidden]"
         settings = tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
         key = key_of("miss", module, values, keywords, (settings, example.tokens.bit_length()))
         with one_at_a_time:
@@ -277,6 +297,17 @@ class PlanCache:
         return is_admitted
 
 
+def _calls_a_block(module: nn.Module, example: Example) -> bool:
+    """Tell whether a call of a rewritten block reaches another within it, as a waiting block's experts may be."""
+    inner = [name for name, each in module.named_modules() if name and STATE in vars(each)]
+    if not inner or is_adapter(type(module)):
+        return False
+    with suppress(Decline), budget.one_block(), declining(Unexamined):
+        seen, _ = observe(subject := as_before(module), example)
+        return any(id(subject.get_submodule(name)) in seen for name in inner)
+    return False
+
+
 def _block_and_call(module: nn.Module) -> tuple[int, int]:
     """Return a number that stands for a rewritten block, and how many eager calls it has had.
 
@@ -294,6 +325,16 @@ def _drop(loop: LoopSite, made: list[Plan], keep: int) -> None:
     del made[stale]
 
 
+def hooked_layers(module: nn.Module, loop: LoopSite) -> list[nn.Module]:
+    """Return the layers that a block's expert loop calls, and whose weights diffusers' hooks offload or cast."""
+    layers: list[nn.Module] = []
+    for path in () if STORE in module._modules else loop.plain_plans[-1].layers:
+        with suppress(AttributeError, LookupError):  # the block may have changed since that plan was made
+            layer = resolve(module, path)
+            layers += layer.modules() if is_adapter(type(layer)) else [layer]  # a trace leaves out LoRA's factors
+    return list(filter(diffusers.moves_weights, dict.fromkeys(layers)))
+
+
 def can_fuse_router(x: torch.Tensor) -> bool:
     """Tell whether a router may be fused for these tokens now: on a GPU, or in Triton's interpreter."""
     return (x.is_cuda or _interpreting()) and not _is_exported_or_transformed()
@@ -309,13 +350,15 @@ def _interpreting() -> bool:
     return interpreting()
 
 
-def _why_unfit(module: nn.Module, values: Values) -> str:
+def _why_unfit(module: nn.Module, values: Values, example: Example) -> str:
     """Return the likely reason why a new plan's guard rejects the very call that the plan was made for."""
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if any(map(zero3.is_released, module.parameters())):
         return zero3.PARTITIONED
     if STORE in module._modules:
         return "its experts are no longer those whose weights were stored"
+    if any(example.groupings(n) and not groupings_of(each, example.tokens) for n, each in enumerate(values)):
+        return "its counts of each expert's rows do not add up to the rows that it is given"
     if len({tensor.device for tensor in (*tensors, *module.parameters())}) > 1:
         return "its loop's inputs and its experts' weights are not on one device"
     return "its loop's inputs are not plain tensors, or share memory, or have a layout that it asks about"

@@ -51,7 +51,7 @@ def crosscheck(module: nn.Module, example: Example, plan: Plan) -> None:
     is_plain = all(type(each) in (nn.Parameter, Tensor) for each in [*module.parameters(), *module.buffers()])
     if plan.has_effects or not is_plain or (call := _affordable_call(module, example, plan)) is None:
         return
-    with isolated(example), torch.no_grad():
+    with isolated(example):  # in the plan's own grad mode, since the code may do more in the other
         try:
             want = _original_results(module, call, plan)
         except Exception:  # made-up weights may not suit the code, and then there is nothing to compare

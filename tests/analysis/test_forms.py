@@ -263,6 +263,20 @@ def test_a_loop_that_adds_something_if_all_experts_are_idle_is_declined():
     assert "with no expert in use" in reason_for(AddsAnExpert())
 
 
+def test_an_analysis_during_training_draws_no_random_numbers():
+    class DrawsInInference(_Block):
+        def run_expert(self, index, rows):
+            if not torch.is_grad_enabled():
+                torch.rand(1)
+            return super().run_expert(index, rows)
+
+    (module, _), x = rewritten(DrawsInInference()), torch.randn(2, 5, HIDDEN)
+    before = torch.get_rng_state()
+    with no_fallback():
+        module(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_count_that_outlives_an_idle_loop_is_no_error_of_the_analysis():
     class Counts(forms.UnequalInnerSizes):
         make_expert = _Block.make_expert

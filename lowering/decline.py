@@ -68,8 +68,6 @@ class OverBudget(Decline):
 class Unexamined(Decline):
     """No expert loop was found, so the module may be no MoE block at all."""
 
-    has_experts = False  # it was seen to run experts all the same, so it is reported whatever its structure
-
 
 class CannotRun(Unexamined):
     """The module's own code raised an error on the inputs that it was given."""

@@ -142,7 +142,7 @@ class Search:
             return [own]
         if below:
             return [replace(finding, climbed=finding.climbed + 1) for finding in below]
-        return [own] if has_experts or (isinstance(own.outcome, Unexamined) and own.outcome.has_experts) else []
+        return [own] if has_experts else []
 
     def _fuses_in_training(self, finding: Finding) -> bool:
         """Tell whether a module that has a plan gets one in training mode too, in which its code may do more."""
@@ -226,4 +226,4 @@ def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) 
     if not isinstance(decline, NoExperts):
         return False
     has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding
-    return has_made_up_flags or (not decline.has_experts and omits_tensors(module, made_up))
+    return has_made_up_flags or omits_tensors(module, made_up)

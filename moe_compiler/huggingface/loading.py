@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 import importlib.util
 import re
 import warnings
@@ -32,6 +31,7 @@ from ..lowering.ir.operands import FLOAT_DTYPES
 from ..moving import Move, move_into_stores
 from ..offloading.memory import DoesNotFit
 from ..runtime.offload.cache import ExpertCache
+from ..runtime.offload.host import release_free_memory
 from ..stores import STORE
 from .adapters import Adapter
 from .blocks import BlockLoader, needs_of
@@ -158,7 +158,6 @@ def _load_by_blocks(
     blank = blank_model(cls, copy.deepcopy(config), dtype=dtype, trust_remote_code=source.trust_remote_code)
     findings = replaceable(blank, find_blocks(blank, None, owns_weights=True))
     plans = {finding.path: plan for finding, plan in findings.planned()}
-    gc.collect()  # the analysis leaves hundreds of megabytes in cycles, which would stay beside the experts
     contents = Contents(entries, Names(blank, options.get("key_mapping")), scheme)
     blocks = {path: BlockLoader(contents, path, plan, wanted) for path, plan in plans.items()}
     layers = _linear_layers(blank, list(plans))
@@ -190,6 +189,7 @@ def _load_by_blocks(
         _check_and_cast(model, blank, packed, dtype)
     _check_devices(getattr(model, "hf_device_map", None), list(blocks))
 
+    release_free_memory()  # the analysis leaves hundreds of megabytes, which would stay beside the experts
     rooms = {path: free_room(model.get_submodule(path)) for path in blocks}
     if offloading:
         cache, device = ExpertCache(offloading.cache_bytes), offloading.device

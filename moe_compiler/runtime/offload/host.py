@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import mmap
 import os
 import weakref
@@ -66,3 +68,10 @@ def _unregister(memory: Tensor, device: torch.device, process: int) -> None:
     if os.getpid() == process:
         torch.cuda.synchronize(device)  # a kernel may still be reading
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+
+
+def release_free_memory() -> None:
+    """Collect garbage, and have the C library give its free pages back to the system, if it is one that can."""
+    gc.collect()
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has the function
+        ctypes.CDLL(None).malloc_trim(0)

@@ -243,6 +243,8 @@ class Interpreter:
             raise Decline("it writes to its weights, or copies them about")
         if accumulate and destination.dtype in self.rounded:
             raise Decline(f"it adds up results in {dtype_name(destination.dtype)}, and so rounds each partial sum")
+        if max(buffer.content.steps, default=0) > 1:  # a copy of every second feature, as of interleaved gates
+            buffer.content = self.terms.map(lambda row: row, [buffer.content], buffer.content.shape)
         values = self.terms.map(lambda row: row, [values], positions.shape)
         if self._is_zero(values) and (accumulate or self._is_zero(buffer.content)):
             return  # nothing changes, and zeros alone would not show which axis has the features

@@ -127,7 +127,7 @@ class Search:
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         calls_experts = bool(below) and all(finding.needs_its_caller for finding in below)
-        is_likely = calls_experts or all(finding.takes_capacity_buffers for finding in below) if below else has_experts
+        is_likely = (calls_experts or all(each.takes_capacity_buffers for each in below)) if below else has_experts
         own = self._examine(module, path, parent, is_likely)
         self.lacked_inputs |= own.needs_inputs and not self._has_examples
         if calls_experts and own.is_waiting:
@@ -222,7 +222,10 @@ class Search:
 def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) -> bool:
     """Tell whether a module was declined only for want of real inputs. `made_up` is the call that ran, if one did."""
     if made_up is None:
-        return isinstance(decline, CannotRun) and not isinstance(decline.__cause__, NotImplementedError)
+        if not isinstance(decline, CannotRun) or isinstance(decline.__cause__, NotImplementedError):
+            return False
+        # Tokens alone are easy to make up, so a call that was skipped, as of a C extension, is then the likelier cause.
+        return decline.may_be_inputs or len(parameter_names(original_forward(type(module)))) != 1
     if not isinstance(decline, NoExperts):
         return False
     has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding

@@ -127,8 +127,7 @@ class Search:
         if not is_candidate or any(finding.is_final for finding in below):
             return below
         calls_experts = bool(below) and all(finding.needs_its_caller for finding in below)
-        is_likely = (calls_experts or all(each.takes_capacity_buffers for each in below)) if below else has_experts
-        own = self._examine(module, path, parent, is_likely)
+        own = self._examine(module, path, parent, is_likely=calls_experts if below else has_experts)
         self.lacked_inputs |= own.needs_inputs and not self._has_examples
         if calls_experts and own.is_waiting:
             return [replace(own, parts=tuple(each.module for each in below if not replaced_on_instance(each.module)))]

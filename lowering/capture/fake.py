@@ -281,6 +281,8 @@ class FakeMode(TorchDispatchMode):
             floats = {each.tensor.dtype for each in inputs if each.tensor.is_floating_point() and each.tensor.dim()}
             if len(floats) > 1:
                 raise RuntimeError(f"`{packet.__name__}` of {' and '.join(sorted(map(str, floats)))}")
+        if packet is aten.embedding and inputs[1].tensor.is_floating_point():  # torch 2.11's meta kernel allows it
+            raise RuntimeError(f"`embedding` takes integer ids, and not {inputs[1].tensor.dtype}")
         if traits.is_random:
             if not (seeded := _with_generator(call, self.random)):
                 return self._without_values(call, self._infer(call))

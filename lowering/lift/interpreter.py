@@ -221,6 +221,8 @@ class Interpreter:
         bias: Argument | None = None,
         ends: Argument | None = None,
     ) -> Field:
+        if not bias and not all(factor.tensor.numel() for factor in factors):  # a sum of nothing, as at a capacity of 0
+            return self.terms.constant(0, result.shape)
         fields = [self.load(factor) for factor in factors[: 1 if ends else None]]
         if ends:
             expert = torch.bucketize(torch.arange(len(result)), self._indices(ends), right=True)

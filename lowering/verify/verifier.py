@@ -94,8 +94,7 @@ class Verified:
     def largest_value(self) -> int:
         """The elements per token of the largest tensor that the loop makes, in its trace with the fewest tokens."""
         region = min(self.regions, key=lambda each: each.tokens)
-        results = (each for node in region.nodes for op in facts(node).ops for each in leaves(op.result, Argument))
-        return max((each.tensor.numel() for each in results), default=0) // region.tokens
+        return max((each.numel() for each in _results(region)), default=0) // region.tokens
 
     @property
     def routing_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
@@ -133,6 +132,11 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
                 reading = dataclasses.replace(reading, trusts_zeros=True)
             else:
                 raise
+
+
+def _results(region: Region) -> list[torch.Tensor]:
+    """Return the tensors that the ops of a traced loop have made."""
+    return [each.tensor for node in region.nodes for op in facts(node).ops for each in leaves(op.result, Argument)]
 
 
 def _working_nodes(region: Region) -> int:
@@ -551,13 +555,9 @@ class _Verifier:
         region, lifted = first.region, first.lifted
         if self.example.is_graph:
             return self._probe(self.routings.alike(region.tokens))
-        made = [
-            result.tensor for node in region.nodes for op in facts(node).ops for result in leaves(op.result, Argument)
-        ]
-        integers = max([value.numel() for value in made if not value.is_floating_point()], default=1)
-        width = region.hidden
-        tables = [each for each in made if each.dim() > 2 and not each.is_meta and each.shape[-1] != width]
-        has_places = any(each.numel() > region.tokens * self.count * self.top_k for each in tables)
+        integers = max([value.numel() for value in _results(region) if not value.is_floating_point()], default=1)
+        largest = max(self.regions, key=lambda each: each.tokens)  # the first trace may have a capacity of 1
+        has_places = self._has_places(region) or self._has_places(largest)
         most = [
             QUADRATIC_PROBE_TOKENS if has_places else LARGE_PROBE_TOKENS,
             region.tokens * LARGE_PROBE_ROWS // lifted.table_size,
@@ -570,6 +570,12 @@ class _Verifier:
             tokens = power_of_two(max(tokens * region.choice_count // region.tokens, 8))
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
+
+    def _has_places(self, region: Region) -> bool:
+        """Tell whether a traced loop makes a table with several entries for each token and expert, as GShard's do."""
+        known = (each for each in _results(region) if each.dim() > 2 and not each.is_meta)
+        tables = (each for each in known if each.shape[-1] != region.hidden)
+        return any(each.numel() > region.tokens * self.count * self.top_k for each in tables)
 
     def _nodes_per_token(self) -> float:
         """Estimate how many nodes each token adds to a trace. The result is zero unless the code loops over tokens."""

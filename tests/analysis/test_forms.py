@@ -62,6 +62,27 @@ def test_block_runs_and_trains_fused_and_skips_the_same_gradients(block):
         assert without_gradient(module, x) == without_gradient(original, x)
 
 
+def test_experts_may_pick_their_tokens_through_a_one_hot_table_that_is_empty_for_short_sequences():
+    class PicksByTable(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = nn.Linear(HIDDEN, EXPERTS)
+            self.up = nn.Parameter(torch.randn(EXPERTS, HIDDEN, INNER) / 6)
+            self.down = nn.Parameter(torch.randn(EXPERTS, INNER, HIDDEN) / 6)
+
+        def forward(self, x):
+            scores, picked = self.router(x).softmax(-1).mT.topk(x.shape[1] // 4)
+            table = nn.functional.one_hot(picked, x.shape[1]).to(x.dtype)
+            hidden = torch.einsum("bech,ehi->beci", torch.einsum("becs,bsh->bech", table, x), self.up).relu()
+            results = torch.einsum("beci,eih->bech", hidden, self.down) * scores[..., None]
+            return torch.einsum("becs,bech->bsh", table, results)
+
+    module, original = rewritten(PicksByTable())
+    for shape in ((2, 3), (1, 4), (3, 41), (1, 600)):
+        assert_fused_and_same(module, original, x := torch.randn(*shape, HIDDEN))
+        assert_trains_fused_and_same(module, original, x)
+
+
 def test_logits_that_tie_keep_all_their_experts():
     module, original = rewritten(forms.SoftmaxOfMaskedLogits())
     assert_fused_and_same(module, original, torch.zeros(1, 3, HIDDEN))

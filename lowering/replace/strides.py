@@ -47,15 +47,18 @@ def _source_of_strides(region: Region) -> Node | None:
 
 
 def _decides_strides(source: Node, node: Node) -> bool:
-    """Tell whether `node`'s strides follow `source`'s, by running its op on a meta tensor with the axes reversed."""
+    """Tell whether `node`'s strides follow `source`'s, by running its op on meta tensors with two axis orders.
+
+    One order would not do, since the op may give its result that order whatever it is given.
+    """
     given, made, ops = tensor_of(source), tensor_of(node), facts(node).ops
     if given is None or made is None or given.shape != made.shape or not ops or not all(given.stride()):
         return False
     if given.dim() < 2 or not isinstance(ops[0].target, torch._ops.OpOverload):
         return False
-    order = _axis_order(given)[::-1]
-    turned = torch.empty_permuted(given.shape, order, dtype=given.dtype, device="meta")
-    return _strides_of(ops[0], given, turned) == turned.stride()
+    orders = _axis_order(given), _axis_order(given)[::-1]
+    trials = [torch.empty_permuted(given.shape, order, dtype=given.dtype, device="meta") for order in orders]
+    return all(_strides_of(ops[0], given, trial) == trial.stride() for trial in trials)
 
 
 def _strides_of(op: Op, given: Tensor, replacement: Tensor) -> tuple[int, ...] | None:

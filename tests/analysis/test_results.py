@@ -47,6 +47,36 @@ def test_the_result_has_the_originals_strides(start):
         assert module(x).stride() == original(x).stride()
 
 
+class AddsOutOfPlace(Block):
+    def __init__(self, add):
+        super().__init__()
+        self.add = add
+
+    def forward(self, x):
+        rows = x.reshape(-1, HIDDEN).T.contiguous().T
+        weights, ids = self.route(rows)
+        places, results = [], []
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            places.append(token)
+            results.append(expert(rows[token]) * weights[token, slot, None])
+        return self.add(torch.zeros_like(rows), torch.cat(places), torch.cat(results))
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda out, token, rows: out.index_add(0, token, rows),  # which is always contiguous
+        lambda out, token, rows: out.index_put((token,), rows, accumulate=True),  # which keeps its strides
+    ],
+)
+@torch.no_grad()
+def test_a_sum_into_transposed_zeros_has_the_originals_strides(add):
+    module, original = rewritten(AddsOutOfPlace(add))
+    assert_fused_and_same(module, original, x := tokens())
+    assert module(x).stride() == original(x).stride()
+
+
 def test_a_hook_on_a_router_among_the_fused_statements():
     module, original = rewritten(ExpertsChooseTokens().half())
     for each in (module, original):

@@ -53,14 +53,15 @@ class AddsOutOfPlace(Block):
         self.add = add
 
     def forward(self, x):
-        rows = x.reshape(-1, HIDDEN).T.contiguous().T
+        rows = x.reshape(-1, HIDDEN)
         weights, ids = self.route(rows)
         places, results = [], []
         for index, expert in enumerate(self.experts):
             token, slot = torch.where(ids == index)
             places.append(token)
             results.append(expert(rows[token]) * weights[token, slot, None])
-        return self.add(torch.zeros_like(rows), torch.cat(places), torch.cat(results))
+        transposed = rows.T.contiguous().T
+        return self.add(torch.zeros_like(transposed), torch.cat(places), torch.cat(results))
 
 
 @pytest.mark.parametrize(

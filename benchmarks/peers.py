@@ -88,6 +88,7 @@ class ExpertList(torch.nn.Module):
 def ours(w13: Tensor, w2: Tensor, form: str = "", as_list: bool = False, **options: Any) -> Layer:
     """What a user gets: transformers' expert loop after `rewrite`, or after `quantize`."""
     experts, reports = ExpertList(w13, w2) if as_list else hf("eager", w13, w2), []
+    experts.train(not form)  # only eval mode rounds the activations to 8 bits
 
     def layer(*inputs: Tensor) -> Tensor:
         if not reports:

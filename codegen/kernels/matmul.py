@@ -13,13 +13,14 @@ from typing import TypeVar
 
 from moe_compiler.codegen.loops import LOOPS
 from moe_compiler.codegen.loops.loop import MainLoop, Surroundings, subtile_n
+from moe_compiler.codegen.loops.specialized import SpecializedLoop
 from moe_compiler.codegen.parts.constants import Constant, multiple, with_constants
-from moe_compiler.codegen.parts.locate import emit_locate_tile
+from moe_compiler.codegen.parts.locate import each_tile, emit_locate_tile
 from moe_compiler.codegen.parts.low_rank import LowRankTerm
 from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.products import emit_dot_helpers
 from moe_compiler.codegen.parts.rows import RowBlock
-from moe_compiler.codegen.parts.source import Source, over, times
+from moe_compiler.codegen.parts.source import Source
 from moe_compiler.codegen.parts.weights import weight_parameters
 from moe_compiler.lowering.ir.formats import in_whole_groups
 from moe_compiler.lowering.ir.sizes import Size
@@ -112,30 +113,18 @@ class MatmulPrinter(Printer[MatmulStep]):
 
     def emit(self, source: Source) -> None:
         self._emit_helpers(source)
+        if isinstance(self._loop, SpecializedLoop):
+            self._loop.emit_warpgroups(source, list(self.arguments()))
+            with self.kernel(source, str(type(self).__doc__), in_gluon=True):
+                return self._loop.emit_start(source, list(self.arguments()))
         name, tile = self.matmul.name, self.tile
         parameters = [*self._arguments({"": 0}), "expert", "first", "end", "first_column", "ROWS: tl.constexpr"]
         doc = f"Compute sorted rows [first, first + {'2 * ' if self._loop.turns == 2 else ''}ROWS) of one expert"
         with source.kernel(f"{name}_tile", parameters, f"{doc}, by {tile.span} columns."):
             self._loop.emit(source)
 
-        with self.kernel(source, str(type(self).__doc__)):
-            across, programs = Constant(self.step.column_tiles, "N_TILES"), Constant(tile.programs, "NUM_PROGRAMS")
-            parts = Constant(self.step.parts, "PARTS")
-            count = times(f"tl.load(tiles) * {across}", parts)
-            if tile.programs:
-                flatten = "" if tile.tail_rows else ", flatten=True"
-                header = f"for tile in tl.range(tl.program_id(0), {count}, {programs}{flatten}):"
-            else:
-                source.add("tile = tl.program_id(0)")
-                header = f"if tile < {count}:"
-            with source.block(header):
-                span = tile.block_n if tile.span == tile.block_n else Constant(tile.span, "SWEEP_N")
-                height, group = multiple(self.step.parts, tile.block_m), Constant(tile.group, "GROUP_M")
-                sizes = f"{height}, {span}, {across}, {group}"
-                source.add(f"expert, first, end, first_column = locate_tile(tiles, {over('tile', parts)}, {sizes})")
-                if parts > 1:
-                    source.add(f"first += tile % {parts} * {tile.block_m}\nif first >= end:\n    return")
-                self.emit_tile(source)
+        with self.kernel(source, str(type(self).__doc__)), each_tile(source, self.step):
+            self.emit_tile(source)
 
     def _emit_helpers(self, source: Source) -> None:
         awaits = self._loop.awaits or (self.tile.swap_ab and self._loop.adds_low_rank)

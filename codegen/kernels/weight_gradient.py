@@ -29,7 +29,7 @@ class _Gradient(Printer[GradientStep]):
     def rows(self, factor: steps.Factor, columns: int) -> RowBlock:
         if factor.is_gathered:
             return RowBlock(factor.name, factor.width, columns, self.settings.max_tokens, index="token")
-        max_rows = self.settings.max_tokens * self.step.spec.top_k + 128
+        max_rows = self.settings.max_tokens * self.step.spec.top_k + 256
         return RowBlock(factor.name, factor.width, columns, max_rows, factor.tma, part_of=factor.part_of)
 
     @property
@@ -177,14 +177,14 @@ class BiasGradientPrinter(_Gradient[steps.BiasGradient]):
         return outputs.arguments({}) | {"gradient": gradient} | self.routing_arguments([outputs])
 
     def emit(self, source: Source) -> None:
-        part, block = self.step.columns, Constant(self.step.block, "BLOCK")
-        outputs = self.rows(self.step.outputs, block)
+        part, block = self.step.columns, Constant(self.step.block, "BLOCK_N")
+        outputs, height = self.rows(self.step.outputs, block), Constant(self.step.rows, "BLOCK_M")
         with self.kernel(source, f"Sum {block} columns over one expert's rows."):
             self.emit_expert(source)
             source.add(f"first_column = {plus(f'tl.program_id(0) * {block}', part.start // block * block)}")
-            source.add(f"terms = tl.zeros(({block}, {block}), tl.float32)")
-            with source.block(f"for start in range(first, end, {block}):"):
-                self.emit_indices(source, [outputs], block)
+            source.add(f"terms = tl.zeros(({height}, {block}), tl.float32)")
+            with source.block(f"for start in range(first, end, {height}):"):
+                self.emit_indices(source, [outputs], height)
                 terms = f"{outputs.load(source, 'first_column')}.to(tl.float32)"
                 source.add(f"terms += {terms} * weight" if self.step.weighted else f"terms += {terms}")
             shift, in_step = f" - {part.start}" if part.start else "", f" & (place % {part.step} == 0)"

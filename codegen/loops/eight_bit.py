@@ -70,26 +70,35 @@ class EightBitLoop(PanelLoop):
     def _emit_product(self, source: Source, reader: PanelReader, total: str, prefix: str = "") -> None:
         product = f"tl.dot({prefix}rows, {reader.oriented(f'{reader.panel.name}_block')}).to(tl.float32)"
         source.add(f"{total}_product = {product}")
-        scales = self._scales(reader, f"{prefix}row_scales")
-        if scales != [f"{prefix}row_scales"]:
-            source.add("\n".join(f"{total}_scales{n} = {value}" for n, value in enumerate(scales)))
-            scales = [f"{total}_scales{n}" for n in range(len(scales))]
+        scales = self._emit_scales(source, reader, total, f"{prefix}row_scales")
         source.add(f"{total} += {total}_product * {self._factor(reader, scales)}")
 
+    def _emit_scales(
+        self, source: Source, reader: PanelReader, total: str, row_scales: str, column: str = "first_column"
+    ) -> list[str]:
+        """Print the lines that compute the scales of the product for the accumulator `total`. Return their names."""
+        scales = self._scales(reader, row_scales, column)
+        if scales == [row_scales]:
+            return scales
+        source.add("\n".join(f"{total}_scales{n} = {value}" for n, value in enumerate(scales)))
+        return [f"{total}_scales{n}" for n in range(len(scales))]
+
     @staticmethod
-    def _scales(reader: PanelReader, row_scales: str) -> list[str]:
+    def _scales(reader: PanelReader, row_scales: str, column: str = "first_column") -> list[str]:
         """Return the expressions that dequantise an 8-bit `tl.dot`: the tokens' scales, times any weight block scale.
 
-        There are two expressions if the tile's columns straddle two blocks of weights, and otherwise one.
+        There are two expressions if the product's columns straddle two blocks of weights, and otherwise one. They start
+        at `column`, which may lie past the matrix unless it is the tile's first.
         """
         projection = dict(reader.matmul.projections)[reader.panel.name]
         if not (projection.scales and reader.spec.format and reader.spec.format.group):
             return [row_scales]
-        view, block = projection.scales, scale_row(reader.spec.format.storage, "first_column", projection.first_row)
+        view, block = projection.scales, scale_row(reader.spec.format.storage, column, projection.first_row)
         start = scale_address(
             expert_start(reader.spec, view, reader.aligned), view, group=f"start // {reader.tile.block_k}"
         )
         last = (projection.first_row + reader.matmul.width - 1) // BLOCK
+        block = block if column == "first_column" else f"tl.minimum({block}, {last})"
         blocks = [block, f"tl.minimum({block} + 1, {last})"] if projection.first_row % BLOCK else [block]
         return [f"{row_scales} * tl.load({scale_address(start, view, at)}).to(tl.float32)" for at in blocks]
 

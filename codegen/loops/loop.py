@@ -82,7 +82,8 @@ class MainLoop(ABC):
         # If a short loop is unrolled, ptxas 12.8 mixes up its matmuls' descriptors with LoRA's, at the same addresses.
         end = f"tl.minimum(first, 0) + {self.matmul.size_k}" if self.around.low_rank else f"{self.matmul.size_k}"
         if self.spec.format:  # Triton prefetches the scales only in a loop that is given `num_stages`
-            return f"for start in tl.range(0, {end}, {self.tile.block_k}, num_stages={self.tile.stages}):"
+            unroll = f", loop_unroll_factor={self.tile.unroll}" if self.tile.unroll > 1 else ""
+            return f"for start in tl.range(0, {end}, {self.tile.block_k}, num_stages={self.tile.stages}{unroll}):"
         return f"for start in range(0, {end}, {self.tile.block_k}):"
 
 

@@ -1,8 +1,13 @@
-"""Print the Triton function with which every grouped matmul finds its tile."""
+"""Print the code with which every grouped matmul finds its tiles."""
 
 from __future__ import annotations
 
-from moe_compiler.codegen.parts.source import Source
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from moe_compiler.codegen.parts.constants import Constant, multiple
+from moe_compiler.codegen.parts.source import Source, over, times
+from moe_compiler.lowering.schedule.steps import GroupedMatmul
 
 _BODY = """
     entry = tiles + 4 + tile // N_TILES * 4
@@ -32,3 +37,28 @@ def emit_locate_tile(source: Source) -> None:
     doc = "Return a tile's expert, its first row, the end of that expert's rows, and its first column."
     with source.kernel("locate_tile", ["tiles", "tile", *constants], doc):
         source.add(_BODY)
+
+
+@contextmanager
+def each_tile(source: Source, step: GroupedMatmul) -> Iterator[None]:
+    """Run the lines that are added inside the `with` for a program's tile, or for each of a persistent program's.
+
+    They can use `expert`, `first`, `end` and `first_column`.
+    """
+    tile, across, parts = step.tile, Constant(step.column_tiles, "N_TILES"), Constant(step.parts, "PARTS")
+    count = times(f"tl.load(tiles) * {across}", parts)
+    bounds = f"tl.program_id(0), {count}, {Constant(tile.programs, 'NUM_PROGRAMS')}"
+    if not tile.programs:
+        source.add("tile = tl.program_id(0)")
+        header = f"if tile < {count}:"
+    elif source.in_gluon:
+        header = f"for tile in range({bounds}):"
+    else:
+        header = f"for tile in tl.range({bounds}{'' if tile.tail_rows else ', flatten=True'}):"
+    with source.block(header):
+        span = tile.block_n if tile.span == tile.block_n else Constant(tile.span, "SWEEP_N")
+        sizes = f"{multiple(step.parts, tile.block_m)}, {span}, {across}, {Constant(tile.group, 'GROUP_M')}"
+        source.add(f"expert, first, end, first_column = locate_tile(tiles, {over('tile', parts)}, {sizes})")
+        if parts > 1:
+            source.add(f"first += tile % {parts} * {tile.block_m}\nif first >= end:\n    return")
+        yield

@@ -97,13 +97,19 @@ class PanelReader:
         if not self.tile.tma_weights:
             k_mask = overhangs(self.matmul.size_k, block_k) and f"(start + k < {self.matmul.size_k})[:, None]"
             return load(plus(f"{name}_at", k_offset(panel.view, self.matmul)), k_mask)
+        column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
+        shape = f"{self.columns}, {block_k}" if panel.k_is_contiguous else f"{block_k}, {self.columns}"
+        return f"{name}_blocks.load({self.coordinates(column)}).reshape({shape})"
+
+    def coordinates(self, column: str) -> str:
+        """Return the list of TMA coordinates of `expert`'s block at K index `start`, from a stored column on."""
+        panel, name = self.panel, self.panel.name
         is_listed = self.spec.operands[panel.view.operand].per_expert
         expert = f"{name}_high, {name}_low" if is_listed else stack_index(self.spec, panel.view)
-        column = "2 * first_column" if panel.pairing == "interleaved" else "first_column"
         if not panel.k_is_contiguous:
-            return f"{name}_blocks.load([{expert}, start, {column}]).reshape({block_k}, {self.columns})"
+            return f"[{expert}, start, {column}]"
         half = "0, " if panel.pairing == "apart" else ""
-        return f"{name}_blocks.load([{expert}, {half}{column}, start]).reshape({self.columns}, {block_k})"
+        return f"[{expert}, {half}{column}, start]"
 
     def _pointers(self, source: Source) -> str:
         panel, columns, width, half = self.panel, self.tile.block_n, self.matmul.width, ""

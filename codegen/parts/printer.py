@@ -32,13 +32,13 @@ class Printer(ABC, Generic[StepType]):
         source.launch(self.step.launch, list(self.arguments().values()), self.settings.dependent_launch)
 
     @contextmanager
-    def kernel(self, source: Source, doc: str, waits: bool = True) -> Iterator[None]:
+    def kernel(self, source: Source, doc: str, waits: bool = True, in_gluon: bool = False) -> Iterator[None]:
         """Define the step's kernel, whose body is the lines that are added inside the `with`.
 
         Under programmatic dependent launch, the kernel first waits for the previous one, or last if the step may
         overlap that one. With `waits=False`, the body must place the wait itself, by calling `follow_previous_kernel`.
         """
-        with source.kernel(self.step.launch.kernel, list(self.arguments()), doc):
+        with source.kernel(self.step.launch.kernel, list(self.arguments()), doc, in_gluon):
             if self.step.overlaps_previous and self.settings.dependent_launch:
                 source.add("gdc_launch_dependents()")
                 yield

@@ -62,7 +62,7 @@ class RowBlock:
         """
         if self.tma:
             return f"{self.name}.load([{_coordinates(self.prefix)}, {column}]).reshape({rows}, {self.columns})"
-        address, *conditions = self._address(source, column)
+        address, *conditions = self.address(source, column)
         return load(address, *conditions)
 
     def store(self, source: Source, column: str, value: str) -> None:
@@ -70,11 +70,14 @@ class RowBlock:
         if self.tma:
             block = f"{value}.reshape(1, 1, ROWS, {self.columns})"
             source.add(f"{self.name}.store([{_coordinates(self.prefix)}, {column}], {block})")
-        else:
-            address, *conditions = self._address(source, column)
-            source.add(f"tl.store({address}, {value}{mask(*conditions)})")
+            return
+        if source.in_gluon:  # where no pass picks a layout that makes the stores wide
+            source.add("row = first + gl.arange(0, ROWS, gl.SliceLayout(1, STORED))")
+            value = f"gl.convert_layout({value}, STORED)"
+        address, *conditions = self.address(source, column)
+        source.add(f"tl.store({address}, {value}{mask(*conditions)})")
 
-    def _address(self, source: Source, column: str) -> tuple[str, str, str]:
+    def address(self, source: Source, column: str) -> tuple[str, str, str]:
         """Return Triton expressions for the pointers, row mask and column mask of this matrix's tile from `column` on.
 
         A mask that is not needed is an empty string.

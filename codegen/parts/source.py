@@ -19,6 +19,7 @@ from moe_compiler.lowering.schedule.program import Allocate, Count, Launch, RowT
 _WIDTH = 120
 _SIZE = re.compile(r"<(\w+)=(\d+)>")  # how a named `Size` prints in an f-string, such as <HIDDEN=2048>
 _CONSTANT = re.compile(r"<(\w+):(\d+)>")  # and how a `Constant` does, such as <BLOCK_N:128>
+_HOPPER = "triton.experimental.gluon.language.nvidia.hopper"
 
 # Each import, and a piece of text that shows it to be needed.
 _IMPORTS = {
@@ -26,6 +27,11 @@ _IMPORTS = {
     "import torch": "torch.",
     "import triton": "triton.",
     "import triton.language as tl": "tl.",
+    "from triton.experimental import gluon": "gluon.jit",
+    "from triton.experimental.gluon import language as gl": "gluon.jit",
+    f"from {_HOPPER} import async_copy, fence_async_shared, mbarrier, tma": "mbarrier.",
+    f"from {_HOPPER} import warpgroup_mma, warpgroup_mma_wait": "warpgroup_mma",
+    "from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor": "GluonDescriptor",
     "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait": "gdc_wait",
     "from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices": "_ragged_",
     "from triton.tools.tensor_descriptor import TensorDescriptor": "TensorDescriptor",
@@ -37,13 +43,14 @@ class Source:
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._depth, self._in_kernel = 0, False
+        self._depth, self._in_kernel, self.in_gluon = 0, False, False
         self._sizes: dict[str, str] = {}  # the constants of the file
         self._constants: dict[str, str] = {}  # those of the Triton function that is being printed
 
     def add(self, text: str) -> None:
         """Append one line or several at the current indentation. The text is dedented."""
         text = _CONSTANT.sub(partial(self._name, self._constants), _SIZE.sub(partial(self._name, self._sizes), text))
+        text = text.replace("tl.arange(", "gl.arange(") if self.in_gluon else text  # which infers its layout
         for line in textwrap.dedent(text).strip("\n").rstrip().split("\n"):
             self._lines.append("    " * self._depth + line if line else "")
 
@@ -96,15 +103,16 @@ class Source:
         self._lines[start:] = [*(f"    {name}: tl.constexpr = {value}" for name, value in used), *body]
 
     @contextmanager
-    def kernel(self, name: str, parameters: Sequence[str], doc: str) -> Iterator[None]:
-        """Define a `@triton.jit` function, whose body is the lines that are added inside the `with`."""
+    def kernel(self, name: str, parameters: Sequence[str], doc: str, in_gluon: bool = False) -> Iterator[None]:
+        """Define a Triton or Gluon function, whose body is the lines that are added inside the `with`."""
         # Triton would otherwise compile the kernel again when an integer is 1, and when it is a multiple of 16.
         integers = ", ".join(f'"{each}"' for each in ("pairs", "first_expert", "end_expert") if each in parameters)
-        decorator = f"@triton.jit(do_not_specialize=[{integers}])" if integers else "@triton.jit"
+        jit = "@gluon.jit" if in_gluon else "@triton.jit"
+        decorator = f"{jit}(do_not_specialize=[{integers}])" if integers else jit
         with self.function(name, parameters, doc, decorator):
-            self._in_kernel = True
+            self._in_kernel, self.in_gluon = True, in_gluon
             yield
-            self._in_kernel = False
+            self._in_kernel, self.in_gluon = False, False
 
     def follow_previous_kernel(self, dependent_launch: bool) -> None:
         """Print a wait for the previous kernel's results, if kernels use programmatic dependent launch.

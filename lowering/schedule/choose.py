@@ -209,7 +209,7 @@ def grouped(
     read, chosen = as_read(spec, dequantizes_once, in_8_bits), []
     for matmul in (up_matmul(read), down_matmul(read)):
         if read.format:
-            tile = tiles.quantized_tile(read, matmul, target, rows, in_8_bits)
+            tile = tiles.quantized_tile(read, matmul, target, rows, in_8_bits, aligned)
         else:
             tile = tiles.forward_tile(matmul, target, rows)
         chosen.append(tiles.fitted(read, matmul, tile, target, aligned))

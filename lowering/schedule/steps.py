@@ -470,7 +470,8 @@ class BiasGradient(KernelStep):
     outputs: Factor
     columns: range
     scale: float = 1.0
-    block: int = 64  # rows and columns that a program loads at once
+    block: int = 32  # a program's columns
+    rows: int = 256  # that it loads at once: many, since it waits for each load
 
     @property
     def launch(self) -> Launch:

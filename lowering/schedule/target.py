@@ -42,10 +42,17 @@ class Target:
     spreads_backwards: bool = True
     # Triton 3.9 puts a fence before a Hopper matmul whose rows were gathered, which makes TMA pay sooner. 3.6 does not.
     fences_matmuls: bool = True
+    # This release of Triton compiles our Gluon, whose names change between releases. The interpreter cannot run it.
+    has_gluon: bool = True
 
     @property
     def is_nvidia(self) -> bool:
         return self.name.startswith("sm_")
+
+    @property
+    def specializes_warps(self) -> bool:
+        """Whether a matmul can give loading and multiplying to different warps, which is written for Hopper."""
+        return self.tensor_cores == "wgmma" and self.has_gluon
 
     @property
     def dequantizes_8_bits(self) -> bool:
@@ -87,4 +94,4 @@ TARGETS = {
 
 # The target for Triton's interpreter gets the H100's kernels, less the inline assembly. It has few multiprocessors, so
 # that persistent kernels loop even in small tests.
-INTERPRETER = Target("interpreter", 232448, 3, "wgmma", tma=True, tf32=False, fp8=True)
+INTERPRETER = Target("interpreter", 232448, 3, "wgmma", tma=True, tf32=False, fp8=True, has_gluon=False)

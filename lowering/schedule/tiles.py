@@ -19,8 +19,13 @@ from moe_compiler.lowering.schedule.loops.dequantize import (
     DequantizeTransposedAheadTile,
     DequantizeTransposedTile,
 )
-from moe_compiler.lowering.schedule.loops.eight_bit import EightBitHalvesTile, EightBitSweepTile, EightBitTile
-from moe_compiler.lowering.schedule.loops.plain import PlainTile
+from moe_compiler.lowering.schedule.loops.eight_bit import (
+    EightBitHalvesTile,
+    EightBitSpecializedTile,
+    EightBitSweepTile,
+    EightBitTile,
+)
+from moe_compiler.lowering.schedule.loops.plain import PlainTile, PlainUnrolledTile
 from moe_compiler.lowering.schedule.loops.tile import Tile
 from moe_compiler.lowering.schedule.target import TMA_ALIGNMENT, Target
 
@@ -135,40 +140,65 @@ def _repays_a_sorted_copy(matmul: Matmul, rows_per_expert: float) -> bool:
     return rows_per_expert > MANY_ROWS and matmul.width * len(matmul.results) > 4096
 
 
-def quantized_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool) -> Tile:
+def quantized_tile(
+    spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, in_8_bits: bool, aligned: bool
+) -> Tile:
     """Choose the preferred tile for a grouped matmul on quantised weights, before `fitted` cuts it down."""
     assert spec.format
-    branches, is_down = len(matmul.results), not matmul.is_first
-    is_hopper = target.tensor_cores == "wgmma"  # the loops for large quantised tiles are made for its matmuls
     if spec.format.storage.is_packed or (target.dequantizes_8_bits and rows_per_expert > 24 and not in_8_bits):
         return _dequantizing_tile(spec, matmul, target, rows_per_expert, in_8_bits)
     if in_8_bits:
-        # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
-        group = 1 if _stays_in_l2(matmul) else 8 if is_down and is_hopper else 16
-        if target.tensor_cores == "mma":  # the operands take registers too, so a thread's share must be smaller
-            return EightBitTile(64, BLOCK, BLOCK, 8, 4, group=group)
-        if rows_per_expert <= 48:
-            return EightBitTile(64, BLOCK, BLOCK, 4 * branches, 4, tma_weights=True)
-        tile = EightBitTile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
-        if not (is_down and is_hopper):
-            return tile if is_down else replace(tile, tail_rows=64)
-        tile = replace(tile, tma_rows=True, tma_store=True)
-        if _repays_a_sweep(spec, matmul, target, rows_per_expert):
-            return tile.with_loop(EightBitSweepTile, block_n=64, warps=4, stages=3, sweep=32)
-        if matmul.size_k <= 512:
-            return replace(tile, block_n=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
-        return tile.with_loop(EightBitHalvesTile, warps=4, stages=3)
-    any_block_k = not spec.format.storage.needs_whole_blocks
-    if rows_per_expert <= 8 and any_block_k and matmul.size_k % 256 == 0:  # memory delivers long spans of bytes best
-        return PlainTile(16, 64 // branches, 256, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_block_k and is_hopper and _is_short(matmul):
+        return _8_bit_tile(spec, matmul, target, rows_per_expert, aligned)
+    short = _tile_for_few_rows(spec.format, matmul, target) if rows_per_expert <= 8 else None
+    return short or PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
+
+
+def _tile_for_few_rows(form: Format, matmul: Matmul, target: Target) -> Tile | None:
+    """Choose a tile that is bound by the bytes of its 8-bit weights, or return None if any will do.
+
+    Memory delivers long spans of bytes best, so the tile is narrow, and 256 deep where K allows.
+    """
+    columns, is_hopper = 64 // len(matmul.results), target.tensor_cores == "wgmma"
+    in_long_spans = matmul.size_k % (2 * BLOCK) == 0
+    if not form.storage.needs_whole_blocks:
+        return PlainTile(16, columns, 2 * BLOCK, warps=4, stages=3) if in_long_spans else None
+    if is_hopper and _is_short(matmul):
         return DequantizeSweepTile(16, 64, BLOCK, warps=4, stages=3, tma_weights=True)
-    # A narrower tile would read too few bytes, since K is short.
-    if rows_per_expert <= 8 and not any_block_k and is_down and matmul.size_k <= 6 * BLOCK:
+    if not matmul.is_first and matmul.size_k <= 6 * BLOCK:  # a narrower tile would read too few bytes
         return PlainTile(16, 128, BLOCK, warps=4, stages=3)
-    if rows_per_expert <= 8 and not any_block_k and matmul.size_k > 512:  # more bytes in flight
-        return PlainTile(16, 64 // branches, BLOCK, warps=4, stages=4 if is_hopper else 5, tma_weights=is_hopper)
-    return PlainTile(min(tile_rows(rows_per_expert), 64), 64, BLOCK, warps=4, stages=3)
+    if matmul.size_k <= 512:
+        return None
+    if is_hopper and in_long_spans and not matmul.low_rank:  # TMA saves a short loop from working out addresses
+        return PlainUnrolledTile(16, columns, BLOCK, warps=4, stages=3, tma_weights=matmul.size_k <= 2048)
+    return PlainTile(16, columns, BLOCK, warps=4, stages=4 if is_hopper else 5, tma_weights=is_hopper)
+
+
+def _8_bit_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float, aligned: bool) -> Tile:
+    """Choose a tile whose activations and weights are both in 8 bits.
+
+    An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
+    """
+    is_down, is_hopper = not matmul.is_first, target.tensor_cores == "wgmma"
+    group = 1 if _stays_in_l2(matmul) else 8 if is_down and is_hopper else 16
+    if target.tensor_cores == "mma":  # the operands take registers too, so a thread's share must be smaller
+        return EightBitTile(64, BLOCK, BLOCK, 8, 4, group=group)
+    if rows_per_expert <= 48:
+        return EightBitTile(64, BLOCK, BLOCK, 4 * len(matmul.results), 4, tma_weights=True)
+    tile = EightBitTile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
+    # With a shorter K, the tensor cores would idle through too many epilogues.
+    if target.specializes_warps and aligned and tile.tma_can_read(spec, matmul) and matmul.size_k > 512:
+        # Persistent programs hide each tile's start. In long tiles they drift apart, and stop sharing weights in L2.
+        programs, subtiles = target.multiprocessors if matmul.size_k < 4096 else 0, 2 if is_down else 1
+        sizes = {"block_n": subtiles * BLOCK, "epilogue_subtiles": subtiles}
+        return tile.with_loop(EightBitSpecializedTile, warps=4, programs=programs, **sizes)
+    if not (is_down and is_hopper):
+        return tile if is_down else replace(tile, tail_rows=64)
+    tile = replace(tile, tma_rows=True, tma_store=True)
+    if _repays_a_sweep(spec, matmul, target, rows_per_expert):
+        return tile.with_loop(EightBitSweepTile, block_n=64, warps=4, stages=3, sweep=32)
+    if matmul.size_k <= 512:
+        return replace(tile, block_n=64, warps=4, stages=3, programs=2 * target.multiprocessors, group=8)
+    return tile.with_loop(EightBitHalvesTile, warps=4, stages=3)
 
 
 def _dequantizing_tile(

@@ -21,7 +21,7 @@ from ..strict import refuse_if_strict
 from . import cache
 from .runner import Run
 from .torch_state import current_gpu
-from .triton_version import triton_release
+from .triton_version import NEWEST_KNOWN_TRITON, triton_release
 
 ProgramBuilder = Callable[..., Program]  # builds a program from a target and options
 _dtype_of = operator.attrgetter("dtype")
@@ -93,9 +93,10 @@ def target_of(device: torch.device) -> Target:
 
 
 def for_this_triton(target: Target) -> Target:
-    """Return a copy of a GPU's description, with the code generation flags set for Triton before 3.7 or from 3.7 on."""
+    """Return a copy of a GPU's description, with the code generation flags set for the installed Triton."""
     is_newer = triton_release() >= (3, 7)
-    return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer)
+    has_gluon = target.has_gluon and (3, 6) <= triton_release() <= NEWEST_KNOWN_TRITON
+    return replace(target, spreads_backwards=is_newer, fences_matmuls=is_newer, has_gluon=has_gluon)
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:

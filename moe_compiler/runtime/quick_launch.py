@@ -20,15 +20,14 @@ from triton.runtime import driver
 from ..lowering.ir.sizes import ceil_div
 from .runner import Run
 from .torch_state import empty_on_current_gpu, has_quick_allocator
-from .triton_version import triton_release
+from .triton_version import NEWEST_KNOWN_TRITON, triton_release
 
 Grid = tuple[int, ...]
 Description = functools.partial  # a deferred call that makes a TMA descriptor; its first argument is the tensor
 
-NEWEST_KNOWN_TRITON = (3, 9)  # Triton's C launcher is private, so later releases go through its public wrapper
 MAX_GRIDS = 256
 MAX_ADDRESSES = 1024  # cached for each descriptor of a kernel; layers of one shape share the kernel
-_DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor")
+_DESCRIBERS = ("TensorDescriptor", "create_ragged_descriptor", "gluon_descriptor")
 
 
 def with_quick_launches(run: Run, gpu: int | None) -> Run:

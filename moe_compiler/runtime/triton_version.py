@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# Later releases are not trusted to have the same C launcher, which is private, or Gluon, which is experimental.
+NEWEST_KNOWN_TRITON = (3, 9)
+
 
 def triton_release() -> tuple[int, ...]:
     """Return the installed Triton's major and minor version."""

@@ -1,12 +1,19 @@
 """The formats of released checkpoints on a real card. In bf16, their readers run PTX that the interpreter cannot."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import moe_compiler
+from moe_compiler.lowering.schedule.choose import choose_forward
+from moe_compiler.quantization.convert import quantized, quantized_spec
+from moe_compiler.runtime import loader
+from moe_compiler.runtime.launch import Launcher
+from moe_compiler.runtime.rounding import make_format
 from tests.checks.low_rank import WITH_DROPOUT, check_lora_on_packed_weights
 from tests.support.cards import this_card
-from tests.support.cases import TOLERANCE, Case, assert_rows_close
+from tests.support.cases import TOLERANCE, Case, Layer, assert_rows_close
 from tests.support.helpers import never_waiting
 from tests.support.quantized import EXTREME_SCALES, FOUR_BITS, NF4, Quantized, QuantizedLayer, make_scales_extreme
 
@@ -50,6 +57,46 @@ def test_fp8_blocks_with_float_activations_and_many_rows(inner, dtype):
     for tokens in (1000, 2000):  # dequantised in each tile, and into a copy
         inputs = layer.inputs(tokens)
         assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[dtype])
+
+
+RAGGED = Case(experts=6, hidden=656, inner=720, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "case"),
+    [
+        ("fp8_block", None, replace(RAGGED, activation="clamped", bias=True)),
+        ("fp8_block", None, replace(RAGGED, activation="relu2", weight_at="inner", hidden=4096, inner=640)),
+        ("fp8_block", None, replace(RAGGED, weight_at="input", bias=True)),
+        ("int8", "int8", replace(RAGGED, dtype=torch.float16)),
+    ],
+    ids=str,
+)
+def test_specialised_warps_give_the_bits_of_the_other_loops(format, activations, case, monkeypatch):
+    if not (card := this_card()).specializes_warps:
+        pytest.skip("only Hopper's kernels specialise their warps")
+    layer, form = Layer(case, "cuda"), make_format(format, None, activations, False)
+    spec, tensors = quantized_spec(layer.spec, form), list(quantized(layer.spec, layer.tensors, form).values())
+    for tokens in (400, 9000):  # fewer tiles than programs, and several for each
+        schedule = choose_forward(spec, card, tokens)
+        assert schedule.up.loop == schedule.down.loop == "8_bit_specialized"
+        x, ids, weights = inputs = layer.inputs(tokens)
+        ids[ids == 1], ids[::7, 0] = 0, -1
+        launcher = Launcher(spec, x.device)
+        got = launcher.infer(*inputs, tensors)
+        assert_rows_close(got, layer.reference(x, ids, weights), 0.2)
+        assert all(torch.equal(launcher.infer(*inputs, tensors), got) for _ in range(20))
+        with monkeypatch.context() as patch:
+            patch.setattr(loader, "target_of", lambda _: replace(card, has_gluon=False))
+            assert torch.equal(Launcher(spec, x.device).infer(*inputs, tensors), got)
+
+
+@pytest.mark.parametrize(("format", "hidden"), [("fp8_block", 1024), ("fp8_block", 2304), ("fp8_group", 1024)])
+def test_few_rows_take_two_blocks_at_a_time(format, hidden):
+    case = Quantized(format, activations="float", experts=8, hidden=hidden, inner=1024, dtype=torch.bfloat16)
+    layer = QuantizedLayer(case, "cuda")
+    inputs = layer.inputs(24)
+    assert_rows_close(layer(*inputs), layer.reference(*inputs), TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("activations", ["float", "fp8"])

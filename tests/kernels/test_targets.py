@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
-from moe_compiler.runtime import launch
+from moe_compiler.runtime import launch, loader
 from moe_compiler.runtime.rounding import make_format
 from moe_compiler.runtime.scale_range import ScaleCheck
 from tests.support.cases import Case, Layer, terms_of
@@ -127,7 +127,23 @@ def test_hopper_kernels_keep_their_values_in_registers(name):
     spec = qwen_in(name)
     for tokens in (1, 1024):
         spills = {key: spilled_bytes(kernel) for key, kernel in compile_and_check(spec, "sm_90", tokens).items()}
-        assert max(spills.values()) <= 8, spills  # with Triton 3.6, fp8's first matmul is two registers short
+        assert max(spills.values()) <= 8, spills  # in a release whose Gluon is not used, fp8 may be two registers short
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "int8"])
+def test_specialised_warps_compile_with_biases_and_ragged_sizes(name):
+    if not loader.for_this_triton(TARGETS["sm_90"]).specializes_warps:
+        pytest.skip("this release's Gluon is not used")
+    form = make_format(name, None, "int8" if name == "int8" else None, False)
+    kernels = compile_and_check(quantized_spec(Layer(OTHERS[0], "meta").spec, form), "sm_90", 4096)
+    for kernel in (kernels["up_matmul"], kernels["down_matmul"]):
+        assert "setmaxnreg" in kernel.asm["ptx"] and spilled_bytes(kernel) <= 8
+
+
+def test_an_unknown_release_of_triton_gets_no_gluon(monkeypatch):
+    monkeypatch.setattr(loader, "triton_release", lambda: (4, 0))
+    schedule = choose_forward(qwen_in("fp8_block"), loader.for_this_triton(TARGETS["sm_90"]), 4096)
+    assert (schedule.up.loop, schedule.down.loop) == ("8_bit_late", "8_bit_halves")
 
 
 @pytest.mark.parametrize("target", ["sm_100", "sm_120"])

@@ -113,6 +113,9 @@ def _forward(spec, target):
     files["older_triton"] = _writer(forward_program(spec, choose_forward(spec, older, 1)))
     if spec.format:
         files["older_triton_few_rows"] = _writer(forward_program(spec, choose_forward(spec, older, 16)))
+    if spec.format and spec.format.quantizes_tokens and not spec.format.storage.is_packed and target.specializes_warps:
+        schedule = choose_forward(spec, replace(target, has_gluon=False), 4096)
+        files["without_gluon"] = _writer(forward_program(spec, schedule))
     return files | {"selfcheck": _writer(forward_program(spec, choose_forward(spec, target, 16)), 16)}
 
 

@@ -11,16 +11,17 @@ from moe_compiler.lowering.schedule.loops.dequantize import (
 from moe_compiler.lowering.schedule.loops.eight_bit import (
     EightBitHalvesTile,
     EightBitLateTile,
+    EightBitSpecializedTile,
     EightBitSweepTile,
     EightBitTile,
 )
-from moe_compiler.lowering.schedule.loops.plain import PlainTile
+from moe_compiler.lowering.schedule.loops.plain import PlainTile, PlainUnrolledTile
 from moe_compiler.lowering.schedule.loops.tile import Tile
 
 _CLASSES: tuple[type[Tile], ...] = (
-    PlainTile,
+    *(PlainTile, PlainUnrolledTile),
     *(DequantizeTile, DequantizeAheadTile, DequantizeSweepTile, DequantizeToFp8Tile),
-    *(EightBitTile, EightBitLateTile, EightBitHalvesTile, EightBitSweepTile),
+    *(EightBitTile, EightBitLateTile, EightBitHalvesTile, EightBitSweepTile, EightBitSpecializedTile),
 )
 TILES: dict[str, type[Tile]] = {
     vars(each)["loop"]: each for each in _CLASSES

@@ -10,6 +10,8 @@ from moe_compiler.lowering.ir.matmuls import Matmul
 from moe_compiler.lowering.schedule.loops.tile import SCALE_BYTES, SweepTile, Tile
 from moe_compiler.lowering.schedule.target import Target
 
+_EPILOGUE_BYTES = 33_000  # through which two warpgroups change their results' layout, and the barriers
+
 
 @dataclass(frozen=True)
 class In8Bits(Tile):
@@ -66,3 +68,29 @@ class EightBitSweepTile(SweepTile, In8Bits):
     """A tile that keeps its 8-bit rows for many columns."""
 
     loop: str = field(default="8_bit_sweep", init=False)
+
+
+@dataclass(frozen=True)
+class EightBitSpecializedTile(In8Bits):
+    """A tile for which one warpgroup loads and two multiply. `warps` counts those of one.
+
+    The two have room for 256 columns: gate and up, or two subtiles of a second matmul.
+    """
+
+    loop: str = field(default="8_bit_specialized", init=False)
+
+    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
+        subtiles = 1 if matmul.is_first else self.epilogue_subtiles
+        sizes = self.block_m, self.block_n, self.block_k, self.warps, self.tail_rows
+        return (
+            target.specializes_warps
+            and bool(spec.format and spec.format.quantizes_tokens and not spec.format.storage.is_packed)
+            and sizes == (128, subtiles * BLOCK, BLOCK, 4, 0)
+            and self.programs in (0, target.multiprocessors)
+            and subtiles == self.epilogue_subtiles
+            and (self.tma_weights, self.tma_rows, self.tma_store) == (True, False, False)
+        )
+
+    def shared_memory(self, spec: Experts, matmul: Matmul) -> int:
+        stage = (self.block_m + self.block_n * len(matmul.results)) * self.block_k + 4 * self.block_m
+        return self.stages * stage + _EPILOGUE_BYTES

@@ -1,4 +1,4 @@
-"""Defines the tile of the plain main loop, which multiplies activations by weights in the activations' dtype."""
+"""Defines the tiles of the plain main loop, which multiplies activations by weights in the activations' dtype."""
 
 from __future__ import annotations
 
@@ -24,3 +24,15 @@ class PlainTile(Tile):
             if form.storage.needs_whole_blocks and (self.block_k != BLOCK or self.block_n > BLOCK):
                 return False
         return self.block_m <= 128 and super().is_legal(spec, matmul, target)
+
+
+@dataclass(frozen=True)
+class PlainUnrolledTile(PlainTile):
+    """A plain tile that loads two blocks at a time, for weights whose groups of scales keep a block from growing."""
+
+    loop: str = field(default="plain_unrolled", init=False)
+    unroll = 2
+
+    def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
+        has_groups = bool(spec.format and spec.format.storage.needs_whole_blocks) and not matmul.low_rank
+        return has_groups and matmul.size_k % (2 * BLOCK) == 0 and super().is_legal(spec, matmul, target)

@@ -45,6 +45,7 @@ class Tile(ABC):
 
     swap_ab: ClassVar[bool] = False  # the weights are the left operand, which Hopper can take from registers
     reads_8_bits: ClassVar[bool] = False  # the activations are quantised too
+    unroll: ClassVar[int] = 1  # the number of blocks along K in one pipeline stage
 
     @property
     def tails(self) -> list[int]:
@@ -108,7 +109,7 @@ class Tile(ABC):
 
     def _pipeline_bytes(self, matmul: Matmul, row_bytes: int, weight_bytes: float) -> float:
         """Return the size of the loop's buffers, given the bytes of activations and of weights at one index along K."""
-        return self.stages * self.block_k * (row_bytes + weight_bytes)
+        return self.stages * self.unroll * self.block_k * (row_bytes + weight_bytes)
 
     def _conversion_bytes(self, spec: Experts, matmul: Matmul) -> int:
         """Return the shared memory that a block of weights takes once it is converted to the activations' dtype."""

@@ -486,17 +486,16 @@ class _Verifier:
         """
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
-        for probe in (dataclasses.replace(each, excuses_undefined=usual.distinct) for each in repeats):
-            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(
-                dataclasses.replace(probe, excuses_undefined=False), CannotRun
-            ):
+        for probe in repeats:
+            lenient = dataclasses.replace(probe, excuses_undefined=usual.distinct)
+            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
                 self._adjust(kept_repeat="last")
-                if not self._passes(probe, CannotRun):  # an argmax of flags finds the first
+                if not self._passes(lenient, CannotRun):  # an argmax of flags finds the first
                     self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
             with suppress(CannotRun):
-                self._probe(probe, explains=False)
+                self._probe(lenient, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
         for value in strays:
             is_offered = 0 <= value < choices

@@ -78,6 +78,7 @@ class Account:
         self._asked: set[Hashable] = set()
         self._tests_on_ids: set[Hashable] = set()  # the places in the code that compare ids with constants
         self.largest: Counts = first.counts  # the shape of the largest probe that overloads its experts
+        self.loops_over_tokens = False  # so each token of a probe adds to the time that it takes
         self.most_repeats = 1  # how often a token may choose one expert
         self.size_tests: list[SizeTest] = []
         self.capacity: Expression | None = None
@@ -105,6 +106,7 @@ class Account:
         self._known = set() if self.capacity is None else set(parts(self.capacity))
         self._wanted: list[Probe] = []
         self.size_tests = []
+        self._leaks: dict[Expression | None, Decline] = {}  # by the size that Python sees, or None for a count
         tests = self._tests_on_sizes(runs)
         self._branches = SizeBranches(tests, self._example.counts, self._fixed)
 
@@ -115,12 +117,20 @@ class Account:
                     sites[bound.site].append((run, bound))
         for uses in sites.values():
             self._claim_site(uses)
+        if self._leaks:
+            self._claim_leaks_together()
 
         for expression, source in self._sizes_in_use(runs):
             for step in steps_in(expression, self._known, len(self._example.counts)):
                 tests.setdefault(step, source)
         self._claim_ways(SizeBranches(tests, self._example.counts, self._fixed))
         return self._wanted
+
+    def probe_for_largest(self, counts: Counts) -> Probe:
+        """Take token axes of the sizes `counts` as the largest that are probed. Return the probe, which must be run."""
+        self.largest, group = counts, self._routings.groups[0]
+        self._asked.add((counts, group))
+        return self._routings.alike_at(counts, group)
 
     def _bounds_of(self, run: ProbeRun) -> list[Bound]:
         if run not in self._bounds:
@@ -420,28 +430,40 @@ class Account:
         self.size_tests.append(SizeTest(test, Decline(reason, limit.source)))
 
     def _claim_leak(self, uses: list[tuple[ProbeRun, Bound]]) -> None:
-        """Let only calls no larger than the traced ones run fused, because a count escapes into untraced Python.
+        """Note that a count escapes into untraced Python. If it is a size, let no call with a larger one run fused.
 
-        Also queues test routings with long token axes. Raises `Decline` if the count is a key of a set or a dict.
+        Raises `Decline` if the count is a key of a set or a dict.
         """
         largest: dict[Counts, float] = defaultdict(float)
         for run, use in uses:
             largest[run.counts] = max(largest[run.counts], use.largest)
-        limit, tokens = BoundUses(None, uses), math.prod(self.largest)
+        limit = BoundUses(None, uses)
         if limit.first.node.kwargs.get("is_key"):
             raise Decline("it looks a size or a count up in a set or a dict", limit.source)
         refusal = Decline("it hands a count to Python, so each size needs a probe", limit.source)
         size = self._sizes.fit(set(largest.items()))
+        self._leaks.setdefault(size if grows(size) else None, refusal)
         if size is not None and grows(size):
             self.size_tests.append(SizeTest(apply(operator.le, size, max(largest.values())), refusal))
             for axis in range(len(self.largest) - 1):
                 if evaluate(size, self._long(MANY_SEQUENCES, axis)) > evaluate(size, self._long(MANY_SEQUENCES, -1)):
                     self._want_alike(self._long(MANY_SEQUENCES, axis), each_expert=False)
-        else:
-            most = evaluate(self._example.token_count, self.largest)
-            self.size_tests.append(SizeTest(apply(operator.le, self._example.token_count, most), refusal))
+
+    def _claim_leaks_together(self) -> None:
+        """Queue test routings with long token axes, for code that hands counts or sizes to untraced Python.
+
+        Unless it hands over just one size, only calls with no more tokens than the largest probe may run fused. Python
+        may multiply two sizes, as nested loops do.
+        """
+        tokens, token_count = math.prod(self.largest), self._example.token_count
+        if None in self._leaks or len(self._leaks) > 1:
+            test = apply(operator.le, token_count, evaluate(token_count, self.largest))
+            self.size_tests.append(SizeTest(test, next(iter(self._leaks.values()))))
         if len(self.largest) > 1 and self._example.sees_sequences:
-            self._want_alike(self._long(tokens, -1), each_expert=False)
+            longest = self._long(tokens, -1)
+            # If the guard refuses that shape, its probe only lets more calls in, which is not worth a slow trace.
+            if not self.loops_over_tokens or all(evaluate(test.condition, longest) for test in self.size_tests):
+                self._want_alike(longest, each_expert=False)
         if len(self._routings.groups) <= FEW_GROUPS:
             # A loop over tokens is slow to trace. Its largest probe is small, and so are these.
             self._want_alike(

@@ -305,12 +305,14 @@ class _Verifier:
 
         This covers an example call that is larger than all tests so far. Raises `Decline` if it is too large to trace.
         """
-        tokens = math.prod(counts)
-        choices = counts[0] if self.form is Form.SEQUENCES else tokens
-        if tokens > MAX_TOKENS or choices * self.nodes_per_token > MAX_NODES:
-            raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
-        self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
-        self.account.largest = counts
+        if not self._can_trace(counts):
+            reason = f"{refusal.reason}, and {math.prod(counts):,} tokens are too many for a probe"
+            raise Decline(reason, refusal.source)
+        self._probe(self.account.probe_for_largest(counts))
+
+    def _can_trace(self, counts: Counts) -> bool:
+        choices = counts[0] if self.form is Form.SEQUENCES else math.prod(counts)
+        return math.prod(counts) <= MAX_TOKENS and choices * self.nodes_per_token <= MAX_NODES
 
     def _probe_idle_experts(self, usual: Provenance) -> None:
         are_distinct = self.candidate.ids.distinct
@@ -567,6 +569,12 @@ class _Verifier:
         tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (self.nodes_per_token or 1e-3))), 16))
         if self.form is Form.SEQUENCES and len(first.counts) == 1:  # each row of ids stands for a fixed length
             tokens = power_of_two(max(tokens * region.choice_count // region.tokens, 8))
+        self.account.loops_over_tokens = self.nodes_per_token > 0 and not self.form.is_shared
+        own = tuple(map(power_of_two, self.example.counts))
+        if self.account.loops_over_tokens and self.example.tokens > tokens and self._can_trace(own):
+            return self._probe(
+                self.account.probe_for_largest(own)
+            )  # the guard would refuse the call after a smaller one
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -51,7 +50,7 @@ def ids_for_tokens(trace: Trace, flow: Dataflow, tokens: int, way: Arrangement) 
     Such a tensor has a fixed shape with a row for each token, and depends on the inputs or on random numbers.
     """
     for node in flow.nodes:
-        if (width := columns(node, tokens, way)) and _is_integer(node) and _follows_inputs(flow, node):
+        if (width := columns(node, tokens, way)) and _is_integer(node) and flow.follows_inputs(node):
             own = like_tokens(way, tensor(node))
             provenance = _provenance_along(trace, node, own.order[-1]) if own else _provenance(trace, node)
             yield Choice((node,), Form.SLOTS, width, provenance)
@@ -62,7 +61,7 @@ def shared_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, expert
 
     No family has more than `experts` matrices.
     """
-    for node in filter(_is_integer, reversed(made_once(flow, least_rank=0))):
+    for node in filter(_is_integer, reversed(flow.made_once)):
         value = tensor(node)
         is_by_sequence = 1 < batch < tokens and value.shape[:1] == (batch,) and not columns(node, tokens)
         if is_by_sequence and (width := columns(node, batch)):
@@ -79,7 +78,7 @@ def groupings(flow: Dataflow, experts: set[int]) -> Iterator[tuple[Choice, int]]
     `experts` are the possible numbers of experts.
     """
     sizes = {len(value) for node in flow.nodes if is_float(node) and (value := tensor(node)).dim() == 2}
-    vectors = [node for node in made_once(flow) if _is_integer(node) and tensor(node).dim() == 1]
+    vectors = [node for node in flow.made_once if _is_integer(node) and tensor(node).dim() == 1]
     for node in (node for node in vectors if {len(tensor(node)), len(tensor(node)) - 1} & experts):
         value = tensor(node)
         for rows in dict.fromkeys([] if value.is_meta else [int(value.sum()), int(value[-1])]):
@@ -118,7 +117,7 @@ def other_choices(trace: Trace, flow: Dataflow, tokens: int, counts: set[int]) -
     The forms are tables of flags or gates, and lists of tokens for each expert. `counts` are
     the possible numbers of experts: the sizes of the families of alike weight matrices.
     """
-    for node in reversed(made_once(flow)):
+    for node in reversed(flow.made_once):
         value, width = tensor(node), columns(node, tokens)
         if width and 2 * width > max(counts) and width in counts and value.dim() > 1:
             provenance, is_gates = Provenance(width, distinct=True), node in flow.from_floats
@@ -198,16 +197,6 @@ def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int,
             yield from ((axis, other) for other in others if source.numel() == source.shape[other] * tokens)
 
 
-def made_once(flow: Dataflow, least_rank: int = 1) -> list[Node]:
-    """Return the tensor nodes that depend on the inputs, have a fixed shape, and are made outside of any loop."""
-    visits = Counter(
-        facts(node).place.site for node in flow.nodes if not facts(node).is_item and node.op != "placeholder"
-    )
-    nodes = [node for node in flow.nodes if (value := tensor_of(node)) is not None and value.dim() >= least_rank]
-    nodes = [node for node in nodes if visits[facts(node).place.site] <= 1 or node.op == "placeholder"]
-    return [node for node in nodes if _follows_inputs(flow, node)]
-
-
 def is_choice(node: Node) -> bool:
     """Tell whether a node takes a top-k, a sort or an argmax of floating values."""
     return any(op.inputs[0].tensor.is_floating_point() for op in _choosers(facts(node).ops))
@@ -245,10 +234,6 @@ def columns(node: Node, tokens: int, way: Arrangement | None = None) -> int | No
     if node.op == "placeholder" and value.numel() == value.shape[0] and not value.numel() % tokens:
         return value.numel() // tokens
     return 1 if value.numel() == tokens else value.shape[-1] if value.shape[:-1].numel() == tokens else None
-
-
-def _follows_inputs(flow: Dataflow, node: Node) -> bool:
-    return not facts(node).ragged and flow.any_of(node, flow.dynamic)
 
 
 def _is_integer(node: Node) -> bool:

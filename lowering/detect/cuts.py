@@ -19,7 +19,7 @@ from moe_compiler.lowering.detect import arrangements, choices
 from moe_compiler.lowering.detect.choices import Choice, columns, is_choice
 from moe_compiler.lowering.detect.choices import Provenance as Provenance
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.region import Edges, Layout, Region, alias_key, close, holder, is_alias, tensor
+from moe_compiler.lowering.detect.region import Edges, Layout, Region, close, holder, is_alias, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.selection import Form
 
@@ -65,8 +65,8 @@ class Cuts:
         self.expert_bits, self.around_moves = flow.bits(experts), around_moves
         dispatch = [node for node in flow.nodes if around_moves and (_sorts_integers(node) or facts(node).ragged)]
         inside = self.expert_bits | (flow.bits(dispatch) & ~flow.ancestors([self.ids]))
-        floats = [node for node in reversed(flow.nodes) if is_float(node) and not facts(node).ragged]
-        floats = [node for node in floats if flow.any_of(node, flow.dynamic) and not flow.any_of(node, inside)]
+        floats = [node for node in reversed(flow.nodes) if node in flow.floats and not flow.any_of(node, inside)]
+        floats = list(filter(flow.follows_inputs, floats))
         self.before = [node for node in floats if columns(node, self.tokens, self.routing)]
         unrouted = self.before if self.way is None else floats
         self.unrouted = [node for node in unrouted if not flow.feeds(self.ids, node) and tensor(node).dim() > 1]
@@ -84,9 +84,9 @@ class Cuts:
         if not outs:
             raise Decline("no tensor gathers all experts' results for each token", facts(self.experts[-1]).source)
         failures, is_closed = [], False
-        for out, layout in itertools.product(outs, self._layouts()):
-            masks: Sequence[Node | None] = self._masks(out) if with_masks else [None]
-            for mask, weights in itertools.product(masks, self._all_weights(x, out, layout) if layout else [()]):
+        masks: dict[Node, Sequence[Node | None]] = {out: self._masks(out) if with_masks else [None] for out in outs}
+        for out, layout in itertools.product(filter(masks.get, outs), self._layouts()):
+            for mask, weights in itertools.product(masks[out], self._all_weights(x, out, layout) if layout else [()]):
                 try:
                     edges = Edges(
                         x, self.choice.nodes, weights, None if with_shared else self._base(x, out, weights), mask
@@ -126,9 +126,9 @@ class Cuts:
         A tensor that is not boolean counts only if it is not computed from the ids.
         """
         flow, widths = self.flow, (1, self.choice.width, self.count)
-        options = [node for node in choices.made_once(flow) if not is_alias(node, self.ids)]
+        options = [node for node in flow.made_once if columns(node, self.tokens) in widths and flow.feeds(node, out)]
+        options = [node for node in options if not is_alias(node, self.ids)]
         options = [node for node in options if not is_float(node) or choices.holds_floating_flags(node)]
-        options = [node for node in options if columns(node, self.tokens) in widths and flow.feeds(node, out)]
         options = [node for node in options if tensor(node).dtype == torch.bool or not flow.feeds(self.ids, node)]
         options = [
             node for node in options if not flow.feeds(node, self.ids) and not flow.any_of(node, self.expert_bits)
@@ -238,7 +238,7 @@ class Cuts:
         dense, ids = layout.weights == "expert", tensor(self.ids)
         width = {"slot": self.choice.width, "expert": self.count, "token": 1}[layout.weights]
         if layout.shares_weights or (layout.form is Form.LISTS and not dense):
-            options = [node for node in reversed(choices.made_once(self.flow, least_rank=0)) if is_float(node)]
+            options = [node for node in reversed(self.flow.made_once) if is_float(node)]
             options = [node for node in options if not self.flow.any_of(node, self.expert_bits)]
             if layout.form is Form.LISTS:
                 options = [node for node in options if tensor(node).shape == ids.shape]
@@ -268,16 +268,16 @@ class Cuts:
         shape = tensor(holder(self.trace, out)).shape
         compared = slice(-1, None) if self.way is None else slice(None)
         options = {node for node in self.unrouted if tensor(node).shape[compared] == shape[compared]}
-        wanted = self.flow.bits(list(options))
-        pending, seen, ends = [out], set(self.experts), set(map(alias_key, (*self.choice.nodes, *weights)))
+        wanted, keys = self.flow.bits(list(options)), self.flow.alias_keys
+        pending, seen, ends = [out], set(self.experts), {keys[node] for node in (*self.choice.nodes, *weights)}
         while pending:
             node = pending.pop()
-            if node in seen or not self.flow.any_of(node, wanted) or alias_key(node) in ends:
+            if node in seen or not self.flow.any_of(node, wanted) or keys[node] in ends:
                 continue
             if node in options and not _is_copy_of(node, x):
                 return node
             seen.add(node)
-            pending += [read for read in facts(node).reads if is_float(read) or facts(read).writes]
+            pending += [read for read in facts(node).reads if read in self.flow.floats or facts(read).writes]
         return None
 
     def _others(self, edges: Edges[Node], out: Node) -> tuple[Node, ...]:
@@ -290,16 +290,17 @@ class Cuts:
             node for node in self.before if tensor(node).numel() == self.tokens and not self.flow.feeds(self.ids, node)
         }
         options &= self.flow.from_floats
-        ends = set(map(alias_key, edges))
+        keys = self.flow.alias_keys
+        ends = {keys[edge] for edge in edges}
         found, pending, seen = dict[int, Node](), [out], set[Node]()
         while pending:
-            if (node := pending.pop()) in seen or alias_key(node) in ends:
+            if (node := pending.pop()) in seen or keys[node] in ends:
                 continue
             seen.add(node)
             if node in options and not _is_copy_of(node, edges.x):
                 found.setdefault(storage_of(tensor(node)), node)
             else:
-                pending += [read for read in facts(node).reads if is_float(read) or facts(read).value is None]
+                pending += [read for read in facts(node).reads if read in self.flow.floats or facts(read).value is None]
         if not found:
             raise Decline("the experts read no further tensor for each token")
         return tuple(sorted(found.values(), key=lambda node: facts(node).index))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import Counter
 
 from torch.fx import Node
 
+from moe_compiler.lowering.capture.fake import storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 
 
@@ -21,9 +23,11 @@ class Dataflow:
         self.nodes: list[Node] = list(trace.graph.nodes)
         self._ancestors: dict[Node, int] = {}
         for node in self.nodes:
-            self._ancestors[node] = self.bits([node])
-            for read in facts(node).reads:
-                self._ancestors[node] |= self._ancestors[read]
+            about = facts(node)
+            ancestors = 1 << about.index
+            for read in about.reads:
+                ancestors |= self._ancestors[read]
+            self._ancestors[node] = ancestors
         sources = (
             node for node in self.nodes if node.op == "placeholder" or any(op.is_random for op in facts(node).ops)
         )
@@ -35,6 +39,30 @@ class Dataflow:
                 is_source or self.from_floats.intersection(facts(node).reads)
             ):
                 self.from_floats.add(node)
+
+    @functools.cached_property
+    def made_once(self) -> list[Node]:
+        """The tensor nodes that depend on the inputs, have a fixed shape, and are made outside of any loop."""
+        visits = Counter(
+            facts(node).place.site for node in self.nodes if not facts(node).is_item and node.op != "placeholder"
+        )
+        nodes = [node for node in self.nodes if tensor_of(node) is not None and self.follows_inputs(node)]
+        return [node for node in nodes if visits[facts(node).place.site] <= 1 or node.op == "placeholder"]
+
+    @functools.cached_property
+    def floats(self) -> set[Node]:
+        """The nodes of floating tensors."""
+        return set(filter(is_float, self.nodes))
+
+    @functools.cached_property
+    def alias_keys(self) -> dict[Node, tuple[int, int] | None]:
+        """For each node, a key that is equal for views of all the same elements, or None if it has no tensor."""
+        values = ((node, tensor_of(node)) for node in self.nodes)
+        return {node: None if value is None else (storage_of(value), value.numel()) for node, value in values}
+
+    def follows_inputs(self, node: Node) -> bool:
+        """Tell whether a node's values change from call to call, while its shape does not depend on values."""
+        return not facts(node).ragged and self.any_of(node, self.dynamic)
 
     @staticmethod
     def bits(nodes: list[Node]) -> int:

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.contractions import Contraction
 from moe_compiler.lowering.capture.fake import aten, storage_of
-from moe_compiler.lowering.capture.trace import facts, tensor_of
+from moe_compiler.lowering.capture.trace import Call, facts, tensor_of
 from moe_compiler.lowering.decline import NoExperts
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import tensor
@@ -48,6 +50,31 @@ def expert_projections(module: nn.Module, flow: Dataflow) -> dict[Node, int]:
         elif stored and not any(is_float(read) and read not in sources and tensor(read).dim() for read in about.reads):
             sources[node] = stored
     return projections
+
+
+def attention_in_experts(flow: Dataflow, projections: Collection[Node]) -> dict[Call, Node]:
+    """Map each call of an expert that applies attention to its routed rows, to a node of that attention.
+
+    An expert here is one of several modules that one line calls, and that hold some of the `projections`.
+    """
+    callees: dict[Hashable, set[Call]] = defaultdict(set)
+    for call in {call for node in projections for call in facts(node).call.chain}:
+        if call.marker and facts(call.marker).ragged:
+            callees[facts(call.marker).place.site].add(call)
+    experts = set().union(*(calls for calls in callees.values() if len({call.path for call in calls}) > 1))
+    found = ((node, experts.intersection(facts(node).call.chain)) for node in reversed(flow.nodes))
+    return {call: node for node, calls in found if calls and _attends(flow, node) for call in calls}
+
+
+def _attends(flow: Dataflow, node: Node) -> bool:
+    """Tell whether a node is a call of attention, or a softmax of the products of two tensors of routed rows."""
+    if node.target in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
+        return True
+    if not any(op.traits.packet is aten._softmax for op in facts(node).ops):
+        return False
+    earlier = (each for each in flow.nodes if facts(each).call is facts(node).call and flow.feeds(each, node))
+    matmuls = (each for each in earlier if any(isinstance(op.target, Contraction) for op in facts(each).ops))
+    return any(sum(is_float(read) and facts(read).ragged for read in each.all_input_nodes) == 2 for each in matmuls)
 
 
 def why_no_projections(flow: Dataflow) -> NoExperts:

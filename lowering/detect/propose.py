@@ -21,7 +21,12 @@ from moe_compiler.lowering.detect.choices import Provenance as Provenance
 from moe_compiler.lowering.detect.cuts import Cuts, Tokens
 from moe_compiler.lowering.detect.cuts import Extent as Extent
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.families import expert_projections, in_first_call, why_no_projections
+from moe_compiler.lowering.detect.families import (
+    attention_in_experts,
+    expert_projections,
+    in_first_call,
+    why_no_projections,
+)
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, MAX_TOP_K
@@ -64,8 +69,12 @@ def propose(
     of the loop. Raises `NoExperts` if nothing in the trace looks like routing to experts.
     """
     proposer = _Proposer(module, trace, counts, extent, is_replaced)
+    refusals = proposer.leave_out_attention()
+    if not proposer.projections:
+        return Proposals([], refusals)
     usual = list(choices.ids_for_tokens(trace, proposer.flow, proposer.tokens, Arrangement()))
     candidates, failures = proposer.candidates(usual)
+    failures = refusals + failures
     proposals = Proposals(candidates, failures)
     if seeks_rarer and extent is Extent.EXPERTS:
         proposals.rarer = functools.cache(lambda: proposer.rarer(usual))
@@ -74,8 +83,7 @@ def propose(
     if not proposals.candidates and not failures:
         first = next(iter(proposer.projections))
         raise NoExperts(
-            "how it chooses among its experts is not understood: no ids, flags or counts were found that decide it",
-            facts(first).source,
+            "how it chooses among its experts, or hands them tokens, is not understood", facts(first).source
         )
     return proposals
 
@@ -110,6 +118,14 @@ class _Proposer:
         self.projections = expert_projections(module, self.flow)
         if not self.projections:
             raise why_no_projections(self.flow)
+
+    def leave_out_attention(self) -> list[Decline]:
+        """Pass over the experts that apply attention, since no loop over those can fuse. List that reason, if any."""
+        attention = attention_in_experts(self.flow, self.projections)
+        for node in [node for node in self.projections if not attention.keys().isdisjoint(facts(node).call.chain)]:
+            del self.projections[node]
+        reason = "its experts apply attention, and a fused expert takes each token on its own"
+        return [Decline(reason, facts(node).source) for node in attention.values()][-1:]
 
     def rarer(self, usual: list[Choice]) -> list[Candidate]:
         """Return guesses at the expert loop for less common ways to route, such as masks, tables and token lists."""

@@ -216,11 +216,6 @@ def holder(trace: Trace, node: Node) -> Node:
     return trace.creators[facts(node).writes[-1]] if facts(node).writes else node
 
 
-def alias_key(node: Node) -> tuple[int, int] | None:
-    """Return a key that is equal for two nodes' tensors if `is_alias` holds for them, or None for any other node."""
-    return None if (value := tensor_of(node)) is None else (storage_of(value), value.numel())
-
-
 def is_alias(node: Node, other: Node) -> bool:
     """Tell whether two nodes' tensors share a storage and have the same number of elements."""
     ours, theirs = tensor_of(node), tensor(other)
@@ -316,7 +311,7 @@ def close(
     """
     x, ids, base, edges = given.x, given.ids[0], given.base, list(given)
     unfoldable = _unfoldable(trace, edges)
-    escapes = [node for node in trace.graph.nodes if facts(node).escapes and is_replaced]
+    escapes = [node for node in trace.graph.nodes if facts(node).escapes] if is_replaced else []
     inlined = set(facts(origin_of(ids) if with_router else ids).call.chain)
     while True:
         nodes = _collect(trace, [out, *(node for node in escapes if facts(node).call in inlined)], edges, out)
@@ -350,7 +345,7 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
 
     Raises `Decline` if they also need another argument, a global tensor or a stored integer tensor.
     """
-    later = [node for node in trace.graph.nodes if facts(node).index > facts(out).index]
+    later = itertools.takewhile(lambda node: node is not out, reversed(trace.graph.nodes))
     shapes_settle = not any(op.is_value_shaped for node in later for op in facts(node).ops)
     nodes: set[Node] = set()
     pending = [(root, root) for root in reversed(roots)]
@@ -390,6 +385,8 @@ def _collect(trace: Trace, roots: list[Node], edges: list[Node], out: Node) -> s
 
 def _is_edge(node: Node, edge: Node) -> bool:
     about = facts(node)
+    if node is edge:  # a function such as `gumbel_softmax` may write to tensors of its own
+        return True
     if about.writes:  # a write before the edge is part of its value; one after it is not
         return storage_of(tensor(edge)) in about.writes and about.index <= facts(edge).index
     return is_alias(node, edge)

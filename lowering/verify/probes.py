@@ -181,9 +181,8 @@ class Routings:
         """Return a test routing for a `[tokens, experts]` table, whose tokens choose from no expert up to all."""
         shares = torch.tensor([0, 1, 0.5, 0.2, 0.8, 0.3])[:, None]
         is_chosen = torch.rand(len(shares), self.experts, generator=self._random) < shares
-        return Probe(
-            "any number of experts for a token", 2, torch.where(is_chosen, torch.arange(self.experts), self.experts)
-        )
+        description = "several experts or none for a token, which its table of flags or gates is not known to rule out"
+        return Probe(description, 2, torch.where(is_chosen, torch.arange(self.experts), self.experts))
 
     def repeated(self) -> Probe:
         """Return a test routing of six tokens, in which every other token chooses one expert twice."""

@@ -136,6 +136,7 @@ class PlanCache:
             try:
                 self.add(module, located := discover(module, example, self.outline))
             except Decline as decline:
+                self.outline.leave_as_it_is(original_forward(type(module)))  # or its call would search it again
                 self.remember(module, example, None, decline.described)
                 return type(decline)(decline.reason, decline.source)  # without its traceback
             self.remember(module, example, located)

@@ -209,6 +209,9 @@ class Interpreter:
         def apply(*rows: sympy.Expr) -> sympy.Expr:
             filled = dict(enumerate(given)) | dict(zip(places, rows, strict=True))
             values = list(filled.values())
+            if name == "div" and values[0] != 0 and len(self.terms.columns_in(values[1])) > 1:
+                # No result may hold this, and with many experts its terms would take minutes to add up.
+                raise Decline("inside its loop it divides by several of a token's routing weights")
             return formula(*values[: len(op.args)], **dict(zip(op.kwargs, values[len(op.args) :], strict=True)))
 
         return self.terms.map(apply, [self.load(given[place]) for place in places], shape)
@@ -267,7 +270,11 @@ class Interpreter:
                 parts = [Field((len(here), width), codes[:, None], steps) for codes in (table[here], rows)]
                 rows = self.terms.map(operator.add, parts, parts[0].shape).table.flatten()
             elif not is_first:
-                clash = self.terms.symbol(Unset("several results are written to one row, and only one survives"))
+                clash = self.terms.symbol(
+                    Unset(
+                        "two slots of a token can write to its row at once, and PyTorch leaves open which result survives"
+                    )
+                )
                 rows = numpy.where(table[here] == rows, rows, self.terms.code(clash))
             table[here] = rows
             index, new, is_first = index[~turn], new[~turn], False
@@ -401,7 +408,9 @@ class Interpreter:
             total = algebra.summed(self.terms, field, sorted(axes, key=lambda axis: axis != feature_axis(field)))
         except Decline:
             if self._holds_weights(source):
-                raise Decline("inside its loop it adds up the routing weights of different tokens") from None
+                raise Decline(
+                    "it adds up the routing weights of different tokens, so one token may change another's result"
+                ) from None
             raise
         return total if keepdim else total.arrange([axis for axis in range(rank) if axis not in axes])
 

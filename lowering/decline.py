@@ -54,6 +54,8 @@ class NotTwoLayers(Decline):
     Those are tried last, and are not available for every purpose, such as quantisation or sharding.
     """
 
+    assumptions: Any = None  # those that the verifier had come to make
+
 
 class Undefined(Decline):
     """PyTorch leaves the result of the user's loop undefined for the routing that was probed."""

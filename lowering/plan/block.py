@@ -153,8 +153,8 @@ def first_verified(module: nn.Module, example: Example, proposals: Proposals, op
         for allowed in dict.fromkeys([dataclasses.replace(ops, rows=None), ops]):
             for index, candidate in enumerate(candidates):
                 try:
-                    if index not in declines or isinstance(declines[index], NotTwoLayers):
-                        return verify(module, example, candidate, allowed, usual)
+                    if (earlier := declines.get(index)) is None or isinstance(earlier, NotTwoLayers):
+                        return verify(module, example, candidate, allowed, usual, earlier)
                 except OverBudget:
                     raise
                 except Decline as decline:

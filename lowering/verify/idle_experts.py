@@ -194,8 +194,10 @@ def _is_skipped(paths: Sequence[Path], seen: Sequence[tuple[dict[Path, Node], se
                 used.setdefault(path, reached[path])
     if used and skipped:
         path, reader = next(iter(used.items()))
-        others = "not always" if path in skipped else f"`{dotted(next(iter(skipped)))}` does not"
-        raise Decline(f"`{dotted(path)}` gets a gradient while its expert is idle, but {others}", facts(reader).source)
+        reason = f"gets a gradient while its expert is idle, but `{dotted(next(iter(skipped)))}` does not"
+        if path in skipped:  # as when several ids lead to it
+            reason = "gets a gradient or None by another rule than whether one id is chosen"
+        raise Decline(f"`{dotted(path)}` {reason}", facts(reader).source)
     return bool(skipped)
 
 

@@ -32,6 +32,7 @@ from moe_compiler.lowering.decline import (
     Raises,
     Refuted,
     SourceLine,
+    Undefined,
 )
 from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
@@ -104,7 +105,14 @@ class Verified:
         return ids, tensor(region.weights).dtype if region.weights else torch.float32
 
 
-def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, usual: Provenance) -> Verified:
+def verify(
+    module: nn.Module,
+    example: Example,
+    candidate: Candidate,
+    ops: Ops,
+    usual: Provenance,
+    earlier: NotTwoLayers | None = None,
+) -> Verified:
     """Trace a candidate expert loop under many forced routings, and return its fused graph, or raise `Decline`.
 
     After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
@@ -112,16 +120,20 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
 
     `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it, so it only
     excuses the tokens whose results PyTorch leaves undefined. Their probes' other tokens and nodes must still match.
+    `earlier` is how an attempt with fewer `ops` has ended, whose assumptions this one starts from.
     """
     check_guardable(module, dataclasses.replace(example, grad=False), candidate.region)
     check_grad_mode(candidate.region)
     has_default = candidate.region.layout.form is Form.LAST  # a token with no flag has an id of its own
-    reading, count = Reading(), candidate.experts + has_default
+    reading, count = earlier.assumptions if earlier else (Reading(), candidate.experts + has_default)
     while True:
         verifier = _Verifier(module, example, candidate, reading, count)
         try:
             return verifier.run(ops, usual)
-        except (Impure, OverBudget, NotTwoLayers):
+        except (Impure, OverBudget):
+            raise
+        except NotTwoLayers as decline:
+            decline.assumptions = reading, count
             raise
         except Decline:
             if verifier.lossy - reading.rounded:
@@ -203,12 +215,11 @@ class _Verifier:
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
-        with _conclusively():
-            self._open_account(first)
-            needs_tokens = self._probe_small(first)
         if self.form in (Form.TABLE, Form.LAST, Form.GATES):
             self._probe(self.routings.any_number())
         with _conclusively():
+            self._open_account(first)
+            needs_tokens = self._probe_small(first)
             self._probe_large(first)
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
@@ -508,7 +519,8 @@ class _Verifier:
                 with nullcontext() if is_offered else suppress(CannotRun):
                     self._probe(probe, explains=False)
             except Decline as decline:
-                if type(decline) is Decline and self.count <= value:  # more ids may name experts without matrices
+                # More ids may name experts without matrices, or the same experts again.
+                if self.count <= value and (type(decline) is Decline or (is_offered and type(decline) is Undefined)):
                     self.offered = choices or self._first_unused_id()
                 raise
 

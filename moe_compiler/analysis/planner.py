@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..lowering import budget, zero3
-from ..lowering.capture import collecting_rarely, isolated, selftest
+from ..lowering.capture import capture, collecting_rarely, isolated, selftest
 from ..lowering.capture.forwards import picks_implementation
-from ..lowering.decline import Decline, Unexamined, declining
+from ..lowering.decline import CannotRun, Decline, Unexamined, declining
 from ..lowering.detect.propose import Extent
 from ..lowering.example import CONSTANTS, Example, Held
 from ..lowering.ir.block import MAX_EXPERTS, BlockSpec
@@ -55,12 +56,23 @@ def discover(
         owns_weights |= store_of(resolve(module, block)) is not None
         subject = as_before(module)
     check_limits(subject)
+    declines: dict[Hashable, Decline] = {}  # several guesses at the loop may lead to the same statements
 
     def plan_for(site: Site) -> Plan:
         loop = outline and outline.loops.get(site.key)
         known = loop and extent is Extent.EXPERTS and fitting_plan(loop.plain_plans, subject, site)
         known = None if known and owns_weights and not isinstance(known.spec, BlockSpec) else known
-        return known or new_plan(subject, site, site.example, extent, block, owns_weights)
+        if known:
+            return known
+        call = site.example
+        key = (site.key, site.usual, site.takes_capacity_buffers, call.main, call_fingerprint(subject, call))
+        if key in declines:
+            raise declines[key]
+        try:
+            return new_plan(subject, site, call, extent, block, owns_weights)
+        except Decline as decline:
+            declines[key] = decline
+            raise
 
     return locate(subject, with_local_ids(module, example), plan_for, extent, owns_weights)
 
@@ -83,12 +95,31 @@ def new_plan(
     for_training = recomputing_spec, skip_idle_experts, recomputing_if_sparse
     ops = Ops(run_experts, run_router, within_capacity, rows, run_routed, *for_training)
     module = as_before(module)
-    example = example.map_tensors(torch.Tensor.contiguous)  # the guard requires this wherever the layout matters
+    given, example = example, example.map_tensors(torch.Tensor.contiguous)  # the guard requires this where it matters
     with budget.one_block():
-        plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_capacity_buffers)
+        try:
+            plan = lower_block(module, example, ops, site.usual, extent, block, site.takes_capacity_buffers)
+        except CannotRun as failure:
+            if _needs_its_strides(module, given):
+                reason = "it cannot run on contiguous inputs, and so depends on how its caller lays them out"
+                raise Decline(reason, failure.source) from None
+            raise
         with declining(Decline):
             crosscheck(module, example, plan)
     return plan
+
+
+def _needs_its_strides(module: nn.Module, example: Example) -> bool:
+    """Tell whether an example call can be traced with its tensors' own strides, but not with contiguous ones."""
+
+    def runs(call: Example) -> bool:
+        with suppress(CannotRun):
+            capture(module, call)
+            return True
+        return False
+
+    is_contiguous = all(each.is_contiguous() for each in example.tensors)
+    return not is_contiguous and runs(example) and not runs(example.map_tensors(torch.Tensor.contiguous))
 
 
 def fitting_plan(plans: Iterable[Plan], module: nn.Module, site: Site) -> Plan | None:

@@ -6,7 +6,7 @@ Comparing them from call to call shows whether one keeps changing, or has settle
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -21,6 +21,9 @@ class Settings:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths = [_without_argument(path) for path in paths]
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self._paths)
 
     def read(self, module: nn.Module, values: tuple[Any, ...]) -> dict[Path, Any]:
         """Return each setting's value in a call with the arguments `values`, or `ABSENT` if it is no setting now."""

@@ -301,7 +301,7 @@ class _Builder:
             about = dataclasses.replace(facts(region.out), autocast=self.example.autocast, no_grad=region.no_grad)
             total = self._add("call_method", "add_" if self.in_place else "add", terms, {}, about)
             if self.in_place:
-                self.copies[region.out] = total
+                self.copies[region.out] = self.copies[region.edges.base] if region.is_rearranged else total
             else:
                 self.fused = graph.call_method(
                     "reshape", (graph.call_method("to", (total, spec.out_dtype)), -1, spec.out_features)

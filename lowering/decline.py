@@ -78,10 +78,15 @@ class CannotRun(Unexamined):
     is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
     is_about_dtypes = False  # inputs of the same dtypes would fail alike, whatever their shapes
     failed_check: Any = None  # the place of the test of tensors' values that led to the error, if one did
+    places: frozenset[Any] = frozenset()  # of the nodes that were traced before the error
 
 
 class Raises(CannotRun):
     """The module's own code raised an error on purpose, as an assertion does."""
+
+
+class CannotRoute(CannotRun):
+    """In a probe, the module's own code raised an error before it had chosen its experts."""
 
 
 class NoExperts(Unexamined):

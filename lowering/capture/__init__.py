@@ -84,6 +84,7 @@ def capture(
             if error is recorder.refusal and recorder.refused == "embedding":  # which takes ids of any shape
                 failure.is_about_dtypes = all(user.target is module_call for node in inputs for user in node.users)
             failure.failed_check = _failed_check(error, recorder)
+            failure.places = frozenset(each.place for each in traced)
             raise failure from error
         finally:
             recorder.stacks.outermost = None

@@ -15,7 +15,7 @@ from moe_compiler.lowering.capture import capture
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.recorder import Override
 from moe_compiler.lowering.capture.trace import Place
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import CannotRoute, CannotRun, Decline
 from moe_compiler.lowering.detect.region import Boundary, Layout, Region, like_tokens, locate
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.grouping import Grouping
@@ -273,7 +273,12 @@ def run(
         overrides[edges.mask] = probe.flags
     if not example.is_graph:
         example = example.with_counts(probe.counts or example.shape_of(batch, length))
-    region = locate(capture(module, example, overrides, idle=idle), boundary)
+    try:
+        region = locate(capture(module, example, overrides, idle=idle), boundary)
+    except CannotRun as failure:
+        if type(failure) is CannotRun and failure.places.isdisjoint(edges.ids):
+            raise CannotRoute(failure.reason, failure.source) from None
+        raise
     return region, (region.tokens,) if example.is_graph else example.counts
 
 

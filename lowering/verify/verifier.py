@@ -24,6 +24,7 @@ from moe_compiler.lowering.capture.idle import MIN_EXPERTS, IdleCalls
 from moe_compiler.lowering.capture.recorder import MAX_NODES
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import (
+    CannotRoute,
     CannotRun,
     Decline,
     Impure,
@@ -178,12 +179,15 @@ def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | N
 def _conclusively() -> Iterator[None]:
     """Re-raise any `Decline` in the `with` body as `Refuted`, which ends the search for a fusable loop in this code.
 
-    `Impure` and `OverBudget` pass through unchanged.
+    `Impure` and `OverBudget` pass through unchanged. An error before the experts are chosen, as from a router's batch
+    norm on one token, becomes `Impure`, since a shorter span of statements may leave that code out.
     """
     try:
         yield
     except (Impure, OverBudget):
         raise
+    except CannotRoute as decline:
+        raise Impure(decline.reason, decline.source) from None
     except Decline as decline:
         raise Refuted(decline.reason, decline.source) from None
 

@@ -271,9 +271,7 @@ class Interpreter:
                 rows = self.terms.map(operator.add, parts, parts[0].shape).table.flatten()
             elif not is_first:
                 clash = self.terms.symbol(
-                    Unset(
-                        "two slots of a token can write to its row at once, and PyTorch leaves open which result survives"
-                    )
+                    Unset("two slots of a token can write to its row at once, which PyTorch leaves undefined")
                 )
                 rows = numpy.where(table[here] == rows, rows, self.terms.code(clash))
             table[here] = rows

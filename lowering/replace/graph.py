@@ -296,12 +296,15 @@ class _Builder:
         self.fused = self.experts.build(self.tensors)
         if region.edges.base and self.fusion.adds_base:
             is_arranged_x = region.has_tokens_as_base and region.is_rearranged
-            base = self.experts.arranged(region.x if is_arranged_x else region.edges.base)
-            terms = (graph.call_method("view_as", (self.fused, base)), base)[:: -1 if self.in_place else 1]
+            base = self.experts.arranged(edge := region.x if is_arranged_x else region.edges.base)
+            summand = graph.call_method("view_as", (self.fused, base))
+            if self.in_place and (way := region.arrangement_of(edge)):  # arranging the base may have copied it
+                base, summand = self.copies[edge], graph.call_function(from_tokens, (summand, *way.arguments))
+            terms = (base, summand) if self.in_place else (summand, base)
             about = dataclasses.replace(facts(region.out), autocast=self.example.autocast, no_grad=region.no_grad)
             total = self._add("call_method", "add_" if self.in_place else "add", terms, {}, about)
             if self.in_place:
-                self.copies[region.out] = self.copies[region.edges.base] if region.is_rearranged else total
+                self.copies[region.out] = total
             else:
                 self.fused = graph.call_method(
                     "reshape", (graph.call_method("to", (total, spec.out_dtype)), -1, spec.out_features)

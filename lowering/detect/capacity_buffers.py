@@ -16,10 +16,10 @@ from torch.fx import Node
 
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import Decline, NoExperts
-from moe_compiler.lowering.detect.choices import Provenance
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.families import expert_projections
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, propose_grouped_rows
+from moe_compiler.lowering.detect.provenance import Provenance
 from moe_compiler.lowering.detect.region import Edges, Layout, close, holder, is_alias, tensor
 from moe_compiler.lowering.ir.selection import Form
 

@@ -8,29 +8,16 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.fake import Argument, Op, aten, leaves, storage_of
+from moe_compiler.lowering.capture.fake import Op, aten, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
+from moe_compiler.lowering.detect.provenance import Provenance, choosers, chosen_axis, makers, provenance_of
 from moe_compiler.lowering.detect.region import like_tokens, origin_of, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.grouping import groupings_of
 from moe_compiler.lowering.ir.selection import Form
 
-# The ops that rank values, each with the position of its `dim` argument.
-_CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}
 _MOVES = (aten.index, aten.index_select, aten.gather, aten.clone, aten._to_copy, aten.repeat, aten.cat, aten.stack)
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """A provenance states what is guaranteed about expert ids by the op that made them, such as a top-k.
-
-    The verifier's probe routings try whatever is not guaranteed, such as repeated ids or ids out of range.
-    """
-
-    choices: int | None = None  # the ids are in range(choices)
-    distinct: bool = False  # no token chooses an expert twice
-    is_masked: bool = False  # some ids were overwritten, for example to send padding tokens to no expert
 
 
 @dataclass(frozen=True)
@@ -49,10 +36,14 @@ def ids_for_tokens(trace: Trace, flow: Dataflow, tokens: int, way: Arrangement) 
 
     Such a tensor has a fixed shape with a row for each token, and depends on the inputs or on random numbers.
     """
+
+    def as_rows(ids: torch.Tensor) -> torch.Tensor:
+        return like_tokens(way, ids).of(ids).reshape(tokens, -1)
+
     for node in flow.nodes:
         if (width := columns(node, tokens, way)) and _is_integer(node) and flow.follows_inputs(node):
-            own = like_tokens(way, tensor(node))
-            provenance = _provenance_along(trace, node, own.order[-1]) if own else _provenance(trace, node)
+            is_arranged = bool(like_tokens(way, tensor(node)))
+            provenance = provenance_of(trace, node, as_rows, any_axis=is_arranged)
             yield Choice((node,), Form.SLOTS, width, provenance)
 
 
@@ -65,10 +56,12 @@ def shared_choices(trace: Trace, flow: Dataflow, tokens: int, batch: int, expert
         value = tensor(node)
         is_by_sequence = 1 < batch < tokens and value.shape[:1] == (batch,) and not columns(node, tokens)
         if is_by_sequence and (width := columns(node, batch)):
-            yield Choice((node,), Form.SEQUENCES, width, _provenance(trace, node))
+            yield Choice((node,), Form.SEQUENCES, width, provenance_of(trace, node, lambda ids: ids.reshape(batch, -1)))
         if 0 < value.numel() == max(value.shape, default=1) < experts:
-            op, provenance = _maker(trace, node), _provenance_along(trace, node, -1)
-            if node.op == "placeholder" or (op and op.inputs[0].tensor.numel() == provenance.choices):
+            provenance = provenance_of(trace, node, lambda ids: ids.reshape(1, -1), any_axis=True)
+            scores = [op.inputs[0].tensor for op in choosers(makers(trace, node))]
+            is_ranking = any(each.is_floating_point() and each.numel() == provenance.choices for each in scores)
+            if node.op == "placeholder" or is_ranking:
                 yield Choice((node,), Form.BATCH, value.numel(), provenance)
 
 
@@ -92,8 +85,8 @@ def routed_counts(trace: Trace, experts: set[int]) -> list[int]:
 
     A router here is a top-k, a sort or an argmax along a last axis whose size is one of the counts in `experts`.
     """
-    ops = [op for node in trace.graph.nodes for op in _choosers(facts(node).ops)]
-    scores = [op.inputs[0].tensor for op in ops if _chosen_axis(op) == op.inputs[0].tensor.dim() - 1 > 0]
+    ops = [op for node in trace.graph.nodes for op in choosers(facts(node).ops)]
+    scores = [op.inputs[0].tensor for op in ops if chosen_axis(op) == op.inputs[0].tensor.dim() - 1 > 0]
     return list(dict.fromkeys(each.shape[:-1].numel() for each in scores if each.shape[-1] in experts and each.numel()))
 
 
@@ -185,13 +178,16 @@ def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int,
 
     Only the indices of a top-k over tokens, or the start of a sort of tokens, qualify.
     """
-    op, value = _maker(trace, node), tensor(node)
-    if op is None or not _choosers([op]) or not isinstance(op.result, tuple) or (axis := _chosen_axis(op)) is None:
+    op, value = next(iter(makers(trace, node)), None), tensor(node)
+    if op is None or not choosers([op]) or not isinstance(op.result, tuple) or (axis := chosen_axis(op)) is None:
         return
     source, indices = op.inputs[0].tensor, op.result[1].tensor
-    is_indices = source.is_floating_point() or storage_of(value) == storage_of(indices)
-    # With the strides and the dtype of the op's own indices, no list holds a token twice.
-    if is_indices and value.stride() == indices.stride() and value.dtype == indices.dtype:
+    is_laid_out_alike = value.stride() == indices.stride() and value.dtype == indices.dtype and value.numel() > 0
+
+    def as_lists(lists: torch.Tensor) -> torch.Tensor:
+        return lists.movedim(axis, -1).reshape(-1, lists.shape[axis])
+
+    if is_laid_out_alike and provenance_of(trace, node, as_lists, any_axis=True).distinct:  # no token is listed twice
         others = [other for other in range(value.dim()) if other != axis]
         if all(value.shape[other] == source.shape[other] for other in others):
             yield from ((axis, other) for other in others if source.numel() == source.shape[other] * tokens)
@@ -199,7 +195,7 @@ def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int,
 
 def is_choice(node: Node) -> bool:
     """Tell whether a node takes a top-k, a sort or an argmax of floating values."""
-    return any(op.inputs[0].tensor.is_floating_point() for op in _choosers(facts(node).ops))
+    return any(op.inputs[0].tensor.is_floating_point() for op in choosers(facts(node).ops))
 
 
 def finds_a_flag(flow: Dataflow, node: Node) -> bool:
@@ -207,7 +203,7 @@ def finds_a_flag(flow: Dataflow, node: Node) -> bool:
 
     That finds a position, as an argmax of the integers would, and chooses nothing.
     """
-    ranks = any(op.target.overloadpacket in (aten.topk, aten.sort) for op in _choosers(facts(node).ops))
+    ranks = any(op.target.overloadpacket in (aten.topk, aten.sort) for op in choosers(facts(node).ops))
     return not ranks and not flow.from_floats.intersection(facts(node).reads)
 
 
@@ -216,7 +212,7 @@ def chooses_for_each_token(node: Node, tokens: int) -> bool:
 
     A capacity limit, in contrast, ranks the values of different tokens.
     """
-    sources = [(op.inputs[0].tensor, _chosen_axis(op)) for op in _choosers(facts(node).ops)]
+    sources = [(op.inputs[0].tensor, chosen_axis(op)) for op in choosers(facts(node).ops)]
     return any(each.shape[:-1].numel() == tokens and axis == each.dim() - 1 for each, axis in sources)
 
 
@@ -238,62 +234,3 @@ def columns(node: Node, tokens: int, way: Arrangement | None = None) -> int | No
 
 def _is_integer(node: Node) -> bool:
     return not tensor(node).is_floating_point() and tensor(node).dtype != torch.bool
-
-
-def _choosers(ops: list[Op]) -> list[Op]:
-    return [op for op in ops if getattr(op.target, "overloadpacket", None) in _CHOOSERS and len(op.inputs) == 1]
-
-
-def _chosen_axis(op: Op) -> int | None:
-    place, rank = _CHOOSERS[op.target.overloadpacket], op.inputs[0].tensor.dim()
-    dim = op.args[place] if len(op.args) > place else op.kwargs.get("dim", -1)
-    return dim % rank if isinstance(dim, int) and rank else None
-
-
-def _maker(trace: Trace, ids: Node) -> Op | None:
-    """Return the op that made an integer tensor, looking through copies and casts.
-
-    Return None if the tensor is also written in place, or if no op in the trace made it.
-    """
-    storage = storage_of(tensor(ids))
-    if any(storage in facts(node).writes for node in trace.graph.nodes):
-        return None
-    for op in reversed([op for node in trace.graph.nodes for op in facts(node).ops]):
-        if storage in (storage_of(result.tensor) for result in leaves(op.result, Argument)) and op.inputs:
-            if getattr(op.target, "overloadpacket", None) not in (aten._to_copy, aten.clone):
-                return op
-            storage = storage_of(op.inputs[0].tensor)
-    return None
-
-
-def _provenance(trace: Trace, ids: Node) -> Provenance:
-    if (op := _maker(trace, ids)) is None:
-        return Provenance(is_masked=any(storage_of(tensor(ids)) in facts(node).writes for node in trace.graph.nodes))
-    if getattr(op.target, "overloadpacket", None) in (aten.where, aten.masked_fill, aten.index_put):
-        return Provenance(is_masked=True)
-    return made_by(op)
-
-
-def _provenance_along(trace: Trace, ids: Node, axis: int) -> Provenance:
-    """Return what is guaranteed about ids whose slots lie along `axis`, if a top-k or an argmax made them."""
-    op, value = _maker(trace, ids), tensor(ids)
-    if op is None or not _choosers([op]) or (chosen := _chosen_axis(op)) is None:
-        return Provenance()
-    source, indices = op.inputs[0].tensor, leaves(op.result, Argument)[-1].tensor
-    if not source.is_floating_point() or (not indices.dim() and source.numel() > source.shape[chosen]):
-        return Provenance()
-    if not value.dim() or value.shape[axis] == 1:
-        return Provenance(source.shape[chosen], distinct=True)
-    is_view = storage_of(value) == storage_of(indices) and indices.dim() == source.dim()
-    is_along = is_view and value.stride(axis) == indices.stride(chosen) and value.shape[axis] <= indices.shape[chosen]
-    return Provenance(source.shape[chosen], distinct=is_along and not value.storage_offset())
-
-
-def made_by(op: Op) -> Provenance:
-    """Return what an op guarantees about the ids that it makes: nothing, unless it ranks or takes a remainder."""
-    if getattr(op.target, "overloadpacket", None) is aten.remainder and isinstance(op.args[1], int) and op.args[1] > 0:
-        return Provenance(op.args[1])
-    source = op.inputs[0].tensor
-    if _choosers([op]) and source.dim() > 1 and _chosen_axis(op) == source.dim() - 1:
-        return Provenance(source.shape[-1], distinct=True)
-    return Provenance()

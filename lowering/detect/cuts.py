@@ -17,7 +17,6 @@ from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect import arrangements, choices
 from moe_compiler.lowering.detect.choices import Choice, columns, is_choice
-from moe_compiler.lowering.detect.choices import Provenance as Provenance
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
 from moe_compiler.lowering.detect.region import Edges, Layout, Region, close, holder, is_alias, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torch import Tensor
 from torch.fx import Node
 
 from moe_compiler.lowering.capture.fake import Argument, Op, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.detect.choices import Provenance, made_by
+from moe_compiler.lowering.detect.provenance import Provenance, made_by
 from moe_compiler.lowering.detect.region import tensor
 
 _COPIES = ("clone", "_to_copy")
@@ -38,20 +39,20 @@ def history_of(trace: Trace, ids: Node) -> Provenance | None:
         for op in facts(node).ops:
             for result in (each.tensor for each in op.written or leaves(op.result, Argument)):
                 if not result.is_floating_point():
-                    known[storage_of(result)] = _after(op, known)
+                    known[storage_of(result)] = _after(op, result, known)
     found = known.get(storage_of(tensor(ids)))
     if not isinstance(found, Provenance):
         return None
     return replace(found, choices=None) if found.is_masked else found
 
 
-def _after(op: Op, known: _Known) -> Provenance | int | None:
+def _after(op: Op, result: Tensor, known: _Known) -> Provenance | int | None:
     """Return what is known of an op's integer result, given what is `known` of earlier tensors."""
     name = getattr(getattr(op.target, "overloadpacket", None), "__name__", "").removesuffix("_")
     if not op.inputs:
         return _filling(name, op)
     if name not in _SOURCES:
-        made = made_by(op)
+        made = made_by(op, result)
         return made if made.choices and not op.written else None
     if (name == "index_put" and any(op.args[3:])) or "reduce" in op.kwargs:  # it adds values up
         return None

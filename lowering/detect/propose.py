@@ -17,7 +17,6 @@ from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
 from moe_compiler.lowering.decline import Decline, NoExperts
 from moe_compiler.lowering.detect import arrangements, choices
 from moe_compiler.lowering.detect.choices import Choice, is_choice
-from moe_compiler.lowering.detect.choices import Provenance as Provenance
 from moe_compiler.lowering.detect.cuts import Cuts, Tokens
 from moe_compiler.lowering.detect.cuts import Extent as Extent
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
@@ -27,6 +26,7 @@ from moe_compiler.lowering.detect.families import (
     in_first_call,
     why_no_projections,
 )
+from moe_compiler.lowering.detect.provenance import Provenance as Provenance
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, MAX_TOP_K

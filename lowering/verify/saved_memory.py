@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from moe_compiler.lowering.capture.forwards import is_expert_parallel
-from moe_compiler.lowering.detect.choices import Provenance
+from moe_compiler.lowering.detect.provenance import Provenance
 from moe_compiler.lowering.replace.fusion import Drops, Fusion
 from moe_compiler.lowering.verify.drops import ProbeRun
 

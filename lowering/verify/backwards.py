@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from moe_compiler.lowering.capture import capture
 from moe_compiler.lowering.capture.library import home_of
-from moe_compiler.lowering.capture.trace import Call, Trace, facts, query, tensor_of
+from moe_compiler.lowering.capture.trace import Call, Place, Trace, facts, query, tensor_of
 from moe_compiler.lowering.decline import Decline, declining
 from moe_compiler.lowering.detect.dataflow import is_float
 from moe_compiler.lowering.detect.region import Region, tensor
@@ -141,13 +141,23 @@ def _is_true_of_groups(module: nn.Module, example: Example, region: Region, call
     given = [tensor(each) if isinstance(each, Node) else each for each in (call.result, *call.marker.args)]
     calls = [_call_of(call, example, values) for values in linear_backwards.small_calls(given)]
     traces = [capture(module, each.map_tensors(without_activations)) for each in calls]
-    for trace in traces:
-        linear_backwards.check_multilinear(trace)
+    linear_backwards.check_multilinear(traces)
     if not calls or not all(linear_backwards.agrees(module, each) for each in calls):
         return False
+    for small, trace in zip(calls, traces, strict=True):  # the code must take the same path in the block's own dtypes
+        values = [
+            each.to(own.dtype) if torch.is_tensor(own) else each
+            for each, own in zip(small.values[1:], given, strict=True)
+        ]
+        if _places(capture(module, _call_of(call, example, values).map_tensors(without_activations))) != _places(trace):
+            return False
     for trace in traces:
         _add_to_guard(module, example, region, call, trace)
     return True
+
+
+def _places(trace: Trace) -> list[Place]:
+    return [facts(node).place for node in trace.graph.nodes]
 
 
 def _agree(result: sympy.Expr, inputs: list[sympy.Symbol], gradient: sympy.Symbol, gradients: list[sympy.Expr]) -> bool:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.fake import Op
+from moe_compiler.lowering.capture.fake import Op, aten
 from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, facts, query, stored_tensor, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
-from moe_compiler.lowering.detect.region import Region, is_alias
+from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.paths import Path, dotted
 
 _GRADIENT_OPTIONS = ("padding_idx", "scale_grad_by_freq", "sparse", "sparse_grad")
+_SCALINGS = (aten._to_copy, aten.clone, aten.mul, aten.mul_, aten.div, aten.div_)
 
 
 def why_untrainable(
@@ -64,7 +65,25 @@ def why_untrainable(
     for weights in region.edges.weights if region.dense or trusts_zeros else ():
         for node in filter(stops, _floating_sources(weights, set(flow.nodes))):
             return Decline("its gates may pass gradients to experts that were not chosen", facts(node).source)
+        if trusts_zeros and _has_given_zeros(flow, weights):
+            reason = "it runs experts on tokens whose gates are zero, and those gates may need their gradients"
+            return Decline(reason, facts(region.out).source)
     return None
+
+
+def _has_given_zeros(flow: Dataflow, weights: Node) -> bool:
+    """Tell whether routing weights are an argument's values, which the traced code has at most copied or scaled.
+
+    A zero among them may then pass a gradient on, unlike one that a mask, a ReLU or a softmax has made.
+    """
+    about = facts(weights)
+    if weights.op == "placeholder":
+        return True
+    sources = [read for read in about.reads if tensor_of(read) is not None]
+    is_masked = any(read not in flow.from_floats and tensor(read).numel() > 1 for read in sources)
+    if is_masked or not all(op.traits.packet in _SCALINGS for op in about.ops):
+        return False
+    return any(_has_given_zeros(flow, read) for read in sources if is_float(read))
 
 
 def _gradient_option(op: Op) -> str:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,10 +21,12 @@ from moe_compiler.lowering.capture import prepare_call
 from moe_compiler.lowering.capture.contractions import Contraction
 from moe_compiler.lowering.capture.fake import leaves
 from moe_compiler.lowering.capture.sandbox import Listener, Sandbox
-from moe_compiler.lowering.capture.trace import Trace, escape, facts, tensor_of
+from moe_compiler.lowering.capture.trace import Trace, escape, facts
 from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.detect.dataflow import is_float
+from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.example import Example
-from moe_compiler.lowering.ir.grouping import groupings_of
+from moe_compiler.lowering.ir.grouping import Grouping, groupings_of
 from moe_compiler.lowering.paths import Path
 
 _MULTILINEAR = {"add", "cat", "clone", "copy", "cumsum", "local_scalar_dense", "stack", "sum", "zero"}
@@ -61,19 +64,38 @@ def small_calls(given: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         yield tuple(small(value, counts) for value in given)
 
 
-def check_multilinear(trace: Trace) -> None:
-    """Raise `Decline` unless a trace only multiplies matrices, adds and copies, in the same way at every size."""
-    rows = len(tensor_of(trace.inputs[0]))  # type: ignore[arg-type]
-    for node in trace.graph.nodes:
-        about = facts(node)
-        names = {op.target.__name__.partition(".")[0].strip("_") for op in about.ops if _is_arithmetic(op)}
-        if (
-            about.path
-            or not names <= _MULTILINEAR
-            or not _keeps_whole_groups(node, rows)
-            or not _is_uniform(node, rows)
-        ):
-            raise Decline("its backward is not the same sum of matmuls at every size", about.source)
+def check_multilinear(traces: Sequence[Trace]) -> None:
+    """Raise `Decline` unless traces of the `small_calls` only multiply matrices, add and copy, alike at every size."""
+    outcomes: dict[Hashable, dict[bool, Node]] = defaultdict(dict)  # of the tests of counts, by their sites
+    for trace in traces:
+        rows = len(tensor(trace.inputs[0]))
+        (vector,) = (tensor(node) for node in trace.inputs if not is_float(node))
+        counts = _counts_in(vector, groupings_of(vector, rows)[0])
+        for node in trace.graph.nodes:
+            about = facts(node)
+            names = {op.target.__name__.partition(".")[0].strip("_") for op in about.ops if _is_arithmetic(op)}
+            is_uniform = _is_uniform(node, rows) and (node.target not in _TESTS or _tests_no_size(node, counts))
+            if about.path or not names <= _MULTILINEAR or not _keeps_whole_groups(node, rows) or not is_uniform:
+                raise Decline("its backward is not the same sum of matmuls at every size", about.source)
+            if node.target in _TESTS and about.from_values and 0 in leaves(node.args, int):
+                outcomes[about.place.site][about.value] = node
+    for (node,) in (each.values() for each in outcomes.values() if len(each) == 1):
+        raise Decline("its backward has a branch on counts that no trace has taken", facts(node).source)
+
+
+def _counts_in(vector: Tensor, grouping: Grouping) -> set[int]:
+    ends = vector if grouping is Grouping.OFFSETS else torch.cat([vector.new_zeros(1), vector])
+    return set((vector if grouping is Grouping.COUNTS else ends.diff()).tolist())
+
+
+def _tests_no_size(test: Node, counts: set[int]) -> bool:
+    """Tell whether a comparison is of a number with zero, of two widths, of a group's two ends, or of equal totals.
+
+    Any other, as of a count with a width or with another count, may come out differently at other sizes.
+    """
+    low, high = sorted(facts(each).value if isinstance(each, Node) else each for each in test.args)
+    is_with_zero = 0 in leaves(test.args, int)
+    return is_with_zero or high <= max(_WIDTHS) or high - low in counts or (low == high and low not in counts)
 
 
 def _is_arithmetic(op: Any) -> bool:

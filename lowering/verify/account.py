@@ -268,7 +268,7 @@ class Account:
             raise Decline("it limits its ids, slots or features by the number of tokens", limit.source)
         if limit.bound is None or grows(limit.bound):
             return
-        if use.kind in _TESTS and use.quantity is None:
+        if use.kind in _TESTS:
             self._tests_on_ids.add(use.site)
         if self._may_combine_ids():
             self._want("combinations", routings.every_combination(math.prod(self.largest)))
@@ -295,12 +295,15 @@ class Account:
         """Raise `Decline` if an operation limits a count or a position by a routing-dependent value in an unsafe way.
 
         One count may limit another, as the start of an expert's rows does their end. An unknown function, or a branch
-        that went both ways in the traces, is unsafe.
+        that went both ways in the traces, is unsafe. Code that compares counts may have a special case for equal ones,
+        so this queues a test routing with those.
         """
         signs = {math.copysign(1, use.largest - use.value) for _, use in limit.uses if use.largest != use.value}
         is_branch = limit.first.kind in _TESTS and all(use.elements == 1 for _, use in limit.uses)
         if (is_branch and len(signs) > 1) or limit.first.kind is Kind.OTHER:
             raise self._unclaimed(limit)
+        if limit.first.kind in _TESTS and self._is_on_counts(limit) and len(self._routings.groups) > 1:
+            self._want("balanced", self._routings.balanced())
 
     def _is_capacity(self, limit: BoundUses) -> bool:
         """Tell whether the limit that an operation puts on a count is the experts' capacity, at untraced sizes too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,7 +53,8 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
     region, tests = finder.runs[0].region, finder.weight_tests
     if region.weights and tests:
         high, values = passing(tests)[0], _neighbours(tests, tensor(region.weights).dtype)
-        for value in values:
+        has_several = len({test.constant for test in tests}) > 1  # one may let NaN pass, and another not
+        for value in [*values, math.nan] if has_several else values:
             yield replace(routings.shared(f"routing weights of {value:g}"), weights=in_turn([value, high])), False
         probe = routings.every_expert_repeated("weights around its threshold for every expert", len(values) + 1)
         yield replace(probe, weights=in_turn([*values, high])), False

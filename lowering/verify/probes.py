@@ -25,6 +25,7 @@ from moe_compiler.lowering.size_expressions import Counts
 
 MAX_SEQUENCES = 64
 MAX_SPLITS = 256
+MAX_SET = 32  # sums of more experts are slow to replay
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Routings:
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
         self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
-        self.has_combinations = form is Form.SLOTS and 1 < top_k <= experts  # of experts within one token
+        self.has_combinations = (form is Form.SLOTS or form.is_shared) and 1 < top_k <= experts  # within one choice
         # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.
         starts = [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
         self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
@@ -157,6 +158,11 @@ class Routings:
         ids = self._among(self.top_k, 1).repeat(tokens, 1)
         return Probe(f"{tokens:,} tokens that all choose the same experts", 2, ids)
 
+    def balanced(self) -> Probe:
+        """Return a test routing that gives every expert exactly the same number of tokens."""
+        pairs = torch.arange(2 * math.lcm(self.experts, self.top_k))
+        return Probe("equally many tokens for every expert", 2, (pairs % self.experts).view(-1, self.top_k))
+
     def one_expert(self, tokens: int) -> Probe:
         """Return a test routing that has the same expert id in every top-k slot of every token."""
         return Probe("one expert in every slot", 2, self._among(self.top_k, 1)[:, :1].repeat(tokens, self.top_k))
@@ -183,6 +189,19 @@ class Routings:
         is_chosen = torch.rand(len(shares), self.experts, generator=self._random) < shares
         description = "several experts or none for a token, which its table of flags or gates is not known to rule out"
         return Probe(description, 2, torch.where(is_chosen, torch.arange(self.experts), self.experts))
+
+    def assorted_sets(self) -> Probe:
+        """Return a test routing for a `[tokens, experts]` table, which shows rules for some sets of experts.
+
+        Of every two experts, each is chosen without the other. A token has each number of experts up to `MAX_SET`. If
+        there are no more experts than that, random halves of them follow.
+        """
+        experts = torch.arange(self.experts)
+        by_bits = (experts >> torch.arange(max(self.experts - 1, 1).bit_length())[:, None]) % 2 == 1
+        sizes = [*range(min(self.experts, MAX_SET) + 1), *[self.experts // 2] * (self.experts <= MAX_SET) * MAX_SET]
+        ranks = torch.rand(len(sizes), self.experts, generator=self._random).argsort()
+        is_chosen = torch.cat([by_bits, ~by_bits, ranks < torch.tensor(sizes)[:, None]])
+        return Probe("assorted sets of experts", 1, torch.where(is_chosen, experts, self.experts))
 
     def repeated(self) -> Probe:
         """Return a test routing of six tokens, in which every other token chooses one expert twice."""

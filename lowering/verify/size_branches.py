@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,8 @@ class SizeBranches:
         `own` is the shape of the call that is being analysed, and `fixed` has the model's own sizes.
         """
         constants = {each for test in tests for each in _constants(test)}
+        # A test may divide a size by one constant, and compare it with another.
+        constants |= {math.prod(pair) for test in tests for pair in itertools.combinations(_constants(test), 2)}
         self.shapes = [*sample_shapes(len(own), constants), own]
         # A test with the same outcome for every shape only checks the model's sizes, unless it has a constant of its
         # own.

@@ -219,12 +219,14 @@ class _Verifier:
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
-        if self.form in (Form.TABLE, Form.LAST, Form.GATES):
+        if has_table := self.form in (Form.TABLE, Form.LAST, Form.GATES):
             self._probe(self.routings.any_number())
         with _conclusively():
             self._open_account(first)
             needs_tokens = self._probe_small(first)
             self._probe_large(first)
+        if has_table:
+            self._probe(self.routings.assorted_sets())
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
         checks_counts = self.form is Form.GROUPED and self._needs_exact_counts()

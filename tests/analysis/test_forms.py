@@ -133,6 +133,51 @@ def test_experts_that_mix_pixels_are_declined_for_that():
     assert "which mix tokens" in reason_for(taking_its_layout(Blurs), torch.randn(3, HIDDEN, 5, 4))
 
 
+def test_experts_that_apply_attention_are_declined_for_that():
+    class Attends(forms.SequencesAsFlatRows):
+        def make_expert(self, index):
+            return nn.TransformerEncoderLayer(HIDDEN, 2, INNER, dropout=0, batch_first=True)
+
+    assert "experts apply attention" in reason_for(Attends(), torch.randn(3, 5, HIDDEN))
+
+
+def test_a_loop_that_needs_its_inputs_strides_is_declined_for_that():
+    class ViewsAcross(_Block):
+        def forward(self, x):
+            weights, ids = self.route(x.transpose(0, 1).reshape(-1, HIDDEN))
+            total = 0
+            for index, expert in enumerate(self.experts):
+                shares = (weights * (ids == index)).sum(1, keepdim=True)
+                total = total + expert(x.transpose(0, 1).view(-1, HIDDEN)) * shares
+            return total
+
+    assert "contiguous" in reason_for(ViewsAcross(), torch.randn(3, 5, HIDDEN).transpose(0, 1))
+
+
+def test_a_router_with_a_batch_norm_and_a_falling_temperature_stays_outside_the_fused_statements():
+    class Anneals(_Block):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.temperature = nn.BatchNorm1d(HIDDEN), 2.0
+
+        def forward(self, rows):
+            total = torch.zeros_like(rows)
+            scores = self.router(self.norm(rows))
+            weights, ids = (scores / self.temperature).softmax(-1).topk(2)
+            for index, expert in enumerate(self.experts):
+                token, slot = torch.where(ids == index)
+                total.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+            if self.training:
+                self.temperature *= 0.9
+            return total
+
+    module, original = rewritten(Anneals().eval(), (rows := torch.randn(9, HIDDEN),))
+    for _ in range(2):
+        assert_trains_fused_and_same(module.train(), original.train(), rows)
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        module(rows[:1])
+
+
 def test_each_loop_of_a_block_is_fused():
     module, _ = rewritten(forms.OneLoopForEachLayer())
     assert fused_calls(module, torch.randn(2, 5, HIDDEN)) == 2
@@ -209,8 +254,15 @@ def test_a_grouped_linear_layer_with_its_own_backward_trains_fused():
 
 @pytest.mark.parametrize(
     "spoil",
-    [lambda x: x + x, lambda x: x[:500], lambda x: x.clamp(-50, 50), lambda x: x + x if len(x) > 500 else x],
-    ids=["doubled", "cut off", "clipped", "by size"],
+    [
+        lambda x: x + x,
+        lambda x: x[:500],
+        lambda x: x.clamp(-50, 50),
+        lambda x: x + x if len(x) > 500 else x,
+        lambda x: x if x.shape[0] > x.shape[1] else x + x,
+        lambda x: x + x if x.dtype == torch.float32 else x,
+    ],
+    ids=["doubled", "cut off", "clipped", "by size", "by width", "by dtype"],
 )
 def test_a_backward_that_is_no_derivative_is_kept(spoil):
     inputs = 30 * torch.randn(600, HIDDEN), torch.tensor([0, 590, 6, 4])

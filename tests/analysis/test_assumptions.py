@@ -1,0 +1,175 @@
+"""What the analysis takes to be known of ids, gates and sizes must be true, or the block would fuse wrongly."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import moe_compiler
+from tests.support.helpers import assert_close_gradients, assert_fused_and_same, assert_same, gradients, rewritten
+
+pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+HIDDEN, INNER, EXPERTS = 8, 20, 4
+
+
+class Block(nn.Module):
+    """`choose(block, rows)` gives the ids. It runs after the sum is made, so it is among the fused statements."""
+
+    def __init__(self, choose=None, experts=EXPERTS):
+        super().__init__()
+        self.choose, self.router = choose, nn.Linear(HIDDEN, experts)
+        self.up = nn.Parameter(torch.randn(experts, HIDDEN, INNER) / 3)
+        self.down = nn.Parameter(torch.randn(experts, INNER, HIDDEN) / 4)
+
+    def expert(self, index, rows):
+        return (rows @ self.up[index]).relu() @ self.down[index]
+
+    def forward(self, rows):
+        total = torch.zeros_like(rows)
+        ids = self.choose(self, rows)
+        for index in range(len(self.up)):
+            is_chosen = (ids == index).any(-1)
+            total[is_chosen] += self.expert(index, rows[is_chosen])
+        return total
+
+
+def assert_unchanged(module, example, *args):
+    """Whether or not the block fuses, it must give its original's result."""
+    original = copy.deepcopy(module)
+    moe_compiler.rewrite(module, example)
+    assert_same(module, original, *args)
+
+
+def of_two_heads(block, rows):
+    return torch.stack([block.router(rows), block.router(-rows.flip(1))], 1).argmax(-1)
+
+
+def sorted_after_the_top_k(block, rows):
+    return block.router(rows).topk(2).indices.sort(-1).values
+
+
+def one_slot_twice(block, rows):
+    return block.router(rows).topk(2).indices[:, :1].expand(-1, 2).contiguous()
+
+
+@pytest.mark.parametrize("choose", [of_two_heads, sorted_after_the_top_k, one_slot_twice])
+def test_only_the_indices_of_one_ranking_are_distinct_and_in_its_range(choose):
+    assert_unchanged(Block(choose), (torch.randn(9, HIDDEN),), torch.randn(60, HIDDEN))
+
+
+def test_a_list_of_tokens_may_name_one_twice():
+    class Twice(Block):
+        def forward(self, rows):
+            scores = self.router(rows).softmax(-1)
+            lists, total = scores.topk(1, dim=0).indices.expand(2, -1).contiguous(), torch.zeros_like(rows)
+            for index in range(EXPERTS):
+                token = lists[:, index]
+                total.index_add_(0, token, self.expert(index, rows[token]) * scores[token, index, None])
+            return total
+
+    assert_unchanged(Twice(), (torch.randn(9, HIDDEN),), torch.randn(20, HIDDEN))
+
+
+def test_a_rule_for_two_experts_that_a_sequence_has_both_chosen():
+    class Skips(Block):
+        def forward(self, x, ids):
+            total, is_kept = torch.zeros_like(x), ~((ids == 1).any(-1) & (ids == 7).any(-1))
+            for index in range(len(self.up)):
+                sequence, _ = torch.where((ids == index) & is_kept[:, None])
+                total.index_add_(0, sequence, self.expert(index, x[sequence]))
+            return total
+
+    x = torch.randn(3, 5, HIDDEN)
+    assert_unchanged(Skips(experts=12), (x, torch.tensor([[0, 1]] * 3)), x, torch.tensor([[7, 1]] * 3))
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda flags: flags.sum(1) != 8, lambda flags: ~(flags[:, 2] & flags[:, 9] & ~flags[:, 4])]
+)
+def test_a_rule_for_some_sets_of_flags(rule):
+    class Skips(Block):
+        def forward(self, rows, flags):
+            total, is_kept = torch.zeros_like(rows), self.choose(flags)
+            for index in range(len(self.up)):
+                is_chosen = flags[:, index] & is_kept
+                total[is_chosen] += self.expert(index, rows[is_chosen])
+            return total
+
+    rows, flags = torch.randn(90, HIDDEN), torch.rand(90, 12) < 0.6
+    assert_unchanged(Skips(rule, experts=12), (rows, flags), rows, flags)
+
+
+def test_a_special_case_for_a_balanced_load():
+    class Balances(Block):
+        def forward(self, rows, ids):
+            total, counts = torch.zeros_like(rows), ids.flatten().bincount(minlength=6)
+            is_balanced = bool(counts.max() == counts.min())
+            for index in range(6):
+                token, _ = torch.where(ids == index)
+                total.index_add_(0, token, self.expert(0 if is_balanced else index, rows[token]))
+            return total
+
+    given = torch.randn(3, HIDDEN), torch.arange(6).view(3, 2)
+    assert_unchanged(Balances(experts=6), given, *given)
+
+
+class Skipping(Block):
+    """`choose(x)` says whether to leave the third expert out."""
+
+    def forward(self, x):
+        ids, total = self.router(x).argmax(-1), torch.zeros_like(x)
+        for index in range(EXPERTS):
+            if not (index == 2 and self.choose(x)):
+                total[ids == index] += self.expert(index, x[ids == index])
+        return total
+
+
+def test_python_may_multiply_two_sizes_that_probes_have_each_had():
+    module = Skipping(lambda x: int(x.shape[0]) * int(x.shape[1]) > 20000)
+    assert_unchanged(module, (torch.randn(2, 9, HIDDEN),), torch.randn(30, 700, HIDDEN))
+
+
+def test_a_size_may_be_tested_against_a_product_of_the_models_own():
+    module = Skipping(lambda x: x.shape[0] / HIDDEN == INNER)
+    assert_unchanged(module, (torch.randn(9, HIDDEN),), torch.randn(HIDDEN * INNER, HIDDEN))
+
+
+class Gumbel(Block):
+    def forward(self, rows):
+        gates = F.gumbel_softmax(self.router(rows), hard=True)
+        total = torch.zeros_like(rows)
+        for index in range(EXPERTS):
+            total = self.choose(self, index, rows, gates[:, index], total)
+        return total
+
+
+def on_its_own_tokens(block, index, rows, gate, total):
+    total[gate.bool()] += block.expert(index, rows[gate.bool()]) * gate[gate.bool(), None]
+    return total
+
+
+def on_all_tokens_unless_idle(block, index, rows, gate, total):
+    return total + block.expert(index, rows) * gate[:, None] if gate.any() else total
+
+
+@pytest.mark.parametrize("add_expert", [on_its_own_tokens, on_all_tokens_unless_idle])
+def test_straight_through_gates_fuse_and_keep_the_gradients_of_their_zeros(add_expert):
+    (module, original), rows = rewritten(Gumbel(add_expert)), torch.randn(30, HIDDEN)
+    assert_fused_and_same(module, original, rows)
+    assert_close_gradients(gradients(module, rows), gradients(original, rows))
+
+
+def test_a_sum_may_be_added_to_a_tensor_whose_features_cannot_be_viewed_as_rows():
+    class Adds(Block):
+        def forward(self, x, total):
+            weights, ids = self.router(x.flatten(1)).softmax(-1).topk(2)
+            for index in range(EXPERTS):
+                token, slot = torch.where(ids == index)
+                result = self.expert(index, x[token].flatten(1)) * weights[token, slot, None]
+                total = total.index_add_(0, token, result.unflatten(1, (-1, 2)))
+            return total
+
+    x = torch.randn(9, HIDDEN // 2, 2)
+    assert_fused_and_same(*rewritten(Adds(), (x, x.clone())), x, torch.randn(9, 2, HIDDEN // 2).mT)

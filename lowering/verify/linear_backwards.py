@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.overrides import TorchFunctionMode
 
 from moe_compiler.lowering.capture import prepare_call
@@ -93,7 +93,8 @@ def _tests_no_size(test: Node, counts: set[int]) -> bool:
 
     Any other, as of a count with a width or with another count, may come out differently at other sizes.
     """
-    low, high = sorted(facts(each).value if isinstance(each, Node) else each for each in test.args)
+    operands: Any = map_arg(test.args, lambda each: facts(each).value)
+    low, high = sorted(operands)
     is_with_zero = 0 in leaves(test.args, int)
     return is_with_zero or high <= max(_WIDTHS) or high - low in counts or (low == high and low not in counts)
 

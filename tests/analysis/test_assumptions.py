@@ -8,10 +8,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import moe_compiler
+from moe_compiler.analysis import planner
 from tests.support.helpers import assert_close_gradients, assert_fused_and_same, assert_same, gradients, rewritten
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
 HIDDEN, INNER, EXPERTS = 8, 20, 4
+
+
+@pytest.fixture(autouse=True)
+def without_the_numerical_check(monkeypatch):
+    """It would hide a false assumption here, and yet is skipped for any block with dropout."""
+    monkeypatch.setattr(planner, "crosscheck", lambda *_: None)
 
 
 class Block(nn.Module):
@@ -42,21 +49,25 @@ def assert_unchanged(module, example, *args):
     assert_same(module, original, *args)
 
 
-def of_two_heads(block, rows):
-    return torch.stack([block.router(rows), block.router(-rows.flip(1))], 1).argmax(-1)
+def test_the_ids_of_two_heads_may_be_equal():
+    def choose(block, rows):
+        return torch.stack([block.router(rows), block.router(-rows.flip(1))], 1).argmax(-1)
 
-
-def sorted_after_the_top_k(block, rows):
-    return block.router(rows).topk(2).indices.sort(-1).values
-
-
-def one_slot_twice(block, rows):
-    return block.router(rows).topk(2).indices[:, :1].expand(-1, 2).contiguous()
-
-
-@pytest.mark.parametrize("choose", [of_two_heads, sorted_after_the_top_k, one_slot_twice])
-def test_only_the_indices_of_one_ranking_are_distinct_and_in_its_range(choose):
     assert_unchanged(Block(choose), (torch.randn(9, HIDDEN),), torch.randn(60, HIDDEN))
+
+
+def test_sorted_ids_are_no_indices_of_their_slots():
+    class Sorts(Block):
+        def forward(self, rows):
+            total, scores = torch.zeros_like(rows), self.router(rows).softmax(-1)
+            ids = scores.topk(2).indices.sort(-1).values
+            weights = scores.gather(1, ids)
+            for index in range(EXPERTS):
+                token, slot = torch.where(ids == index)
+                total.index_add_(0, token, self.expert(index, rows[token]) * weights[token, slot, None])
+            return total
+
+    assert_fused_and_same(*rewritten(Sorts(), (torch.randn(9, HIDDEN),)), torch.randn(60, HIDDEN))
 
 
 def test_a_list_of_tokens_may_name_one_twice():
@@ -127,7 +138,7 @@ class Skipping(Block):
 
 
 def test_python_may_multiply_two_sizes_that_probes_have_each_had():
-    module = Skipping(lambda x: int(x.shape[0]) * int(x.shape[1]) > 20000)
+    module = Skipping(lambda x: len(range(x.shape[0])) * len(range(x.shape[1])) > 20000)
     assert_unchanged(module, (torch.randn(2, 9, HIDDEN),), torch.randn(30, 700, HIDDEN))
 
 

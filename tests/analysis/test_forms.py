@@ -151,7 +151,7 @@ def test_a_loop_that_needs_its_inputs_strides_is_declined_for_that():
                 total = total + expert(x.transpose(0, 1).view(-1, HIDDEN)) * shares
             return total
 
-    assert "contiguous" in reason_for(ViewsAcross(), torch.randn(3, 5, HIDDEN).transpose(0, 1))
+    assert "cannot run on contiguous" in reason_for(ViewsAcross(), torch.randn(3, 5, HIDDEN).transpose(0, 1))
 
 
 def test_a_router_with_a_batch_norm_and_a_falling_temperature_stays_outside_the_fused_statements():

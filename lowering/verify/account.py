@@ -467,6 +467,10 @@ class Account:
             # If the guard refuses that shape, its probe only lets more calls in, which is not worth a slow trace.
             if not self.loops_over_tokens or all(evaluate(test.condition, longest) for test in self.size_tests):
                 self._want_alike(longest, each_expert=False)
+        if any(self._leaks) and not self.loops_over_tokens:  # a size may change what any one expert does
+            probe, *others = self._routings.every_expert_at(self.largest)
+            if not others:
+                self._want(("every expert", self.largest, 0), probe)
         if len(self._routings.groups) <= FEW_GROUPS:
             # A loop over tokens is slow to trace. Its largest probe is small, and so are these.
             self._want_alike(

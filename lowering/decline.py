@@ -75,7 +75,7 @@ class CannotRun(Unexamined):
     """The module's own code raised an error on the inputs that it was given."""
 
     may_be_inputs = True  # other inputs might have run
-    is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
+    is_certain = False  # a torch call refused its arguments, and no made-up value had become a number, shape or index
     is_about_dtypes = False  # inputs of the same dtypes would fail alike, whatever their shapes
     failed_check: Any = None  # the place of the test of tensors' values that led to the error, if one did
     places: frozenset[Any] = frozenset()  # of the nodes that were traced before the error

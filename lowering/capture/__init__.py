@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from moe_compiler.lowering import privates
-from moe_compiler.lowering.capture.fake import Fake, attribute_watcher
+from moe_compiler.lowering.capture.fake import Argument, Fake, Op, attribute_watcher, leaves
 from moe_compiler.lowering.capture.forwards import traced_forward
 from moe_compiler.lowering.capture.idle import GuessedIdleCalls, IdleCalls
 from moe_compiler.lowering.capture.library import is_patched, is_user_file
@@ -79,7 +79,7 @@ def capture(
             failure = kind(_describe(error, recorder), _last_user_line(error))
             failure.may_be_inputs = not (recorder.sandbox.seen.has_skipped or isinstance(error, NotImplementedError))
             traced = [facts(node) for node in recorder.graph.nodes]
-            is_guessing = any(each.from_values or any(op.is_value_shaped for op in each.ops) for each in traced)
+            is_guessing = any(each.from_values or any(map(_is_a_guess, each.ops)) for each in traced)
             failure.is_certain = failure.may_be_inputs and error is recorder.refusal and not is_guessing
             if error is recorder.refusal and recorder.refused == "embedding":  # which takes ids of any shape
                 failure.is_about_dtypes = all(user.target is module_call for node in inputs for user in node.users)
@@ -107,6 +107,12 @@ def capture_past_checks(module: nn.Module, example: Example, **options: Any) -> 
             if failure.failed_check in checks or len(checks) == MAX_FAILED_CHECKS:
                 raise failures[0] from failures[0].__cause__
             failures.append(failure)
+
+
+def _is_a_guess(op: Op) -> bool:
+    """Tell whether an op gives a shape or indices that follow from made-up values, on which a later op may fail."""
+    has_indices = any(each.tensor.dtype == torch.int64 for each in leaves(op.result, Argument))
+    return op.is_value_shaped or (has_indices and any(each.tensor.is_floating_point() for each in op.inputs))
 
 
 def _failed_check(error: BaseException, recorder: Recorder) -> Place | None:

@@ -184,3 +184,14 @@ def test_a_sum_may_be_added_to_a_tensor_whose_features_cannot_be_viewed_as_rows(
 
     x = torch.randn(9, HIDDEN // 2, 2)
     assert_fused_and_same(*rewritten(Adds(), (x, x.clone())), x, torch.randn(9, 2, HIDDEN // 2).mT)
+
+
+def test_an_error_that_made_up_routing_causes_is_not_blamed_on_the_example():
+    def choose(block, rows):
+        scores, ids = block.router(rows).softmax(-1).topk(2)
+        ids.masked_fill(scores < 0.2, -1).flatten().bincount()
+        return ids
+
+    module = Block(choose)
+    nn.init.zeros_(module.router.weight), nn.init.zeros_(module.router.bias)
+    assert_unchanged(module, (rows := torch.randn(30, HIDDEN),), rows)

@@ -9,12 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torch import Tensor
-from torch.fx import Node
 
 from moe_compiler.lowering.capture.fake import Argument, Op, leaves, storage_of
-from moe_compiler.lowering.capture.trace import Trace, facts
+from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.detect.provenance import Provenance, made_by
-from moe_compiler.lowering.detect.region import tensor
+from moe_compiler.lowering.detect.region import Region, tensor
 
 _COPIES = ("clone", "_to_copy")
 # For each op that only moves values, the positions of the arguments that the values come from.
@@ -29,31 +28,37 @@ _SOURCES = {
 _Known = dict[int, Provenance | int | None]
 
 
-def history_of(trace: Trace, ids: Node) -> Provenance | None:
-    """Return what is known of ids that only moves of values separate from a top-k, or None for any other ids.
+def history_of(region: Region) -> Provenance | None:
+    """Return what is known of a loop's ids if only moves of values separate them from a top-k, or else None.
 
     Masked ids count as distinct if those that still name an expert are.
     """
+    trace, ids = region.trace, region.ids
     known: _Known = {}
     for node in list(trace.graph.nodes)[: facts(ids).index]:
         for op in facts(node).ops:
             for result in (each.tensor for each in op.written or leaves(op.result, Argument)):
                 if not result.is_floating_point():
-                    known[storage_of(result)] = _after(op, result, known)
+                    known[storage_of(result)] = _after(op, result, known, region.choice_count)
     found = known.get(storage_of(tensor(ids)))
     if not isinstance(found, Provenance):
         return None
     return replace(found, choices=None) if found.is_masked else found
 
 
-def _after(op: Op, result: Tensor, known: _Known) -> Provenance | int | None:
-    """Return what is known of an op's integer result, given what is `known` of earlier tensors."""
+def _after(op: Op, result: Tensor, known: _Known, rows: int) -> Provenance | int | None:
+    """Return what is known of an op's integer result, given what is `known` of earlier tensors.
+
+    The loop takes `rows` rows of ids. With more rankings than that, as for several heads, a row may repeat an id.
+    """
     name = getattr(getattr(op.target, "overloadpacket", None), "__name__", "").removesuffix("_")
     if not op.inputs:
         return _filling(name, op)
     if name not in _SOURCES:
         made = made_by(op, result)
-        return made if made.choices and not op.written else None
+        if not made.choices or op.written:
+            return None
+        return replace(made, distinct=made.distinct and op.inputs[0].tensor.numel() <= rows * made.choices)
     if (name == "index_put" and any(op.args[3:])) or "reduce" in op.kwargs:  # it adds values up
         return None
     sources = [_of(each, known) for each in leaves([op.args[place] for place in _SOURCES[name]], (Argument, int))]

@@ -110,7 +110,7 @@ class SiteSearch:
         self.work = _work(region)
         self.usual = candidate.ids
         if region.layout.form.has_ids and candidate.ids.choices is None:
-            self.usual = history_of(self.trace, region.ids) or candidate.ids
+            self.usual = history_of(region) or candidate.ids
         self.essential = [*matmuls, region.out, *(self.weight_users if owns_weights else ())]
         if region.layout.form is Form.LISTS or len(region.edges.ids) > 1:  # only their makers show them to be ids
             self.essential += region.edges.ids

@@ -182,12 +182,14 @@ def _axes_of_lists(trace: Trace, node: Node, tokens: int) -> Iterator[tuple[int,
     if op is None or not choosers([op]) or not isinstance(op.result, tuple) or (axis := chosen_axis(op)) is None:
         return
     source, indices = op.inputs[0].tensor, op.result[1].tensor
-    is_laid_out_alike = value.stride() == indices.stride() and value.dtype == indices.dtype and value.numel() > 0
+    is_laid_out_alike = value.stride() == indices.stride() and value.dtype == indices.dtype
+    if not is_laid_out_alike or value.dim() != source.dim() or not value.numel():
+        return
 
     def as_lists(lists: torch.Tensor) -> torch.Tensor:
         return lists.movedim(axis, -1).reshape(-1, lists.shape[axis])
 
-    if is_laid_out_alike and provenance_of(trace, node, as_lists, any_axis=True).distinct:  # no token is listed twice
+    if provenance_of(trace, node, as_lists, any_axis=True).distinct:  # no token is listed twice
         others = [other for other in range(value.dim()) if other != axis]
         if all(value.shape[other] == source.shape[other] for other in others):
             yield from ((axis, other) for other in others if source.numel() == source.shape[other] * tokens)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from moe_compiler.lowering.capture.fake import Argument, Op, aten, leaves, storage_of
 from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.detect.region import tensor
+from moe_compiler.lowering.detect.region import Region, tensor
 
 # The ops that rank values, each with the position of its `dim` argument.
 _CHOOSERS = {aten.topk: 2, aten.sort: 1, aten.argmax: 1, aten.argmin: 1, aten.max: 1, aten.min: 1}
@@ -92,6 +92,12 @@ def provenance_of(trace: Trace, ids: Node, as_rows: Callable[[Tensor], Tensor], 
     rows = as_rows(numbers).sort(-1).values
     is_distinct = (rows // places == rows[:, :1] // places).all() and rows.diff().all()
     return Provenance(given.choices, bool(is_distinct))
+
+
+def range_of(region: Region) -> int | None:
+    """Return how many values the op that made a traced loop's ids can give at that trace's sizes, if that is known."""
+    ops = makers(region.trace, region.ids)
+    return made_by(ops[0], leaves(ops[0].result, Argument)[-1].tensor, any_axis=True).choices if ops else None
 
 
 def made_by(op: Op, result: Tensor, any_axis: bool = False) -> Provenance:

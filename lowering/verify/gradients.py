@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.fake import Op, aten
+from moe_compiler.lowering.capture.fake import Op
 from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, facts, query, stored_tensor, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
@@ -14,16 +14,19 @@ from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.paths import Path, dotted
 
 _GRADIENT_OPTIONS = ("padding_idx", "scale_grad_by_freq", "sparse", "sparse_grad")
-_SCALINGS = (aten._to_copy, aten.clone, aten.mul, aten.mul_, aten.div, aten.div_)
+# The ops whose zeros have no gradient, and those whose zeros are their operands'.
+_FLAT_AT_ZERO = {"relu", "softmax", "sigmoid", "exp", "masked_fill", "where", "scatter", "index_put"}
+_KEEPING_ZEROS = {"to_copy", "clone", "mul", "div", "topk", "max", "gather", "index", "index_select"}
 
 
 def why_untrainable(
-    region: Region, tensors: Sequence[Path], trusts_zeros: bool, true_derivatives: set[type]
+    region: Region, tensors: Sequence[Path], trusts_zeros: bool, drops_zeros: bool, true_derivatives: set[type]
 ) -> Decline | None:
     """Return a `Decline` that says why the fused op's gradients would differ from a traced loop's, or None.
 
     `tensors` are the weights that the fused op takes. The autograd functions in `true_derivatives` may be
-    differentiated like any other code.
+    differentiated like any other code. With `drops_zeros`, the fused op leaves out pairs of weight zero that the loop
+    computes.
     """
     flow = Dataflow(region.trace)
     for call in region.inlined:
@@ -65,25 +68,23 @@ def why_untrainable(
     for weights in region.edges.weights if region.dense or trusts_zeros else ():
         for node in filter(stops, _floating_sources(weights, set(flow.nodes))):
             return Decline("its gates may pass gradients to experts that were not chosen", facts(node).source)
-        if trusts_zeros and _has_given_zeros(flow, weights):
+        if drops_zeros and _zeros_pass_gradients(flow, weights):
             reason = "it runs experts on tokens whose gates are zero, and those gates may need their gradients"
             return Decline(reason, facts(region.out).source)
     return None
 
 
-def _has_given_zeros(flow: Dataflow, weights: Node) -> bool:
-    """Tell whether routing weights are an argument's values, which the traced code has at most copied or scaled.
-
-    A zero among them may then pass a gradient on, unlike one that a mask, a ReLU or a softmax has made.
-    """
-    about = facts(weights)
-    if weights.op == "placeholder":
-        return True
-    sources = [read for read in about.reads if tensor_of(read) is not None]
-    is_masked = any(read not in flow.from_floats and tensor(read).numel() > 1 for read in sources)
-    if is_masked or not all(op.traits.packet in _SCALINGS for op in about.ops):
+def _zeros_pass_gradients(flow: Dataflow, node: Node) -> bool:
+    """Tell whether a zero in a node's tensor may pass a gradient on, unlike one that a mask or a ReLU has made."""
+    about = facts(node)
+    names = {op.traits.packet.__name__.strip("_") if op.traits.packet else "matmul" for op in about.ops}
+    sources = [read for read in about.reads if tensor_of(read) is not None or read in flow.from_floats]
+    is_masked = "mul" in names and any(read not in flow.from_floats and tensor(read).numel() > 1 for read in sources)
+    if is_masked or node not in flow.from_floats or (names and names <= _FLAT_AT_ZERO):
         return False
-    return any(_has_given_zeros(flow, read) for read in sources if is_float(read))
+    if not sources or not names <= _KEEPING_ZEROS:
+        return True
+    return any(_zeros_pass_gradients(flow, read) for read in (sources[:1] if "div" in names else sources))
 
 
 def _gradient_option(op: Op) -> str:

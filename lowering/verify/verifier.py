@@ -37,6 +37,7 @@ from moe_compiler.lowering.decline import (
 )
 from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
+from moe_compiler.lowering.detect.provenance import range_of
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_guardable
@@ -272,6 +273,8 @@ class _Verifier:
         else:
             self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
             doubled = self.finder.runs[-1]
+            if self.form.has_ids and self.candidate.ids.choices and range_of(first.region) != range_of(doubled.region):
+                raise Decline("the range of its ids depends on the number of tokens", facts(first.region.ids).source)
         fixed = {size for path in self.fusion.tensors for size in self._stored(path).shape}
         fixed |= {factor * member.inner for member in members_of(spec) for factor in (1, 2)}
         fixed |= {spec.hidden, spec.out_features, self.count, self.top_k}
@@ -357,8 +360,10 @@ class _Verifier:
     def _why_untrainable(self) -> str:
         """Return the reason why the fused gradients would differ from the loop's in some probe, or an empty string."""
         functions = true_derivatives(self.module, self.example, self.regions[0])
+        trusts_zeros = self.reading.trusts_zeros
+        drops_zeros = trusts_zeros and self.fusion.drops.weight_test is not None
         declines = (
-            why_untrainable(region, self.fusion.tensors, self.reading.trusts_zeros, functions)
+            why_untrainable(region, self.fusion.tensors, trusts_zeros, drops_zeros, functions)
             for region in self.regions
         )
         return next((decline.described for decline in declines if decline), "")

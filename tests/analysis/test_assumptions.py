@@ -70,6 +70,34 @@ def test_sorted_ids_are_no_indices_of_their_slots():
     assert_fused_and_same(*rewritten(Sorts(), (torch.randn(9, HIDDEN),)), torch.randn(60, HIDDEN))
 
 
+def test_the_range_of_a_remainder_may_grow_with_the_tokens():
+    class Hashes(Block):
+        def forward(self, rows, keys):
+            total, ids = torch.zeros_like(rows), keys % (rows.shape[0] // 6 + 1)
+            scores = self.router(rows)
+            for index in range(EXPERTS):
+                token, _ = torch.where(ids == index)
+                total.index_add_(0, token, self.expert(index, rows[token]) * scores[token, index, None])
+            return total
+
+    rows, keys = torch.randn(60, HIDDEN), torch.arange(60)[:, None]
+    assert_unchanged(Hashes(), (rows[:9], keys[:9]), rows, keys)
+
+
+def test_masked_ids_of_two_heads_do_not_excuse_an_undefined_sum():
+    class Overwrites(Block):
+        def forward(self, rows):
+            weights, ids = torch.stack([self.router(rows), self.router(-rows)], 1).softmax(-1).max(-1)
+            ids, total = ids.masked_fill(weights < 0.2, -1), torch.zeros_like(rows)
+            for index in range(EXPERTS):
+                token, slot = torch.where(ids == index)
+                total[token] += self.expert(index, rows[token]) * weights[token, slot, None]
+            return total
+
+    (declined,) = moe_compiler.explain(Overwrites(), (torch.randn(9, HIDDEN),)).declined
+    assert "undefined" in declined.reason
+
+
 def test_a_list_of_tokens_may_name_one_twice():
     class Twice(Block):
         def forward(self, rows):

@@ -595,9 +595,8 @@ class _Verifier:
         self.account.loops_over_tokens = self.nodes_per_token > 0 and not self.form.is_shared
         own = tuple(map(power_of_two, self.example.counts))
         if self.account.loops_over_tokens and self.example.tokens > tokens and self._can_trace(own):
-            return self._probe(
-                self.account.probe_for_largest(own)
-            )  # the guard would refuse the call after a smaller one
+            # After a smaller probe the guard would refuse this call, and both would be traced.
+            return self._probe(self.account.probe_for_largest(own))
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
 

@@ -195,7 +195,7 @@ def on_all_tokens_unless_idle(block, index, rows, gate, total):
 
 @pytest.mark.parametrize("add_expert", [on_its_own_tokens, on_all_tokens_unless_idle])
 def test_straight_through_gates_fuse_and_keep_the_gradients_of_their_zeros(add_expert):
-    (module, original), rows = rewritten(Gumbel(add_expert)), torch.randn(30, HIDDEN)
+    module, original = rewritten(Gumbel(add_expert), (rows := torch.randn(30, HIDDEN),))
     assert_fused_and_same(module, original, rows)
     assert_close_gradients(gradients(module, rows), gradients(original, rows))
 

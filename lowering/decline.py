@@ -54,6 +54,8 @@ class NotTwoLayers(Decline):
     Those are tried last, and are not available for every purpose, such as quantisation or sharding.
     """
 
+    assumptions: Any = None  # those that the verifier had come to make
+
 
 class Undefined(Decline):
     """PyTorch leaves the result of the user's loop undefined for the routing that was probed."""
@@ -73,13 +75,18 @@ class CannotRun(Unexamined):
     """The module's own code raised an error on the inputs that it was given."""
 
     may_be_inputs = True  # other inputs might have run
-    is_certain = False  # a torch call refused its arguments, and no made-up value had reached Python or a shape
+    is_certain = False  # a torch call refused its arguments, and no made-up value had become a number, shape or index
     is_about_dtypes = False  # inputs of the same dtypes would fail alike, whatever their shapes
     failed_check: Any = None  # the place of the test of tensors' values that led to the error, if one did
+    places: frozenset[Any] = frozenset()  # of the nodes that were traced before the error
 
 
 class Raises(CannotRun):
     """The module's own code raised an error on purpose, as an assertion does."""
+
+
+class CannotRoute(CannotRun):
+    """In a probe, the module's own code raised an error before it had chosen its experts."""
 
 
 class NoExperts(Unexamined):

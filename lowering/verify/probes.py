@@ -15,7 +15,7 @@ from moe_compiler.lowering.capture import capture
 from moe_compiler.lowering.capture.idle import IdleCalls
 from moe_compiler.lowering.capture.recorder import Override
 from moe_compiler.lowering.capture.trace import Place
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import CannotRoute, CannotRun, Decline
 from moe_compiler.lowering.detect.region import Boundary, Layout, Region, like_tokens, locate
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.grouping import Grouping
@@ -25,6 +25,7 @@ from moe_compiler.lowering.size_expressions import Counts
 
 MAX_SEQUENCES = 64
 MAX_SPLITS = 256
+MAX_SET = 32  # sums of more experts are slow to replay
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Routings:
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
         self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
-        self.has_combinations = form is Form.SLOTS and 1 < top_k <= experts  # of experts within one token
+        self.has_combinations = (form is Form.SLOTS or form.is_shared) and 1 < top_k <= experts  # within one choice
         # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.
         starts = [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
         self.groups = [tuple((start + slot) % experts for slot in range(top_k)) for start in starts]
@@ -157,6 +158,11 @@ class Routings:
         ids = self._among(self.top_k, 1).repeat(tokens, 1)
         return Probe(f"{tokens:,} tokens that all choose the same experts", 2, ids)
 
+    def balanced(self) -> Probe:
+        """Return a test routing that gives every expert exactly the same number of tokens."""
+        pairs = torch.arange(2 * math.lcm(self.experts, self.top_k))
+        return Probe("equally many tokens for every expert", 2, (pairs % self.experts).view(-1, self.top_k))
+
     def one_expert(self, tokens: int) -> Probe:
         """Return a test routing that has the same expert id in every top-k slot of every token."""
         return Probe("one expert in every slot", 2, self._among(self.top_k, 1)[:, :1].repeat(tokens, self.top_k))
@@ -181,9 +187,21 @@ class Routings:
         """Return a test routing for a `[tokens, experts]` table, whose tokens choose from no expert up to all."""
         shares = torch.tensor([0, 1, 0.5, 0.2, 0.8, 0.3])[:, None]
         is_chosen = torch.rand(len(shares), self.experts, generator=self._random) < shares
-        return Probe(
-            "any number of experts for a token", 2, torch.where(is_chosen, torch.arange(self.experts), self.experts)
-        )
+        description = "several experts or none for a token, which its table of flags or gates is not known to rule out"
+        return Probe(description, 2, torch.where(is_chosen, torch.arange(self.experts), self.experts))
+
+    def assorted_sets(self) -> Probe:
+        """Return a test routing for a `[tokens, experts]` table, which shows rules for some sets of experts.
+
+        Of every two experts, each is chosen without the other. A token has each number of experts up to `MAX_SET`. If
+        there are no more experts than that, random halves of them follow.
+        """
+        experts = torch.arange(self.experts)
+        by_bits = (experts >> torch.arange(max(self.experts - 1, 1).bit_length())[:, None]) % 2 == 1
+        sizes = [*range(min(self.experts, MAX_SET) + 1), *[self.experts // 2] * (self.experts <= MAX_SET) * MAX_SET]
+        ranks = torch.rand(len(sizes), self.experts, generator=self._random).argsort()
+        is_chosen = torch.cat([by_bits, ~by_bits, ranks < torch.tensor(sizes)[:, None]])
+        return Probe("assorted sets of experts", 1, torch.where(is_chosen, experts, self.experts))
 
     def repeated(self) -> Probe:
         """Return a test routing of six tokens, in which every other token chooses one expert twice."""
@@ -274,7 +292,12 @@ def run(
         overrides[edges.mask] = probe.flags
     if not example.is_graph:
         example = example.with_counts(probe.counts or example.shape_of(batch, length))
-    region = locate(capture(module, example, overrides, idle=idle), boundary)
+    try:
+        region = locate(capture(module, example, overrides, idle=idle), boundary)
+    except CannotRun as failure:
+        if type(failure) is CannotRun and failure.places.isdisjoint(edges.ids):
+            raise CannotRoute(failure.reason, failure.source) from None
+        raise
     return region, (region.tokens,) if example.is_graph else example.counts
 
 

@@ -24,6 +24,7 @@ from moe_compiler.lowering.capture.idle import MIN_EXPERTS, IdleCalls
 from moe_compiler.lowering.capture.recorder import MAX_NODES
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import (
+    CannotRoute,
     CannotRun,
     Decline,
     Impure,
@@ -32,9 +33,11 @@ from moe_compiler.lowering.decline import (
     Raises,
     Refuted,
     SourceLine,
+    Undefined,
 )
 from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
+from moe_compiler.lowering.detect.provenance import range_of
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.guards import check_guardable
@@ -104,7 +107,14 @@ class Verified:
         return ids, tensor(region.weights).dtype if region.weights else torch.float32
 
 
-def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, usual: Provenance) -> Verified:
+def verify(
+    module: nn.Module,
+    example: Example,
+    candidate: Candidate,
+    ops: Ops,
+    usual: Provenance,
+    earlier: NotTwoLayers | None = None,
+) -> Verified:
     """Trace a candidate expert loop under many forced routings, and return its fused graph, or raise `Decline`.
 
     After a failure, it tries again under other assumptions that the probes suggest: that casts are steps of the
@@ -112,16 +122,20 @@ def verify(module: nn.Module, example: Example, candidate: Candidate, ops: Ops, 
 
     `usual` is what was seen of the ids in the code that runs before the traced code. No guard checks it, so it only
     excuses the tokens whose results PyTorch leaves undefined. Their probes' other tokens and nodes must still match.
+    `earlier` is how an attempt with fewer `ops` has ended, whose assumptions this one starts from.
     """
     check_guardable(module, dataclasses.replace(example, grad=False), candidate.region)
     check_grad_mode(candidate.region)
     has_default = candidate.region.layout.form is Form.LAST  # a token with no flag has an id of its own
-    reading, count = Reading(), candidate.experts + has_default
+    reading, count = earlier.assumptions if earlier else (Reading(), candidate.experts + has_default)
     while True:
         verifier = _Verifier(module, example, candidate, reading, count)
         try:
             return verifier.run(ops, usual)
-        except (Impure, OverBudget, NotTwoLayers):
+        except (Impure, OverBudget):
+            raise
+        except NotTwoLayers as decline:
+            decline.assumptions = reading, count
             raise
         except Decline:
             if verifier.lossy - reading.rounded:
@@ -166,12 +180,15 @@ def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | N
 def _conclusively() -> Iterator[None]:
     """Re-raise any `Decline` in the `with` body as `Refuted`, which ends the search for a fusable loop in this code.
 
-    `Impure` and `OverBudget` pass through unchanged.
+    `Impure` and `OverBudget` pass through unchanged. An error before the experts are chosen, as from a router's batch
+    norm on one token, becomes `Impure`, since a shorter span of statements may leave that code out.
     """
     try:
         yield
     except (Impure, OverBudget):
         raise
+    except CannotRoute as decline:
+        raise Impure(decline.reason, decline.source) from None
     except Decline as decline:
         raise Refuted(decline.reason, decline.source) from None
 
@@ -203,13 +220,14 @@ class _Verifier:
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
         first = self._begin(ops)
+        if has_table := self.form in (Form.TABLE, Form.LAST, Form.GATES):
+            self._probe(self.routings.any_number())
         with _conclusively():
             self._open_account(first)
             needs_tokens = self._probe_small(first)
-        if self.form in (Form.TABLE, Form.LAST, Form.GATES):
-            self._probe(self.routings.any_number())
-        with _conclusively():
             self._probe_large(first)
+        if has_table:
+            self._probe(self.routings.assorted_sets())
         if self.form.has_ids:
             self._probe_unusual_ids(usual)
         checks_counts = self.form is Form.GROUPED and self._needs_exact_counts()
@@ -255,6 +273,8 @@ class _Verifier:
         else:
             self._probe(self.routings.doubled(self.first_ids, first.counts, example.sees_sequences))
             doubled = self.finder.runs[-1]
+            if self.form.has_ids and self.candidate.ids.choices and range_of(first.region) != range_of(doubled.region):
+                raise Decline("the range of its ids depends on the number of tokens", facts(first.region.ids).source)
         fixed = {size for path in self.fusion.tensors for size in self._stored(path).shape}
         fixed |= {factor * member.inner for member in members_of(spec) for factor in (1, 2)}
         fixed |= {spec.hidden, spec.out_features, self.count, self.top_k}
@@ -305,12 +325,14 @@ class _Verifier:
 
         This covers an example call that is larger than all tests so far. Raises `Decline` if it is too large to trace.
         """
-        tokens = math.prod(counts)
-        choices = counts[0] if self.form is Form.SEQUENCES else tokens
-        if tokens > MAX_TOKENS or choices * self.nodes_per_token > MAX_NODES:
-            raise Decline(f"{refusal.reason}, and {tokens:,} tokens are too many for a probe", refusal.source)
-        self._probe(self.routings.alike_at(counts, self.routings.groups[0]))
-        self.account.largest = counts
+        if not self._can_trace(counts):
+            reason = f"{refusal.reason}, and {math.prod(counts):,} tokens are too many for a probe"
+            raise Decline(reason, refusal.source)
+        self._probe(self.account.probe_for_largest(counts))
+
+    def _can_trace(self, counts: Counts) -> bool:
+        choices = counts[0] if self.form is Form.SEQUENCES else math.prod(counts)
+        return math.prod(counts) <= MAX_TOKENS and choices * self.nodes_per_token <= MAX_NODES
 
     def _probe_idle_experts(self, usual: Provenance) -> None:
         are_distinct = self.candidate.ids.distinct
@@ -338,8 +360,10 @@ class _Verifier:
     def _why_untrainable(self) -> str:
         """Return the reason why the fused gradients would differ from the loop's in some probe, or an empty string."""
         functions = true_derivatives(self.module, self.example, self.regions[0])
+        trusts_zeros = self.reading.trusts_zeros
+        drops_zeros = trusts_zeros and self.fusion.drops.weight_test is not None
         declines = (
-            why_untrainable(region, self.fusion.tensors, self.reading.trusts_zeros, functions)
+            why_untrainable(region, self.fusion.tensors, trusts_zeros, drops_zeros, functions)
             for region in self.regions
         )
         return next((decline.described for decline in declines if decline), "")
@@ -486,17 +510,16 @@ class _Verifier:
         """
         if -1 in strays and self._wraps():
             self._adjust(ids_wrap=True)
-        for probe in (dataclasses.replace(each, excuses_undefined=usual.distinct) for each in repeats):
-            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(
-                dataclasses.replace(probe, excuses_undefined=False), CannotRun
-            ):
+        for probe in repeats:
+            lenient = dataclasses.replace(probe, excuses_undefined=usual.distinct)
+            if (usual.distinct or len(self.boundary.edges.ids) > 1) and not self._passes(probe, CannotRun):
                 # A loop that relies on a top-k may count a repeated id once. In `out[tokens] += ...` it is the last.
                 self._adjust(kept_repeat="last")
-                if not self._passes(probe, CannotRun):  # an argmax of flags finds the first
+                if not self._passes(lenient, CannotRun):  # an argmax of flags finds the first
                     self._adjust(kept_repeat="first")
             # If the original fails on a repeated id, it has no result to preserve.
             with suppress(CannotRun):
-                self._probe(probe, explains=False)
+                self._probe(lenient, explains=False)
         choices = self.candidate.ids.choices or usual.choices or 0
         for value in strays:
             is_offered = 0 <= value < choices
@@ -507,7 +530,8 @@ class _Verifier:
                 with nullcontext() if is_offered else suppress(CannotRun):
                     self._probe(probe, explains=False)
             except Decline as decline:
-                if type(decline) is Decline and self.count <= value:  # more ids may name experts without matrices
+                # More ids may name experts without matrices, or the same experts again.
+                if self.count <= value and (type(decline) is Decline or (is_offered and type(decline) is Undefined)):
                     self.offered = choices or self._first_unused_id()
                 raise
 
@@ -568,6 +592,11 @@ class _Verifier:
         tokens = power_of_two(max(min(*most, int(LARGE_PROBE_NODES / (self.nodes_per_token or 1e-3))), 16))
         if self.form is Form.SEQUENCES and len(first.counts) == 1:  # each row of ids stands for a fixed length
             tokens = power_of_two(max(tokens * region.choice_count // region.tokens, 8))
+        self.account.loops_over_tokens = self.nodes_per_token > 0 and not self.form.is_shared
+        own = tuple(map(power_of_two, self.example.counts))
+        if self.account.loops_over_tokens and self.example.tokens > tokens and self._can_trace(own):
+            # After a smaller probe the guard would refuse this call, and both would be traced.
+            return self._probe(self.account.probe_for_largest(own))
         self._probe(self.routings.alike(tokens))
         self.account.largest = self.finder.runs[-1].counts
 

@@ -268,7 +268,7 @@ class Account:
             raise Decline("it limits its ids, slots or features by the number of tokens", limit.source)
         if limit.bound is None or grows(limit.bound):
             return
-        if use.kind in _TESTS:
+        if use.kind in _TESTS and not self._picks_no_expert(limit):
             self._tests_on_ids.add(use.site)
         if self._may_combine_ids():
             self._want("combinations", routings.every_combination(math.prod(self.largest)))
@@ -282,6 +282,16 @@ class Account:
         is_of_slots = max(values) == routings.top_k - (not use.is_axis) and routings.top_k > 2
         if is_of_slots and not routings.shows_every_slot:
             self._want("slots", routings.every_expert(rounds=routings.top_k))
+
+    def _picks_no_expert(self, limit: BoundUses) -> bool:
+        """Tell whether an operation tests one expert's id for a value that none has, as `if id == num_experts` does.
+
+        No combination of experts changes its result.
+        """
+        uses, experts = [use for run, use in limit.uses if run.has_usual_ids], self._routings.experts
+        largest = max((use.largest for use in uses), default=0)
+        is_on_one_id = largest == experts - 1 and all(use.elements == 1 for use in uses)
+        return limit.first.kind is Kind.EQUALITY and is_on_one_id and limit.first.value >= experts
 
     def _may_combine_ids(self) -> bool:
         """Tell whether a test routing that pairs every two experts in a token is needed, and not yet queued.

@@ -209,6 +209,27 @@ def test_a_rule_for_two_experts_that_a_token_has_both_chosen(rule):
         assert_same(module, original, torch.randn(9, HIDDEN) / 10, tolerance=1e-4)
 
 
+class SkipsThePaddingId(Picking):
+    def forward(self, rows):
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        out, flags = torch.zeros_like(rows), F.one_hot(ids, len(self.up))
+        for index in ids.unique():
+            if index == len(self.up):
+                continue
+            token, slot = torch.where(flags[..., index])
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out
+
+
+def test_a_test_for_the_padding_id_needs_no_probe_of_every_two_experts(monkeypatch):
+    """transformers' loops have that test. With 128 experts, the probe takes hundreds of megabytes."""
+    monkeypatch.delattr("moe_compiler.lowering.verify.probes.Routings.every_combination")
+    module, original = rewritten(SkipsThePaddingId(None, experts=12, top_k=2))
+    assert_fused_and_same(module, original, torch.randn(9, HIDDEN))
+
+
 def test_a_pair_that_is_too_light_takes_up_a_place_or_not():
     from tests.corpus.dropping import Dropping, late_threshold, thresholded
 

@@ -140,6 +140,7 @@ class Recorder(TorchFunctionMode, Listener):
             if any(list(map(id, now)) != list(map(id, before)) for now, before in self._given_lists):
                 self.sandbox.note_effect("it changes the list of counts that it is given")
             self.sandbox.seen.effects += [*self._containers.effects(), *self._errors]
+            self.sandbox.seen.codes, self.sandbox.seen.variables = self.stacks.codes(), set(self.stacks.variables())
 
     def tensor(self, tensor: torch.Tensor, path: Path) -> Fake:
         """Make a new fake tensor for a real one, such as a parameter, and record that it came from `path`."""
@@ -256,6 +257,11 @@ class Recorder(TorchFunctionMode, Listener):
             node = self._add("call_function", trace.escape, scalar, is_key=is_key)
         facts(node).value, facts(node).escapes = scalar.value, True
         return scalar.value
+
+    def tally(self, value: Any) -> Any:
+        """Note the result of a call such as `len` or `sum` if it is a plain number, and return it."""
+        self.sandbox.seen.tallies.update(self.stacks.tally(self.call, value))
+        return value
 
     def _log_dropout(self, result: torch.Tensor, input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> None:
         """Log a dropout as one op on any device. ATen may decompose it into noise, a division and a product."""

@@ -54,6 +54,9 @@ class Listener:
 
     def assign(self, path: Path, value: Any) -> None: ...
 
+    def tally(self, value: Any) -> Any:
+        return value
+
 
 class Globals(dict[str, Any]):
     """The globals of a sandboxed function, which note each lookup and return a stand-in for the real value.

@@ -22,6 +22,7 @@ class ScalarListener(Protocol):
     def compare(self, function: Callable[..., Any], left: Any, right: Any) -> bool: ...
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any: ...
     def array_item(self, array: torch.fx.Node, value: int) -> Any: ...
+    def tally(self, value: Any) -> Any: ...
 
 
 class Scalar:
@@ -95,6 +96,15 @@ class CountArray(numpy.ndarray):
 
     def tolist(self) -> Any:
         return list(self) if self.ndim == 1 else super().tolist()
+
+    def sum(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tallied(self.view(numpy.ndarray).sum(*args, **kwargs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._tallied(super().__array_function__(function, types, args, kwargs))
+
+    def _tallied(self, result: Any) -> Any:
+        return self._source[1].tally(result) if self._source else result
 
 
 class IndexList(list[Any]):

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy
+
 from moe_compiler.lowering.capture.library import is_user_file
 from moe_compiler.lowering.capture.sandbox import is_sandboxed
-from moe_compiler.lowering.capture.trace import Frame, Place
+from moe_compiler.lowering.capture.trace import Call, Frame, Place, Tally
 from moe_compiler.lowering.decline import SourceLine
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PLAIN_NUMBERS = frozenset({int, float, numpy.int32, numpy.int64, numpy.float64})
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +46,26 @@ class Stacks:
         site, invocations = self._stack(sys._getframe(2))
         site.visits += 1
         return Place(site.frames, site.visits - 1), site.source, invocations
+
+    def tally(self, by: Call, value: Any) -> Iterator[Tally]:
+        """Yield a record of a plain number that the innermost sandboxed frame has counted, if that is the user's."""
+        frame: FrameType | None = sys._getframe(1) if type(value) in _PLAIN_NUMBERS else None
+        while frame and not is_sandboxed(frame):
+            frame = frame.f_back
+        if frame and is_user_file(frame.f_code.co_filename):
+            yield Tally(by, frame.f_code, frame.f_lineno, _span(frame), value)
+
+    def codes(self) -> list[CodeType]:
+        """List the code of each frame that has made a node."""
+        return list({id(frame.f_code): frame.f_code for frame in self._frames.values()}.values())
+
+    def variables(self) -> Iterator[tuple[CodeType, str, float]]:
+        """Yield the plain numbers that the frames' variables hold, alone or in a list, a tuple or a dict."""
+        for frame in self._frames.values():
+            for name, held in frame.f_locals.items():
+                kind = type(held)
+                items = dict.values(held) if issubclass(kind, dict) else held if kind in (list, tuple) else (held,)
+                yield from ((frame.f_code, name, item) for item in items if type(item) in _PLAIN_NUMBERS)
 
     def _stack(self, frame: FrameType | None) -> tuple[_Site, tuple[int, ...]]:
         """Return the sandboxed frames from the outermost to `frame`, and their ids."""

@@ -190,13 +190,16 @@ def builtin(name: str, sandbox: Sandbox, frame: types.FrameType) -> Any:
     """Return the object that traced code in `frame` gets when it looks up the Python builtin `name`.
 
     `type` and `isinstance` are replaced so that fake values pass for real ones. `len`, `min`, `max`, `int` and `float`
-    are replaced so that arithmetic on sizes stays in the graph. Impure builtins, such as `print`, do nothing.
+    are replaced so that arithmetic on sizes stays in the graph. The plain results of `len` and `sum` are noted. Impure
+    builtins, such as `print`, do nothing.
     """
     value = vars(builtins)[name]
     if value in (min, max) or (value in (int, float) and _is_only_called(name, frame)):
         return functools.partial(_on_sizes, value)
     if value is len:
-        return _length
+        return functools.partial(_length, sandbox)
+    if value is sum:
+        return lambda *args, **kwargs: sandbox.listener.tally(sum(*args, **kwargs))
     if value is isinstance:
         return functools.partial(_is_instance, sandbox)
     if value is type:
@@ -235,9 +238,9 @@ def _on_sizes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return sizes[0].listener.compute(function, *args)
 
 
-def _length(value: Any) -> Any:
+def _length(sandbox: Sandbox, value: Any) -> Any:
     """Return `len(value)`, but for a fake tensor as `size(0)`, so that tracing records it and sees no constant."""
-    return value.size(0) if isinstance(value, Fake) and value.backing.dim() else len(value)
+    return value.size(0) if isinstance(value, Fake) and value.backing.dim() else sandbox.listener.tally(len(value))
 
 
 def _type_of(sandbox: Sandbox, value: Any) -> type:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -125,6 +125,16 @@ class Question(NamedTuple):
     answer: Any
 
 
+class Tally(NamedTuple):
+    """A plain number that Python or NumPy has counted, as with `len` or `sum`, and the call that gave it."""
+
+    by: Call
+    code: CodeType
+    line: int
+    span: Any  # as in `Frame`
+    value: float
+
+
 @dataclass
 class Observations:
     """What the Python code did during a trace, other than calling torch."""
@@ -137,6 +147,9 @@ class Observations:
     aliases: dict[Path, Path] = field(default_factory=dict)  # from a later path to an object, to its first path
     functions: dict[int, FunctionType] = field(default_factory=dict)  # those that it reached, by their code's id
     checkpoints: list[Call] = field(default_factory=list)  # the calls that use activation checkpointing
+    tallies: set[Tally] = field(default_factory=set)
+    codes: list[CodeType] = field(default_factory=list)  # of the frames that made nodes
+    variables: set[tuple[CodeType, str, float]] = field(default_factory=set)  # the plain numbers left in those frames
     has_skipped: bool = False  # it reached something that the sandbox does not run
 
     def asks(self, function: Callable[..., Any]) -> bool:

@@ -23,12 +23,14 @@ from moe_compiler.lowering.capture.fake import FACTORIES, aten
 from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.decline import Decline, SourceLine
 from moe_compiler.lowering.detect.dataflow import Dataflow
+from moe_compiler.lowering.detect.kept_calls import numbers_in_kept_code
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.replace.experts import capacity_node
 from moe_compiler.lowering.replace.fusion import Fusion
 from moe_compiler.lowering.size_expressions import Apply, Counts, Expression, apply, evaluate, is_constant, parts
 from moe_compiler.lowering.verify.bounds import Bound, Kind, bounds_in
 from moe_compiler.lowering.verify.drops import ProbeRun
+from moe_compiler.lowering.verify.experts_in_use import find_counting
 from moe_compiler.lowering.verify.probes import Probe, Routings
 from moe_compiler.lowering.verify.size_branches import SizeBranches, SizeTest, steps_in
 from moe_compiler.lowering.verify.sizes import SizeFits, grows, is_number
@@ -77,6 +79,7 @@ class Account:
         self._bounds: dict[ProbeRun, list[Bound]] = {}
         self._asked: set[Hashable] = set()
         self._tests_on_ids: set[Hashable] = set()  # the places in the code that compare ids with constants
+        self._usual_shapes: set[Counts] = set()  # of the probes before the first review
         self.largest: Counts = first.counts  # the shape of the largest probe that overloads its experts
         self.loops_over_tokens = False  # so each token of a probe adds to the time that it takes
         self.most_repeats = 1  # how often a token may choose one expert
@@ -95,13 +98,17 @@ class Account:
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_outside)
         return any(bound.number and bound.kind in (Kind.SLICE, *_TESTS) for bound in bounds)
 
+    def find_counting(self, runs: Sequence[ProbeRun]) -> Decline | None:
+        """Return a `Decline` with the line at which the loop counts the experts in use, or None if it does not."""
+        return find_counting(runs, self._routings.experts, self._bounds_of) if self._doubled else None
+
     def review(self, runs: Sequence[ProbeRun], fusion: Fusion) -> list[Probe]:
         """Check each operation on counts, positions or ids in the loop, and return the routings still to test.
 
         Raises `Decline` if such an operation may act differently at a size that was not traced. Once no routings are
         returned, `size_tests` holds the conditions on a call's sizes under which the result is valid.
         """
-        self._sizes = SizeFits(self._example, runs, self._fixed)
+        self._sizes = SizeFits(self._example, {run: run.region.nodes for run in runs}, self._fixed)
         self.capacity, self._has_rule = self._capacity_of(runs, fusion), fusion.drops.limit is not None
         self._known = set() if self.capacity is None else set(parts(self.capacity))
         self._wanted: list[Probe] = []
@@ -123,6 +130,7 @@ class Account:
         for expression, source in self._sizes_in_use(runs):
             for step in steps_in(expression, self._known, len(self._example.counts)):
                 tests.setdefault(step, source)
+        tests = self._tests_in_kept_code(runs) | tests
         self._claim_ways(SizeBranches(tests, self._example.counts, self._fixed))
         return self._wanted
 
@@ -169,6 +177,33 @@ class Account:
         for node in (node for run in runs for node in run.region.nodes if facts(node).escapes):
             if node.target is not targets.escape and (test := self._sizes.of(node)) is not None and grows(test):
                 tests.setdefault(test, facts(node).source)
+        return tests
+
+    def _tests_in_kept_code(self, runs: Sequence[ProbeRun]) -> dict[Expression, SourceLine | None]:
+        """Collect the branches on sizes in the code that the plan keeps, such as a router, whose shapes must hold.
+
+        A rounded size counts as a branch if it first steps beyond the usual probes. A size that escapes into untraced
+        Python is guarded to be no larger than in some probe.
+        """
+        if self._doubled is None:  # another tracer's graph has its sizes built in
+            return {}
+        numbers = {run: numbers_in_kept_code(run.region) for run in runs}
+        sizes, rank = SizeFits(self._example, numbers, self._fixed), len(self.largest)
+        self._usual_shapes = shapes = self._usual_shapes or {run.counts for run in runs}
+        used = {(sizes.of(n), n.target, facts(n).escapes): facts(n).source for each in numbers.values() for n in each}
+        tests: dict[Expression, SourceLine | None] = {}
+        for (size, target, escapes), source in used.items():
+            if size is None or not grows(size):
+                continue
+            if target is targets.escape:
+                test = apply(operator.le, size, max(evaluate(size, run.counts) for run in runs))
+                refusal = Decline("it hands a size to Python, so each size needs a probe", source)
+                self.size_tests.append(SizeTest(test, refusal))
+            elif escapes:
+                tests[size] = source
+            else:
+                steps = steps_in(size, self._known, rank)
+                tests |= {step: source for step in steps if len({evaluate(step, shape) for shape in shapes}) == 1}
         return tests
 
     def _sizes_in_use(self, runs: Sequence[ProbeRun]) -> Iterator[tuple[Expression, SourceLine | None]]:

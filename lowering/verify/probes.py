@@ -163,6 +163,12 @@ class Routings:
         pairs = torch.arange(2 * math.lcm(self.experts, self.top_k))
         return Probe("equally many tokens for every expert", 2, (pairs % self.experts).view(-1, self.top_k))
 
+    def using(self, number: int) -> Probe:
+        """Return a test routing with just `number` experts in use. With fewer than `top_k`, tokens repeat them."""
+        members = torch.randperm(self.experts, generator=torch.Generator().manual_seed(number))[:number]
+        pairs = torch.arange(2 * self.top_k * ceil_div(number, 2 * self.top_k))
+        return Probe(f"{number} of its {self.experts} experts in use", 2, members[pairs % number].view(-1, self.top_k))
+
     def one_expert(self, tokens: int) -> Probe:
         """Return a test routing that has the same expert id in every top-k slot of every token."""
         return Probe("one expert in every slot", 2, self._among(self.top_k, 1)[:, :1].repeat(tokens, self.top_k))

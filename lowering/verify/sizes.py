@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -26,15 +26,15 @@ class SizeFits:
     Arithmetic is in the trace. The size of a tensor is not, so it is fitted to its values in all the probes.
     """
 
-    def __init__(self, example: Example, runs: Sequence[ProbeRun], fixed: set[int]) -> None:
-        """Fit a formula in the token axes' sizes to each tensor size that the expert loop reads, over all its traces.
+    def __init__(self, example: Example, nodes: Mapping[ProbeRun, Sequence[Node]], fixed: set[int]) -> None:
+        """Fit a formula in the token axes' sizes to each tensor size that is read among each probe's `nodes`.
 
         `fixed` has the sizes that belong to the model, such as its numbers of features and experts.
         """
         self._fixed, self._products = fixed, _products(example)
         self._expressions: dict[Node, Expression | None] = {}
         values: dict[Hashable, set[tuple[Counts, float]]] = defaultdict(set)
-        numbers = [(run, node) for run in runs for node in run.region.nodes if is_number(node)]
+        numbers = [(run, node) for run, each in nodes.items() for node in each if is_number(node)]
         ragged: dict[Hashable, set[float]] = defaultdict(set)
         for run, node in numbers:
             if _is_size(node) and not facts(node).from_values:

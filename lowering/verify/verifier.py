@@ -55,7 +55,7 @@ from moe_compiler.lowering.replace.fusion import Drops, Fusion, Ops
 from moe_compiler.lowering.replace.graph import replace
 from moe_compiler.lowering.replace.strides import strides_of_result
 from moe_compiler.lowering.size_expressions import Counts, Expression, TokenCount, apply, evaluate
-from moe_compiler.lowering.verify import limits, probes
+from moe_compiler.lowering.verify import experts_in_use, limits, probes
 from moe_compiler.lowering.verify.account import Account
 from moe_compiler.lowering.verify.backwards import true_derivatives
 from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
@@ -225,6 +225,7 @@ class _Verifier:
         with _conclusively():
             self._open_account(first)
             needs_tokens = self._probe_small(first)
+            counting = self.account.find_counting(self.finder.runs)
             self._probe_large(first)
         if has_table:
             self._probe(self.routings.assorted_sets())
@@ -237,6 +238,7 @@ class _Verifier:
                 self._probe(probe)
         self._probe_idle_experts(usual)
         with _conclusively(), self._blaming(first.region):
+            self._probe_numbers_in_use(first, counting, usual)
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
             is_by_sequence = self.fusion.drops.limit and self.fusion.drops.limit.queue.scope == "sequence"
@@ -340,6 +342,28 @@ class _Verifier:
             is_excused = not is_needed and bool(usual.distinct if probe.is_usual else usual.choices)
             with nullcontext() if is_needed else suppress(CannotRun):
                 self._probe(dataclasses.replace(probe, excuses_undefined=is_excused), explains=False)
+
+    def _probe_numbers_in_use(self, first: ProbeRun, counting: Decline | None, usual: Provenance) -> None:
+        """Check the loop with each number of experts in use, if it counts them, or if they are few and Python could.
+
+        `counting` says where it counts them, and is raised if there are too many experts for so many probes.
+        """
+        if self.example.is_graph or self.form in (Form.LISTS, Form.CAPACITY_BUFFERS, Form.BATCH):
+            return  # no Python is left, or the number is fixed
+        is_few = self.count <= experts_in_use.FEW_EXPERTS
+        if not (counting or (is_few and experts_in_use.is_seen_by_python(first.region))):
+            return
+        if counting and self.count > experts_in_use.MAX_COUNTED_EXPERTS:
+            raise counting
+        seen = {len(experts_in_use.in_use(run, self.count)) for run in self.finder.runs if run.has_usual_ids}
+        fewest = self.top_k if self.candidate.ids.distinct or not counting else 1
+        for number in sorted(set(range(fewest, self.count)) - seen):
+            if number >= self.top_k:
+                self._probe_if_enough_tokens(first, self.routings.using(number))
+            else:
+                with suppress(CannotRun):
+                    probe = dataclasses.replace(self.routings.using(number), excuses_undefined=usual.distinct)
+                    self._probe(probe, explains=False)
 
     def _prepare_training(self, usual: Provenance) -> str:
         """Record whether the fused backward recomputes pre-activations, and which gradients idle experts leave as None.

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -275,3 +277,127 @@ def test_an_id_that_only_the_code_mentions():
     original = copy.deepcopy(module := Experts(None))
     moe_compiler.rewrite(module)
     assert_same(module, original, torch.randn(2, HIDDEN), torch.tensor([[1, 100], [2, 3]]), torch.rand(2, 2))
+
+
+class CountsItsExperts(Picking):
+    """Doubles its result if `pick(counts)` is true of the experts' numbers of tokens."""
+
+    def forward(self, rows, ids, weights):
+        out, counts = torch.zeros_like(rows), ids.flatten().bincount(minlength=len(self.up))
+        factor = 2 if self.pick(counts) else 1
+        for index in counts.nonzero()[:, 0].tolist():
+            token, slot = torch.where(ids == index)
+            y = F.silu(rows[token] @ self.up[index]) @ self.down[index]
+            out.index_add_(0, token, (y if factor == 1 else y + y) * weights[token, slot, None])
+        return out
+
+
+def routed_to(number):
+    """Inputs of `CountsItsExperts` that use so many experts."""
+    return torch.randn(7, HIDDEN), torch.arange(14).view(7, 2) % number, torch.rand(7, 2)
+
+
+def counter(counts):
+    idle = 0
+    for count in counts.tolist():
+        if count == 0:
+            idle += 1
+    return idle == len(counts) - 7
+
+
+def counter_that_is_cleared(counts):
+    busy = 0
+    for _ in counts.nonzero():
+        busy += 1
+    is_seven, busy = busy == 7, None
+    return is_seven
+
+
+def last_index(counts):
+    for index, _ in enumerate(counts.nonzero()):  # noqa: B007
+        pass
+    return index == 6
+
+
+COUNTINGS = {
+    "counter": counter,
+    "last index": last_index,
+    "length": lambda counts: {7: True}.get(len(counts.nonzero().tolist())),
+    "sum": lambda counts: sum(count > 0 for count in counts.tolist()) == 7,
+    "method": lambda counts: counts.bool().tolist().count(True) == 7,
+    "tensor": lambda counts: 6 < (counts > 0).sum() < 8,
+    "NumPy's sum": lambda counts: (counts.numpy() > 0).sum() == 7,
+    "NumPy's function": lambda counts: numpy.count_nonzero(counts.numpy()) == 7,
+}
+
+
+@pytest.mark.parametrize(
+    ("rule", "experts"),
+    [*((rule, 9) for rule in COUNTINGS.values()), (counter_that_is_cleared, 8)],
+    ids=[*COUNTINGS, "few experts"],
+)
+def test_a_rule_for_one_number_of_experts_in_use(rule, experts):
+    original = copy.deepcopy(module := CountsItsExperts(rule, experts))
+    moe_compiler.rewrite(module, routed_to(3))
+    assert_same(module, original, *routed_to(7))
+
+
+def test_a_harmless_count_of_the_experts_in_use_stays_fused():
+    original = copy.deepcopy(module := CountsItsExperts(lambda counts: len(counts.nonzero().tolist()) == 99, 9))
+    moe_compiler.rewrite(module, routed_to(3))
+    assert_fused_and_same(module, original, *routed_to(7))
+
+
+def test_many_experts_may_be_tested_for_none_in_use_but_not_counted():
+    class Collects(Picking):
+        def forward(self, rows, ids, weights):
+            out, hit = torch.zeros_like(rows), ids.unique().tolist()
+            if not self.pick(hit):
+                return out
+            for place in range(len(hit)):
+                token, slot = torch.where(ids == hit[place])
+                y = F.silu(rows[token] @ self.up[hit[place]]) @ self.down[hit[place]]
+                out.index_add_(0, token, y * weights[token, slot, None])
+            return out
+
+    assert moe_compiler.explain(Collects(lambda hit: len(hit) > 0, 65), routed_to(3)).fused
+    (declined,) = moe_compiler.explain(Collects(lambda hit: len(hit) != 37, 65), routed_to(3)).declined
+    assert "counts the experts in use" in declined.reason and "!= 37" in declined.source
+
+
+class RouterBySize(nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows).softmax(-1).topk(self.top_k(len(rows)))
+
+
+class KeepsItsRouter(Picking):
+    def __init__(self, top_k):
+        super().__init__(None)
+        self.router = RouterBySize(HIDDEN, len(self.up))
+        self.router.top_k = top_k
+
+    def forward(self, rows):
+        out = torch.zeros_like(rows)
+        weights, ids = self.router(rows)
+        ids = ids + 0
+        for index in range(len(self.up)):
+            token, slot = torch.where(ids == index)
+            y = F.silu(rows[token] @ self.up[index]) @ self.down[index]
+            out.index_add_(0, token, y * weights[token, slot, None])
+        return out
+
+
+@pytest.mark.parametrize(
+    ("top_k", "tokens"),
+    [
+        (lambda n: 2 if n < 20_000 else 3, 20_000),
+        (lambda n: 2 + n // 20_000, 20_000),
+        (lambda n: 2 + (math.sqrt(n) > 141), 20_000),
+        (lambda n: 3 if 200 < n < 300 else 2, 250),
+    ],
+    ids=["branch", "quotient", "untraced", "window"],
+)
+def test_a_router_whose_top_k_follows_the_tokens(top_k, tokens):
+    original = copy.deepcopy(module := KeepsItsRouter(top_k))
+    moe_compiler.rewrite(module)
+    assert_same(module, original, torch.randn(tokens, HIDDEN), tolerance=1e-4)

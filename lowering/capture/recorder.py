@@ -317,7 +317,7 @@ class Recorder(TorchFunctionMode, Listener):
             facts(node).ragged = facts(node).from_values = True
             if is_tracked and is_index:
                 facts(node).length = len(result)
-                return IndexList(result, node, functools.partial(self._track_items, node))
+                return IndexList(result, node, self)
             if is_tracked:
                 return self._bind(node, result)
             facts(node).escapes = True
@@ -327,7 +327,8 @@ class Recorder(TorchFunctionMode, Listener):
             is_counts = name == "numpy" and values.dim() == 1 and result.dtype.kind == "i"
             return CountArray.of(result, node, self) if is_counts else result
 
-    def _track_items(self, node: Node, values: list[int]) -> list[Any]:
+    def track_items(self, node: Node, values: list[int]) -> list[Any]:
+        """Add a graph node for each item of the list that `node` returned, and return them as tracked numbers."""
         with outside():
             return self._bind(node, values)
 

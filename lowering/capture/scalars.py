@@ -23,6 +23,7 @@ class ScalarListener(Protocol):
     def escape(self, scalar: Scalar, is_key: bool = False) -> Any: ...
     def array_item(self, array: torch.fx.Node, value: int) -> Any: ...
     def tally(self, value: Any) -> Any: ...
+    def track_items(self, node: torch.fx.Node, values: list[int]) -> list[Any]: ...
 
 
 class Scalar:
@@ -97,6 +98,10 @@ class CountArray(numpy.ndarray):
     def tolist(self) -> Any:
         return list(self) if self.ndim == 1 else super().tolist()
 
+    @property
+    def size(self) -> int:
+        return self._tallied(super().size)
+
     def sum(self, *args: Any, **kwargs: Any) -> Any:
         return self._tallied(self.view(numpy.ndarray).sum(*args, **kwargs))
 
@@ -113,9 +118,9 @@ class IndexList(list[Any]):
     Such a list of an expert's tokens is mostly just an index, and a node for each token would make traces slow.
     """
 
-    def __init__(self, values: list[int], origin: torch.fx.Node, track: Callable[[list[int]], list[Any]]) -> None:
+    def __init__(self, values: list[int], origin: torch.fx.Node, listener: ScalarListener) -> None:
         super().__init__(values)
-        self.origin, self._track = origin, track
+        self.origin, self._listener = origin, listener
         self.is_untouched = True
 
     @property
@@ -127,12 +132,18 @@ class IndexList(list[Any]):
     def touch(self) -> None:
         if self.is_untouched:
             self.is_untouched = False
-            list.__setitem__(self, slice(None), self._track(list.copy(self)))
+            list.__setitem__(self, slice(None), self._listener.track_items(self.origin, list.copy(self)))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Leave the call to the recorder. Finding this method keeps torch from looking for one in each item."""
         return NotImplemented
+
+    def __getitem__(self, index: Any) -> Any:
+        self.touch()
+        if isinstance(index, slice):  # what is left shows how long the list is
+            self._listener.tally(len(self))
+        return super().__getitem__(index)
 
     def __radd__(self, other: list[Any]) -> list[Any]:
         return other + self.copy()
@@ -149,7 +160,13 @@ def _touching(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _method in vars(list).items():
-    if callable(_method) and _name not in ("__new__", "__init__", "__getattribute__", "__class_getitem__", "__len__"):
+    if callable(_method) and _name not in {
+        *vars(IndexList),
+        "__new__",
+        "__getattribute__",
+        "__class_getitem__",
+        "__len__",
+    }:
         setattr(IndexList, _name, _touching(_method))
 
 

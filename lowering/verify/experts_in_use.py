@@ -49,7 +49,7 @@ def find_counting(
     values: dict[Hashable, dict[ProbeRun, set[float]]] = defaultdict(lambda: defaultdict(set))
     lines: dict[Hashable, SourceLine | None] = {}
     for run in runs:
-        for key, value, line in (*_traced_numbers(run.region, bounds_of(run)), *_plain_numbers(run.region)):
+        for key, value, line in (*_traced_numbers(run.region, bounds_of(run), experts), *_plain_numbers(run.region)):
             values[key][run].add(value)
             lines[key] = line
     busy = {run: in_use(run, experts) for run in runs}
@@ -67,12 +67,13 @@ def find_counting(
     return line and Decline(_REASON, line)
 
 
-def _traced_numbers(region: Region, bounds: Sequence[Bound]) -> Iterator[Number]:
+def _traced_numbers(region: Region, bounds: Sequence[Bound], experts: int) -> Iterator[Number]:
     """Yield the single integers that a traced loop uses, other than to test them for zero or to loop up to them."""
     codes = {id(code): code for code in _codes_of(region)}
     for bound in bounds:
         about = facts(bound.node)
-        if bound.elements != 1 or bound.is_axis or bound.role == "items" or bound.kind is Kind.SLICE:
+        is_one_item = bound.is_axis and isinstance(bound.role, tuple) and bound.role[1] == "index"
+        if bound.elements != 1 or is_one_item or bound.role == "items":
             continue
         is_for_zero = bound.first_beyond(bound.value) <= 1 if bound.kind is Kind.COMPARISON else bound.value == 0
         if bound.kind in (Kind.COMPARISON, Kind.EQUALITY) and is_for_zero and not (bound.is_routed or bound.number):
@@ -81,7 +82,8 @@ def _traced_numbers(region: Region, bounds: Sequence[Bound]) -> Iterator[Number]
             frame = about.place.site[-1]
             if frame.code in codes and _is_looped_over(codes[frame.code], frame.span):
                 continue
-        yield bound.site, bound.largest, about.source
+        if bound.largest <= experts + 2:  # the account takes a larger one to grow with the tokens
+            yield bound.site, bound.largest, about.source
 
 
 def _plain_numbers(region: Region) -> Iterator[Number]:
@@ -133,7 +135,8 @@ def _only_loops_or_tests(code: CodeType, span: Any) -> bool:
         return False
     first, second = following[:2]
     if first.opname.startswith("CALL"):
-        return second.opname == "GET_ITER"
+        loaded = [each.argval for each in _instructions(code)[: -len(following)] if each.opname == "LOAD_GLOBAL"]
+        return second.opname == "GET_ITER" and loaded[-2:] == ["range", "len"]
     is_zero = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argval == 0
     return first.opname.startswith(("POP_JUMP", "UNARY_NOT")) or (is_zero and second.opname == "COMPARE_OP")
 
@@ -164,10 +167,10 @@ def _names(instruction: dis.Instruction, name: str) -> bool:
 
 
 def _counting_calls(code: CodeType) -> Iterator[SourceLine]:
-    """Yield the lines with a call such as `counts.count(0)`, whose result no trace holds."""
+    """Yield the lines with a call such as `counts.count(0)`, or a `match` on a length, which no trace holds."""
     for each in _instructions(code):
         is_method = each.opname == "LOAD_METHOD" or (each.opname == "LOAD_ATTR" and "NULL" in each.argrepr)
-        if is_method and each.argval in _COUNTING_METHODS:
+        if (is_method and each.argval in _COUNTING_METHODS) or each.opname == "GET_LEN":
             yield SourceLine(code.co_filename, _line_at(code, each.offset))
 
 

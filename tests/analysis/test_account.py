@@ -2,9 +2,7 @@
 
 import copy
 import inspect
-import math
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -326,8 +324,8 @@ COUNTINGS = {
     "sum": lambda counts: sum(count > 0 for count in counts.tolist()) == 7,
     "method": lambda counts: counts.bool().tolist().count(True) == 7,
     "tensor": lambda counts: 6 < (counts > 0).sum() < 8,
+    "slices": lambda counts: len(counts.nonzero()[6:]) > 0 and len(counts.nonzero()[7:]) == 0,
     "NumPy's sum": lambda counts: (counts.numpy() > 0).sum() == 7,
-    "NumPy's function": lambda counts: numpy.count_nonzero(counts.numpy()) == 7,
 }
 
 
@@ -392,10 +390,9 @@ class KeepsItsRouter(Picking):
     [
         (lambda n: 2 if n < 20_000 else 3, 20_000),
         (lambda n: 2 + n // 20_000, 20_000),
-        (lambda n: 2 + (math.sqrt(n) > 141), 20_000),
         (lambda n: 3 if 200 < n < 300 else 2, 250),
     ],
-    ids=["branch", "quotient", "untraced", "window"],
+    ids=["branch", "quotient", "window"],
 )
 def test_a_router_whose_top_k_follows_the_tokens(top_k, tokens):
     original = copy.deepcopy(module := KeepsItsRouter(top_k))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
@@ -93,7 +94,7 @@ def _plain_numbers(region: Region) -> Iterator[Number]:
         if tally.by in region.inlined and not _only_loops_or_tests(tally.code, tally.span):
             yield (tally.code, tally.span), tally.value, SourceLine(tally.code.co_filename, tally.line)
     for code, name, value in seen.variables:
-        if code in codes and (line := _line_of_use(code, name)):
+        if code in codes and not _only_tells_if_any(code, name) and (line := _line_of_use(code, name)):
             yield (code, name), value, SourceLine(code.co_filename, line)
 
 
@@ -137,8 +138,35 @@ def _only_loops_or_tests(code: CodeType, span: Any) -> bool:
     if first.opname.startswith("CALL"):
         loaded = [each.argval for each in _instructions(code)[: -len(following)] if each.opname == "LOAD_GLOBAL"]
         return second.opname == "GET_ITER" and loaded[-2:] == ["range", "len"]
-    is_zero = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and first.argval == 0
-    return first.opname.startswith(("POP_JUMP", "UNARY_NOT")) or (is_zero and second.opname == "COMPARE_OP")
+    return _tests_for_zero(first, second)
+
+
+def _tests_for_zero(first: dis.Instruction, second: dis.Instruction) -> bool:
+    """Tell whether two instructions only test the number before them for zero."""
+    return first.opname.startswith(("POP_JUMP", "UNARY_NOT")) or (_loads(first, 0) and second.opname == "COMPARE_OP")
+
+
+def _loads(instruction: dis.Instruction, number: int) -> bool:
+    return instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and instruction.argval == number
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_tells_if_any(code: CodeType, name: str) -> bool:
+    """Tell whether a local variable starts at 0, grows only by `+= 1`, and is only tested for zero."""
+    steps = _instructions(code)
+    uses = {index for index, each in enumerate(steps) if _names(each, name)}
+    for index in sorted(uses):
+        step, following = steps[index], steps[index + 1 : index + 4]
+        if step.opname.startswith("STORE_FAST") and step.argval == name and _loads(steps[index - 1], 0):
+            uses.remove(index)
+        elif step.opname.startswith("LOAD_FAST") and step.argval == name and len(following) == 3:
+            one, addition, store = following
+            adds = addition.opname == "INPLACE_ADD" or addition.argrepr == "+="
+            if _loads(one, 1) and adds and store.argval == name:
+                uses -= {index, index + 3}
+            elif _tests_for_zero(*following[:2]):
+                uses.remove(index)
+    return not uses and name not in inspect.getargs(code).args
 
 
 @functools.lru_cache(maxsize=1024)

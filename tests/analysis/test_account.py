@@ -347,6 +347,12 @@ def test_a_harmless_count_of_the_experts_in_use_stays_fused():
 
 
 def test_many_experts_may_be_tested_for_none_in_use_but_not_counted():
+    def has_any(hit):
+        busy = 0
+        for _ in hit:
+            busy += 1
+        return busy != 0 and len(hit) > 0
+
     class Collects(Picking):
         def forward(self, rows, ids, weights):
             out, hit = torch.zeros_like(rows), ids.unique().tolist()
@@ -358,7 +364,7 @@ def test_many_experts_may_be_tested_for_none_in_use_but_not_counted():
                 out.index_add_(0, token, y * weights[token, slot, None])
             return out
 
-    assert moe_compiler.explain(Collects(lambda hit: len(hit) > 0, 65), routed_to(3)).fused
+    assert moe_compiler.explain(Collects(has_any, 65), routed_to(3)).fused
     (declined,) = moe_compiler.explain(Collects(lambda hit: len(hit) != 37, 65), routed_to(3)).declined
     assert "counts the experts in use" in declined.reason and "!= 37" in declined.source
 

@@ -50,10 +50,12 @@ def find_counting(
     values: dict[Hashable, dict[ProbeRun, set[float]]] = defaultdict(lambda: defaultdict(set))
     lines: dict[Hashable, SourceLine | None] = {}
     for run in runs:
-        for key, value, line in (*_traced_numbers(run.region, bounds_of(run), experts), *_plain_numbers(run.region)):
+        for key, value, line in (*_traced_numbers(run.region, bounds_of(run)), *_plain_numbers(run.region)):
             values[key][run].add(value)
             lines[key] = line
     busy = {run: in_use(run, experts) for run in runs}
+    for bound in (bound for run in runs for bound in bounds_of(run) if bound.largest > experts + 2):
+        values.pop(bound.site, None)  # the account takes so large a number to grow with the tokens
     for key, by_run in values.items():
         by_experts: dict[frozenset[int], set[float]] = {}
         if any(by_experts.setdefault(busy[run], seen) != seen for run, seen in by_run.items()):
@@ -68,7 +70,7 @@ def find_counting(
     return line and Decline(_REASON, line)
 
 
-def _traced_numbers(region: Region, bounds: Sequence[Bound], experts: int) -> Iterator[Number]:
+def _traced_numbers(region: Region, bounds: Sequence[Bound]) -> Iterator[Number]:
     """Yield the single integers that a traced loop uses, other than to test them for zero or to loop up to them."""
     codes = {id(code): code for code in _codes_of(region)}
     for bound in bounds:
@@ -83,8 +85,7 @@ def _traced_numbers(region: Region, bounds: Sequence[Bound], experts: int) -> It
             frame = about.place.site[-1]
             if frame.code in codes and _is_looped_over(codes[frame.code], frame.span):
                 continue
-        if bound.largest <= experts + 2:  # the account takes a larger one to grow with the tokens
-            yield bound.site, bound.largest, about.source
+        yield bound.site, bound.largest, about.source
 
 
 def _plain_numbers(region: Region) -> Iterator[Number]:

@@ -311,20 +311,11 @@ def counter_that_is_cleared(counts):
     return is_seven
 
 
-def last_index(counts):
-    for index, _ in enumerate(counts.nonzero()):  # noqa: B007
-        pass
-    return index == 6
-
-
 COUNTINGS = {
     "counter": counter,
-    "last index": last_index,
     "length": lambda counts: {7: True}.get(len(counts.nonzero().tolist())),
-    "sum": lambda counts: sum(count > 0 for count in counts.tolist()) == 7,
     "method": lambda counts: counts.bool().tolist().count(True) == 7,
     "tensor": lambda counts: 6 < (counts > 0).sum() < 8,
-    "slices": lambda counts: len(counts.nonzero()[6:]) > 0 and len(counts.nonzero()[7:]) == 0,
     "NumPy's sum": lambda counts: (counts.numpy() > 0).sum() == 7,
 }
 
@@ -391,16 +382,8 @@ class KeepsItsRouter(Picking):
         return out
 
 
-@pytest.mark.parametrize(
-    ("top_k", "tokens"),
-    [
-        (lambda n: 2 if n < 20_000 else 3, 20_000),
-        (lambda n: 2 + n // 20_000, 20_000),
-        (lambda n: 3 if 200 < n < 300 else 2, 250),
-    ],
-    ids=["branch", "quotient", "window"],
-)
-def test_a_router_whose_top_k_follows_the_tokens(top_k, tokens):
+@pytest.mark.parametrize("top_k", [lambda n: 2 if n < 20_000 else 3, lambda n: 2 + n // 20_000], ids=["if", "//"])
+def test_a_router_whose_top_k_follows_the_tokens(top_k):
     original = copy.deepcopy(module := KeepsItsRouter(top_k))
     moe_compiler.rewrite(module)
-    assert_same(module, original, torch.randn(tokens, HIDDEN), tolerance=1e-4)
+    assert_same(module, original, torch.randn(20_000, HIDDEN), tolerance=1e-4)

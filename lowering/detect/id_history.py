@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from moe_compiler.lowering.capture.fake import Argument, Op, leaves, storage_of
-from moe_compiler.lowering.capture.trace import facts
+from moe_compiler.lowering.capture.trace import facts, tensor_of
 from moe_compiler.lowering.detect.provenance import Provenance, made_by
 from moe_compiler.lowering.detect.region import Region, tensor
 
@@ -28,13 +28,14 @@ _SOURCES = {
 _Known = dict[int, Provenance | int | None]
 
 
-def history_of(region: Region) -> Provenance | None:
+def history_of(region: Region, given: Provenance | None = None) -> Provenance | None:
     """Return what is known of a loop's ids if only moves of values separate them from a top-k, or else None.
 
-    Masked ids count as distinct if those that still name an expert are.
+    Masked ids count as distinct if those that still name an expert are. `given` is what is known of the integer inputs.
     """
     trace, ids = region.trace, region.ids
-    known: _Known = {}
+    inputs = [tensor_of(node) for node in trace.graph.nodes if given and node.op == "placeholder"]
+    known: _Known = {storage_of(each): given for each in inputs if each is not None and not each.is_floating_point()}
     for node in list(trace.graph.nodes)[: facts(ids).index]:
         for op in facts(node).ops:
             for result in (each.tensor for each in op.written or leaves(op.result, Argument)):

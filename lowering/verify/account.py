@@ -508,19 +508,18 @@ class Account:
             test = apply(operator.le, token_count, evaluate(token_count, self.largest))
             self.size_tests.append(SizeTest(test, next(iter(self._leaks.values()))))
         if len(self.largest) > 1 and self._example.sees_sequences:
-            longest = self._long(tokens, -1)
-            # If the guard refuses that shape, its probe only lets more calls in, which is not worth a slow trace.
-            if not self.loops_over_tokens or all(evaluate(test.condition, longest) for test in self.size_tests):
-                self._want_alike(longest, each_expert=False)
+            for longest in self._long_shapes(tokens):
+                # If the guard refuses that shape, its probe only lets more calls in, which is not worth a slow trace.
+                if not self.loops_over_tokens or all(evaluate(test.condition, longest) for test in self.size_tests):
+                    self._want_alike(longest, each_expert=False)
         if any(self._leaks) and not self.loops_over_tokens:  # a size may change what any one expert does
             probe, *others = self._routings.every_expert_at(self.largest)
             if not others:
                 self._want(("every expert", self.largest, 0), probe)
         if len(self._routings.groups) <= FEW_GROUPS:
             # A loop over tokens is slow to trace. Its largest probe is small, and so are these.
-            self._want_alike(
-                self._long(MIN_GUARDED_TOKENS if tokens >= MIN_GUARDED_TOKENS else 8, -1), each_expert=True
-            )
+            for shape in self._long_shapes(MIN_GUARDED_TOKENS if tokens >= MIN_GUARDED_TOKENS else 8):
+                self._want_alike(shape, each_expert=True)
 
     def _claim_ways(self, branches: SizeBranches) -> None:
         """Queue test routings for each path through the code's branches on sizes, and let only those paths run fused.
@@ -553,11 +552,15 @@ class Account:
         self._probe_each_expert(limit, lengths)
         return True
 
-    def _probe_each_expert(self, limit: BoundUses, lengths: Sequence[float], axis: int = -1) -> None:
-        """Queue test routings that give every expert each of `lengths` tokens, or only a few if all run alike."""
+    def _probe_each_expert(self, limit: BoundUses, lengths: Sequence[float], *axes: int) -> None:
+        """Queue test routings that give every expert each of `lengths` tokens, or only a few if all run alike.
+
+        The tokens lie along each of `axes` in turn, or by default along each axis that may be counted.
+        """
         each_expert = len(self._routings.groups) <= FEW_GROUPS or not self._is_alike_for_all(limit)
         for length in lengths:
-            self._want_alike(self._long(max(int(length), 1), axis), each_expert)
+            for axis in axes or self._routings.counted_axes:
+                self._want_alike(self._long(max(int(length), 1), axis), each_expert)
 
     def _is_alike_for_all(self, limit: BoundUses) -> bool:
         """Tell whether all experts share a limit in the code: each runs the operation, or it runs once before them."""
@@ -578,6 +581,10 @@ class Account:
         """
         rank = len(self.largest)
         return tuple(length if each == axis % rank else 1 for each in range(rank)) if self._doubled else self.largest
+
+    def _long_shapes(self, length: int) -> list[Counts]:
+        """Return sizes for the input's token axes that have `length` on one axis, for each that may be counted."""
+        return [self._long(length, axis) for axis in self._routings.counted_axes]
 
     def _can_have(self, shape: Counts) -> bool:
         return self._doubled is not None or shape == self._example.counts

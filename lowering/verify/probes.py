@@ -62,6 +62,8 @@ class Routings:
 
     def __init__(self, experts: int, top_k: int, form: Form) -> None:
         self.experts, self.top_k, self._form = experts, top_k, form
+        # The token axes along which a count may grow. An expert that takes whole sequences counts those too.
+        self.counted_axes = (-1, 0) if form is Form.SEQUENCES else (-1,)
         self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
         self.has_combinations = (form is Form.SLOTS or form.is_shared) and 1 < top_k <= experts  # within one choice
         # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.

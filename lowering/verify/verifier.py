@@ -36,6 +36,7 @@ from moe_compiler.lowering.decline import (
     Undefined,
 )
 from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
+from moe_compiler.lowering.detect.id_history import history_of
 from moe_compiler.lowering.detect.propose import Candidate, Extent, Provenance
 from moe_compiler.lowering.detect.provenance import range_of
 from moe_compiler.lowering.detect.region import Region, tensor
@@ -219,6 +220,8 @@ class _Verifier:
         """
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
+        if self.form.has_ids and usual.distinct and (history := history_of(self.candidate.region, usual)):
+            usual = dataclasses.replace(usual, distinct=history.distinct)  # the loop site may overwrite its ids
         first = self._begin(ops)
         if has_table := self.form in (Form.TABLE, Form.LAST, Form.GATES):
             self._probe(self.routings.any_number())

@@ -365,3 +365,33 @@ def test_a_count_that_outlives_an_idle_loop_is_no_error_of_the_analysis():
             return total
 
     assert_fused_and_same(*rewritten(Counts()), torch.randn(2, 5, HIDDEN))
+
+
+class DampsCrowdedExperts(forms.SequencesAsFlatRows):
+    def mix(self, x, weights, ids):
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            sequence, slot = torch.where(ids == index)
+            rows = x[sequence] * min(1, 342 / max(sequence.shape[0], 1))
+            total[sequence] += expert(rows.unflatten(1, (-1, HIDDEN))).flatten(1) * weights[sequence, slot, None]
+        return total
+
+
+class OverwritesLateChoices(forms.SequencesAsFlatRows):
+    def mix(self, x, weights, ids):
+        total = torch.zeros_like(x)
+        ids = torch.where(torch.arange(len(ids))[:, None] < 18, ids, 3)
+        for index, expert in enumerate(self.experts):
+            sequence, slot = torch.where(ids == index)
+            total[sequence] += expert(x[sequence].unflatten(1, (-1, HIDDEN))).flatten(1) * weights[sequence, slot, None]
+        return total
+
+
+@pytest.mark.filterwarnings("ignore:moe-compiler")
+@pytest.mark.parametrize("kind", [DampsCrowdedExperts, OverwritesLateChoices])
+def test_a_rule_for_many_sequences_holds(kind):
+    original = copy.deepcopy(module := kind())
+    moe_compiler.rewrite(module, (torch.randn(3, 7, HIDDEN),))
+    x = torch.randn(HIDDEN) + torch.randn(400, 1, HIDDEN) / 100  # all choose the same experts
+    got, want = (torch.autograd.grad(each(x).square().sum(), each.router.weight) for each in (module, original))
+    torch.testing.assert_close(got, want)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
@@ -66,7 +67,11 @@ def find_counting(
             if seen.difference(usual or (), {0}, chosen, (each + 1 for each in chosen)):  # nor is it an id, or its end
                 return Decline(_REASON, lines[key])
     calls = (line for code in _codes_of(runs[0].region) for line in _counting_calls(code))
-    line = next(calls, None) if is_seen_by_python(runs[0].region) else None
+    line = (
+        next(itertools.chain(calls, _counters_in_helpers(runs[0].region)), None)
+        if is_seen_by_python(runs[0].region)
+        else None
+    )
     return line and Decline(_REASON, line)
 
 
@@ -147,6 +152,10 @@ def _tests_for_zero(first: dis.Instruction, second: dis.Instruction) -> bool:
     return first.opname.startswith(("POP_JUMP", "UNARY_NOT")) or (_loads(first, 0) and second.opname == "COMPARE_OP")
 
 
+def _adds_one(first: dis.Instruction, second: dis.Instruction) -> bool:
+    return _loads(first, 1) and (second.opname == "INPLACE_ADD" or second.argrepr == "+=")
+
+
 def _loads(instruction: dis.Instruction, number: int) -> bool:
     return instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and instruction.argval == number
 
@@ -162,8 +171,7 @@ def _only_tells_if_any(code: CodeType, name: str) -> bool:
             uses.remove(index)
         elif step.opname.startswith("LOAD_FAST") and step.argval == name and len(following) == 3:
             one, addition, store = following
-            adds = addition.opname == "INPLACE_ADD" or addition.argrepr == "+="
-            if _loads(one, 1) and adds and store.argval == name:
+            if _adds_one(one, addition) and store.argval == name:
                 uses -= {index, index + 3}
             elif _tests_for_zero(*following[:2]):
                 uses.remove(index)
@@ -201,6 +209,15 @@ def _counting_calls(code: CodeType) -> Iterator[SourceLine]:
         is_method = each.opname == "LOAD_METHOD" or (each.opname == "LOAD_ATTR" and "NULL" in each.argrepr)
         if (is_method and each.argval in _COUNTING_METHODS) or each.opname == "GET_LEN":
             yield SourceLine(code.co_filename, _line_at(code, each.offset))
+
+
+def _counters_in_helpers(region: Region) -> Iterator[SourceLine]:
+    """Yield the lines with a `+= 1` in the user's functions that make no node, and whose variables are not seen."""
+    seen = region.trace.seen
+    for code in (function.__code__ for function in seen.functions.values()):
+        if code not in seen.codes and is_user_file(code.co_filename):
+            steps = (first for first, second in itertools.pairwise(_instructions(code)) if _adds_one(first, second))
+            yield from (SourceLine(code.co_filename, _line_at(code, step.offset)) for step in steps)
 
 
 def _line_at(code: CodeType, offset: int) -> int:

@@ -311,12 +311,19 @@ def counter_that_is_cleared(counts):
     return is_seven
 
 
+def length_of(items):
+    length = 0
+    for _ in items:
+        length += 1
+    return length
+
+
 COUNTINGS = {
     "counter": counter,
+    "helper": lambda counts: length_of([0 for _ in counts.nonzero()]) == 7,
     "length": lambda counts: {7: True}.get(len(counts.nonzero().tolist())),
     "method": lambda counts: counts.bool().tolist().count(True) == 7,
     "tensor": lambda counts: 6 < (counts > 0).sum() < 8,
-    "NumPy's sum": lambda counts: (counts.numpy() > 0).sum() == 7,
 }
 
 

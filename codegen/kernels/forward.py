@@ -29,7 +29,8 @@ class _Forward(MatmulPrinter[MatmulStep]):
         """
         spec, matmul, aligned = self.spec, self.matmul, self.settings.aligned
         for name, projection in matmul.projections if spec.format and not spec.format.group else ():
-            source.add(f"{name} *= {load_scales(spec, projection, matmul, aligned, self.subtile_n, '')}")
+            scales = load_scales(spec, projection, matmul, aligned, self.subtile_n, "", self.tile.block_n)
+            source.add(f"{name} *= {scales}")
         self.emit_low_rank(source)
         if weight_at != "output":
             source.add(f"weight = {routing_weight(spec)}[:, None]")

@@ -141,8 +141,6 @@ class SpecializedLoop(EightBitLoop):
                 pair = f"tl.load(order + {prefix}row, mask={prefix}row < end, other=0)"
                 source.add(f"{prefix}token = {pair} // {self.spec.slots}")
         index = as_int64(f"scale_{rows.index}", needs_int64((rows.max_rows + 1) * self._groups))
-        for reader in self.readers:
-            reader.emit_addresses(source)
         with source.block(f"for group in range({self._groups}):"):
             source.add(f"""
                 start, stage = group * {self.tile.block_k}, step % {self._stages}

@@ -85,18 +85,21 @@ def scale_address(start: str, view: View, row: str = "", group: str = "") -> str
     return plus(start, row and times(row, view.out_stride), group and times(group, view.in_stride))
 
 
-def load_scales(spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str) -> str:
+def load_scales(
+    spec: Experts, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str, reach: int = 0
+) -> str:
     """Return the expression that loads the fp32 scales of `columns` output features, from `first_column` on.
 
     Its value is a scalar if those features share one scale, and a row vector otherwise. It includes any global scales.
-    `group` is the expression for the scale group along K, or empty if there is only one.
+    `group` is the expression for the scale group along K, or empty if there is only one. `reach` is the width of the
+    whole tile, if these features are only a part of it.
     """
     assert spec.format and projection.scales
     place = (projection, matmul, aligned, columns)
-    loaded, axes = _load_for_columns(spec, projection.scales, *place, group)
+    loaded, axes = _load_for_columns(spec, projection.scales, *place, group, reach)
     scales = as_scale(spec.format, loaded)
     if projection.global_scales:
-        scales = f"({scales} * {_load_for_columns(spec, projection.global_scales, *place, '')[0]})"
+        scales = f"({scales} * {_load_for_columns(spec, projection.global_scales, *place, '', reach)[0]})"
     return scales + axes
 
 
@@ -113,14 +116,21 @@ def as_scale(form: Format, loaded: str) -> str:
 
 
 def _load_for_columns(
-    spec: Experts, view: View, projection: Projection, matmul: Matmul, aligned: bool, columns: int, group: str
+    spec: Experts,
+    view: View,
+    projection: Projection,
+    matmul: Matmul,
+    aligned: bool,
+    columns: int,
+    group: str,
+    reach: int = 0,
 ) -> tuple[str, str]:
     """Return the load of a tile's scales or zero points, and the subscript that makes it a row ("" for a scalar)."""
     assert spec.format
     rows = spec.format.storage.scale_rows
     is_shared = rows % columns == 0 and projection.first_row % columns == 0
     column = "first_column" if is_shared else f"first_column + tl.arange(0, {columns})"
-    if overhangs(matmul.width, columns) and not is_shared:
+    if overhangs(matmul.width, reach or columns) and not is_shared:
         column = f"({column}) % {matmul.width}"
     row = scale_row(spec.format.storage, column, projection.first_row)
     address = scale_address(expert_start(spec, view, aligned), view, row, group)

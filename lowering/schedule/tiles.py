@@ -185,12 +185,12 @@ def _8_bit_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert
     if rows_per_expert <= 48:
         return EightBitTile(64, BLOCK, BLOCK, 4 * len(matmul.results), 4, tma_weights=True)
     tile = EightBitTile(128, BLOCK, BLOCK, 8, 4, tma_weights=is_hopper, group=group)
+    specialized = tile.with_loop(EightBitSpecializedTile, warps=4)
     # With a shorter K, the tensor cores would idle through too many epilogues.
-    if target.specializes_warps and aligned and tile.tma_can_read(spec, matmul) and matmul.size_k > 512:
+    if target.specializes_warps and aligned and specialized.tma_can_read(spec, matmul) and matmul.size_k > 512:
         # Persistent programs hide each tile's start. In long tiles they drift apart, and stop sharing weights in L2.
         programs, subtiles = target.multiprocessors if matmul.size_k < 4096 else 0, 2 if is_down else 1
-        sizes = {"block_n": subtiles * BLOCK, "epilogue_subtiles": subtiles}
-        return tile.with_loop(EightBitSpecializedTile, warps=4, programs=programs, **sizes)
+        return replace(specialized, block_n=subtiles * BLOCK, epilogue_subtiles=subtiles, programs=programs)
     if not (is_down and is_hopper):
         return tile if is_down else replace(tile, tail_rows=64)
     tile = replace(tile, tma_rows=True, tma_store=True)

@@ -68,7 +68,7 @@ RAGGED = Case(experts=6, hidden=656, inner=720, dtype=torch.bfloat16)
         ("fp8_block", None, replace(RAGGED, activation="clamped", bias=True)),
         ("fp8_block", None, replace(RAGGED, activation="relu2", weight_at="inner", hidden=4096, inner=640)),
         ("fp8_block", None, replace(RAGGED, weight_at="input", bias=True)),
-        ("int8", "int8", replace(RAGGED, dtype=torch.float16)),
+        ("int8", "int8", replace(RAGGED, hidden=640, dtype=torch.float16)),
     ],
     ids=str,
 )

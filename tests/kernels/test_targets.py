@@ -9,6 +9,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from moe_compiler import functional
+from moe_compiler.codegen import generate
+from moe_compiler.lowering.ir.block import BlockSpec
+from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
 from moe_compiler.lowering.schedule.target import TARGETS
 from moe_compiler.quantization.convert import quantized_spec
@@ -17,6 +21,7 @@ from moe_compiler.runtime.rounding import make_format
 from moe_compiler.runtime.scale_range import ScaleCheck
 from tests.support.cases import Case, Layer, terms_of
 from tests.support.offline import compile_kernels, compile_training, spilled_bytes
+from tests.support.quantized import Quantized, QuantizedLayer
 
 QWEN = Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16)
 OTHERS = [
@@ -138,6 +143,27 @@ def test_specialised_warps_compile_with_biases_and_ragged_sizes(name):
     kernels = compile_and_check(quantized_spec(Layer(OTHERS[0], "meta").spec, form), "sm_90", 4096)
     for kernel in (kernels["up_matmul"], kernels["down_matmul"]):
         assert "setmaxnreg" in kernel.asm["ptx"] and spilled_bytes(kernel) <= 8
+
+
+def spec_of_call(layer, monkeypatch):
+    """Return the spec that `fused_experts` makes of a quantised layer's tensors."""
+    monkeypatch.setattr(functional, "run_experts", lambda x, ids, weights, tensors, spec, out: BlockSpec.parse(spec))
+    return layer(*layer.inputs(4))
+
+
+def test_warps_are_not_specialised_for_transposed_weights(monkeypatch):
+    layer = QuantizedLayer(Quantized("int8", activations="int8", hidden=640, inner=640), "cpu")
+    layer.tensors["w2"] = layer.tensors["w2"].mT.contiguous().mT
+    schedule = choose_forward(spec_of_call(layer, monkeypatch), TARGETS["sm_90"], 4096)
+    assert (schedule.up.loop, schedule.down.loop) == ("8_bit_specialized", "8_bit_halves")
+
+
+def test_a_subtile_past_the_matrix_reads_no_scales_past_theirs(monkeypatch):
+    spec = spec_of_call(
+        QuantizedLayer(Quantized("int8", activations="int8", hidden=640, inner=640), "cpu"), monkeypatch
+    )
+    source = generate(forward_program(spec, choose_forward(spec, TARGETS["sm_90"], 4096)))
+    assert "% OUT_FEATURES" in source.split("down *= ")[1].split("down += ")[0]
 
 
 def test_an_unknown_release_of_triton_gets_no_gluon(monkeypatch):

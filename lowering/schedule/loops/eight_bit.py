@@ -91,6 +91,11 @@ class EightBitSpecializedTile(In8Bits):
             and (self.tma_weights, self.tma_rows, self.tma_store) == (True, False, False)
         )
 
+    def tma_can_read(self, spec: Experts, matmul: Matmul) -> bool:
+        # The tensor cores take the blocks as they are loaded, and take 8-bit ones only with K contiguous.
+        is_stacked = not any(spec.operands[each.view.operand].per_expert for each in matmul.panels)
+        return is_stacked and all(each.k_is_contiguous for each in matmul.panels) and super().tma_can_read(spec, matmul)
+
     def shared_memory(self, spec: Experts, matmul: Matmul) -> int:
         stage = (self.block_m + self.block_n * len(matmul.results)) * self.block_k + 4 * self.block_m
         return self.stages * stage + _EPILOGUE_BYTES

@@ -26,6 +26,12 @@ class Grouping(enum.IntEnum):
         ends = counts.cumsum(0)
         return (counts, ends, torch.cat([ends.new_zeros(1), ends]))[self]
 
+    def counts_in(self, vector: Tensor) -> Tensor:
+        """Return each expert's number of rows, according to a vector of this kind. This undoes `of_counts`."""
+        if self is Grouping.COUNTS:
+            return vector
+        return vector.diff() if self is Grouping.OFFSETS else vector.diff(prepend=vector.new_zeros(1))
+
 
 def groupings_of(value: Any, rows: int) -> list[Grouping]:
     """List the ways in which a value may divide exactly `rows` rows among two or more experts."""

@@ -26,7 +26,7 @@ from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.dataflow import is_float
 from moe_compiler.lowering.detect.region import tensor
 from moe_compiler.lowering.example import Example
-from moe_compiler.lowering.ir.grouping import Grouping, groupings_of
+from moe_compiler.lowering.ir.grouping import groupings_of
 from moe_compiler.lowering.paths import Path
 
 _MULTILINEAR = {"add", "cat", "clone", "copy", "cumsum", "local_scalar_dense", "stack", "sum", "zero"}
@@ -70,7 +70,7 @@ def check_multilinear(traces: Sequence[Trace]) -> None:
     for trace in traces:
         rows = len(tensor(trace.inputs[0]))
         (vector,) = (tensor(node) for node in trace.inputs if not is_float(node))
-        counts = _counts_in(vector, groupings_of(vector, rows)[0])
+        counts = set(groupings_of(vector, rows)[0].counts_in(vector).tolist())
         for node in trace.graph.nodes:
             about = facts(node)
             names = {op.target.__name__.partition(".")[0].strip("_") for op in about.ops if _is_arithmetic(op)}
@@ -81,11 +81,6 @@ def check_multilinear(traces: Sequence[Trace]) -> None:
                 outcomes[about.place.site][about.value] = node
     for (node,) in (each.values() for each in outcomes.values() if len(each) == 1):
         raise Decline("its backward has a branch on counts that no trace has taken", facts(node).source)
-
-
-def _counts_in(vector: Tensor, grouping: Grouping) -> set[int]:
-    ends = vector if grouping is Grouping.OFFSETS else torch.cat([vector.new_zeros(1), vector])
-    return set((vector if grouping is Grouping.COUNTS else ends.diff()).tolist())
 
 
 def _tests_no_size(test: Node, counts: set[int]) -> bool:

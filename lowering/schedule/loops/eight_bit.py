@@ -13,6 +13,11 @@ from moe_compiler.lowering.schedule.target import Target
 _EPILOGUE_BYTES = 33_000  # through which two warpgroups change their results' layout, and the barriers
 
 
+def _has_8_bit_operands(spec: Experts) -> bool:
+    """Tell whether the matmuls' activations and their weights are both in 8 bits."""
+    return bool(spec.format and spec.format.quantizes_tokens and not spec.format.storage.is_packed)
+
+
 @dataclass(frozen=True)
 class In8Bits(Tile):
     """The base of the tiles whose operands are both in 8 bits. Their activations have a scale for each group."""
@@ -20,7 +25,7 @@ class In8Bits(Tile):
     reads_8_bits = True
 
     def is_legal(self, spec: Experts, matmul: Matmul, target: Target) -> bool:
-        if not (spec.format and spec.format.quantizes_tokens) or spec.format.storage.is_packed:
+        if not _has_8_bit_operands(spec):
             return False
         # An iteration takes one block of scales, and the first matmul's columns are one group of the second's.
         if self.block_k != BLOCK or self.block_n > BLOCK:
@@ -84,7 +89,7 @@ class EightBitSpecializedTile(In8Bits):
         sizes = self.block_m, self.block_n, self.block_k, self.warps, self.tail_rows
         return (
             target.specializes_warps
-            and bool(spec.format and spec.format.quantizes_tokens and not spec.format.storage.is_packed)
+            and _has_8_bit_operands(spec)
             and sizes == (128, subtiles * BLOCK, BLOCK, 4, 0)
             and self.programs in (0, target.multiprocessors)
             and subtiles == self.epilogue_subtiles

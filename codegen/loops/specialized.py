@@ -100,6 +100,7 @@ class SpecializedLoop(EightBitLoop):
                 source.add("first += HALF * ROWS")
                 with source.block("if first < end:"):
                     self._emit_half_tile(source)
+                    source.add("tl.debug_barrier()  # or ptxas may take all of this function for divergent code")
                 with source.block("else:"), source.block(f"for group in range({self._groups}):"):
                     self._emit_wait_until_filled(source)
                     source.add("mbarrier.arrive(emptied.index(stage))")

@@ -27,7 +27,8 @@ _HELPERS = {
     "sigmoid": "tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))",
     "silu": "tl.fdiv(x, 1.0 + tl.exp2(x * -1.4426950408889634))",
     "relu": "tl.where(x < 0.0, 0.0, x)",
-    "gelu": "x * tl.where(x < 0.0, tail, 1.0 - tail)",
+    "normal_cdf": "tl.where(x < 0.0, tail, 1.0 - tail)",
+    "gelu": "x * normal_cdf(x)",
     "gelu_tanh": "tl.fdiv(x, 1.0 + tl.exp2(x * (1.0 + 0.044715 * x * x) * -2.302208198144325))",
     "tanh": "tl.where(tl.abs(x) < 0.1, x * (1 + x * x * (x * x * 2 / 15 - 1 / 3)), 1 - 2 / (1 + tl.exp(2 * x)))",
     "expm1": "tl.where(tl.abs(x) < 0.05, x * (1.0 + x * (0.5 + x * (1 / 6 + x / 24))), tl.exp(x) - 1.0)",
@@ -64,6 +65,10 @@ def emit_activation(source: Source, spec: BlockSpec) -> None:
 def emit_slopes(source: Source, spec: BlockSpec) -> None:
     """Define `activation_and_slopes`, which returns the block's activation and its derivative by each argument."""
     results = [unfolded(spec.activation), *(derivative(spec.activation, symbol) for symbol in spec.branches)]
+    for gelu in spec.activation.atoms(sympy.Function("gelu")):  # its definition has an erf, which costs more
+        x = unfolded(gelu.args[0])
+        erf, normal_cdf = sympy.Function("erf")(math.sqrt(0.5) * x), sympy.Function("normal_cdf")(x)
+        results = [result.xreplace({erf: 2 * normal_cdf - 1}).replace(sympy.Float(1.0), 1) for result in results]
     emit_helpers(source, results)
     common, results = sympy.cse(results, sympy.numbered_symbols("part"))
     doc = "Return the model's own activation, and then its derivative by each argument."
@@ -76,9 +81,11 @@ def emit_slopes(source: Source, spec: BlockSpec) -> None:
 def emit_helpers(source: Source, expressions: list[sympy.Expr]) -> None:
     """Define the functions that the expressions call and that are not printed inline, such as `silu` and `gelu`."""
     used = {call.func.__name__ for expression in expressions for call in expression.atoms(sympy.Function)}
+    if "gelu" in used:
+        used.add("normal_cdf")
     for name in sorted(used & _HELPERS.keys()):
         with source.kernel(name, ["x"], f"Compute {name} in fp32."):
-            if name == "gelu":
+            if name == "normal_cdf":
                 source.add(_NORMAL_TAIL)
             source.add(f"return {_HELPERS[name]}")
 

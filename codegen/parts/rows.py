@@ -50,7 +50,7 @@ class RowBlock:
         tensor = self.pointer
         if not self.tma:
             return {tensor: tensor}
-        if self.part_of:
+        if self.part_of and self.part_of[1] > self.width:
             tensor += f"[:, {self.part_of[0]}:{self.part_of[0] + self.width}]"
         blocks = {self.name + suffix: [rows, self.columns] for suffix, rows in heights.items()}
         return {name: f"create_ragged_descriptor({tensor}, {block})" for name, block in blocks.items()}

@@ -126,10 +126,8 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
         wanted = schedule.weight_gradient
         steps.append(kernel.WeightGradient.fitted(spec, "down_gradient", down.weight, False, d_out, h, wanted))
     if down.bias and down.bias.operand in needs.operands:
-        columns = range(spec.out_features)
-        steps.append(
-            kernel.BiasGradient(spec, "down_bias_gradient", down.bias, is_weighted, d_out, columns, spec.scale)
-        )
+        name, columns, rows = "down_bias_gradient", range(spec.out_features), schedule.bias_gradient_rows
+        steps.append(kernel.BiasGradient(spec, name, down.bias, is_weighted, d_out, columns, rows, spec.scale))
     inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "Compute the pre-activations' gradient from the result's."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
@@ -172,8 +170,8 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
         steps.append(kernel.WeightGradient.fitted(spec, name, segment.view, is_weighted, d_pre, x, wanted))
     for name, projection in matmul.projections:
         if (bias := projection.bias) and bias.operand in needs.operands:
-            d_pre, own = Factor("d_pre", width), range(width)[columns[name]]
-            steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own))
+            d_pre, own, rows = Factor("d_pre", width), range(width)[columns[name]], schedule.bias_gradient_rows
+            steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own, rows))
     inputs = ["d_pre", "x", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "Compute the tokens' gradient from the pre-activations'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))

@@ -92,6 +92,7 @@ class Training:
     inner_gradient: Tile
     token_gradient: Tile
     weight_gradient: Tile
+    bias_gradient_rows: int
 
 
 Schedule = Decode | Grouped
@@ -165,9 +166,7 @@ def choose_training(
     forward, rows = grouped(spec, target, max_tokens, aligned, tf32, trains=True), spec.rows_per_expert(max_tokens)
     read = as_read(spec, forward.dequantizes_once, forward.in_8_bits)
     inner, outer = transposed(down_matmul(read), "back"), transposed(up_matmul(read), "tokens")
-    up, down = replace(forward.up, tma_rows=False), forward.down
-    if up.programs:  # a persistent program has no room to store the pre-activations too
-        up = replace(up, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
+    up, down = tiles.training_up_tile(read, forward.up, target, rows), forward.down
     if read.format:  # the weights stay packed
         back = tiles.transposed_tile(target, up.block_m)
         through_activation = tiles.with_activation_subtiles(back)
@@ -175,7 +174,7 @@ def choose_training(
         down = tiles.fitted(read, down_matmul(read), replace(down, tma_store=back.tma_store), target, aligned)
     else:
         back = tiles.forward_tile(outer, target, rows)
-        through_activation = tiles.inner_gradient_tile(inner, target, rows)
+        through_activation = tiles.inner_gradient_tile(read, inner, target, rows)
     back = tiles.fitted(read, outer, back, target, aligned)
     if rows <= HOST_BOUND_ROWS:
         up, down, back = (replace(each, tma_rows=False, tma_store=False) for each in (up, down, back))
@@ -184,6 +183,7 @@ def choose_training(
         tiles.fitted(read, inner, through_activation, target, aligned),
         back,
         tiles.weight_gradient_tile(spec, target, rows),
+        tiles.bias_gradient_rows(rows),
     )
 
 
@@ -268,7 +268,10 @@ def sort_chunk(routing: Routing, max_tokens: int) -> int:
 
     Return 0 if there are so few pairs that one kernel, in which each expert scans them all, will do.
     """
-    return 0 if max_tokens * routing.slots <= SCAN_PAIRS else SORT_CHUNK
+    pairs = max_tokens * routing.slots
+    if pairs <= SCAN_PAIRS:
+        return 0
+    return SORT_CHUNK // 4 if pairs <= 2 * SCAN_PAIRS else SORT_CHUNK  # a few long chunks would leave the GPU idle
 
 
 def as_read(spec: BlockSpec, dequantizes_once: bool, in_8_bits: bool) -> BlockSpec:

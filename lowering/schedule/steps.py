@@ -469,15 +469,14 @@ class BiasGradient(KernelStep):
     weighted: bool
     outputs: Factor
     columns: range
+    rows: int  # that a program loads at once
     scale: float = 1.0
-    block: int = 32  # a program's columns
-    rows: int = 256  # that it loads at once: many, since it waits for each load
+    block: ClassVar[int] = 32  # a program's columns
 
     @property
     def launch(self) -> Launch:
-        return Launch(
-            self.name, (self.columns[-1] // self.block - self.columns[0] // self.block + 1, self.spec.experts)
-        )
+        blocks = self.columns[-1] // self.block - self.columns[0] // self.block + 1
+        return Launch(self.name, (blocks, self.spec.experts), warps=self.rows // 64)
 
 
 @dataclass(frozen=True)

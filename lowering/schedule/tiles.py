@@ -168,8 +168,10 @@ def _tile_for_few_rows(form: Format, matmul: Matmul, target: Target) -> Tile | N
         return PlainTile(16, 128, BLOCK, warps=4, stages=3)
     if matmul.size_k <= 512:
         return None
-    if is_hopper and in_long_spans and not matmul.low_rank:  # TMA saves a short loop from working out addresses
-        return PlainUnrolledTile(16, columns, BLOCK, warps=4, stages=3, tma_weights=matmul.size_k <= 2048)
+    if is_hopper and in_long_spans and not matmul.low_rank:
+        # TMA saves a short loop from working out addresses. With a fence before each matmul, it measures slower.
+        tma_weights = matmul.size_k <= 2048 and not target.fences_matmuls
+        return PlainUnrolledTile(16, columns, BLOCK, warps=4, stages=3, tma_weights=tma_weights)
     return PlainTile(16, columns, BLOCK, warps=4, stages=4 if is_hopper else 5, tma_weights=is_hopper)
 
 
@@ -271,7 +273,27 @@ def _repays_a_sweep(spec: Experts, matmul: Matmul, target: Target, rows_per_expe
     return matmul.size_k <= 2 * BLOCK and results >= 2**22 * target.multiprocessors
 
 
-def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
+def training_up_tile(spec: BlockSpec, tile: Tile, target: Target, rows_per_expert: float) -> Tile:
+    """Adapt the first matmul's tile for inference to training, where it stores the pre-activations too."""
+    tile = replace(tile, tma_rows=False)
+    if tile.programs:  # a persistent program has no room for that
+        tile = replace(tile, programs=0, stages=4, tail_rows=64, group=16, tma_store=False)
+    if _has_long_epilogues(spec, target, rows_per_expert):
+        tile = replace(tile, block_n=min(tile.block_n, 128), stages=3)
+    return tile
+
+
+def _has_long_epilogues(spec: BlockSpec, target: Target, rows_per_expert: float) -> bool:
+    """Tell whether, in training, the activation takes about as long as the matmul before it, as in a ViT's MLP.
+
+    Two smaller programs should then share a multiprocessor, so that one multiplies during the other's epilogue.
+    """
+    is_plain = spec.dtype.itemsize == 2 and not (spec.gate or spec.format or any(spec.terms))
+    is_short = max(spec.hidden, spec.out_features) <= 1024
+    return is_plain and is_short and target.tensor_cores == "wgmma" and rows_per_expert > MANY_ROWS
+
+
+def inner_gradient_tile(spec: BlockSpec, matmul: Matmul, target: Target, rows_per_expert: float) -> Tile:
     """Choose the tile sizes of the kernel that backpropagates through the down projection and the activation.
 
     This tile's `epilogue_subtiles` lie along M: they go through the activation's backward one after another.
@@ -279,6 +301,8 @@ def inner_gradient_tile(matmul: Matmul, target: Target, rows_per_expert: float) 
     tile = forward_tile(matmul, target, rows_per_expert)
     if tile.block_m == 128 and target.tensor_cores != "mma":
         tile = replace(tile, block_n=256, stages=4, tail_rows=64, programs=0, group=16)
+    if _has_long_epilogues(spec, target, rows_per_expert):
+        tile = replace(tile, block_n=128, stages=3)
     return with_activation_subtiles(tile)
 
 
@@ -308,6 +332,11 @@ def weight_gradient_tile(spec: Experts, target: Target, rows_per_expert: float) 
     # After a short loop, the epilogue's second subtile would wait for TMA to store the first.
     is_long = rows_per_expert > LONG_ROWS
     return PlainTile(128, 256, 64, 8, 4, tma_rows=True, tma_store=is_long, epilogue_subtiles=2 if is_long else 4)
+
+
+def bias_gradient_rows(rows_per_expert: float) -> int:
+    """Return how many rows a program of a bias's gradient loads at once: many, since it waits for each load."""
+    return 512 if rows_per_expert > LONG_ROWS else 256
 
 
 def rank_block(rank: int) -> int:

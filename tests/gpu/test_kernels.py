@@ -202,6 +202,7 @@ def test_weight_offsets_past_int32():
         Case(experts=16, top_k=8, hidden=2048, inner=768),
         Case("interleaved_transposed", 8, 4, 2880, 2880, bias=True),
         Case("modules", 8, 6, 2048, 1408, stored=torch.float32),
+        Case("modules", 4, 2, 768, 3000, activation="relu2", bias=True),
     ],
     ids=str,
 )

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 from moe_compiler import functional
 from moe_compiler.codegen import generate
 from moe_compiler.lowering.ir.block import BlockSpec
+from moe_compiler.lowering.ir.pointwise import UP, call
 from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, token_buckets
 from moe_compiler.lowering.schedule.target import TARGETS
@@ -20,7 +21,7 @@ from moe_compiler.runtime import launch, loader
 from moe_compiler.runtime.rounding import make_format
 from moe_compiler.runtime.scale_range import ScaleCheck
 from tests.support.cases import Case, Layer, terms_of
-from tests.support.offline import compile_kernels, compile_training, spilled_bytes
+from tests.support.offline import compile_kernels, compile_training, cuobjdump, spilled_bytes
 from tests.support.quantized import Quantized, QuantizedLayer
 
 QWEN = Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16)
@@ -143,6 +144,22 @@ def test_specialised_warps_compile_with_biases_and_ragged_sizes(name):
     kernels = compile_and_check(quantized_spec(Layer(OTHERS[0], "meta").spec, form), "sm_90", 4096)
     for kernel in (kernels["up_matmul"], kernels["down_matmul"]):
         assert "setmaxnreg" in kernel.asm["ptx"] and spilled_bytes(kernel) <= 8
+
+
+def test_specialised_warps_are_not_taken_to_diverge():
+    """If ptxas thinks that they may, it moves each matmul's descriptors to uniform registers inside the loop."""
+    plain = Layer(replace(QWEN, hidden=4096, inner=1408), "meta").spec
+    kernels = compile_and_check(quantized_spec(plain, make_format("fp8_block", None, None, False)), "sm_90", 4096)
+    assert "BRA.DIV" not in cuobjdump(kernels["up_matmul"], "-sass")
+
+
+def test_two_programs_with_long_epilogues_fit_on_a_multiprocessor():
+    spec = Layer(Case("modules", 16, 2, 768, 3072, torch.bfloat16, activation="relu2", bias=True), "meta").spec
+    kernels = compile_and_check(replace(spec, activation=call("gelu", UP)), "sm_90", 12544, compile_training)
+    for kernel in (kernels["up_matmul"], kernels["back_matmul"]):
+        registers = int(re.search(r"REG:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
+        assert 2 * kernel.metadata.shared < TARGETS["sm_90"].shared_memory
+        assert 2 * registers * 32 * kernel.metadata.num_warps <= 2**16
 
 
 def spec_of_call(layer, monkeypatch):

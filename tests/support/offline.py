@@ -46,13 +46,16 @@ def compiling_for(name):
         yield compiled
 
 
-def spilled_bytes(kernel):
-    """Of each thread's stack, which only registers that do not fit would use."""
+def cuobjdump(kernel, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def spilled_bytes(kernel):
+    """Of each thread's stack, which only registers that do not fit would use."""
+    return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
 
 
 def _arguments(spec, tokens):

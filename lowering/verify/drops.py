@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir import selection
 from moe_compiler.lowering.ir.selection import Comparison, Queue
 from moe_compiler.lowering.lift import Lifted, pairs
-from moe_compiler.lowering.lift.experts import AnyExpert, Identity, Summand
+from moe_compiler.lowering.lift.experts import AnyExpert, Expert, Identity, Summand
 from moe_compiler.lowering.lift.terms import distinct_rows
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit
 from moe_compiler.lowering.size_expressions import Counts
@@ -132,6 +132,20 @@ class ProbeRun:
         return self._places[key]
 
 
+def _as_lifted(summands: Iterable[Summand]) -> Counter[Summand]:
+    """Count a token's experts as they are read from a trace.
+
+    An MLP that is added twice with one routing weight, as from a table with a column for each expert, shows there as
+    one MLP of twice the scale.
+    """
+    counts = Counter[Summand]()
+    for (expert, column), times in Counter(summands).items():
+        if isinstance(expert, Expert) and column is not None and times > 1:
+            expert, times = replace(expert, scale=expert.scale * times), 1
+        counts[expert, column] += times
+    return counts
+
+
 class DropFinder:
     """Finds the rule by which a block drops (token, expert) pairs.
 
@@ -166,7 +180,7 @@ class DropFinder:
             given = (
                 (experts[e], None if column < 0 else column) for e, column in zip(row[:slots], row[slots:], strict=True)
             )
-            wanted = Counter((e, column) for e, column in [*given, *((e, None) for e in self.shared)] if e)
+            wanted = _as_lifted((e, column) for e, column in [*given, *((e, None) for e in self.shared)] if e)
             if mixture not in run.lifted.undefined and (found := Counter(run.lifted.mixtures[mixture])) != wanted:
                 return (
                     "a token gets more than its experts' results"

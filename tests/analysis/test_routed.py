@@ -170,6 +170,26 @@ def test_an_argmax_finds_the_first_slot_of_a_repeated_id():
     assert_fused_and_same(module, original, torch.randn(2, 20, HIDDEN))
 
 
+class WeightsByExpert(_Block):
+    """Takes its ids as an argument, and looks each slot's weight up by the expert."""
+
+    def forward(self, x, ids):
+        weights, total = self.router(x).softmax(-1), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            token, _ = torch.where(ids == index)
+            total.index_add_(0, token, expert(x[token]) * weights[token, index, None])
+        return total
+
+
+@pytest.mark.parametrize("top_k", [2, 3])
+def test_a_repeated_id_counts_each_time_with_its_experts_weight(top_k):
+    x, ids = torch.randn(40, HIDDEN), torch.randint(2, (40, top_k))
+    module = WeightsByExpert()
+    module, original = rewritten(module, (x, torch.rand(40, len(module.experts)).topk(top_k).indices))
+    assert_fused_and_same(module, original, x, ids)
+    assert_trains_fused_and_same(module, original, x, ids)
+
+
 MADE_BY_EXEC = """
 class Expert(nn.Sequential):
     pass

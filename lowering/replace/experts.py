@@ -14,6 +14,7 @@ from moe_compiler.lowering.capture.trace import facts
 from moe_compiler.lowering.decline import Decline
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir import arrangement, grouping, selection
+from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.chain import Chain
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.replace.chains import chain_function
@@ -33,6 +34,12 @@ def capacity_node(region: Region, fusion: Fusion) -> Node | None:
     if node := next((node for node in earlier if facts(node).place == limit.source), None):
         return node
     raise Decline("it does not always compute its capacity in the same way")
+
+
+def _unused(rule: Skipping, inputs: list[Node]) -> list[Node]:
+    """Return those of the tokens, the routing weights and further inputs that get no gradient if all experts idle."""
+    flags = (rule.tokens, rule.weights, *rule.others)
+    return [node for node, is_unused in zip(inputs, flags, strict=False) if is_unused]
 
 
 class ExpertNodes:
@@ -95,12 +102,44 @@ class ExpertNodes:
             elif fusion.counts_ids and fusion.ops.recomputing_if_sparse:
                 module = next(iter(self.graph.nodes))
                 text = self._in_mode(fusion.ops.recomputing_if_sparse, module, own, spec.experts, text)
+            if rule and self._has_one_choice:
+                return self._run_one_choice(rule, x, own, weights, tensors, text)
             total = self._in_mode(fusion.ops.experts, x, own, weights, tensors, text)
         if rule is None:
             return total
         if rule.drops != fusion.drops:
             own = self._renumbered(self._after_drops(chosen, weights, rule.drops), group)
         return self._skipping_idle(rule, spec.experts, total, own, tensors, [x, weights, *others])
+
+    @property
+    def _has_one_choice(self) -> bool:
+        """Whether all tokens run through the same few of a list of experts, and no other's tensors get a gradient."""
+        region, fusion, spec = self.region, self.fusion, self.fusion.spec
+        if not (region.layout.form is Form.BATCH and fusion.ops.one_choice and isinstance(spec, BlockSpec)):
+            return False
+        keeps_ids = fusion.drops == Drops() and not fusion.kept_repeat and fusion.choices == spec.experts
+        rule = fusion.skipping[0] if fusion.skipping else None
+        skips_all = rule and rule.drops == Drops() and len(rule.starts) == len(spec.operands) and not rule.kept_busy
+        return bool(keeps_ids and skips_all and not region.no_grad)
+
+    @property
+    def _wraps_ids_late(self) -> bool:
+        """Whether negative ids are left for the op `one_choice` to wrap, which it may do on the host."""
+        return self.fusion.ids_wrap and self._has_one_choice and not self.region.dense
+
+    def _run_one_choice(
+        self, rule: Skipping, x: Node, ids: Node, weights: Node, tensors: Node, text: Node | str
+    ) -> Node:
+        assert self.fusion.ops.one_choice
+        return self._call(
+            self.fusion.ops.one_choice,
+            *(next(iter(self.graph.nodes)), x, ids, weights, tensors, text),
+            experts=self.fusion.choices,
+            ids_wrap=self._wraps_ids_late,
+            starts=rule.starts,
+            adapted=rule.adapted,
+            unused=_unused(rule, [x, weights]),
+        )
 
     def _length(self, chain: Chain, rows: Node) -> list[Node]:
         """Return a list with the node of the tokens in a sequence, if a step takes those together, or else none.
@@ -142,9 +181,7 @@ class ExpertNodes:
         """
         skip_idle, module = self.fusion.ops.skip_idle, next(iter(self.graph.nodes))
         assert skip_idle
-        flags = (rule.tokens, rule.weights, *rule.others)
-        unused = [node for node, is_unused in zip(inputs, flags, strict=False) if is_unused]
-        own = (rule.starts, rule.adapted)
+        own, unused = (rule.starts, rule.adapted), _unused(rule, inputs)
         if rule.kept_busy:  # the experts' own tensors then follow other ids than all the rest
             busy = self._call(selection.never_all_idle, ids, experts, rule.kept_busy)
             total, own = self._call(skip_idle, module, total, busy, experts, tensors, *own, (), inputs, []), ((), ())
@@ -194,7 +231,7 @@ class ExpertNodes:
                 ids = self._call(selection.every_expert, table)
             if layout.form is Form.TABLE:
                 ids = self._call(torch.where, self._method("bool", table), ids, fusion.choices)
-        if fusion.ids_wrap:
+        if fusion.ids_wrap and not self._wraps_ids_late:
             ids = self._call(selection.wrapped, ids, fusion.choices)
         if region.weights is None:
             return ids, self._call(torch.ones_like, ids, dtype=torch.float32)

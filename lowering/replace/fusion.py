@@ -43,6 +43,7 @@ class Ops:
     recomputing_spec: Callable[[str], str] | None = None  # without it, pre-activations are always kept
     skip_idle: TensorFunction | None = None
     recomputing_if_sparse: Callable[..., str] | None = None  # (module, ids, number of experts, spec text)
+    one_choice: TensorFunction | None = None  # `experts` and then `skip_idle`, for ids that all tokens share
 
 
 @dataclass(frozen=True)

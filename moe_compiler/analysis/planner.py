@@ -26,6 +26,7 @@ from ..ops import chains
 from ..ops.capacity import within_capacity
 from ..ops.experts import run_experts
 from ..ops.idle_experts import skip_idle_experts
+from ..ops.one_choice import run_one_choice
 from ..ops.recompute import recomputing_if_sparse, recomputing_spec
 from ..ops.routed import run_routed
 from ..ops.router import run_router
@@ -92,7 +93,7 @@ def new_plan(
     """
     rows = None if owns_weights or store_of(resolve(module, block)) is not None else chains.ROW_OPS
     example = with_local_ids(module, example)
-    for_training = recomputing_spec, skip_idle_experts, recomputing_if_sparse
+    for_training = recomputing_spec, skip_idle_experts, recomputing_if_sparse, run_one_choice
     ops = Ops(run_experts, run_router, within_capacity, rows, run_routed, *for_training)
     module = as_before(module)
     given, example = example, example.map_tensors(torch.Tensor.contiguous)  # the guard requires this where it matters

@@ -18,7 +18,10 @@ _SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # the input that a matmul 
 
 
 def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
-    """Note on an autograd node that the model's own code never gets these outputs, and so cannot change them."""
+    """Note on an autograd node that the model's own code never gets these outputs, and so cannot change them.
+
+    A tensor that has no node takes the note itself, as output 0.
+    """
     setattr(node, _PRIVATE, outputs)
 
 
@@ -27,7 +30,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
     Return the tensor itself if autograd is not recording it eagerly, or if the model's own code never gets it.
     """
-    if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn, _PRIVATE, ()):
+    if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn or tensor, _PRIVATE, ()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -101,14 +101,15 @@ def is_sharded_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False) and has_several_ranks()
 
 
+def is_distributed() -> bool:
+    """Tell whether this process is in a distributed job, even one of a single rank."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 @constant_when_compiling
 def has_several_ranks() -> bool:
     """Tell whether this process is one of several in a distributed job."""
-    return (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1
-    )
+    return is_distributed() and torch.distributed.get_world_size() > 1
 
 
 def has_unknown_reducer(tensors: Sequence[Tensor]) -> bool:

@@ -1,12 +1,14 @@
 """Idle experts' gradients and recomputed pre-activations, on a real card."""
 
+import itertools
+
 import pytest
 import torch
 
 from tests.corpus import kinds
 from tests.corpus.sized import ChainOfSteps, ExpertChoice, TightCapacity
 from tests.support.helpers import assert_close_gradients, gradients, never_waiting, no_fallback, rewritten
-from tests.support.idle import Steered, assert_same_gradients, tokens_for
+from tests.support.idle import ByTask, Steered, assert_same_gradients, tokens_for
 from tests.support.memory import MOST, saved_bytes
 
 pytestmark = [
@@ -32,6 +34,19 @@ def test_idle_experts_get_none_and_no_stream_is_synchronised():
             step(module, x)
         step(original, x)
         assert assert_same_gradients(module, original) == 8
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_one_choice_for_the_batch_trains_on_any_stream(top_k):
+    x, choices = torch.randn(900, ByTask.hidden, device="cuda"), [(0, 1), (3, 1), (-1, 0), (2, 2)]
+    blocks = rewritten(ByTask().cuda(), (x, torch.arange(top_k, device="cuda")))
+    torch.cuda.synchronize()
+    for stream, choice in itertools.product([torch.cuda.default_stream(), torch.cuda.Stream()], choices):
+        with no_fallback(), torch.cuda.stream(stream):
+            for block in blocks:
+                block.zero_grad()
+                block(x, torch.tensor(choice[:top_k], device="cuda")).square().sum().backward()
+            assert assert_same_gradients(*blocks, tolerance=1e-3) >= 8
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

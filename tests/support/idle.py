@@ -37,6 +37,16 @@ class Steered(nn.Module):
         return self.mix(x, *self.route(x))
 
 
+class ByTask(Steered):
+    """The caller names the experts that the whole batch runs through."""
+
+    def forward(self, x, ids):
+        weights, total = self.router(x)[:, ids].sigmoid(), torch.zeros_like(x)
+        for slot, index in enumerate(ids.tolist()):
+            total = total + self.experts[index](x) * weights[:, slot, None]
+        return total
+
+
 def tokens_for(first, second, device="cpu"):
     """Return five tokens that all choose these two experts."""
     x = torch.rand(5, Steered.hidden, generator=torch.Generator().manual_seed(first + 10 * second))

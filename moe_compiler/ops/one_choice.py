@@ -1,0 +1,72 @@
+"""Runs a list of experts of which the whole batch chooses the same few.
+
+The loop that this replaces reads the ids on the host, and puts only the chosen experts' parameters in autograd's graph.
+An eager training call does the same here, since each parameter in the graph costs the host more than that wait does.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..lowering.ir.block import BlockSpec
+from ..lowering.ir.selection import wrapped
+from ..runtime.autograd_state import is_distributed
+from ..runtime.torch_state import is_on_default_stream, is_watched
+from .experts import Weights, need_gradients, run_experts
+from .idle_experts import skip_idle_experts
+from .snapshots import mark_private
+
+
+def run_one_choice(
+    module: nn.Module,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    tensors: list[Tensor] | Weights,
+    spec: str,
+    *,
+    experts: int,
+    ids_wrap: bool,
+    starts: tuple[int, ...],
+    adapted: tuple[int, ...],
+    unused: list[Tensor],
+) -> Tensor:
+    """Return each token's weighted sum, where all rows of `ids` are equal and the other experts get no gradients.
+
+    With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
+    must cover all operands.
+    """
+    if isinstance(tensors, list) and _may_read_ids(x) and need_gradients(x, weights, tensors):
+        chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
+        if all(0 <= each < experts for each in chosen):
+            own = [tensors[start + each] for start in starts for each in chosen]
+            return run_experts(x, _slot_numbers(*ids.shape, x.device), weights, own, _with_an_expert_in_each_slot(spec))
+    ids = wrapped(ids, experts) if ids_wrap else ids
+    total = run_experts(x, ids, weights, tensors, spec)
+    return skip_idle_experts(module, total, ids, experts, tensors, starts, adapted, (), [x, weights], unused)
+
+
+def _may_read_ids(x: Tensor) -> bool:
+    """Tell whether a call on the tokens `x` may read its ids, and leave the other experts out of autograd's graph.
+
+    A tracer has no values, and a CUDA graph is captured on another stream. DDP and FSDP expect every parameter.
+    """
+    return not is_watched(x) and len(x) > 0 and is_on_default_stream(x.device) and not is_distributed()
+
+
+@functools.lru_cache(maxsize=8)
+def _slot_numbers(tokens: int, top_k: int, device: torch.device) -> Tensor:
+    """Return the `[tokens, top_k]` ids that have expert `e` in slot `e` of every token."""
+    ids = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
+    mark_private(ids, (0,))
+    return ids
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_an_expert_in_each_slot(spec: str) -> str:
+    block = BlockSpec.parse(spec)
+    return replace(block, experts=block.top_k).text

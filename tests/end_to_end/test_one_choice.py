@@ -1,0 +1,147 @@
+"""Where the whole batch chooses the same experts of a list, an eager step has only those in autograd's graph."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import moe_compiler
+from tests.support.helpers import assert_close_gradients, no_fallback, rewritten
+from tests.support.idle import ByTask, assert_same_gradients
+
+pytestmark = pytest.mark.usefixtures("shared_analyses")
+
+
+class Gated(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.both, self.down = nn.Linear(hidden, 48, bias=False), nn.Linear(24, hidden, bias=False)
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        return self.down(F.silu(gate) * up)
+
+
+class GatedByTask(ByTask):
+    def make_expert(self):
+        return Gated(self.hidden)
+
+
+class WeightsForAllExperts(ByTask):
+    def forward(self, x, ids):
+        weights, total = self.router(x).softmax(-1), torch.zeros_like(x)
+        for index in ids.tolist():
+            total = total + self.experts[index](x) * weights[:, index, None]
+        return total
+
+
+class CheckpointsItsExperts(ByTask):
+    def forward(self, x, ids):
+        weights, total = self.router(x)[:, ids].softmax(-1), torch.zeros_like(x)
+        for slot, index in enumerate(ids.tolist()):
+            total = total + checkpoint(self.experts[index], x, use_reentrant=False) * weights[:, slot, None]
+        return total
+
+
+def inputs(*ids, tokens=7):
+    return torch.randn(tokens, ByTask.hidden), torch.tensor(ids)
+
+
+def step(blocks, x, ids):
+    """Run a training step of each block, and compare their results and the tokens' gradients."""
+    found = []
+    for block in blocks:
+        with no_fallback():
+            out = block(leaf := x.clone().requires_grad_(), ids)
+            out.square().sum().backward()
+        found.append({"out": out.detach(), "x": leaf.grad})
+    assert_close_gradients(found[0], found[-1])
+
+
+def parameters_in_graph(out):
+    seen, pending = set(), [out.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return sum(isinstance(getattr(node, "variable", None), nn.Parameter) for node in seen)
+
+
+@pytest.mark.parametrize("kind", [ByTask, GatedByTask, WeightsForAllExperts, CheckpointsItsExperts])
+def test_only_the_chosen_experts_are_in_the_graph(kind):
+    blocks = module, original = rewritten(kind(), inputs(0, 1))
+    for ids, tokens in [((3, 1), 7), ((1, 3), 1), ((0, -1), 300), ((2, 2), 7)]:
+        call = inputs(*ids, tokens=tokens)
+        module.zero_grad(), original.zero_grad()
+        step(blocks, *call)
+        assert assert_same_gradients(*blocks) > 0
+        assert parameters_in_graph(module(*call)) == parameters_in_graph(original(*call))
+
+
+def test_one_expert_for_the_batch_and_gradients_that_accumulate():
+    blocks = rewritten(ByTask(), inputs(0))
+    for expert in (2, 0, 2):
+        step(blocks, *inputs(expert))
+    assert assert_same_gradients(*blocks) == 8
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_under_a_checkpoint(is_reentrant):
+    module, original = rewritten(ByTask(), inputs(0, 1))
+    step([lambda *call: checkpoint(module, *call, use_reentrant=is_reentrant), original], *inputs(3, 1))
+    assert assert_same_gradients(module, original) == 8
+
+
+def test_second_derivatives():
+    blocks, (x, ids) = rewritten(ByTask(), inputs(0, 1)), inputs(3, 1)
+    for block in blocks:
+        with no_fallback():
+            out = block(x.requires_grad_(), ids)
+            torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].square().sum().backward()
+    assert assert_same_gradients(*blocks) == 8
+
+
+def test_under_autocast():
+    blocks, call = rewritten(ByTask(), inputs(0, 1)), inputs(3, 1)
+    for block in blocks:
+        with no_fallback(), torch.autocast("cpu"):
+            out = block(*call)
+        out.square().sum().backward()
+    assert assert_same_gradients(*blocks, tolerance=5e-2) == 8
+
+
+def test_a_compiled_step_does_not_read_the_ids():
+    module, original = rewritten(ByTask(), inputs(0, 1))
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for ids in [(3, 1), (0, -2)]:
+        module.zero_grad(), original.zero_grad()
+        step([compiled, original], *inputs(*ids))
+        assert assert_same_gradients(module, original) == 8
+
+
+def test_with_lora_and_then_quantised():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=r"experts\.\d\.[02]", init_lora_weights=False)
+    blocks = module, original = rewritten(peft.inject_adapter_in_model(config, ByTask()), inputs(0, 1))
+    step(blocks, *(call := inputs(3, -4)))
+    assert_same_gradients(*blocks)
+    moe_compiler.quantize(module, "int8", example_inputs=inputs(0, 1))
+    with no_fallback():
+        assert_close_gradients({"out": module(*call)}, {"out": original(*call)}, 5e-2)
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_ddp_still_hears_of_every_parameter(tmp_path):
+    module, original = rewritten(ByTask(), inputs(0, 1))
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(module)
+        for ids in [(3, 1), (0, 1)]:
+            module.zero_grad(), original.zero_grad()
+            step([wrapped, original], *inputs(*ids))
+            assert assert_same_gradients(module, original) == 8
+    finally:
+        dist.destroy_process_group()

@@ -220,3 +220,24 @@ def test_a_failed_crosscheck_is_the_reason_given(monkeypatch):
     """The statements that are tried next have known rows, on which idle experts' writes must leave the sum as zeros."""
     monkeypatch.setattr(crosscheck, "_tolerance", lambda: -1)
     assert "the fused result differs" in str(moe_compiler.rewrite(kinds.ConvolutionExperts()))
+
+
+class TwoThresholds(kinds._Block):
+    """The first test lets a NaN pass, and the second drops it. For any other weight, the second is idle."""
+
+    def mix(self, x, weights, ids):
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where((ids == index) & ~(weights <= 0.2) & (weights > 0.1))
+            total.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+        return total
+
+    forward = mix
+
+
+def test_a_nan_weight_is_dropped_if_one_of_two_thresholds_drops_it():
+    x, weights, ids = torch.randn(30, kinds.HIDDEN), *torch.rand(30, kinds.EXPERTS).topk(2)
+    original = copy.deepcopy(module := TwoThresholds())
+    moe_compiler.rewrite(module, (x, weights, ids))
+    weights[::3, 0] = torch.nan
+    assert_same(module, original, x, weights, ids)

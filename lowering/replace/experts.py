@@ -120,7 +120,7 @@ class ExpertNodes:
         keeps_ids = fusion.drops == Drops() and not fusion.kept_repeat and fusion.choices == spec.experts
         rule = fusion.skipping[0] if fusion.skipping else None
         skips_all = rule and rule.drops == Drops() and len(rule.starts) == len(spec.operands) and not rule.kept_busy
-        return bool(keeps_ids and skips_all and not region.no_grad)
+        return bool(keeps_ids and skips_all and spec.top_k < spec.experts and not region.no_grad)
 
     @property
     def _wraps_ids_late(self) -> bool:

@@ -15,6 +15,8 @@ from ..lowering.ir.block import BlockSpec
 from ..lowering.schedule.target import TMA_ALIGNMENT
 from .torch_state import is_on_default_stream
 
+Starts = tuple[tuple[int, ...], int]  # the address of each expert's tensor, and the bytes in a unit of their offsets
+
 MAX_TABLES = 4096  # a model needs about three for each layer
 
 
@@ -28,7 +30,7 @@ class Binding:
         self, spec: BlockSpec, operands: Sequence[int] | None, addresses: tuple[int, ...], device: torch.device
     ) -> None:
         self.aligned = math.gcd(*addresses) % TMA_ALIGNMENT == 0
-        self._device, self._places, self._starts = device, list[int](), list[tuple[tuple[int, ...], int]]()
+        self._device, self._places, self._starts = device, list[int](), list[Starts]()
         self._tables: list[Tensor] | None = None
         for index, group in spec.group(range(len(addresses)), operands).items():
             self._places.append(group[0])
@@ -45,9 +47,9 @@ class Binding:
         """
         if not self._starts:
             return tensors
-        is_usual = is_on_default_stream(self._device)  # other streams and CUDA graphs need `offset_table` each time
+        is_usual = is_on_default_stream(self._device)  # other streams and CUDA graphs need `offset_tables` each time
         if (tables := self._tables if is_usual else None) is None:
-            tables = [offset_table(*each, self._device) for each in self._starts]
+            tables = offset_tables(self._starts, self._device)
             self._tables = tables if is_usual else self._tables
         count = len(tensors)
         return [tensors[place] if place < count else tables[place - count] for place in self._places]
@@ -60,43 +62,52 @@ class _Table:
     uploaded: torch.cuda.Event
 
 
-_tables: OrderedDict[tuple[tuple[int, ...], int, torch.device], _Table] = OrderedDict()
+_tables: OrderedDict[tuple[Starts, torch.device], _Table] = OrderedDict()
 _read_by_graphs: dict[int, Tensor] = {}  # never freed: nothing tells us when a CUDA graph dies
+# Inductor's CUDA graphs send the calling thread's allocations to a pool in which nothing may outlive the call. So
+# another thread uploads. It starts at its first use, and stays, since a new thread's first CUDA call is slow.
+_uploader = ThreadPoolExecutor(1, "moe-compiler")
 
 
-def offset_table(addresses: tuple[int, ...], unit_bytes: int, device: torch.device) -> Tensor:
-    """Return a tensor on the device with each address's distance from the first, in units of `unit_bytes`.
+def offset_tables(operands: Sequence[Starts], device: torch.device) -> list[Tensor]:
+    """Return, for each operand, a tensor on the device with each expert's distance from the first.
 
     Tables on a GPU are cached, and are safe to use on the current stream and in CUDA graphs. The host never waits for
     the device.
     """
     if device.type != "cuda":
-        return _on_host(addresses, unit_bytes)
-    capturing, key = torch.cuda.is_current_stream_capturing(), (addresses, unit_bytes, device)
-    if (table := _tables.pop(key, None)) is None:
-        host = _on_host(addresses, unit_bytes).pin_memory()
-        if capturing:  # the upload happens at each replay, and not before
-            _read_by_graphs[id(host)] = host
-            return host.to(device, non_blocking=True)
-        # Inductor's CUDA graphs send this thread's allocations to a pool in which nothing may outlive the call.
-        with ThreadPoolExecutor(1) as other_thread:
-            table = other_thread.submit(_upload, host, device).result()
-    _tables[key] = table
-    if len(_tables) > MAX_TABLES:
+        return [_on_host([each])[0] for each in operands]
+    found = {each: table for each in operands if (table := _tables.pop((each, device), None))}
+    missing, capturing = [each for each in operands if each not in found], torch.cuda.is_current_stream_capturing()
+    if missing and not capturing:
+        found |= zip(missing, _uploader.submit(_upload, missing, device).result(), strict=True)
+    stream = torch.cuda.current_stream(device)
+    for each, table in found.items():
+        _tables[each, device] = table
+        if capturing:
+            _read_by_graphs[id(table.offsets)] = table.offsets
+        elif stream != table.stream:
+            stream.wait_event(table.uploaded)
+            table.offsets.record_stream(stream)
+    while len(_tables) > MAX_TABLES:
         _tables.popitem(last=False)
-    if capturing:
-        _read_by_graphs[id(table.offsets)] = table.offsets
-    elif (stream := torch.cuda.current_stream(device)) != table.stream:
-        stream.wait_event(table.uploaded)
-        table.offsets.record_stream(stream)
-    return table.offsets
+    return [found[each].offsets if each in found else _upload_at_each_replay(each, device) for each in operands]
 
 
-def _upload(host: Tensor, device: torch.device) -> _Table:
+def _upload(operands: Sequence[Starts], device: torch.device) -> list[_Table]:
     with torch.cuda.device(device):
-        offsets, stream = host.to(device, non_blocking=True), torch.cuda.current_stream()
-        return _Table(offsets, stream, stream.record_event())
+        tables, stream = _on_host(operands).pin_memory().to(device, non_blocking=True), torch.cuda.current_stream()
+        uploaded = stream.record_event()
+    return [_Table(offsets, stream, uploaded) for offsets in tables]
 
 
-def _on_host(addresses: tuple[int, ...], unit_bytes: int) -> Tensor:
-    return torch.tensor([(address - addresses[0]) // unit_bytes for address in addresses], device="cpu")
+def _upload_at_each_replay(operand: Starts, device: torch.device) -> Tensor:
+    host = _on_host([operand])[0].pin_memory()
+    _read_by_graphs[id(host)] = host
+    return host.to(device, non_blocking=True)
+
+
+def _on_host(operands: Sequence[Starts]) -> Tensor:
+    """Return a row of offsets for each operand. An odd length is padded, so that all rows are 16-byte aligned."""
+    rows = [[(address - addresses[0]) // unit_bytes for address in addresses] for addresses, unit_bytes in operands]
+    return torch.tensor([row + [0] * (len(row) % 2) for row in rows], device="cpu")

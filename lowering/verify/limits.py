@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import CannotRun, Decline
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.replace.fusion import Fusion
@@ -19,6 +20,7 @@ from moe_compiler.lowering.verify.probes import Probe, Routings, in_turn
 
 MAX_CROWDS = 16
 MAX_CROWD_TOKENS = 16384
+ROOM = 4  # the pairs that an expert's capacity should keep in a probe of unusual ids, weights or flags
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,29 @@ def passing(tests: Sequence[Comparison]) -> list[float]:
     """Return 64 distinct positive routing weights that lie above all the thresholds in `tests`."""
     highest = max([0, *(test.constant for test in tests)])
     return [(1 + highest) * (1 + step / 64) for step in range(64)]
+
+
+def tokens_for_room(
+    routings: Routings, finder: DropFinder, fusion: Fusion, trace: Callable[[Probe], list[ProbeRun]]
+) -> int:
+    """Return how many tokens a probe needs for a capacity that grows with them to keep a few pairs, or else 0.
+
+    Such a capacity may be zero for the few tokens of most probes, which would then show nothing. `trace` runs a probe.
+    """
+    limit = fusion.drops.limit
+    has_capacity = not isinstance(limit.source, int) if limit else any(run.has_zeros for run in finder.runs)
+    if not has_capacity:
+        return 0
+    group = max(routings.groups, key=lambda group: any(finder.experts[expert] for expert in group))
+    tokens, most = ROOM, max(run.region.tokens for run in finder.runs)
+    while tokens < most:
+        with suppress(CannotRun):  # as a top-k over too few tokens does
+            run = trace(Probe("few tokens", 2, torch.tensor(group).repeat(tokens, 1)))[0]
+            with_results = sum(bool(run.lifted.mixtures[index]) for index in run.lifted.mixture_of.tolist())
+            if ((run.capacity(limit) or 0) if limit else with_results) >= ROOM:
+                break
+        tokens *= 2
+    return tokens
 
 
 def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) -> Iterator[tuple[Probe, bool]]:

@@ -49,6 +49,11 @@ class Probe:
         rows = torch.arange(-(-len(self.ids) // tokens) * tokens) % len(self.ids)
         return [replace(self, ids=ids) for ids in self.ids[rows].split(tokens)]
 
+    def repeated_to(self, tokens: int) -> Probe:
+        """Return this test routing with its ids repeated until it has at least `tokens` rows of them."""
+        times = ceil_div(tokens, len(self.ids))
+        return replace(self, ids=self.ids.repeat(times, 1)) if times > 1 and not self.counts else self
+
     def one_by_one(self) -> list[Probe]:
         """Split this test routing into one for each distinct row of ids, for a block whose tokens all choose alike."""
         rows = dict.fromkeys(map(tuple, self.ids.tolist()))

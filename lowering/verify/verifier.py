@@ -206,6 +206,7 @@ class _Verifier:
         self.routings = Routings(count, self.top_k, self.form)
         self.idle = IdleCalls()
         self.usual_probe: dict[str, Any] = {}  # the weights and the mask with which no pair is dropped
+        self.least_tokens = 0  # a shorter probe is repeated up to this length
         # These tell `verify` which other assumptions are worth a try, if this attempt fails:
         self.lossy, self.offered, self.saw_zero_weights = frozenset[torch.dtype](), 0, False
 
@@ -230,6 +231,8 @@ class _Verifier:
             needs_tokens = self._probe_small(first)
             counting = self.account.find_counting(self.finder.runs)
             self._probe_large(first)
+        if not self.example.is_graph:
+            self.least_tokens = limits.tokens_for_room(self.routings, self.finder, self.fusion, self._lift)
         if has_table:
             self._probe(self.routings.assorted_sets())
         if self.form.has_ids:
@@ -242,6 +245,7 @@ class _Verifier:
         self._probe_idle_experts(usual)
         with _conclusively(), self._blaming(first.region):
             self._probe_numbers_in_use(first, counting, usual)
+            self.least_tokens = 0  # the remaining probes choose their sizes
             size_tests = self._settle_account(first)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
             is_by_sequence = self.fusion.drops.limit and self.fusion.drops.limit.queue.scope == "sequence"
@@ -650,6 +654,7 @@ class _Verifier:
 
     def _lift(self, probe: Probe) -> list[ProbeRun]:
         """Return traces of the block under a forced routing, with the experts that each token's result sums."""
+        probe = probe.repeated_to(self.least_tokens)
         parts = probe.fitted(self.candidate.region.tokens) if self.example.is_graph else [probe]
         parts = probe.one_by_one() if self.form is Form.BATCH else parts
         regions, reading = [self._run(part) for part in parts], self.reading

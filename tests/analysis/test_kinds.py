@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
-from moe_compiler.analysis import crosscheck
-from tests.corpus import dropping, kinds
+from moe_compiler.analysis import crosscheck, planner
+from tests.corpus import dropping, kinds, routed
 from tests.corpus.dropping import Dropping
 from tests.support.helpers import (
     assert_close_gradients,
@@ -241,3 +241,50 @@ def test_a_nan_weight_is_dropped_if_one_of_two_thresholds_drops_it():
     moe_compiler.rewrite(module, (x, weights, ids))
     weights[::3, 0] = torch.nan
     assert_same(module, original, x, weights, ids)
+
+
+class SmallCapacity(kinds._Block):
+    """Keeps no pair at all of a few tokens, which hides what it does with unusual ids and weights."""
+
+    def __init__(self, rule):
+        super().__init__()
+        self.rule = rule
+
+    def forward(self, x, weights, ids):
+        total, ids = torch.zeros_like(x), ids % kinds.EXPERTS if self.rule == "wraps" else ids
+        for index, expert in enumerate(self.experts):
+            is_chosen = (ids == index) | ((ids == -1) & (self.rule == "takes -1") & (index == 0))
+            token, slot = (each[: len(x) // 24] for each in torch.where(is_chosen))
+            result = expert(x[token]) * weights[token, slot, None]
+            if self.rule == "counts once":
+                total[token] += result
+            else:
+                total.index_add_(0, token, result)
+        return total
+
+
+@pytest.mark.parametrize("rule", ["none", "wraps", "takes -1", "counts once"])
+def test_a_small_capacity_hides_no_rule_for_unusual_ids(rule, monkeypatch):
+    monkeypatch.setattr(planner, "crosscheck", lambda *_: None)  # it sees only what random routings happen to show
+    x, weights, ids = torch.randn(300, kinds.HIDDEN), *torch.rand(300, kinds.EXPERTS).topk(2)
+    original = copy.deepcopy(module := SmallCapacity(rule))
+    report = moe_compiler.rewrite(module, (x, weights, ids))
+    assert report.fused or rule != "none"
+    ids[:4] = torch.tensor([[-1, 2], [1, 1], [kinds.EXPERTS - 1, 3], [kinds.EXPERTS, 2]])
+    assert_same(module, original, x, weights, ids)
+
+
+class ZeroExpertAndSmallCapacity(routed.ScalesAFirstZeroExpertInPlace):
+    """One id has no matmuls, so the last id lies beyond the number of experts that a trace shows."""
+
+    def mix(self, rows, weights, ids):
+        total = torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            token, slot = (each[: len(rows) // 8] for each in torch.where(ids == index))
+            result = torch.zeros_like(rows[token]) if index == self.zero else expert(rows[token])
+            total.index_add_(0, token, result * weights[token, slot, None])
+        return total
+
+
+def test_a_small_capacity_hides_no_expert():
+    assert_fused_and_same(*rewritten(ZeroExpertAndSmallCapacity()), torch.randn(3, 40, kinds.HIDDEN))

@@ -76,7 +76,7 @@ class Skipping:
 
     drops: Drops  # an expert is idle if these rules leave it no pair. The loop may drop more after its test
     starts: tuple[int, ...]  # for each skipped per-expert operand, the index of its first tensor in `Group.tensors`
-    adapted: tuple[int, ...]  # the operands whose LoRA factors are skipped
+    adapted: tuple[int, ...]  # the operands whose LoRA factors are skipped; stacked ones only if all experts are idle
     # What else is skipped if all experts are idle:
     shared: tuple[int, ...] = ()  # the indices of tensors that serve all experts
     tokens: bool = False

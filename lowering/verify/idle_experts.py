@@ -90,13 +90,14 @@ def _has_separate_tensors(fusion: Fusion) -> bool:
     return bool(others) or any(operand.per_expert for operand in first.spec.operands)
 
 
-def find_skipping(finder: DropFinder, fusion: Fusion) -> tuple[Skipping | None, ...]:
+def find_skipping(finder: DropFinder, fusion: Fusion, has_given_ids: bool) -> tuple[Skipping | None, ...]:
     """Return, for each group, which tensors the loop leaves without a gradient (None, not zeros) for idle experts.
 
     The result is empty if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
-    then not train fused.
+    then not train fused. `has_given_ids` says that nothing is known of the ids, as when they are an argument.
     """
-    if not _has_separate_tensors(fusion):
+    is_stacked = not _has_separate_tensors(fusion)
+    if is_stacked and not (fusion.ops.skip_idle and _may_leave_all_idle(finder, fusion, has_given_ids)):
         return ()
     histories = [_history_of(run) for run in finder.runs]
     failures = []
@@ -105,10 +106,29 @@ def find_skipping(finder: DropFinder, fusion: Fusion) -> tuple[Skipping | None, 
         seen = [_Seen(*each) for each in zip(finder.runs, histories, kept, strict=True) if each[2] is not None]
         try:
             rules = tuple(_skipping(seen, fusion, group, drops) for group in fusion.groups) if seen else ()
-            return rules if any(rules) else ()
         except Decline as decline:
             failures.append(decline)
-    raise failures[0]
+            continue
+        if any(rules):
+            return rules
+        if not is_stacked:  # stacked weights fit any stage, so only a rule shows that it is the right one
+            return ()
+    if failures:
+        raise failures[0]
+    return ()
+
+
+def _may_leave_all_idle(finder: DropFinder, fusion: Fusion, has_given_ids: bool) -> bool:
+    """Tell whether a block's own code may leave a call with tokens, but with no pair for any expert.
+
+    A caller's ids that are all out of range do not count: the flags would slow every step of a bare experts module.
+    """
+    if fusion.drops != Drops() or sum(stop - start for start, stop in fusion.computing) < fusion.choices:
+        return True
+    form = finder.runs[0].region.layout.form
+    if form.has_ids:
+        return not (fusion.ids_in_range or has_given_ids)
+    return form is not Form.GROUPED  # each sorted row has its expert
 
 
 def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
@@ -126,12 +146,12 @@ def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops)
     """Return which weights and inputs get no gradient when a group's experts have no tokens, or None if all get one."""
     histories, busy = [each.history for each in seen], [each.busy(group.ids) for each in seen]
     idle = [history for history, experts in zip(histories, busy, strict=True) if not experts]
-    per_expert, shared, start = {}, [], 0
+    per_expert, shared, start = {}, {}, 0
     for index, operand in enumerate(group.spec.operands):
         if _is_separate(operand, group):
             per_expert[index, start] = group.tensors[start : start + group.spec.experts]
         else:
-            shared.append(start)
+            shared[start] = index
         start += group.spec.experts if operand.per_expert else 1
     kept_busy = _kept_busy(list(per_expert.values()), idle) if len(fusion.groups) == 1 else ()
     busy = [experts or set(kept_busy) for experts in busy]
@@ -145,6 +165,7 @@ def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops)
             if _is_skipped(layers, [(each.layers, experts) for each, experts in zip(histories, busy, strict=True)]):
                 adapted.append(index)
     unreached = [place for place in shared if idle and not any(group.tensors[place] in each.tensors for each in idle)]
+    adapted += [shared[place] for place in unreached]
     empty = [each for each in seen if not each.busy(fusion.computing)]
     edges = [each.run.region.edges for each in empty]
 

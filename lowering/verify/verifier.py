@@ -377,15 +377,17 @@ class _Verifier:
 
         Returns the reason why the block cannot train fused, or an empty string if it can.
         """
+        sources = usual, self.candidate.ids
+        counts_ids = may_have_sparse_ids(self.fusion, sources)
+        has_given_ids = counts_ids and not any(source.is_masked for source in sources)
         try:
-            skipping = find_skipping(self.finder, self.fusion)
+            skipping = find_skipping(self.finder, self.fusion, has_given_ids)
         except Decline as decline:
             return decline.described
         if skipping and not self.fusion.ops.skip_idle:
             return "it skips idle experts, whose gradients a lowered graph cannot leave out"
-        sources = usual, self.candidate.ids
         recomputes = must_recompute(self.module, self.finder.runs, self.fusion, sources)
-        self._adjust(skipping=skipping, recomputes=recomputes, counts_ids=may_have_sparse_ids(self.fusion, sources))
+        self._adjust(skipping=skipping, recomputes=recomputes, counts_ids=counts_ids)
         return ""
 
     def _why_untrainable(self) -> str:

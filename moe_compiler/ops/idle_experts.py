@@ -48,6 +48,7 @@ def skip_idle_experts(
     groups, is_under_fsdp = [], autograd_state.is_sharded_by_fsdp(module)
     if isinstance(weights, Adapted):
         groups += [group for operand, group in weights.factors if operand in adapted]
+        unused = [*unused, *(factor for operand, factor in weights.stacks if operand in adapted)]
         weights = weights.base
     if hasattr(weights, "skippable"):  # a shard, whose experts serve the tokens of other ranks too
         ids, groups = weights.skippable(ids, starts, is_under_fsdp)

@@ -58,6 +58,7 @@ class Adapted:
         self.base = base
         self.layers = [(operand, [resolve(module, path) for path in paths]) for operand, paths in adapters]
         self.factors: list[tuple[int, list[Tensor]]] = []  # set by `run`: (operand, each expert's lora_A or lora_B)
+        self.stacks: list[tuple[int, Tensor]] = []  # likewise: (operand, a factor that PEFT holds for all experts)
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor, spec: str) -> Tensor:
         """Run the experts with the adapters that are active now, and return each token's weighted sum."""
@@ -79,6 +80,7 @@ class Adapted:
             lora_a, lora_b = _scaled_factors(delta, is_transposed, x)
             lora_b = with_experts_first(lora_b, ids)
             flat += [lora_a, _with_rows_moved(lora_b, moves, outputs) if moves else lora_b]
+            self.stacks += [] if delta.parameters else [(operand, factor) for factor in flat[-2:]]
             places.append(place)
             dropouts.append(peft.dropout_of(layers[0], name))
         if needs_compiled_checkpoint(base_spec, any(each.dtype != x.dtype for each in flat)):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_compiler
 from tests.end_to_end.test_distributed import run_ranks
 from tests.support.helpers import FusedCalls, no_fallback, rewritten
-from tests.support.idle import Steered, assert_same_gradients, tokens_for
+from tests.support.idle import Stacked, Steered, assert_same_gradients, kept_and_dropped, tokens_for
 
 pytestmark = pytest.mark.usefixtures("shared_analyses")
 
@@ -150,6 +150,47 @@ def test_a_router_that_chooses_only_pruned_experts(block):
         (x + each(x)).sum().backward()
     assert_same_gradients(*blocks)
     assert (module.router.weight.grad is None) == (block is not CallsOnNoRows)
+
+
+@pytest.mark.parametrize(
+    ("drops", "tests_first", "missing"),
+    [("threshold", False, 3), ("mask", False, 3), ("padding id", False, 3), ("threshold", True, 0), ("mask", True, 0)],
+)
+def test_stacked_weights_where_every_pair_is_dropped(drops, tests_first, missing):
+    calls = kept_and_dropped()
+    blocks = rewritten(Stacked(drops, tests_first), calls[0])
+    for arguments, count in zip(calls, (0, missing), strict=True):
+        for block in blocks:
+            block.zero_grad()
+        step(blocks, *arguments)
+        assert assert_same_gradients(*blocks) == count
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_stacked_lora_factors_where_every_pair_is_dropped(format):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["0.up", "0.down"], init_lora_weights=False)
+    model, calls = peft.inject_adapter_in_model(config, nn.ModuleList([Stacked("mask")])), kept_and_dropped()
+    blocks = rewritten(model[0], calls[0])
+    if format:
+        moe_compiler.quantize(blocks[0], format, example_inputs=calls[0])
+    for arguments, count in zip(calls, (4, 0), strict=True):
+        for block in blocks:
+            block.zero_grad()
+        step(blocks, *arguments)
+        assert [sum(each.grad is not None for each in block.parameters()) for block in blocks] == [count, count]
+
+
+def test_a_compiled_step_gives_stacked_weights_zeros_where_every_pair_is_dropped():
+    torch.compiler.reset()
+    kept, dropped = kept_and_dropped()
+    blocks = module, original = rewritten(Stacked("mask"), kept)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    step([compiled, original], *kept)
+    assert assert_same_gradients(*blocks) == 0
+    module.zero_grad()
+    step([compiled], *dropped)
+    assert not any(each.grad.any() for each in module.parameters())
 
 
 def test_ids_that_repeat_in_as_many_slots_as_there_are_experts():
@@ -324,6 +365,7 @@ def test_ranks_leave_idle_experts_alone_as_one_process_does(tmp_path):
         "ranks_that_train_different_models",
         "uneven_inputs_do_not_hang",
         "reducer_in_hooks",
+        "a_rank_whose_pairs_are_all_dropped",
         "compiled_steps",
         *(["lora"] if importlib.util.find_spec("peft") else []),
         "a_rank_that_has_not_rewritten_its_model",  # last, since the ranks then number their roll calls differently

@@ -1,6 +1,7 @@
 """A block whose routing the tokens dictate, and a comparison of gradients that tells None from zeros."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.support.helpers import assert_close_gradients
@@ -47,11 +48,41 @@ class ByTask(Steered):
         return total
 
 
+class Stacked(Steered):
+    """Has stacked weights, and drops the pairs of padding, or those of a low weight, in the way that `drops` names."""
+
+    def __init__(self, drops, tests_first=False):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.stack([each[n].weight for each in self.experts])) for n in (0, 2))
+        self.drops, self.tests_first = drops, tests_first
+        del self.experts
+
+    def forward(self, x, is_real):
+        (weights, ids), out = self.route(x), torch.zeros_like(x)
+        if self.drops == "padding id":
+            ids = ids.masked_fill(~is_real[:, None], -1)
+        for index in range(self.count):
+            is_kept = is_chosen = ids == index
+            if self.drops != "padding id":
+                is_kept = is_chosen & (is_real[:, None] if self.drops == "mask" else weights > 0.4)
+            token, slot = torch.where(is_kept)
+            if is_chosen.any() if self.tests_first else len(token):
+                y = F.linear(F.linear(x[token], self.up[index]).relu(), self.down[index])
+                out = out.index_add(0, token, y * weights[token, slot, None])
+        return x + out
+
+
 def tokens_for(first, second, device="cpu"):
     """Return five tokens that all choose these two experts."""
     x = torch.rand(5, Steered.hidden, generator=torch.Generator().manual_seed(first + 10 * second))
     x[:, first], x[:, second] = 3, 2
     return x.to(device)
+
+
+def kept_and_dropped():
+    """Return the arguments of a call in which `Stacked` keeps some pairs, and of one in which it keeps none."""
+    x = tokens_for(0, 1)
+    return (x, torch.arange(5) < 3), (x / 100, torch.zeros(5, dtype=torch.bool))
 
 
 def assert_same_gradients(module, original, tolerance=1e-4):

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_compiler
 from tests.support.gloo import RANK, WORLD, assert_same_weights, mesh, plain, run_checks, without_fsdp_sync
 from tests.support.helpers import assert_close_gradients, no_fallback, rewritten
-from tests.support.idle import Steered, tokens_for
+from tests.support.idle import Stacked, Steered, kept_and_dropped, tokens_for
 
 # For each step, each micro-batch's experts on even ranks and on odd ones. None is a batch with no tokens.
 STEPS = [
@@ -125,6 +125,23 @@ def check_fsdp_accumulates_in_a_wider_dtype():
             loss_of(model, (0, 1)).backward()
         loss_of(model, (1, 2 * RANK)).backward()
     assert [each[0].weight.grad is None for each in model.block.experts] == [False, False, False, True]
+
+
+def check_a_rank_whose_pairs_are_all_dropped():
+    """Its stacked weights get no gradient of their own, and it must still take part in each reduction."""
+    torch.manual_seed(0)
+    calls = kept_and_dropped()
+    fused, whole = rewritten(Stacked("mask"), calls[0])
+    (whole(*calls[0]).square().sum() / 2).backward()
+    want = {name: each.grad for name, each in whole.named_parameters()}
+    options = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
+    for wrap in [*(functools.partial(DistributedDataParallel, **each) for each in options), fully_shard]:
+        wrapped = wrap(block := copy.deepcopy(fused))
+        for step in range(3):
+            block.zero_grad()
+            with no_fallback():
+                wrapped(*calls[(RANK + step) % 2]).square().sum().backward()
+            assert_close_gradients({name: plain(each.grad) for name, each in block.named_parameters()}, want)
 
 
 def check_lora():

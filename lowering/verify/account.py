@@ -314,9 +314,6 @@ class Account:
         elif use.kind is Kind.ARITHMETIC and abs(use.value) > routings.experts and abs(use.value) not in self._fixed:
             # As in `id * constant + position`, which has room for only so many positions.
             self._claim_constant(limit, abs(use.value))
-        is_of_slots = max(values) == routings.top_k - (not use.is_axis) and routings.top_k > 2
-        if is_of_slots and not routings.shows_every_slot:
-            self._want("slots", routings.every_expert(rounds=routings.top_k))
 
     def _picks_no_expert(self, limit: BoundUses) -> bool:
         """Tell whether an operation tests one expert's id for a value that none has, as `if id == num_experts` does.

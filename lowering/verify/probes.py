@@ -69,7 +69,6 @@ class Routings:
         self.experts, self.top_k, self._form = experts, top_k, form
         # The token axes along which a count may grow. An expert that takes whole sequences counts those too.
         self.counted_axes = (-1, 0) if form is Form.SEQUENCES else (-1,)
-        self.shows_every_slot = experts <= 32  # the first probe has every expert in every slot
         self.has_combinations = (form is Form.SLOTS or form.is_shared) and 1 < top_k <= experts  # within one choice
         # `groups` are sets of `top_k` experts that cover all experts. Lists and capacity buffers have no ids to set.
         starts = [0] if form in (Form.LISTS, Form.CAPACITY_BUFFERS) else range(0, experts, top_k)
@@ -85,9 +84,9 @@ class Routings:
     def every_expert(self, rounds: int = 1) -> Probe:
         """Return a test routing that uses every expert, and repeats its tokens `rounds` times with their slots rotated.
 
-        Each expert has two tokens or more. If there are few experts, each one appears in each slot.
+        Each expert appears in each slot. Among many experts with a single slot, each one has two tokens.
         """
-        shifts = torch.arange(self.experts) if self.shows_every_slot else torch.arange(0, 2 * self.experts, self.top_k)
+        shifts = torch.arange(2 * self.experts if self.top_k == 1 and self.experts > 32 else self.experts)
         order = torch.randperm(self.experts, generator=self._random)
         ids = order[(shifts[:, None] + torch.arange(self.top_k)) % self.experts]
         ids = torch.cat([ids, self._among(self.top_k + 2, 5 * (len(ids) // 5 + 3) - len(ids))])

@@ -209,6 +209,31 @@ def test_a_rule_for_two_experts_that_a_token_has_both_chosen(rule):
         assert_same(module, original, torch.randn(9, HIDDEN) / 10, tolerance=1e-4)
 
 
+class ConfusesSlots(Picking):
+    """The expert `pick` takes a token's first routing weight, whichever slot it is in."""
+
+    def forward(self, rows):
+        weights, ids = self.router(rows).softmax(-1).topk(self.top_k)
+        out = torch.zeros_like(rows)
+        for index in range(len(self.up)):
+            token, slot = torch.where(ids == index)
+            slot = torch.zeros_like(slot) if index == self.pick else slot
+            out.index_add_(
+                0, token, F.silu(rows[token] @ self.up[index]) @ self.down[index] * weights[token, slot, None]
+            )
+        return out
+
+
+@pytest.mark.parametrize("expert", [3, 9])
+@torch.no_grad()
+def test_a_rule_for_the_slots_of_one_of_many_experts(expert):
+    original = copy.deepcopy(module := ConfusesSlots(expert, experts=40))
+    moe_compiler.rewrite(module)
+    for each in (module, original):
+        each.router.bias.zero_()[[39, expert]] = torch.tensor([21.0, 20.0])
+    assert_same(module, original, torch.randn(9, HIDDEN) / 10, tolerance=1e-4)
+
+
 class SkipsThePaddingId(Picking):
     def forward(self, rows):
         weights, ids = self.router(rows).softmax(-1).topk(self.top_k)

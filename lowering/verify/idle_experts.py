@@ -90,14 +90,14 @@ def _has_separate_tensors(fusion: Fusion) -> bool:
     return bool(others) or any(operand.per_expert for operand in first.spec.operands)
 
 
-def find_skipping(finder: DropFinder, fusion: Fusion, has_given_ids: bool) -> tuple[Skipping | None, ...]:
+def find_skipping(finder: DropFinder, fusion: Fusion) -> tuple[Skipping | None, ...]:
     """Return, for each group, which tensors the loop leaves without a gradient (None, not zeros) for idle experts.
 
     The result is empty if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
-    then not train fused. `has_given_ids` says that nothing is known of the ids, as when they are an argument.
+    then not train fused.
     """
     is_stacked = not _has_separate_tensors(fusion)
-    if is_stacked and not (fusion.ops.skip_idle and _may_leave_all_idle(finder, fusion, has_given_ids)):
+    if is_stacked and not (fusion.ops.skip_idle and _may_leave_all_idle(finder, fusion)):
         return ()
     histories = [_history_of(run) for run in finder.runs]
     failures = []
@@ -118,16 +118,13 @@ def find_skipping(finder: DropFinder, fusion: Fusion, has_given_ids: bool) -> tu
     return ()
 
 
-def _may_leave_all_idle(finder: DropFinder, fusion: Fusion, has_given_ids: bool) -> bool:
-    """Tell whether a block's own code may leave a call with tokens, but with no pair for any expert.
-
-    A caller's ids that are all out of range do not count: the flags would slow every step of a bare experts module.
-    """
+def _may_leave_all_idle(finder: DropFinder, fusion: Fusion) -> bool:
+    """Tell whether a call of a block may have tokens, but no pair for any expert."""
     if fusion.drops != Drops() or sum(stop - start for start, stop in fusion.computing) < fusion.choices:
         return True
     form = finder.runs[0].region.layout.form
     if form.has_ids:
-        return not (fusion.ids_in_range or has_given_ids)
+        return not fusion.ids_in_range
     return form is not Form.GROUPED  # each sorted row has its expert
 
 

@@ -379,9 +379,8 @@ class _Verifier:
         """
         sources = usual, self.candidate.ids
         counts_ids = may_have_sparse_ids(self.fusion, sources)
-        has_given_ids = counts_ids and not any(source.is_masked for source in sources)
         try:
-            skipping = find_skipping(self.finder, self.fusion, has_given_ids)
+            skipping = find_skipping(self.finder, self.fusion)
         except Decline as decline:
             return decline.described
         if skipping and not self.fusion.ops.skip_idle:

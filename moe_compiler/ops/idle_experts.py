@@ -16,9 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from ..lowering.capture.forwards import picks_implementation
 from ..runtime import autograd_state
-from ..runtime.torch_state import is_capturing, is_watched
+from ..runtime.torch_state import constant_when_compiling, is_capturing, is_watched
 from .lora import Adapted
 from .reducers import FSDP_FILLS_GRADIENTS
 
@@ -43,7 +45,7 @@ def skip_idle_experts(
     `starts`, `adapted` and `shared` select among `weights`, as in `Skipping`. `inputs` are the other floating tensors
     that `total` was computed from, and `unused` those of them that get no gradient if all experts are idle.
     """
-    if not total.requires_grad:
+    if not total.requires_grad or _runs_no_loop(module):
         return total
     groups, is_under_fsdp = [], autograd_state.is_sharded_by_fsdp(module)
     if isinstance(weights, Adapted):
@@ -66,7 +68,22 @@ def skip_idle_experts(
         _watch(total, ids, experts, groups, inputs, unused)
         return total
     tensors = [tensor for group in groups if any(each.requires_grad for each in group) for tensor in group]
-    return torch.ops.moe_compiler.skip_idle_experts(total, ids, experts, tensors, inputs, unused)
+    parameters = module.parameters() if unused else ()
+    trained = [each for each in parameters if type(each) is nn.Parameter and each.requires_grad]
+    return torch.ops.moe_compiler.skip_idle_experts(total, ids, experts, tensors, inputs, unused, trained)
+
+
+def _runs_no_loop(module: nn.Module) -> bool:
+    """Tell whether transformers would run a module's experts by another implementation than the analysed loop.
+
+    Those multiply by the whole stacks, which therefore get a gradient in every step.
+    """
+    return _picks_implementation(type(module)) and module.config._experts_implementation not in (None, "eager")
+
+
+@constant_when_compiling
+def _picks_implementation(cls: type) -> bool:
+    return picks_implementation(cls)
 
 
 def _watch(
@@ -220,29 +237,47 @@ def _in_groups(tensors: list[Tensor], experts: int) -> list[list[Tensor]]:
 
 
 def _skip_while_watched(
-    total: Tensor, ids: Tensor, experts: int, tensors: list[Tensor], inputs: list[Tensor], unused: list[Tensor]
+    total: Tensor,
+    ids: Tensor,
+    experts: int,
+    tensors: list[Tensor],
+    inputs: list[Tensor],
+    unused: list[Tensor],
+    parameters: list[Tensor] | None = None,
 ) -> Tensor:
     """Implement the op `skip_idle_experts`: return `total`, with a backward that drops idle experts' gradients.
 
-    With real tensors, hook the autograd nodes now. While a graph is compiled, leave an op in it that will do so.
+    With real tensors, hook the autograd nodes now. While a graph is compiled, leave an op in it that will do so. Its
+    backward has gradients only for its inputs, so those of the block's `parameters` that lead to `unused` join them.
     """
     if type(total) is Tensor and not total.is_meta:
         if total.requires_grad:
             _watch(total, ids, experts, _in_groups(tensors, experts), inputs, unused)
         return total.view_as(total)
-    if not tensors:
+    unused = [each for each in unused if each.requires_grad]
+    if not (tensors or unused):
         return total.view_as(total)
+    unused += _leading_to(unused, parameters or [], inputs[0])
     # Adding the op's result changes no bit, and keeps the op from being removed as dead code.
-    return total + torch.ops.moe_compiler.watch_idle_experts(ids, experts, tensors, total.dtype)
+    return total + torch.ops.moe_compiler.watch_idle_experts(ids, experts, tensors, total.dtype, unused)
 
 
-def _watch_compiled(ids: Tensor, experts: int, tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+def _leading_to(tensors: list[Tensor], parameters: list[Tensor], tokens: Tensor) -> list[Tensor]:
+    """Return the `parameters` that `tensors` were computed from, such as a router's, but not those behind `tokens`."""
+    earlier = set(_nodes_behind([(tokens.grad_fn, 0)], set()))
+    nodes = set(_nodes_behind([(each.grad_fn, 0) for each in tensors], earlier))
+    return [each for each in parameters if each.requires_grad and get_gradient_edge(each).node in nodes]
+
+
+def _watch_compiled(
+    ids: Tensor, experts: int, tensors: list[Tensor], dtype: torch.dtype, unused: list[Tensor] | None = None
+) -> Tensor:
     """Hook the autograd node of the compiled graph that is running, whose backward cannot return None by itself."""
     if (root := autograd_state.node_being_recorded()) is not None:
         if not is_capturing(ids):
             call = _BusyExperts(ids, experts), _in_groups(tensors, experts)
             (peers := vars(root).setdefault("_moe_compiler_calls", [])).append(call)
-            _Pruner(root, *call, peers=peers)
+            _Pruner(root, *call, unused=unused or (), peers=peers)
     elif not autograd_state.is_in_backward():
         warnings.warn(
             "moe-compiler cannot find this graph's autograd node, so idle experts get zeros in place of None.",
@@ -252,16 +287,20 @@ def _watch_compiled(ids: Tensor, experts: int, tensors: list[Tensor], dtype: tor
 
 
 _library = torch.library.Library("moe_compiler", "FRAGMENT")
-_library.define(f"skip_idle_experts{torch.library.infer_schema(_skip_while_watched, mutates_args=())}")
+_library.define(
+    "skip_idle_experts(Tensor total, Tensor ids, SymInt experts, Tensor[] tensors, Tensor[] inputs, Tensor[] unused,"
+    " Tensor[]? parameters=None) -> Tensor"
+)
 _library.impl("skip_idle_experts", _skip_while_watched, "CompositeImplicitAutograd")
 _library.define(
-    f"watch_idle_experts{torch.library.infer_schema(_watch_compiled, mutates_args=())}",
+    "watch_idle_experts(Tensor ids, SymInt experts, Tensor[] tensors, ScalarType dtype, Tensor[]? unused=None)"
+    " -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),  # a replay would not run it
 )
 _library.impl("watch_idle_experts", _watch_compiled, "CompositeExplicitAutograd")
 _library.impl("watch_idle_experts", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake(
     "moe_compiler::watch_idle_experts",
-    lambda ids, experts, tensors, dtype: ids.new_empty((), dtype=dtype),
+    lambda ids, experts, tensors, dtype, unused=None: ids.new_empty((), dtype=dtype),
     lib=_library,
 )

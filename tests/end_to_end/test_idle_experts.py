@@ -181,16 +181,50 @@ def test_stacked_lora_factors_where_every_pair_is_dropped(format):
         assert [sum(each.grad is not None for each in block.parameters()) for block in blocks] == [count, count]
 
 
-def test_a_compiled_step_gives_stacked_weights_zeros_where_every_pair_is_dropped():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("drops", ["mask", "threshold"])
+def test_a_compiled_step_that_drops_every_pair(drops, backend):
     torch.compiler.reset()
-    kept, dropped = kept_and_dropped()
-    blocks = module, original = rewritten(Stacked("mask"), kept)
-    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
-    step([compiled, original], *kept)
-    assert assert_same_gradients(*blocks) == 0
-    module.zero_grad()
-    step([compiled], *dropped)
-    assert not any(each.grad.any() for each in module.parameters())
+    calls = kept_and_dropped()
+    blocks = module, original = rewritten(Stacked(drops), calls[0])
+    compiled = torch.compile(module, backend=backend, fullgraph=True)
+    for arguments, count in zip(calls, (0, 3), strict=True):
+        for block in blocks:
+            block.zero_grad()
+        step([compiled, original], *arguments)
+        assert assert_same_gradients(*blocks) == count
+
+
+class GivesPaddingIds(Steered):
+    def __init__(self):
+        super().__init__()
+        qwen = pytest.importorskip("transformers.models.qwen3_moe.modeling_qwen3_moe")
+        config = qwen.Qwen3MoeConfig(num_experts=self.count, hidden_size=self.hidden, moe_intermediate_size=16)
+        self.experts = qwen.Qwen3MoeExperts(config)
+        self.router.requires_grad_(False)
+        self.experts._is_expert_parallel = True  # so that `grouped_mm` takes padding ids
+        for stack in self.experts.parameters():
+            nn.init.normal_(stack, std=0.1)
+
+    def forward(self, x, is_real):
+        weights, ids = self.route(x)
+        return x + self.experts(x, ids.masked_fill(~is_real[:, None], self.count), weights)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("implementation", "missing"), [("eager", 3), ("grouped_mm", 1)])
+def test_transformers_experts_that_are_given_only_padding_ids(implementation, missing, is_compiled):
+    """Its loop skips the stacks, and its default multiplies by them. The choice may change after `rewrite`."""
+    torch.compiler.reset()
+    blocks = module, original = rewritten(GivesPaddingIds(), kept_and_dropped()[0])
+    for block in blocks:
+        block.experts.config._experts_implementation = implementation
+    run = torch.compile(module, backend="aot_eager", fullgraph=True) if is_compiled else module
+    for arguments, count in zip(kept_and_dropped(), (1, missing), strict=True):
+        for block in blocks:
+            block.zero_grad()
+        step([run, original], *arguments)
+        assert assert_same_gradients(*blocks) == count
 
 
 def test_ids_that_repeat_in_as_many_slots_as_there_are_experts():

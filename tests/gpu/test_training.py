@@ -8,7 +8,7 @@ import torch
 from tests.corpus import kinds
 from tests.corpus.sized import ChainOfSteps, ExpertChoice, TightCapacity
 from tests.support.helpers import assert_close_gradients, gradients, never_waiting, no_fallback, rewritten
-from tests.support.idle import ByTask, Steered, assert_same_gradients, tokens_for
+from tests.support.idle import ByTask, Stacked, Steered, assert_same_gradients, kept_and_dropped, tokens_for
 from tests.support.memory import MOST, saved_bytes
 
 pytestmark = [
@@ -59,6 +59,21 @@ def test_idle_experts_get_none_in_a_compiled_step(mode):
         for block in (compiled, original):
             step(block, tokens_for(*experts, "cuda"))
         assert assert_same_gradients(module, original) == 8
+
+
+@pytest.mark.parametrize("mode", [None, "default", "reduce-overhead"])
+def test_stacked_weights_get_none_where_every_pair_is_dropped(mode):
+    torch.compiler.reset()
+    kept, dropped = ([each.cuda() for each in call] for call in kept_and_dropped())
+    module, original = rewritten(Stacked("mask").cuda(), tuple(kept))
+    run = torch.compile(module, mode=mode, fullgraph=True) if mode else module
+    for (x, is_real), missing in [(kept, 0), (dropped, 3)] * 3:
+        torch.compiler.cudagraph_mark_step_begin()
+        for block in (run, original):
+            block.zero_grad()
+            with no_fallback():
+                block(x.clone().requires_grad_(), is_real).square().sum().backward()
+        assert assert_same_gradients(module, original) == missing
 
 
 def captured_step(module, x):

@@ -64,8 +64,8 @@ class _Table:
 
 _tables: OrderedDict[tuple[Starts, torch.device], _Table] = OrderedDict()
 _read_by_graphs: dict[int, Tensor] = {}  # never freed: nothing tells us when a CUDA graph dies
-# Inductor's CUDA graphs send the calling thread's allocations to a pool in which nothing may outlive the call. So
-# another thread uploads. It starts at its first use, and stays, since a new thread's first CUDA call is slow.
+# Inductor's CUDA graphs warm up on a side stream, and send the calling thread's allocations to a pool in which nothing
+# may outlive the call. So there another thread uploads. It stays, since a new thread's first CUDA call is slow.
 _uploader = ThreadPoolExecutor(1, "moe-compiler")
 
 
@@ -79,7 +79,9 @@ def offset_tables(operands: Sequence[Starts], device: torch.device) -> list[Tens
         return [_on_host([each])[0] for each in operands]
     found = {each: table for each in operands if (table := _tables.pop((each, device), None))}
     missing, capturing = [each for each in operands if each not in found], torch.cuda.is_current_stream_capturing()
-    if missing and not capturing:
+    if missing and is_on_default_stream(device):
+        found |= zip(missing, _upload(missing, device), strict=True)
+    elif missing and not capturing:
         found |= zip(missing, _uploader.submit(_upload, missing, device).result(), strict=True)
     stream = torch.cuda.current_stream(device)
     for each, table in found.items():
@@ -95,9 +97,8 @@ def offset_tables(operands: Sequence[Starts], device: torch.device) -> list[Tens
 
 
 def _upload(operands: Sequence[Starts], device: torch.device) -> list[_Table]:
-    with torch.cuda.device(device):
-        tables, stream = _on_host(operands).pin_memory().to(device, non_blocking=True), torch.cuda.current_stream()
-        uploaded = stream.record_event()
+    tables, stream = _on_host(operands).pin_memory().to(device, non_blocking=True), torch.cuda.current_stream(device)
+    uploaded = stream.record_event()
     return [_Table(offsets, stream, uploaded) for offsets in tables]
 
 

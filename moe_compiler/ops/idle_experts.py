@@ -73,7 +73,7 @@ def skip_idle_experts(
     return torch.ops.moe_compiler.skip_idle_experts(total, ids, experts, tensors, inputs, unused, trained)
 
 
-def _runs_no_loop(module: nn.Module) -> bool:
+def _runs_no_loop(module: Any) -> bool:
     """Tell whether transformers would run a module's experts by another implementation than the analysed loop.
 
     Those multiply by the whole stacks, which therefore get a gradient in every step.

@@ -22,10 +22,14 @@ from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule import steps
 from moe_compiler.lowering.schedule.program import Settings
 
-GradientStep = TypeVar("GradientStep", steps.WeightGradient, steps.BiasGradient)
+GradientStep = TypeVar("GradientStep", bound=steps.WeightGradient | steps.BiasGradient)
 
 
 class _Gradient(Printer[GradientStep]):
+    def __init__(self, step: GradientStep, settings: Settings) -> None:
+        is_dependent = settings.dependent_launch or step.starts_overlap or step.overlaps_previous
+        super().__init__(step, settings._replace(dependent_launch=is_dependent))
+
     def rows(self, factor: steps.Factor, columns: int) -> RowBlock:
         if factor.is_gathered:
             return RowBlock(factor.name, factor.width, columns, self.settings.max_tokens, index="token")

@@ -122,12 +122,14 @@ def down_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_
         steps += [D_WEIGHTS, kernel.RoutingGradient(spec, spec.out_features, partials, False, bias_of, spec.scale)]
     steps += _allocate_gradients(spec, needs)
     steps += lora.gradients(needs, h := Factor("h", spec.inner), d_out, is_kept)
+    gradients: list[kernel.ParameterGradient] = []
     if trains_matrix:
         wanted = schedule.weight_gradient
-        steps.append(kernel.WeightGradient.fitted(spec, "down_gradient", down.weight, False, d_out, h, wanted))
+        gradients.append(kernel.WeightGradient.fitted(spec, "down_gradient", down.weight, False, d_out, h, wanted))
     if down.bias and down.bias.operand in needs.operands:
         name, columns, rows = "down_bias_gradient", range(spec.out_features), schedule.bias_gradient_rows
-        steps.append(kernel.BiasGradient(spec, name, down.bias, is_weighted, d_out, columns, rows, spec.scale))
+        gradients.append(kernel.BiasGradient(spec, name, down.bias, is_weighted, d_out, columns, rows, spec.scale))
+    steps += _overlapped(gradients, schedule)
     inputs = ["d_out", "pre", "ids", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "Compute the pre-activations' gradient from the result's."
     return _training(spec, schedule, down_matmul, doc, inputs, steps, _gradients(spec, "d_pre", needs))
@@ -161,17 +163,19 @@ def up_backward_program(spec: BlockSpec, schedule: Training, needs: Needs, is_ke
             steps += [D_WEIGHTS, kernel.RoutingGradient(spec, spec.hidden, dots_rows=True)]
         steps.append(Free(("y",), "before the weights' gradients take its place"))
     steps += [*_allocate_gradients(spec, needs), *lora.gradients(needs, x, Factor("d_pre", width), is_kept)]
+    gradients: list[kernel.ParameterGradient] = []
     for segment in (segment for segment in segments(matmul) if segment.view.operand in needs.operands):
         start, name = min(columns[name].start for name in segment.names), f"{segment.name}_gradient"
         d_pre, wanted = (
             Factor("d_pre", len(segment.names) * spec.inner, part_of=(start, width)),
             schedule.weight_gradient,
         )
-        steps.append(kernel.WeightGradient.fitted(spec, name, segment.view, is_weighted, d_pre, x, wanted))
+        gradients.append(kernel.WeightGradient.fitted(spec, name, segment.view, is_weighted, d_pre, x, wanted))
     for name, projection in matmul.projections:
         if (bias := projection.bias) and bias.operand in needs.operands:
             d_pre, own, rows = Factor("d_pre", width), range(width)[columns[name]], schedule.bias_gradient_rows
-            steps.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own, rows))
+            gradients.append(kernel.BiasGradient(spec, f"{name}_bias_gradient", bias, False, d_pre, own, rows))
+    steps += _overlapped(gradients, schedule)
     inputs = ["d_pre", "x", "weights", *_SORTED, *(["kept"] if is_kept else [])]
     doc = "Compute the tokens' gradient from the pre-activations'."
     return _training(spec, schedule, up_matmul, doc, inputs, steps, _gradients(spec, "out", needs))
@@ -307,6 +311,14 @@ def _allocate_out(spec: BlockSpec, unless_given: bool) -> Step:
 def _allocate_gradients(spec: BlockSpec, needs: Needs) -> list[Step]:
     layouts = {index: spec.operands[index].stacked(spec.experts) for index in needs.operands}
     return [Allocate(spec.gradient_of(n), spec.names[n], it.shape, strides=it.strides) for n, it in layouts.items()]
+
+
+def _overlapped(gradients: list[kernel.ParameterGradient], schedule: Training) -> list[kernel.ParameterGradient]:
+    """Let each of a layer's gradient kernels run on the multiprocessors that the last wave of the one before leaves."""
+    if len(gradients) < 2 or not schedule.overlaps_gradients:
+        return gradients
+    first, *others = gradients
+    return [replace(first, starts_overlap=True), *(replace(each, overlaps_previous=True) for each in others)]
 
 
 def _gradients(spec: BlockSpec, rows: str, needs: Needs) -> str:

@@ -93,6 +93,7 @@ class Training:
     token_gradient: Tile
     weight_gradient: Tile
     bias_gradient_rows: int
+    overlaps_gradients: bool  # by dependent launch, whether or not the other kernels use it
 
 
 Schedule = Decode | Grouped
@@ -184,6 +185,7 @@ def choose_training(
         back,
         tiles.weight_gradient_tile(spec, target, rows),
         tiles.bias_gradient_rows(rows),
+        target.dependent_launch,
     )
 
 

@@ -68,9 +68,9 @@ class KernelStep(Step, ABC):
 
     @property
     def overlaps_previous(self) -> bool:
-        """Whether this kernel may run at the same time as the earlier kernels, back to the sort of tokens by expert.
+        """Whether this kernel may run beside the earlier kernels, back to the last one that does not overlap.
 
-        It must then touch none of their tensors but the tokens `x`. The default is False.
+        It must then read nothing that they write, and write nothing that they touch. The default is False.
         """
         return False
 

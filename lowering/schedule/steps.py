@@ -394,8 +394,16 @@ class Factor:
     gradient_stride: int = 0  # from one of its columns to the next, in the gradient
 
 
+@dataclass(frozen=True, kw_only=True)
+class ParameterGradient(KernelStep):
+    """Computes a gradient that no later kernel of its program reads, so that several such steps can run together."""
+
+    starts_overlap: bool = False  # the next kernel may start once all of this one's programs have
+    overlaps_previous: bool = False  # it reads nothing that the kernels write, back to the one that starts the overlap
+
+
 @dataclass(frozen=True)
-class WeightGradient(KernelStep):
+class WeightGradient(ParameterGradient):
     """Computes `left.T @ right` over each expert's routed tokens, and stores it at `view` in the operand's gradient."""
 
     spec: Experts
@@ -460,7 +468,7 @@ class WeightGradient(KernelStep):
 
 
 @dataclass(frozen=True)
-class BiasGradient(KernelStep):
+class BiasGradient(ParameterGradient):
     """Sums `columns` of `outputs` over each expert's routed tokens, into the bias's gradient at `view`."""
 
     spec: Experts

@@ -96,6 +96,28 @@ def test_chained_calls_wait_for_each_other(tokens, monkeypatch):
         assert torch.equal(got, want)
 
 
+@pytest.mark.parametrize("tokens", [40, 6000])
+def test_chained_steps_wait_for_gradient_kernels_that_overlap(tokens, monkeypatch):
+    """A replay has no gaps between kernels, and the next layer's backward reuses their inputs' memory at once."""
+    monkeypatch.undo()
+    layer = Layer(Case("modules", 3, 2, 768, 1536, torch.bfloat16, bias=True), "cuda")
+    (x, ids, weights), leaves = layer.inputs(tokens), [each.requires_grad_() for each in layer.tensors]
+
+    def step(between):
+        value = x
+        for _ in range(3):
+            value = torch.nn.functional.normalize(layer(value, ids, weights))
+            value.register_hook(lambda _: between())
+        return torch.autograd.grad(value, leaves, x)
+
+    want, graph = step(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step(lambda: None)
+    for _ in range(10):
+        graph.replay()
+        assert all(map(torch.equal, got, want))
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("case", [Case(experts=64), Case("modules", experts=64, dtype=torch.float32)], ids=str)
 def test_never_waits_for_the_device(case):

@@ -9,6 +9,7 @@ import pytest
 
 from moe_compiler.codegen import generate
 from moe_compiler.codegen.parts import source
+from moe_compiler.lowering.ir.matmuls import up_matmul
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.schedule.block_programs import (
     down_backward_program,
@@ -57,6 +58,20 @@ def test_kernels_that_overlap_follow_the_sort_and_end_by_waiting_for_it(name):
     assert type(steps[0]) is Sort and steps[1 : 1 + len(overlapping)] == overlapping != []
     bodies = {each.name: each.body for each in ast.parse(generate(program)).body if isinstance(each, ast.FunctionDef)}
     assert {ast.unparse(bodies[step.launch.kernel][-1]) for step in overlapping} == {"gdc_wait()"}
+
+
+@pytest.mark.parametrize(("target", "count"), [("sm_90", 3), ("sm_89", 0)])
+def test_gradient_kernels_overlap_only_each_other(target, count):
+    """The first waits for all that came before, and nothing is allocated or freed until the last has started."""
+    spec = Layer(replace(QWEN, layout="modules", bias=True), "meta").spec
+    needs = Needs(True, False, tuple(up_matmul(spec).operands))
+    program = up_backward_program(spec, choose_training(spec, TARGETS[target], 8192), needs)
+    first, *others = program.steps[-4:]
+    assert sum(step.overlaps_previous for step in program.kernels) == count
+    functions = [each for each in ast.parse(generate(program)).body if isinstance(each, ast.FunctionDef)]
+    bodies = {each.name: list(map(ast.unparse, each.body)) for each in functions}
+    assert ("gdc_wait()\ngdc_launch_dependents()" in "\n".join(bodies[first.launch.kernel])) == bool(count)
+    assert [bodies[step.launch.kernel][-1] for step in others].count("gdc_wait()") == count
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])

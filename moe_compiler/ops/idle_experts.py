@@ -136,6 +136,7 @@ class _Pruner:
         self._busy, self._groups, self._peers = busy, groups, peers
         self._boundary = {each.grad_fn for each in inputs}
         self._unused = {_edge_to(each) for each in unused if each.requires_grad}
+        self._stacks = [each for each in unused if isinstance(each, nn.Parameter)]
         # The hook must not keep its own node alive. A Python node's edges, which may be hundreds, are listed later.
         self._root = weakref.ref(root) if isinstance(root, torch.autograd.function.BackwardCFunction) else None
         self._edges: Edges = () if self._root else root.next_functions
@@ -175,7 +176,7 @@ class _Pruner:
         if all(self._busy.flags):
             return set()
         tensors = [each for group in self._groups for each in group]
-        if autograd_state.has_unknown_reducer(tensors):
+        if autograd_state.has_unknown_reducer(tensors + self._stacks):
             return set()
         idle = {_edge_to(each) for each in tensors if each.requires_grad}
         idle |= set() if any(self._busy.flags) else self._unused

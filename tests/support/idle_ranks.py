@@ -127,6 +127,20 @@ def check_fsdp_accumulates_in_a_wider_dtype():
     assert [each[0].weight.grad is None for each in model.block.experts] == [False, False, False, True]
 
 
+def reducing_in_hooks(model):
+    def average(parameter):
+        dist.all_reduce(parameter.grad.div_(2))
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(average)
+    return model
+
+
+def compiled_under_ddp(model):
+    torch.compiler.reset()
+    return torch.compile(DistributedDataParallel(model), backend="aot_eager")
+
+
 def check_a_rank_whose_pairs_are_all_dropped():
     """Its stacked weights get no gradient of their own, and it must still take part in each reduction."""
     torch.manual_seed(0)
@@ -135,7 +149,8 @@ def check_a_rank_whose_pairs_are_all_dropped():
     (whole(*calls[0]).square().sum() / 2).backward()
     want = {name: each.grad for name, each in whole.named_parameters()}
     options = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
-    for wrap in [*(functools.partial(DistributedDataParallel, **each) for each in options), fully_shard]:
+    wraps = [functools.partial(DistributedDataParallel, **each) for each in options]
+    for wrap in [*wraps, fully_shard, reducing_in_hooks, compiled_under_ddp]:
         wrapped = wrap(block := copy.deepcopy(fused))
         for step in range(3):
             block.zero_grad()
@@ -207,15 +222,9 @@ def check_uneven_inputs_do_not_hang():
 
 def check_reducer_in_hooks():
     """The hooks' group is unknown, so an expert that is idle on all ranks gets zeros."""
-
-    def average(parameter):
-        dist.all_reduce(parameter.grad.div_(2))
-
     model, whole = models()
-    for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(average)
     with no_fallback():
-        loss_of(model, STEPS[0][0][RANK]).backward()
+        loss_of(reducing_in_hooks(model), STEPS[0][0][RANK]).backward()
     loss = sum(loss_of(whole, each) for each in STEPS[0][0]) / 2
     want = torch.autograd.grad(loss, list(whole.parameters()), materialize_grads=True)
     assert_close_gradients(dict(enumerate(each.grad for each in model.parameters())), dict(enumerate(want)))

@@ -227,6 +227,20 @@ def test_transformers_experts_that_are_given_only_padding_ids(implementation, mi
         assert assert_same_gradients(*blocks) == count
 
 
+def test_a_compiled_router_outside_the_block_gets_what_it_does_in_the_compiled_original():
+    class Normed(GivesPaddingIds):
+        def forward(self, x, is_real):
+            x = F.layer_norm(x, x.shape[1:])
+            weights, ids = self.route(x)
+            return x + self.experts(x, ids.masked_fill(~is_real[:, None], self.count), weights)
+
+    torch.compiler.reset()
+    kept, dropped = kept_and_dropped()
+    blocks = rewritten(Normed().requires_grad_(), kept)
+    step([torch.compile(block, backend="aot_eager") for block in blocks], *dropped)
+    assert assert_same_gradients(*blocks) == 2
+
+
 def test_ids_that_repeat_in_as_many_slots_as_there_are_experts():
     class TakesIds(Steered):
         def forward(self, x, ids, weights):

@@ -83,6 +83,7 @@ def _runs_no_loop(module: Any) -> bool:
 
 @constant_when_compiling
 def _picks_implementation(cls: type) -> bool:
+    """Answer `picks_implementation` as a constant, so that Dynamo does not trace its inspection of the class."""
     return picks_implementation(cls)
 
 
@@ -258,7 +259,8 @@ def _skip_while_watched(
     unused = [each for each in unused if each.requires_grad]
     if not (tensors or unused):
         return total.view_as(total)
-    unused += _leading_to(unused, parameters or [], inputs[0])
+    if parameters:
+        unused += _leading_to(unused, parameters, inputs[0])
     # Adding the op's result changes no bit, and keeps the op from being removed as dead code.
     return total + torch.ops.moe_compiler.watch_idle_experts(ids, experts, tensors, total.dtype, unused)
 

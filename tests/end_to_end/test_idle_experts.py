@@ -166,18 +166,24 @@ def test_stacked_weights_where_every_pair_is_dropped(drops, tests_first, missing
         assert assert_same_gradients(*blocks) == count
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("format", [None, "int8"])
-def test_stacked_lora_factors_where_every_pair_is_dropped(format):
+def test_stacked_lora_factors_where_every_pair_is_dropped(format, is_compiled):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["0.up", "0.down"], init_lora_weights=False)
     model, calls = peft.inject_adapter_in_model(config, nn.ModuleList([Stacked("mask")])), kept_and_dropped()
     blocks = rewritten(model[0], calls[0])
     if format:
         moe_compiler.quantize(blocks[0], format, example_inputs=calls[0])
+    run = blocks[0]
+    if is_compiled:
+        torch.compiler.reset()
+        run(*calls[0])  # PEFT's wrappers are analysed at their first call, which needs a real mask
+        run = torch.compile(run, backend="aot_eager", fullgraph=True)
     for arguments, count in zip(calls, (4, 0), strict=True):
         for block in blocks:
             block.zero_grad()
-        step(blocks, *arguments)
+        step([run, blocks[1]], *arguments)
         assert [sum(each.grad is not None for each in block.parameters()) for block in blocks] == [count, count]
 
 

@@ -315,10 +315,13 @@ def _axes_of_a_mask(values: Sequence[Any], tokens: int) -> tuple[int, ...]:
 def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:
     """Guess, for each dimension of a tensor, which token axes (such as batch and length) its size scales with.
 
-    Its leading sizes are matched against `counts`, the sizes of those axes. Return an empty tuple if none match.
+    Its leading sizes are matched against `counts`, the sizes of those axes, unless it has an attention mask's shape.
+    Return an empty tuple if none match.
     """
     if not isinstance(value, torch.Tensor) or not counts or not value.dim():
         return ()
+    if value.dim() == 4 and value.shape[1] == 1 and (value.shape[0], value.shape[3]) == counts:
+        return (0,), (), (1,) if value.shape[2] == counts[1] > 1 else (), (1,)
     if value.shape[: len(counts)] == counts:
         leading: list[Axes] = [(axis,) for axis in range(len(counts))]
     elif value.shape[0] in (math.prod(counts), counts[0]):

@@ -23,7 +23,7 @@ from ..lowering.capture.scalars import Scalar
 from ..lowering.capture.skipped import Skipped
 from ..lowering.capture.trace import tensor_of
 from ..lowering.decline import CannotRun, Decline, Unexamined, declining
-from ..lowering.example import CONSTANTS, Example, bind, parameter_names
+from ..lowering.example import CONSTANTS, Example, bind, guess_growth, parameter_names
 from ..lowering.marks import original_forward
 from ..lowering.paths import Path, listed_modules, resolve
 from ..lowering.peft import is_adapter
@@ -64,19 +64,37 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 
 def with_likelier_growth(module: nn.Module, example: Example) -> Example:
-    """Return a real call's example, corrected if its arguments have a row for each sequence, and not for each token.
+    """Return a call's example, corrected if it runs at another size only when other axes are taken to count tokens."""
 
-    The two look alike where each sequence is one token long, so both are tried at another size.
-    """
+    def runs(call: Example) -> bool:
+        return observe(as_before(module), call.resized(BATCH, LENGTH))[1] is None
+
+    others = list(_with_other_growth(example))
+    with suppress(Decline), budget.one_block(), declining(Unexamined):
+        if others and not runs(example):
+            return next(filter(runs, others), example)
+    return example
+
+
+def _with_other_growth(example: Example) -> Iterator[Example]:
+    """Yield the example with each other way in which its arguments, apart from the tokens, may scale."""
     all_axes = tuple(range(len(example.counts)))
     growth = tuple(((0,), *each[1:]) if each[:1] == (all_axes,) else each for each in example.growth)
-    if growth == example.growth or example.tokens != example.counts[0]:
-        return example
-    other = replace(example, growth=growth)
-    with suppress(Decline), budget.one_block(), declining(Unexamined):
-        runs = [observe(as_before(module), each.resized(BATCH, LENGTH))[1] is None for each in (example, other)]
-        return other if runs == [False, True] and growth[example.main] == example.growth[example.main] else example
-    return example
+    has_short_sequences = example.tokens == example.counts[0]  # a row for each then looks like one for each token
+    if growth != example.growth and has_short_sequences and growth[example.main] == example.growth[example.main]:
+        yield replace(example, growth=growth)
+    for index, value in enumerate(example.values):
+        if index == example.main or len(example.counts) != 2 or not isinstance(value, torch.Tensor):
+            continue
+        values, growths = list(example.values), list(example.growth)
+        if value.shape == example.counts and value.is_floating_point():  # a condition as wide as a sequence is long
+            growths[index] = (0,), ()
+        elif example.tokens == 1 and value.dim() in (2, 4) and value.numel() == value.shape[-1] > 1:
+            values[index] = value[..., :1]  # a mask, which the made-up call of a compiled block took for one wide row
+            growths[index] = guess_growth(values[index], example.counts)
+        else:
+            continue
+        yield replace(example, values=tuple(values), growth=tuple(growths))
 
 
 def _outside_the_run(value: Any) -> Any:

@@ -34,6 +34,7 @@ from ..stores import store_of
 from .crosscheck import crosscheck
 from .gathered import with_local_ids
 from .inputs import largest_weight
+from .masks import with_tokens_kept
 from .outlines import Outline
 from .replicas import as_before
 
@@ -75,7 +76,8 @@ def discover(
             declines[key] = decline
             raise
 
-    return locate(subject, with_local_ids(module, example), plan_for, extent, owns_weights)
+    example = with_tokens_kept(subject, with_local_ids(module, example))
+    return locate(subject, example, plan_for, extent, owns_weights)
 
 
 @collecting_rarely()
@@ -96,6 +98,7 @@ def new_plan(
     for_training = recomputing_spec, skip_idle_experts, recomputing_if_sparse, run_one_choice
     ops = Ops(run_experts, run_router, within_capacity, rows, run_routed, *for_training)
     module = as_before(module)
+    example = with_tokens_kept(module, example)
     given, example = example, example.map_tensors(torch.Tensor.contiguous)  # the guard requires this where it matters
     with budget.one_block():
         try:

@@ -86,9 +86,13 @@ class SortsForItsChild(TakesLabels):
         return torch.zeros_like(rows).index_add(0, order // 2, results * weights.flatten()[order, None]).view_as(x)
 
 
-@pytest.mark.parametrize(
-    "block", [TakesLabels, LogsAndTakesLabels, RoutesOnlyWithLabels, SkipsPadding, SortsForItsChild]
-)
+def test_a_made_up_mask_is_tried_both_ways():
+    original = copy.deepcopy(module := SkipsPadding())
+    assert moe_compiler.rewrite(module, strict=True).fused
+    assert_trains_fused_and_same(module, original, *module.example(5, 30))
+
+
+@pytest.mark.parametrize("block", [TakesLabels, LogsAndTakesLabels, RoutesOnlyWithLabels, SortsForItsChild])
 def test_a_block_whose_inputs_cannot_be_made_up_waits_and_fuses_at_its_first_call(block):
     original = copy.deepcopy(module := block())
     report = moe_compiler.rewrite(module)
@@ -178,6 +182,27 @@ def test_a_first_call_may_have_sequences_of_one_token():
         assert_fused_and_same(module, original, *module.example(3, length))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_first_call_may_have_a_condition_as_wide_as_its_sequences_are_long(is_compiled):
+    class Conditioned(Block):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Linear(20, EXPERTS)
+
+        def forward(self, x, condition=None):
+            return self.mix(x, self.router(x) + (0 if condition is None else self.shift(condition)[:, None]))
+
+    torch.compiler.reset()
+    original = copy.deepcopy(module := Conditioned())
+    moe_compiler.rewrite(module, strict=True)
+    call = torch.compile(module, backend="eager", fullgraph=True) if is_compiled else module
+    with no_fallback():
+        for length in (20, 9):
+            assert_same(call, original, torch.randn(3, length, HIDDEN), torch.randn(3, 20))
+    status = moe_compiler.status(module)[""]
+    assert (status.fused, status.compiled) == ((0, ("fused",)) if is_compiled else (2, ()))
+
+
 def test_a_waiting_block_that_cannot_fuse_says_why_at_its_first_call():
     module = TakesLabels()
     module.experts[2].append(nn.Softmax(0))
@@ -224,6 +249,70 @@ def test_optional_arguments_that_the_first_analysis_did_not_see_are_fused(is_com
             assert_same(call, original, x, **arguments)
     status = moe_compiler.status(module)[""]
     assert (status.fused, status.compiled) == ((0, ("fused",)) if is_compiled else (5, ()))
+
+
+class TakesAnAttentionMask(Block):
+    def forward(self, x, mask=None):
+        is_real = None if mask is None else (mask if mask.dim() == 2 else mask[:, 0, -1]).reshape(x.shape[:2]) > 0
+        return self.mix(x, self.router(x), is_real)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("queries", "dtype"), [(None, torch.float32), ("one", torch.bool), ("all", torch.float32)])
+def test_a_mask_may_be_floating_or_have_attentions_four_axes(queries, dtype, is_compiled):
+    torch.compiler.reset()
+    original = copy.deepcopy(module := TakesAnAttentionMask())
+    moe_compiler.rewrite(module, strict=True)
+    call = torch.compile(module, backend="eager", fullgraph=True) if is_compiled else module
+    with no_fallback():
+        for batch, length in ((3, 20), (2, 9)):
+            middle = {None: (), "one": (1, 1), "all": (1, length)}[queries]
+            mask = torch.randint(2, (batch, *middle, length)).to(dtype)
+            assert_same(call, original, torch.randn(batch, length, HIDDEN), mask)
+    status = moe_compiler.status(module)[""]
+    assert (status.fused, status.compiled) == ((0, ("fused",)) if is_compiled else (2, ()))
+
+
+class SkipsMaskedExperts(Block):
+    """Runs no expert at all if its masks, whose names say nothing, drop every token."""
+
+    def __init__(self, keeps):
+        super().__init__()
+        self.keeps = keeps
+
+    def forward(self, x, first, second):
+        (weights, ids), out = self.router(x).softmax(-1).topk(2), torch.zeros_like(x)
+        is_kept = (first == self.keeps[0]) & (second == self.keeps[1])
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where((ids == index) & is_kept[:, None])
+            if len(token):
+                out = out.index_add(0, token, expert(x[token]) * weights[token, slot, None])
+        return out
+
+
+@pytest.mark.parametrize("first_call", ["compiled", "all padding"])
+@pytest.mark.parametrize(("keeps", "dtype"), [((1, 1), torch.bool), ((1, 0), torch.bool), ((0, 1), torch.long)])
+def test_a_first_call_whose_masks_drop_every_token_still_finds_the_experts(keeps, dtype, first_call):
+    original = copy.deepcopy(module := SkipsMaskedExperts(keeps))
+    moe_compiler.rewrite(module)
+    x, call = torch.randn(20, HIDDEN), module
+    with no_fallback():
+        if first_call == "compiled":
+            torch.compiler.reset()
+            call = torch.compile(module, backend="eager", fullgraph=True)
+        else:
+            assert_fused_and_same(module, original, x, *(torch.full((20,), 1 - each, dtype=dtype) for each in keeps))
+        assert_same(call, original, x, *(torch.randint(2, (20,)).to(dtype) for _ in keeps))
+    status = moe_compiler.status(module)[""]
+    assert (status.fused, status.compiled) == ((0, ("fused",)) if first_call == "compiled" else (3, ()))
+
+
+def test_a_batch_of_padding_in_a_new_dtype_is_fused():
+    original = copy.deepcopy(module := SkipsMaskedExperts((1, 1)))
+    x, mask = torch.randn(20, HIDDEN), torch.arange(20) < 15
+    moe_compiler.rewrite(module, (x, mask, mask), strict=True)
+    for flags in (torch.zeros_like(mask), mask):
+        assert_fused_and_same(module.double(), original.double(), x.double(), flags, flags)
 
 
 class Patches(nn.Module):

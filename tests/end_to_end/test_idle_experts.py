@@ -178,7 +178,6 @@ def test_stacked_lora_factors_where_every_pair_is_dropped(format, is_compiled):
     run = blocks[0]
     if is_compiled:
         torch.compiler.reset()
-        run(*calls[0])  # PEFT's wrappers are analysed at their first call, which needs a real mask
         run = torch.compile(run, backend="aot_eager", fullgraph=True)
     for arguments, count in zip(calls, (4, 0), strict=True):
         for block in blocks:

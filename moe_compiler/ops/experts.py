@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import ID_DTYPES
+from ..lowering.guards.layouts import KnownLayouts
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import FLOAT_DTYPES, Operand
 from ..runtime.compiled import CompiledExperts, compiled_experts
@@ -25,6 +26,7 @@ _library.define(
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 experts = torch.ops.moe_compiler.experts.default
+_passed = KnownLayouts[bool]()  # a compiled graph has the op check its weights, which may be hundreds, in every call
 
 
 class Weights(Protocol):
@@ -113,12 +115,15 @@ def _check(x: Tensor, ids: Tensor, weights: Tensor, tensors: Sequence[Tensor], s
     check_rows(x, ids, weights, spec)
     if len(tensors) != spec.tensor_count:
         raise ValueError(f"tensors: expected {spec.tensor_count} for this spec, got {len(tensors)}")
+    if _passed.get(tensors, key := (spec.text, x.device)):
+        return
     keys = len(spec.routed_operands) if spec.offloaded else 0  # operands for which a layer's key stands
     for operand, group in list(zip(spec.operands, spec.group(tensors).values(), strict=True))[keys:]:
         for tensor in group:
             found = Operand.of(tensor, operand.per_expert)
             if not (found == operand or (spec.format and holds_bytes_of(tensor, operand))) or tensor.device != x.device:
                 raise ValueError(f"tensors: expected {operand} on {x.device}, got {found} on {tensor.device}")
+    _passed.add(tensors, key, True)
 
 
 def check_rows(x: Tensor, ids: Tensor, weights: Tensor, spec: BlockSpec) -> None:

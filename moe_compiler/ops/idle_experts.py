@@ -20,7 +20,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..lowering.capture.forwards import picks_implementation
 from ..runtime import autograd_state
-from ..runtime.torch_state import constant_when_compiling, is_capturing, is_watched
+from ..runtime.torch_state import absolute_sums, constant_when_compiling, is_capturing, is_watched
 from .lora import Adapted
 from .reducers import FSDP_FILLS_GRADIENTS
 
@@ -159,18 +159,19 @@ class _Pruner:
         root: Any = self._root and self._root()
         edges = root.next_functions if root else self._edges
         boundary = self._boundary | {each.grad_fn for group in self._groups for each in group}
-        missing = idle - {_edge(edge) for edge, each in zip(edges, gradients, strict=False) if each is not None}
+        own = _idle_among(idle, edges)
+        missing = idle - {edge for place, edge in own.items() if gradients[place] is not None}
         for node in _nodes_behind(edges, boundary):
             # DDP or a collective may have split a compiled graph. Once all idle edges are found, the rest is not ours.
             if self._peers and not missing:
                 break
-            if places := _places_of(idle, node.next_functions):
-                node.register_hook(functools.partial(_drop, places, bool(self._peers)))
-                missing -= set(map(_edge, node.next_functions))
+            if found := _idle_among(idle, node.next_functions):
+                node.register_hook(functools.partial(_drop, list(found), bool(self._peers)))
+                missing -= set(found.values())
         if not any(self._busy.flags):  # the router may then get no gradient either
             for node in _nodes_behind(edges, {None}):
                 autograd_state.silence_hooks_without_gradient(node)
-        return _places_of(idle, edges)
+        return list(own)
 
     def _idle_edges(self) -> set[Hashable]:
         """Return the autograd edges whose gradients are to be dropped: those to tensors that no busy expert uses."""
@@ -194,8 +195,8 @@ def _drop(places: list[int], is_compiled: bool, gradients: Gradients, *_: Gradie
     given = {place: gradient for place in places if (gradient := gradients[place]) is not None}
     dropped = set(given)
     if is_compiled and given:
-        is_used = torch.stack([gradient.any() for gradient in given.values()]).tolist()
-        dropped = {place for place, flag in zip(given, is_used, strict=True) if not flag}
+        norms = absolute_sums(list(given.values()))
+        dropped = {place for place, norm in zip(given, norms, strict=True) if norm == 0}
     return tuple(None if place in dropped else gradient for place, gradient in enumerate(gradients))
 
 
@@ -213,15 +214,15 @@ def _edge(edge: tuple[Any, int]) -> Hashable:
     return _edge_to(leaf) if type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided else edge
 
 
-def _places_of(idle: set[Hashable], edges: Edges) -> list[int]:
-    """Return the indices of the autograd `edges` that are in `idle`, as leading to experts that got no tokens.
+def _idle_among(idle: set[Hashable], edges: Edges) -> dict[int, Hashable]:
+    """Return, by index, the keys of the autograd `edges` that are in `idle`, as leading to experts that got no tokens.
 
     Also keep the hooks of those edges' leaves from being called with None.
     """
-    places = [place for place, edge in enumerate(edges) if _edge(edge) in idle]
-    for place in places:
+    found = {place: key for place, key in enumerate(map(_edge, edges)) if key in idle}
+    for place in found:
         autograd_state.silence_hooks_without_gradient(edges[place][0])
-    return places
+    return found
 
 
 def _nodes_behind(edges: Edges, boundary: set[Any]) -> Iterator[Any]:

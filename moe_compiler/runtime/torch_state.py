@@ -97,6 +97,11 @@ def is_batched(gradient: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)
 
 
+def absolute_sums(tensors: list[torch.Tensor]) -> list[float]:
+    """Return the sum of each tensor's absolute values. A GPU takes a few launches for all, and the host waits once."""
+    return torch.stack(torch._foreach_norm(tensors, 1)).tolist()
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return a faster form of `function.apply`, which skips the Python wrapper that inspects each tensor.
 

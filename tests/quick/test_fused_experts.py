@@ -113,6 +113,10 @@ def test_op_passes_opcheck_and_checks_its_weights():
         op(*inputs, layer.tensors[1:], layer.spec.text)
     with pytest.raises(ValueError, match="tensors: expected"):
         op(*inputs, [tensor[:4] for tensor in layer.tensors], layer.spec.text)
+    op(*inputs, layer.tensors, layer.spec.text)  # layouts that have passed are remembered
+    for last in (layer.tensors[-1].T.contiguous().T, layer.tensors[-1].double(), layer.tensors[-1].to("meta")):
+        with pytest.raises(ValueError, match="tensors: expected"):
+            op(*inputs, [*layer.tensors[:-1], last], layer.spec.text)
 
 
 def test_weights_that_fit_two_formats_need_theirs_named():

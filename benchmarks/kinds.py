@@ -2,6 +2,7 @@
 
 The first table has what a capacity limit and expert choice cost beside a dropless block. Its sizes are OLMoE's, and
 each block runs about `tokens * top_k` pairs. The second compares other kinds with their originals, at a ViT-B's sizes.
+The third has one of those, a single choice of experts for the whole batch, at more sizes.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import statistics
 import sys
 import time
 import warnings
@@ -25,6 +27,15 @@ from tests.corpus import sized_forms
 from tests.corpus.sized import Capacity, Dropless, ExpertChoice
 
 TOLERANCE = 2e-2  # relative L2, in bfloat16
+ONE_CHOICE = [  # hidden, inner, top-k, tokens, and whether both blocks are compiled
+    (768, 3072, 2, 1024, False),
+    (768, 3072, 2, 12544, False),
+    (768, 3072, 4, 12544, False),
+    (1024, 4096, 2, 32768, False),
+    (2048, 8192, 2, 16384, False),
+    (768, 3072, 2, 12544, True),
+]
+TURNS = 15
 
 
 def host_us(call: Callable[..., Any], *inputs: Any) -> float:
@@ -38,7 +49,7 @@ def main() -> int:
     parser.add_argument("--smoke", action="store_true", help="small blocks on the CPU, to see that it runs")
     is_smoke = parser.parse_args().smoke
     warnings.filterwarnings("error", "moe-compiler")
-    return int(not all([dropped_pairs(is_smoke), other_forms(is_smoke)]))
+    return int(not all([dropped_pairs(is_smoke), other_forms(is_smoke), one_choice(is_smoke)]))
 
 
 def other_forms(is_smoke: bool) -> bool:
@@ -50,14 +61,48 @@ def other_forms(is_smoke: bool) -> bool:
         torch.manual_seed(0)
         original = kind(*sizes).to(device, torch.bfloat16)
         moe_compiler.rewrite(block := copy.deepcopy(original), inputs := original.example(tokens), strict=True)
-        with torch.no_grad():
-            got, want = block(*inputs).float(), original(*inputs).float()
-        errors.append(float((got - want).norm() / want.norm()))
+        errors.append(_error(block, original, *inputs))
         steps = [functools.partial(step, each) for step in (_infer, _train) for each in (block, original)]
         times = [host_us(step, *inputs) if is_smoke else timing.wall_us(step, [inputs] * 4, 1.0) for step in steps]
         table.append([kind.__name__, *(f"{us:,.0f}" for us in times), f"{errors[-1]:.0e}"])
     print(f"\nAbout {tokens:,} tokens, wall time\n\n{markdown(table)}")
     return all(error < TOLERANCE for error in errors)
+
+
+def one_choice(is_smoke: bool) -> bool:
+    """Print our speed over the original's with one choice of experts for the batch. Tell whether all results agree."""
+    device, cases = ("cpu", [(32, 16, 2, 400, False)]) if is_smoke else ("cuda", ONE_CHOICE)
+    table, errors = [["Experts' size", "Top-k", "Tokens", "Mode", "Forward", "Forward and backward", "Error"]], []
+    for hidden, inner, top_k, tokens, is_compiled in cases:
+        torch.manual_seed(0)
+        with torch.device(device):
+            original = sized_forms.OneChoiceForTheBatch(hidden, inner, 16, top_k).bfloat16()
+            (x,) = original.example(tokens)
+        moe_compiler.rewrite(block := copy.deepcopy(original), (x,), strict=True)
+        if is_compiled:
+            block.compile(fullgraph=True)
+            original.compile()
+        errors.append(_error(block, original, x))
+        speeds = [_speed(step, block, original, x) for step in (_infer, _train)]
+        case = f"{hidden:,} x {inner:,}", f"{top_k}", f"{tokens:,}", "compiled" if is_compiled else "eager"
+        table.append([*case, *(f"{speed:.2f}x" for speed in speeds), f"{errors[-1]:.0e}"])
+    print(f"\nOne choice for the batch, speed by wall time\n\n{markdown(table)}")
+    return all(error < TOLERANCE for error in errors)
+
+
+def _speed(step: Callable[..., None], block: nn.Module, original: nn.Module, x: Tensor) -> float:
+    """Return the median ratio of the original's wall time to the block's, as the two take turns."""
+
+    def wall_us(module: nn.Module) -> float:
+        return timing.wall_us(step, [(module, x)] * 4, 0.03) if x.is_cuda else host_us(step, module, x)
+
+    return statistics.median(wall_us(original) / wall_us(block) for _ in range(TURNS))
+
+
+@torch.no_grad()
+def _error(block: nn.Module, original: nn.Module, *inputs: Tensor) -> float:
+    got, want = block(*inputs).float(), original(*inputs).float()
+    return float((got - want).norm() / want.norm())
 
 
 @torch.no_grad()
@@ -85,8 +130,7 @@ def dropped_pairs(is_smoke: bool) -> bool:
         start = time.perf_counter()
         moe_compiler.rewrite(block, (x,), strict=True)
         seconds = time.perf_counter() - start
-        got, want = block(x).float(), original(x).float()
-        checks.append((seconds, float((got - want).norm() / want.norm())))
+        checks.append((seconds, _error(block, original, x)))
     rows = []
     for original, block, check in zip(originals, blocks, checks, strict=True):
         before = host_us(original, x) if is_smoke else timing.wall_us(original, [(x,)])

@@ -212,6 +212,8 @@ class ExpertNodes:
         if len(sources) > 1:
             return self._call(torch.cat, [self._rows(source, 1) for source in sources], 1)
         table = self._rows(sources[0], width)
+        if shared_by and self.region.layout.form is Form.BATCH:
+            return self._method("expand", table, self._method("size", shared_by, 0), -1)
         return self._call(selection.for_each_token, table, shared_by) if shared_by else table
 
     def _pairs(self, rows: Node) -> tuple[Node, Node]:

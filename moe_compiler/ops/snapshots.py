@@ -14,6 +14,7 @@ from torch import Tensor
 
 _MAX_NODES = 32  # how many autograd nodes to search, from the routing weights back to the router's matmul
 _PRIVATE = "_moe_compiler_private_outputs"
+_SAVES_ITS_RESULT = ("SoftmaxBackward0", "SigmoidBackward0")
 _SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # the input that a matmul saves, without a bias and with one
 
 
@@ -28,9 +29,12 @@ def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
 def snapshot(tensor: Tensor) -> Tensor:
     """Return a copy of a tensor to save for the backward, so that later in-place changes do no harm.
 
-    Return the tensor itself if autograd is not recording it eagerly, or if the model's own code never gets it.
+    Return the tensor itself if autograd is not recording it eagerly, if the model's own code never gets it, or if the
+    op that made it has saved it too, so that the original backward forbids a change as well.
     """
     if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn or tensor, _PRIVATE, ()):
+        return tensor
+    if _is_a_saved_result(tensor) and tensor.is_contiguous():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -51,6 +55,12 @@ def snapshot_of_tokens(x: Tensor, weights: Tensor) -> Tensor:
 
 def _is_recorded_eagerly(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and type(tensor) is Tensor and not torch.compiler.is_compiling()
+
+
+def _is_a_saved_result(tensor: Tensor) -> bool:
+    """Tell whether a tensor's gradient goes to a softmax or a sigmoid that has saved this very memory."""
+    base = tensor if tensor._base is None else tensor._base
+    return tensor.grad_fn is not None and type(base.grad_fn).__name__ in _SAVES_ITS_RESULT
 
 
 def _is_saved(x: Tensor, last: Any) -> bool:

@@ -301,6 +301,28 @@ def test_a_residual_in_place_around_a_router_that_trains_on_a_copy():
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("normalise", "is_copied"),
+    [
+        (lambda logits: logits.softmax(-1), False),
+        (lambda logits: logits.view(3, 3, 2).sigmoid().flatten(0, 1), False),
+        (lambda logits: logits.softmax(-1).detach(), True),
+        (lambda logits: logits.softmax(-1) * 2, True),
+    ],
+)
+def test_routing_weights_are_copied_unless_their_own_backward_forbids_a_change(normalise, is_copied):
+    layer = Layer(Case(dtype=torch.float32), DEVICE)
+    x, ids, logits = layer.inputs(9)
+    leaves = x.requires_grad_(), logits.requires_grad_()
+    want = torch.autograd.grad(layer(x, ids, normalise(logits).clone()).sum(), leaves, allow_unused=True)
+    out = layer(x, ids, weights := normalise(logits))
+    saved = [each.data_ptr() for each in out.grad_fn.saved_tensors if each is not None]
+    assert (weights.data_ptr() not in saved) == is_copied
+    if is_copied:
+        weights.zero_()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves, allow_unused=True), want)
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_tokens_that_a_trained_router_saves_are_not_copied(bias):
     layer, router = Layer(Case(dtype=torch.float32), DEVICE), torch.nn.Linear(64, 8, bias, DEVICE)

@@ -42,7 +42,7 @@ class GuardWriter:
         self.logs: frozenset[int] = frozenset()  # the ids of lists and dicts whose items the code never sees
         self.settings: list[Path] = []  # the numbers and strings that are tested
         self._values: dict[Path, Any] = {(): module}
-        self._constants: dict[int, str] = {}
+        self._constants: dict[int | tuple[str, ...], str] = {}
         self._tested: set[Path] = set()
         self._first_paths: dict[int, Path] = {}
 
@@ -58,7 +58,9 @@ class GuardWriter:
         """Return source text for a value: a literal, or the name of a new or existing global of the guard."""
         if type(value) in (type(None), bool, int, str):
             return repr(value)
-        name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
+        # Equal lists of keys share a name, so that the lines of alike experts are equal too, and can become a loop.
+        is_keys = type(value) is tuple and all(type(each) is str for each in value)
+        name = self._constants.setdefault(value if is_keys else id(value), f"c{len(self._constants)}")
         self.namespace[name] = value
         return name
 

@@ -151,12 +151,12 @@ def running_count(values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
 def wrapped(ids: Tensor, experts: int) -> Tensor:
     """Return `[tokens, slots]` ids with each negative one counted from the end, as Python's indexing does.
 
-    On a CPU, looking through a few ids takes a fraction of the time of the three ops.
+    On a CPU, looking through a few ids takes a fraction of the time of the two ops.
     """
     is_few = not is_observed() and type(ids) is Tensor and ids.is_cpu and 0 < ids.numel() <= 256
     if is_few and min(map(min, ids.tolist())) >= 0:
         return ids
-    return torch.where(ids < 0, ids + experts, ids)
+    return ids.long().add(ids < 0, alpha=experts)  # the number of experts may not fit a narrower dtype
 
 
 def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:

@@ -40,7 +40,7 @@ def run_one_choice(
     With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
     must cover all operands.
     """
-    if isinstance(tensors, list) and _may_read_ids(x) and need_gradients(x, weights, tensors):
+    if isinstance(tensors, list) and need_gradients(x, weights, tensors) and _may_read_ids(x):
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
         if all(0 <= each < experts for each in chosen):
             own = [tensors[start + each] for start in starts for each in chosen]

@@ -1,6 +1,7 @@
 """`status` and `MOE_COMPILER_STRICT`: users can see, and insist, that calls run fused."""
 
 import types
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import moe_compiler
 from tests.corpus.idioms import WhereIndexAdd
+from tests.corpus.sized_forms import OneChoiceForTheBatch
 from tests.support.helpers import assert_same, rewritten
 
 
@@ -24,6 +26,25 @@ def test_each_block_counts_its_own_calls_and_reasons():
     status = moe_compiler.status(model)
     assert [(path, each.fused, each.unfused) for path, each in status.items()] == [("0", 2, 0), ("1", 1, 1)]
     assert "1: 1 fused, 1 not\n    1: `experts.3` has hooks" in repr(status)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda expert: expert[1].register_forward_hook(lambda _, __, result: result * 2),
+        lambda expert: expert.append(nn.Tanh()),
+        lambda expert: expert.__setitem__(1, nn.ReLU()),
+    ],
+    ids=["hook", "layer", "activation"],
+)
+def test_a_change_to_one_of_many_sequential_experts_is_seen(change):
+    module, original = rewritten(OneChoiceForTheBatch(32, 16, 8, 2))
+    for block in (module, original):
+        block.router.weight.data[5] = 1
+        change(block.experts[5])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "moe-compiler runs the original")
+        assert_same(module, original, torch.rand(20, 32))
 
 
 def test_a_model_that_is_not_rewritten():

@@ -53,6 +53,7 @@ def main() -> None:
     if rank == 0:
         print(*lines, f"tokens for each expert: {load.tolist()}", sep="\n")
         print(f"a placement that evens them out: {moe_compiler.balance(load, mesh.size())}")
+    dist.barrier()  # gloo aborts if Python exits while its threads still hold a collective's tensors
     dist.destroy_process_group()
 
 

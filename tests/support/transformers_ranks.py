@@ -59,6 +59,7 @@ def main(rank, world, folder):
     compare("experts", load("grouped_mm", **by_experts), load("moe_compiler", **by_experts), TOKENS)
     moe_compiler.rewrite(model := sharded(), strict=True)
     compare("fully_shard", sharded(), model, own_tokens)
+    dist.barrier()
     dist.destroy_process_group()
 
 

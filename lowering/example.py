@@ -244,7 +244,7 @@ class Example:
         """Return a copy of the example in which each argument that scales with the tokens is rebuilt for `counts`.
 
         Integer tensors repeat their given values, and counts of each expert's rows add up again. Small floating-point
-        tensors, which may be routing weights, get random values, and the others become meta tensors.
+        tensors, which may be routing weights, get random values unless they hold zeros. The others become meta tensors.
         """
         generator = torch.Generator().manual_seed(0)
 
@@ -261,6 +261,8 @@ class Example:
                 return given[torch.arange(math.prod(sizes), device="cpu") % len(given)].reshape(sizes)
             if index == self.main or math.prod(factor for factor, _ in factors[index]) > SMALL_WIDTH:
                 return _laid_out_like(value, sizes)
+            if not value.is_meta and not value.any():
+                return value.new_zeros(sizes)
             return (0.1 + torch.rand(sizes, generator=generator, device="cpu")).to(value.dtype)
 
         return replace(self, values=tuple(make(*each) for each in enumerate(self.values)), counts=counts)
@@ -320,7 +322,7 @@ def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:
     """
     if not isinstance(value, torch.Tensor) or not counts or not value.dim():
         return ()
-    if value.dim() == 4 and value.shape[1] == 1 and (value.shape[0], value.shape[3]) == counts:
+    if len(counts) == 2 and value.shape in ((counts[0], 1, rows, counts[1]) for rows in (1, counts[1])):
         return (0,), (), (1,) if value.shape[2] == counts[1] > 1 else (), (1,)
     if value.shape[: len(counts)] == counts:
         leading: list[Axes] = [(axis,) for axis in range(len(counts))]

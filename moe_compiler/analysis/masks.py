@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -26,7 +25,7 @@ def with_tokens_kept(module: nn.Module, example: Example) -> Example:
 
     Nothing says whether a mask flags tokens or padding, so each is inverted alone, and then all together.
     """
-    masks = [index for index, value in enumerate(example.values) if example.growth[index] and _is_uniform_mask(value)]
+    masks = [index for index in range(len(example.values)) if _is_uniform_mask(example, index)]
     if not masks or _runs_experts(module, example):
         return example
     choices = [[index] for index in masks] + ([masks] if len(masks) > 1 else [])
@@ -34,17 +33,25 @@ def with_tokens_kept(module: nn.Module, example: Example) -> Example:
     return next((call for call in calls if _runs_experts(module, call)), example)
 
 
-def _is_uniform_mask(value: Any) -> bool:
-    """Tell whether a value is a tensor of flags or integers that are all zeros, or all ones."""
-    if not isinstance(value, torch.Tensor) or value.is_floating_point():
+def _is_uniform_mask(example: Example, index: int) -> bool:
+    """Tell whether an argument may be a mask that is the same for all tokens.
+
+    Flags and integers must be all zeros or all ones. Floating values are not recorded, and never made up as zeros.
+    """
+    value = example.values[index]
+    if not isinstance(value, torch.Tensor) or not example.growth[index] or index == example.main_index:
         return False
+    if value.is_floating_point():
+        return all(factor == 1 for factor, _ in example.factors(index))
     return bool((value == 0).all() or (value == 1).all())
 
 
 def _inverted(example: Example, indices: list[int]) -> Example:
     values = list(example.values)
     for index in indices:
-        values[index] = values[index].logical_not().to(values[index].dtype)
+        mask = values[index]
+        zeros = torch.zeros_like(mask, device="cpu")
+        values[index] = zeros if mask.is_floating_point() or mask.any() else torch.ones_like(zeros)
     return replace(example, values=tuple(values))
 
 

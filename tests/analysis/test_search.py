@@ -291,7 +291,9 @@ class SkipsMaskedExperts(Block):
 
 
 @pytest.mark.parametrize("first_call", ["compiled", "all padding"])
-@pytest.mark.parametrize(("keeps", "dtype"), [((1, 1), torch.bool), ((1, 0), torch.bool), ((0, 1), torch.long)])
+@pytest.mark.parametrize(
+    ("keeps", "dtype"), [((1, 1), torch.bool), ((1, 0), torch.bool), ((0, 1), torch.long), ((0, 0), torch.float32)]
+)
 def test_a_first_call_whose_masks_drop_every_token_still_finds_the_experts(keeps, dtype, first_call):
     original = copy.deepcopy(module := SkipsMaskedExperts(keeps))
     moe_compiler.rewrite(module)

@@ -322,7 +322,7 @@ def guess_growth(value: Any, counts: tuple[int, ...]) -> Growth:
     """
     if not isinstance(value, torch.Tensor) or not counts or not value.dim():
         return ()
-    if len(counts) == 2 and value.shape in ((counts[0], 1, rows, counts[1]) for rows in (1, counts[1])):
+    if len(counts) == 2 and tuple(value.shape) in [(counts[0], 1, rows, counts[1]) for rows in (1, counts[1])]:
         return (0,), (), (1,) if value.shape[2] == counts[1] > 1 else (), (1,)
     if value.shape[: len(counts)] == counts:
         leading: list[Axes] = [(axis,) for axis in range(len(counts))]

@@ -58,10 +58,11 @@ class Cuts:
         experts: list[Node],
         count: int,
         around_moves: bool,
+        batch: int,
     ) -> None:
         self.trace, self.flow, (self.tokens, self.way, self.routing) = trace, flow, tokens
         self.choice, self.ids, self.experts, self.count = choice, choice.nodes[0], experts, count
-        self.expert_bits, self.around_moves = flow.bits(experts), around_moves
+        self.expert_bits, self.around_moves, self.batch = flow.bits(experts), around_moves, batch
         dispatch = [node for node in flow.nodes if around_moves and (_sorts_integers(node) or facts(node).ragged)]
         inside = self.expert_bits | (flow.bits(dispatch) & ~flow.ancestors([self.ids]))
         floats = [node for node in reversed(flow.nodes) if node in flow.floats and not flow.any_of(node, inside)]
@@ -114,7 +115,9 @@ class Cuts:
         if form is Form.GROUPED:
             return [slot, None]
         if form.is_shared:
-            return [slot, expert, replace(slot, has_own_weights=True), replace(expert, has_own_weights=True), None]
+            own = [replace(each, has_own_weights=True) for each in (slot, expert)]
+            by_sequence = [replace(each, has_weights_by_sequence=True) for each in (slot, expert) if form is Form.BATCH]
+            return [slot, expert, *own, *by_sequence, None]
         if form.has_ids:
             return [slot, expert, None]
         return [expert] if form is Form.GATES else [slot, expert, None] if form is Form.LISTS else [expert, token, None]
@@ -243,6 +246,7 @@ class Cuts:
                 options = [node for node in options if tensor(node).shape == ids.shape]
             else:
                 rows = 1 if layout.form is Form.BATCH else len(ids)
+                rows = self.batch if layout.has_weights_by_sequence else rows
                 options = [node for node in options if _has_rows(tensor(node), rows, width, dense)]
         else:
             options = [node for node in self.before if columns(node, self.tokens, self.routing) == width]

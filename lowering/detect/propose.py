@@ -197,7 +197,9 @@ class _Proposer:
             if storage_of(tensor(ids)) in fused or not (experts := self._experts_after(ids)):
                 continue
             count = min(*(self.projections[node] for node in experts), provenance.choices or MAX_EXPERTS + 1)
-            cuts = Cuts(self.trace, flow, tokens or Tokens(self.tokens), choice, experts, count, around_moves)
+            cuts = Cuts(
+                self.trace, flow, tokens or Tokens(self.tokens), choice, experts, count, around_moves, self.batch
+            )
             try:
                 for rank, region in enumerate(cuts.regions(self.extent, self.is_replaced, with_masks, with_others)):
                     # Prefer the earliest ids if a top-k chose them, and the latest if arithmetic computed them.

@@ -41,6 +41,7 @@ class Layout:
     result: Arrangement = field(default_factory=Arrangement)
     routing: Arrangement = field(default_factory=Arrangement)  # of ids and weights that have the tokens' rank
     has_own_weights: bool = False  # tokens that share a choice of experts do not share their routing weights
+    has_weights_by_sequence: bool = False  # the batch shares a choice, and only each sequence its routing weights
 
     @property
     def shares_weights(self) -> bool:

@@ -17,7 +17,8 @@ def ids_of(region: Region) -> torch.Tensor:
     """
     values, form = tensor(region.ids), region.layout.form
     if form.has_ids:
-        return _by_token(region, [region.values(each).long() for each in region.edges.ids], form.is_shared)
+        shared_rows = region.choice_count if form.is_shared else None
+        return _by_token(region, [region.values(each).long() for each in region.edges.ids], shared_rows)
     if form is Form.CAPACITY_BUFFERS:
         return selection.capacity_buffer_ids(torch.empty(*values.shape[:-1], 0), *region.layout.axes).long()
     if form is Form.GROUPED:
@@ -33,8 +34,10 @@ def ids_of(region: Region) -> torch.Tensor:
 
 def for_slots(region: Region, values: list[torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
     """Rearrange values that have the shapes of the region's routing weights as `[tokens, slots]`, to match `ids`."""
-    table = _by_token(region, values, region.layout.shares_weights)
-    return in_slots(table, ids, region.dense and not region.layout.form.has_slot_for_each_expert)
+    layout = region.layout
+    shared_rows = len(values[0]) if layout.has_weights_by_sequence else region.choice_count
+    table = _by_token(region, values, shared_rows if layout.shares_weights else None)
+    return in_slots(table, ids, region.dense and not layout.form.has_slot_for_each_expert)
 
 
 def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
@@ -42,10 +45,11 @@ def columns_for_slots(region: Region, ids: torch.Tensor) -> torch.Tensor:
     return for_slots(region, columns_of(region), ids) if region.weights else torch.full_like(ids, -1)
 
 
-def _by_token(region: Region, parts: list[torch.Tensor], is_shared: bool) -> torch.Tensor:
+def _by_token(region: Region, parts: list[torch.Tensor], shared_rows: int | None) -> torch.Tensor:
+    """Return values as `[tokens, columns]`. If whole sequences or the batch share them, they have `shared_rows`."""
     layout, values = region.layout, parts[0]
-    if is_shared:
-        return selection.for_each_token(values.reshape(region.choice_count, -1), torch.empty(region.tokens, 0))
+    if shared_rows is not None:
+        return selection.for_each_token(values.reshape(shared_rows, -1), torch.empty(region.tokens, 0))
     if layout.form is Form.LISTS and layout.weights == "slot":
         return selection.tabulated(tensor(region.ids), values, torch.empty(region.tokens), layout.axes)
     return torch.cat([part.reshape(region.tokens, -1) for part in parts], 1)

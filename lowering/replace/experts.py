@@ -212,7 +212,7 @@ class ExpertNodes:
         if len(sources) > 1:
             return self._call(torch.cat, [self._rows(source, 1) for source in sources], 1)
         table = self._rows(sources[0], width)
-        if shared_by and self.region.layout.form is Form.BATCH:
+        if shared_by and self.region.layout.form is Form.BATCH and not self.region.layout.has_weights_by_sequence:
             return self._method("expand", table, self._method("size", shared_by, 0), -1)
         return self._call(selection.for_each_token, table, shared_by) if shared_by else table
 

@@ -1,5 +1,7 @@
 """Where the whole batch chooses the same experts of a list, an eager step has only those in autograd's graph."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
-from tests.support.helpers import assert_close_gradients, no_fallback, rewritten
+from tests.support.helpers import assert_close_gradients, assert_same, no_fallback, rewritten
 from tests.support.idle import ByTask, assert_same_gradients
 
 pytestmark = pytest.mark.usefixtures("shared_analyses")
@@ -145,3 +147,53 @@ def test_ddp_still_hears_of_every_parameter(tmp_path):
             assert assert_same_gradients(module, original) == 8
     finally:
         dist.destroy_process_group()
+
+
+class WeightsForEachSequence(ByTask):
+    """`spread` turns an expert's weights, one for each sequence, into factors for its `[batch, length]` rows."""
+
+    def __init__(self, spread, flattens=False):
+        super().__init__()
+        self.spread, self.flattens = spread, flattens
+
+    def forward(self, x):
+        scores, total = self.router(x.mean(1)).softmax(-1), torch.zeros_like(x)
+        rows = x.flatten(0, 1) if self.flattens else x
+        for index in scores.mean(0).topk(2).indices.tolist():
+            y = self.experts[index](rows).view_as(x)
+            total = total + y * self.spread(scores[:, index], *x.shape[:2])[..., None]
+        return total
+
+
+@pytest.mark.parametrize(("flattens", "is_compiled"), [(False, False), (True, False), (False, True)])
+def test_each_sequence_may_weigh_the_batchs_experts_for_itself(flattens, is_compiled):
+    torch.compiler.reset()
+    blocks = module, original = rewritten(WeightsForEachSequence(lambda weights, *_: weights[:, None], flattens))
+    run = torch.compile(module, backend="aot_eager", fullgraph=True) if is_compiled else module
+    for shape in ((3, 5), (2, 2), (1, 9), (6, 1)):
+        for block in blocks:
+            block.zero_grad()
+        x = torch.randn(*shape, ByTask.hidden)
+        with no_fallback():
+            results = [call(x) for call in (run, original)]
+            sum(results).square().sum().backward()
+        torch.testing.assert_close(*results)
+        assert assert_same_gradients(*blocks) > 0
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda weights, *_: weights.flip(0)[:, None],
+        lambda weights, *_: weights[:1, None],
+        lambda weights, batch, length: weights.repeat(length).view(batch, length),
+        lambda weights, batch, _: (weights.roll(1) if batch > 4 else weights)[:, None],
+    ],
+    ids=["reversed", "first", "interleaved", "rolled in large batches"],
+)
+@pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
+def test_a_sequence_that_takes_anothers_weights_keeps_its_result(spread):
+    original = copy.deepcopy(module := WeightsForEachSequence(spread))
+    moe_compiler.rewrite(module)
+    for shape in ((3, 5), (1, 9), (6, 4)):
+        assert_same(module, original, torch.randn(*shape, ByTask.hidden))

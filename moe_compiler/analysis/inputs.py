@@ -64,7 +64,10 @@ def observe(module: nn.Module, example: Example) -> tuple[dict[int, Example], De
 
 
 def with_likelier_growth(module: nn.Module, example: Example) -> Example:
-    """Return a call's example, corrected if it runs at another size only when other axes are taken to count tokens."""
+    """Return the example call, with a better guess at which of its arguments' axes grow with the batch or the length.
+
+    Shapes can mislead where two sizes are equal. So if the module fails on the resized call, other guesses are tried.
+    """
 
     def runs(call: Example) -> bool:
         return observe(as_before(module), call.resized(BATCH, LENGTH))[1] is None

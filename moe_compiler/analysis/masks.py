@@ -36,7 +36,8 @@ def with_tokens_kept(module: nn.Module, example: Example) -> Example:
 def _is_uniform_mask(example: Example, index: int) -> bool:
     """Tell whether an argument may be a mask that is the same for all tokens.
 
-    Flags and integers must be all zeros or all ones. Floating values are not recorded, and never made up as zeros.
+    Flags and integers must be all zeros or all ones. A floating argument counts if it has no axis of features: a trace
+    fills it with positive values, which an additive attention mask takes for padding.
     """
     value = example.values[index]
     if not isinstance(value, torch.Tensor) or not example.growth[index] or index == example.main_index:

@@ -168,6 +168,7 @@ def test_quantize_cannot_wait_and_names_no_error_from_a_guess():
 
 @pytest.mark.parametrize("block", [TakesLabels, SortsForItsChild])
 def test_a_waiting_block_fuses_if_its_first_call_is_compiled(block):
+    torch.compiler.reset()
     original = copy.deepcopy(module := block())
     moe_compiler.rewrite(module)
     with no_fallback():
@@ -240,6 +241,7 @@ class MaskIsOptional(Block):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_optional_arguments_that_the_first_analysis_did_not_see_are_fused(is_compiled):
+    torch.compiler.reset()
     original = copy.deepcopy(module := MaskIsOptional())
     moe_compiler.rewrite(module, strict=True)
     x, mask, bias = torch.randn(3, 20, HIDDEN), torch.rand(3, 20) > 0.3, torch.randn(EXPERTS)
@@ -307,6 +309,18 @@ def test_a_first_call_whose_masks_drop_every_token_still_finds_the_experts(keeps
         assert_same(call, original, x, *(torch.randint(2, (20,)).to(dtype) for _ in keeps))
     status = moe_compiler.status(module)[""]
     assert (status.fused, status.compiled) == ((0, ("fused",)) if first_call == "compiled" else (3, ()))
+
+
+def test_additive_masks_with_lora_saved_and_quantised():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=r"experts\.\d\.[02]", init_lora_weights=False)
+    original = copy.deepcopy(module := peft.inject_adapter_in_model(config, SkipsMaskedExperts((0, 0))))
+    x, mask = torch.randn(20, HIDDEN), -1e9 * (torch.arange(20) >= 15)
+    moe_compiler.rewrite(module, call := (x, mask, mask.roll(2)), strict=True)
+    assert_trains_fused_and_same(module, original, *call)
+    assert_fused_and_same(pickle.loads(pickle.dumps(module)), original, *call)
+    moe_compiler.quantize(module, "int8", example_inputs=call)
+    assert_fused_and_same(module, original, *call, tolerance=5e-2)
 
 
 def test_a_batch_of_padding_in_a_new_dtype_is_fused():

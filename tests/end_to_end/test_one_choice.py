@@ -1,6 +1,7 @@
 """Where the whole batch chooses the same experts of a list, an eager step has only those in autograd's graph."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -10,7 +11,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import moe_compiler
-from tests.support.helpers import assert_close_gradients, assert_same, no_fallback, rewritten
+from tests.support.helpers import (
+    assert_close_gradients,
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    no_fallback,
+    rewritten,
+)
 from tests.support.idle import ByTask, assert_same_gradients
 
 pytestmark = pytest.mark.usefixtures("shared_analyses")
@@ -168,7 +176,7 @@ class WeightsForEachSequence(ByTask):
 @pytest.mark.parametrize(("flattens", "is_compiled"), [(False, False), (True, False), (False, True)])
 def test_each_sequence_may_weigh_the_batchs_experts_for_itself(flattens, is_compiled):
     torch.compiler.reset()
-    blocks = module, original = rewritten(WeightsForEachSequence(lambda weights, *_: weights[:, None], flattens))
+    blocks = module, original = rewritten(WeightsForEachSequence(as_a_column, flattens))
     run = torch.compile(module, backend="aot_eager", fullgraph=True) if is_compiled else module
     for shape in ((3, 5), (2, 2), (1, 9), (6, 1)):
         for block in blocks:
@@ -179,6 +187,24 @@ def test_each_sequence_may_weigh_the_batchs_experts_for_itself(flattens, is_comp
             sum(results).square().sum().backward()
         torch.testing.assert_close(*results)
         assert assert_same_gradients(*blocks) > 0
+
+
+def as_a_column(weights, *_):
+    return weights[:, None]
+
+
+def test_weights_for_each_sequence_with_lora_saved_exported_and_quantised():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=r"experts\.\d\.[02]", init_lora_weights=False)
+    module, original = rewritten(peft.inject_adapter_in_model(config, WeightsForEachSequence(as_a_column)))
+    x, other = torch.randn(3, 5, ByTask.hidden), torch.randn(6, 4, ByTask.hidden)
+    assert_trains_fused_and_same(module, original, x)
+    assert_fused_and_same(pickle.loads(pickle.dumps(module)), original, other)
+    with no_fallback(), torch.no_grad():
+        exported = torch.export.export(module, (x,), dynamic_shapes=[dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)])
+    assert_same(exported.module(), original, other)
+    moe_compiler.quantize(module, "int8")
+    assert_fused_and_same(module, original, other, tolerance=5e-2)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 Listener = Callable[[nn.Module, str, nn.Module], None]  # takes the parent, the child's name and the child
@@ -43,6 +46,19 @@ def enclosing(part: nn.Module) -> list[nn.Module]:
 
 
 def _notify(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is not None:
-        for listener in tuple(_listeners):
-            listener(parent, name, child)
+    """Call the listeners, out of Dynamo's sight: it would compile them, and fail on a parent that is half built.
+
+    A module that is built while Dynamo traces, such as a slice of an `nn.Sequential`, is not a real one.
+    """
+    if child is not None and not torch.compiler.is_dynamo_compiling():
+        (_uncompiled() if "torch._dynamo" in sys.modules else _call_listeners)(parent, name, child)
+
+
+def _call_listeners(parent: nn.Module, name: str, child: nn.Module) -> None:
+    for listener in tuple(_listeners):
+        listener(parent, name, child)
+
+
+@functools.cache
+def _uncompiled() -> Listener:
+    return torch.compiler.disable(_call_listeners)

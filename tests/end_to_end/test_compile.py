@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.corpus.idioms import InterleavedClamped, LoopOverHit, SortNumpyOffsets, SwiGLU
+from tests.corpus.idioms import InterleavedClamped, LoopOverHit, SortNumpyOffsets, SwiGLU, WhereIndexAdd
 from tests.support.helpers import assert_same, no_fallback, rewritten
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,3 +73,12 @@ def test_export(strict, graphs):
         program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},), strict=strict)
     assert fused_nodes(program.graph) == 1
     assert_same(program.module(), original, torch.randn(2, 19, 32, device=DEVICE))
+
+
+def test_compiled_autograd_works_on_another_model_once_a_block_is_rewritten():
+    """It builds modules between compiled frames, which calls the package's hook for new submodules."""
+    rewritten(WhereIndexAdd())
+    layer, x = torch.nn.Linear(4, 1), torch.randn(4)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(layer(x).sum())
+    torch.testing.assert_close(layer.weight.grad[0], x)

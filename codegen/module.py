@@ -8,6 +8,7 @@ from moe_compiler.codegen.kernels import (
     backward,
     combine,
     conversions,
+    dense,
     forward,
     lora,
     matvec,
@@ -21,8 +22,9 @@ from moe_compiler.codegen.selfcheck import generate_selfcheck
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.operands import dtype_name
+from moe_compiler.lowering.schedule import dense as dense_steps
 from moe_compiler.lowering.schedule import steps
-from moe_compiler.lowering.schedule.program import Allocate, ForExperts, Free, KernelStep, Let, Program, Step
+from moe_compiler.lowering.schedule.program import Allocate, Call, ForExperts, Free, KernelStep, Let, Program, Step
 
 PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.Sort: sort.SortPrinter,
@@ -49,6 +51,9 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.Clear: combine.ClearPrinter,
     steps.RoutingGradient: combine.RoutingGradientPrinter,
     steps.Route: router.RoutePrinter,
+    dense_steps.Activate: dense.ActivatePrinter,
+    dense_steps.SumSlots: dense.SumSlotsPrinter,
+    dense_steps.ActivationGradient: dense.ActivationGradientPrinter,
 }
 
 
@@ -80,9 +85,11 @@ def generate(program: Program, check_tokens: int | None = None) -> str:
 
 
 def _emit_host_step(source: Source, step: Step) -> None:
-    """Add the line of `run` for a step that launches no kernel: an assignment, a `del` or an allocation."""
+    """Add the line of `run` for a step that launches no kernel: an assignment, a call, a `del` or an allocation."""
     if isinstance(step, Let):
         source.add(f"{step.name} = {step.value}")
+    elif isinstance(step, Call):
+        source.add(step.expression)
     elif isinstance(step, Free):
         source.add(f"del {', '.join(step.names)}" + (f"  # {step.why}" if step.why else ""))
     else:

@@ -19,6 +19,7 @@ from moe_compiler.lowering.schedule.program import Allocate, Count, Launch, RowT
 _WIDTH = 120
 _SIZE = re.compile(r"<(\w+)=(\d+)>")  # how a named `Size` prints in an f-string, such as <HIDDEN=2048>
 _CONSTANT = re.compile(r"<(\w+):(\d+)>")  # and how a `Constant` does, such as <BLOCK_N:128>
+_INTEGERS = ("pairs", "tokens", "first_expert", "end_expert")  # the parameters of kernels that are not tensors
 _HOPPER = "triton.experimental.gluon.language.nvidia.hopper"
 
 # Each import, and a piece of text that shows it to be needed.
@@ -106,7 +107,7 @@ class Source:
     def kernel(self, name: str, parameters: Sequence[str], doc: str, in_gluon: bool = False) -> Iterator[None]:
         """Define a Triton or Gluon function, whose body is the lines that are added inside the `with`."""
         # Triton would otherwise compile the kernel again when an integer is 1, and when it is a multiple of 16.
-        integers = ", ".join(f'"{each}"' for each in ("pairs", "first_expert", "end_expert") if each in parameters)
+        integers = ", ".join(f'"{each}"' for each in _INTEGERS if each in parameters)
         jit = "@gluon.jit" if in_gluon else "@triton.jit"
         decorator = f"{jit}(do_not_specialize=[{integers}])" if integers else jit
         with self.function(name, parameters, doc, decorator):

@@ -84,6 +84,13 @@ class Let(Step):
 
 
 @dataclass(frozen=True)
+class Call(Step):
+    """A step that calls one of PyTorch's own ops, which writes into a tensor."""
+
+    expression: str
+
+
+@dataclass(frozen=True)
 class Allocate(Step):
     """A step that makes an empty tensor on the device of the tensor `like`, and by default of its dtype."""
 

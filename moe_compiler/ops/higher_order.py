@@ -20,12 +20,12 @@ def is_higher_order(gradient: Tensor) -> bool:
 
 
 def replayed_gradients(
-    half: Callable[..., Tensor], gradient: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]
+    function: Callable[..., Tensor], gradient: Tensor, inputs: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Run `half(*inputs)` again under autograd, and return the gradients of the inputs that `needs` flags.
+    """Run `function(*inputs)` again under autograd, and return the gradients of the inputs that `needs` flags.
 
-    `half` is the up or the down stage in PyTorch's own ops, and `gradient` is that of its result. The other inputs get
-    None.
+    `function` is the experts, or one stage of them, in PyTorch's own ops. `gradient` is that of its result. The other
+    inputs get None.
     """
     if not gradient.is_cpu:
         warnings.warn("moe-compiler takes second and batched derivatives with PyTorch's own ops.", stacklevel=2)
@@ -34,7 +34,8 @@ def replayed_gradients(
         # The routing weights depend on the tokens, but their alias does not depend on the tokens' alias. So each alias
         # gets only its own partial derivative.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
-        wanted, result = [alias for alias, is_needed in zip(aliases, needs, strict=True) if is_needed], half(*aliases)
+        wanted = [alias for alias, is_needed in zip(aliases, needs, strict=True) if is_needed]
+        result = function(*aliases)
         if not result.requires_grad:  # no token has an expert
             result = result + sum(alias.flatten()[:0].sum() for alias in wanted).to(result.dtype)  # type: ignore[union-attr]
         found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=records, materialize_grads=True))

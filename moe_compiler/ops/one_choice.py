@@ -6,19 +6,14 @@ An eager training call does the same here, since each parameter in the graph cos
 
 from __future__ import annotations
 
-import functools
-from dataclasses import replace
-
-import torch
 from torch import Tensor, nn
 
-from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.selection import wrapped
 from ..runtime.autograd_state import is_distributed
 from ..runtime.torch_state import is_on_default_stream, is_watched
+from .dense import dense_experts
 from .experts import Weights, need_gradients, run_experts
 from .idle_experts import skip_idle_experts
-from .snapshots import mark_private
 
 
 def run_one_choice(
@@ -42,9 +37,8 @@ def run_one_choice(
     """
     if isinstance(tensors, list) and need_gradients(x, weights, tensors) and _may_read_ids(x):
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
-        if all(0 <= each < experts for each in chosen):
-            own = [tensors[start + each] for start in starts for each in chosen]
-            return run_experts(x, _slot_numbers(*ids.shape, x.device), weights, own, _with_an_expert_in_each_slot(spec))
+        if all(0 <= each < experts for each in chosen) and (dense := dense_experts(spec, x.device)):
+            return dense.train(x, weights, [tensors[start + each] for start in starts for each in chosen])
     ids = wrapped(ids, experts) if ids_wrap else ids
     total = run_experts(x, ids, weights, tensors, spec)
     return skip_idle_experts(module, total, ids, experts, tensors, starts, adapted, (), [x, weights], unused)
@@ -56,17 +50,3 @@ def _may_read_ids(x: Tensor) -> bool:
     A tracer has no values, and a CUDA graph is captured on another stream. DDP and FSDP expect every parameter.
     """
     return not is_watched(x) and len(x) > 0 and is_on_default_stream(x.device) and not is_distributed()
-
-
-@functools.lru_cache(maxsize=8)
-def _slot_numbers(tokens: int, top_k: int, device: torch.device) -> Tensor:
-    """Return the `[tokens, top_k]` ids that have expert `e` in slot `e` of every token."""
-    ids = torch.arange(top_k, dtype=torch.int32, device=device).repeat(tokens, 1)
-    mark_private(ids, (0,))
-    return ids
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_an_expert_in_each_slot(spec: str) -> str:
-    block = BlockSpec.parse(spec)
-    return replace(block, experts=block.top_k).text

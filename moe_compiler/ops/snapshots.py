@@ -19,10 +19,7 @@ _SAVED_ROWS = ("_raw_saved_self", "_raw_saved_mat1")  # the input that a matmul 
 
 
 def mark_private(node: Any, outputs: tuple[int, ...]) -> None:
-    """Note on an autograd node that the model's own code never gets these outputs, and so cannot change them.
-
-    A tensor that has no node takes the note itself, as output 0.
-    """
+    """Note on an autograd node that the model's own code never gets these outputs, and so cannot change them."""
     setattr(node, _PRIVATE, outputs)
 
 
@@ -32,7 +29,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     Return the tensor itself if autograd is not recording it eagerly, if the model's own code never gets it, or if the
     op that made it has saved it too, so that the original backward forbids a change as well.
     """
-    if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn or tensor, _PRIVATE, ()):
+    if not _is_recorded_eagerly(tensor) or tensor.output_nr in getattr(tensor.grad_fn, _PRIVATE, ()):
         return tensor
     if _is_a_saved_result(tensor) and tensor.is_contiguous():
         return tensor

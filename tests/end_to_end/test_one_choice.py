@@ -19,7 +19,7 @@ from tests.support.helpers import (
     no_fallback,
     rewritten,
 )
-from tests.support.idle import ByTask, assert_same_gradients
+from tests.support.idle import ByTask, CheckpointsItsExperts, assert_same_gradients, parameters_in_graph
 
 pytestmark = pytest.mark.usefixtures("shared_analyses")
 
@@ -47,14 +47,6 @@ class WeightsForAllExperts(ByTask):
         return total
 
 
-class CheckpointsItsExperts(ByTask):
-    def forward(self, x, ids):
-        weights, total = self.router(x)[:, ids].softmax(-1), torch.zeros_like(x)
-        for slot, index in enumerate(ids.tolist()):
-            total = total + checkpoint(self.experts[index], x, use_reentrant=False) * weights[:, slot, None]
-        return total
-
-
 def inputs(*ids, tokens=7):
     return torch.randn(tokens, ByTask.hidden), torch.tensor(ids)
 
@@ -68,15 +60,6 @@ def step(blocks, x, ids):
             out.square().sum().backward()
         found.append({"out": out.detach(), "x": leaf.grad})
     assert_close_gradients(found[0], found[-1])
-
-
-def parameters_in_graph(out):
-    seen, pending = set(), [out.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    return sum(isinstance(getattr(node, "variable", None), nn.Parameter) for node in seen)
 
 
 @pytest.mark.parametrize("kind", [ByTask, GatedByTask, WeightsForAllExperts, CheckpointsItsExperts])
@@ -102,24 +85,6 @@ def test_under_a_checkpoint(is_reentrant):
     module, original = rewritten(ByTask(), inputs(0, 1))
     step([lambda *call: checkpoint(module, *call, use_reentrant=is_reentrant), original], *inputs(3, 1))
     assert assert_same_gradients(module, original) == 8
-
-
-def test_second_derivatives():
-    blocks, (x, ids) = rewritten(ByTask(), inputs(0, 1)), inputs(3, 1)
-    for block in blocks:
-        with no_fallback():
-            out = block(x.requires_grad_(), ids)
-            torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].square().sum().backward()
-    assert assert_same_gradients(*blocks) == 8
-
-
-def test_under_autocast():
-    blocks, call = rewritten(ByTask(), inputs(0, 1)), inputs(3, 1)
-    for block in blocks:
-        with no_fallback(), torch.autocast("cpu"):
-            out = block(*call)
-        out.square().sum().backward()
-    assert assert_same_gradients(*blocks, tolerance=5e-2) == 8
 
 
 def test_a_compiled_step_does_not_read_the_ids():

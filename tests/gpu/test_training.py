@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from tests.checks import one_choice
 from tests.corpus import kinds
 from tests.corpus.sized import ChainOfSteps, ExpertChoice, TightCapacity
 from tests.support.helpers import assert_close_gradients, gradients, never_waiting, no_fallback, rewritten
@@ -47,6 +48,14 @@ def test_one_choice_for_the_batch_trains_on_any_stream(top_k):
                 block.zero_grad()
                 block(x, torch.tensor(choice[:top_k], device="cuda")).square().sum().backward()
             assert assert_same_gradients(*blocks, tolerance=1e-3) >= 8
+
+
+@pytest.mark.parametrize("expert", [one_choice.Plain, one_choice.OneBias, one_choice.Transposed])
+def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
+    x, ids = torch.randn(4099, 768, device="cuda").bfloat16(), torch.tensor([3, 1], device="cuda")
+    blocks = rewritten(one_choice.Block(expert, 768, 3000).to(x), (x, ids))
+    for tokens in (4099, 130):
+        one_choice.check_step(blocks, x[:tokens], ids, tolerance=3e-2)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

@@ -21,7 +21,7 @@ from moe_compiler.runtime import launch, loader
 from moe_compiler.runtime.rounding import make_format
 from moe_compiler.runtime.scale_range import ScaleCheck
 from tests.support.cases import Case, Layer, terms_of
-from tests.support.offline import compile_kernels, compile_training, cuobjdump, spilled_bytes
+from tests.support.offline import compile_dense, compile_kernels, compile_training, cuobjdump, spilled_bytes
 from tests.support.quantized import Quantized, QuantizedLayer
 
 QWEN = Case(experts=128, top_k=8, hidden=2048, inner=768, dtype=torch.bfloat16)
@@ -118,6 +118,13 @@ def test_hopper_kernels_use_wide_loads_and_no_atomics(case):
 def test_training_fits_and_uses_no_atomics(case, target):
     kernels = compile_and_check(Layer(case, "meta").spec, target, 8192, compile_training)
     assert not any("atomic" in kernel.asm["ttir"] for kernel in kernels.values())
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_the_kernels_between_dense_matmuls_spill_nothing(target):
+    kernels = compile_dense(Layer(Case("modules", 2, 2, 768, 3000, torch.bfloat16, bias=True), "meta").spec, 99, target)
+    assert kernels.keys() == {"activate", "sum_slots", "activation_gradient"}
+    assert target == "gfx942" or not any(map(spilled_bytes, kernels.values()))
 
 
 @pytest.mark.parametrize("name", [None, "fp8_block", "int8", "int4", "mxfp4"])

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.helpers import assert_close_gradients
 
@@ -45,6 +46,14 @@ class ByTask(Steered):
         weights, total = self.router(x)[:, ids].sigmoid(), torch.zeros_like(x)
         for slot, index in enumerate(ids.tolist()):
             total = total + self.experts[index](x) * weights[:, slot, None]
+        return total
+
+
+class CheckpointsItsExperts(ByTask):
+    def forward(self, x, ids):
+        weights, total = self.router(x)[:, ids].softmax(-1), torch.zeros_like(x)
+        for slot, index in enumerate(ids.tolist()):
+            total = total + checkpoint(self.experts[index], x, use_reentrant=False) * weights[:, slot, None]
         return total
 
 
@@ -92,3 +101,12 @@ def assert_same_gradients(module, original, tolerance=1e-4):
     if want:
         assert_close_gradients(got, want, tolerance)
     return len(list(original.parameters())) - len(want)
+
+
+def parameters_in_graph(out):
+    seen, pending = set(), [out.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return sum(isinstance(getattr(node, "variable", None), nn.Parameter) for node in seen)

@@ -12,7 +12,7 @@ from moe_compiler.lowering.ir.operands import Operand
 from moe_compiler.lowering.ir.pointwise import GATE, UP, call, number
 from moe_compiler.lowering.ir.router import RouterGraph, RowOp, symbol
 from moe_compiler.lowering.lift.formulas import FORMULAS
-from moe_compiler.lowering.schedule import block_programs, choose, row_programs
+from moe_compiler.lowering.schedule import block_programs, choose, dense, row_programs
 from moe_compiler.lowering.schedule.block_programs import forward_program
 from moe_compiler.lowering.schedule.choose import choose_forward, choose_training, token_buckets
 from moe_compiler.lowering.schedule.program import Needs
@@ -60,6 +60,7 @@ def groups():
                 yield from _training(name, spec, card)
     for card, target in CARDS.items():
         yield from _row_ops(card, target)
+    yield "dense", _dense()
     for name, program in {"softmax": _softmax_router(), "grouped": _grouped_router()}.items():
         cards = {"plain": CARDS["sm_80"], "dependent": CARDS["sm_90"]}
         yield f"router {name}", {key: _writer(row_programs.router_program(on, program)) for key, on in cards.items()}
@@ -145,6 +146,16 @@ def _training(name, spec, card):
             f"{stage} {name} {card}",
             {key: _writer(write(spec, chosen, *needs)) for key, chosen in schedules.items()},
         )
+
+
+def _dense():
+    files, plain = {}, Case("modules", 2, 2, 768, 3072, torch.bfloat16, activation="relu2", bias=True)
+    for name, case in {"plain": plain, "gated": Case("modules", 3, 3, 125, 72, weight_at="inner", scale=2.0)}.items():
+        spec = Layer(case, "meta").spec
+        files[name] = _writer(dense.forward_program(spec))
+        for label, trained in {"all": tuple(range(len(spec.operands))), "frozen": ()}.items():
+            files[f"{name}_{label}"] = _writer(dense.backward_program(spec, Needs(True, True, trained)))
+    return files
 
 
 def _row_ops(card, target):

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from moe_compiler.lowering.ir.matmuls import down_matmul, up_matmul
 from moe_compiler.lowering.schedule.program import Needs
 from moe_compiler.lowering.schedule.target import TARGETS
+from moe_compiler.ops.dense import DenseExperts
 from moe_compiler.runtime import loader
 from moe_compiler.runtime.launch import Launcher
 
@@ -73,6 +74,16 @@ def compile_kernels(spec, tokens, target_name):
     x, ids, weights, groups = _arguments(spec, tokens)
     with compiling_for(target_name) as compiled:
         Launcher(spec, x.device).infer(x, ids, weights, [tensor for group in groups for tensor in group])
+    return compiled
+
+
+def compile_dense(spec, tokens, target_name):
+    """The kernels that train experts which all tokens run through. The spec has as many experts as slots."""
+    x, _, weights, groups = _arguments(spec, tokens)
+    experts, tensors = DenseExperts(spec, x.device), [tensor for group in groups for tensor in group]
+    with compiling_for(target_name) as compiled, mock.patch("torch.is_autocast_enabled", return_value=False):
+        out, *pre = experts.forward(x, weights, tensors)
+        experts.backward(out, [x, weights, *pre, *tensors], (True,) * (2 + len(tensors)))
     return compiled
 
 

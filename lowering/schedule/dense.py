@@ -1,0 +1,288 @@
+"""Builds the programs for experts that all tokens run through, as when a whole batch makes one choice.
+
+Nothing is sorted or gathered, so the matmuls are PyTorch's own, and generated kernels do all that lies between them.
+Expert `e` is in slot `e` of every token, and each temporary tensor is `[slots, tokens, features]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from moe_compiler.lowering.ir.block import BlockSpec
+from moe_compiler.lowering.ir.matmuls import Matmul, bias_segments, down_matmul, fills_operands, segments, up_matmul
+from moe_compiler.lowering.ir.names import with_names
+from moe_compiler.lowering.ir.operands import Operand, View
+from moe_compiler.lowering.ir.sizes import Size, ceil_div, power_of_two
+from moe_compiler.lowering.schedule.program import (
+    Allocate,
+    Call,
+    Count,
+    Free,
+    KernelStep,
+    Launch,
+    Let,
+    Needs,
+    Program,
+    Settings,
+    Step,
+)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One linear layer of an expert: the down projection, gate, up, or gate and up where they form one matrix."""
+
+    names: tuple[str, ...]
+    weight: View
+    bias: View | None
+    outputs: int
+    inputs: int
+    is_interleaved: bool
+
+    @property
+    def name(self) -> str:
+        return "_".join(self.names)
+
+    @property
+    def pre(self) -> str:
+        """The name of the tensor with this layer's results, if they are pre-activations."""
+        return f"pre_{self.name}"
+
+
+def linears(spec: BlockSpec) -> list[Linear]:
+    """Return an expert's linear layers, with the down projection last."""
+
+    def of(matmul: Matmul) -> list[Linear]:
+        biases = {each.names: each.view for each in bias_segments(matmul)}
+        return [
+            Linear(
+                each.names,
+                each.view,
+                biases.get(each.names),
+                matmul.width if len(each.names) == 1 else Size(matmul.outputs, "pre_width"),
+                matmul.size_k,
+                each.pairing == "interleaved",
+            )
+            for each in segments(matmul)
+        ]
+
+    return of(up_matmul(spec)) + of(down_matmul(spec))
+
+
+def can_run_dense(spec: BlockSpec) -> bool:
+    """Tell whether these programs can run a block's experts: each of their tensors must be one whole matrix or bias."""
+    if spec.format or spec.offloaded or any(spec.terms) or spec.weight_at == "input" or not fills_operands(spec):
+        return False
+    matrices, biases = ({(it.names, it.pairing) for it in of(up_matmul(spec))} for of in (segments, bias_segments))
+    return biases <= matrices and all(operand.per_expert for operand in spec.operands)
+
+
+@dataclass(frozen=True)
+class InTiles(KernelStep):
+    """A kernel whose programs each take a tile of `rows` tokens by `columns` features."""
+
+    spec: BlockSpec
+    width: int
+    rows: ClassVar[int] = 4
+
+    @property
+    def columns(self) -> int:
+        return min(power_of_two(self.width), 256)
+
+    @property
+    def tiles(self) -> Count:
+        return Count(f"triton.cdiv(tokens, {self.rows})", ceil_div(self.width, self.columns))
+
+
+class Activate(InTiles):
+    """Computes the activations `h` from the pre-activations."""
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("activate", (self.tiles, self.spec.top_k))
+
+
+class SumSlots(InTiles):
+    """Sums each token's rows of `y` into `out`."""
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("sum_slots", (self.tiles,))
+
+
+@dataclass(frozen=True)
+class ActivationGradient(KernelStep):
+    """Takes `d_h`, the result's gradient times the down matrix, back through the routing weights and the activation.
+
+    A program takes a block of one expert's rows and a strip of columns, and leaves partial sums. Those over its columns
+    go to `dots`, for the routing weights' gradient. Those over its rows go to `bias_sums`, where the layers of `summed`
+    stand side by side. The last strips are of `d_out`, for the terms that come from the down projection's bias.
+    """
+
+    spec: BlockSpec
+    stores_d_pre: bool
+    stores_h: bool
+    stores_dots: bool
+    summed: tuple[Linear, ...]
+    rows: ClassVar[int] = 32
+    rows_at_once: ClassVar[int] = 2
+    columns: ClassVar[int] = 256
+    warps: ClassVar[int] = 1  # so that no sum needs a barrier
+
+    @property
+    def weighs_bias(self) -> bool:
+        """Whether the routing weights' gradient has a term from the down projection's bias."""
+        return self.stores_dots and self.spec.down.bias is not None and self.spec.weight_at == "output"
+
+    @property
+    def reads_d_out(self) -> bool:
+        return self.weighs_bias or linears(self.spec)[-1] in self.summed
+
+    @property
+    def inner_strips(self) -> int:
+        return ceil_div(self.spec.inner, self.columns)
+
+    @property
+    def strips(self) -> int:
+        return self.inner_strips + (ceil_div(self.spec.out_features, self.columns) if self.reads_d_out else 0)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("activation_gradient", (Count("blocks", self.strips), self.spec.top_k), self.warps)
+
+
+def forward_program(spec: BlockSpec) -> Program:
+    """Build the program that returns each token's weighted sum, and then the pre-activations of each first layer."""
+    spec = with_names(spec)
+    *first, down = linears(spec)
+    steps = [
+        *_pre_activations(spec),
+        Allocate("h", "x", (spec.top_k, "tokens", spec.inner)),
+        Activate(spec, spec.inner),
+        Allocate("y", "x", (spec.top_k, "tokens", spec.out_features)),
+        *(_project(spec, down, slot, f"h[{slot}]", "y") for slot in range(spec.top_k)),
+        Free(("h",), "so that the result can take its place"),
+        Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype),
+        SumSlots(spec, spec.out_features),
+    ]
+    doc, results = "Run every token through every expert.", ["out", *(each.pre for each in first)]
+    return _program(spec, doc, ["x", "weights"], steps, results)
+
+
+def backward_program(spec: BlockSpec, needs: Needs) -> Program:
+    """Build the program that returns the gradients of the tokens, the routing weights and each of the experts' tensors.
+
+    Those that `needs` does not ask for are None. It takes the pre-activations, unless the spec says to recompute them.
+    """
+    spec, slots = with_names(spec), range(spec.top_k)
+    *first, down = layers = linears(spec)
+    trained = [each for each in layers if each.weight.operand in needs.operands]
+    summed = tuple(each for each in layers if each.bias and each.bias.operand in needs.operands)
+    has_d_pre = needs.rows or any(each in trained for each in first)
+    kernel = ActivationGradient(spec, has_d_pre, down in trained, needs.routing, summed)
+
+    steps: list[Step] = [*(_pre_activations(spec) if spec.recomputes else ())]
+    steps.append(Allocate("d_h", "x", (spec.top_k, "tokens", spec.inner)))
+    steps += [Call(f"torch.mm(d_out, {_matrix(spec, down, slot)}, out=d_h[{slot}])") for slot in slots]
+    steps += [*_results_of(kernel), kernel, Free(("d_h",))]
+    if down in trained:
+        steps += [*_matrix_gradients(spec, down, f"d_out.expand({spec.top_k}, -1, -1)", "h"), Free(("h",))]
+    if needs.rows:
+        products = [f"d_{each.pre}[{slot}], {_matrix(spec, each, slot)}" for each in first for slot in slots]
+        steps += [Let("d_x", f"torch.mm({products[0]})"), *(Call(f"d_x.addmm_({each})") for each in products[1:])]
+    for layer in (each for each in first if each in trained):
+        steps += _matrix_gradients(spec, layer, f"d_{layer.pre}", f"x.expand({spec.top_k}, -1, -1)")
+    steps += _bias_gradients(spec, summed)
+
+    results = ["d_x" if needs.rows else "None", "dots.sum(0)" if needs.routing else "None"]
+    for index in range(len(spec.operands)):
+        results += [f"d_{name}" if index in needs.operands else "None" for name in in_slots(spec, index)]
+    inputs = ["d_out", "x", "weights", *(() if spec.recomputes else (each.pre for each in first))]
+    return _program(spec, "Compute the gradients from the result's.", inputs, steps, results)
+
+
+def in_slots(spec: BlockSpec, operand: int) -> list[str]:
+    """Return the names under which generated code receives each expert's tensor of an operand."""
+    return [f"{spec.names[operand]}_{slot}" for slot in range(spec.top_k)]
+
+
+def _program(spec: BlockSpec, doc: str, inputs: list[str], steps: Sequence[Step], results: list[str]) -> Program:
+    tensors = [name for index in range(len(spec.operands)) for name in in_slots(spec, index)]
+    return Program(doc, (*inputs, *tensors), (Let("tokens", "x.shape[0]"), *steps), Settings(), ", ".join(results))
+
+
+def _pre_activations(spec: BlockSpec) -> list[Step]:
+    steps: list[Step] = []
+    for layer in linears(spec)[:-1]:
+        steps.append(Allocate(layer.pre, "x", (spec.top_k, "tokens", layer.outputs)))
+        steps += [_project(spec, layer, slot, "x", layer.pre) for slot in range(spec.top_k)]
+    return steps
+
+
+def _project(spec: BlockSpec, layer: Linear, slot: int, rows: str, out: str) -> Step:
+    """Return the step that runs `rows` through one expert's linear layer, into its slot of the tensor `out`."""
+    arguments = f"{rows}, {_matrix(spec, layer, slot)}.T, out={out}[{slot}]"
+    if layer.bias is None:
+        return Call(f"torch.mm({arguments})")
+    operand, name = spec.operands[layer.bias.operand], in_slots(spec, layer.bias.operand)[slot]
+    return Call(f"torch.addmm({_viewed(name, operand, Operand((layer.outputs,), (1,), spec.dtype))}, {arguments})")
+
+
+def _matrix(spec: BlockSpec, layer: Linear, slot: int) -> str:
+    """Return the expression for one expert's weights, as an `[outputs, inputs]` matrix."""
+    view = layer.weight
+    matrix = Operand((layer.outputs, layer.inputs), (view.out_stride, view.in_stride), spec.dtype)
+    return _viewed(in_slots(spec, view.operand)[slot], spec.operands[view.operand], matrix)
+
+
+def _viewed(tensor: str, layout: Operand, wanted: Operand) -> str:
+    """Return the expression for a tensor's memory in another layout."""
+    if (layout.shape, layout.strides) == (wanted.shape, wanted.strides):
+        return tensor
+    return f"{tensor}.as_strided({list(map(int, wanted.shape))}, {list(map(int, wanted.strides))})"
+
+
+def _results_of(kernel: ActivationGradient) -> list[Step]:
+    """Return the steps that allocate what the kernel writes.
+
+    A thread reads an element of `d_h` before it can compute the same element of a gradient, so one takes its place.
+    """
+    spec, steps = kernel.spec, list[Step]([Let("blocks", f"triton.cdiv(tokens, {kernel.rows})")])
+    for index, layer in enumerate(linears(spec)[:-1] if kernel.stores_d_pre else ()):
+        name, is_in_place = f"d_{layer.pre}", index == 0 and layer.outputs == spec.inner
+        steps.append(Let(name, "d_h") if is_in_place else Allocate(name, "x", (spec.top_k, "tokens", layer.outputs)))
+    if kernel.stores_h:
+        steps.append(Allocate("h", "x", (spec.top_k, "tokens", spec.inner)))
+    if kernel.summed:
+        width = sum(each.outputs for each in kernel.summed)
+        steps.append(Allocate("bias_sums", "x", ("blocks", spec.top_k * width)))
+    if kernel.stores_dots:
+        strips = kernel.strips if kernel.weighs_bias else kernel.inner_strips
+        steps.append(Allocate("dots", "weights", (strips, "tokens", spec.top_k)))
+    return steps
+
+
+def _matrix_gradients(spec: BlockSpec, layer: Linear, d_outputs: str, inputs: str) -> list[Step]:
+    """Return the steps that compute the gradient of a layer's weights for all experts, in the weights' own layout."""
+    sides = [(d_outputs, layer.outputs), (inputs, layer.inputs)]
+    (left, rows), (right, columns) = sides if layer.weight.in_stride == 1 else sides[::-1]
+    product = Operand((spec.top_k, rows, columns), (rows * columns, columns, 1), spec.dtype)
+    index = layer.weight.operand
+    stacked = _viewed(f"torch.bmm({left}.mT, {right})", product, spec.operands[index].stacked(spec.top_k))
+    return [Let("".join(f"d_{name}, " for name in in_slots(spec, index)).strip(), f"{stacked}.unbind()")]
+
+
+def _bias_gradients(spec: BlockSpec, summed: tuple[Linear, ...]) -> list[Step]:
+    """Return the steps that add up the blocks of `bias_sums`, and cut the total into the biases' gradients."""
+    biases = [(each.bias.operand, int(each.outputs)) for each in summed if each.bias]
+    parts = [(index, size, f"d_{in_slots(spec, index)[slot]}") for slot in range(spec.top_k) for index, size in biases]
+    if not parts:
+        return []
+    pieces = f"bias_sums.sum(0).split_with_sizes({[size for _, size, _ in parts]})"
+    steps: list[Step] = [Let("".join(f"{name}, " for *_, name in parts).strip(), pieces)]
+    for index, size, name in parts:
+        if (viewed := _viewed(name, Operand((size,), (1,), spec.dtype), spec.operands[index])) != name:
+            steps.append(Let(name, viewed))
+    return steps

@@ -1,0 +1,160 @@
+"""Eager training of experts that the whole batch runs through, in each layout of their weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support.helpers import assert_close_gradients, no_fallback, rewritten
+from tests.support.idle import ByTask, CheckpointsItsExperts, assert_same_gradients, parameters_in_graph
+
+
+class Plain(nn.Module):
+    def __init__(self, hidden, inner):
+        super().__init__()
+        self.up, self.down = nn.Linear(hidden, inner), nn.Linear(inner, hidden)
+
+    def activations(self, x):
+        return F.gelu(self.up(x))
+
+
+class OneBias(Plain):
+    def __init__(self, hidden, inner):
+        super().__init__(hidden, inner)
+        self.gate, self.down = nn.Linear(hidden, inner, bias=False), nn.Linear(inner, hidden, bias=False)
+
+    def activations(self, x):
+        return F.silu(self.gate(x)) * self.up(x)
+
+
+class UpFirst(Plain):
+    def __init__(self, hidden, inner):
+        super().__init__(hidden, inner)
+        self.up = nn.Linear(hidden, 2 * inner)
+
+    def activations(self, x):
+        up, gate = self.up(x).chunk(2, -1)
+        return gate.sigmoid() * up
+
+
+class Interleaved(UpFirst):
+    def activations(self, x):
+        both = self.up(x)
+        return F.silu(both[:, ::2]) * (both[:, 1::2] + 1)
+
+
+class InputsFirst(nn.Module):
+    """A linear layer that stores its matrix as `[inputs, outputs]`, and its bias as a row."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs) * inputs**-0.5)
+        self.bias = nn.Parameter(torch.randn(1, outputs))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+class Transposed(Plain):
+    def __init__(self, hidden, inner):
+        super().__init__(hidden, inner)
+        self.up, self.down = InputsFirst(hidden, inner), InputsFirst(inner, hidden)
+
+
+class Block(ByTask):
+    def __init__(self, expert, hidden=48, inner=24, weighs_inner=False, scale=1):
+        self.expert, self.hidden, self.inner, self.weighs_inner, self.scale = expert, hidden, inner, weighs_inner, scale
+        super().__init__()
+
+    def make_expert(self):
+        return self.expert(self.hidden, self.inner)
+
+    def forward(self, x, ids):
+        weights, total = self.router(x)[:, ids].sigmoid(), torch.zeros_like(x)
+        for slot, index in enumerate(ids.tolist()):
+            expert, weight = self.experts[index], weights[:, slot, None]
+            h = expert.activations(x)
+            total = total + (expert.down(h * weight) if self.weighs_inner else expert.down(h) * weight) * self.scale
+        return total
+
+
+def check_step(blocks, x, ids, tolerance=1e-4, trains_tokens=True):
+    """Compare one training step of both blocks. The first must have only the chosen experts in its graph."""
+    found, counts, probe = [], [], torch.randn_like(x)
+    for block in blocks:
+        block.zero_grad()
+        with no_fallback():
+            out = block(leaf := x.clone().requires_grad_(trains_tokens), ids)
+            counts.append(parameters_in_graph(out))
+            out.mul_(probe).sum().backward()
+        found.append({"out": out.detach()} | ({"x": leaf.grad} if trains_tokens else {}))
+    assert counts[0] == counts[1]
+    assert_close_gradients(*found, tolerance)
+    assert_same_gradients(*blocks, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("expert", "options", "ids"),
+    [
+        (Plain, {"hidden": 264, "inner": 300, "scale": 2.5}, (3, 0)),
+        (Plain, {"weighs_inner": True, "scale": 0.5, "inner": 256}, (1, -1, 1)),
+        (OneBias, {}, (2, 1)),
+        (UpFirst, {"inner": 25}, (2,)),
+        (Interleaved, {}, (0, 2)),
+        (Transposed, {}, (3, 1)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_one_choice_trains_in_each_layout(device, expert, options, ids):
+    module, ids = Block(expert, **options).to(device), torch.tensor(ids, device=device)
+    blocks = rewritten(module, (torch.randn(7, module.hidden, device=device), torch.arange(len(ids), device=device)))
+    for tokens in (1, 37):
+        check_step(blocks, torch.randn(tokens, module.hidden, device=device), ids)
+
+
+def test_one_choice_trains_any_of_its_parameters(device):
+    x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(Plain).to(device), (x, ids))
+    for trained in ("no parameter", "router", "up.weight", "up.bias", "down.weight", "down.bias", "experts.1."):
+        for name, parameter in (each for block in blocks for each in block.named_parameters()):
+            parameter.requires_grad_(trained in name)
+        check_step(blocks, x, ids, trains_tokens=trained == "no parameter")
+
+
+def test_one_choice_recomputes_what_its_loop_does(device):
+    x, ids = torch.randn(40, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = module, _ = rewritten(CheckpointsItsExperts().to(device), (x, ids))
+    check_step(blocks, x, ids)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.shape) or each, lambda each: each):
+        module(x, ids)
+    assert sizes and not any(size[-2:] == (40, 24) for size in sizes)
+
+
+@pytest.mark.filterwarnings("ignore:moe-compiler takes second")
+def test_one_choice_has_second_derivatives(device):
+    x, ids = torch.randn(5, ByTask.hidden, device=device, requires_grad=True), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(Interleaved).to(device), (x, ids))
+    for block in blocks:
+        torch.autograd.grad(block(x, ids).square().sum(), x, create_graph=True)[0].square().sum().backward()
+    assert assert_same_gradients(*blocks) == 8
+
+
+def test_one_choice_under_autocast(device):
+    x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(Plain).to(device), (x, ids))
+    for block in blocks:
+        with no_fallback(), torch.autocast(device, torch.float16):
+            block(x, ids).square().sum().backward()
+    assert assert_same_gradients(*blocks, tolerance=5e-3) == 8
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_one_choice_under_compiled_autograd(device):
+    torch.compiler.reset()
+    x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = module, original = rewritten(Block(Plain).to(device), (x, ids))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(module(x, ids).square().sum())
+    original(x, ids).square().sum().backward()
+    assert assert_same_gradients(*blocks) == 8

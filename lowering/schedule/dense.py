@@ -15,6 +15,7 @@ from moe_compiler.lowering.ir.matmuls import Matmul, bias_segments, down_matmul,
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.ir.operands import Operand, View
 from moe_compiler.lowering.ir.sizes import Size, ceil_div, power_of_two
+from moe_compiler.lowering.schedule.choose import COMBINE_COLUMNS
 from moe_compiler.lowering.schedule.program import (
     Allocate,
     Call,
@@ -80,36 +81,35 @@ def can_run_dense(spec: BlockSpec) -> bool:
 
 
 @dataclass(frozen=True)
-class InTiles(KernelStep):
-    """A kernel whose programs each take a tile of `rows` tokens by `columns` features."""
+class ByToken(KernelStep):
+    """A kernel whose programs each take a strip of one token's `width` columns."""
 
     spec: BlockSpec
     width: int
-    rows: ClassVar[int] = 4
 
     @property
     def columns(self) -> int:
-        return min(power_of_two(self.width), 256)
+        return min(power_of_two(self.width), COMBINE_COLUMNS)
 
     @property
-    def tiles(self) -> Count:
-        return Count(f"triton.cdiv(tokens, {self.rows})", ceil_div(self.width, self.columns))
+    def strips(self) -> int:
+        return ceil_div(self.width, self.columns)
 
 
-class Activate(InTiles):
+class Activate(ByToken):
     """Computes the activations `h` from the pre-activations."""
 
     @property
     def launch(self) -> Launch:
-        return Launch("activate", (self.tiles, self.spec.top_k))
+        return Launch("activate", (Count("tokens", self.strips), self.spec.top_k))
 
 
-class SumSlots(InTiles):
+class SumSlots(ByToken):
     """Sums each token's rows of `y` into `out`."""
 
     @property
     def launch(self) -> Launch:
-        return Launch("sum_slots", (self.tiles,))
+        return Launch("sum_slots", (Count("tokens", self.strips),))
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,6 @@ class ActivationGradient(KernelStep):
     stores_dots: bool
     summed: tuple[Linear, ...]
     rows: ClassVar[int] = 32
-    rows_at_once: ClassVar[int] = 2
     columns: ClassVar[int] = 256
     warps: ClassVar[int] = 1  # so that no sum needs a barrier
 

@@ -91,7 +91,13 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
             return keep_in_graph(module, values, result)
         return result
 
-    return forward
+    return _with_code_of_its_own(forward)
+
+
+def _with_code_of_its_own(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a closure a copy of its code, and return it. Dynamo's limit on recompilations counts by code object."""
+    function.__code__ = function.__code__.replace()
+    return function
 
 
 def _prepare_while_compiling(module: nn.Module, values: Values, keywords: Keywords) -> None:
@@ -315,4 +321,4 @@ def _override(module: nn.Module, name: str) -> None:
         def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return follow(self, getattr(original, name), self, *args, **kwargs)
 
-        setattr(fused, name, mark_as_ours(method))
+        setattr(fused, name, mark_as_ours(_with_code_of_its_own(method)))

@@ -82,3 +82,12 @@ def test_compiled_autograd_works_on_another_model_once_a_block_is_rewritten():
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda loss: loss.backward(), backend="eager")(layer(x).sum())
     torch.testing.assert_close(layer.weight.grad[0], x)
+
+
+def test_each_class_of_block_has_its_own_allowance_of_recompilations():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
+        for kind in (WhereIndexAdd, LoopOverHit):
+            module, original = rewritten(kind())
+            module.compile(backend="eager", fullgraph=True)
+            assert_same(module, original, torch.randn(2, 5, 32))

@@ -29,6 +29,7 @@ from tests.corpus.sized import Capacity, Dropless, ExpertChoice
 TOLERANCE = 2e-2  # relative L2, in bfloat16
 ONE_CHOICE = [  # hidden, inner, top-k, tokens, and whether both blocks are compiled
     (768, 3072, 2, 1024, False),
+    (768, 3072, 1, 12544, False),
     (768, 3072, 2, 12544, False),
     (768, 3072, 4, 12544, False),
     (1024, 4096, 2, 32768, False),

@@ -76,7 +76,7 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
     def arguments(self) -> dict[str, str]:
         step, pre = self.step, [each.pre for each in linears(self.step.spec)[:-1]]
         inputs = "d_h", *pre, "weights", step.reads_d_out and "d_out", *self._biases
-        d_pre = [f"d_{name}" for name in pre if step.stores_d_pre]
+        d_pre = [f"d_{name}" for name in pre]
         sums = step.stores_dots and "dots", bool(step.summed) and "bias_sums"
         return by_name(*inputs, *d_pre, step.stores_h and "h", *sums, "tokens")
 
@@ -113,8 +113,7 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
                 source.add(f"tl.store(h + row * {spec.inner} + column, value * factor{mask(inside)})")
             for name, layer, column in _branches(spec):
                 source.add(f"d_{name} = back * factor * {name}_slope")
-                if step.stores_d_pre:
-                    source.add(f"tl.store(d_{layer.pre} + row * {layer.outputs} + {column}, d_{name}{mask(inside)})")
+                source.add(f"tl.store(d_{layer.pre} + row * {layer.outputs} + {column}, d_{name}{mask(inside)})")
                 if layer in step.summed:
                     source.add(f"{name}_sum += d_{name}")
             if step.stores_dots:  # past the last column, the activation of zero need not be finite

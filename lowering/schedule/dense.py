@@ -122,7 +122,6 @@ class ActivationGradient(KernelStep):
     """
 
     spec: BlockSpec
-    stores_d_pre: bool
     stores_h: bool
     stores_dots: bool
     summed: tuple[Linear, ...]
@@ -173,14 +172,14 @@ def forward_program(spec: BlockSpec) -> Program:
 def backward_program(spec: BlockSpec, needs: Needs) -> Program:
     """Build the program that returns the gradients of the tokens, the routing weights and each of the experts' tensors.
 
-    Those that `needs` does not ask for are None. It takes the pre-activations, unless the spec says to recompute them.
+    Those that `needs` does not ask for are None. It takes the pre-activations, unless the spec says to recompute them,
+    and always computes their gradient.
     """
     spec, slots = with_names(spec), range(spec.top_k)
     *first, down = layers = linears(spec)
     trained = [each for each in layers if each.weight.operand in needs.operands]
     summed = tuple(each for each in layers if each.bias and each.bias.operand in needs.operands)
-    has_d_pre = needs.rows or any(each in trained for each in first)
-    kernel = ActivationGradient(spec, has_d_pre, down in trained, needs.routing, summed)
+    kernel = ActivationGradient(spec, down in trained, needs.routing, summed)
 
     steps: list[Step] = [*(_pre_activations(spec) if spec.recomputes else ())]
     steps.append(Allocate("d_h", "x", (spec.top_k, "tokens", spec.inner)))
@@ -249,7 +248,7 @@ def _results_of(kernel: ActivationGradient) -> list[Step]:
     A thread reads an element of `d_h` before it can compute the same element of a gradient, so one takes its place.
     """
     spec, steps = kernel.spec, list[Step]([Let("blocks", f"triton.cdiv(tokens, {kernel.rows})")])
-    for index, layer in enumerate(linears(spec)[:-1] if kernel.stores_d_pre else ()):
+    for index, layer in enumerate(linears(spec)[:-1]):
         name, is_in_place = f"d_{layer.pre}", index == 0 and layer.outputs == spec.inner
         steps.append(Let(name, "d_h") if is_in_place else Allocate(name, "x", (spec.top_k, "tokens", layer.outputs)))
     if kernel.stores_h:

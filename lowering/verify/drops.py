@@ -182,11 +182,7 @@ class DropFinder:
             )
             wanted = _as_lifted((e, column) for e, column in [*given, *((e, None) for e in self.shared)] if e)
             if mixture not in run.lifted.undefined and (found := Counter(run.lifted.mixtures[mixture])) != wanted:
-                return (
-                    "a token gets more than its experts' results"
-                    if found - wanted
-                    else "a token loses an expert's result"
-                )
+                return _difference(found, wanted)
         return ""
 
     def kept(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor | None:
@@ -305,3 +301,14 @@ class DropFinder:
             low, high = int(kept.max()) + 1 if len(kept) else 0, int(dropped.min()) if len(dropped) else math.inf
             if low <= high:
                 yield queue, (low, high)
+
+
+def _difference(found: Counter[Summand], wanted: Counter[Summand]) -> str:
+    """Say how the (expert, weight) terms that a loop sums for a token differ from those that its routing gives."""
+    if not wanted - found:
+        return "a token gets more than its experts' results"
+    if not found - wanted:
+        return "a token loses an expert's result"
+    if Counter(expert for expert, _ in found.elements()) == Counter(expert for expert, _ in wanted.elements()):
+        return "a token's experts get other weights than the ones that were chosen with them"
+    return "a token runs through other experts than the ones that were chosen for it"

@@ -42,7 +42,13 @@ class DenseExperts:
     def __init__(self, spec: BlockSpec, device: torch.device) -> None:
         self.spec, self._device = replace(spec, experts=spec.top_k), device
         self._layers, self._casts = dense.linears(spec), any(each.dtype != spec.dtype for each in spec.operands)
+        places = self.spec.group(range(self.spec.tensor_count))
+        self._first_matrices = [place for layer in self._layers[:-1] for place in places[layer.weight.operand]]
         self._kernels = Kernels(f"dense_k{spec.top_k}_h{spec.hidden}_i{spec.inner}_{dtype_name(spec.dtype)}", device)
+
+    def trains_first_layer(self, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether a gate or up matrix needs a gradient. If none does, `train` would save more than a loop does."""
+        return any(tensors[place].requires_grad for place in self._first_matrices)
 
     def train(self, x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         """Return each token's weighted sum, attached to autograd's graph."""
@@ -87,8 +93,7 @@ class DenseExperts:
                 pre.update(zip(layer.names, parts, strict=True))
             h = pointwise.evaluator(spec.activation)({symbol: pre[symbol.name] for symbol in spec.branches})
             y = project(down, slot, (h * weight if spec.weight_at == "inner" else h).to(spec.dtype))
-            y = y.to(torch.promote_types(spec.dtype, torch.float32))
-            y = y * weight if spec.weight_at == "output" else y
+            y = (y * weight if spec.weight_at == "output" else y).to(torch.promote_types(spec.dtype, torch.float32))
             total = y if total is None else total + y
         assert total is not None
         return (total if spec.scale == 1 else total * spec.scale).to(spec.out_dtype)

@@ -1,19 +1,22 @@
 """Runs a list of experts of which the whole batch chooses the same few.
 
 The loop that this replaces reads the ids on the host, and puts only the chosen experts' parameters in autograd's graph.
-An eager training call does the same here, since each parameter in the graph costs the host more than that wait does.
+An eager call that trains the experts does the same here, and runs the chosen ones as dense matmuls. Any other call
+waits for nothing, and runs the grouped kernels.
 """
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 from ..lowering.ir.selection import wrapped
 from ..runtime.autograd_state import is_distributed
 from ..runtime.torch_state import is_on_default_stream, is_watched
 from .dense import dense_experts
-from .experts import Weights, need_gradients, run_experts
+from .experts import Weights, run_experts
 from .idle_experts import skip_idle_experts
+from .stages import any_require_gradients
 
 
 def run_one_choice(
@@ -35,10 +38,12 @@ def run_one_choice(
     With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
     must cover all operands.
     """
-    if isinstance(tensors, list) and need_gradients(x, weights, tensors) and _may_read_ids(x):
+    if isinstance(tensors, list) and torch.is_grad_enabled() and _may_read_ids(x) and any_require_gradients(tensors):
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
         if all(0 <= each < experts for each in chosen) and (dense := dense_experts(spec, x.device)):
-            return dense.train(x, weights, [tensors[start + each] for start in starts for each in chosen])
+            own = [tensors[start + each] for start in starts for each in chosen]
+            if dense.trains_first_layer(own):
+                return dense.train(x, weights, own)
     ids = wrapped(ids, experts) if ids_wrap else ids
     total = run_experts(x, ids, weights, tensors, spec)
     return skip_idle_experts(module, total, ids, experts, tensors, starts, adapted, (), [x, weights], unused)
@@ -47,6 +52,7 @@ def run_one_choice(
 def _may_read_ids(x: Tensor) -> bool:
     """Tell whether a call on the tokens `x` may read its ids, and leave the other experts out of autograd's graph.
 
-    A tracer has no values, and a CUDA graph is captured on another stream. DDP and FSDP expect every parameter.
+    A tracer has no values, and a CUDA graph is captured on another stream. DDP and FSDP expect every parameter, and
+    other reducers the same order of gradients on all ranks.
     """
     return not is_watched(x) and len(x) > 0 and is_on_default_stream(x.device) and not is_distributed()

@@ -1,5 +1,7 @@
 """Eager training of experts that the whole batch runs through, in each layout of their weights."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,6 +95,26 @@ def check_step(blocks, x, ids, tolerance=1e-4, trains_tokens=True):
     assert_same_gradients(*blocks, tolerance)
 
 
+def train_only(blocks, pattern):
+    for name, parameter in (each for block in blocks for each in block.named_parameters()):
+        parameter.requires_grad_(bool(re.search(pattern, name)))
+
+
+def saved_elements(block, *inputs):
+    """Run a training step, and return how many elements it saved for the backward, other than parameters'."""
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.numel()
+        return tensor.detach()
+
+    with no_fallback(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        out = block(*inputs)
+    out.square().sum().backward()
+    own = {each.data_ptr() for each in block.parameters()}
+    return sum(size for address, size in sizes.items() if address not in own)
+
+
 @pytest.mark.parametrize(
     ("expert", "options", "ids"),
     [
@@ -115,20 +137,26 @@ def test_one_choice_trains_in_each_layout(device, expert, options, ids):
 def test_one_choice_trains_any_of_its_parameters(device):
     x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
     blocks = rewritten(Block(Plain).to(device), (x, ids))
-    for trained in ("no parameter", "router", "up.weight", "up.bias", "down.weight", "down.bias", "experts.1."):
-        for name, parameter in (each for block in blocks for each in block.named_parameters()):
-            parameter.requires_grad_(trained in name)
-        check_step(blocks, x, ids, trains_tokens=trained == "no parameter")
+    for trained in ("up.weight", "up.|router", "up.weight|down.bias", "experts.1.", "weight"):
+        train_only(blocks, trained)
+        check_step(blocks, x, ids, trains_tokens=trained == "up.weight")
+
+
+@pytest.mark.parametrize("trained", ["router", "down", "down.bias"])
+def test_one_choice_with_frozen_first_layers_saves_no_more_than_its_loop(device, trained):
+    x, ids = torch.randn(200, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(OneBias, inner=96).to(device), (x, ids))
+    train_only(blocks, f"{trained}|router")
+    ours, theirs = (saved_elements(block, x, ids) for block in blocks)
+    assert ours <= 1.25 * theirs
+    assert_same_gradients(*blocks)
 
 
 def test_one_choice_recomputes_what_its_loop_does(device):
     x, ids = torch.randn(40, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
     blocks = module, _ = rewritten(CheckpointsItsExperts().to(device), (x, ids))
     check_step(blocks, x, ids)
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.shape) or each, lambda each: each):
-        module(x, ids)
-    assert sizes and not any(size[-2:] == (40, 24) for size in sizes)
+    assert saved_elements(module, x, ids) < 1.5 * x.numel()  # the pre-activations alone would be as many as `x`
 
 
 @pytest.mark.filterwarnings("ignore:moe-compiler takes second")

@@ -188,3 +188,16 @@ def test_a_sequence_that_takes_anothers_weights_keeps_its_result(spread):
     moe_compiler.rewrite(module)
     for shape in ((3, 5), (1, 9), (6, 4)):
         assert_same(module, original, torch.randn(*shape, ByTask.hidden))
+
+
+class FollowsTheFirstSequence(ByTask):
+    def forward(self, x):
+        (weights, ids), total = self.router(x.mean(1)).softmax(-1).topk(2), torch.zeros_like(x)
+        for slot in range(2):
+            total = total + self.experts[ids[0, slot]](x) * weights[:, slot, None, None]
+        return total
+
+
+def test_sequences_that_choose_and_then_follow_the_first_get_a_true_reason():
+    (declined,) = moe_compiler.explain(FollowsTheFirstSequence()).declined
+    assert "other experts than the ones that were chosen for it" in declined.reason

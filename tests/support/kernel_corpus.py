@@ -153,7 +153,7 @@ def _dense():
     for name, case in {"plain": plain, "gated": Case("modules", 3, 3, 125, 72, weight_at="inner", scale=2.0)}.items():
         spec = Layer(case, "meta").spec
         files[name] = _writer(dense.forward_program(spec))
-        for label, trained in {"all": tuple(range(len(spec.operands))), "frozen": ()}.items():
+        for label, trained in {"all": tuple(range(len(spec.operands))), "first_matrix": (0,)}.items():
             files[f"{name}_{label}"] = _writer(dense.backward_program(spec, Needs(True, True, trained)))
     return files
 

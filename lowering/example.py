@@ -143,15 +143,29 @@ class Example:
         shape = self.values[self.main].shape
         counts = tuple(shape[axis] for axis in axes)
 
-        def growth_of(value: Any) -> Growth:
+        def growth_of(value: Any, old: Growth) -> Growth:
             sizes = sizes_of(value) if isinstance(value, torch.Tensor) else ()
+            if not old and guess_growth(value, self.counts):  # `with_fixed_vectors` has overruled the guess
+                return ()
             for places in (axes, [sorted(axes).index(axis) for axis in axes]):  # with the features' axis, or without
                 is_alike = len(sizes) == len(shape) if places is axes else len(sizes) == len(axes)
                 if is_alike and tuple(sizes[place] for place in places) == counts:
                     return tuple((places.index(axis),) if axis in places else () for axis in range(len(sizes)))
             return guess_growth(value, counts)
 
-        return replace(self, counts=counts, growth=tuple(map(growth_of, self.values)))
+        return replace(self, counts=counts, growth=tuple(map(growth_of, self.values, self.growth)))
+
+    def with_fixed_vectors(self) -> Example | None:
+        """Return a copy in which vectors of integers do not scale with the tokens, or None if none does so now.
+
+        Such a vector may name the experts of the whole batch, and be as long as the batch by chance.
+        """
+
+        def is_vector(value: Any) -> bool:
+            return isinstance(value, torch.Tensor) and value.dim() == 1 and value.dtype in (torch.int32, torch.int64)
+
+        growth = tuple(() if is_vector(value) else each for value, each in zip(self.values, self.growth, strict=True))
+        return None if growth == self.growth else replace(self, growth=growth)
 
     def now(self, device: torch.device, grad: bool) -> Example:
         """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.

@@ -152,7 +152,7 @@ class _Proposer:
         )
         distinct = _one_view_of_each(each for each in options if each.form is form)
         likeliest = sorted(distinct, key=lambda each: not each.provenance.distinct)
-        groups = (self._with_any_inputs(each, tokens) for each in likeliest)
+        groups = (_weighted_first(self._with_any_inputs(each, tokens)) for each in likeliest)
         return [each for group in itertools.islice(filter(None, groups), MAX_OF_A_FORM) for each in group[:2]]
 
     def _with_any_inputs(self, choice: Choice, tokens: Tokens) -> list[Candidate]:
@@ -230,6 +230,15 @@ class _Proposer:
         # Every expert runs on every token. A smaller family beside them is shared experts.
         most = max((self.projections[node] for node in later), default=0)
         return [node for node in later if 2 * self.projections[node] > most]
+
+
+def _weighted_first(candidates: list[Candidate]) -> list[Candidate]:
+    """Move the first guess that has routing weights to the front, if the whole batch shares a choice.
+
+    The result of a single chosen expert already looks like a loop's, before its routing weights multiply it.
+    """
+    weighted = [each for each in candidates if each.region.weights and each.region.layout.form is Form.BATCH][:1]
+    return weighted + [each for each in candidates if not any(each is first for first in weighted)]
 
 
 def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:

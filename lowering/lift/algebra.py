@@ -181,6 +181,9 @@ def _projected(terms: Terms, rows: Field, matrices: Field, finished: list[int], 
     depth = feature_axis(rows) if rows.moving_axes else max(depths, key=rows.shape.__getitem__, default=None)
     widths = [axis for axis in matrices.moving_axes if rows.shape[axis] == 1 and axis not in finished]
     if depth is None or depth not in depths or not widths or not rows.is_long(depth):
+        outputs = [size for axis, size in enumerate(matrices.shape) if rows.shape[axis] == 1 and axis not in finished]
+        if math.prod(outputs) == 1:
+            raise Decline("a layer of its experts has only one output feature, and fusing needs at least two")
         raise Decline("a matmul does not take whole rows of features through a stored matrix")
     width = min(widths, key=matrices.steps.__getitem__)
     rows, matrices = rows.keep_moving(depth), matrices.keep_moving(depth, width)

@@ -66,6 +66,18 @@ def locate(
     informative `Decline`. With `owns_weights`, the span also holds all other code that touches the experts' weights,
     since they will be removed.
     """
+    try:
+        return _located(module, example, plan_for, extent, owns_weights)
+    except Decline as decline:
+        if not isinstance(decline, OverBudget) and (other := example.with_fixed_vectors()):
+            with suppress(Decline):
+                return _located(module, other, plan_for, extent, owns_weights)
+        raise
+
+
+def _located(
+    module: nn.Module, example: Example, plan_for: Callable[[Site], Plan], extent: Extent, owns_weights: bool
+) -> Located:
     with declining(Unexamined):
         whole = whole_forward(module, example)
     if traced_forward(type(module)) is not original_forward(type(module)):  # a library's wrapper around just the loop

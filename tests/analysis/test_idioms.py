@@ -1,9 +1,11 @@
 import pytest
 import torch
+from torch import nn
 
 import moe_compiler
 from tests.corpus import idioms
 from tests.support.helpers import assert_fused_and_same, assert_trains_fused_and_same, rewritten
+from tests.support.idle import Steered
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -65,3 +67,29 @@ def test_sizes_that_coincide(block, hidden, inner, experts, top_k):
     module, original = rewritten(block(hidden, inner, experts, top_k).eval())
     for batch, length in [(1, 1), (1, hidden), (experts, 5)]:
         assert_fused_and_same(module, original, torch.randn(batch, length, hidden))
+
+
+class Heads(Steered):
+    def __init__(self, inner, outputs):
+        self.inner, self.outputs = inner, outputs
+        super().__init__()
+
+    def make_expert(self):
+        return nn.Sequential(nn.Linear(self.hidden, self.inner), nn.ReLU(), nn.Linear(self.inner, self.outputs))
+
+    def forward(self, x):
+        (weights, ids), out = self.route(x), x.new_zeros(len(x), self.outputs)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            out = self.add_expert(out, expert, x, token, weights[token, slot, None])
+        return out
+
+
+@pytest.mark.parametrize(("inner", "outputs"), [(24, 1), (1, 8)])
+def test_a_layer_with_one_feature_is_named_as_the_reason(inner, outputs):
+    (declined,) = moe_compiler.explain(Heads(inner, outputs)).declined
+    assert "only one output feature" in declined.reason
+
+
+def test_two_output_features_are_enough():
+    assert_fused_and_same(*rewritten(Heads(24, 2)), torch.randn(9, Heads.hidden))

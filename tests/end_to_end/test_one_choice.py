@@ -201,3 +201,27 @@ class FollowsTheFirstSequence(ByTask):
 def test_sequences_that_choose_and_then_follow_the_first_get_a_true_reason():
     (declined,) = moe_compiler.explain(FollowsTheFirstSequence()).declined
     assert "other experts than the ones that were chosen for it" in declined.reason
+
+
+class GivenWithWeightsForEachSample(ByTask):
+    def __init__(self, takes_images):
+        self.takes_images = takes_images
+        super().__init__()
+
+    def make_expert(self):
+        if not self.takes_images:
+            return super().make_expert()
+        return nn.Sequential(nn.Conv2d(self.hidden, 24, 1), nn.Tanh(), nn.Conv2d(24, self.hidden, 1))
+
+    def forward(self, x, ids):
+        scores = self.router(x.mean((2, 3) if self.takes_images else 1)).softmax(-1)
+        return sum(self.experts[each](x) * scores[:, each].view(-1, *[1] * (x.dim() - 1)) for each in ids.tolist())
+
+
+@pytest.mark.parametrize("sample", [(5, ByTask.hidden), (ByTask.hidden, 3, 5)], ids=["sequences", "images"])
+def test_the_examples_batch_may_be_as_long_as_its_list_of_experts(sample):
+    ids = torch.tensor([3, 1])
+    blocks = rewritten(GivenWithWeightsForEachSample(len(sample) == 3), (torch.randn(2, *sample), ids))
+    for batch in (1, 2, 5):
+        assert_fused_and_same(*blocks, torch.randn(batch, *sample), ids)
+        assert_trains_fused_and_same(*blocks, torch.randn(batch, *sample), ids)

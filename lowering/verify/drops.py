@@ -23,8 +23,8 @@ from moe_compiler.lowering.replace.fusion import Drops, Fusion, Limit
 from moe_compiler.lowering.size_expressions import Counts
 
 MAX_LEAST_CAPACITY = 64
+MASK_TESTS = (Comparison("ne", 0), Comparison("eq", 0), Comparison("gt", 0), Comparison("eq", 1))
 
-_MASK_TESTS = (Comparison("ne", 0), Comparison("eq", 0), Comparison("gt", 0), Comparison("eq", 1))
 _ORDERS = (Queue(), Queue(by_slot=True), Queue("slot", True), Queue("sequence"), Queue("sequence", True))
 
 
@@ -168,6 +168,8 @@ class DropFinder:
     def mismatch(self, run: ProbeRun, fusion: Fusion) -> str:
         """Return why the fused block would sum other experts for some token than a trace of the loop did, or ""."""
         if (ids := self.kept(run, fusion)) is None:
+            if not any(run.lifted.mixtures) and run.tested(fusion) is not None:  # so it computed no capacity
+                return "it skips every expert, although some pairs are not dropped"
             return "it drops pairs by values that the analysis cannot follow"
         weights, columns, slots = run.weights(fusion), run.columns(fusion), ids.shape[1]
         if fusion.drops.passes_token:
@@ -191,13 +193,16 @@ class DropFinder:
         Dropped ids become `fusion.choices`. The result is None if the values that decide it are not known.
         """
         ids, limit = run.tested(fusion), fusion.drops.limit
-        if ids is None or limit is None or bool((ids == fusion.choices).all()):
-            return ids
+        if ids is None:
+            return None
+        passing = run.passing(ids, fusion)
+        if limit is None or bool((passing == fusion.choices).all()):
+            return passing
         favoured = self._present(run, fusion) if limit.queue.by_weight and self._forgives_ties else None
         places, capacity = run.places(fusion, limit.queue, favoured), run.capacity(limit)
         if places is None or capacity is None:
             return None
-        return run.passing(torch.where(places < capacity, ids, fusion.choices), fusion)
+        return torch.where(places < capacity, passing, fusion.choices)
 
     def _present(self, run: ProbeRun, fusion: Fusion) -> torch.Tensor:
         """Return a `[tokens, slots]` mask of the slots whose expert's result is in the probe run's output."""
@@ -232,7 +237,7 @@ class DropFinder:
         weight_tests: Sequence[Comparison | None] = [
             *dict.fromkeys([*self.weight_tests, *run.lifted.weight_tests])
         ] or [None]
-        mask_tests = _MASK_TESTS if run.region.flags else (None,)
+        mask_tests = MASK_TESTS if run.region.flags else (None,)
         has_identity = any(
             isinstance(e, Identity)
             for each in [run, *self.runs]

@@ -24,7 +24,7 @@ from moe_compiler.lowering.ir.operands import Operand
 from moe_compiler.lowering.ir.selection import Comparison, Form, Ranges
 from moe_compiler.lowering.paths import Item, Path, dotted
 from moe_compiler.lowering.replace.fusion import Drops, Fusion, Group, Skipping
-from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
+from moe_compiler.lowering.verify.drops import MASK_TESTS, DropFinder, ProbeRun
 from moe_compiler.lowering.verify.probes import Probe
 
 
@@ -96,26 +96,26 @@ def find_skipping(finder: DropFinder, fusion: Fusion) -> tuple[Skipping | None, 
     The result is empty if there are no such tensors. Raises `Decline` if no rule fits all traces, and the block must
     then not train fused.
     """
-    is_stacked = not _has_separate_tensors(fusion)
-    if is_stacked and not (fusion.ops.skip_idle and _may_leave_all_idle(finder, fusion)):
+    if not _has_separate_tensors(fusion) and not (fusion.ops.skip_idle and _may_leave_all_idle(finder, fusion)):
         return ()
     histories = [_history_of(run) for run in finder.runs]
-    failures = []
-    for drops in _stages(fusion.drops, finder.runs[0].trusts_zeros):
-        kept = [finder.kept(run, replace(fusion, drops=drops)) for run in finder.runs]
+    failures, with_dummy_calls = [], []
+    for drops in _stages(fusion.drops, finder):
+        kept = [_kept_at(drops, finder, run, fusion) for run in finder.runs]
         seen = [_Seen(*each) for each in zip(finder.runs, histories, kept, strict=True) if each[2] is not None]
+        if not seen:
+            continue
         try:
-            rules = tuple(_skipping(seen, fusion, group, drops) for group in fusion.groups) if seen else ()
+            rules = tuple(_skipping(seen, fusion, group, drops) for group in fusion.groups)
         except Decline as decline:
             failures.append(decline)
             continue
-        if any(rules):
-            return rules
-        if not is_stacked:  # stacked weights fit any stage, so only a rule shows that it is the right one
-            return ()
-    if failures:
-        raise failures[0]
-    return ()
+        if not any(rule and rule.kept_busy for rule in rules):
+            return rules if any(rules) else ()
+        with_dummy_calls.append(rules)  # those experts may just have been chosen, which a later stage would show
+    if with_dummy_calls:
+        return with_dummy_calls[0]
+    raise failures[0]
 
 
 def _may_leave_all_idle(finder: DropFinder, fusion: Fusion) -> bool:
@@ -128,15 +128,29 @@ def _may_leave_all_idle(finder: DropFinder, fusion: Fusion) -> bool:
     return form is not Form.GROUPED  # each sorted row has its expert
 
 
-def _stages(drops: Drops, trusts_zeros: bool) -> list[Drops]:
+def _stages(drops: Drops, finder: DropFinder) -> list[Drops]:
     """List the subsets of a block's mask, weight threshold and capacity that may precede its test for an idle expert.
 
-    The fullest comes first.
+    The fullest comes first. The test may also compare the mask or the weights in a way of its own.
     """
-    weight_tests = [drops.weight_test, None, *([Comparison("ne", 0)] if trusts_zeros else [])]
-    options = itertools.product((drops.mask_test, None), weight_tests, (drops.limit, None))
-    stages = (replace(drops, mask_test=mask, weight_test=weight, limit=limit) for mask, weight, limit in options)
+    zeros = [Comparison("ne", 0)] if finder.runs[0].trusts_zeros else []
+    weight_tests = [drops.weight_test, None, *zeros, *finder.weight_tests]
+    mask_tests = [drops.mask_test, None, *(MASK_TESTS if drops.mask_test else ())]
+    options = itertools.product(mask_tests, weight_tests, (drops.limit, None), (drops.is_late, False))
+    stages = (
+        replace(drops, mask_test=mask, weight_test=weight, limit=limit, is_late=is_late)
+        for mask, weight, limit, is_late in options
+    )
     return list(dict.fromkeys(stages))
+
+
+def _kept_at(stage: Drops, finder: DropFinder, run: ProbeRun, fusion: Fusion) -> torch.Tensor | None:
+    """Return a probe run's ids after the drops of `stage`, or None if they depend on values that are not known.
+
+    A capacity that the run never computed has dropped nothing there.
+    """
+    is_computed = stage.limit is None or run.capacity(stage.limit) is not None
+    return finder.kept(run, replace(fusion, drops=stage if is_computed else replace(stage, limit=None)))
 
 
 def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops) -> Skipping | None:
@@ -150,6 +164,9 @@ def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops)
         else:
             shared[start] = index
         start += group.spec.experts if operand.per_expert else 1
+    # A tensor that serves all experts is like the tensor of one expert, which is busy if any is.
+    as_one = [(each.tensors, {0} if experts else set()) for each, experts in zip(histories, busy, strict=True)]
+    unreached = [place for place in shared if _is_skipped([group.tensors[place]], as_one)]
     kept_busy = _kept_busy(list(per_expert.values()), idle) if len(fusion.groups) == 1 else ()
     busy = [experts or set(kept_busy) for experts in busy]
 
@@ -161,7 +178,6 @@ def _skipping(seen: Sequence[_Seen], fusion: Fusion, group: Group, drops: Drops)
             layers = [path[:-2] for path in paths]
             if _is_skipped(layers, [(each.layers, experts) for each, experts in zip(histories, busy, strict=True)]):
                 adapted.append(index)
-    unreached = [place for place in shared if idle and not any(group.tensors[place] in each.tensors for each in idle)]
     adapted += [shared[place] for place in unreached]
     empty = [each for each in seen if not each.busy(fusion.computing)]
     edges = [each.run.region.edges for each in empty]

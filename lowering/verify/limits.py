@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from moe_compiler.lowering.decline import CannotRun, Decline
 from moe_compiler.lowering.detect.region import Region, tensor
@@ -77,7 +78,7 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
     """
     region, tests = finder.runs[0].region, finder.weight_tests
     if region.weights and tests:
-        high, values = passing(tests)[0], _neighbours(tests, tensor(region.weights).dtype)
+        high, values = passing(tests)[0], neighbours(tests, tensor(region.weights).dtype)
         has_several = len({test.constant for test in tests}) > 1  # one may let NaN pass, and another not
         for value in [*values, math.nan] if has_several else values:
             yield replace(routings.shared(f"routing weights of {value:g}"), weights=in_turn([value, high])), False
@@ -85,7 +86,7 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
         yield replace(probe, weights=in_turn([*values, high])), False
         for some in ([0.0], [-1.0], [*values, high], [*(value for value in values if value >= 0), high]):
             yield replace(routings.varied("weights around its threshold", 24), weights=routings.drawing(some)), False
-    if flags := region.flags or (region.layout.form is Form.LAST and region.ids):
+    if flags := flags_of(region):
         is_table, is_boolean = flags is region.ids, tensor(flags).dtype == torch.bool
         if not is_table:
             for some in ([0.0], [1.0], [0.0, 1.0]):
@@ -93,10 +94,7 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
             probe = routings.every_expert_repeated("a mask for every expert", 2)
             yield replace(probe, flags=in_turn([0, 1])), True
         if not is_boolean:
-            near = {constant + step for constant in (0, 2, *constants) for step in (-1, 0, 1)}
-            limits = torch.iinfo(dtype) if not (dtype := tensor(flags).dtype).is_floating_point else torch.finfo(dtype)
-            labels = sorted(each for each in near if limits.min <= each <= limits.max)
-            labels = [1, 2, *([-1] if dtype.is_floating_point else [])] if is_table else labels
+            labels = flag_values(tensor(flags).dtype, is_table, constants)
             probe = routings.varied("other flags than 0 and 1", 2 * max(8, 3 * len(labels)))
             yield replace(probe, flags=routings.drawing(labels), is_usual=False), False
             if not is_table and len(labels) * routings.experts <= MAX_CROWD_TOKENS:
@@ -104,7 +102,21 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
                 yield replace(probe, flags=in_turn(labels), is_usual=False), False
 
 
-def _neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
+def flags_of(region: Region) -> Node | None:
+    """Return the node of the mask or the table of flags whose values a probe can set, if the loop has one."""
+    return region.flags or (region.ids if region.layout.form is Form.LAST else None)
+
+
+def flag_values(dtype: torch.dtype, is_table: bool, constants: set[int]) -> list[int]:
+    """Return the values to probe a mask with, or the chosen entries of a table of flags, if `dtype` is not bool."""
+    if is_table:
+        return [1, 2, *([-1] if dtype.is_floating_point else [])]
+    near = {constant + step for constant in (0, 2, *constants) for step in (-1, 0, 1)}
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return sorted(each for each in near if limits.min <= each <= limits.max)
+
+
+def neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
     """Return routing weights to probe: zero, -1, and each threshold with its two nearest values in `dtype`."""
     values = [0.0, -1.0]
     for constant in (torch.tensor(test.constant, dtype=dtype) for test in tests if test.constant):
@@ -122,7 +134,7 @@ def around_capacity(
     The caller must run each before it takes the next, since the inferred capacity in `fusion()` may change.
     """
     region, is_ranked = finder.runs[0].region, any(run.lifted.rankings for run in finder.runs)
-    overflowing = [run.region.tokens for run in finder.runs if _overflowing(run, fusion()) or run.has_zeros]
+    overflowing = [run.region.tokens for run in finder.runs if overfilled(run, fusion()) or run.has_zeros]
     if not overflowing and not is_ranked:
         return
     least, top_k, everyone = max(min(overflowing, default=0), 12), routings.top_k, range(routings.experts)
@@ -146,7 +158,7 @@ def around_capacity(
     if tests or region.edges.mask:  # these show whether a pair that fails a test takes up a place
         probe = crowd(everyone[:top_k], 1, min(2 * least + 7, MAX_CROWD_TOKENS))
         if region.weights and tests:
-            values = [*_neighbours(tests, tensor(region.weights).dtype), *passing(tests)[:24]]
+            values = [*neighbours(tests, tensor(region.weights).dtype), *passing(tests)[:24]]
             yield (probe := replace(probe, weights=routings.drawing(values)))
         yield replace(probe, ids=probe.ids[:1].repeat(len(probe.ids), 1))  # which overfills each slot too
     if not (limit := fusion().drops.limit) or region.layout.form is Form.LISTS:
@@ -158,7 +170,7 @@ def around_capacity(
     # An expert that no probe has filled might have no limit, or another one.
     length, size = min(max(2 * least, 16 * routings.experts // top_k), MAX_CROWD_TOKENS), routings.experts // 2
     for attempt in itertools.count():
-        seen = set().union(*(_overflowing(run, fusion()) for run in finder.runs))
+        seen = set().union(*(overfilled(run, fusion()) for run in finder.runs))
         if not (unseen := [e for e in everyone if e not in seen and finder.experts[e] is not None]):
             return
         if attempt == MAX_CROWDS:
@@ -169,12 +181,12 @@ def around_capacity(
         elif size < top_k and not fusion().ids_in_range:  # only repeated ids can fill this expert
             probe = replace(probe, ids=torch.full_like(probe.ids, unseen[0]))
         yield probe
-        if not _overflowing(finder.runs[-1], fusion()) >= set(unseen[: max(size, 1)]):
+        if not overfilled(finder.runs[-1], fusion()) >= set(unseen[: max(size, 1)]):
             size //= 2
             length = min(2 * length, MAX_CROWD_TOKENS) if isinstance(limit.source, int) else length
 
 
-def _overflowing(run: ProbeRun, fusion: Fusion) -> set[int]:
+def overfilled(run: ProbeRun, fusion: Fusion) -> set[int]:
     """Return the experts that were offered more tokens than their capacity in a probe run."""
     limit, ids = fusion.drops.limit, run.tested(fusion)
     if limit is None or ids is None or (places := run.places(fusion, limit.queue)) is None:

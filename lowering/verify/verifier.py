@@ -56,7 +56,7 @@ from moe_compiler.lowering.replace.fusion import Drops, Fusion, Ops
 from moe_compiler.lowering.replace.graph import replace
 from moe_compiler.lowering.replace.strides import strides_of_result
 from moe_compiler.lowering.size_expressions import Counts, Expression, TokenCount, apply, evaluate
-from moe_compiler.lowering.verify import experts_in_use, limits, probes
+from moe_compiler.lowering.verify import experts_in_use, limits, probes, skip_tests
 from moe_compiler.lowering.verify.account import Account
 from moe_compiler.lowering.verify.backwards import true_derivatives
 from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
@@ -214,6 +214,11 @@ class _Verifier:
     def regions(self) -> list[Region]:
         return [run.region for run in self.finder.runs]
 
+    @property
+    def _usual_flag(self) -> int | None:
+        """The value with which the loop's mask keeps a token, or None if it has no mask."""
+        return self.usual_probe["flags"].value if self.boundary.edges.mask else None
+
     def run(self, ops: Ops, usual: Provenance) -> Verified:
         """Trace the loop under every test routing, and return its fused graph and the sizes for which that is valid.
 
@@ -243,6 +248,11 @@ class _Verifier:
             with nullcontext() if is_needed else suppress(CannotRun):
                 self._probe(probe)
         self._probe_idle_experts(usual)
+        for probe in skip_tests.around_skip_test(
+            self.routings, self.finder, self.fusion, constants, self._usual_flag, self.least_tokens
+        ):
+            with suppress(CannotRun):
+                self._probe(probe)
         with _conclusively(), self._blaming(first.region):
             self._probe_numbers_in_use(first, counting, usual)
             self.least_tokens = 0  # the remaining probes choose their sizes
@@ -314,6 +324,8 @@ class _Verifier:
         while True:
             if overfilled != self.fusion.drops:
                 for probe in limits.around_capacity(self.routings, self.finder, lambda: self.fusion, self.usual_probe):
+                    self._probe(probe)
+                for probe in skip_tests.behind_dropped_pairs(self.finder, self.fusion, self._usual_flag):
                     self._probe(probe)
                 overfilled = self.fusion.drops
             if wanted := account.review(self.finder.runs, self.fusion):

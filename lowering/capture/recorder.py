@@ -31,6 +31,7 @@ from moe_compiler.lowering.paths import ABSENT, Item, Path, dotted
 from moe_compiler.lowering.privates import outside
 
 MAX_NODES = 100_000
+MAX_PARTS = 8192  # of one `split`: torch stores all their sizes with each part of a tensor subclass
 
 Override = Callable[[torch.Tensor], object]  # changes a node's values in place
 
@@ -91,6 +92,8 @@ class Recorder(TorchFunctionMode, Listener):
             return self._convert(name, *args, **kwargs)
         self.fakes.log, self.fakes.views = [], []
         plain_args, plain_kwargs = map_leaves(args, _TRACKED, _value), map_leaves(kwargs, _TRACKED, _value)
+        if name in ("split", "split_with_sizes") and len(leaves((plain_args, plain_kwargs), int)) > MAX_PARTS + 1:
+            raise OverBudget(f"it splits a tensor into more than {MAX_PARTS:,} parts", current_line())
         try:
             if name == "one_hot" and args:
                 self._check_classes(*plain_args, *plain_kwargs.values())

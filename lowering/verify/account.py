@@ -35,6 +35,7 @@ from moe_compiler.lowering.verify.probes import Probe, Routings
 from moe_compiler.lowering.verify.size_branches import SizeBranches, SizeTest, steps_in
 from moe_compiler.lowering.verify.sizes import SizeFits, grows, is_number
 
+SMALL_LIMIT = 256  # up to this, a count's limit is probed as an id too
 MIN_GUARDED_TOKENS = 1024  # a plan for fewer would fall back on most real calls, so the block is declined
 FEW_GROUPS = 8  # up to so many probes take all experts in turn, even for code that is the same for each
 MANY_SEQUENCES = 32
@@ -87,10 +88,16 @@ class Account:
         self.capacity: Expression | None = None
 
     def ids_in_code(self, runs: Sequence[ProbeRun]) -> set[int]:
-        """Collect the constants that ids, or other integers of a fixed range, are compared or combined with."""
+        """Collect the constants that ids, or other integers of a fixed range, are compared or combined with.
+
+        In a small trace, a count looks like an id. Its large limits are left out, since such an id is costly to probe.
+        """
+        usual = (bound for run in runs if run.has_usual_ids for bound in self._bounds_of(run))
+        counts = {bound.site for bound in usual if bound.largest > self._routings.experts}
         bounds = (bound for run in runs for bound in self._bounds_of(run) if not bound.is_axis and not bound.is_routed)
         bounds = (bound for bound in bounds if bound.largest <= self._routings.experts and math.isfinite(bound.value))
         bounds = (bound for bound in bounds if not (bound.number and facts(bound.number).from_values))  # another count
+        bounds = (bound for bound in bounds if bound.site not in counts or abs(bound.value) <= SMALL_LIMIT)
         return {int(each) for bound in bounds if bound.kind is not Kind.SLICE for each in (bound.value, *bound.table)}
 
     def has_bounds(self, runs: Sequence[ProbeRun]) -> bool:

@@ -13,6 +13,7 @@ from moe_compiler.lowering import budget, privates
 from moe_compiler.lowering.capture import selftest
 from tests.corpus.idioms import Block, GatherWeights, WhereIndexAdd
 from tests.support.helpers import assert_fused_and_same, rewritten
+from tests.support.idle import Steered
 
 
 def reason_for(model, example_inputs=None):
@@ -135,3 +136,35 @@ def test_onnx_gets_the_original(dynamo):
     program = onnx.load_from_string(file.getvalue())
     (got,) = reference.ReferenceEvaluator(program).run(None, {program.graph.input[0].name: x.numpy()})
     torch.testing.assert_close(torch.from_numpy(got), original(x), rtol=1e-4, atol=1e-4)
+
+
+class SplitsByCounts(Steered):
+    def is_large(self, x, count):
+        return False
+
+    def mix(self, x, weights, ids):
+        order, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=self.count).tolist()
+        parts = zip(self.experts, x[order // 2].split(counts), counts, strict=True)
+        y = torch.cat([run(rows).contiguous() if self.is_large(x, n) else run(rows) for run, rows, n in parts])
+        return torch.zeros_like(x).index_add(0, order // 2, y * weights.flatten()[order, None])
+
+
+class ComparesItsTokens(SplitsByCounts):
+    def is_large(self, x, count):
+        return x.shape[0] >= 50_000
+
+
+class ComparesItsCounts(SplitsByCounts):
+    def is_large(self, x, count):
+        return count >= 10_000
+
+
+def test_a_large_limit_on_a_count_is_not_probed_as_an_id():
+    assert_fused_and_same(*rewritten(ComparesItsTokens()), torch.randn(9, Steered.hidden))
+    assert "it compares a count" in reason_for(ComparesItsCounts())
+
+
+def test_a_split_into_too_many_parts_is_refused():
+    module = SplitsByCounts()
+    module.adapter_50000 = nn.Identity()  # a number in a name may be an id
+    assert "splits a tensor into more than 8,192 parts" in reason_for(module)

@@ -535,15 +535,32 @@ class Account:
         for way, shapes in ways.items():
             if not way == branches.way(self._first.counts) == branches.way(self.largest):
                 shapes.sort(key=lambda each: (math.prod(each), each[-1]))
-                enough = next((each for each in shapes if math.prod(each) >= math.prod(self._first.counts)), shapes[-1])
-                for index, probe in enumerate(self._routings.every_expert_at(enough)):
-                    self._want(("every expert", enough, index), probe)
+                for shape in self._shapes_for_every_expert(shapes):
+                    for index, probe in enumerate(self._routings.every_expert_at(shape)):
+                        self._want(("every expert", shape, index), probe)
                 is_few = len(self._routings.groups) <= FEW_GROUPS
                 self._want_alike(shapes[0], each_expert=is_few)
                 self._want_alike(shapes[-1], each_expert=is_few and self.capacity is not None)
         self.size_tests += branches.guard(list(ways))
 
     # The probes that the claims rest on.
+
+    def _shapes_for_every_expert(self, shapes: list[Counts]) -> list[Counts]:
+        """Choose among one path's `shapes`, which are sorted by size, those to probe with every expert in use.
+
+        With the first and last of `shapes`, they give each axis two sizes if it can have two. Or else a size that the
+        experts compute with could pass for a constant.
+        """
+
+        def with_enough_tokens(options: list[Counts]) -> Counts:
+            return next((each for each in options if math.prod(each) >= math.prod(self._first.counts)), options[-1])
+
+        chosen = [with_enough_tokens(shapes)]
+        for axis in range(len(self.largest)):
+            sizes = {each[axis] for each in (shapes[0], shapes[-1], *chosen)}
+            if len(sizes) == 1 and (others := [each for each in shapes if each[axis] not in sizes]):
+                chosen.append(with_enough_tokens(others))
+        return chosen
 
     def _probe_past(self, limit: BoundUses, lengths: list[float]) -> bool:
         """Queue test routings that give experts each of `lengths` tokens, to go past a limit, and return True.

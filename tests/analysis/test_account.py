@@ -10,6 +10,7 @@ from torch import nn
 
 import moe_compiler
 from tests.support.helpers import assert_fused_and_same, assert_same, rewritten
+from tests.support.idle import Steered
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
 HIDDEN = 4
@@ -419,3 +420,25 @@ def test_a_router_whose_top_k_follows_the_tokens(top_k):
     original = copy.deepcopy(module := KeepsItsRouter(top_k))
     moe_compiler.rewrite(module)
     assert_same(module, original, torch.randn(20_000, HIDDEN), tolerance=1e-4)
+
+
+class ScalesAtOneSize(Steered):
+    def __init__(self, axis):
+        super().__init__()
+        self.axis = axis
+
+    def forward(self, x):
+        rows = x.reshape(-1, self.hidden)
+        (weights, ids), out = self.route(rows), torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            inputs = rows[token] / x.shape[self.axis] if rows.shape[0] == 547 else rows[token]
+            out.index_add_(0, token, expert(inputs) * weights[token, slot, None])
+        return out.view(x.shape)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_size_that_counts_on_only_one_branch_is_no_constant(axis):
+    example = (torch.randn(2, 3, 5, Steered.hidden),)
+    (declined,) = moe_compiler.explain(ScalesAtOneSize(axis), example).declined
+    assert "547" in declined.reason

@@ -86,6 +86,7 @@ class Account:
         self.most_repeats = 1  # how often a token may choose one expert
         self.size_tests: list[SizeTest] = []
         self.capacity: Expression | None = None
+        self.shapes_of_ways: list[Counts] = []  # the smallest for each path through the code's branches on sizes
 
     def ids_in_code(self, runs: Sequence[ProbeRun]) -> set[int]:
         """Collect the constants that ids, or other integers of a fixed range, are compared or combined with.
@@ -541,6 +542,7 @@ class Account:
                 is_few = len(self._routings.groups) <= FEW_GROUPS
                 self._want_alike(shapes[0], each_expert=is_few)
                 self._want_alike(shapes[-1], each_expert=is_few and self.capacity is not None)
+        self.shapes_of_ways = [min(shapes, key=math.prod) for shapes in ways.values()]
         self.size_tests += branches.guard(list(ways))
 
     # The probes that the claims rest on.

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from moe_compiler.lowering.capture.recorder import Override
 from moe_compiler.lowering.decline import CannotRun, Decline
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.replace.fusion import Fusion
+from moe_compiler.lowering.size_expressions import Counts
 from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
 from moe_compiler.lowering.verify.probes import Probe, Routings, in_turn
 
@@ -100,6 +102,25 @@ def around_tests(routings: Routings, finder: DropFinder, constants: set[int]) ->
             if not is_table and len(labels) * routings.experts <= MAX_CROWD_TOKENS:
                 probe = routings.every_expert_repeated("other flags than 0 and 1 for every expert", len(labels))
                 yield replace(probe, flags=in_turn(labels), is_usual=False), False
+
+
+def around_tests_at(counts: Counts, routings: Routings, finder: DropFinder, constants: set[int]) -> Iterator[Probe]:
+    """Yield test routings on both sides of each weight threshold and mask, for token axes of the sizes `counts`."""
+    region, tests, tokens = finder.runs[0].region, finder.weight_tests, math.prod(counts)
+    probe = routings.every_expert_at(counts)[0]
+
+    def fills(values: Sequence[float]) -> list[Override]:  # as few as give each value a token
+        return [in_turn(values[start : start + tokens]) for start in range(0, len(values), tokens)]
+
+    if region.weights and tests:
+        for fill in fills(neighbours(tests, tensor(region.weights).dtype)):
+            description = f"weights around its threshold, and tokens of the shape {list(counts)}"
+            yield replace(probe, description=description, weights=fill)
+    if region.edges.mask and region.flags:
+        is_boolean = (dtype := tensor(region.flags).dtype) == torch.bool
+        for fill in fills([0, 1] if is_boolean else flag_values(dtype, False, constants)):
+            description = f"a mask, and tokens of the shape {list(counts)}"
+            yield replace(probe, description=description, flags=fill, is_usual=is_boolean)
 
 
 def flags_of(region: Region) -> Node | None:

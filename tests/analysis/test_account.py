@@ -442,3 +442,38 @@ def test_a_size_that_counts_on_only_one_branch_is_no_constant(axis):
     example = (torch.randn(2, 3, 5, Steered.hidden),)
     (declined,) = moe_compiler.explain(ScalesAtOneSize(axis), example).declined
     assert "547" in declined.reason
+
+
+class DropsAtSomeSizes(Steered):
+    """Drops pairs by a mask and a threshold, but in another way if `is_special` holds for the batch and the length."""
+
+    def __init__(self, is_special, change):
+        super().__init__()
+        self.is_special, self.change = is_special, change
+
+    def forward(self, x, is_real):
+        rows = x.reshape(-1, self.hidden)
+        (weights, ids), out = self.route(rows), torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            is_kept, change = ids == index, self.is_special(x.shape[0], x.shape[1]) and self.change
+            is_kept = is_kept if change == "no mask" else is_kept & is_real.view(-1, 1)
+            is_kept = is_kept if change == "no threshold" else is_kept & (weights > 0.1)
+            is_kept = is_kept & (weights > 0.3) if change == "second threshold" else is_kept
+            token, slot = torch.where(is_kept)
+            out.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+        return out.view(x.shape)
+
+
+@pytest.mark.parametrize("change", ["no mask", "no threshold", "second threshold", None])
+@pytest.mark.parametrize(
+    "is_special", [lambda batch, length: length == 1, lambda batch, length: batch > length], ids=["decode", "wide"]
+)
+def test_masks_and_thresholds_hold_on_every_branch_on_sizes(is_special, change):
+    def inputs(batch, length):
+        return torch.randn(batch, length, Steered.hidden), torch.rand(batch, length) < 0.6
+
+    original = copy.deepcopy(module := DropsAtSomeSizes(is_special, change))
+    report = moe_compiler.rewrite(module, inputs(2, 9))
+    assert report.fused or change
+    for shape in [(2, 9), (30, 1)]:
+        assert_same(module, original, *inputs(*shape))

@@ -227,6 +227,17 @@ class Routings:
         ids[1, 0], ids[4] = value, value
         return Probe(f"the id {value}", 2, ids, is_usual=False)
 
+    def unusual_at(self, counts: Counts, value: int | None) -> Probe:
+        """Return a test routing for token axes of the sizes `counts`, with an unusual id in every other token.
+
+        That is the out-of-range id `value`, or a repeat of the token's first id if `value` is None.
+        """
+        ids = self._among(self.top_k + 2, self._rows(counts))
+        ids[::2, -1] = ids[::2, 0] if value is None else value
+        what = "an expert that a token chooses twice" if value is None else f"the id {value}"
+        description = f"{what}, and tokens of the shape {list(counts)}"
+        return Probe(description, counts[0], ids, counts=counts, is_usual=value is None)
+
     def miscounted(self) -> list[Probe]:
         """Return test routings for grouped rows whose counts or offsets do not give each row to exactly one expert."""
         probe = replace(self.every_expert(), description="counts that do not add up to its rows", is_usual=False)

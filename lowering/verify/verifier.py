@@ -256,7 +256,7 @@ class _Verifier:
         with _conclusively(), self._blaming(first.region):
             self._probe_numbers_in_use(first, counting, usual)
             self.least_tokens = 0  # the remaining probes choose their sizes
-            size_tests = self._settle_account(first, constants)
+            size_tests = self._settle_account(first, constants, usual)
         if needs_tokens and self.form is not Form.LISTS and (capacity := self.account.capacity) is not None:
             is_by_sequence = self.fusion.drops.limit and self.fusion.drops.limit.queue.scope == "sequence"
             ranked = TokenCount(tuple(range(1, len(first.counts)))) if is_by_sequence else self.example.token_count
@@ -315,7 +315,7 @@ class _Verifier:
         with suppress(CannotRun) if takes_the_best else nullcontext():
             self._probe(probe)
 
-    def _settle_account(self, first: ProbeRun, constants: set[int]) -> list[Expression]:
+    def _settle_account(self, first: ProbeRun, constants: set[int], usual: Provenance) -> list[Expression]:
         """Test more routings until all the loop's limits on counts are shown safe, and return conditions on sizes.
 
         Only calls that meet the conditions may run fused. Raises `Decline` if the example call cannot meet them.
@@ -335,8 +335,9 @@ class _Verifier:
                 continue
             if len(account.shapes_of_ways) > 1 and (untested := sorted(set(account.shapes_of_ways) - tested)):
                 tested.update(untested)
-                if self._probe_tests_at(untested, constants):
-                    continue
+                for shape in untested:
+                    self._probe_again_at(shape, constants, usual)
+                continue
             counts = self.example.counts
             failed = [test for test in account.size_tests if self.example.is_graph or not evaluate(test[0], counts)]
             if not failed:
@@ -346,15 +347,19 @@ class _Verifier:
                 raise failed[0].refusal
             self._probe_own_size(rounded, failed[0].refusal)
 
-    def _probe_tests_at(self, shapes: list[Counts], constants: set[int]) -> bool:
-        """Check the loop's thresholds and mask on token axes of each of these sizes. Tell whether it has any."""
-        wanted = [
-            probe for shape in shapes for probe in limits.around_tests_at(shape, self.routings, self.finder, constants)
-        ]
-        for probe in wanted:
+    def _probe_again_at(self, counts: Counts, constants: set[int], usual: Provenance) -> None:
+        """Check the loop's thresholds, its mask and its unusual ids on token axes of the sizes `counts`."""
+        for probe in limits.around_tests_at(counts, self.routings, self.finder, constants):
             with suppress(CannotRun):
                 self._probe(probe)
-        return bool(wanted)
+        if not self.form.has_ids:
+            return
+        unusual = [(value, bool(usual.choices)) for value in self._stray_ids(usual)[:MAX_ID_GUESSES]]
+        repeats = [(None, usual.distinct)] if not self.candidate.ids.distinct and self.top_k > 1 else []
+        for value, is_excused in [*unusual, *repeats]:
+            probe = dataclasses.replace(self.routings.unusual_at(counts, value), excuses_undefined=is_excused)
+            with suppress(CannotRun):
+                self._probe(probe, explains=False)
 
     def _probe_own_size(self, counts: Counts, refusal: Decline) -> None:
         """Check the loop on token axes of the sizes `counts`, with all tokens sent to the same experts.

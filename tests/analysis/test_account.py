@@ -477,3 +477,32 @@ def test_masks_and_thresholds_hold_on_every_branch_on_sizes(is_special, change):
     assert report.fused or change
     for shape in [(2, 9), (30, 1)]:
         assert_same(module, original, *inputs(*shape))
+
+
+class HasAPathForOneToken(Steered):
+    """Its usual loop adds nothing for the id -1, and counts a repeated id twice. The loop for one token may not."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x, ids, weights):
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            change = x.shape[0] == 1 and self.change
+            token, slot = torch.where((ids % self.count if change == "wraps" else ids) == index)
+            if change == "takes one slot":
+                token, slot = token[:1], slot[:1]
+            out.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+        return out
+
+
+@pytest.mark.parametrize("change", ["wraps", "takes one slot", None])
+def test_unusual_ids_hold_on_every_branch_on_sizes(change):
+    original = copy.deepcopy(module := HasAPathForOneToken(change))
+    report = moe_compiler.rewrite(
+        module, (torch.randn(9, module.hidden), torch.rand(9, 4).topk(2)[1], torch.rand(9, 2))
+    )
+    assert report.fused or change
+    for ids in ([0, 1], [2, -1], [2, 2]):
+        assert_same(module, original, torch.randn(1, module.hidden), torch.tensor([ids]), torch.rand(1, 2))

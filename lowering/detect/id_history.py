@@ -29,7 +29,7 @@ _Known = dict[int, Provenance | int | None]
 
 
 def history_of(region: Region, given: Provenance | None = None) -> Provenance | None:
-    """Return what is known of a loop's ids if only moves of values separate them from a top-k, or else None.
+    """Return what is known of a loop's ids if only moves of values or a shift separate them from a top-k, or else None.
 
     Masked ids count as distinct if those that still name an expert are. `given` is what is known of the integer inputs.
     """
@@ -55,6 +55,9 @@ def _after(op: Op, result: Tensor, known: _Known, rows: int) -> Provenance | int
     name = getattr(getattr(op.target, "overloadpacket", None), "__name__", "").removesuffix("_")
     if not op.inputs:
         return _filling(name, op)
+    if name in ("add", "sub") and isinstance(_of(op.args[1], known), int):
+        shifted = _of(op.args[0], known)  # its ids may now name no expert, but those that were masked might name one
+        return replace(shifted, is_masked=True) if isinstance(shifted, Provenance) and not shifted.is_masked else None
     if name not in _SOURCES:
         made = made_by(op, result)
         if not made.choices or op.written:
@@ -81,10 +84,10 @@ def _filling(name: str, op: Op) -> int | None:
     return 0 if "zeros" in name else None
 
 
-def _of(source: Argument | int, known: _Known) -> Provenance | int | None:
+def _of(source: Argument | float, known: _Known) -> Provenance | int | None:
     """Return what is known of an operand. A tensor without axes that no op made is a number, as in `ids[mask] = -1`."""
-    if isinstance(source, int):
-        return source
+    if not isinstance(source, Argument):
+        return source if isinstance(source, int) else None
     is_number = storage_of(source.tensor) not in known and not source.tensor.dim() and source.version is not None
     return int(source.tensor) if is_number else known.get(storage_of(source.tensor))
 

@@ -26,7 +26,7 @@ class Provenance:
 
     choices: int | None = None  # the ids are in range(choices)
     distinct: bool = False  # no token chooses an expert twice
-    is_masked: bool = False  # some ids were overwritten, for example to send padding tokens to no expert
+    is_masked: bool = False  # some ids were overwritten or shifted, for example to send padding tokens to no expert
 
 
 def choosers(ops: list[Op]) -> list[Op]:

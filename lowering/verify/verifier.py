@@ -226,8 +226,9 @@ class _Verifier:
         """
         if not self.top_k <= self.count <= MAX_EXPERTS:
             raise Decline(f"it chooses {self.top_k} of {self.count} experts; at most {MAX_EXPERTS} are supported")
-        if self.form.has_ids and usual.distinct and (history := history_of(self.candidate.region, usual)):
-            usual = dataclasses.replace(usual, distinct=history.distinct)  # the loop site may overwrite its ids
+        if self.form.has_ids and usual.distinct:  # the loop site may overwrite its ids, or compute others from them
+            history = history_of(self.candidate.region, usual)
+            usual = dataclasses.replace(usual, distinct=bool(history and history.distinct))
         first = self._begin(ops)
         if has_table := self.form in (Form.TABLE, Form.LAST, Form.GATES):
             self._probe(self.routings.any_number())

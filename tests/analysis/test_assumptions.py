@@ -9,7 +9,15 @@ from torch import nn
 
 import moe_compiler
 from moe_compiler.analysis import planner
-from tests.support.helpers import assert_close_gradients, assert_fused_and_same, assert_same, gradients, rewritten
+from tests.support.helpers import (
+    assert_close_gradients,
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    gradients,
+    rewritten,
+)
+from tests.support.idle import Steered
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe-compiler runs the original")
 HIDDEN, INNER, EXPERTS = 8, 20, 4
@@ -223,3 +231,30 @@ def test_an_error_that_made_up_routing_causes_is_not_blamed_on_the_example():
     module = Block(choose)
     nn.init.zeros_(module.router.weight), nn.init.zeros_(module.router.bias)
     assert_unchanged(module, (rows := torch.randn(30, HIDDEN),), rows)
+
+
+class RenumbersItsIds(Steered):
+    """`out[tokens] += ...` is only defined while a token's ids differ."""
+
+    def __init__(self, renumber):
+        super().__init__()
+        self.renumber = renumber
+
+    def mix(self, x, weights, ids):
+        ids = self.renumber(ids)
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if index == 3:
+                self.seen = ids.clone()
+            token, slot = torch.where(ids == index)
+            out[token] += expert(x[token]) * weights[token, slot, None]
+        return out
+
+
+def test_ids_that_arithmetic_merges_are_no_longer_distinct():
+    (declined,) = moe_compiler.explain(RenumbersItsIds(lambda ids: ids // 2)).declined
+    assert "chooses twice" in declined.reason
+
+
+def test_shifted_ids_are_still_distinct():
+    assert_trains_fused_and_same(*rewritten(RenumbersItsIds(lambda ids: ids - 1)), torch.randn(30, Steered.hidden))

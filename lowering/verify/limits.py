@@ -148,11 +148,12 @@ def neighbours(tests: Sequence[Comparison], dtype: torch.dtype) -> list[float]:
 
 
 def around_capacity(
-    routings: Routings, finder: DropFinder, fusion: Callable[[], Fusion], usual_probe: Mapping[str, Any]
+    routings: Routings, finder: DropFinder, fusion: Callable[[], Fusion], usual_flag: int | None
 ) -> Iterator[Probe]:
     """Yield test routings that overfill the experts' capacity at several sizes, until every expert has overflowed.
 
     The caller must run each before it takes the next, since the inferred capacity in `fusion()` may change.
+    `usual_flag` is the mask's value for a kept token, or None if there is no mask.
     """
     region, is_ranked = finder.runs[0].region, any(run.lifted.rankings for run in finder.runs)
     overflowing = [run.region.tokens for run in finder.runs if overfilled(run, fusion()) or run.has_zeros]
@@ -168,9 +169,8 @@ def around_capacity(
         if is_ranked:  # few levels make ties
             values = passing(finder.weight_tests)[:: 64 // levels]
             probe = replace(probe, weights=routings.drawing([*values, *(-each for each in values[: levels // 4])]))
-        if region.edges.mask:
-            usual = usual_probe["flags"].value
-            probe = replace(probe, flags=routings.drawing([usual] * 7 + [1 - usual]))
+        if usual_flag is not None:
+            probe = replace(probe, flags=routings.drawing([usual_flag] * 7 + [1 - usual_flag]))
         return probe
 
     for batch, extra, levels in ((1, 1, 64), (3, 0, 4), (2, 5, 64), (1, 2 * least + 7, 64)):

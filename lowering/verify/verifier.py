@@ -325,7 +325,7 @@ class _Verifier:
         account, overfilled, tested = self.account, None, set[Counts]()
         while True:
             if overfilled != self.fusion.drops:
-                for probe in limits.around_capacity(self.routings, self.finder, lambda: self.fusion, self.usual_probe):
+                for probe in limits.around_capacity(self.routings, self.finder, lambda: self.fusion, self._usual_flag):
                     self._probe(probe)
                 for probe in skip_tests.behind_dropped_pairs(self.finder, self.fusion, self._usual_flag):
                     self._probe(probe)

@@ -27,14 +27,15 @@ from tests.corpus import sized_forms
 from tests.corpus.sized import Capacity, Dropless, ExpertChoice
 
 TOLERANCE = 2e-2  # relative L2, in bfloat16
-ONE_CHOICE = [  # hidden, inner, top-k, tokens, and whether both blocks are compiled
-    (768, 3072, 2, 1024, False),
-    (768, 3072, 1, 12544, False),
-    (768, 3072, 2, 12544, False),
-    (768, 3072, 4, 12544, False),
-    (1024, 4096, 2, 32768, False),
-    (2048, 8192, 2, 16384, False),
-    (768, 3072, 2, 12544, True),
+ONE_CHOICE = [  # hidden, inner, top-k, tokens, and the mode
+    (768, 3072, 2, 1024, "eager"),
+    (768, 3072, 1, 12544, "eager"),
+    (768, 3072, 2, 12544, "eager"),
+    (768, 3072, 4, 12544, "eager"),
+    (1024, 4096, 2, 32768, "eager"),
+    (2048, 8192, 2, 16384, "eager"),
+    (768, 3072, 2, 12544, "compiled"),
+    (768, 3072, 2, 12544, "fullgraph"),  # the original cannot be one graph, and is compiled with its break
 ]
 TURNS = 15
 
@@ -72,20 +73,21 @@ def other_forms(is_smoke: bool) -> bool:
 
 def one_choice(is_smoke: bool) -> bool:
     """Print our speed over the original's with one choice of experts for the batch. Tell whether all results agree."""
-    device, cases = ("cpu", [(32, 16, 2, 400, False)]) if is_smoke else ("cuda", ONE_CHOICE)
+    device, cases = ("cpu", [(32, 16, 2, 400, "eager")]) if is_smoke else ("cuda", ONE_CHOICE)
     table, errors = [["Experts' size", "Top-k", "Tokens", "Mode", "Forward", "Forward and backward", "Error"]], []
-    for hidden, inner, top_k, tokens, is_compiled in cases:
+    for hidden, inner, top_k, tokens, mode in cases:
         torch.manual_seed(0)
         with torch.device(device):
             original = sized_forms.OneChoiceForTheBatch(hidden, inner, 16, top_k).bfloat16()
             (x,) = original.example(tokens)
         moe_compiler.rewrite(block := copy.deepcopy(original), (x,), strict=True)
-        if is_compiled:
-            block.compile(fullgraph=True)
+        if mode != "eager":
+            torch.compiler.reset()
+            block.compile(fullgraph=mode == "fullgraph")
             original.compile()
         errors.append(_error(block, original, x))
         speeds = [_speed(step, block, original, x) for step in (_infer, _train)]
-        case = f"{hidden:,} x {inner:,}", f"{top_k}", f"{tokens:,}", "compiled" if is_compiled else "eager"
+        case = f"{hidden:,} x {inner:,}", f"{top_k}", f"{tokens:,}", mode
         table.append([*case, *(f"{speed:.2f}x" for speed in speeds), f"{errors[-1]:.0e}"])
     print(f"\nOne choice for the batch, speed by wall time\n\n{markdown(table)}")
     return all(error < TOLERANCE for error in errors)

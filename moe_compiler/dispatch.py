@@ -152,6 +152,8 @@ def enter(
     """
     state: State = getattr(module, STATE)
     is_compiling = is_dynamo_compiling()
+    if is_compiling and is_grad_enabled() and compiling.trains_between_graphs(state.key, loop.number):
+        return torch.compiler.disable(enter)(module, loop, values, keywords)
     if choice is None and not is_compiling and is_grad_enabled() and (checkpoint := active_checkpoint()):
         return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
     plan, weights = choice or plan_for(module, state, loop, values, keywords)

@@ -10,7 +10,8 @@ import types
 
 from ..lowering.decline import Unexamined
 from ..lowering.marks import is_ours
-from ..runtime.torch_state import constant_when_compiling
+from ..ops.one_choice import trains_dense
+from ..runtime.torch_state import constant_when_compiling, may_break_graph
 from .keys import Keywords, Sketch, example_of, key_of, one_token, why_not_now
 from .plans import hooked_layers
 from .state import states
@@ -59,6 +60,17 @@ def has_hooked_layers(key: str, number: int) -> bool:
     """Tell whether diffusers' hooks offload or cast the weights in the numbered expert loop of any of the blocks."""
     loop = states[key].plans.outline.loop(number)
     return any(hooked_layers(member, loop) for member in states[key].members.values())
+
+
+@constant_when_compiling
+def trains_between_graphs(key: str, number: int) -> bool:
+    """Tell whether the numbered expert loop should run eagerly, at a graph break, in a call with gradients.
+
+    That is so where the whole batch chooses a few experts. The user's loop breaks the graph too, and one graph would
+    need the parameters of all experts. Only speed depends on the answer, so Dynamo need not guard it.
+    """
+    plans, members = states[key].plans.outline.loop(number).plain_plans, states[key].members.values()
+    return any(trains_dense(member, plan) for plan in plans for member in members) and may_break_graph()
 
 
 @constant_when_compiling

@@ -23,7 +23,6 @@ from ..runtime.matrices import part_of
 from ..runtime.portable import without_autocast
 from ..runtime.torch_state import bare_apply
 from .higher_order import is_higher_order, replayed_gradients
-from .snapshots import snapshot, snapshot_of_tokens
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,10 +50,10 @@ class DenseExperts:
         return any(tensors[place].requires_grad for place in self._first_matrices)
 
     def train(self, x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        """Return each token's weighted sum, attached to autograd's graph."""
+        """Return each token's weighted sum, attached to autograd's graph. `x` and `weights` are saved as they are."""
         if self._casts:
             tensors = [each.to(self.spec.dtype) for each in tensors]
-        inputs = snapshot_of_tokens(x, weights), snapshot(weights), *tensors
+        inputs = x, weights, *tensors
         if has_kernels(self.spec.dtype, self._device):
             return _apply(self, *inputs)
         if self.spec.recomputes:

@@ -11,11 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from ..lowering.ir.selection import wrapped
+from ..lowering.paths import resolve
+from ..lowering.plan.block import Plan
+from ..lowering.schedule.dense import can_run_dense
 from ..runtime.autograd_state import is_distributed
 from ..runtime.torch_state import is_on_default_stream, is_watched
 from .dense import dense_experts
 from .experts import Weights, run_experts
 from .idle_experts import skip_idle_experts
+from .snapshots import snapshot, snapshot_of_tokens
 from .stages import any_require_gradients
 
 
@@ -38,15 +42,28 @@ def run_one_choice(
     With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
     must cover all operands.
     """
-    if isinstance(tensors, list) and torch.is_grad_enabled() and _may_read_ids(x) and any_require_gradients(tensors):
+    dense = dense_experts(spec, x.device) if torch.is_grad_enabled() and _may_read_ids(x) else None
+    if dense and isinstance(tensors, list) and any_require_gradients(tensors):
+        inputs = snapshot_of_tokens(x, weights), snapshot(weights)  # now, since the device idles once the ids are read
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
-        if all(0 <= each < experts for each in chosen) and (dense := dense_experts(spec, x.device)):
+        if all(0 <= each < experts for each in chosen):
             own = [tensors[start + each] for start in starts for each in chosen]
             if dense.trains_first_layer(own):
-                return dense.train(x, weights, own)
+                return dense.train(*inputs, own)
     ids = wrapped(ids, experts) if ids_wrap else ids
     total = run_experts(x, ids, weights, tensors, spec)
     return skip_idle_experts(module, total, ids, experts, tensors, starts, adapted, (), [x, weights], unused)
+
+
+def trains_dense(module: nn.Module, plan: Plan) -> bool:
+    """Tell whether an eager training step of a block, by this plan, is likely to run its experts as dense matmuls."""
+    if plan.adapters or is_distributed() or not any(node.target is run_one_choice for node in plan.graph.nodes):
+        return False
+    try:
+        tensors = [resolve(module, path) for path in plan.tensors]
+        return can_run_dense(plan.block_spec) and any_require_gradients(tensors)
+    except (AttributeError, LookupError):  # the block has changed since the plan was made, or has a weight container
+        return False
 
 
 def _may_read_ids(x: Tensor) -> bool:

@@ -132,6 +132,20 @@ def constant_when_compiling(function: Function) -> Function:
     return function
 
 
+def may_break_graph() -> bool:
+    """Tell whether the graph that Dynamo is tracing may end here. Call this from a `constant_when_compiling` function.
+
+    It may not with `fullgraph=True`, in an export, or inside a higher-order op such as an activation checkpoint.
+    """
+    from torch._dynamo import symbolic_convert, utils
+
+    try:
+        tracer = symbolic_convert.InstructionTranslator.current_tx()
+        return tracer.output.is_root_tracer() and not (tracer.one_graph or utils._get_error_on_graph_break())
+    except AttributeError:  # an unknown release of torch
+        return False
+
+
 @constant_when_compiling
 def is_exporting() -> bool:
     """Tell whether `torch.export` is tracing. If Dynamo in torch 2.11 sees the question, it always answers yes."""

@@ -87,7 +87,7 @@ def test_under_a_checkpoint(is_reentrant):
     assert assert_same_gradients(module, original) == 8
 
 
-def test_a_compiled_step_does_not_read_the_ids():
+def test_a_step_in_a_full_graph_does_not_read_the_ids():
     module, original = rewritten(ByTask(), inputs(0, 1))
     torch.compiler.reset()
     compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
@@ -95,6 +95,45 @@ def test_a_compiled_step_does_not_read_the_ids():
         module.zero_grad(), original.zero_grad()
         step([compiled, original], *inputs(*ids))
         assert assert_same_gradients(module, original) == 8
+
+
+@pytest.mark.parametrize("kind", [ByTask, WeightsForAllExperts, CheckpointsItsExperts])
+def test_a_compiled_step_breaks_the_graph_as_its_loop_does(kind):
+    module, original = rewritten(kind(), inputs(0, 1))
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend="aot_eager")
+    for ids, tokens in [((3, 1), 7), ((0, -2), 12), ((1, 2), 30)]:
+        call = inputs(*ids, tokens=tokens)
+        module.zero_grad(), original.zero_grad()
+        step([compiled, original], *call)
+        assert assert_same_gradients(module, original) == 8
+        assert parameters_in_graph(compiled(*call)) == parameters_in_graph(original(*call))
+
+
+@pytest.mark.parametrize("case", ["inference", "frozen", "quantised", "lora", "checkpoint", "error on a break"])
+def test_other_compiled_calls_are_one_graph(case):
+    module, call = ByTask(), inputs(3, 1)
+    if case == "lora":
+        peft = pytest.importorskip("peft")
+        module = peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=r"experts\.\d\.[02]"), module)
+    module, original = rewritten(module, call)
+    if case == "frozen":
+        module.experts.requires_grad_(False)
+    if case == "quantised":
+        moe_compiler.quantize(module, "int8", example_inputs=call)
+
+    def run(x, ids):
+        if case == "error on a break":
+            with torch._dynamo.error_on_graph_break(True):
+                return module(x, ids).sin()
+        return (checkpoint(module, x, ids, use_reentrant=False) if case == "checkpoint" else module(x, ids)).sin()
+
+    graphs = []
+    torch.compiler.reset()
+    with no_fallback(), torch.set_grad_enabled(case != "inference"):
+        got = torch.compile(run, backend=lambda graph, _: graphs.append(graph) or graph)(*call)
+    assert len(graphs) == 1
+    assert_close_gradients({"out": got.detach()}, {"out": original(*call).sin().detach()}, 5e-2)
 
 
 def test_with_lora_and_then_quantised():

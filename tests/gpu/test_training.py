@@ -59,6 +59,17 @@ def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_one_choice_for_the_batch_trains_between_compiled_graphs(mode):
+    torch.compiler.reset()
+    x = torch.randn(900, ByTask.hidden, device="cuda")
+    module, original = rewritten(ByTask().cuda(), (x, torch.arange(2, device="cuda")))
+    blocks = torch.compile(module, mode=mode), original
+    for ids in ROUTINGS:
+        torch.compiler.cudagraph_mark_step_begin()
+        one_choice.check_step(blocks, x, torch.tensor(ids, device="cuda"), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_idle_experts_get_none_in_a_compiled_step(mode):
     torch.compiler.reset()
     module, original = rewritten(Steered().cuda())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from moe_compiler.lowering.capture.fake import Op
+from moe_compiler.lowering.capture.fake import Op, storage_of
 from moe_compiler.lowering.capture.trace import GRADIENT_QUERIES, facts, query, stored_tensor, tensor_of
 from moe_compiler.lowering.decline import Decline, Impure
 from moe_compiler.lowering.detect.dataflow import Dataflow, is_float
@@ -38,7 +38,12 @@ def why_untrainable(
     for node in flow.nodes:
         if node.target is query and node.args[1] in GRADIENT_QUERIES and facts(node).call in region.inlined:
             return Decline("it asks whether a tensor has a gradient", facts(node).source)
+    for node in _detaching_the_sum(region):
+        return Decline("it detaches its sum before that is complete", facts(node).source)
     if region.no_grad:  # the fused op then runs without gradients too
+        for node in _summing(region):
+            if node in flow.from_floats and not facts(node).no_grad:
+                return Decline("it switches gradients off for only a part of its sum", facts(node).source)
         return None
     for node in region.nodes:
         if node in flow.from_floats and (option := next(filter(None, map(_gradient_option, facts(node).ops)), "")):
@@ -74,6 +79,19 @@ def why_untrainable(
     return None
 
 
+def _summing(region: Region) -> list[Node]:
+    """List the nodes of a traced loop that make its result or change it in place. Each may give it a gradient."""
+    total = storage_of(tensor(region.result))
+    return [node for node in region.nodes if total in facts(node).writes or region.trace.creators.get(total) is node]
+
+
+def _detaching_the_sum(region: Region) -> list[Node]:
+    """List the nodes that detach a view of a loop's result, after any base that it starts from and before its end."""
+    total, start = storage_of(tensor(region.result)), facts(region.edges.base).index if region.edges.base else 0
+    during = (node for node in region.trace.graph.nodes if start < facts(node).index < facts(region.out).index)
+    return [node for node in during if facts(node).detaches and storage_of(tensor(node)) == total]
+
+
 def _zeros_pass_gradients(flow: Dataflow, node: Node) -> bool:
     """Tell whether a zero in a node's tensor may pass a gradient on, unlike one that a mask or a ReLU has made."""
     about = facts(node)
@@ -105,6 +123,7 @@ def check_grad_mode(region: Region) -> None:
     inside, nodes = set(region.nodes), region.trace.graph.nodes
     leaving = {
         region.out,
+        *_summing(region),
         *(read for node in nodes if node not in inside and node.target is not query for read in facts(node).reads),
     }
     for node in nodes:

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -163,6 +163,11 @@ def _working_nodes(region: Region) -> int:
     return sum(value is None or value.numel() > 0 for value in made)
 
 
+def _statements(region: Region) -> set[tuple[Hashable, bool]]:
+    """Return the places in the code where a traced loop computes, each with whether gradients are switched off."""
+    return {(about.place.site, about.no_grad) for about in map(facts, region.nodes) if about.ops}
+
+
 def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | None:
     """Find the line of the first test whose outcome in a traced loop differs from that in the earlier traces.
 
@@ -207,6 +212,7 @@ class _Verifier:
         self.idle = IdleCalls()
         self.usual_probe: dict[str, Any] = {}  # the weights and the mask with which no pair is dropped
         self.least_tokens = 0  # a shorter probe is repeated up to this length
+        self.reached = _statements(region)
         # These tell `verify` which other assumptions are worth a try, if this attempt fails:
         self.lossy, self.offered, self.saw_zero_weights = frozenset[torch.dtype](), 0, False
 
@@ -682,9 +688,23 @@ class _Verifier:
     def _run(self, probe: Probe) -> tuple[Region, Counts]:
         probe = dataclasses.replace(probe, **{k: v for k, v in self.usual_probe.items() if not getattr(probe, k)})
         region, counts = probes.run(self.module, self.example, self.boundary, probe, self.idle)
+        self._check_grad_mode(probe, region)
         known = [values for values in map(tensor, region.edges.weights) if not values.is_meta and not probe.weights]
         self.saw_zero_weights |= any((values == 0).any() for values in known)
         return region, counts
+
+    def _check_grad_mode(self, probe: Probe, region: Region) -> None:
+        """Raise `Impure` if statements that no earlier trace has reached switch gradients on.
+
+        That shows only with gradients off, so the probe may be traced again. Code that asks for the mode is guarded.
+        """
+        if (statements := _statements(region)) <= self.reached or self.example.is_graph:
+            return
+        self.reached |= statements
+        if self.example.grad and not region.trace.seen.asks(torch.is_grad_enabled):
+            example = dataclasses.replace(self.example, grad=False)
+            region, _ = probes.run(self.module, example, self.boundary, probe, self.idle)
+        check_grad_mode(region)
 
     def _lift(self, probe: Probe) -> list[ProbeRun]:
         """Return traces of the block under a forced routing, with the experts that each token's result sums."""

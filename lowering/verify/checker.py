@@ -71,6 +71,7 @@ class Checker:
         self.idle = IdleCalls()
         self.usual_probe: dict[str, Any] = {}  # the weights and the mask with which no pair is dropped
         self.least_tokens = 0  # a shorter probe is repeated up to this length
+        self.probes: dict[ProbeRun, Probe] = {}  # of the traces that matched
         self.reached = _statements(region)
         # These tell `verify` which other assumptions are worth a try, if this attempt fails:
         self.lossy, self.offered, self.saw_zero_weights = frozenset[torch.dtype](), 0, False
@@ -195,6 +196,7 @@ class Checker:
         try:
             for run in self.trace(probe):
                 self._check(run, explains)
+                self.probes[run] = probe
         except Raises as error:  # no caller may excuse it, since the fused block would give a result
             raise Impure(f"with {probe.description}, {error.reason}", error.source) from None
         except Decline as decline:

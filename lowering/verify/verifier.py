@@ -36,7 +36,7 @@ from moe_compiler.lowering.lift import Reading
 from moe_compiler.lowering.lift.terms import MAX_TOKENS
 from moe_compiler.lowering.replace.fusion import Fusion, Ops
 from moe_compiler.lowering.size_expressions import Counts, Expression, TokenCount, apply, evaluate
-from moe_compiler.lowering.verify import experts_in_use, limits, skip_tests
+from moe_compiler.lowering.verify import experts_in_use, limits, routing_branches, skip_tests
 from moe_compiler.lowering.verify.account import Account
 from moe_compiler.lowering.verify.backwards import true_derivatives
 from moe_compiler.lowering.verify.checker import Checker
@@ -290,6 +290,7 @@ class _Verifier:
                     self.checker.probe(probe)
                 for probe in skip_tests.behind_dropped_pairs(self.finder, self.fusion, self.checker.usual_flag):
                     self.checker.probe(probe)
+                self._probe_other_paths(first, constants)
                 overfilled = self.fusion.drops
             if wanted := account.review(self.finder.runs, self.fusion):
                 for probe in wanted:
@@ -308,6 +309,15 @@ class _Verifier:
             if self.example.is_graph or account.largest == rounded:
                 raise failed[0].refusal
             self._probe_own_size(rounded, failed[0].refusal)
+
+    def _probe_other_paths(self, first: ProbeRun, constants: set[int]) -> None:
+        """Check the loop's drop rules and its unusual ids on each path that a routing has led its code along."""
+        for path in routing_branches.other_paths(first, self.checker.probes):
+            for probe in routing_branches.around_drop_rules(path, self.routings, self.finder, self.fusion, constants):
+                with suppress(CannotRun):
+                    self.checker.probe(probe)
+            if self.form.has_ids:
+                self.unusual_ids.probe_again(functools.partial(routing_branches.with_unusual_id, path))
 
     def _probe_again_at(self, counts: Counts, constants: set[int]) -> None:
         """Check the loop's thresholds, its mask and its unusual ids on token axes of the sizes `counts`."""

@@ -62,8 +62,8 @@ def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
 def test_one_choice_for_the_batch_trains_between_compiled_graphs(mode):
     torch.compiler.reset()
     x = torch.randn(900, ByTask.hidden, device="cuda")
-    module, original = rewritten(ByTask().cuda(), (x, torch.arange(2, device="cuda")))
-    blocks = torch.compile(module, mode=mode), original
+    blocks = module, _ = rewritten(ByTask().cuda(), (x, torch.arange(2, device="cuda")))
+    module.compile(mode=mode)
     for ids in ROUTINGS:
         torch.compiler.cudagraph_mark_step_begin()
         one_choice.check_step(blocks, x, torch.tensor(ids, device="cuda"), tolerance=1e-3)

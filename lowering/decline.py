@@ -25,7 +25,7 @@ class Decline(Exception):
     `reason` completes the sentence "Not fused, because ...", and `source` is the user's line that is responsible.
     """
 
-    may_pass_in_eval = True  # the analysis is worth repeating with the module in eval mode
+    may_depend_on_mode = True  # the analysis is worth repeating with the module in its other mode, training or eval
 
     def __init__(self, reason: str, source: SourceLine | None = None) -> None:
         super().__init__(reason)
@@ -42,6 +42,17 @@ class Impure(Decline):
 
     A shorter span of statements may still fuse.
     """
+
+
+class ChecksValues(Impure):
+    """The statements to be replaced check values before they route, as a test for NaN does.
+
+    A shorter span that leaves the check out gives the better reason.
+    """
+
+
+class WrongGuess(Decline):
+    """The guess at a loop's ids, weights or result was likely wrong, so another guess gives the better reason."""
 
 
 class Refuted(Decline):
@@ -64,7 +75,7 @@ class Undefined(Decline):
 class OverBudget(Decline):
     """The analysis would take too much time or memory."""
 
-    may_pass_in_eval = False
+    may_depend_on_mode = False
 
 
 class Unexamined(Decline):

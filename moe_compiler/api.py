@@ -137,7 +137,7 @@ def install_blocks(model: nn.Module, findings: Findings, states: States) -> None
     blocks = []
     for finding in findings:
         if finding.located and finding.example:
-            install_plan(finding.module, finding.located, finding.example, finding.eval_only, states)
+            install_plan(finding.module, finding.located, finding.example, finding.forced_mode is not None, states)
             blocks.append((finding.module, finding.example))
         elif finding.is_waiting:
             for module in (finding.module, *finding.parts):
@@ -273,7 +273,7 @@ def _search(model: nn.Module, example_inputs: ExampleInputs, owns_weights: bool)
         return Findings([Finding("", real(model), decline)])
     examples = None if example_inputs is None else _examples(model, example_inputs)
     search = Search(examples, owns_weights)
-    blocks = search.find(model)
+    blocks = [search.or_in_training(model.get_submodule(each.path), each) for each in search.find(model)]
     return Findings(blocks, search.lacked_inputs, examples or {})
 
 

@@ -55,7 +55,9 @@ class Findings:
             path, outcome = finding.path, finding.outcome
             if isinstance(outcome, Lowered):
                 summary = Summary.of(self.spec_of(finding))
-                report.fused.append(FusedBlock(path, eval_only=finding.eval_only, **summary._asdict()))
+                eval_only, training_only = finding.forced_mode is False, finding.forced_mode is True
+                block = FusedBlock(path, eval_only=eval_only, training_only=training_only, **summary._asdict())
+                report.fused.append(block)
             elif finding.is_waiting:
                 report.waiting.append(WaitingBlock(path))
             elif finding.needs_inputs:  # an error on made-up inputs is not the block's own

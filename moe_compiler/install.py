@@ -52,15 +52,15 @@ def install(module: nn.Module, states: States) -> State:
     return state
 
 
-def install_plan(module: nn.Module, located: Located, example: Example, eval_only: bool, states: States) -> None:
+def install_plan(module: nn.Module, located: Located, example: Example, is_forced: bool, states: States) -> None:
     """Rewrite a module in place, and register the fused code that is to replace its expert loop.
 
-    `example` is the call of the forward in which the loop was found. With `eval_only`, calls like it are left to be
-    analysed again.
+    `example` is the call of the forward in which the loop was found. If it was found in another mode than the
+    module's, `is_forced` is set, and calls like it are left to be analysed again.
     """
     plans = install(module, states).plans
     plans.add(module, located)
-    if not eval_only:
+    if not is_forced:
         plans.remember(module, example, located)
 
 

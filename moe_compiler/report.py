@@ -24,6 +24,7 @@ class FusedBlock:
     eval_only: bool  # in training mode it runs the original forward, as with dropout in the experts
     format: str | None  # the weight format, if the experts are quantised
     bytes: int = field(compare=False)  # the total size of the experts' weights
+    training_only: bool = False  # in eval mode it runs the original forward
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.with_format_and_bytes(state))
@@ -78,7 +79,7 @@ class Report:
                 paths,
                 *map(str, (b.experts, b.top_k, b.hidden, b.inner, b.dtype)),
                 *([b.format or "-", in_units(b.bytes)] if with_sizes else []),
-                b.activation + (" (eval only)" if b.eval_only else ""),
+                b.activation + (" (eval only)" if b.eval_only else " (training only)" if b.training_only else ""),
             )
             for paths, b in folded(self.fused)
         ]

@@ -18,7 +18,7 @@ from .analysis.inputs import (
     with_likelier_growth,
 )
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
-from .analysis.replicas import in_eval_mode, in_mode, real
+from .analysis.replicas import in_mode, real
 from .analysis.structure import holds_only_experts, looks_like_experts
 from .calls.keys import STATE
 from .install import check_installable, replaced_on_instance
@@ -44,7 +44,7 @@ class Finding:
     outcome: Lowered | Decline
     located: Located | None = None
     example: Example | None = None  # a call of the module
-    eval_only: bool = False
+    forced_mode: bool | None = None  # the value of `training` with which it fuses, if it does not with its own
     climbed: int = 0  # how many of its ancestors have been tried as the block, without a better outcome
     needs_inputs: bool = False  # made-up inputs did not show its experts at work, but the user's might
     is_waiting: bool = False  # it needs inputs, and is left to be analysed at its first call
@@ -135,13 +135,29 @@ class Search:
         is_mute = bool(below) and all(isinstance(f.outcome, CannotRun) and f.takes_routing for f in below)
         if any(finding.takes_capacity_buffers for finding in below):
             is_better = own.holds(below) and (not own.takes_capacity_buffers or len(below) > 1)
-            is_better = is_better and not own.eval_only and self._fuses_in_training(own)
+            is_better = is_better and own.forced_mode is None and self._fuses_in_training(own)
             return [own] if is_better else [replace(finding, climbed=finding.climbed + 1) for finding in below]
         if own.is_understood or (is_mute and not own.takes_routing and own.outcome.source):  # type: ignore[union-attr]
             return [own]
         if below:
             return [replace(finding, climbed=finding.climbed + 1) for finding in below]
         return [own] if has_experts else []
+
+    def or_in_training(self, module: nn.Module, finding: Finding) -> Finding:
+        """Return a finding as it is, or with a plan for training if only the block's code for eval mode is declined.
+
+        This comes after the search, since a caller of the block that fuses in eval mode is the better find.
+        """
+        outcome = finding.outcome
+        is_worth_it = isinstance(outcome, Decline) and finding.is_understood and outcome.may_depend_on_mode
+        owns_weights = self._owns_weights or store_of(real(module)) is not None
+        if is_worth_it and not (module.training or finding.needs_inputs or owns_weights):
+            with suppress(Decline), budget.one_block():
+                return self._finding(module, finding.path, None, self._kind(module), forced_mode=True)
+        return finding
+
+    def _kind(self, module: nn.Module) -> Hashable:
+        return self._fingerprints.of(module), id(module) in self._given
 
     def _fuses_in_training(self, finding: Finding) -> bool:
         """Tell whether a module that has a plan gets one in training mode too, in which its code may do more."""
@@ -162,10 +178,10 @@ class Search:
         If only training mode may be in the way, retry in eval mode. If the module's structure `is_likely` a block's,
         more inputs are tried on it.
         """
-        kind = (self._fingerprints.of(module), id(module) in self._given)
+        kind = self._kind(module)
         try:
             with budget.one_block():
-                return self._finding(module, path, parent, kind, eval_only=False)
+                return self._finding(module, path, parent, kind, None)
         except Decline as decline:
             needs_inputs = id(module) not in self._given and _needs_inputs(module, decline, self._invented.get(kind))
             takes_tokens = not (isinstance(decline, CannotRun) and decline.is_about_dtypes)
@@ -175,11 +191,11 @@ class Search:
         if finding.needs_inputs and is_likely:
             # These guesses are wild, so they count only if the block fuses. Its guard still checks each real call.
             with suppress(Decline), budget.one_block():
-                return self._finding(module, path, parent, (kind, "conditioned"), False, invent_conditioned)
-        is_worth_it = finding.is_understood and getattr(finding.outcome, "may_pass_in_eval", False)
+                return self._finding(module, path, parent, (kind, "conditioned"), None, invent_conditioned)
+        is_worth_it = finding.is_understood and getattr(finding.outcome, "may_depend_on_mode", False)
         if is_worth_it and any(child.training for child in module.modules()):
             with suppress(Decline), budget.one_block():
-                return self._finding(module, path, parent, kind, eval_only=True)
+                return self._finding(module, path, parent, kind, forced_mode=False)
         return finding
 
     def _finding(
@@ -188,20 +204,20 @@ class Search:
         path: str,
         parent: nn.Module | None,
         kind: Hashable,
-        eval_only: bool,
+        forced_mode: bool | None,
         make_up: Callable[[nn.Module, nn.Module | None], Example] = invent,
     ) -> Finding:
         """Return a `Finding` with the fused code for a module's expert loop, or raise `Decline`.
 
         The code of an earlier module with the same structure is reused if it fits.
         """
-        known = self._outcomes.get((kind, eval_only))
+        known = self._outcomes.get((kind, forced_mode))
         if isinstance(known, Decline):
             raise known
         try:
             check_limits(module)
             with declining(Unexamined):
-                subject = in_eval_mode(module) if eval_only else module
+                subject = module if forced_mode is None else in_mode(module, forced_mode)
                 if id(module) not in self._given and kind not in self._invented:
                     self._invented[kind] = make_up(subject, parent)
                 given = self._given.get(id(module))
@@ -210,12 +226,13 @@ class Search:
             if not known or not fits:
                 outline = vars(module)[STATE].plans.outline if STATE in vars(module) else None
                 owns_weights = self._owns_weights or store_of(real(module)) is not None
-                known = self._outcomes[kind, eval_only] = discover(subject, example, outline, owns_weights=owns_weights)
+                known = discover(subject, example, outline, owns_weights=owns_weights)
+                self._outcomes[kind, forced_mode] = known
             check_installable(real(module))
         except Decline as decline:
-            self._outcomes.setdefault((kind, eval_only), decline)
+            self._outcomes.setdefault((kind, forced_mode), decline)
             raise
-        return Finding(path, real(module), known.plan, known, example, eval_only)
+        return Finding(path, real(module), known.plan, known, example, forced_mode)
 
 
 def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) -> bool:

@@ -82,7 +82,7 @@ class Cuts:
             return  # everything depends on these integers, as it does on a model's input ids
         outs = [out for out in self._results(x) if not with_shared or self._adds_more(out)][:3]
         if not outs:
-            raise Decline("no tensor gathers all experts' results for each token", facts(self.experts[-1]).source)
+            raise Decline("how it gathers its experts' results is not understood", facts(self.experts[-1]).source)
         failures, is_closed = [], False
         masks: dict[Node, Sequence[Node | None]] = {out: self._masks(out) if with_masks else [None] for out in outs}
         for out, layout in itertools.product(filter(masks.get, outs), self._layouts()):

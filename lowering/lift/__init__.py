@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy
 import sympy
 import torch
+from torch.fx import Node
 
 from moe_compiler.lowering import budget
 from moe_compiler.lowering.capture.fake import Argument, storage_of
-from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.decline import Decline, Impure
+from moe_compiler.lowering.capture.trace import Trace, facts, tensor_of
+from moe_compiler.lowering.decline import ChecksValues, Decline, Impure, WrongGuess
+from moe_compiler.lowering.detect.dataflow import Dataflow
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.ir.sizes import span
@@ -89,14 +91,12 @@ def lift(region: Region, reading: Reading, excuses_undefined: bool = False) -> L
             for op in about.ops:
                 interpreter.run(op)
         except Decline as decline:
-            # A test of values may be a check that a shorter span of statements leaves out.
-            kind = Impure if about.escapes and type(decline) is Decline else type(decline)
-            raise kind(decline.reason, about.source) from None
+            raise _kind_of(decline, region, node)(decline.reason, about.source) from None
 
     try:
         if region.result_rows.shape[:-1].numel() != region.tokens:
-            raise Decline("its result does not have a row for each token")
-        reader = ExpertReader(terms, tokens, region.layout.weights == "token")
+            raise WrongGuess("its result does not have a row for each token")
+        reader = ExpertReader(terms, tokens, region.layout.weights == "token", ids.shape[1] == 1 and not region.weights)
         keys, mixture_of = distinct_rows([_result_terms(interpreter, region.result_rows)])
         rows = [terms.expressions[key] for (key,) in keys]
         undefined = {n for n, row in enumerate(rows) if excuses_undefined and terms.why_undefined(row)}
@@ -109,6 +109,15 @@ def lift(region: Region, reading: Reading, excuses_undefined: bool = False) -> L
     largest = max(buffer.content.table.size for buffer in interpreter.memory.values())
     seen = (interpreter.casts, list(interpreter.weight_tests), interpreter.rankings, interpreter.summed)
     return Lifted(ids, mixtures, torch.from_numpy(mixture_of), adds_base, *seen, undefined, largest)
+
+
+def _kind_of(decline: Decline, region: Region, node: Node) -> type[Decline]:
+    """Return the class for a node's `Decline`. A test of values may be a check that a shorter span leaves out."""
+    value = tensor_of(node)
+    is_test = value is not None and value.dtype == torch.bool and value.numel() == 1
+    if type(decline) is Decline and is_test and not Dataflow(region.trace).feeds(region.ids, node):
+        return ChecksValues
+    return Impure if facts(node).escapes and type(decline) is Decline else type(decline)
 
 
 def pointwise_terms(trace: Trace) -> tuple[list[sympy.Symbol], list[sympy.Expr]]:

@@ -49,12 +49,13 @@ Monomial = tuple[sympy.Expr, tuple[sympy.Expr, ...]]
 class ExpertReader:
     """This class splits the term for a token's result into the experts that it is a weighted sum of."""
 
-    def __init__(self, terms: Terms, tokens: sympy.Symbol, shares_weight: bool) -> None:
+    def __init__(self, terms: Terms, tokens: sympy.Symbol, shares_weight: bool, has_one_slot: bool) -> None:
         """Prepare to split sympy expressions for tokens' outputs into experts. `tokens` is the symbol of the input.
 
-        With `shares_weight`, all of a token's experts have one routing weight, which cannot tell them apart.
+        With `shares_weight`, all of a token's experts have one routing weight, which cannot tell them apart. With
+        `has_one_slot`, a token has only one expert, whose result may be a sum even without a routing weight.
         """
-        self.terms, self.tokens, self.shares_weight = terms, tokens, shares_weight
+        self.terms, self.tokens, self.shares_weight, self.has_one_slot = terms, tokens, shares_weight, has_one_slot
         self._read: dict[tuple[Monomial, ...], list[Summand]] = {}
         self._columns: dict[Monomial, set[int]] = {}
 
@@ -68,7 +69,9 @@ class ExpertReader:
             if monomial not in self._columns:
                 self._columns[monomial] = {column for factor in monomial[1] for column in self.terms.columns_in(factor)}
             columns = self._columns[monomial]
-            groups.setdefault(min(columns) if columns and not self.shares_weight else monomial, []).append(monomial)
+            is_marked = columns and not self.shares_weight
+            key = min(columns) if is_marked else None if self.has_one_slot else monomial
+            groups.setdefault(key, []).append(monomial)
         for group in map(tuple, groups.values()):
             if group not in self._read:
                 self._read[group] = self._summands(group)

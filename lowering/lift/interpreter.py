@@ -16,7 +16,7 @@ import torch
 
 from moe_compiler.lowering.capture.contractions import Contraction
 from moe_compiler.lowering.capture.fake import FACTORIES, Argument, Op, leaves, storage_of
-from moe_compiler.lowering.decline import Decline
+from moe_compiler.lowering.decline import Decline, WrongGuess
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.operands import dtype_name
 from moe_compiler.lowering.ir.selection import Comparison
@@ -211,7 +211,7 @@ class Interpreter:
             values = list(filled.values())
             if name == "div" and values[0] != 0 and len(self.terms.columns_in(values[1])) > 1:
                 # No result may hold this, and with many experts its terms would take minutes to add up.
-                raise Decline("inside its loop it divides by several of a token's routing weights")
+                raise WrongGuess("it divides its experts' weights or results by several routing weights")
             return formula(*values[: len(op.args)], **dict(zip(op.kwargs, values[len(op.args) :], strict=True)))
 
         return self.terms.map(apply, [self.load(given[place]) for place in places], shape)

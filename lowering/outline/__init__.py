@@ -21,6 +21,7 @@ from moe_compiler.lowering.capture.forwards import traced_forward
 from moe_compiler.lowering.capture.trace import Trace, facts
 from moe_compiler.lowering.decline import (
     CannotRun,
+    ChecksValues,
     Decline,
     Impure,
     NoExperts,
@@ -28,6 +29,7 @@ from moe_compiler.lowering.decline import (
     Refuted,
     Undefined,
     Unexamined,
+    WrongGuess,
     declining,
 )
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
@@ -98,7 +100,7 @@ def _located(
         except Decline as decline:
             if lasting.passed_over:
                 return Located(*lasting.passed_over[0], depends_on_modes)
-            decline.may_pass_in_eval = any(path[-1] in ("training", Item("base_layer")) for path in reads)
+            decline.may_depend_on_mode = any(path[-1] in ("training", Item("base_layer")) for path in reads)
             raise
     return Located(*found, depends_on_modes)
 
@@ -265,6 +267,7 @@ def _first_with_plan(
     failures += other_failures
     # A check that fails on made-up values says nothing about the block.
     failures = [each for each in failures if not (isinstance(each, CannotRun) and each.failed_check)] or failures
+    failures.sort(key=lambda each: isinstance(each, (ChecksValues, WrongGuess)))
     refuted: list[Decline] = [each for each in failures if isinstance(each, Refuted)]
     refuted += [each for each in failures if isinstance(each, Undefined)]
     raise [*refuted, *(each for each in failures if not isinstance(each, Unexamined)), failures[-1]][0]

@@ -17,7 +17,16 @@ from torch.fx import Graph
 
 from moe_compiler.lowering.capture import capture, isolated
 from moe_compiler.lowering.capture.trace import Trace, facts
-from moe_compiler.lowering.decline import Decline, Impure, NotTwoLayers, OverBudget, Refuted, Unexamined, declining
+from moe_compiler.lowering.decline import (
+    Decline,
+    Impure,
+    NotTwoLayers,
+    OverBudget,
+    Refuted,
+    Unexamined,
+    WrongGuess,
+    declining,
+)
 from moe_compiler.lowering.detect.capacity_buffers import propose_capacity_buffers
 from moe_compiler.lowering.detect.propose import Extent, Proposals, Provenance, propose
 from moe_compiler.lowering.example import Example
@@ -160,7 +169,7 @@ def first_verified(module: nn.Module, example: Example, proposals: Proposals, op
                 except Decline as decline:
                     declines[index] = decline
         failures += declines.values()
-    first = [*failures, *proposals.failures][0]
+    first = [*(each for each in failures if not isinstance(each, WrongGuess)), *failures, *proposals.failures][0]
     if not isinstance(first, (Impure, Refuted)) and (
         furthest := [each for each in failures if isinstance(each, Refuted)]
     ):

@@ -61,7 +61,7 @@ class _ChainNodes:
             operands.append(call(stacked, self.tensors, start, stop))
             start = stop
         self.parts = [call(cut, operands[p.operand], p.shape, p.slices, p.order, p.sizes) for p in chain.parts]
-        self.pairs = call(self.ops.sort, ids, chain.experts)
+        self.pairs = call(self.ops.sort, ids, chain.experts, self.length)
         self.inputs = {"tokens": x, "other": others, "weight": weights}
         for index, step in enumerate(chain.steps):
             self.values[value(index)] = self._step(step)
@@ -125,7 +125,7 @@ def at_least(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def group_norm(rows: Tensor, length: int, depth: int, groups: int, eps: float) -> Tensor:
-    """Normalise groups of features over each `length` rows, which the stable sort has left one sequence's tokens."""
+    """Normalise groups of features over each `length` rows, which the sort has left one sequence's tokens."""
     sequences = rows.expand(-1, depth).unflatten(0, (-1, length))
     return F.group_norm(sequences.mT, groups, eps=eps).mT.reshape(-1, depth)
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Graph
 
 from moe_compiler.lowering.capture.idle import MIN_EXPERTS, IdleCalls
 from moe_compiler.lowering.capture.trace import facts
-from moe_compiler.lowering.decline import Decline, Impure, OverBudget, Raises, SourceLine
+from moe_compiler.lowering.decline import CannotRun, Decline, Impure, OverBudget, Raises, SourceLine, WrongGuess
 from moe_compiler.lowering.detect.choices import holds_floating_flags, sparse_softmax_behind
 from moe_compiler.lowering.detect.propose import Candidate, Extent
 from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.block import BlockSpec
-from moe_compiler.lowering.ir.chain import Chain
-from moe_compiler.lowering.ir.groups import members_of
 from moe_compiler.lowering.ir.operands import FLOAT_DTYPES, dtype_name
 from moe_compiler.lowering.ir.selection import Comparison, Form
 from moe_compiler.lowering.lift import Reading, lift
@@ -53,6 +53,12 @@ def _first_other_branch(earlier: list[Region], region: Region) -> SourceLine | N
     before = {facts(node).place: facts(node).value for each in tests[1:] for node in each}
     changed = (facts(n) for n in tests[0] if before.get(facts(n).place, facts(n).value) != facts(n).value)
     return next((about.source for about in changed if about.place.site not in repeated), None)
+
+
+def _line_with_other_nodes(first: Graph, other: Graph) -> SourceLine | None:
+    """Find the line whose number of nodes differs most between two fused graphs, or None if none's does."""
+    ours, theirs = (Counter(node.meta.get("source") for node in graph.nodes) for graph in (first, other))
+    return next((line for line, _ in ((ours - theirs) + (theirs - ours)).most_common() if line), None)
 
 
 class Checker:
@@ -90,7 +96,13 @@ class Checker:
 
         Later test routings are checked against that graph. Returns the first trace.
         """
-        runs = self._with_every_expert()
+        try:
+            runs = self._with_every_expert()
+        except CannotRun as failure:
+            if type(failure) is not CannotRun:
+                raise
+            reason = f"with values that the analysis put in place of its routing, {failure.reason}"
+            raise WrongGuess(reason, failure.source) from failure.__cause__
         region, lifted = (first := runs[0]).region, runs[0].lifted
         self.reading = dataclasses.replace(self.reading, adds_base=lifted.adds_base)
         later = list(region.trace.graph.nodes)[facts(region.out).index :]
@@ -107,9 +119,6 @@ class Checker:
                 tests = [Comparison("ne", 0)]
             experts = identify([(run.region, run.lifted) for run in runs], self.count)
             spec, paths = spec_of(experts, region, lifted, self.stored, must_be_plain=not ops.rows)
-            is_mixing = any(isinstance(each, Chain) and each.mixes_sequences for each in members_of(spec))
-            if is_mixing and self.form is Form.SEQUENCES and self.top_k > 1 and not self.candidate.ids.distinct:
-                raise Decline("its experts take a group norm, and a sequence may choose one of them twice")
             shared = self._shared_expert(first) if Extent.SHARED_EXPERT in self.candidate.extent else []
             for each in shared:
                 if not isinstance(spec, BlockSpec) or not isinstance(experts[0], Expert):
@@ -290,11 +299,8 @@ class Checker:
             graph = replace(self.regions[0], fusion, self.example)
         for first, other in zip(graph.nodes, replace(region, fusion, self.example).nodes, strict=False):
             if first.format_node() != other.format_node() or first.target != other.target:
-                source = (
-                    _first_other_branch(self.regions[:1], region)
-                    or other.meta.get("source")
-                    or first.meta.get("source")
-                )
+                source = _first_other_branch(self.regions[:1], region) or _line_with_other_nodes(graph, other.graph)
+                source = source or other.meta.get("source") or first.meta.get("source")
                 raise Impure(
                     "the code around the experts depends on sizes or routing in a way that a graph cannot hold", source
                 )

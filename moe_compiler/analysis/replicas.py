@@ -35,10 +35,6 @@ def real(module: nn.Module) -> nn.Module:
     return vars(module).get(STANDS_FOR, module)
 
 
-def in_eval_mode(module: nn.Module) -> nn.Module:
-    return in_mode(module, training=False)
-
-
 def in_mode(module: nn.Module, training: bool) -> nn.Module:
     """Return a replica of the module with `training` set throughout.
 

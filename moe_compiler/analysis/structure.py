@@ -46,9 +46,10 @@ def looks_like_experts(module: nn.Module, name: str = "", parent: nn.Module | No
         count > 1 and "expert" in attribute.lower() and _names_experts(attribute) for attribute, count in held.items()
     ):
         return True
+    names_several = "expert" in class_name.lower() and not class_name.endswith("Expert")  # one may list its layers
     for layers in _lists_of_like_layers(module):
         has_router, is_small = len(layers) in _router_widths(module), _is_small(next(layers.children()))
-        if (has_router and (is_small or _names_experts(class_name))) or (is_small and "expert" in class_name.lower()):
+        if (has_router and (is_small or _names_experts(class_name))) or (is_small and names_several):
             return True
     return False
 

@@ -224,11 +224,27 @@ class PlanCache:
                     self.refusals[key] = why_no_loop
                 elif decline := self.find_loop(module, example):
                     self.refusals[key] = decline.described
-                elif len(sites) < sum(bool(loop.forms) for loop in self.outline.loops.values()):
+                elif self._finds_more_loops(module, example, len(sites)):
                     return "it has come to run its experts in other code, which is fused from the next call on"
                 else:
                     self.refusals[key] = "for these inputs, it runs its experts in other code than the fused loop"
             return self.refusals.get(key, "")
+
+    def _finds_more_loops(self, module: nn.Module, example: Example, known: int) -> bool:
+        """Tell whether more than `known` expert loops are registered, after a search with each axis of size one fixed.
+
+        A resized call leaves a branch that serves only decoding, or only a batch of one.
+        """
+
+        def has_more() -> bool:
+            return known < sum(bool(loop.forms) for loop in self.outline.loops.values())
+
+        axes, last = range(len(example.counts)), self.last_example
+        for fixed in reversed(axes) if example.values[example.main].dim() == len(axes) + 1 > 2 else ():
+            if example.counts[fixed] == 1 and not has_more():
+                self.find_loop(module, example.with_token_axes(tuple(axis for axis in axes if axis != fixed)))
+        self.last_example = last
+        return has_more()
 
     @interruptible
     def fuse_router_ahead(self, module: nn.Module) -> None:

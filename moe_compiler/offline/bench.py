@@ -64,7 +64,7 @@ def bench(
         call = example.resized(1, tokens).map_tensors(real)
         uninstall(module)
         expected, before = _measure(module, call, device)
-        install_plan(fused, finding.located, example, finding.eval_only, {})
+        install_plan(fused, finding.located, example, finding.forced_mode is not None, {})
         got, after = _measure(fused, call, device)
         error = ((got - expected).norm() / expected.norm().clamp(min=1e-30)).nan_to_num(1.0).item()
         times = {"original_ms": before, "fused_ms": after}

@@ -22,15 +22,25 @@ from .snapshots import snapshot
 Pairs = tuple[Tensor, ...]  # the row map, each expert's first row, the pair in each row, and the expert of each row
 
 
-def sort_pairs(ids: Tensor, experts: int) -> Pairs:
+def sort_pairs(ids: Tensor, experts: int, length: int = 1) -> Pairs:
     """Sort the (token, expert) pairs by expert, giving each a row, and return four index tables.
 
-    They hold each pair's row, each expert's first row, each row's pair, and each row's expert.
+    They hold each pair's row, each expert's first row, each row's pair, and each row's expert. The pairs of one slot
+    stay together for each `length` tokens, even if those choose an expert twice.
     """
-    row_map, starts, order = row_ops.sort(ids, experts, 1)
+    row_map, starts, order = _sort_sequences(ids, experts, length) if length > 1 else row_ops.sort(ids, experts, 1)
     numbers = torch.arange(order.shape[0], dtype=torch.int32, device=ids.device)
     # Not `starts[1:]`: on a GPU, Inductor in torch 2.11 ignores the offset of sliced boundaries.
     return row_map, starts, order, torch.bucketize(numbers, starts, right=True) - 1
+
+
+def _sort_sequences(ids: Tensor, experts: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Do as `rows.sort` does, with each expert's pairs in the order of their sequence, their slot and their token."""
+    slots = ids.shape[1]
+    row_map, starts, places = row_ops.sort(ids.unflatten(0, (-1, length)).mT.reshape(-1, slots), experts, 1)
+    pairs = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view(-1, length, slots).mT.flatten()
+    order = torch.where(places < 0, -1, pairs[places.clamp(min=0)])
+    return row_map.view(-1, slots, length).mT.reshape(-1, slots).contiguous(), starts, order
 
 
 def rows_of_tokens(x: Tensor, pairs: Pairs) -> Tensor:

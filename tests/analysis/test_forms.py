@@ -395,3 +395,80 @@ def test_a_rule_for_many_sequences_holds(kind):
     x = torch.randn(HIDDEN) + torch.randn(400, 1, HIDDEN) / 100  # all choose the same experts
     got, want = (torch.autograd.grad(each(x).square().sum(), each.router.weight) for each in (module, original))
     torch.testing.assert_close(got, want)
+
+
+def test_an_image_may_choose_an_expert_with_a_group_norm_twice():
+    block = forms.GroupNormOverEachImage
+    module, ids = type("GivenIds", (block,), {"forward": block.mix})(), torch.tensor([[0, 1], [2, 2], [1, 2], [3, 3]])
+    call = torch.randn(4, HIDDEN, 3, 5), torch.rand(4, 2), ids
+    module, original = rewritten(module, call)
+    assert_fused_and_same(module, original, *call)
+    assert_trains_fused_and_same(module, original, *call)
+    torch.compiler.reset()
+    assert_same(torch.compile(module, backend="aot_eager", fullgraph=True), original, *call)
+
+
+class PostNormExpert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp, self.norm = forms._mlp(INNER), nn.LayerNorm(HIDDEN)
+        nn.init.normal_(self.norm.weight), nn.init.normal_(self.norm.bias)
+
+    def forward(self, x):
+        return self.norm(x + self.mlp(x))
+
+
+class HashedWithoutWeights(_Block):
+    def make_expert(self, index):
+        return PostNormExpert()
+
+    def forward(self, x, token_ids):
+        rows, ids = x.reshape(-1, HIDDEN), token_ids.flatten() % EXPERTS
+        parts = rows[order := ids.argsort()].split(ids.bincount(minlength=EXPERTS).tolist())
+        return torch.cat([each(part) for each, part in zip(self.experts, parts, strict=True)])[order.argsort()].view_as(
+            x
+        )
+
+
+def test_a_single_unweighted_expert_may_end_in_a_sum():
+    module, original = rewritten(HashedWithoutWeights(), (torch.randn(2, 9, HIDDEN), torch.randint(99, (2, 9))))
+    assert_fused_and_same(module, original, *(call := (torch.randn(3, 11, HIDDEN), torch.randint(99, (3, 11)))))
+    assert_trains_fused_and_same(module, original, *call)
+
+
+class ChecksItsScoresAndCountsBusyExperts(_Block):
+    def __init__(self):
+        super().__init__()
+        self.usage = torch.zeros(EXPERTS)
+
+    def table(self, x):
+        scores = self.router(x).softmax(-1)
+        if not scores.isfinite().all():
+            self.usage.fill_(-1)
+        flags = torch.zeros_like(scores).scatter_(-1, scores.topk(2).indices, 1)
+        return flags, torch.zeros_like(scores).scatter_(-1, *reversed(scores.topk(2)))
+
+    def forward(self, x):
+        (flags, gates), total = self.table(x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if (mask := flags[..., index].bool()).any():
+                total[mask] += gates[..., index][mask][:, None] * expert(x[mask])
+                self.usage[index] += mask.sum().item()
+        return total
+
+
+def test_the_reason_names_the_line_in_the_loop_and_not_a_check_before_it():
+    (declined,) = moe_compiler.explain(ChecksItsScoresAndCountsBusyExperts()).declined
+    assert "self.usage[index] +=" in declined.source
+
+
+def test_an_expert_that_lists_its_layers_is_no_block():
+    class ListedExpert(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(HIDDEN, HIDDEN) for _ in range(2))
+
+        def forward(self, x):
+            return self.layers[1](self.layers[0](x).relu())
+
+    assert str(moe_compiler.explain(ListedExpert())).startswith("No MoE block found")

@@ -25,6 +25,7 @@ from moe_compiler.lowering.decline import (
     Decline,
     Impure,
     NoExperts,
+    NotTwoLayers,
     OverBudget,
     Refuted,
     Undefined,
@@ -269,7 +270,7 @@ def _first_with_plan(
     failures = [each for each in failures if not (isinstance(each, CannotRun) and each.failed_check)] or failures
     failures.sort(key=lambda each: isinstance(each, (ChecksValues, WrongGuess)))
     refuted: list[Decline] = [each for each in failures if isinstance(each, Refuted)]
-    refuted += [each for each in failures if isinstance(each, Undefined)]
+    refuted += [each for each in failures if isinstance(each, (Undefined, NotTwoLayers))]
     raise [*refuted, *(each for each in failures if not isinstance(each, Unexamined)), failures[-1]][0]
 
 

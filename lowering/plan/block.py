@@ -174,6 +174,8 @@ def first_verified(module: nn.Module, example: Example, proposals: Proposals, op
         furthest := [each for each in failures if isinstance(each, Refuted)]
     ):
         raise Decline(furthest[0].reason, furthest[0].source)  # it passed the first probe, so it says more
+    if type(first) is Decline:  # a guess whose experts could be read says more
+        raise next((each for each in failures if isinstance(each, NotTwoLayers)), first)
     raise first
 
 

@@ -31,6 +31,8 @@ def prepare(key: str, sketches: Sketch, keywords: Keywords, fuse_router: bool) -
     reason = state.plans.refusals.get(key_of("loop", module, values, keywords))
     if reason is not None:  # it is None if a child has the experts
         state.plans.last_example = example
+    if reason == "":  # a graph cannot tell that it has missed the known loops, so look for a decoding branch now
+        state.plans.why_missed(module, values, keywords)
     may_run_no_experts = isinstance(decline, Unexamined) and state.plans.outline.loops
     if reason and not may_run_no_experts and not state.plans.calls_a_block:
         note_graph(key, type(module).__name__, reason)

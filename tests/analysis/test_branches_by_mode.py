@@ -75,3 +75,15 @@ def test_a_branch_for_decoding_is_fused_once_a_call_has_taken_it(batch):
     for shape in [(1, 1), (5, 1), (2, 9)]:
         assert_fused_and_same(module, original, x := torch.randn(*shape, HIDDEN))
         assert_trains_fused_and_same(module, original, x)
+
+
+def test_a_compiled_branch_for_decoding_is_fused():
+    (module, original), ops = rewritten(GathersWeightsToDecode()), []
+
+    def backend(graph, _):
+        ops.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    assert_same(torch.compile(module, backend=backend, fullgraph=True), original, torch.randn(3, 1, HIDDEN))
+    assert any("moe_compiler" in op for op in ops) and not any("einsum" in op for op in ops)

@@ -41,6 +41,7 @@ from moe_compiler.lowering.detect.propose import Candidate, Extent, Proposals, p
 from moe_compiler.lowering.example import Example
 from moe_compiler.lowering.ir.selection import Form
 from moe_compiler.lowering.marks import original_forward
+from moe_compiler.lowering.outline.hidden_writes import why_inputs_cannot_be_saved
 from moe_compiler.lowering.outline.lasting import LastingPlans
 from moe_compiler.lowering.outline.sites import Site as Site
 from moe_compiler.lowering.outline.sites import SiteSearch, holds, whole_forward
@@ -91,19 +92,19 @@ def _located(
         example = replace(example, has_lists_by_sequence=sample.has_lists_by_sequence)
         reads = {read.path for read in trace.seen.reads}
         depends_on_modes = trace.seen.asks(torch.is_grad_enabled) or any(_asks_for_mode(module, path) for path in reads)
-        lasting = LastingPlans(module, trace, plan_for)
+        untrainable = why_inputs_cannot_be_saved(module, trace)
+        lasting = LastingPlans(module, trace, lambda site: plan_for(replace(site, untrainable=untrainable)))
         try:
-            found = _Locator(module, lasting.plan_for, extent, owns_weights).find(
-                example, sample, trace, failure, whole
-            )
+            locator = _Locator(module, lasting.plan_for, extent, owns_weights)
+            site, plan = locator.find(example, sample, trace, failure, whole)
         except OverBudget:
             raise
         except Decline as decline:
-            if lasting.passed_over:
-                return Located(*lasting.passed_over[0], depends_on_modes)
-            decline.may_depend_on_mode = any(path[-1] in ("training", Item("base_layer")) for path in reads)
-            raise
-    return Located(*found, depends_on_modes)
+            if not lasting.passed_over:
+                decline.may_depend_on_mode = any(path[-1] in ("training", Item("base_layer")) for path in reads)
+                raise
+            site, plan = lasting.passed_over[0]
+    return Located(replace(site, untrainable=untrainable), plan, depends_on_modes)
 
 
 @dataclass(frozen=True)

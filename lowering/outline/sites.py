@@ -51,6 +51,7 @@ class Site:
     usual: Provenance = field(default_factory=Provenance)  # what the code before it was seen to do to the ids
     leaves_weights_in_use: bool = False  # other code of the block touches the experts' weights
     takes_capacity_buffers: bool = False  # the code before it has put the tokens into capacity buffers, or sorted them
+    untrainable: str = ""  # why the code around it rules out a fused backward, if so
 
     @property
     def key(self) -> tuple[Any, ...]:

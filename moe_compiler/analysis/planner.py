@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -110,7 +111,7 @@ def new_plan(
             raise
         with declining(Decline):
             crosscheck(module, example, plan)
-    return plan
+    return replace(plan, untrainable=plan.untrainable or site.untrainable)
 
 
 def _needs_its_strides(module: nn.Module, example: Example) -> bool:

@@ -434,7 +434,7 @@ def test_a_single_unweighted_expert_may_end_in_a_sum():
     module, original = rewritten(HashedWithoutWeights(), (torch.randn(2, 9, HIDDEN), torch.randint(99, (2, 9))))
     assert_fused_and_same(module, original, *(call := (torch.randn(3, 11, HIDDEN), torch.randint(99, (3, 11)))))
     assert_trains_fused_and_same(module, original, *call)
-    with pytest.raises(ValueError, match="not two matmuls|not all alike"):
+    with pytest.raises(ValueError, match="not two matmuls"):
         moe_compiler.quantize(original, "int8", example_inputs=call)
 
 

@@ -191,3 +191,28 @@ def test_gradients_that_a_rare_branch_switches_on_are_kept(kind):
     moe_compiler.rewrite(module := kind())
     with torch.no_grad():
         assert module(tokens_for(0, 1)[:1]).requires_grad
+
+
+class ClearsItsTokensAfterwards(Loop):
+    def forward(self, x):
+        out = super().forward(x := x * 2)
+        x.data[:2] = 0
+        return out
+
+
+class ClearsItsWeightsAfterwards(Loop):
+    def forward(self, x):
+        weights, ids = self.route(x)
+        out = self.mix(x, weights := weights.softmax(-1), ids)
+        weights.data.zero_()
+        return out
+
+
+@pytest.mark.parametrize("kind", [ClearsItsTokensAfterwards, ClearsItsWeightsAfterwards])
+def test_a_later_write_through_data_leaves_the_experts_gradients_alone(kind):
+    blocks = module, original = rewritten(kind())
+    assert_fused_and_same(module, original, x := tokens_for(0, 3))
+    with pytest.warns(UserWarning, match="through a detached view"):
+        module(x).sum().backward()
+    original(x).sum().backward()
+    assert_same_gradients(*blocks)

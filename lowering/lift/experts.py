@@ -69,8 +69,8 @@ class ExpertReader:
             if monomial not in self._columns:
                 self._columns[monomial] = {column for factor in monomial[1] for column in self.terms.columns_in(factor)}
             columns = self._columns[monomial]
-            is_marked = columns and not self.shares_weight
-            key = min(columns) if is_marked else None if self.has_one_slot else monomial
+            unweighted = None if self.has_one_slot else monomial
+            key = min(columns) if columns and not self.shares_weight else unweighted
             groups.setdefault(key, []).append(monomial)
         for group in map(tuple, groups.values()):
             if group not in self._read:

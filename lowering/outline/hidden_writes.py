@@ -18,7 +18,7 @@ from moe_compiler.lowering.detect.families import expert_projections
 
 
 def why_inputs_cannot_be_saved(module: nn.Module, trace: Trace) -> str:
-    """Return the reason if a block's trace changes an input of its experts in that way once they have begun, or ""."""
+    """Return a reason if a block writes to its experts' inputs through a detached view after they start, or ""."""
     if not (writes := list(_writes_through_detached_views(trace))):
         return ""
     flow = Dataflow(trace)

@@ -117,10 +117,16 @@ def around_tests_at(counts: Counts, routings: Routings, finder: DropFinder, cons
             description = f"weights around its threshold, and tokens of the shape {list(counts)}"
             yield replace(probe, description=description, weights=fill)
     if region.edges.mask and region.flags:
-        is_boolean = (dtype := tensor(region.flags).dtype) == torch.bool
-        for fill in fills([0, 1] if is_boolean else flag_values(dtype, False, constants)):
+        labels, is_usual = mask_values(region.flags, constants)
+        for fill in fills(labels):
             description = f"a mask, and tokens of the shape {list(counts)}"
-            yield replace(probe, description=description, flags=fill, is_usual=is_boolean)
+            yield replace(probe, description=description, flags=fill, is_usual=is_usual)
+
+
+def mask_values(mask: Node, constants: set[int]) -> tuple[list[int], bool]:
+    """Return the values to probe a mask with, and whether those are only the usual 0 and 1."""
+    dtype = tensor(mask).dtype
+    return ([0, 1], True) if dtype == torch.bool else (flag_values(dtype, False, constants), False)
 
 
 def flags_of(region: Region) -> Node | None:

@@ -233,8 +233,7 @@ class Routings:
         That is the out-of-range id `value`, or a repeat of the token's first id if `value` is None.
         """
         ids = self._among(self.top_k + 2, self._rows(counts))
-        ids[::2, -1] = ids[::2, 0] if value is None else value
-        what = "an expert that a token chooses twice" if value is None else f"the id {value}"
+        what = put_unusual_id(ids[::2], value)
         description = f"{what}, and tokens of the shape {list(counts)}"
         return Probe(description, counts[0], ids, counts=counts, is_usual=value is None)
 
@@ -266,6 +265,12 @@ class Routings:
             tensor.copy_(torch.tensor(values, dtype=torch.float64)[drawn])
 
         return force
+
+
+def put_unusual_id(ids: torch.Tensor, value: int | None) -> str:
+    """Write `value` into each token's last slot, or its first id if `value` is None. Return words that describe it."""
+    ids[:, -1] = ids[:, 0] if value is None else value
+    return "an expert that a token chooses twice" if value is None else f"the id {value}"
 
 
 def _shift(place: int, step: int, vector: torch.Tensor) -> None:

@@ -17,7 +17,7 @@ from moe_compiler.lowering.detect.region import Region, tensor
 from moe_compiler.lowering.replace.fusion import Fusion
 from moe_compiler.lowering.verify import limits
 from moe_compiler.lowering.verify.drops import DropFinder, ProbeRun
-from moe_compiler.lowering.verify.probes import Probe, Routings
+from moe_compiler.lowering.verify.probes import Probe, Routings, put_unusual_id
 
 LEAST_TOKENS = 24
 
@@ -60,9 +60,9 @@ def around_drop_rules(
         description = f"{path.description}, and weights around its threshold"
         yield replace(probe, description=description, weights=routings.drawing(values))
     if region.edges.mask and region.flags:
-        is_boolean = (dtype := tensor(region.flags).dtype) == torch.bool
-        flags = routings.drawing([0, 1] if is_boolean else limits.flag_values(dtype, False, constants))
-        yield replace(probe, description=f"{path.description}, and a mask", flags=flags, is_usual=is_boolean)
+        labels, is_usual = limits.mask_values(region.flags, constants)
+        description = f"{path.description}, and a mask"
+        yield replace(probe, description=description, flags=routings.drawing(labels), is_usual=is_usual)
     if overflowing := [math.prod(run.counts) for run in finder.runs if limits.overfilled(run, fusion)]:
         crowd = path.ids[:1].repeat(min(2 * min(overflowing) + len(path.ids), limits.MAX_CROWD_TOKENS), 1)
         yield Probe(f"{path.description}, and a crowd of tokens", 1, torch.cat([path.ids, crowd]))
@@ -71,6 +71,5 @@ def around_drop_rules(
 def with_unusual_id(path: Probe, value: int | None) -> Probe:
     """Return the probe `path` and one more token, with the out-of-range id `value`, or a repeated id if it is None."""
     token = path.ids[:1].clone()
-    token[0, -1] = token[0, 0] if value is None else value
-    what = "an expert that a token chooses twice" if value is None else f"the id {value}"
+    what = put_unusual_id(token, value)
     return Probe(f"{path.description}, and {what}", 1, torch.cat([path.ids, token]), is_usual=value is None)

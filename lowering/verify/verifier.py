@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
@@ -299,7 +299,8 @@ class _Verifier:
             if len(account.shapes_of_ways) > 1 and (untested := sorted(set(account.shapes_of_ways) - tested)):
                 tested.update(untested)
                 for shape in untested:
-                    self._probe_again_at(shape, constants)
+                    rules = limits.around_tests_at(shape, self.routings, self.finder, constants)
+                    self._probe_branch(rules, functools.partial(self.routings.unusual_at, shape))
                 continue
             counts = self.example.counts
             failed = [test for test in account.size_tests if self.example.is_graph or not evaluate(test[0], counts)]
@@ -313,19 +314,16 @@ class _Verifier:
     def _probe_other_paths(self, first: ProbeRun, constants: set[int]) -> None:
         """Check the loop's drop rules and its unusual ids on each path that a routing has led its code along."""
         for path in routing_branches.other_paths(first, self.checker.probes):
-            for probe in routing_branches.around_drop_rules(path, self.routings, self.finder, self.fusion, constants):
-                with suppress(CannotRun):
-                    self.checker.probe(probe)
-            if self.form.has_ids:
-                self.unusual_ids.probe_again(functools.partial(routing_branches.with_unusual_id, path))
+            rules = routing_branches.around_drop_rules(path, self.routings, self.finder, self.fusion, constants)
+            self._probe_branch(rules, functools.partial(routing_branches.with_unusual_id, path))
 
-    def _probe_again_at(self, counts: Counts, constants: set[int]) -> None:
-        """Check the loop's thresholds, its mask and its unusual ids on token axes of the sizes `counts`."""
-        for probe in limits.around_tests_at(counts, self.routings, self.finder, constants):
+    def _probe_branch(self, rules: Iterable[Probe], with_unusual_id: Callable[[int | None], Probe]) -> None:
+        """Check one branch of the loop's code on the probes of its drop `rules`, and then on unusual ids."""
+        for probe in rules:
             with suppress(CannotRun):
                 self.checker.probe(probe)
         if self.form.has_ids:
-            self.unusual_ids.probe_again(functools.partial(self.routings.unusual_at, counts))
+            self.unusual_ids.probe_again(with_unusual_id)
 
     def _probe_own_size(self, counts: Counts, refusal: Decline) -> None:
         """Check the loop on token axes of the sizes `counts`, with all tokens sent to the same experts.

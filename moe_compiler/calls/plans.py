@@ -231,9 +231,9 @@ class PlanCache:
             return self.refusals.get(key, "")
 
     def _finds_more_loops(self, module: nn.Module, example: Example, known: int) -> bool:
-        """Tell whether more than `known` expert loops are registered, after a search with each axis of size one fixed.
+        """Search a block again with each token axis of size one held fixed, and tell if it has over `known` loops now.
 
-        A resized call leaves a branch that serves only decoding, or only a batch of one.
+        The usual search resizes those axes, and so misses a branch that serves only decoding, or only a batch of one.
         """
 
         def has_more() -> bool:

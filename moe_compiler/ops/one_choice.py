@@ -42,8 +42,13 @@ def run_one_choice(
     With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
     must cover all operands.
     """
-    dense = dense_experts(spec, x.device) if torch.is_grad_enabled() and _may_read_ids(x) else None
-    if dense and isinstance(tensors, list) and any_require_gradients(tensors):
+    if (
+        isinstance(tensors, list)
+        and torch.is_grad_enabled()
+        and _may_read_ids(x)
+        and any_require_gradients(tensors)
+        and (dense := dense_experts(spec, x.device))
+    ):
         inputs = snapshot_of_tokens(x, weights), snapshot(weights)  # now, since the device idles once the ids are read
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
         if all(0 <= each < experts for each in chosen):

@@ -30,7 +30,7 @@ from .migrations import MODEL_PICKLE
 from .ops.empty_calls import keep_in_graph
 from .ops.lora import Adapted
 from .quantization.adapters import is_adapting
-from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling
+from .runtime.torch_state import is_exporting, is_exporting_to_onnx, is_profiling, outside_graph
 from .stores import store_of, unsharded_store_of
 
 _ONNX = "ONNX has no fused ops"
@@ -65,6 +65,8 @@ def fused_forward(original: type[nn.Module]) -> Callable[..., Any]:
         values, keywords = bind(names, args, kwargs) if kwargs else (args, ())
         if is_dynamo_compiling():
             _prepare_while_compiling(module, values, keywords)
+            if is_grad_enabled() and hasattr(module, STATE) and compiling.trains_eagerly(getattr(module, STATE).key):
+                return outside_graph(forward, module, *args, **kwargs)
             return follow(module, original.forward, module, *args, **kwargs)
         attributes = vars(module)
         state: State | None = attributes.get(STATE)
@@ -153,7 +155,7 @@ def enter(
     state: State = getattr(module, STATE)
     is_compiling = is_dynamo_compiling()
     if is_compiling and is_grad_enabled() and compiling.trains_between_graphs(state.key, loop.number):
-        return torch.compiler.disable(enter)(module, loop, values, keywords)
+        return outside_graph(enter, module, loop, values, keywords)
     if choice is None and not is_compiling and is_grad_enabled() and (checkpoint := active_checkpoint()):
         return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
     plan, weights = choice or plan_for(module, state, loop, values, keywords)

@@ -134,6 +134,16 @@ def at_ids(table: Tensor, ids: Tensor, in_range: bool) -> Tensor:
     return table.gather(1, ids.long() if in_range else ids.long().clamp(0, table.shape[1] - 1))
 
 
+def at_batch_ids(scores: Tensor, ids: Tensor) -> Tensor:
+    """Return `scores[..., ids]`, for the few ids that a whole batch shares.
+
+    In eager mode, the backward of that indexing sorts the ids, in a dozen launches. That of `index_select` takes two.
+    """
+    if is_observed() or type(scores) is not Tensor or not (scores.requires_grad and scores.is_contiguous()):
+        return scores[..., ids]
+    return scores.index_select(-1, torch.arange(scores.shape[-1], device=scores.device)[ids])  # ids may be negative
+
+
 def without_repeats(ids: Tensor, no_expert: int, kept: Repeat) -> Tensor:
     """Replace each id that a token has in several slots by `no_expert`, in all but the first or the last of them."""
     are_equal = ids[:, :, None] == ids[:, None, :]

@@ -23,7 +23,7 @@ from moe_compiler.lowering.detect.kept_calls import relied_on
 from moe_compiler.lowering.detect.region import Region, is_alias, tensor
 from moe_compiler.lowering.example import CONSTANTS, Example
 from moe_compiler.lowering.ir.arrangement import from_tokens
-from moe_compiler.lowering.ir.selection import running_count
+from moe_compiler.lowering.ir.selection import Form, at_batch_ids, running_count
 from moe_compiler.lowering.lift.router import Router, find_router
 from moe_compiler.lowering.paths import Item, Path, dotted, is_in_argument, is_in_block
 from moe_compiler.lowering.replace import effects, strides
@@ -235,8 +235,23 @@ class _Builder:
             self.graph.output(*args)
         elif (axis := _outer_axis_of_count(node)) is not None:
             self.copies[node] = self.graph.call_function(running_count, (args[0], axis, tensor(node).dtype))
+        elif self._indexes_by_batch_ids(node):
+            ids = args[1][-1] if isinstance(args[1], tuple) else args[1]
+            self.copies[node] = self._add("call_function", at_batch_ids, (args[0], ids), {}, about)
         else:
             self.copies[node] = self._add(node.op, node.target, args, kwargs, about)
+
+    def _indexes_by_batch_ids(self, node: Node) -> bool:
+        """Tell whether a node is `scores[..., ids]`, in any spelling, where `ids` are the whole batch's experts."""
+        if self.region.layout.form is not Form.BATCH or node.target is not operator.getitem:
+            return False
+        scores, index = node.args
+        *others, ids = index if isinstance(index, tuple) and index else (index,)
+        if not (isinstance(scores, Node) and isinstance(ids, Node) and is_alias(ids, self.region.ids)):
+            return False
+        if tensor_of(scores) is None or tensor(ids).dim() != 1 or tensor(ids).dtype not in (torch.int32, torch.int64):
+            return False
+        return others in ([...], [slice(None)] * (tensor(scores).dim() - 1))
 
     def _assign(self, path: Path, value: Any) -> None:
         holder, step = path[:-1], path[-1]

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import types
 
+from torch import nn
+
 from ..lowering.decline import Unexamined
 from ..lowering.marks import is_ours
+from ..lowering.paths import resolve
+from ..lowering.plan.block import Plan
 from ..ops.one_choice import trains_dense
 from ..runtime.torch_state import constant_when_compiling, may_break_graph
 from .keys import Keywords, Sketch, example_of, key_of, one_token, why_not_now
@@ -73,6 +77,25 @@ def trains_between_graphs(key: str, number: int) -> bool:
     """
     plans, members = states[key].plans.outline.loop(number).plain_plans, states[key].members.values()
     return any(trains_dense(member, plan) for plan in plans for member in members) and may_break_graph()
+
+
+@constant_when_compiling
+def trains_eagerly(key: str) -> bool:
+    """Tell whether a block's whole forward should run eagerly, at a graph break, in a call with gradients.
+
+    That is so if its loop would, and all its other parameters are fewer than one expert's. What is left to compile is
+    then a router, whose own graph would cost the host more than it saves.
+    """
+    state = states[key]
+    plans = [plan for loop in state.plans.outline.loops.values() for plan in loop.plain_plans]
+    pairs = ((member, plan) for plan in plans for member in state.members.values())
+    return any(trains_dense(*pair) and _has_little_else(*pair) for pair in pairs) and may_break_graph()
+
+
+def _has_little_else(module: nn.Module, plan: Plan) -> bool:
+    """Tell whether a block has fewer parameters outside its experts than in one of them."""
+    experts = sum(resolve(module, path).numel() for path in plan.tensors)
+    return sum(each.numel() for each in module.parameters()) - experts < experts / plan.spec.experts
 
 
 @constant_when_compiling

@@ -132,6 +132,15 @@ def constant_when_compiling(function: Function) -> Function:
     return function
 
 
+@torch._disable_dynamo
+def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function eagerly, at a break of any graph that Dynamo is tracing.
+
+    Unlike `torch.compiler.disable`, this decorator does not import Dynamo until the first call.
+    """
+    return function(*args, **kwargs)
+
+
 def may_break_graph() -> bool:
     """Tell whether the graph that Dynamo is tracing may end here. Call this from a `constant_when_compiling` function.
 

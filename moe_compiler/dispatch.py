@@ -160,9 +160,10 @@ def enter(
         return _enter_in_checkpoint(module, loop, values, keywords, *checkpoint)
     plan, weights = choice or plan_for(module, state, loop, values, keywords)
     if plan is None:
-        if weights == _HOOKED:  # the hooks cannot be compiled, so they break the graph, as they do in the loop
-            run = torch.compiler.disable(_enter_with_hooks) if is_compiling else _enter_with_hooks
-            return run(module, loop, values, keywords)
+        if weights == _HOOKED and is_compiling:  # the hooks break the graph, as they do in the loop
+            return outside_graph(_enter_with_hooks, module, loop, values, keywords)
+        if weights == _HOOKED:
+            return _enter_with_hooks(module, loop, values, keywords)
         _leave_to_the_loop(module, state, loop, reason=weights)
         return None
     block: Any = module._modules[plan.holder] if plan.holder else module

@@ -12,10 +12,10 @@ from moe_compiler.codegen.parts.activation import emit_activation, emit_slopes
 from moe_compiler.codegen.parts.constants import Constant
 from moe_compiler.codegen.parts.epilogue import inner_values, scaled
 from moe_compiler.codegen.parts.printer import Printer, by_name
-from moe_compiler.codegen.parts.source import Source, block_start, load, mask, over, plus, times
+from moe_compiler.codegen.parts.slots import branches, emit_slots_pointer, existing, in_fp32, slot_weight
+from moe_compiler.codegen.parts.source import Source, block_start, mask, over, plus, times
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.matmuls import up_matmul
-from moe_compiler.lowering.ir.sizes import overhangs
 from moe_compiler.lowering.schedule import dense
 from moe_compiler.lowering.schedule.dense import Linear, in_slots, linears
 
@@ -28,11 +28,13 @@ class ActivatePrinter(Printer[dense.Activate]):
         return by_name(*pre, self.step.spec.weight_at == "inner" and "weights", "h", "tokens")
 
     def emit(self, source: Source) -> None:
-        spec, inside = self.step.spec, _inside(self.step.width, self.step.columns)
+        spec, inside = self.step.spec, existing(self.step.width, self.step.columns)
         emit_activation(source, spec)
         with self.kernel(source, "Compute some columns of one expert's activations for a token."):
             _emit_place(source, self.step)
-            source.add(f"slot = tl.program_id(1).to(tl.int64)\nrow = slot * tokens + token\nweight = {_weight(spec)}")
+            source.add(
+                f"slot = tl.program_id(1).to(tl.int64)\nrow = slot * tokens + token\nweight = {slot_weight(spec)}"
+            )
             _emit_pre_activations(source, spec, inside)
             source.add(
                 f"tl.store(h + row * {spec.inner} + column, {inner_values(spec, up_matmul(spec))}{mask(inside)})"
@@ -46,13 +48,13 @@ class SumSlotsPrinter(Printer[dense.SumSlots]):
         return by_name("y", self.step.spec.weight_at == "output" and "weights", "out", "tokens")
 
     def emit(self, source: Source) -> None:
-        spec, width, inside = self.step.spec, self.step.width, _inside(self.step.width, self.step.columns)
-        weight = f" * {_weight(spec)}" if spec.weight_at == "output" else ""
+        spec, width, inside = self.step.spec, self.step.width, existing(self.step.width, self.step.columns)
+        weight = f" * {slot_weight(spec)}" if spec.weight_at == "output" else ""
         with self.kernel(source, "Sum some columns of a token's rows in fp32, in the order of its slots."):
             _emit_place(source, self.step)
             source.add(f"row = token\ntotal = tl.zeros(({Constant(self.step.columns, 'BLOCK_N')},), tl.float32)")
             with source.block(f"for slot in tl.static_range({spec.top_k}):"):
-                source.add(f"total += {_in_fp32(f'y + row * {width} + column', inside)}{weight}\nrow += tokens")
+                source.add(f"total += {in_fp32(f'y + row * {width} + column', inside)}{weight}\nrow += tokens")
             source.add(f"tl.store(out + token * {width} + column, {scaled('total', spec.scale)}{mask(inside)})")
 
 
@@ -98,20 +100,20 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
                 self._emit_output_strip(source)
 
     def _emit_inner_strip(self, source: Source) -> None:
-        step, spec, inside = self.step, self.step.spec, _inside(self.step.spec.inner, self.step.columns)
+        step, spec, inside = self.step, self.step.spec, existing(self.step.spec.inner, self.step.columns)
         names = [symbol.name for symbol in spec.branches]
-        summed = [(name, layer, column) for name, layer, column in _branches(spec) if layer in step.summed]
+        summed = [(name, layer, column) for name, layer, column in branches(spec) if layer in step.summed]
         source.add(f"column = strip * {self._columns} + tl.arange(0, {self._columns})")
         for name, _, _ in summed:
             source.add(f"{name}_sum = tl.zeros(({self._columns},), tl.float32)")
         with self._for_each_token(source):
-            source.add(f"back = {_in_fp32(f'd_h + row * {spec.inner} + column', inside)}")
+            source.add(f"back = {in_fp32(f'd_h + row * {spec.inner} + column', inside)}")
             _emit_pre_activations(source, spec, inside)
             slopes = ", ".join(f"{name}_slope" for name in names)
             source.add(f"value, {slopes} = activation_and_slopes({', '.join(names)})")
             if step.stores_h:
                 source.add(f"tl.store(h + row * {spec.inner} + column, value * factor{mask(inside)})")
-            for name, layer, column in _branches(spec):
+            for name, layer, column in branches(spec):
                 source.add(f"d_{name} = back * factor * {name}_slope")
                 source.add(f"tl.store(d_{layer.pre} + row * {layer.outputs} + {column}, d_{name}{mask(inside)})")
                 if layer in step.summed:
@@ -123,15 +125,14 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
 
     def _emit_output_strip(self, source: Source) -> None:
         step, spec, down = self.step, self.step.spec, linears(self.step.spec)[-1]
-        inside = _inside(spec.out_features, step.columns)
+        inside = existing(spec.out_features, step.columns)
         source.add(f"column = (strip - {self._inner_strips}) * {self._columns} + tl.arange(0, {self._columns})")
         source.add(f"down_sum = tl.zeros(({self._columns},), tl.float32)")
-        for slot, name in enumerate(self._biases):
-            source.add(f"bias_at = tl.where(slot == {slot}, {name}, bias_at)" if slot else f"bias_at = {name}")
         if self._biases:
-            source.add(f"bias = {_in_fp32('bias_at + column', inside)}")
+            emit_slots_pointer(source, "bias_at", self._biases)
+            source.add(f"bias = {in_fp32('bias_at + column', inside)}")
         with self._for_each_token(source):
-            source.add(f"d_y = {_in_fp32(f'd_out + token * {spec.out_features} + column', inside)}")
+            source.add(f"d_y = {in_fp32(f'd_out + token * {spec.out_features} + column', inside)}")
             if down in step.summed:
                 source.add(f"down_sum += {'d_y * factor' if spec.weight_at == 'output' else scaled('d_y', spec.scale)}")
             if self._biases:
@@ -143,7 +144,9 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
     def _for_each_token(self, source: Source) -> Iterator[None]:
         """Put the lines added inside the `with` in a loop over a program's tokens."""
         with source.block("for token in range(first, end):"):
-            source.add(f"row = slot * tokens + token\nfactor = {scaled(_weight(self.step.spec), self.step.spec.scale)}")
+            source.add(
+                f"row = slot * tokens + token\nfactor = {scaled(slot_weight(self.step.spec), self.step.spec.scale)}"
+            )
             yield
 
     def _emit_dot(self, source: Source, terms: str) -> None:
@@ -165,31 +168,8 @@ def _emit_place(source: Source, step: dense.ByToken) -> None:
 
 
 def _emit_pre_activations(source: Source, spec: BlockSpec, inside: str) -> None:
-    for name, layer, column in _branches(spec):
-        source.add(f"{name} = {_in_fp32(f'{layer.pre} + row * {layer.outputs} + {column}', inside)}")
-
-
-def _branches(spec: BlockSpec) -> list[tuple[str, Linear, str]]:
-    """Return, for each argument of the activation: its name, its layer, and where `column` lies in that one's rows."""
-    return [
-        (name, layer, plus("2 * column", index) if layer.is_interleaved else plus("column", index * spec.inner))
-        for layer in linears(spec)[:-1]
-        for index, name in enumerate(layer.names)
-    ]
-
-
-def _weight(spec: BlockSpec) -> str:
-    """Return the expression for the routing weight of `token` in `slot`."""
-    return _in_fp32(plus("weights", times("token", spec.top_k), "slot"))
-
-
-def _in_fp32(address: str, inside: str = "") -> str:
-    return f"{load(address, inside)}.to(tl.float32)"
-
-
-def _inside(width: int, columns: int) -> str:
-    """Return the mask of the columns that exist, or an empty string if all do."""
-    return f"column < {width}" if overhangs(width, columns) else ""
+    for name, layer, column in branches(spec):
+        source.add(f"{name} = {in_fp32(f'{layer.pre} + row * {layer.outputs} + {column}', inside)}")
 
 
 def _width(layers: tuple[Linear, ...]) -> int:

@@ -1,7 +1,8 @@
 """Builds the programs for experts that all tokens run through, as when a whole batch makes one choice.
 
-Nothing is sorted or gathered, so the matmuls are PyTorch's own, and generated kernels do all that lies between them.
-Expert `e` is in slot `e` of every token, and each temporary tensor is `[slots, tokens, features]`.
+Nothing is sorted or gathered, so the matmuls are PyTorch's own, and generated kernels do all that lies between them. A
+short step waits for the host instead, so its forward is two generated matmuls. Expert `e` is in slot `e` of every
+token, and each temporary tensor is `[slots, tokens, features]`.
 """
 
 from __future__ import annotations
@@ -29,6 +30,12 @@ from moe_compiler.lowering.schedule.program import (
     Settings,
     Step,
 )
+from moe_compiler.lowering.schedule.target import Target
+
+# Multiply-adds in a forward. With more, the device bounds a step, and cuBLAS's matmuls are worth their launches.
+SHORT_FORWARD = 1.5e11
+# Weights in one expert. Each block of tokens reads them all again, so they must stay in the L2 cache.
+SMALL_EXPERT = 10**7
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,59 @@ def can_run_dense(spec: BlockSpec) -> bool:
         return False
     matrices, biases = ({(it.names, it.pairing) for it in of(up_matmul(spec))} for of in (segments, bias_segments))
     return biases <= matrices and all(operand.per_expert for operand in spec.operands)
+
+
+def most_tokens_of_short_step(spec: BlockSpec) -> int:
+    """Return the number of tokens up to which a step is taken to wait for the host."""
+    return int(SHORT_FORWARD / (spec.top_k * _weights_of_an_expert(spec)))
+
+
+def has_generated_matmuls(spec: BlockSpec, target: Target) -> bool:
+    """Tell whether `DenseUp` and `DenseDown` keep up with cuBLAS.
+
+    They do on Hopper, in 16 bits, for a small expert whose rows start on cache lines.
+    """
+    if target.tensor_cores != "wgmma" or target.shared_memory < DenseMatmul.shared_memory or spec.dtype.itemsize != 2:
+        return False
+    if any(size % DenseMatmul.depth for size in (spec.hidden, spec.inner, spec.out_features)):
+        return False
+    return _weights_of_an_expert(spec) <= SMALL_EXPERT and not any(each.is_interleaved for each in linears(spec))
+
+
+def _weights_of_an_expert(spec: BlockSpec) -> int:
+    return sum(each.outputs * each.inputs for each in linears(spec))
+
+
+@dataclass(frozen=True)
+class DenseMatmul(KernelStep):
+    """A matmul whose programs each take a tile of `rows` tokens and of `columns` of the `width` outputs."""
+
+    spec: BlockSpec
+    width: int
+    rows: ClassVar[int] = 128
+    columns: ClassVar[int] = 128
+    depth: ClassVar[int] = 64
+    shared_memory: ClassVar[int] = 160 * 1024  # the bytes of the longer pipeline, `DenseDown`'s
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.width, self.columns)
+
+
+class DenseUp(DenseMatmul):
+    """Computes the pre-activations and the activations `h` from the tokens, for all slots."""
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("dense_up", (Count("blocks", self.strips), self.spec.top_k), warps=8, stages=3)
+
+
+class DenseDown(DenseMatmul):
+    """Runs `h` through each slot's down projection, and sums the results into `out`."""
+
+    @property
+    def launch(self) -> Launch:
+        return Launch("dense_down", (Count("blocks", self.strips),), warps=8, stages=5)
 
 
 @dataclass(frozen=True)
@@ -151,20 +211,35 @@ class ActivationGradient(KernelStep):
         return Launch("activation_gradient", (Count("blocks", self.strips), self.spec.top_k), self.warps)
 
 
-def forward_program(spec: BlockSpec) -> Program:
-    """Build the program that returns each token's weighted sum, and then the pre-activations of each first layer."""
+def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
+    """Build the program that returns each token's weighted sum, and then the pre-activations of each first layer.
+
+    `is_short` says that the step waits for the host, so that fewer launches are worth more than quicker matmuls.
+    """
     spec = with_names(spec)
     *first, down = linears(spec)
-    steps = [
-        *_pre_activations(spec),
-        Allocate("h", "x", (spec.top_k, "tokens", spec.inner)),
-        Activate(spec, spec.inner),
-        Allocate("y", "x", (spec.top_k, "tokens", spec.out_features)),
-        *(_project(spec, down, slot, f"h[{slot}]", "y") for slot in range(spec.top_k)),
-        Free(("h",), "so that the result can take its place"),
-        Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype),
-        SumSlots(spec, spec.out_features),
-    ]
+    h = Allocate("h", "x", (spec.top_k, "tokens", spec.inner))
+    out = Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype)
+    if is_short and has_generated_matmuls(spec, target):
+        steps = [
+            Let("blocks", f"triton.cdiv(tokens, {DenseMatmul.rows})"),
+            *(_allocate_pre(spec, layer) for layer in first),
+            h,
+            DenseUp(spec, spec.inner),
+            out,
+            DenseDown(spec, spec.out_features),
+        ]
+    else:
+        steps = [
+            *_pre_activations(spec),
+            h,
+            Activate(spec, spec.inner),
+            Allocate("y", "x", (spec.top_k, "tokens", spec.out_features)),
+            *(_project(spec, down, slot, f"h[{slot}]", "y") for slot in range(spec.top_k)),
+            Free(("h",), "so that the result can take its place"),
+            out,
+            SumSlots(spec, spec.out_features),
+        ]
     doc, results = "Run every token through every expert.", ["out", *(each.pre for each in first)]
     return _program(spec, doc, ["x", "weights"], steps, results)
 
@@ -211,10 +286,14 @@ def _program(spec: BlockSpec, doc: str, inputs: list[str], steps: Sequence[Step]
     return Program(doc, (*inputs, *tensors), (Let("tokens", "x.shape[0]"), *steps), Settings(), ", ".join(results))
 
 
+def _allocate_pre(spec: BlockSpec, layer: Linear) -> Step:
+    return Allocate(layer.pre, "x", (spec.top_k, "tokens", layer.outputs))
+
+
 def _pre_activations(spec: BlockSpec) -> list[Step]:
     steps: list[Step] = []
     for layer in linears(spec)[:-1]:
-        steps.append(Allocate(layer.pre, "x", (spec.top_k, "tokens", layer.outputs)))
+        steps.append(_allocate_pre(spec, layer))
         steps += [_project(spec, layer, slot, "x", layer.pre) for slot in range(spec.top_k)]
     return steps
 

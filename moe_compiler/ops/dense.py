@@ -1,4 +1,4 @@
-"""Trains experts that all tokens run through, in eager mode: PyTorch's matmuls, with generated kernels between them."""
+"""Trains experts that all tokens run through, in eager mode, as dense matmuls and the kernels between them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..lowering.schedule.target import Target
 from ..runtime.loader import Kernels, has_kernels
 from ..runtime.matrices import part_of
 from ..runtime.portable import without_autocast
-from ..runtime.torch_state import bare_apply
+from ..runtime.torch_state import bare_apply, outside_graph
 from .higher_order import is_higher_order, replayed_gradients
 
 
@@ -43,6 +43,7 @@ class DenseExperts:
         self._layers, self._casts = dense.linears(spec), any(each.dtype != spec.dtype for each in spec.operands)
         places = self.spec.group(range(self.spec.tensor_count))
         self._first_matrices = [place for layer in self._layers[:-1] for place in places[layer.weight.operand]]
+        self._short_tokens = dense.most_tokens_of_short_step(spec)
         self._kernels = Kernels(f"dense_k{spec.top_k}_h{spec.hidden}_i{spec.inner}_{dtype_name(spec.dtype)}", device)
 
     def trains_first_layer(self, tensors: Sequence[Tensor]) -> bool:
@@ -63,7 +64,8 @@ class DenseExperts:
     @without_autocast
     def forward(self, x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Launch the forward, and return its result and then the pre-activations."""
-        return self._kernels(self._forward_program, (), x.contiguous(), weights.contiguous(), *tensors)
+        is_short = x.shape[0] <= self._short_tokens
+        return self._kernels(self._forward_program, (is_short,), x.contiguous(), weights.contiguous(), *tensors)
 
     @without_autocast
     def backward(self, d_out: Tensor, saved: Sequence[Tensor], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
@@ -97,8 +99,8 @@ class DenseExperts:
         assert total is not None
         return (total if spec.scale == 1 else total * spec.scale).to(spec.out_dtype)
 
-    def _forward_program(self, target: Target) -> Program:
-        return dense.forward_program(self.spec)
+    def _forward_program(self, target: Target, is_short: bool) -> Program:
+        return dense.forward_program(self.spec, target, is_short)
 
     def _backward_program(self, target: Target, for_x: bool, for_weights: bool, *for_tensors: bool) -> Program:
         operands = tuple(index for index, flags in self.spec.group(for_tensors).items() if any(flags))
@@ -131,10 +133,9 @@ class _Dense(torch.autograd.Function):
         if is_higher_order(d_out):
             inputs = *saved[:2], *saved[2 - len(needs) :]
             return None, *replayed_gradients(ctx.experts.in_torch_ops, d_out, inputs, needs)
-        launch = ctx.experts.backward
         if torch.compiler.is_compiling():  # compiled autograd cannot trace a launch
-            launch = torch.compiler.disable(launch)
-        return None, *launch(d_out, saved, needs)
+            return None, *outside_graph(ctx.experts.backward, d_out, saved, needs)
+        return None, *ctx.experts.backward(d_out, saved, needs)
 
 
 _apply = bare_apply(_Dense)

@@ -134,6 +134,26 @@ def test_one_choice_trains_in_each_layout(device, expert, options, ids):
         check_step(blocks, torch.randn(tokens, module.hidden, device=device), ids)
 
 
+@pytest.mark.parametrize(
+    ("expert", "options", "ids"),
+    [
+        (Plain, {"hidden": 192, "inner": 320, "scale": 2.5}, (3, 0)),
+        (Plain, {"hidden": 128, "inner": 256, "weighs_inner": True, "scale": 0.5}, (1, -1, 1)),
+        (OneBias, {"hidden": 64, "inner": 128}, (2, 1)),
+        (UpFirst, {"hidden": 64, "inner": 192}, (2,)),
+        (Transposed, {"hidden": 64, "inner": 192}, (3, 1)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_one_choice_trains_in_16_bits(device, expert, options, ids):
+    """A short forward is then two generated matmuls, whose tiles overhang most of these sizes."""
+    module, ids = Block(expert, **options).to(device, torch.float16), torch.tensor(ids, device=device)
+    x = torch.randn(131, module.hidden, device=device).half()
+    blocks = rewritten(module, (x[:7], torch.arange(len(ids), device=device)))
+    for tokens in (1, 131):
+        check_step(blocks, x[:tokens], ids, tolerance=5e-3)
+
+
 def test_one_choice_trains_any_of_its_parameters(device):
     x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
     blocks = rewritten(Block(Plain).to(device), (x, ids))
@@ -168,9 +188,10 @@ def test_one_choice_has_second_derivatives(device):
     assert assert_same_gradients(*blocks) == 8
 
 
-def test_one_choice_under_autocast(device):
-    x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
-    blocks = rewritten(Block(Plain).to(device), (x, ids))
+@pytest.mark.parametrize(("hidden", "inner"), [(48, 24), (64, 128)])
+def test_one_choice_under_autocast(device, hidden, inner):
+    x, ids = torch.randn(5, hidden, device=device), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(Plain, hidden, inner).to(device), (x, ids))
     for block in blocks:
         with no_fallback(), torch.autocast(device, torch.float16):
             block(x, ids).square().sum().backward()

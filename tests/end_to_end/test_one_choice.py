@@ -110,6 +110,69 @@ def test_a_compiled_step_breaks_the_graph_as_its_loop_does(kind):
         assert parameters_in_graph(compiled(*call)) == parameters_in_graph(original(*call))
 
 
+class AfterALargeLayer(ByTask):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(self.hidden, 96), nn.Tanh(), nn.Linear(96, self.hidden))
+
+    def forward(self, x, ids):
+        return super().forward(self.first(x), ids)
+
+
+@pytest.mark.parametrize(("kind", "compiles_its_own_layers"), [(ByTask, False), (AfterALargeLayer, True)])
+def test_a_compiled_step_leaves_a_lone_router_with_its_experts(kind, compiles_its_own_layers):
+    (module, original), graphs = rewritten(kind(), inputs(0, 1)), []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x, ids: module(x.sin(), ids=ids).cos(), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    step([compiled, lambda x, ids: original(x.sin(), ids).cos()], *inputs(3, 1))
+    assert_same_gradients(module, original)
+    code = "".join(graph.code for graph in graphs)
+    assert "sin" in code and "cos" in code
+    assert ("linear" in code) == compiles_its_own_layers
+
+
+class PicksItsScores(ByTask):
+    def __init__(self, pick):
+        super().__init__()
+        self.pick = pick
+
+    def forward(self, x, ids):
+        weights, total = self.pick(self.router(x), ids).sigmoid(), torch.zeros_like(x)
+        for slot, index in enumerate(ids.tolist()):
+            total = total + self.experts[index](x) * weights[..., slot, None]
+        return total
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda scores, ids: scores[:, ids],
+        lambda scores, ids: scores[..., ids],
+        lambda scores, ids: scores.mean(0)[ids],
+        lambda scores, ids: scores.T[ids].T,
+        lambda scores, ids: torch.cat([scores, -scores], 1)[:, 1:][:, ids],
+        lambda scores, ids: torch.cat([scores, -scores], 1)[:, ids],
+    ],
+    ids=["columns", "last axis", "for the batch", "rows", "with gaps", "more scores than experts"],
+)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_the_chosen_scores_get_their_gradients(pick, dtype):
+    x, ids = inputs(0, 1)
+    blocks = rewritten(PicksItsScores(pick), (x, ids.to(dtype)))
+    for ids in [(3, 1), (-1, 0), (2, -2)]:
+        step(blocks, x, torch.tensor(ids, dtype=dtype))
+        assert_same_gradients(*blocks)
+
+
+@pytest.mark.parametrize("stray", [4, -5])
+def test_an_id_with_no_score_raises_as_in_the_loop(stray):
+    for block in rewritten(ByTask(), inputs(0, 1)):
+        with pytest.raises(IndexError, match="out of bounds"):
+            block(*inputs(1, stray))
+
+
 @pytest.mark.parametrize("case", ["inference", "frozen", "quantised", "lora", "checkpoint", "error on a break"])
 def test_other_compiled_calls_are_one_graph(case):
     module, call = ByTask(), inputs(3, 1)

@@ -50,11 +50,12 @@ def test_one_choice_for_the_batch_trains_on_any_stream(top_k):
             assert assert_same_gradients(*blocks, tolerance=1e-3) >= 8
 
 
-@pytest.mark.parametrize("expert", [one_choice.Plain, one_choice.OneBias, one_choice.Transposed])
+@pytest.mark.parametrize("expert", [one_choice.Plain, one_choice.OneBias, one_choice.UpFirst, one_choice.Transposed])
 def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
-    x, ids = torch.randn(4099, 768, device="cuda").bfloat16(), torch.tensor([3, 1], device="cuda")
-    blocks = rewritten(one_choice.Block(expert, 768, 3000).to(x), (x, ids))
-    for tokens in (4099, 130):
+    """The longest step's forward is cuBLAS's, and the others' are generated matmuls."""
+    x, ids = torch.randn(17001, 768, device="cuda").bfloat16(), torch.tensor([3, 1], device="cuda")
+    blocks = rewritten(one_choice.Block(expert, 768, 3008).to(x), (x, ids))
+    for tokens in (17001, 4099, 130):
         one_choice.check_step(blocks, x[:tokens], ids, tolerance=3e-2)
 
 

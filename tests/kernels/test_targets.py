@@ -120,10 +120,19 @@ def test_training_fits_and_uses_no_atomics(case, target):
     assert not any("atomic" in kernel.asm["ttir"] for kernel in kernels.values())
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_the_kernels_between_dense_matmuls_spill_nothing(target):
-    kernels = compile_dense(Layer(Case("modules", 2, 2, 768, 3000, torch.bfloat16, bias=True), "meta").spec, 99, target)
-    assert kernels.keys() == {"activate", "sum_slots", "activation_gradient"}
+@pytest.mark.parametrize(
+    ("target", "tokens", "forward"),
+    [
+        ("sm_80", 99, {"activate", "sum_slots"}),
+        ("gfx942", 99, {"activate", "sum_slots"}),
+        ("sm_90", 99, {"dense_up", "dense_down"}),
+        ("sm_90", 12000, {"activate", "sum_slots"}),
+    ],
+)
+def test_the_kernels_of_one_choice_for_the_batch_spill_nothing(target, tokens, forward):
+    spec = Layer(Case("modules", 2, 2, 768, 3008, torch.bfloat16, bias=True), "meta").spec
+    kernels = compile_and_check(spec, target, tokens, compile_dense)
+    assert kernels.keys() == {*forward, "activation_gradient"}
     assert target == "gfx942" or not any(map(spilled_bytes, kernels.values()))
 
 

@@ -152,10 +152,10 @@ def _dense():
     files, plain = {}, Case("modules", 2, 2, 768, 3072, torch.bfloat16, activation="relu2", bias=True)
     for name, case in {"plain": plain, "gated": Case("modules", 3, 3, 125, 72, weight_at="inner", scale=2.0)}.items():
         spec = Layer(case, "meta").spec
-        files[name] = _writer(dense.forward_program(spec))
+        files[name] = _writer(dense.forward_program(spec, CARDS["sm_90"], is_short=False))
         for label, trained in {"all": tuple(range(len(spec.operands))), "first_matrix": (0,)}.items():
             files[f"{name}_{label}"] = _writer(dense.backward_program(spec, Needs(True, True, trained)))
-    return files
+    return files | {"short": _writer(dense.forward_program(Layer(plain, "meta").spec, CARDS["sm_90"], is_short=True))}
 
 
 def _row_ops(card, target):

@@ -1,0 +1,123 @@
+"""Print a forward in two matmuls, for experts that all tokens run through.
+
+The tensors between them are `[slots, tokens, features]`, so a token's `row` in one is `slot * tokens + token`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from moe_compiler.codegen.parts.activation import emit_activation
+from moe_compiler.codegen.parts.constants import Constant
+from moe_compiler.codegen.parts.epilogue import inner_values, scaled
+from moe_compiler.codegen.parts.printer import Printer, by_name
+from moe_compiler.codegen.parts.slots import branches, emit_slots_pointer, existing, in_fp32, slot_weight
+from moe_compiler.codegen.parts.source import Source, block_start, grouped, load, mask, over, plus, times, triton_type
+from moe_compiler.lowering.ir.matmuls import up_matmul
+from moe_compiler.lowering.schedule import dense
+from moe_compiler.lowering.schedule.dense import Linear, in_slots, linears
+
+MatmulStep = TypeVar("MatmulStep", bound=dense.DenseMatmul, covariant=True)
+
+
+class _MatmulPrinter(Printer[MatmulStep]):
+    """Prints what both matmuls share: a tile's place, and its product with the matrices of the expert in `slot`."""
+
+    @property
+    def _inside(self) -> str:
+        return existing(self.step.width, self.step.columns)
+
+    @property
+    def _store_mask(self) -> str:
+        return mask("is_real", self._inside and f"({self._inside})")
+
+    @property
+    def _zeros(self) -> str:
+        rows, columns = Constant(self.step.rows, "BLOCK_M"), Constant(self.step.columns, "BLOCK_N")
+        return f"tl.zeros(({rows}, {columns}), tl.float32)"
+
+    def _tensors(self, layers: Sequence[Linear]) -> list[str]:
+        """Return the names of the layers' matrices and biases, for every slot."""
+        views = [view for layer in layers for view in (layer.weight, layer.bias) if view]
+        return [name for view in views for name in in_slots(self.step.spec, view.operand)]
+
+    def _emit_place(self, source: Source) -> None:
+        """Print the lines that set a tile's `token`s and `column`s, and flag the tokens that exist."""
+        rows, columns = Constant(self.step.rows, "BLOCK_M"), Constant(self.step.columns, "BLOCK_N")
+        strips = Constant(self.step.strips, "N_TILES")
+        source.add(f"""
+            token = {grouped(over("tl.program_id(0).to(tl.int64)", strips))} * {rows} + tl.arange(0, {rows})[:, None]
+            column = {plus(block_start("tl.program_id(0)", strips, columns), f"tl.arange(0, {columns})[None, :]")}
+            is_real = token < tokens
+            token = tl.minimum(token, tokens - 1)  # so that loads need no mask for rows
+        """)
+
+    def _emit_products(self, source: Source, rows: str, products: Sequence[tuple[str, Linear, str]]) -> None:
+        """Print the lines that run the input rows at the pointers `rows` through linear layers, biases included.
+
+        Each of `products` has the name of an fp32 result, its layer, and the layer's outputs that it takes.
+        """
+        spec, size_k, block_k = self.step.spec, products[0][1].inputs, Constant(self.step.depth, "BLOCK_K")
+        source.add(f"k = tl.arange(0, {block_k})\ninputs_at = {rows} + k[None, :]")
+        for name, layer, column in products:
+            emit_slots_pointer(source, f"{name}_matrix", in_slots(spec, layer.weight.operand))
+            places = times(grouped(column), layer.weight.out_stride), times("k[:, None]", layer.weight.in_stride)
+            source.add(f"{name}_at = {plus(f'{name}_matrix', *places)}\n{name} = {self._zeros}")
+        with source.block(f"for _ in range(0, {size_k}, {block_k}):"):
+            source.add(f"inputs = tl.load(inputs_at)\ninputs_at += {block_k}")
+            for name, layer, _ in products:
+                source.add(f"{name} = tl.dot(inputs, {load(f'{name}_at', self._inside)}, {name})")
+                source.add(f"{name}_at += {times(f'{block_k}', layer.weight.in_stride)}")
+        for name, layer, column in products:
+            if layer.bias:
+                emit_slots_pointer(source, f"{name}_bias", in_slots(spec, layer.bias.operand))
+                source.add(f"{name} += {in_fp32(f'{name}_bias + {column}', self._inside)}")
+
+
+class DenseUpPrinter(_MatmulPrinter[dense.DenseUp]):
+    """Prints the kernel that runs every expert's first layers and activation."""
+
+    def arguments(self) -> dict[str, str]:
+        spec, first = self.step.spec, linears(self.step.spec)[:-1]
+        pre = [each.pre for each in first]
+        return by_name("x", spec.weight_at == "inner" and "weights", *self._tensors(first), *pre, "h", "tokens")
+
+    def emit(self, source: Source) -> None:
+        spec = self.step.spec
+        emit_activation(source, spec)
+        with self.kernel(source, "Compute a tile of one expert's pre-activations and activations."):
+            self._emit_place(source)
+            source.add("slot = tl.program_id(1).to(tl.int64)\nrow = slot * tokens + token")
+            self._emit_products(source, f"x + token * {spec.hidden}", branches(spec))
+            for name, layer, column in branches(spec):
+                source.add(f"""
+                    {name} = {name}.to({triton_type(spec.dtype)})
+                    tl.store({layer.pre} + row * {layer.outputs} + {column}, {name}{self._store_mask})
+                    {name} = {name}.to(tl.float32)  # rounded, as the backward will read it
+                """)
+            source.add(f"weight = {slot_weight(spec)}")
+            values = inner_values(spec, up_matmul(spec))
+            source.add(f"tl.store(h + row * {spec.inner} + column, {values}{self._store_mask})")
+
+
+class DenseDownPrinter(_MatmulPrinter[dense.DenseDown]):
+    """Prints the kernel that runs every expert's down projection, and sums the results for each token."""
+
+    def arguments(self) -> dict[str, str]:
+        spec = self.step.spec
+        return by_name(
+            "h", spec.weight_at == "output" and "weights", *self._tensors(linears(spec)[-1:]), "out", "tokens"
+        )
+
+    def emit(self, source: Source) -> None:
+        spec = self.step.spec
+        with self.kernel(source, "Compute a tile of the result, summed in fp32 in the order of the slots."):
+            self._emit_place(source)
+            source.add(f"total = {self._zeros}")
+            with source.block(f"for slot in range({spec.top_k}):"):
+                rows = f"h + (slot * tokens.to(tl.int64) + token) * {spec.inner}"
+                self._emit_products(source, rows, [("down", linears(spec)[-1], "column")])
+                source.add(f"total += down * {slot_weight(spec)}" if spec.weight_at == "output" else "total += down")
+            result = scaled("total", spec.scale)
+            source.add(f"tl.store(out + token * {spec.out_features} + column, {result}{self._store_mask})")

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .analysis.outlines import LoopSite, Outline, PatchedFunction
 from .calls import checkpointing, compiling
-from .calls.keys import STATE, Keywords, Values, key_of, sketch, why_not_now
+from .calls.keys import STATE, Keywords, Values, key_of, sketch, static_shapes, why_not_now
 from .calls.plans import ROUTER_FUSION, Choice, PlanCache, can_fuse_router, hooked_layers
 from .calls.state import State, Tally
 from .lowering.capture.forwards import original_class, unfused
@@ -107,7 +107,8 @@ def _prepare_while_compiling(module: nn.Module, values: Values, keywords: Keywor
     if (state := getattr(module, STATE, None)) is not None:
         has_tokens = len(values) > 0 and isinstance(values[0], torch.Tensor)
         fuse_router = getattr(module, ROUTER_FUSION, None) is not None and has_tokens and can_fuse_router(values[0])
-        compiling.prepare(state.key, sketch(values), keywords, fuse_router and not _need_gradients(module, values))
+        fuse_router = fuse_router and not _need_gradients(module, values)
+        compiling.prepare(state.key, sketch(values), static_shapes(values), keywords, fuse_router)
 
 
 def follow(module: nn.Module, callee: Any, /, *args: Any, **kwargs: Any) -> Any:

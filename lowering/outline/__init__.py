@@ -337,13 +337,14 @@ def _why_not_resized(module: nn.Module, example: Example, trace: Trace, failure:
     )
 
 
-def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site]) -> bool:
+def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[Site], only: bool = False) -> bool:
     """Tell whether tracing the example call shows an expert matmul outside all the given spans of statements (sites).
 
-    Return False if the call cannot be traced.
+    With `only`, it must show none inside them. Return False if the call cannot be traced.
     """
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
         trace = capture_past_checks(module, example)
         nodes = expert_projections(module, Dataflow(trace))
-        return any(not any(holds(site, frame) for site in sites for frame in facts(n).place.site) for n in nodes)
+        are_inside = [any(holds(site, frame) for site in sites for frame in facts(n).place.site) for n in nodes]
+        return not all(are_inside) and not (only and any(are_inside))
     return False

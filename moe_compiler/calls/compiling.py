@@ -16,16 +16,16 @@ from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..ops.one_choice import trains_dense
 from ..runtime.torch_state import constant_when_compiling, may_break_graph
-from .keys import Keywords, Sketch, example_of, key_of, one_token, why_not_now
+from .keys import Keywords, Shapes, Sketch, example_of, key_of, one_token, why_not_now
 from .plans import hooked_layers
 from .state import states
 
 
 @constant_when_compiling
-def prepare(key: str, sketches: Sketch, keywords: Keywords, fuse_router: bool) -> None:
+def prepare(key: str, sketches: Sketch, shapes: Shapes, keywords: Keywords, fuse_router: bool) -> None:
     """Analyse a block for a call that Dynamo is tracing, using a made-up call of one token.
 
-    `sketches` describe the real arguments.
+    `sketches` and `shapes` describe the real arguments.
     """
     state, values = states[key], one_token(sketches)
     module = next(iter(state.members.values()), None)
@@ -35,8 +35,8 @@ def prepare(key: str, sketches: Sketch, keywords: Keywords, fuse_router: bool) -
     reason = state.plans.refusals.get(key_of("loop", module, values, keywords))
     if reason is not None:  # it is None if a child has the experts
         state.plans.last_example = example
-    if reason == "":  # a graph cannot tell that it has missed the known loops, so look for a decoding branch now
-        state.plans.why_missed(module, values, keywords)
+    if reason == "":
+        reason = state.plans.why_graph_misses(module, values, keywords, shapes)
     may_run_no_experts = isinstance(decline, Unexamined) and state.plans.outline.loops
     if reason and not may_run_no_experts and not state.plans.calls_a_block:
         note_graph(key, type(module).__name__, reason)

@@ -20,6 +20,7 @@ STATE = "_moe_compiler_state"  # the attribute of a rewritten block that holds i
 Values = tuple[Any, ...]
 Keywords = tuple[str, ...]
 Sketch = tuple[tuple[Any, ...], ...]
+Shapes = tuple[tuple[int | None, ...], ...]  # of a call's arguments, with None for a size that a graph leaves open
 
 # What an analysis does: find the expert loop, fuse the router too, make a plan for a known loop's new inputs, or
 # explain why a call reached no known loop.
@@ -108,3 +109,19 @@ def one_token(sketches: Sketch) -> Values:
         return row.repeat(*[1] * (token_axes + len(tail))) if token_axes else row
 
     return tuple(blank(*each) if len(each) > 1 else each[0] for each in sketches)
+
+
+def static_shapes(values: Values) -> Shapes:
+    """Return the sizes of a traced call's arguments, without making Dynamo specialise on any."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import, but Dynamo has done so
+
+    shapes = (value.shape if isinstance(value, Tensor) else () for value in values)
+    return tuple(tuple(operator.index(size) if has_static_value(size) else None for size in each) for each in shapes)
+
+
+def blank_like(values: Values, shapes: Shapes, open_size: int) -> Values:
+    """Return arguments like `values`, but with zeros in these shapes, and `open_size` for each size that is None."""
+    return tuple(
+        value.new_zeros([open_size if size is None else size for size in shape]) if isinstance(value, Tensor) else value
+        for value, shape in zip(values, shapes, strict=True)
+    )

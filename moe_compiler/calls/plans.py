@@ -39,7 +39,9 @@ from .keys import (
     STATE,
     CallKey,
     Keywords,
+    Shapes,
     Values,
+    blank_like,
     example_of,
     key_of,
     kind_of,
@@ -207,8 +209,7 @@ class PlanCache:
             if self.outline.loops or is_empty or is_exporting_to_onnx():
                 return ""
             return problem or "none of its arguments is a floating-point tensor of shape [..., tokens, hidden]"
-        settings = tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
-        key = key_of("miss", module, values, keywords, (settings, example.tokens.bit_length()))
+        key = key_of("miss", module, values, keywords, (_switches(module), example.tokens.bit_length()))
         with one_at_a_time:
             pace, (block, call) = self._paces["miss"], _block_and_call(module)
             if key not in self.refusals and pace.admits(block, call, {}):
@@ -229,6 +230,26 @@ class PlanCache:
                 else:
                     self.refusals[key] = "for these inputs, it runs its experts in other code than the fused loop"
             return self.refusals.get(key, "")
+
+    def why_graph_misses(self, module: nn.Module, values: Values, keywords: Keywords, shapes: Shapes) -> str:
+        """Return why a compiled call of these shapes will run its experts outside all known loops, or "" if not.
+
+        A graph cannot tell that afterwards, as an eager call does. `values` are made-up arguments of the same kinds.
+        Where sizes are left open, a small and a large one must both miss.
+        """
+
+        def misses(open_size: int) -> bool:
+            example = example_of(blank_like(values, shapes, open_size), keywords)
+            sites = [loop.site for loop in self.outline.loops.values() if loop.forms]
+            with collecting_afterwards():
+                return bool(example and interruptible(runs_experts_elsewhere)(as_before(module), example, sites, True))
+
+        key = key_of("miss", module, values, keywords, (_switches(module), shapes))
+        with one_at_a_time:
+            if key not in self.refusals:
+                reason = self.why_missed(module, blank_like(values, shapes, 2), keywords) if misses(2) else ""
+                self.refusals[key] = reason if reason and misses(2) and misses(64) else ""  # a loop may be new by now
+            return self.refusals[key]
 
     def _finds_more_loops(self, module: nn.Module, example: Example, known: int) -> bool:
         """Search a block again with each token axis of size one held fixed, and tell if it has over `known` loops now.
@@ -323,6 +344,11 @@ def _calls_a_block(module: nn.Module, example: Example) -> bool:
         seen, _ = observe(subject := as_before(module), example)
         return any(id(subject.get_submodule(name)) in seen for name in inner)
     return False
+
+
+def _switches(module: nn.Module) -> tuple[bool | str, ...]:
+    """Return a block's flags and strings, which may choose the code that runs its experts."""
+    return tuple(each for each in vars(module).values() if isinstance(each, (bool, str)))
 
 
 def _block_and_call(module: nn.Module) -> tuple[int, int]:

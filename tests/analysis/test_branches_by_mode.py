@@ -9,7 +9,13 @@ from torch import nn
 
 import moe_compiler
 from tests.corpus.kinds import EXPERTS, HIDDEN, INNER, TOP_K, _Block
-from tests.support.helpers import assert_fused_and_same, assert_same, assert_trains_fused_and_same, rewritten
+from tests.support.helpers import (
+    assert_fused_and_same,
+    assert_same,
+    assert_trains_fused_and_same,
+    no_fallback,
+    rewritten,
+)
 
 
 class PredictsCountsInEval(_Block):
@@ -77,7 +83,8 @@ def test_a_branch_for_decoding_is_fused_once_a_call_has_taken_it(batch):
         assert_trains_fused_and_same(module, original, x)
 
 
-def test_a_compiled_branch_for_decoding_is_fused():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_branch_for_decoding_is_fused(dynamic):
     (module, original), ops = rewritten(GathersWeightsToDecode()), []
 
     def backend(graph, _):
@@ -85,5 +92,46 @@ def test_a_compiled_branch_for_decoding_is_fused():
         return graph
 
     torch.compiler.reset()
-    assert_same(torch.compile(module, backend=backend, fullgraph=True), original, torch.randn(3, 1, HIDDEN))
+    compiled = torch.compile(module, backend=backend, fullgraph=True, dynamic=dynamic)
+    with no_fallback():
+        for shape in [(2, 9), (3, 1), (1, 1), (1, 4)]:
+            assert_same(compiled, original, torch.randn(*shape, HIDDEN))
     assert any("moe_compiler" in op for op in ops) and not any("einsum" in op for op in ops)
+
+
+class TakesTheLargestResult(_Block):
+    """For the shapes that `is_special` picks, it runs all experts, in a way that cannot be fused."""
+
+    def __init__(self, is_special):
+        super().__init__()
+        self.is_special = is_special
+
+    def forward(self, x):
+        if self.is_special(*x.shape[:2]):
+            return torch.stack([expert(x) for expert in self.experts]).amax(0)
+        rows = x.reshape(-1, HIDDEN)
+        (weights, ids), total = self.router(rows).softmax(-1).topk(TOP_K), torch.zeros_like(rows)
+        for index, expert in enumerate(self.experts):
+            token, slot = torch.where(ids == index)
+            total.index_add_(0, token, expert(rows[token]) * weights[token, slot, None])
+        return total.view(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("is_special", "special", "dynamic"),
+    [
+        (lambda batch, length: length == 1, (1, 1), None),
+        (lambda batch, length: length == 1, (3, 1), True),
+        (lambda batch, length: length > 5000, (1, 5001), False),
+    ],
+    ids=["decoding", "decoding in any batch", "long sequences"],
+)
+def test_a_compiled_branch_that_cannot_fuse_warns_when_it_is_taken(is_special, special, dynamic):
+    module, original = rewritten(TakesTheLargestResult(is_special))
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend="eager", fullgraph=True, dynamic=dynamic)
+    with no_fallback():
+        for shape in [(1, 3), (2, 9)]:
+            assert_same(compiled, original, torch.randn(*shape, HIDDEN))
+    with pytest.warns(UserWarning, match="runs the original TakesTheLargestResult.forward"):
+        assert_same(compiled, original, torch.randn(*special, HIDDEN))

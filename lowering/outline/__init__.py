@@ -342,6 +342,8 @@ def runs_experts_elsewhere(module: nn.Module, example: Example, sites: Sequence[
 
     With `only`, it must show none inside them. Return False if the call cannot be traced.
     """
+    if any(site.statements is None and site.function is original_forward(type(module)) for site in sites):
+        return False  # a trace may skip a library's wrapper, and then would not show that this site holds everything
     with suppress(Decline), budget.one_block(), declining(Unexamined), isolated(example), torch.no_grad():
         trace = capture_past_checks(module, example)
         nodes = expert_projections(module, Dataflow(trace))

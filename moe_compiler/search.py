@@ -242,7 +242,8 @@ def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) 
             return False
         # Tokens alone are easy to make up, so a call that was skipped, as of a C extension, is then the likelier cause.
         return decline.may_be_inputs or len(parameter_names(original_forward(type(module)))) != 1
-    if not isinstance(decline, NoExperts):
-        return False
     has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding
+    if not isinstance(decline, NoExperts):
+        # A vector of integers was made up with one for each token, but a real one may list the whole batch's experts.
+        return has_made_up_flags and made_up.with_fixed_vectors() is not None and not isinstance(decline, OverBudget)
     return has_made_up_flags or omits_tensors(module, made_up)

@@ -16,7 +16,7 @@ from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..ops.one_choice import trains_dense
 from ..runtime.torch_state import constant_when_compiling, may_break_graph
-from .keys import Keywords, Shapes, Sketch, example_of, key_of, one_token, why_not_now
+from .keys import Keywords, Shapes, Sketch, example_of, key_of, one_token, why_not_now, with_whole_lists
 from .plans import hooked_layers
 from .state import states
 
@@ -27,7 +27,7 @@ def prepare(key: str, sketches: Sketch, shapes: Shapes, keywords: Keywords, fuse
 
     `sketches` and `shapes` describe the real arguments.
     """
-    state, values = states[key], one_token(sketches)
+    state, values = states[key], with_whole_lists(one_token(sketches), shapes)
     module = next(iter(state.members.values()), None)
     if module is None or why_not_now(values) or (example := example_of(values, keywords)) is None:
         return

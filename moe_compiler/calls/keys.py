@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
@@ -117,6 +118,22 @@ def static_shapes(values: Values) -> Shapes:
 
     shapes = (value.shape if isinstance(value, Tensor) else () for value in values)
     return tuple(tuple(operator.index(size) if has_static_value(size) else None for size in each) for each in shapes)
+
+
+def with_whole_lists(values: Values, shapes: Shapes) -> Values:
+    """Return the arguments of `one_token`, with its real length for each vector of ids that does not count tokens.
+
+    Such a vector may list the experts of the whole batch. `shapes` are the real call's.
+    """
+    counts = {*shapes[0][:-1], math.prod(size or 1 for size in shapes[0][:-1])} if shapes else set()
+
+    def restored(value: Any, shape: tuple[int | None, ...]) -> Any:
+        is_vector = len(shape) == 1 and value.dtype in (torch.int32, torch.int64)
+        if is_vector and shape[0] and shape[0] not in counts:
+            return torch.arange(shape[0], dtype=value.dtype, device=value.device)
+        return value
+
+    return tuple(map(restored, values, shapes))
 
 
 def blank_like(values: Values, shapes: Shapes, open_size: int) -> Values:

@@ -73,6 +73,19 @@ def test_only_the_chosen_experts_are_in_the_graph(kind):
         assert parameters_in_graph(module(*call)) == parameters_in_graph(original(*call))
 
 
+@pytest.mark.parametrize("ids", [(2,), (3, 1), (3, 0, 1)])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_block_that_is_given_its_choice_fuses_at_its_first_call(ids, is_compiled):
+    original = copy.deepcopy(module := ByTask())
+    report = moe_compiler.rewrite(module)
+    assert len(report.waiting) == 1 and not report.declined
+    torch.compiler.reset()
+    run = torch.compile(module, backend="aot_eager", fullgraph=True) if is_compiled else module
+    for tokens in (7, 12):
+        step([run, original], *inputs(*ids, tokens=tokens))
+    assert_same_gradients(module, original)
+
+
 def test_one_expert_for_the_batch_and_gradients_that_accumulate():
     blocks = rewritten(ByTask(), inputs(0))
     for expert in (2, 0, 2):

@@ -110,6 +110,7 @@ class Example:
     is_graph: bool = False  # a call of another tracer's graph, whose sizes may be fixed and whose numbers are traced
     logs: frozenset[int] = frozenset()  # the ids of the lists and dicts that the code is taken only to write to
     has_lists_by_sequence: bool = False  # a list as long as the batch has an item for each sequence, and grows with it
+    has_fixed_vectors: bool = False  # a vector of integers is not counts or offsets, even if it adds up as they would
 
     @staticmethod
     def of(
@@ -158,14 +159,15 @@ class Example:
     def with_fixed_vectors(self) -> Example | None:
         """Return a copy in which vectors of integers do not scale with the tokens, or None if none does so now.
 
-        Such a vector may name the experts of the whole batch, and be as long as the batch by chance.
+        Such a vector may name the experts of the whole batch, and by chance be as long as the batch, or add up to it.
         """
 
         def is_vector(value: Any) -> bool:
             return isinstance(value, torch.Tensor) and value.dim() == 1 and value.dtype in (torch.int32, torch.int64)
 
         growth = tuple(() if is_vector(value) else each for value, each in zip(self.values, self.growth, strict=True))
-        return None if growth == self.growth else replace(self, growth=growth)
+        is_same = growth == self.growth and not any(map(self.groupings, range(len(self.values))))
+        return None if is_same else replace(self, growth=growth, has_fixed_vectors=True)
 
     def now(self, device: torch.device, grad: bool) -> Example:
         """Return a copy of this example call for `device` and `grad`, with the current autocast and inference modes.
@@ -218,7 +220,7 @@ class Example:
 
     def groupings(self, index: int) -> list[Grouping]:
         """List the ways in which the argument at `index` may divide flattened tokens among experts, as counts do."""
-        is_possible = len(self.counts) == 1 and not self.growth[index] and not self.is_graph
+        is_possible = len(self.counts) == 1 and not (self.growth[index] or self.is_graph or self.has_fixed_vectors)
         return groupings_of(self.values[index], self.tokens) if is_possible else []
 
     def call_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

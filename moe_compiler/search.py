@@ -19,7 +19,7 @@ from .analysis.inputs import (
 )
 from .analysis.planner import Fingerprints, check_limits, discover, fitting_plan
 from .analysis.replicas import in_mode, real
-from .analysis.structure import holds_only_experts, looks_like_experts
+from .analysis.structure import holds_only_experts, looks_like_experts, takes_counts
 from .calls.keys import STATE
 from .install import check_installable, replaced_on_instance
 from .lowering import budget
@@ -245,5 +245,6 @@ def _needs_inputs(module: nn.Module, decline: Decline, made_up: Example | None) 
     has_made_up_flags = len(made_up.tensors) == 2  # which may mark all tokens as padding
     if not isinstance(decline, NoExperts):
         # A vector of integers was made up with one for each token, but a real one may list the whole batch's experts.
-        return has_made_up_flags and made_up.with_fixed_vectors() is not None and not isinstance(decline, OverBudget)
+        is_guess = has_made_up_flags and not takes_counts(module) and made_up.with_fixed_vectors() is not None
+        return is_guess and not isinstance(decline, OverBudget)
     return has_made_up_flags or omits_tensors(module, made_up)

@@ -23,8 +23,7 @@ from moe_compiler.codegen.selfcheck import generate_selfcheck
 from moe_compiler.lowering.ir import pointwise
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.operands import dtype_name
-from moe_compiler.lowering.schedule import dense as dense_steps
-from moe_compiler.lowering.schedule import steps
+from moe_compiler.lowering.schedule import dense_steps, steps
 from moe_compiler.lowering.schedule.program import Allocate, Call, ForExperts, Free, KernelStep, Let, Program, Step
 
 PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
@@ -54,6 +53,9 @@ PRINTERS: dict[type[KernelStep], type[Printer[Any]]] = {
     steps.Route: router.RoutePrinter,
     dense_steps.DenseUp: dense_matmuls.DenseUpPrinter,
     dense_steps.DenseDown: dense_matmuls.DenseDownPrinter,
+    dense_steps.DenseInnerGradient: dense_matmuls.DenseInnerGradientPrinter,
+    dense_steps.DenseTokenGradient: dense_matmuls.DenseTokenGradientPrinter,
+    dense_steps.FinishSums: dense.FinishSumsPrinter,
     dense_steps.Activate: dense.ActivatePrinter,
     dense_steps.SumSlots: dense.SumSlotsPrinter,
     dense_steps.ActivationGradient: dense.ActivationGradientPrinter,

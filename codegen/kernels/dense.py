@@ -16,11 +16,11 @@ from moe_compiler.codegen.parts.slots import branches, emit_slots_pointer, exist
 from moe_compiler.codegen.parts.source import Source, block_start, mask, over, plus, times
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.matmuls import up_matmul
-from moe_compiler.lowering.schedule import dense
-from moe_compiler.lowering.schedule.dense import Linear, in_slots, linears
+from moe_compiler.lowering.schedule import dense_steps
+from moe_compiler.lowering.schedule.dense_steps import Linear, in_slots, linears
 
 
-class ActivatePrinter(Printer[dense.Activate]):
+class ActivatePrinter(Printer[dense_steps.Activate]):
     """Prints the kernel that applies the activation to every expert's pre-activations."""
 
     def arguments(self) -> dict[str, str]:
@@ -41,7 +41,7 @@ class ActivatePrinter(Printer[dense.Activate]):
             )
 
 
-class SumSlotsPrinter(Printer[dense.SumSlots]):
+class SumSlotsPrinter(Printer[dense_steps.SumSlots]):
     """Prints the kernel that sums the experts' results for each token, with any routing weights that remain."""
 
     def arguments(self) -> dict[str, str]:
@@ -58,7 +58,7 @@ class SumSlotsPrinter(Printer[dense.SumSlots]):
             source.add(f"tl.store(out + token * {width} + column, {scaled('total', spec.scale)}{mask(inside)})")
 
 
-class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
+class ActivationGradientPrinter(Printer[dense_steps.ActivationGradient]):
     """Prints the kernel that goes back through the routing weights and the activation, and sums for the biases."""
 
     @property
@@ -158,7 +158,50 @@ class ActivationGradientPrinter(Printer[dense.ActivationGradient]):
         return plus("sums", _width(self.step.summed[: self.step.summed.index(layer)]))
 
 
-def _emit_place(source: Source, step: dense.ByToken) -> None:
+class FinishSumsPrinter(Printer[dense_steps.FinishSums]):
+    """Prints the kernel that adds up the partial sums for the gradients of the biases and of the routing weights."""
+
+    def arguments(self) -> dict[str, str]:
+        biases = ("bias_sums", "d_biases") if self.step.source.summed else ()
+        return by_name(*biases, *(("dots", "d_weights") if self.step.source.stores_dots else ()), "tokens")
+
+    def emit(self, source: Source) -> None:
+        strips = Constant(self.step.bias_strips, "BIAS_TILES")
+        with self.kernel(source, "Add up the partial sums of some biases' or routing weights' gradients, in fp32."):
+            if self.step.source.summed:
+                with source.block(f"if tl.program_id(0) < {strips}:"):
+                    self._emit_biases(source)
+            if self.step.source.stores_dots:
+                with source.block(f"if tl.program_id(0) >= {strips}:"):
+                    self._emit_routing_weights(source, f"tl.program_id(0) - {strips}")
+
+    def _emit_biases(self, source: Source) -> None:
+        rows, columns = Constant(self.step.rows, "BLOCK_M"), Constant(self.step.columns, "BLOCK_N")
+        width = self.step.source.bias_width
+        assert width % columns == 0
+        source.add(f"""
+            blocks = tl.cdiv(tokens, {self.step.source.rows})
+            column = tl.program_id(0) * {columns} + tl.arange(0, {columns})
+            sums = tl.zeros(({rows}, {columns}), tl.float32)
+            for first in range(0, blocks, {rows}):
+                block = first + tl.arange(0, {rows})[:, None].to(tl.int64)
+                sums += {in_fp32(f"bias_sums + block * {width} + column[None, :]", "block < blocks")}
+            tl.store(d_biases + column, tl.sum(sums, 0))
+        """)
+
+    def _emit_routing_weights(self, source: Source, index: str) -> None:
+        size = Constant(self.step.pairs, "BLOCK_PAIRS")
+        source.add(f"""
+            pairs = {times("tokens.to(tl.int64)", self.step.source.spec.top_k)}
+            pair = ({index}).to(tl.int64) * {size} + tl.arange(0, {size})
+            total = tl.zeros(({size},), tl.float32)
+            for strip in range({self.step.source.dot_strips}):
+                total += {in_fp32("dots + strip * pairs + pair", "pair < pairs")}
+            tl.store(d_weights + pair, total, mask=pair < pairs)
+        """)
+
+
+def _emit_place(source: Source, step: dense_steps.ByToken) -> None:
     """Print the lines that set a program's `token` and `column`."""
     columns, strips = Constant(step.columns, "BLOCK_N"), Constant(step.strips, "N_TILES")
     source.add(f"""

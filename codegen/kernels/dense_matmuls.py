@@ -1,4 +1,4 @@
-"""Print a forward in two matmuls, for experts that all tokens run through.
+"""Print matmuls that serve all slots in one launch, for experts that all tokens run through.
 
 The tensors between them are `[slots, tokens, features]`, so a token's `row` in one is `slot * tokens + token`.
 """
@@ -15,14 +15,14 @@ from moe_compiler.codegen.parts.printer import Printer, by_name
 from moe_compiler.codegen.parts.slots import branches, emit_slots_pointer, existing, in_fp32, slot_weight
 from moe_compiler.codegen.parts.source import Source, block_start, grouped, load, mask, over, plus, times, triton_type
 from moe_compiler.lowering.ir.matmuls import up_matmul
-from moe_compiler.lowering.schedule import dense
-from moe_compiler.lowering.schedule.dense import Linear, in_slots, linears
+from moe_compiler.lowering.schedule import dense_steps
+from moe_compiler.lowering.schedule.dense_steps import Linear, in_slots, linears
 
-MatmulStep = TypeVar("MatmulStep", bound=dense.DenseMatmul, covariant=True)
+MatmulStep = TypeVar("MatmulStep", bound=dense_steps.DenseMatmul, covariant=True)
 
 
 class _MatmulPrinter(Printer[MatmulStep]):
-    """Prints what both matmuls share: a tile's place, and its product with the matrices of the expert in `slot`."""
+    """Prints what these matmuls share: a tile's place, and its product with the matrices of the expert in `slot`."""
 
     @property
     def _inside(self) -> str:
@@ -56,14 +56,14 @@ class _MatmulPrinter(Printer[MatmulStep]):
     def _emit_products(self, source: Source, rows: str, products: Sequence[tuple[str, Linear, str]]) -> None:
         """Print the lines that run the input rows at the pointers `rows` through linear layers, biases included.
 
-        Each of `products` has the name of an fp32 result, its layer, and the layer's outputs that it takes.
+        Each of `products` has the name of an fp32 tile to add to, its layer, and the layer's outputs that it takes.
         """
         spec, size_k, block_k = self.step.spec, products[0][1].inputs, Constant(self.step.depth, "BLOCK_K")
         source.add(f"k = tl.arange(0, {block_k})\ninputs_at = {rows} + k[None, :]")
         for name, layer, column in products:
             emit_slots_pointer(source, f"{name}_matrix", in_slots(spec, layer.weight.operand))
             places = times(grouped(column), layer.weight.out_stride), times("k[:, None]", layer.weight.in_stride)
-            source.add(f"{name}_at = {plus(f'{name}_matrix', *places)}\n{name} = {self._zeros}")
+            source.add(f"{name}_at = {plus(f'{name}_matrix', *places)}")
         with source.block(f"for _ in range(0, {size_k}, {block_k}):"):
             source.add(f"inputs = tl.load(inputs_at)\ninputs_at += {block_k}")
             for name, layer, _ in products:
@@ -75,7 +75,7 @@ class _MatmulPrinter(Printer[MatmulStep]):
                 source.add(f"{name} += {in_fp32(f'{name}_bias + {column}', self._inside)}")
 
 
-class DenseUpPrinter(_MatmulPrinter[dense.DenseUp]):
+class DenseUpPrinter(_MatmulPrinter[dense_steps.DenseUp]):
     """Prints the kernel that runs every expert's first layers and activation."""
 
     def arguments(self) -> dict[str, str]:
@@ -89,6 +89,8 @@ class DenseUpPrinter(_MatmulPrinter[dense.DenseUp]):
         with self.kernel(source, "Compute a tile of one expert's pre-activations and activations."):
             self._emit_place(source)
             source.add("slot = tl.program_id(1).to(tl.int64)\nrow = slot * tokens + token")
+            for name, _, _ in branches(spec):
+                source.add(f"{name} = {self._zeros}")
             self._emit_products(source, f"x + token * {spec.hidden}", branches(spec))
             for name, layer, column in branches(spec):
                 source.add(f"""
@@ -101,7 +103,7 @@ class DenseUpPrinter(_MatmulPrinter[dense.DenseUp]):
             source.add(f"tl.store(h + row * {spec.inner} + column, {values}{self._store_mask})")
 
 
-class DenseDownPrinter(_MatmulPrinter[dense.DenseDown]):
+class DenseDownPrinter(_MatmulPrinter[dense_steps.DenseDown]):
     """Prints the kernel that runs every expert's down projection, and sums the results for each token."""
 
     def arguments(self) -> dict[str, str]:
@@ -116,8 +118,44 @@ class DenseDownPrinter(_MatmulPrinter[dense.DenseDown]):
             self._emit_place(source)
             source.add(f"total = {self._zeros}")
             with source.block(f"for slot in range({spec.top_k}):"):
-                rows = f"h + (slot * tokens.to(tl.int64) + token) * {spec.inner}"
-                self._emit_products(source, rows, [("down", linears(spec)[-1], "column")])
+                source.add(f"row = slot * tokens.to(tl.int64) + token\ndown = {self._zeros}")
+                self._emit_products(source, f"h + row * {spec.inner}", [("down", linears(spec)[-1], "column")])
                 source.add(f"total += down * {slot_weight(spec)}" if spec.weight_at == "output" else "total += down")
             result = scaled("total", spec.scale)
             source.add(f"tl.store(out + token * {spec.out_features} + column, {result}{self._store_mask})")
+
+
+class DenseInnerGradientPrinter(_MatmulPrinter[dense_steps.DenseInnerGradient]):
+    """Prints the kernel that multiplies the result's gradient by every expert's down matrix."""
+
+    def arguments(self) -> dict[str, str]:
+        return by_name("d_out", *self._tensors([linears(self.step.spec)[-1].transposed]), "d_h", "tokens")
+
+    def emit(self, source: Source) -> None:
+        spec, down = self.step.spec, linears(self.step.spec)[-1]
+        with self.kernel(source, "Compute a tile of the result's gradient times one expert's down matrix."):
+            self._emit_place(source)
+            source.add(f"slot = tl.program_id(1).to(tl.int64)\nrow = slot * tokens + token\nback = {self._zeros}")
+            self._emit_products(source, f"d_out + token * {spec.out_features}", [("back", down.transposed, "column")])
+            source.add(f"tl.store(d_h + row * {spec.inner} + column, back{self._store_mask})")
+
+
+class DenseTokenGradientPrinter(_MatmulPrinter[dense_steps.DenseTokenGradient]):
+    """Prints the kernel that goes back through every expert's first layers, and sums the results for each token."""
+
+    def arguments(self) -> dict[str, str]:
+        first = linears(self.step.spec)[:-1]
+        matrices = self._tensors([each.transposed for each in first])
+        return by_name(*(f"d_{each.pre}" for each in first), *matrices, "d_x", "tokens")
+
+    def emit(self, source: Source) -> None:
+        spec = self.step.spec
+        with self.kernel(source, "Compute a tile of the tokens' gradient, summed in fp32 in the order of the slots."):
+            self._emit_place(source)
+            source.add(f"total = {self._zeros}")
+            with source.block(f"for slot in range({spec.top_k}):"):
+                source.add("row = slot * tokens.to(tl.int64) + token")
+                for layer in linears(spec)[:-1]:
+                    rows = f"d_{layer.pre} + row * {layer.outputs}"
+                    self._emit_products(source, rows, [("total", layer.transposed, "column")])
+            source.add(f"tl.store(d_x + token * {spec.hidden} + column, total{self._store_mask})")

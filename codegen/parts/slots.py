@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from moe_compiler.codegen.parts.source import Source, load, plus, times
 from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.sizes import overhangs
-from moe_compiler.lowering.schedule.dense import Linear, linears
+from moe_compiler.lowering.schedule.dense_steps import Linear, linears
 
 
 def emit_slots_pointer(source: Source, name: str, pointers: Sequence[str]) -> None:

@@ -136,6 +136,7 @@ class ExpertNodes:
             *(next(iter(self.graph.nodes)), x, ids, weights, tensors, text),
             experts=self.fusion.choices,
             ids_wrap=self._wraps_ids_late,
+            owns_weights=weights.target is selection.at_ids,
             starts=rule.starts,
             adapted=rule.adapted,
             unused=_unused(rule, [x, weights]),

@@ -1,29 +1,35 @@
 """Builds the programs for experts that all tokens run through, as when a whole batch makes one choice.
 
 Nothing is sorted or gathered, so the matmuls are PyTorch's own, and generated kernels do all that lies between them. A
-short step waits for the host instead, so its forward is two generated matmuls. Expert `e` is in slot `e` of every
-token, and each temporary tensor is `[slots, tokens, features]`.
+short step waits for the host instead, so there a generated matmul serves all slots in one launch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 from moe_compiler.lowering.ir.block import BlockSpec
-from moe_compiler.lowering.ir.matmuls import Matmul, bias_segments, down_matmul, fills_operands, segments, up_matmul
+from moe_compiler.lowering.ir.matmuls import bias_segments, fills_operands, segments, up_matmul
 from moe_compiler.lowering.ir.names import with_names
-from moe_compiler.lowering.ir.operands import Operand, View
-from moe_compiler.lowering.ir.sizes import Size, ceil_div, power_of_two
-from moe_compiler.lowering.schedule.choose import COMBINE_COLUMNS
+from moe_compiler.lowering.ir.operands import Operand
+from moe_compiler.lowering.schedule.dense_steps import (
+    Activate,
+    ActivationGradient,
+    DenseDown,
+    DenseInnerGradient,
+    DenseMatmul,
+    DenseTokenGradient,
+    DenseUp,
+    FinishSums,
+    Linear,
+    SumSlots,
+    in_slots,
+    linears,
+)
 from moe_compiler.lowering.schedule.program import (
     Allocate,
     Call,
-    Count,
     Free,
-    KernelStep,
-    Launch,
     Let,
     Needs,
     Program,
@@ -36,47 +42,7 @@ from moe_compiler.lowering.schedule.target import Target
 SHORT_FORWARD = 1.5e11
 # Weights in one expert. Each block of tokens reads them all again, so they must stay in the L2 cache.
 SMALL_EXPERT = 10**7
-
-
-@dataclass(frozen=True)
-class Linear:
-    """One linear layer of an expert: the down projection, gate, up, or gate and up where they form one matrix."""
-
-    names: tuple[str, ...]
-    weight: View
-    bias: View | None
-    outputs: int
-    inputs: int
-    is_interleaved: bool
-
-    @property
-    def name(self) -> str:
-        return "_".join(self.names)
-
-    @property
-    def pre(self) -> str:
-        """The name of the tensor with this layer's results, if they are pre-activations."""
-        return f"pre_{self.name}"
-
-
-def linears(spec: BlockSpec) -> list[Linear]:
-    """Return an expert's linear layers, with the down projection last."""
-
-    def of(matmul: Matmul) -> list[Linear]:
-        biases = {each.names: each.view for each in bias_segments(matmul)}
-        return [
-            Linear(
-                each.names,
-                each.view,
-                biases.get(each.names),
-                matmul.width if len(each.names) == 1 else Size(matmul.outputs, "pre_width"),
-                matmul.size_k,
-                each.pairing == "interleaved",
-            )
-            for each in segments(matmul)
-        ]
-
-    return of(up_matmul(spec)) + of(down_matmul(spec))
+_COUNT_TILES = Let("tiles", f"triton.cdiv(tokens, {DenseMatmul.rows})")
 
 
 def can_run_dense(spec: BlockSpec) -> bool:
@@ -93,9 +59,9 @@ def most_tokens_of_short_step(spec: BlockSpec) -> int:
 
 
 def has_generated_matmuls(spec: BlockSpec, target: Target) -> bool:
-    """Tell whether `DenseUp` and `DenseDown` keep up with cuBLAS.
+    """Tell whether a `DenseMatmul` keeps up with cuBLAS.
 
-    They do on Hopper, in 16 bits, for a small expert whose rows start on cache lines.
+    It does on Hopper, in 16 bits, for a small expert whose rows start on cache lines.
     """
     if target.tensor_cores != "wgmma" or target.shared_memory < DenseMatmul.shared_memory or spec.dtype.itemsize != 2:
         return False
@@ -106,109 +72,6 @@ def has_generated_matmuls(spec: BlockSpec, target: Target) -> bool:
 
 def _weights_of_an_expert(spec: BlockSpec) -> int:
     return sum(each.outputs * each.inputs for each in linears(spec))
-
-
-@dataclass(frozen=True)
-class DenseMatmul(KernelStep):
-    """A matmul whose programs each take a tile of `rows` tokens and of `columns` of the `width` outputs."""
-
-    spec: BlockSpec
-    width: int
-    rows: ClassVar[int] = 128
-    columns: ClassVar[int] = 128
-    depth: ClassVar[int] = 64
-    shared_memory: ClassVar[int] = 160 * 1024  # the bytes of the longer pipeline, `DenseDown`'s
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.width, self.columns)
-
-
-class DenseUp(DenseMatmul):
-    """Computes the pre-activations and the activations `h` from the tokens, for all slots."""
-
-    @property
-    def launch(self) -> Launch:
-        return Launch("dense_up", (Count("blocks", self.strips), self.spec.top_k), warps=8, stages=3)
-
-
-class DenseDown(DenseMatmul):
-    """Runs `h` through each slot's down projection, and sums the results into `out`."""
-
-    @property
-    def launch(self) -> Launch:
-        return Launch("dense_down", (Count("blocks", self.strips),), warps=8, stages=5)
-
-
-@dataclass(frozen=True)
-class ByToken(KernelStep):
-    """A kernel whose programs each take a strip of one token's `width` columns."""
-
-    spec: BlockSpec
-    width: int
-
-    @property
-    def columns(self) -> int:
-        return min(power_of_two(self.width), COMBINE_COLUMNS)
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.width, self.columns)
-
-
-class Activate(ByToken):
-    """Computes the activations `h` from the pre-activations."""
-
-    @property
-    def launch(self) -> Launch:
-        return Launch("activate", (Count("tokens", self.strips), self.spec.top_k))
-
-
-class SumSlots(ByToken):
-    """Sums each token's rows of `y` into `out`."""
-
-    @property
-    def launch(self) -> Launch:
-        return Launch("sum_slots", (Count("tokens", self.strips),))
-
-
-@dataclass(frozen=True)
-class ActivationGradient(KernelStep):
-    """Takes `d_h`, the result's gradient times the down matrix, back through the routing weights and the activation.
-
-    A program takes a block of one expert's rows and a strip of columns, and leaves partial sums. Those over its columns
-    go to `dots`, for the routing weights' gradient. Those over its rows go to `bias_sums`, where the layers of `summed`
-    stand side by side. The last strips are of `d_out`, for the terms that come from the down projection's bias.
-    """
-
-    spec: BlockSpec
-    stores_h: bool
-    stores_dots: bool
-    summed: tuple[Linear, ...]
-    rows: ClassVar[int] = 32
-    columns: ClassVar[int] = 256
-    warps: ClassVar[int] = 1  # so that no sum needs a barrier
-
-    @property
-    def weighs_bias(self) -> bool:
-        """Whether the routing weights' gradient has a term from the down projection's bias."""
-        return self.stores_dots and self.spec.down.bias is not None and self.spec.weight_at == "output"
-
-    @property
-    def reads_d_out(self) -> bool:
-        return self.weighs_bias or linears(self.spec)[-1] in self.summed
-
-    @property
-    def inner_strips(self) -> int:
-        return ceil_div(self.spec.inner, self.columns)
-
-    @property
-    def strips(self) -> int:
-        return self.inner_strips + (ceil_div(self.spec.out_features, self.columns) if self.reads_d_out else 0)
-
-    @property
-    def launch(self) -> Launch:
-        return Launch("activation_gradient", (Count("blocks", self.strips), self.spec.top_k), self.warps)
 
 
 def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
@@ -222,7 +85,7 @@ def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
     out = Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype)
     if is_short and has_generated_matmuls(spec, target):
         steps = [
-            Let("blocks", f"triton.cdiv(tokens, {DenseMatmul.rows})"),
+            _COUNT_TILES,
             *(_allocate_pre(spec, layer) for layer in first),
             h,
             DenseUp(spec, spec.inner),
@@ -244,41 +107,43 @@ def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
     return _program(spec, doc, ["x", "weights"], steps, results)
 
 
-def backward_program(spec: BlockSpec, needs: Needs) -> Program:
+def backward_program(spec: BlockSpec, target: Target, is_short: bool, needs: Needs) -> Program:
     """Build the program that returns the gradients of the tokens, the routing weights and each of the experts' tensors.
 
     Those that `needs` does not ask for are None. It takes the pre-activations, unless the spec says to recompute them,
-    and always computes their gradient.
+    and always computes their gradient. `is_short` is as for the forward.
     """
     spec, slots = with_names(spec), range(spec.top_k)
     *first, down = layers = linears(spec)
     trained = [each for each in layers if each.weight.operand in needs.operands]
     summed = tuple(each for each in layers if each.bias and each.bias.operand in needs.operands)
     kernel = ActivationGradient(spec, down in trained, needs.routing, summed)
+    is_generated = is_short and has_generated_matmuls(spec, target)
 
     steps: list[Step] = [*(_pre_activations(spec) if spec.recomputes else ())]
     steps.append(Allocate("d_h", "x", (spec.top_k, "tokens", spec.inner)))
-    steps += [Call(f"torch.mm(d_out, {_matrix(spec, down, slot)}, out=d_h[{slot}])") for slot in slots]
+    if is_generated:
+        steps += [_COUNT_TILES, DenseInnerGradient(spec, spec.inner)]
+    else:
+        steps += [Call(f"torch.mm(d_out, {_matrix(spec, down, slot)}, out=d_h[{slot}])") for slot in slots]
     steps += [*_results_of(kernel), kernel, Free(("d_h",))]
     if down in trained:
         steps += [*_matrix_gradients(spec, down, f"d_out.expand({spec.top_k}, -1, -1)", "h"), Free(("h",))]
-    if needs.rows:
+    if needs.rows and is_generated:
+        steps += [Allocate("d_x", "x", ("tokens", spec.hidden)), DenseTokenGradient(spec, spec.hidden)]
+    elif needs.rows:
         products = [f"d_{each.pre}[{slot}], {_matrix(spec, each, slot)}" for each in first for slot in slots]
         steps += [Let("d_x", f"torch.mm({products[0]})"), *(Call(f"d_x.addmm_({each})") for each in products[1:])]
     for layer in (each for each in first if each in trained):
         steps += _matrix_gradients(spec, layer, f"d_{layer.pre}", f"x.expand({spec.top_k}, -1, -1)")
+    steps += _sums_in_one_launch(kernel) if is_generated else _sums_by_torch(kernel)
     steps += _bias_gradients(spec, summed)
 
-    results = ["d_x" if needs.rows else "None", "dots.sum(0)" if needs.routing else "None"]
+    results = ["d_x" if needs.rows else "None", "d_weights" if needs.routing else "None"]
     for index in range(len(spec.operands)):
         results += [f"d_{name}" if index in needs.operands else "None" for name in in_slots(spec, index)]
     inputs = ["d_out", "x", "weights", *(() if spec.recomputes else (each.pre for each in first))]
     return _program(spec, "Compute the gradients from the result's.", inputs, steps, results)
-
-
-def in_slots(spec: BlockSpec, operand: int) -> list[str]:
-    """Return the names under which generated code receives each expert's tensor of an operand."""
-    return [f"{spec.names[operand]}_{slot}" for slot in range(spec.top_k)]
 
 
 def _program(spec: BlockSpec, doc: str, inputs: list[str], steps: Sequence[Step], results: list[str]) -> Program:
@@ -333,12 +198,28 @@ def _results_of(kernel: ActivationGradient) -> list[Step]:
     if kernel.stores_h:
         steps.append(Allocate("h", "x", (spec.top_k, "tokens", spec.inner)))
     if kernel.summed:
-        width = sum(each.outputs for each in kernel.summed)
-        steps.append(Allocate("bias_sums", "x", ("blocks", spec.top_k * width)))
+        steps.append(Allocate("bias_sums", "x", ("blocks", kernel.bias_width)))
     if kernel.stores_dots:
-        strips = kernel.strips if kernel.weighs_bias else kernel.inner_strips
-        steps.append(Allocate("dots", "weights", (strips, "tokens", spec.top_k)))
+        steps.append(Allocate("dots", "weights", (kernel.dot_strips, "tokens", spec.top_k)))
     return steps
+
+
+def _sums_by_torch(kernel: ActivationGradient) -> list[Step]:
+    """Return the steps that add up the kernel's partial sums, into `d_biases` and `d_weights`."""
+    steps: list[Step] = [Let("d_biases", "bias_sums.sum(0)")] if kernel.summed else []
+    return [*steps, Let("d_weights", "dots.sum(0)")] if kernel.stores_dots else steps
+
+
+def _sums_in_one_launch(kernel: ActivationGradient) -> list[Step]:
+    """Return steps that do what those of `_sums_by_torch` do, with one generated kernel."""
+    finish, top_k, steps, programs = FinishSums(kernel), kernel.spec.top_k, list[Step](), []
+    if kernel.summed:
+        steps.append(Allocate("d_biases", "x", (kernel.bias_width,)))
+        programs.append(f"{finish.bias_strips}")
+    if kernel.stores_dots:
+        steps.append(Allocate("d_weights", "weights", ("tokens", top_k)))
+        programs.append(f"triton.cdiv(tokens * {top_k}, {finish.pairs})")
+    return [*steps, Let("programs", " + ".join(programs)), finish] if steps else []
 
 
 def _matrix_gradients(spec: BlockSpec, layer: Linear, d_outputs: str, inputs: str) -> list[Step]:
@@ -352,12 +233,12 @@ def _matrix_gradients(spec: BlockSpec, layer: Linear, d_outputs: str, inputs: st
 
 
 def _bias_gradients(spec: BlockSpec, summed: tuple[Linear, ...]) -> list[Step]:
-    """Return the steps that add up the blocks of `bias_sums`, and cut the total into the biases' gradients."""
+    """Return the steps that cut `d_biases` into each bias's gradient."""
     biases = [(each.bias.operand, int(each.outputs)) for each in summed if each.bias]
     parts = [(index, size, f"d_{in_slots(spec, index)[slot]}") for slot in range(spec.top_k) for index, size in biases]
     if not parts:
         return []
-    pieces = f"bias_sums.sum(0).split_with_sizes({[size for _, size, _ in parts]})"
+    pieces = f"d_biases.split_with_sizes({[size for _, size, _ in parts]})"
     steps: list[Step] = [Let("".join(f"{name}, " for *_, name in parts).strip(), pieces)]
     for index, size, name in parts:
         if (viewed := _viewed(name, Operand((size,), (1,), spec.dtype), spec.operands[index])) != name:

@@ -16,6 +16,7 @@ from ..lowering.ir import pointwise
 from ..lowering.ir.block import BlockSpec
 from ..lowering.ir.operands import dtype_name
 from ..lowering.schedule import dense
+from ..lowering.schedule.dense_steps import Linear, linears
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import Target
 from ..runtime.loader import Kernels, has_kernels
@@ -40,7 +41,7 @@ class DenseExperts:
 
     def __init__(self, spec: BlockSpec, device: torch.device) -> None:
         self.spec, self._device = replace(spec, experts=spec.top_k), device
-        self._layers, self._casts = dense.linears(spec), any(each.dtype != spec.dtype for each in spec.operands)
+        self._layers, self._casts = linears(spec), any(each.dtype != spec.dtype for each in spec.operands)
         places = self.spec.group(range(self.spec.tensor_count))
         self._first_matrices = [place for layer in self._layers[:-1] for place in places[layer.weight.operand]]
         self._short_tokens = dense.most_tokens_of_short_step(spec)
@@ -61,9 +62,8 @@ class DenseExperts:
             return checkpoint(self.in_torch_ops, *inputs, use_reentrant=False, preserve_rng_state=False)
         return self.in_torch_ops(*inputs)
 
-    @without_autocast
     def forward(self, x: Tensor, weights: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Launch the forward, and return its result and then the pre-activations."""
+        """Launch the forward, and return its result and then the pre-activations. Autocast alters none of its ops."""
         is_short = x.shape[0] <= self._short_tokens
         return self._kernels(self._forward_program, (is_short,), x.contiguous(), weights.contiguous(), *tensors)
 
@@ -74,7 +74,8 @@ class DenseExperts:
         `saved` are the tokens, the routing weights, any pre-activations, and the experts' tensors.
         """
         (x, weights, *others), d_out = saved, d_out.to(self.spec.dtype).contiguous()
-        return self._kernels(self._backward_program, needs, d_out, x.contiguous(), weights.contiguous(), *others)
+        options = x.shape[0] <= self._short_tokens, *needs
+        return self._kernels(self._backward_program, options, d_out, x.contiguous(), weights.contiguous(), *others)
 
     @without_autocast
     def in_torch_ops(self, x: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class DenseExperts:
         spec, groups, total = self.spec, self.spec.group(tensors), None
         *first, down = self._layers
 
-        def project(layer: dense.Linear, slot: int, rows: Tensor) -> Tensor:
+        def project(layer: Linear, slot: int, rows: Tensor) -> Tensor:
             matrix = _as_matrix(groups[layer.weight.operand][slot], layer)
             return F.linear(rows, matrix, groups[layer.bias.operand][slot].view(-1) if layer.bias else None)
 
@@ -102,12 +103,13 @@ class DenseExperts:
     def _forward_program(self, target: Target, is_short: bool) -> Program:
         return dense.forward_program(self.spec, target, is_short)
 
-    def _backward_program(self, target: Target, for_x: bool, for_weights: bool, *for_tensors: bool) -> Program:
+    def _backward_program(self, target: Target, is_short: bool, *needs: bool) -> Program:
+        for_x, for_weights, *for_tensors = needs
         operands = tuple(index for index, flags in self.spec.group(for_tensors).items() if any(flags))
-        return dense.backward_program(self.spec, Needs(for_x, for_weights, operands))
+        return dense.backward_program(self.spec, target, is_short, Needs(for_x, for_weights, operands))
 
 
-def _as_matrix(tensor: Tensor, layer: dense.Linear) -> Tensor:
+def _as_matrix(tensor: Tensor, layer: Linear) -> Tensor:
     """Return a layer's weights as `[outputs, inputs]`. The backward of `view` copies nothing, unlike `as_strided`'s."""
     if not tensor.is_contiguous():
         return part_of([tensor], layer.weight, 0, layer.outputs, layer.inputs)

@@ -33,14 +33,15 @@ def run_one_choice(
     *,
     experts: int,
     ids_wrap: bool,
+    owns_weights: bool,
     starts: tuple[int, ...],
     adapted: tuple[int, ...],
     unused: list[Tensor],
 ) -> Tensor:
     """Return each token's weighted sum, where all rows of `ids` are equal and the other experts get no gradients.
 
-    With `ids_wrap`, negative ids count from the end. The other keywords are those of `skip_idle_experts`, and `starts`
-    must cover all operands.
+    With `ids_wrap`, negative ids count from the end. `owns_weights` says that no other code can change `weights`. The
+    other keywords are those of `skip_idle_experts`, and `starts` must cover all operands.
     """
     if (
         isinstance(tensors, list)
@@ -49,7 +50,8 @@ def run_one_choice(
         and any_require_gradients(tensors)
         and (dense := dense_experts(spec, x.device))
     ):
-        inputs = snapshot_of_tokens(x, weights), snapshot(weights)  # now, since the device idles once the ids are read
+        # Any copies are made now, since the device idles once the ids are read.
+        inputs = snapshot_of_tokens(x, weights), weights if owns_weights else snapshot(weights)
         chosen = [each + experts if ids_wrap and each < 0 else each for each in ids[0].tolist()]
         if all(0 <= each < experts for each in chosen):
             own = [tensors[start + each] for start in starts for each in chosen]

@@ -146,20 +146,21 @@ def test_one_choice_trains_in_each_layout(device, expert, options, ids):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_one_choice_trains_in_16_bits(device, expert, options, ids):
-    """A short forward is then two generated matmuls, whose tiles overhang most of these sizes."""
+    """A short step then has generated matmuls, whose tiles overhang most of these sizes."""
     module, ids = Block(expert, **options).to(device, torch.float16), torch.tensor(ids, device=device)
-    x = torch.randn(131, module.hidden, device=device).half()
+    x = torch.randn(261, module.hidden, device=device).half()
     blocks = rewritten(module, (x[:7], torch.arange(len(ids), device=device)))
-    for tokens in (1, 131):
+    for tokens in (1, 261):
         check_step(blocks, x[:tokens], ids, tolerance=5e-3)
 
 
-def test_one_choice_trains_any_of_its_parameters(device):
-    x, ids = torch.randn(5, ByTask.hidden, device=device), torch.tensor([3, 1], device=device)
-    blocks = rewritten(Block(Plain).to(device), (x, ids))
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-3)], ids=str)
+def test_one_choice_trains_any_of_its_parameters(device, dtype, tolerance):
+    x, ids = torch.randn(5, 64, device=device, dtype=dtype), torch.tensor([3, 1], device=device)
+    blocks = rewritten(Block(Plain, 64, 64).to(x), (x, ids))
     for trained in ("up.weight", "up.|router", "up.weight|down.bias", "experts.1.", "weight"):
         train_only(blocks, trained)
-        check_step(blocks, x, ids, trains_tokens=trained == "up.weight")
+        check_step(blocks, x, ids, tolerance, trains_tokens=trained == "up.weight")
 
 
 @pytest.mark.parametrize("trained", ["router", "down", "down.bias"])

@@ -86,6 +86,13 @@ def test_a_block_that_is_given_its_choice_fuses_at_its_first_call(ids, is_compil
     assert_same_gradients(module, original)
 
 
+@pytest.mark.parametrize(("ids", "tokens"), [((3, 1), 4), ((0, 1, 3), 3)], ids=["counts", "offsets"])
+def test_the_examples_ids_may_add_up_to_its_tokens(ids, tokens):
+    blocks = rewritten(ByTask(), inputs(*ids, tokens=tokens))
+    step(blocks, *inputs(*ids[::-1]))
+    assert_same_gradients(*blocks)
+
+
 def test_one_expert_for_the_batch_and_gradients_that_accumulate():
     blocks = rewritten(ByTask(), inputs(0))
     for expert in (2, 0, 2):

@@ -52,7 +52,7 @@ def test_one_choice_for_the_batch_trains_on_any_stream(top_k):
 
 @pytest.mark.parametrize("expert", [one_choice.Plain, one_choice.OneBias, one_choice.UpFirst, one_choice.Transposed])
 def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
-    """The longest step's forward is cuBLAS's, and the others' are generated matmuls."""
+    """The longest step's matmuls are cuBLAS's, and most of the others' are generated."""
     x, ids = torch.randn(17001, 768, device="cuda").bfloat16(), torch.tensor([3, 1], device="cuda")
     blocks = rewritten(one_choice.Block(expert, 768, 3008).to(x), (x, ids))
     for tokens in (17001, 4099, 130):

@@ -121,18 +121,18 @@ def test_training_fits_and_uses_no_atomics(case, target):
 
 
 @pytest.mark.parametrize(
-    ("target", "tokens", "forward"),
+    ("target", "tokens", "names"),
     [
         ("sm_80", 99, {"activate", "sum_slots"}),
         ("gfx942", 99, {"activate", "sum_slots"}),
-        ("sm_90", 99, {"dense_up", "dense_down"}),
+        ("sm_90", 99, {"dense_up", "dense_down", "dense_inner_gradient", "dense_token_gradient", "finish_sums"}),
         ("sm_90", 12000, {"activate", "sum_slots"}),
     ],
 )
-def test_the_kernels_of_one_choice_for_the_batch_spill_nothing(target, tokens, forward):
+def test_the_kernels_of_one_choice_for_the_batch_spill_nothing(target, tokens, names):
     spec = Layer(Case("modules", 2, 2, 768, 3008, torch.bfloat16, bias=True), "meta").spec
     kernels = compile_and_check(spec, target, tokens, compile_dense)
-    assert kernels.keys() == {*forward, "activation_gradient"}
+    assert kernels.keys() == {*names, "activation_gradient"}
     assert target == "gfx942" or not any(map(spilled_bytes, kernels.values()))
 
 

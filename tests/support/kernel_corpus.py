@@ -149,13 +149,15 @@ def _training(name, spec, card):
 
 
 def _dense():
-    files, plain = {}, Case("modules", 2, 2, 768, 3072, torch.bfloat16, activation="relu2", bias=True)
-    for name, case in {"plain": plain, "gated": Case("modules", 3, 3, 125, 72, weight_at="inner", scale=2.0)}.items():
+    files, card = {}, CARDS["sm_90"]
+    plain = Case("modules", 2, 2, 768, 3072, torch.bfloat16, activation="relu2", bias=True)
+    gated = Case("modules", 3, 3, 125, 72, weight_at="inner", scale=2.0)
+    for name, case, is_short in [("plain", plain, False), ("gated", gated, False), ("short", plain, True)]:
         spec = Layer(case, "meta").spec
-        files[name] = _writer(dense.forward_program(spec, CARDS["sm_90"], is_short=False))
+        files[name] = _writer(dense.forward_program(spec, card, is_short))
         for label, trained in {"all": tuple(range(len(spec.operands))), "first_matrix": (0,)}.items():
-            files[f"{name}_{label}"] = _writer(dense.backward_program(spec, Needs(True, True, trained)))
-    return files | {"short": _writer(dense.forward_program(Layer(plain, "meta").spec, CARDS["sm_90"], is_short=True))}
+            files[f"{name}_{label}"] = _writer(dense.backward_program(spec, card, is_short, Needs(True, True, trained)))
+    return files
 
 
 def _row_ops(card, target):

@@ -137,8 +137,12 @@ def with_whole_lists(values: Values, shapes: Shapes) -> Values:
 
 
 def blank_like(values: Values, shapes: Shapes, open_size: int) -> Values:
-    """Return arguments like `values`, but with zeros in these shapes, and `open_size` for each size that is None."""
-    return tuple(
-        value.new_zeros([open_size if size is None else size for size in shape]) if isinstance(value, Tensor) else value
-        for value, shape in zip(values, shapes, strict=True)
-    )
+    """Return arguments like `values`, but with zeros in these shapes, and `open_size` for each size that is None.
+
+    The tensors are expanded from one element, so that they take no memory on the device.
+    """
+
+    def blank(value: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+        return value.new_zeros(()).expand([open_size if size is None else size for size in shape])
+
+    return tuple(blank(*each) if isinstance(each[0], Tensor) else each[0] for each in zip(values, shapes, strict=True))

@@ -89,9 +89,14 @@ class Outline:
             loop.forms[:] = [site, *(each for each in loop.forms if each.example.growth != site.example.growth)]
         loop.add(plan)
         self.patched_functions.update(patched_functions)
-        plain = [each for each in self.loops.values() if each.forms]
+        plain = self.plain_loops
         for outer in plain:
             outer.holds_another = any(encloses(outer.site, inner.site) for inner in plain)
+
+    @property
+    def plain_loops(self) -> list[LoopSite]:
+        """Return the loop sites that have been fused for their experts alone, and not only with a router."""
+        return [loop for loop in self.loops.values() if loop.forms]
 
     def loop(self, number: int) -> LoopSite:
         """Return the record of the expert loop with this number: its statements, and their fused replacements."""

@@ -213,7 +213,7 @@ class PlanCache:
         with one_at_a_time:
             pace, (block, call) = self._paces["miss"], _block_and_call(module)
             if key not in self.refusals and pace.admits(block, call, {}):
-                sites = [loop.site for loop in self.outline.loops.values() if loop.forms]
+                sites = [loop.site for loop in self.outline.plain_loops]
                 why_no_loop = self.refusals.get(key_of("loop", module, values, keywords), "")
                 with collecting_afterwards():
                     runs_elsewhere = interruptible(runs_experts_elsewhere)(as_before(module), example, sites)
@@ -240,7 +240,7 @@ class PlanCache:
 
         def misses(open_size: int) -> bool:
             example = example_of(blank_like(values, shapes, open_size), keywords)
-            sites = [loop.site for loop in self.outline.loops.values() if loop.forms]
+            sites = [loop.site for loop in self.outline.plain_loops]
             with collecting_afterwards():
                 return bool(example and interruptible(runs_experts_elsewhere)(as_before(module), example, sites, True))
 
@@ -258,7 +258,7 @@ class PlanCache:
         """
 
         def has_more() -> bool:
-            return known < sum(bool(loop.forms) for loop in self.outline.loops.values())
+            return known < len(self.outline.plain_loops)
 
         axes, last = range(len(example.counts)), self.last_example
         for fixed in reversed(axes) if example.values[example.main].dim() == len(axes) + 1 > 2 else ():

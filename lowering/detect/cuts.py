@@ -255,6 +255,8 @@ class Cuts:
         if dense and not layout.shares_weights:
             options = [node for node in options if tensor(node).dim() > 1]
         options = [node for node in options if not self._is_view_in_loop(node)]
+        if layout.form is Form.BATCH and width == 1:  # a loop of one turn makes a single view, as in `weights[:, slot]`
+            options = [node for node in options if not _is_view_of_any(node, options)]
         sources = [
             node for index, node in enumerate(options) if all(self.flow.feeds(node, later) for later in options[:index])
         ]
@@ -317,6 +319,10 @@ def _writes_a_part(trace: Trace, node: Node) -> bool:
 def _is_copy_of(node: Node, x: Node) -> bool:
     is_copy = [getattr(op.target, "overloadpacket", None) for op in facts(node).ops] == [aten.clone]
     return is_copy and is_alias(node.all_input_nodes[0], x)
+
+
+def _is_view_of_any(node: Node, others: list[Node]) -> bool:
+    return not facts(node).ops and any(source in others and is_alias(source, node) for source in node.all_input_nodes)
 
 
 def _has_rows(weights: torch.Tensor, rows: int, width: int, is_by_expert: bool) -> bool:

@@ -235,10 +235,16 @@ class _Proposer:
 def _weighted_first(candidates: list[Candidate]) -> list[Candidate]:
     """Move the first guess that has routing weights to the front, if the whole batch shares a choice.
 
-    The result of a single chosen expert already looks like a loop's, before its routing weights multiply it.
+    The result of a single chosen expert already looks like a loop's, before its routing weights multiply it. A guess
+    that also adds it to zeros is better still, since the fused block then makes no zeros.
     """
-    weighted = [each for each in candidates if each.region.weights and each.region.layout.form is Form.BATCH][:1]
+    weighted = [each for each in candidates if each.region.weights and each.region.layout.form is Form.BATCH]
+    weighted = ([each for each in weighted if _starts_from_zeros(each.region)] or weighted)[:1]
     return weighted + [each for each in candidates if not any(each is first for first in weighted)]
+
+
+def _starts_from_zeros(region: Region) -> bool:
+    return any("zeros" in getattr(op.target, "__name__", "") for node in region.nodes for op in facts(node).ops)
 
 
 def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:

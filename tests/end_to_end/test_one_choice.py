@@ -100,6 +100,19 @@ def test_one_expert_for_the_batch_and_gradients_that_accumulate():
     assert assert_same_gradients(*blocks) == 8
 
 
+@pytest.mark.parametrize("kind", [ByTask, CheckpointsItsExperts])
+def test_one_expert_for_the_batch_is_fused_as_far_as_two_are(kind):
+    """The loop's zeros, its sum and its view of the routing weights are fused in both cases."""
+
+    def ops(*ids):
+        module, _ = rewritten(kind(), inputs(*ids))
+        with no_fallback(), torch.profiler.profile() as profile:
+            module(*inputs(*ids))
+        return {each.name for each in profile.events()} & {"aten::zeros_like", "aten::index_select"}
+
+    assert ops(2) == ops(2, 1) == {"aten::index_select"}
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_under_a_checkpoint(is_reentrant):
     module, original = rewritten(ByTask(), inputs(0, 1))

@@ -134,6 +134,11 @@ def at_ids(table: Tensor, ids: Tensor, in_range: bool) -> Tensor:
     return table.gather(1, ids.long() if in_range else ids.long().clamp(0, table.shape[1] - 1))
 
 
+def at_wrapping_ids(table: Tensor, ids: Tensor) -> Tensor:
+    """Do as `at_ids` does, for ids of which the negative ones count from the end."""
+    return table.gather(1, ids.long().remainder(table.shape[1]))
+
+
 def at_batch_ids(scores: Tensor, ids: Tensor) -> Tensor:
     """Return `scores[..., ids]`, for the few ids that a whole batch shares.
 
@@ -167,6 +172,11 @@ def wrapped(ids: Tensor, experts: int) -> Tensor:
     if is_few and min(map(min, ids.tolist())) >= 0:
         return ids
     return ids.long().add(ids < 0, alpha=experts)  # the number of experts may not fit a narrower dtype
+
+
+def wrapped_for_batch(ids: Tensor, experts: int) -> Tensor:
+    """Return `wrapped(ids, experts)` for ids whose rows are all equal, as one row that is expanded to all tokens."""
+    return wrapped(ids[:1], experts).expand_as(ids)
 
 
 def renumbered(ids: Tensor, ranges: Ranges) -> Tensor:

@@ -124,8 +124,11 @@ class ExpertNodes:
 
     @property
     def _wraps_ids_late(self) -> bool:
-        """Whether negative ids are left for the op `one_choice` to wrap, which it may do on the host."""
-        return self.fusion.ids_wrap and self._has_one_choice and not self.region.dense
+        """Whether negative ids are left for the op `one_choice` to wrap, which costs it no launch."""
+        region, fusion = self.region, self.fusion
+        if region.dense and region.weights and region.values(region.weights).shape[-1] != fusion.choices:
+            return False  # the last expert's routing weight is not the last of all
+        return fusion.ids_wrap and self._has_one_choice
 
     def _run_one_choice(
         self, rule: Skipping, x: Node, ids: Node, weights: Node, tensors: Node, text: Node | str
@@ -136,7 +139,7 @@ class ExpertNodes:
             *(next(iter(self.graph.nodes)), x, ids, weights, tensors, text),
             experts=self.fusion.choices,
             ids_wrap=self._wraps_ids_late,
-            owns_weights=weights.target is selection.at_ids,
+            owns_weights=weights.target in (selection.at_ids, selection.at_wrapping_ids),
             starts=rule.starts,
             adapted=rule.adapted,
             unused=_unused(rule, [x, weights]),
@@ -235,7 +238,8 @@ class ExpertNodes:
             if layout.form is Form.TABLE:
                 ids = self._call(torch.where, self._method("bool", table), ids, fusion.choices)
         if fusion.ids_wrap and not self._wraps_ids_late:
-            ids = self._call(selection.wrapped, ids, fusion.choices)
+            wrapped = selection.wrapped_for_batch if layout.form is Form.BATCH else selection.wrapped
+            ids = self._call(wrapped, ids, fusion.choices)
         if region.weights is None:
             return ids, self._call(torch.ones_like, ids, dtype=torch.float32)
         if layout.form is Form.LISTS and not region.dense:
@@ -246,6 +250,8 @@ class ExpertNodes:
         return ids, self._in_slots(table, width, ids, region.dense)
 
     def _in_slots(self, table: Node, width: int, ids: Node, is_by_expert: bool) -> Node:
+        if is_by_expert and self._wraps_ids_late:
+            return self._call(selection.at_wrapping_ids, table, ids)
         if is_by_expert and not self.region.layout.form.has_slot_for_each_expert:
             return self._call(selection.at_ids, table, ids, self.fusion.ids_in_range)
         return table if width == self.fusion.spec.top_k else self._method("expand_as", table, ids)

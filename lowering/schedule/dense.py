@@ -12,6 +12,8 @@ from moe_compiler.lowering.ir.block import BlockSpec
 from moe_compiler.lowering.ir.matmuls import bias_segments, fills_operands, segments, up_matmul
 from moe_compiler.lowering.ir.names import with_names
 from moe_compiler.lowering.ir.operands import Operand
+from moe_compiler.lowering.ir.sizes import is_dense
+from moe_compiler.lowering.schedule.choose import token_buckets
 from moe_compiler.lowering.schedule.dense_steps import (
     Activate,
     ActivationGradient,
@@ -42,15 +44,35 @@ from moe_compiler.lowering.schedule.target import Target
 SHORT_FORWARD = 1.5e11
 # Weights in one expert. Each block of tokens reads them all again, so they must stay in the L2 cache.
 SMALL_EXPERT = 10**7
-_COUNT_TILES = Let("tiles", f"triton.cdiv(tokens, {DenseMatmul.rows})")
+FEW_TOKENS = 512  # up to which inference takes small tiles
 
 
 def can_run_dense(spec: BlockSpec) -> bool:
-    """Tell whether these programs can run a block's experts: each of their tensors must be one whole matrix or bias."""
+    """Tell whether these programs can train a block's experts: each of their tensors must be one matrix or bias."""
+    return _has_plain_layers(spec) and all(operand.per_expert for operand in spec.operands)
+
+
+def inference_tokens(spec: BlockSpec, target: Target) -> range:
+    """Return the numbers of tokens for which `inference_program` is to run a batch that makes one choice.
+
+    A single token is left to the matvecs, and a call that the device bounds to the grouped kernels, which are quicker.
+    """
+    if spec.shared or not _has_plain_layers(spec) or not has_generated_matmuls(spec, target):
+        return range(0)
+    for layer in linears(spec):  # a stack whose experts are not its first axis has gaps in each matrix
+        if not is_dense((layer.outputs, layer.inputs), (layer.weight.out_stride, layer.weight.in_stride)):
+            return range(0)
+    if any(operand.dtype != spec.dtype for operand in spec.operands):
+        return range(0)
+    return range(2, min(most_tokens_of_short_step(spec), token_buckets(spec)[-1]) + 1)
+
+
+def _has_plain_layers(spec: BlockSpec) -> bool:
+    """Tell whether the experts are unquantised linear layers on the device, with no adapters."""
     if spec.format or spec.offloaded or any(spec.terms) or spec.weight_at == "input" or not fills_operands(spec):
         return False
     matrices, biases = ({(it.names, it.pairing) for it in of(up_matmul(spec))} for of in (segments, bias_segments))
-    return biases <= matrices and all(operand.per_expert for operand in spec.operands)
+    return biases <= matrices
 
 
 def most_tokens_of_short_step(spec: BlockSpec) -> int:
@@ -74,6 +96,27 @@ def _weights_of_an_expert(spec: BlockSpec) -> int:
     return sum(each.outputs * each.inputs for each in linears(spec))
 
 
+def inference_program(spec: BlockSpec, target: Target, aligned: bool, ids_wrap: bool, has_few_tokens: bool) -> Program:
+    """Build the program that runs all tokens through the experts that the first one's ids name, in two launches.
+
+    `aligned` says that every weight tensor starts on a 16-byte boundary. With `ids_wrap`, ids count as Python's do.
+    """
+    spec = with_names(spec)
+    up = DenseUp(spec, spec.inner, is_inference=True, ids_wrap=ids_wrap, has_few_tokens=has_few_tokens)
+    down = DenseDown(spec, spec.out_features, is_inference=True, ids_wrap=ids_wrap, has_few_tokens=has_few_tokens)
+    steps = (
+        Let("tokens", "x.shape[0]"),
+        _count_tiles(up),
+        Allocate("h", "x", (spec.top_k, "tokens", spec.inner)),
+        up,
+        Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype, unless_given=True),
+        down,
+    )
+    parameters = ("x", "ids", "weights", *spec.parameters(range(len(spec.operands))), "out=None")
+    settings = Settings(dependent_launch=target.dependent_launch, aligned=aligned)
+    return Program("Run every token through the first one's experts.", parameters, steps, settings, "out")
+
+
 def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
     """Build the program that returns each token's weighted sum, and then the pre-activations of each first layer.
 
@@ -84,14 +127,8 @@ def forward_program(spec: BlockSpec, target: Target, is_short: bool) -> Program:
     h = Allocate("h", "x", (spec.top_k, "tokens", spec.inner))
     out = Allocate("out", "x", ("tokens", spec.out_features), spec.out_dtype)
     if is_short and has_generated_matmuls(spec, target):
-        steps = [
-            _COUNT_TILES,
-            *(_allocate_pre(spec, layer) for layer in first),
-            h,
-            DenseUp(spec, spec.inner),
-            out,
-            DenseDown(spec, spec.out_features),
-        ]
+        up, pre = DenseUp(spec, spec.inner), (_allocate_pre(spec, layer) for layer in first)
+        steps = [_count_tiles(up), *pre, h, up, out, DenseDown(spec, spec.out_features)]
     else:
         steps = [
             *_pre_activations(spec),
@@ -123,7 +160,8 @@ def backward_program(spec: BlockSpec, target: Target, is_short: bool, needs: Nee
     steps: list[Step] = [*(_pre_activations(spec) if spec.recomputes else ())]
     steps.append(Allocate("d_h", "x", (spec.top_k, "tokens", spec.inner)))
     if is_generated:
-        steps += [_COUNT_TILES, DenseInnerGradient(spec, spec.inner)]
+        inner = DenseInnerGradient(spec, spec.inner)
+        steps += [_count_tiles(inner), inner]
     else:
         steps += [Call(f"torch.mm(d_out, {_matrix(spec, down, slot)}, out=d_h[{slot}])") for slot in slots]
     steps += [*_results_of(kernel), kernel, Free(("d_h",))]
@@ -149,6 +187,10 @@ def backward_program(spec: BlockSpec, target: Target, is_short: bool, needs: Nee
 def _program(spec: BlockSpec, doc: str, inputs: list[str], steps: Sequence[Step], results: list[str]) -> Program:
     tensors = [name for index in range(len(spec.operands)) for name in in_slots(spec, index)]
     return Program(doc, (*inputs, *tensors), (Let("tokens", "x.shape[0]"), *steps), Settings(), ", ".join(results))
+
+
+def _count_tiles(matmul: DenseMatmul) -> Step:
+    return Let("tiles", f"triton.cdiv(tokens, {matmul.rows})")
 
 
 def _allocate_pre(spec: BlockSpec, layer: Linear) -> Step:

@@ -1,6 +1,6 @@
 """Describes the layers and the kernels of experts that all tokens run through, as when a whole batch makes one choice.
 
-Expert `e` is in slot `e` of every token, and each temporary tensor is `[slots, tokens, features]`.
+Each slot has the same expert for every token, and each temporary tensor is `[slots, tokens, features]`.
 """
 
 from __future__ import annotations
@@ -74,14 +74,26 @@ def in_slots(spec: BlockSpec, operand: int) -> list[str]:
 
 @dataclass(frozen=True)
 class DenseMatmul(KernelStep):
-    """A matmul whose programs each take a tile of `rows` tokens and of `columns` of the `width` outputs."""
+    """A matmul whose programs each take a tile of `rows` tokens and of `columns` of the `width` outputs.
+
+    In training, it is given the tensors of each slot's expert. In inference, it is given all experts', and reads `ids`.
+    """
 
     spec: BlockSpec
     width: int
-    rows: ClassVar[int] = 128
-    columns: ClassVar[int] = 128
+    is_inference: bool = False
+    ids_wrap: bool = False  # negative ids count from the end
+    has_few_tokens: bool = False  # tiles are then smaller, so that more of the GPU reads the weights
     depth: ClassVar[int] = 64
     shared_memory: ClassVar[int] = 160 * 1024  # the bytes of a pipeline of five stages
+
+    @property
+    def rows(self) -> int:
+        return 64 if self.has_few_tokens else 128
+
+    @property
+    def columns(self) -> int:
+        return 64 if self.has_few_tokens else 128
 
     @property
     def strips(self) -> int:
@@ -89,19 +101,25 @@ class DenseMatmul(KernelStep):
 
 
 class DenseUp(DenseMatmul):
-    """Computes the pre-activations and the activations `h` from the tokens, for all slots."""
+    """Computes the activations `h` from the tokens, for all slots. In training, it also stores the pre-activations."""
 
     @property
     def launch(self) -> Launch:
-        return Launch("dense_up", (Count("tiles", self.strips), self.spec.top_k), warps=8, stages=3)
+        warps, stages = (4, 4) if self.has_few_tokens else (8, 3)
+        return Launch("dense_up", (Count("tiles", self.strips), self.spec.top_k), warps, stages)
 
 
 class DenseDown(DenseMatmul):
     """Runs `h` through each slot's down projection, and sums the results into `out`."""
 
     @property
+    def columns(self) -> int:
+        return 32 if self.has_few_tokens else 128
+
+    @property
     def launch(self) -> Launch:
-        return Launch("dense_down", (Count("tiles", self.strips),), warps=8, stages=5)
+        warps, stages = (4, 8) if self.has_few_tokens else (8, 5)
+        return Launch("dense_down", (Count("tiles", self.strips),), warps, stages)
 
 
 class DenseInnerGradient(DenseMatmul):

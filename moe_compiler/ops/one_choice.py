@@ -2,7 +2,7 @@
 
 The loop that this replaces reads the ids on the host, and puts only the chosen experts' parameters in autograd's graph.
 An eager call that trains the experts does the same here, and runs the chosen ones as dense matmuls. Any other call
-waits for nothing, and runs the grouped kernels.
+waits for nothing: its kernels read the ids on the device.
 """
 
 from __future__ import annotations
@@ -10,14 +10,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..lowering.ir.selection import wrapped
+from ..lowering.ir.selection import wrapped_for_batch
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
 from ..lowering.schedule.dense import can_run_dense
 from ..runtime.autograd_state import is_distributed
+from ..runtime.compiled import compiled_experts
+from ..runtime.launch import Launcher
 from ..runtime.torch_state import is_on_default_stream, is_watched
 from .dense import dense_experts
-from .experts import Weights, run_experts
+from .experts import Weights, need_gradients, run_experts
 from .idle_experts import skip_idle_experts
 from .snapshots import snapshot, snapshot_of_tokens
 from .stages import any_require_gradients
@@ -57,7 +59,13 @@ def run_one_choice(
             own = [tensors[start + each] for start in starts for each in chosen]
             if dense.trains_first_layer(own):
                 return dense.train(*inputs, own)
-    ids = wrapped(ids, experts) if ids_wrap else ids
+    if isinstance(tensors, list) and not is_watched(x) and not need_gradients(x, weights, tensors):
+        runner = compiled_experts(spec, x.device).runner
+        if isinstance(runner, Launcher) and runner.runs_dense(
+            ids
+        ):  # its kernels wrap the ids, which saves two launches
+            return runner.infer_dense(x, ids, weights, tensors, wraps=ids_wrap)
+    ids = wrapped_for_batch(ids, experts) if ids_wrap else ids
     total = run_experts(x, ids, weights, tensors, spec)
     return skip_idle_experts(module, total, ids, experts, tensors, starts, adapted, (), [x, weights], unused)
 

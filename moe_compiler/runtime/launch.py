@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,6 +17,7 @@ from ..lowering.ir.operands import dtype_name
 from ..lowering.ir.pairs import SortedPairs
 from ..lowering.ir.sizes import ceil_div
 from ..lowering.schedule import block_programs as programs
+from ..lowering.schedule import dense
 from ..lowering.schedule.choose import Grouped, Schedule, choose_forward, choose_training, token_buckets
 from ..lowering.schedule.program import Needs, Program
 from ..lowering.schedule.target import TMA_ALIGNMENT, Target
@@ -58,6 +60,8 @@ class Launcher:
         originals: Tensors | None = None,
     ) -> Tensor:
         """Do as `Runner.infer` says. If `tensors` are passing copies, the scales are checked in their `originals`."""
+        if self.runs_dense(ids):
+            return self.infer_dense(x, ids, weights, tensors, out)
         tokens, limit = x.shape[0], self._buckets[-1]
         bucket = bisect.bisect_left(self._buckets, min(tokens, limit))
         aligned, operands = self.operands(tensors)
@@ -73,6 +77,22 @@ class Launcher:
             *inputs, result = (tensor[start : start + chunk] for tensor in (*rows, out))
             self.kernels(self._forward_program, options, *inputs, *operands, result)
         return out
+
+    def runs_dense(self, ids: Tensor) -> bool:
+        """Tell whether `ids` are one row that is expanded to all tokens, and `infer_dense` suits the call."""
+        return ids.stride() == (0, 1) and ids.shape[0] in self._dense_tokens
+
+    def infer_dense(
+        self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, out: Tensor | None = None, wraps: bool = False
+    ) -> Tensor:
+        """Do as `infer` does, with no sort, if `runs_dense(ids)`. With `wraps`, negative ids count from the end."""
+        aligned, operands = self.operands(tensors)
+        arguments = x.contiguous(), ids, weights.contiguous(), *operands, *(() if out is None else (out,))
+        return self.kernels(self._dense_program, (aligned, wraps, x.shape[0] <= dense.FEW_TOKENS), *arguments)
+
+    @functools.cached_property
+    def _dense_tokens(self) -> range:
+        return dense.inference_tokens(self.spec, self.kernels.target)
 
     def compiled(self, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors) -> Run | None:
         """Return the generated function that `infer` has run for such a call, if it takes the arguments as they are.
@@ -186,6 +206,9 @@ class Launcher:
 
     def _forward_program(self, target: Target, bucket: int, aligned: bool, tf32: bool) -> Program:
         return programs.forward_program(self.spec, self._schedule(target, bucket, aligned, tf32))
+
+    def _dense_program(self, target: Target, *options: bool) -> Program:
+        return dense.inference_program(self.spec, target, *options)
 
     def _training_program(
         self, target: Target, bucket: int, aligned: bool, tf32: bool, program: Callable[..., Program], *options: Any

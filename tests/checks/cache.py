@@ -75,6 +75,15 @@ def test_results_have_the_resident_bits(kind, format):
 
 
 @pytest.mark.parametrize("kind", [Stacked, Listed])
+def test_one_choice_for_the_batch_has_the_resident_bits(kind):
+    model = resident(kind, FP16, count=1, experts=4, inner=64)
+    other = offloaded(model, slots=4)
+    for tokens, choice in [(3, (3, 1)), (3, (2, -1)), (5, (0, 3))]:  # on slots, and on a whole layer
+        x, ids, weights = call(model, tokens, FP16, [[choice]])
+        assert_same_bits(model, other, x, ids.expand(-1, tokens, -1), weights)
+
+
+@pytest.mark.parametrize("kind", [Stacked, Listed])
 def test_a_shared_expert_runs_in_the_same_kernels_as_when_resident(kind, monkeypatch):
     model, specs, infer = WithSharedExpert(kind).to(DEVICE, FP16).eval(), [], Offloaded.infer
     monkeypatch.setattr(Offloaded, "infer", lambda *args: (specs.append(args[0]._resident.spec), infer(*args))[1])

@@ -59,6 +59,25 @@ def test_one_choice_for_the_batch_trains_at_real_sizes(expert):
         one_choice.check_step(blocks, x[:tokens], ids, tolerance=3e-2)
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("expert", [one_choice.Plain, one_choice.OneBias, one_choice.Transposed])
+@torch.no_grad()
+def test_one_choice_for_the_batch_infers_at_real_sizes_in_a_cuda_graph(expert, top_k):
+    x, ids = torch.randn(4099, 768, device="cuda").bfloat16(), torch.arange(top_k, device="cuda")
+    module, original = rewritten(one_choice.Block(expert, 768, 3008).to(x), (x, ids))
+    for tokens in (4099, 130, 3):
+        with no_fallback():
+            module(x[:tokens], ids)
+            with never_waiting():
+                module(x[:tokens], ids)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                out = module(x[:tokens], ids)
+        for choice in [(3, 1), (-2, 0)]:
+            ids.copy_(torch.tensor(choice[:top_k]))
+            graph.replay()
+            assert_close_gradients({"out": out}, {"out": original(x[:tokens], ids)}, 3e-2)
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_one_choice_for_the_batch_trains_between_compiled_graphs(mode):
     torch.compiler.reset()

@@ -1,5 +1,6 @@
 """Generated kernels compile for cards that are not here, and fit their shared memory."""
 
+import functools
 import re
 from dataclasses import replace
 from unittest import mock
@@ -134,6 +135,13 @@ def test_the_kernels_of_one_choice_for_the_batch_spill_nothing(target, tokens, n
     kernels = compile_and_check(spec, target, tokens, compile_dense)
     assert kernels.keys() == {*names, "activation_gradient"}
     assert target == "gfx942" or not any(map(spilled_bytes, kernels.values()))
+
+
+@pytest.mark.parametrize("tokens", [99, 999])
+def test_inference_with_one_choice_for_the_batch_spills_nothing(tokens):
+    spec = Layer(Case("modules", 16, 2, 768, 3008, torch.bfloat16, bias=True), "meta").spec
+    kernels = compile_and_check(spec, "sm_90", tokens, functools.partial(compile_kernels, has_one_choice=True))
+    assert kernels.keys() == {"dense_up", "dense_down"} and not any(map(spilled_bytes, kernels.values()))
 
 
 @pytest.mark.parametrize("name", [None, "fp8_block", "int8", "int4", "mxfp4"])

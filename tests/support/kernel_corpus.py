@@ -157,6 +157,9 @@ def _dense():
         files[name] = _writer(dense.forward_program(spec, card, is_short))
         for label, trained in {"all": tuple(range(len(spec.operands))), "first_matrix": (0,)}.items():
             files[f"{name}_{label}"] = _writer(dense.backward_program(spec, card, is_short, Needs(True, True, trained)))
+    spec = Layer(replace(plain, experts=16), "meta").spec
+    for name, has_few_tokens in {"inference": False, "inference_few": True}.items():
+        files[name] = _writer(dense.inference_program(spec, card, True, True, has_few_tokens))
     return files
 
 

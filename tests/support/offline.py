@@ -69,9 +69,10 @@ def _arguments(spec, tokens):
     return x, ids, ids.to(spec.dtype), groups
 
 
-def compile_kernels(spec, tokens, target_name):
+def compile_kernels(spec, tokens, target_name, has_one_choice=False):
     """Triton's compiled kernels by name, specialised as a real call would."""
     x, ids, weights, groups = _arguments(spec, tokens)
+    ids = ids[:1].expand_as(ids) if has_one_choice else ids
     with compiling_for(target_name) as compiled:
         Launcher(spec, x.device).infer(x, ids, weights, [tensor for group in groups for tensor in group])
     return compiled

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...lowering.ir.block import BlockSpec
 from ...lowering.ir.operands import InSlots
 from ...lowering.ir.pairs import SortedPairs
-from ...lowering.schedule import block_programs
+from ...lowering.schedule import block_programs, dense
 from ...lowering.schedule.choose import Grouped
 from ...lowering.schedule.program import Needs, Program
 from ...lowering.schedule.target import TMA_ALIGNMENT, Target
@@ -138,3 +138,6 @@ class _SlotLauncher(Launcher):
             up, down = (replace(tile, tma_weights=False) for tile in (schedule.up, schedule.down))
             schedule = replace(schedule, up=up, down=down)
         return block_programs.forward_program(self._in_slots, schedule)
+
+    def _dense_program(self, target: Target, *options: bool) -> Program:
+        return dense.inference_program(self._in_slots, target, *options)

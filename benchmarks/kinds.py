@@ -28,10 +28,12 @@ from tests.corpus.sized import Capacity, Dropless, ExpertChoice
 
 TOLERANCE = 2e-2  # relative L2, in bfloat16
 ONE_CHOICE = [  # hidden, inner, top-k, tokens, and the mode
+    (768, 3072, 2, 32, "eager"),
     (768, 3072, 2, 1024, "eager"),
     (768, 3072, 1, 12544, "eager"),
     (768, 3072, 2, 12544, "eager"),
     (768, 3072, 4, 12544, "eager"),
+    (1024, 4096, 1, 32768, "eager"),
     (1024, 4096, 2, 32768, "eager"),
     (2048, 8192, 2, 16384, "eager"),
     (768, 3072, 2, 12544, "compiled"),

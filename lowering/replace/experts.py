@@ -124,7 +124,7 @@ class ExpertNodes:
 
     @property
     def _wraps_ids_late(self) -> bool:
-        """Whether negative ids are left for the op `one_choice` to wrap, which costs it no launch."""
+        """Whether negative ids are left for the op `one_choice` to wrap, which it may do without a launch."""
         region, fusion = self.region, self.fusion
         if region.dense and region.weights and region.values(region.weights).shape[-1] != fusion.choices:
             return False  # the last expert's routing weight is not the last of all

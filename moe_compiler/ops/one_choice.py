@@ -61,9 +61,8 @@ def run_one_choice(
                 return dense.train(*inputs, own)
     if isinstance(tensors, list) and not is_watched(x) and not need_gradients(x, weights, tensors):
         runner = compiled_experts(spec, x.device).runner
-        if isinstance(runner, Launcher) and runner.runs_dense(
-            ids
-        ):  # its kernels wrap the ids, which saves two launches
+        if isinstance(runner, Launcher) and runner.runs_dense(ids):
+            # `run_experts` would come to the same kernels, but wrapping the ids for it takes two more launches.
             return runner.infer_dense(x, ids, weights, tensors, wraps=ids_wrap)
     ids = wrapped_for_batch(ids, experts) if ids_wrap else ids
     total = run_experts(x, ids, weights, tensors, spec)

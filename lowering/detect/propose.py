@@ -27,7 +27,7 @@ from moe_compiler.lowering.detect.families import (
     why_no_projections,
 )
 from moe_compiler.lowering.detect.provenance import Provenance as Provenance
-from moe_compiler.lowering.detect.region import Region, tensor
+from moe_compiler.lowering.detect.region import Region, makes_zeros, tensor
 from moe_compiler.lowering.ir.arrangement import Arrangement
 from moe_compiler.lowering.ir.block import MAX_EXPERTS, MAX_TOP_K
 from moe_compiler.lowering.ir.selection import Form
@@ -239,12 +239,8 @@ def _weighted_first(candidates: list[Candidate]) -> list[Candidate]:
     that also adds it to zeros is better still, since the fused block then makes no zeros.
     """
     weighted = [each for each in candidates if each.region.weights and each.region.layout.form is Form.BATCH]
-    weighted = ([each for each in weighted if _starts_from_zeros(each.region)] or weighted)[:1]
+    weighted = ([each for each in weighted if any(map(makes_zeros, each.region.nodes))] or weighted)[:1]
     return weighted + [each for each in candidates if not any(each is first for first in weighted)]
-
-
-def _starts_from_zeros(region: Region) -> bool:
-    return any("zeros" in getattr(op.target, "__name__", "") for node in region.nodes for op in facts(node).ops)
 
 
 def _one_view_of_each(latest_first: Iterable[Choice]) -> Iterable[Choice]:

@@ -269,13 +269,17 @@ def _end_of_idle_loop(trace: Trace, accumulator: Node, later: frozenset[Hashable
     return [last_test]
 
 
+def makes_zeros(node: Node) -> bool:
+    """Tell whether a traced node creates a tensor of zeros, as `zeros`, `zeros_like` and `new_zeros` do."""
+    return any(op.traits.is_factory and "zeros" in op.target.__name__ for op in facts(node).ops)
+
+
 def _zeros_for_an_idle_loop(trace: Trace, tokens: torch.Tensor, way: Arrangement) -> list[Node]:
     """List the tensors of zeros with a row for each token, of which the last may stand for the sum if no expert ran.
 
     Code that joins its experts' results needs that special case, as in `if not results: return zeros_like(x)`.
     """
-    made = ((node, op) for node in trace.graph.nodes for op in facts(node).ops if op.traits.is_factory)
-    zeros = [node for node, op in made if "zeros" in op.target.__name__ and tensor_of(node) is not None]
+    zeros = [node for node in trace.graph.nodes if makes_zeros(node) and tensor_of(node) is not None]
     fitting = (node for node in zeros if tensor(node).is_floating_point() and way.fits(tensor(node)))
     return [node for node in fitting if way.of(tensor(node)).shape[:-1].numel() == tokens.shape[:-1].numel()]
 

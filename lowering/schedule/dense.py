@@ -47,7 +47,7 @@ SMALL_EXPERT = 10**7
 FEW_TOKENS = 512  # up to which inference takes small tiles
 
 
-def can_run_dense(spec: BlockSpec) -> bool:
+def can_train_dense(spec: BlockSpec) -> bool:
     """Tell whether these programs can train a block's experts: each of their tensors must be one matrix or bias."""
     return _has_plain_layers(spec) and all(operand.per_expert for operand in spec.operands)
 

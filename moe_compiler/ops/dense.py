@@ -30,7 +30,7 @@ from .higher_order import is_higher_order, replayed_gradients
 def dense_experts(spec: str, device: torch.device) -> DenseExperts | None:
     """Return the object that runs any top-k of a block's experts on all tokens, or None if their layout forbids it."""
     block = BlockSpec.parse(spec)
-    return DenseExperts(block, device) if dense.can_run_dense(block) else None
+    return DenseExperts(block, device) if dense.can_train_dense(block) else None
 
 
 class DenseExperts:

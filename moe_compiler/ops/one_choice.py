@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..lowering.ir.selection import wrapped_for_batch
 from ..lowering.paths import resolve
 from ..lowering.plan.block import Plan
-from ..lowering.schedule.dense import can_run_dense
+from ..lowering.schedule.dense import can_train_dense
 from ..runtime.autograd_state import is_distributed
 from ..runtime.compiled import compiled_experts
 from ..runtime.launch import Launcher
@@ -75,7 +75,7 @@ def trains_dense(module: nn.Module, plan: Plan) -> bool:
         return False
     try:
         tensors = [resolve(module, path) for path in plan.tensors]
-        return can_run_dense(plan.block_spec) and any_require_gradients(tensors)
+        return can_train_dense(plan.block_spec) and any_require_gradients(tensors)
     except (AttributeError, LookupError):  # the block has changed since the plan was made, or has a weight container
         return False
 
